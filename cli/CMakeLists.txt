@@ -1,0 +1,5 @@
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+add_executable(blockmap ${sources})
+set_target_properties(blockmap PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+target_compile_definitions(blockmap PRIVATE BLOCKMAP_VERSION="${PROJECT_VERSION}")
+target_link_libraries(blockmap PRIVATE blockmap_transpiler CLI11::CLI11)

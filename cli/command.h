@@ -1,0 +1,41 @@
+// What a subcommand's file provides. Only main.cc includes the flag library, which is slow to
+// compile.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+
+namespace blockmap::cli {
+
+// Declares a subcommand's arguments. A name without dashes is positional. A target's value at the
+// time of the call is its default.
+class Flags {
+ public:
+  enum Need { kOptional, kRequired };
+
+  virtual ~Flags() = default;
+  virtual void Text(const char* name, std::string& target, const char* help, Need need) = 0;
+  virtual void Texts(const char* name, std::vector<std::string>& target, const char* help,
+                     Need need) = 0;
+  // A decimal whole number, of at least `least`.
+  virtual void Number(const char* name, std::optional<int64_t>& target, int64_t least,
+                      const char* help, Need need) = 0;
+  virtual void Choice(const char* name, std::string& target, std::vector<std::string> choices,
+                      const char* help) = 0;
+  virtual void Switch(const char* name, bool& target, const char* help) = 0;
+};
+
+// Runs a subcommand once its flags are parsed. kInvalidArgument exits with 2, other failures with 1.
+using Run = std::function<absl::Status()>;
+
+Run TranspileCommand(Flags& flags);
+Run VerifyCommand(Flags& flags);
+Run InspectCommand(Flags& flags);
+Run DiffCommand(Flags& flags);
+
+}  // namespace blockmap::cli

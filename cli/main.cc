@@ -1,0 +1,116 @@
+#include <CLI/CLI.hpp>
+#include <cstdio>
+#include <iostream>
+#include <new>
+#include <utility>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "cli/command.h"
+
+namespace blockmap::cli {
+namespace {
+
+constexpr int kFailed = 1;
+constexpr int kBadInput = 2;
+
+struct Command {
+  const char* name;
+  const char* summary;
+  Run (*declare)(Flags&);
+};
+
+constexpr std::array kCommands = {
+    Command{"transpile", "Turn a one-process training program into a plan", TranspileCommand},
+    Command{"verify", "Check that a plan is whole and consistent", VerifyCommand},
+    Command{"inspect", "Show a plan, a block map or a program, or compare logs", InspectCommand},
+    Command{"diff", "List what moves between two block maps", DiffCommand},
+};
+
+class SubcommandFlags final : public Flags {
+ public:
+  explicit SubcommandFlags(CLI::App& app) : app_(app) {}
+
+  void Text(const char* name, std::string& target, const char* help, Need need) override {
+    app_.add_option(name, target, help)->required(need == kRequired)->capture_default_str();
+  }
+  void Texts(const char* name, std::vector<std::string>& target, const char* help,
+             Need need) override {
+    app_.add_option(name, target, help)->required(need == kRequired);
+  }
+  void Number(const char* name, std::optional<int64_t>& target, int64_t least, const char* help,
+              Need need) override {
+    // CLI11's own conversion would read 010 as eight.
+    const auto parse = [name, least, &target](const std::string& text) {
+      int64_t number = 0;
+      if (!absl::SimpleAtoi(text, &number) || number < least) {
+        throw CLI::ValidationError(name, absl::StrCat("give a whole number of at least ", least));
+      }
+      target = number;
+    };
+    CLI::Option* option = app_.add_option_function<std::string>(name, parse, help);
+    option->type_name("N")->required(need == kRequired);
+    if (target) option->default_str(absl::StrCat(*target));
+  }
+  void Choice(const char* name, std::string& target, std::vector<std::string> choices,
+              const char* help) override {
+    app_.add_option(name, target, help)
+        ->type_name("")
+        ->check(CLI::IsMember(std::move(choices)))
+        ->capture_default_str();
+  }
+  void Switch(const char* name, bool& target, const char* help) override {
+    app_.add_flag(name, target, help);
+  }
+
+ private:
+  CLI::App& app_;
+};
+
+int Report(const absl::Status& status) {
+  if (!status.ok()) {
+    std::cerr << "blockmap: " << status.message() << '\n';
+    return absl::IsInvalidArgument(status) ? kBadInput : kFailed;
+  }
+  if (!std::cout.flush()) {
+    std::cerr << "blockmap: cannot write to standard output\n";
+    return kFailed;
+  }
+  return 0;
+}
+
+int Main(int argc, char** argv) {
+  CLI::App app("A parameter-server transpiler for Paddle programs.", "blockmap");
+  app.set_version_flag("--version", "blockmap " BLOCKMAP_VERSION);
+  app.require_subcommand(0, 1);
+  std::vector<std::pair<CLI::App*, Run>> runs;
+  for (const Command& command : kCommands) {
+    CLI::App* subcommand = app.add_subcommand(command.name, command.summary);
+    SubcommandFlags flags(*subcommand);
+    runs.emplace_back(subcommand, command.declare(flags));
+  }
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : kBadInput;
+  }
+  for (const auto& [subcommand, run] : runs) {
+    if (subcommand->parsed()) return Report(run());
+  }
+  std::cerr << app.help();
+  return kBadInput;
+}
+
+}  // namespace
+}  // namespace blockmap::cli
+
+int main(int argc, char** argv) {
+  try {
+    return blockmap::cli::Main(argc, argv);
+  } catch (const std::bad_alloc&) {
+    std::fputs("blockmap: out of memory\n", stderr);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "blockmap: %s\n", error.what());
+  }
+  return blockmap::cli::kFailed;
+}

@@ -1,0 +1,5 @@
+file(GLOB schemas CONFIGURE_DEPENDS *.proto)
+add_library(blockmap_proto STATIC ${schemas})
+protobuf_generate(TARGET blockmap_proto IMPORT_DIRS ${PROJECT_SOURCE_DIR}/proto)
+target_include_directories(blockmap_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}>)
+target_link_libraries(blockmap_proto PUBLIC protobuf::libprotobuf)

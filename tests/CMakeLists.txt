@@ -1,0 +1,14 @@
+find_package(GTest CONFIG REQUIRED)
+include(GoogleTest)
+
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.cc)
+file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cc)
+add_executable(blockmap_tests ${support_sources} ${test_sources})
+# Tests spend their time in the library, so optimising their own code only slows the build.
+target_compile_options(blockmap_tests PRIVATE -O0)
+set_source_files_properties(support/locations.cc PROPERTIES COMPILE_DEFINITIONS
+  "BLOCKMAP_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\";BLOCKMAP_BINARY_DIR=\"${PROJECT_BINARY_DIR}\"")
+target_link_libraries(blockmap_tests PRIVATE
+  blockmap_transpiler nlohmann_json::nlohmann_json GTest::gmock GTest::gtest_main)
+add_dependencies(blockmap_tests blockmap)
+gtest_discover_tests(blockmap_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
