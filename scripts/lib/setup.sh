@@ -1,0 +1,73 @@
+# shellcheck shell=bash
+# What the scripts share. Sourcing this moves to the top of the checkout.
+
+cd "$(dirname "${BASH_SOURCE[0]}")/../.." || exit
+
+# Outside the checkout, so that a fresh clone finds what an earlier one left.
+export BLOCKMAP_CACHE=${BLOCKMAP_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/blockmap}
+
+BUILD_PACKAGES=(
+  g++ cmake ninja-build ccache libprotobuf-dev protobuf-compiler libabsl-dev nlohmann-json3-dev
+  libcli11-dev libxxhash-dev libgtest-dev libgmock-dev
+)
+
+is_debian_12() {
+  grep -qsx 'ID=debian' /etc/os-release && grep -qsx 'VERSION_ID="12"' /etc/os-release
+}
+
+# Installs those of the given packages that are missing. On another system it only names them and
+# goes on, since they may be there under other names.
+require_packages() {
+  local package missing=() as_root=()
+  for package in "$@"; do
+    if [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) != installed* ]]; then
+      missing+=("$package")
+    fi
+  done
+  if ((${#missing[@]} == 0)); then return; fi
+  if ! is_debian_12; then
+    echo "This is not Debian 12, so nothing is installed for you. If the next step fails," \
+      "install your system's equivalents of: ${missing[*]}" >&2
+    return
+  fi
+  if ((EUID != 0)); then
+    if ! command -v sudo >/dev/null; then
+      echo "Packages are missing and there is no sudo. As root, run:" \
+        "apt-get update && apt-get install ${missing[*]}" >&2
+      return 1
+    fi
+    as_root=(sudo)
+  fi
+  echo "Installing ${missing[*]}" >&2
+  "${as_root[@]}" apt-get update -qq >&2
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+}
+
+# Builds the given CMake targets in build/.
+build_targets() {
+  local options
+  require_packages "${BUILD_PACKAGES[@]}"
+  read -ra options <<<"${BLOCKMAP_CMAKE_OPTIONS:-}"
+  if [[ ! -f build/build.ninja ]] || ((${#options[@]} > 0)); then
+    CMAKE_GENERATOR=Ninja cmake -S . -B build --log-level=WARNING "${options[@]}" >&2
+  fi
+  cmake --build build --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" --target "$@" >&2
+}
+
+# require_environment FOLDER CREATE PIN...: unless an earlier call finished the job with the same
+# pins, runs the function CREATE to make a Python environment in FOLDER and installs them there.
+require_environment() {
+  local folder=$1 create=$2
+  shift 2
+  mkdir -p "$(dirname "$folder")"
+  (
+    flock 9
+    if [[ -x $folder/bin/python && $(cat "$folder/pins" 2>/dev/null) == "$*" ]]; then exit; fi
+    echo "Installing $* in $folder" >&2
+    rm -rf "$folder"
+    "$create" "$folder" >&2
+    PIP_ROOT_USER_ACTION=ignore "$folder/bin/python" -m pip install --quiet "$@" >&2
+    echo "$*" >"$folder/pins"
+  ) 9>"$folder.lock"
+}
