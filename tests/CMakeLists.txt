@@ -12,3 +12,9 @@ target_link_libraries(blockmap_tests PRIVATE
   blockmap_transpiler nlohmann_json::nlohmann_json GTest::gmock GTest::gtest_main)
 add_dependencies(blockmap_tests blockmap)
 gtest_discover_tests(blockmap_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
+
+add_test(NAME Install.AnOutsideProgramTranspiles COMMAND ${CMAKE_COMMAND}
+  -DBUILD=${PROJECT_BINARY_DIR} -DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/digits
+  -DGENERATOR=${CMAKE_GENERATOR} -DCOMPILER=${CMAKE_CXX_COMPILER} -DSANITIZE=${BLOCKMAP_SANITIZE}
+  -P ${CMAKE_CURRENT_SOURCE_DIR}/install/check.cmake)
+set_tests_properties(Install.AnOutsideProgramTranspiles PROPERTIES TIMEOUT 300)

@@ -1,0 +1,7 @@
+# A project of its own, which knows blockmap only as an installed package.
+cmake_minimum_required(VERSION 3.25)
+project(outside LANGUAGES CXX)
+
+find_package(blockmap 0.1 REQUIRED)
+add_executable(outside outside.cc)
+target_link_libraries(outside PRIVATE blockmap::transpiler)

@@ -1,0 +1,31 @@
+# Installs the build, then builds and runs the project in this folder against what was installed.
+set(scratch ${BUILD}/install-test)
+file(REMOVE_RECURSE ${scratch})
+
+macro(run)
+  execute_process(COMMAND ${ARGV} OUTPUT_VARIABLE output ERROR_VARIABLE log
+    ECHO_OUTPUT_VARIABLE ECHO_ERROR_VARIABLE COMMAND_ERROR_IS_FATAL ANY)
+endmacro()
+
+if(SANITIZE)
+  set(flags -fsanitize=${SANITIZE})
+endif()
+
+run(${CMAKE_COMMAND} --install ${BUILD} --prefix ${scratch}/staged)
+# Packagers install in one place and ship to another.
+file(RENAME ${scratch}/staged ${scratch}/prefix)
+run(${CMAKE_COMMAND} -S ${CMAKE_CURRENT_LIST_DIR} -B ${scratch}/build -G ${GENERATOR}
+  -DCMAKE_PREFIX_PATH=${scratch}/prefix -DCMAKE_CXX_COMPILER=${COMPILER} -DCMAKE_CXX_FLAGS=${flags})
+run(${CMAKE_COMMAND} --build ${scratch}/build)
+
+run(${scratch}/build/outside ${EXAMPLE}/main.pb ${EXAMPLE}/startup.pb ${scratch}/plan)
+math(EXPR elements "(64 + 1) * 256 + (256 + 1) * 64 + (64 + 1) * 10")
+if(NOT output STREQUAL "${elements} elements on 3 pservers\n")
+  message(FATAL_ERROR "expected ${elements} elements on 3 pservers")
+endif()
+if(NOT log MATCHES "block map: {'fc_")
+  message(FATAL_ERROR "the library did not log the block map")
+endif()
+
+run(${scratch}/prefix/bin/blockmap verify ${scratch}/plan)
+file(REMOVE_RECURSE ${scratch})
