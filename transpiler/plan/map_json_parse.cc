@@ -1,0 +1,329 @@
+// Converts each entry of the map's lists as soon as it is parsed, so that no tree of the whole
+// document is ever held.
+#include <algorithm>
+#include <initializer_list>
+#include <iterator>
+#include <limits>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
+#include "transpiler/base/status.h"
+#include "transpiler/base/text.h"
+#include "transpiler/plan/map_json.h"
+#include "transpiler/plan/plan.h"
+
+namespace blockmap {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr int kMostDepth = 32;
+constexpr int64_t kMostInt = std::numeric_limits<int>::max();
+constexpr int64_t kMostInt64 = std::numeric_limits<int64_t>::max();
+constexpr int64_t kMostTotalElements = int64_t{1} << 58;  // An element takes at most 16 bytes.
+constexpr const char* kRemedy = "; transpile again for a fresh map";
+
+// Reads the fields of one object. An absent field leaves its target alone, and only the first
+// fault is kept, so callers check once at the end.
+class Fields {
+ public:
+  Fields(const Json& object, std::string path, std::string& fault)
+      : object_(object), path_(std::move(path)), fault_(fault) {}
+
+  void Fail(absl::string_view key, absl::string_view what) const {
+    if (fault_.empty()) fault_ = absl::StrCat("field ", path_, key, " ", what);
+  }
+  void Require(std::initializer_list<const char*> keys) const {
+    for (const char* key : keys) {
+      if (Find(key) == nullptr) Fail(key, "is missing");
+    }
+  }
+  void Text(const char* key, std::string& target) const {
+    if (const Json* value = Find(key)) target = AsText(key, *value);
+  }
+  void Texts(const char* key, std::vector<std::string>& target) const {
+    for (const Json& value : List(key)) target.push_back(AsText(Item(key, target.size()), value));
+  }
+  void Flag(const char* key, bool& target) const {
+    const Json* value = Find(key);
+    if (value == nullptr) return;
+    if (!value->is_boolean()) return Fail(key, "must be true or false");
+    target = value->get<bool>();
+  }
+  template <typename Integer>
+  void Number(const char* key, Integer& target, int64_t least, int64_t most) const {
+    const Json* value = Find(key);
+    if (value != nullptr) target = static_cast<Integer>(AsNumber(key, *value, least, most));
+  }
+  void Numbers(const char* key, std::vector<int64_t>& target, int64_t least, int64_t most) const {
+    for (const Json& value : List(key)) {
+      target.push_back(AsNumber(Item(key, target.size()), value, least, most));
+    }
+  }
+  template <typename Enum>
+  void Choice(const char* key, Enum& target, std::initializer_list<Enum> choices) const {
+    const Json* value = Find(key);
+    if (value == nullptr) return;
+    const std::string text = AsText(key, *value);
+    const auto* found =
+        std::ranges::find_if(choices, [&](Enum each) { return text == Name(each); });
+    if (found != choices.end()) {
+      target = *found;
+      return;
+    }
+    const auto append_name = [](std::string* out, Enum each) { *out += Name(each); };
+    Fail(key, absl::StrCat("must be one of ", absl::StrJoin(choices, ", ", append_name)));
+  }
+  // Objects are taken out of their list as they are parsed, so whatever is left there is wrong.
+  void ListOfObjects(const char* key) const {
+    if (!List(key).empty()) Fail(key, "must be a list of objects");
+  }
+  bool Has(const char* key) const { return Find(key) != nullptr; }
+
+  static std::string Item(absl::string_view list, size_t index) {
+    return absl::StrCat(list, "[", index, "]");
+  }
+
+ private:
+  const Json* Find(const char* key) const {
+    const auto found = object_.find(key);
+    return found == object_.end() ? nullptr : &*found;
+  }
+  const Json::array_t& List(const char* key) const {
+    static const Json::array_t kNone;
+    const Json* value = Find(key);
+    if (value == nullptr) return kNone;
+    if (value->is_array()) return value->get_ref<const Json::array_t&>();
+    Fail(key, "must be a list");
+    return kNone;
+  }
+  std::string AsText(absl::string_view key, const Json& value) const {
+    if (value.is_string()) return value.get<std::string>();
+    Fail(key, "must be a string");
+    return "";
+  }
+  int64_t AsNumber(absl::string_view key, const Json& value, int64_t least, int64_t most) const {
+    const bool fits = value.is_number_unsigned() ? value.get<uint64_t>() <= kMostInt64
+                                                 : value.is_number_integer();
+    if (fits && value.get<int64_t>() >= least && value.get<int64_t>() <= most) {
+      return value.get<int64_t>();
+    }
+    Fail(key, absl::StrCat("must be a whole number from ", least, " to ", most));
+    return least;
+  }
+
+  const Json& object_;
+  std::string path_;
+  std::string& fault_;
+};
+
+class MapReader {
+ public:
+  absl::StatusOr<BlockMap> Read(absl::string_view text) {
+    Json top;
+    try {
+      top = Json::parse(text.begin(), text.end(),
+                        [this](int depth, Json::parse_event_t event, const Json& value) {
+                          return OnEvent(depth, event, value);
+                        });
+    } catch (const TooDeep&) {
+      return BadInput("field ", QuoteIfOdd(section_), " is nested more than ", kMostDepth, " deep",
+                      kRemedy);
+    } catch (const Json::parse_error& error) {
+      if (error.byte > text.size()) return BadInput("the JSON is cut short", kRemedy);
+      const absl::string_view before = text.substr(0, std::max<size_t>(error.byte, 1) - 1);
+      return BadInput("not valid JSON at line ", std::ranges::count(before, '\n') + 1, kRemedy);
+    } catch (const Json::out_of_range&) {
+      return BadInput("a number in field ", QuoteIfOdd(section_), " overflows", kRemedy);
+    }
+    RETURN_IF_ERROR(CheckFormat(top));
+    // A fault of the whole explains those of its entries.
+    std::string fault;
+    ReadTop(Fields(top, "", fault));
+    if (fault.empty()) {
+      const size_t updated = map_.variables.size();
+      std::ranges::move(frozen_tables_, std::back_inserter(map_.variables));
+      NumberBlocksAndCheckOwners(updated, Fields(top, "", entry_fault_));
+      fault = entry_fault_;
+    }
+    if (!fault.empty()) return BadInput(fault, kRemedy);
+    return std::move(map_);
+  }
+
+ private:
+  struct TooDeep {};
+
+  static absl::Status CheckFormat(const Json& top) {
+    if (!top.contains("format_version") ||
+        (top.contains("format") && top["format"] != "blockmap")) {
+      return BadInput(R"(not a block map, which has "format": "blockmap" and a "format_version"; )",
+                      "give the block_map.json of a plan");
+    }
+    const Json& version = top["format_version"];
+    if (version.is_number_unsigned() && version.get<uint64_t>() > kMapFormatVersion) {
+      return BadInput("format_version ", version.get<uint64_t>(), " is newer than ",
+                      kMapFormatVersion, ", which this blockmap reads; upgrade blockmap");
+    }
+    return absl::OkStatus();
+  }
+
+  // Returns whether the parser is to keep `value`.
+  bool OnEvent(int depth, Json::parse_event_t event, const Json& value) {
+    if (depth > kMostDepth) throw TooDeep{};
+    if (event == Json::parse_event_t::key && depth == 1) {
+      section_ = value.get<std::string>();
+      entries_ = 0;
+    }
+    if (event == Json::parse_event_t::key && depth == 3) in_blocks_ = value == "blocks";
+    if (event != Json::parse_event_t::object_end) return true;
+    const bool of_variables = section_ == "variables" || section_ == "frozen_tables";
+    if (depth == 4 && of_variables && in_blocks_) {
+      ReadBlock({value, absl::StrCat(EntryPath(), "blocks[", blocks_.size(), "]."), entry_fault_});
+      return false;
+    }
+    if (depth != 2) return true;
+    const Fields entry(value, EntryPath(), entry_fault_);
+    ++entries_;
+    if (of_variables) {
+      ReadVariable(entry, /*frozen=*/section_ == "frozen_tables");
+    } else if (section_ == "persistables") {
+      ReadPersistable(entry);
+    } else if (section_ == "programs") {
+      entry.Require({"name", "checksum"});
+      entry.Text("name", map_.programs.emplace_back().name);
+      entry.Text("checksum", map_.programs.back().checksum);
+    } else if (section_ == "loads") {
+      if (entry.Has("memory_bytes")) {
+        entry.Number("memory_bytes", map_.pserver_memory_bytes.emplace_back(), 0, kMostInt64);
+      }
+    } else {
+      return true;
+    }
+    return false;
+  }
+
+  std::string EntryPath() const { return absl::StrCat(section_, "[", entries_, "]."); }
+
+  void ReadBlock(const Fields& fields) {
+    Block& block = blocks_.emplace_back();
+    fields.Require({"name", "offset", "size", "pserver"});
+    fields.Text("name", block.name);
+    fields.Number("offset", block.offset_elements, 0, kMostElements);
+    fields.Number("size", block.size_elements, 0, kMostElements);
+    fields.Number("pserver", block.pserver, 0, kMostInt);
+    total_elements_ = std::min(total_elements_ + block.size_elements, kMostTotalElements + 1);
+    if (total_elements_ > kMostTotalElements) fields.Fail("size", "takes the total past 2^58");
+  }
+
+  void ReadVariable(const Fields& fields, bool frozen) {
+    Variable& variable = (frozen ? frozen_tables_ : map_.variables).emplace_back();
+    fields.Require({"name", "shape", "blocks"});
+    fields.Text("name", variable.name);
+    fields.Numbers("shape", variable.shape, 0, kMostElements);
+    if (!ElementCount(variable.shape)) fields.Fail("shape", "has more than 2^50 elements");
+    variable.dtype = "float32";
+    fields.Text("dtype", variable.dtype);
+    if (!frozen) {
+      variable.gradient = variable.name + "@GRAD";
+      fields.Text("gradient", variable.gradient);
+      if (variable.frozen()) fields.Fail("gradient", "must not be empty");
+    }
+    fields.Flag("push_rows", variable.push_rows);
+    fields.Flag("pull_rows", variable.pull_rows);
+    fields.Text("whole_reason", variable.whole_reason);
+    fields.Text("pulled_whole_reason", variable.pulled_whole_reason);
+    fields.ListOfObjects("blocks");
+    variable.blocks = std::exchange(blocks_, {});
+  }
+
+  void ReadPersistable(const Fields& fields) {
+    using enum PersistableClass;
+    Persistable& each = map_.persistables.emplace_back();
+    fields.Require({"name", "class"});
+    fields.Text("name", each.name);
+    fields.Choice("class", each.kind, {kParameter, kState, kReplicated, kFrozen, kTrainer});
+    // What a trainer keeps for itself may have dimensions that are unknown.
+    fields.Numbers("shape", each.shape, -kMostInt64, kMostInt64);
+    fields.Text("dtype", each.dtype);
+    fields.Text("parameter", each.parameter);
+    fields.Number("pserver", each.pserver, 0, kMostInt);
+    fields.Number("initializers", each.initializers, 0, kMostInt);
+    fields.Number("updates", each.updates, 0, kMostInt);
+  }
+
+  void ReadTop(const Fields& fields) {
+    int version = 0;
+    fields.Number("format_version", version, 1, kMapFormatVersion);
+    fields.Require({"fingerprint", "pservers", "variables"});
+    fields.Text("fingerprint", map_.fingerprint);
+    fields.Text("model_fingerprint", map_.model_fingerprint);
+    fields.Choice("target", map_.target, {Target::kNative, Target::kFluid18});
+    fields.Choice("mode", map_.mode, {Mode::kSync, Mode::kAsync});
+    fields.Choice("policy", map_.policy, {Policy::kBalanced, Policy::kRoundRobin});
+    fields.Number("trainers", map_.trainers, 1, kMostInt);
+    fields.Text("loss", map_.loss);
+    fields.Choice("loss_reduction", map_.loss_reduction,
+                  {LossReduction::kMean, LossReduction::kSum});
+    fields.Texts("learning_rates", map_.learning_rates);
+    fields.Texts("pservers", map_.pservers);
+    if (map_.pservers.empty()) fields.Fail("pservers", "must not be empty");
+    fields.Number("lower_bound_elements", map_.lower_bound_elements, 0, kMostTotalElements);
+    fields.Texts("warnings", map_.warnings);
+    for (const char* key : {"variables", "frozen_tables", "persistables", "programs", "loads"}) {
+      fields.ListOfObjects(key);
+    }
+    const size_t stated = map_.pserver_memory_bytes.size();
+    if (stated != 0 && stated != map_.pservers.size()) {
+      fields.Fail("loads", absl::StrCat("gives the memory of ",
+                                        Counted(std::ssize(map_.pserver_memory_bytes), "pserver"),
+                                        ", but the map has ", map_.pservers.size()));
+    }
+  }
+
+  void NumberBlocksAndCheckOwners(size_t updated, const Fields& top) {
+    const auto unknown = [&](const std::string& path, int pserver) {
+      top.Fail(path, absl::StrCat("is ", pserver, ", but the map has ",
+                                  Counted(std::ssize(map_.pservers), "pserver")));
+    };
+    int64_t id = 0;
+    for (size_t v = 0; v < map_.variables.size(); ++v) {
+      std::vector<Block>& blocks = map_.variables[v].blocks;
+      for (size_t b = 0; b < blocks.size(); ++b) {
+        blocks[b].id = id++;
+        if (blocks[b].pserver < std::ssize(map_.pservers)) continue;
+        const std::string entry =
+            v < updated ? Fields::Item("variables", v) : Fields::Item("frozen_tables", v - updated);
+        return unknown(absl::StrCat(entry, ".blocks[", b, "].pserver"), blocks[b].pserver);
+      }
+    }
+    for (size_t p = 0; p < map_.persistables.size(); ++p) {
+      const int pserver = map_.persistables[p].pserver;
+      if (pserver >= std::ssize(map_.pservers)) {
+        return unknown(Fields::Item("persistables", p) + ".pserver", pserver);
+      }
+    }
+  }
+
+  BlockMap map_;
+  std::vector<Variable> frozen_tables_;
+  std::vector<Block> blocks_;  // Of the variable that is being parsed.
+  std::string section_;        // The top-level field that is being parsed,
+  size_t entries_ = 0;         // and how many of its entries are done.
+  bool in_blocks_ = false;
+  int64_t total_elements_ = 0;
+  std::string entry_fault_;
+};
+
+}  // namespace
+
+absl::StatusOr<BlockMap> ParseBlockMap(absl::string_view text) {
+  if (text.empty()) return BadInput("the file is empty", kRemedy);
+  if (absl::StartsWith(text, "\xFF\xFE") || absl::StartsWith(text, "\xFE\xFF")) {
+    return BadInput("the file is UTF-16 text; save it as UTF-8");
+  }
+  return MapReader().Read(text);
+}
+
+}  // namespace blockmap
