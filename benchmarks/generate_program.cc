@@ -191,6 +191,7 @@ class Generator {
                                float value) {
       const std::string name = parameter.name + suffix;
       AddConstant(like.WithName(name), value);
+      if (slot.ends_with("Pow")) startup_.top().ops.back().SetAttr(StringAttr("op_device", "cpu"));
       adam.SetInputs(slot, {name});
       adam.SetOutputs(slot + "Out", {name});
     };
