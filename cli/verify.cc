@@ -1,0 +1,40 @@
+#include "transpiler/verify/verify.h"
+
+#include <iostream>
+#include <memory>
+
+#include "cli/command.h"
+#include "transpiler/base/status.h"
+#include "transpiler/base/text.h"
+
+namespace blockmap::cli {
+namespace {
+
+absl::Status VerifyAndReport(const std::string& folder) {
+  ASSIGN_OR_RETURN(const Verdict verdict, VerifyFolder(folder));
+  if (!verdict.faults.empty()) {
+    for (const std::string& fault : verdict.faults) std::cout << fault << '\n';
+    return absl::DataLossError(absl::StrCat("the plan in ", Quote(folder), " has ",
+                                            verdict.faults.size() == kMostFaults ? "at least " : "",
+                                            Counted(std::ssize(verdict.faults), "fault"),
+                                            "; transpile it again"));
+  }
+  const BlockMap& map = verdict.map;
+  int64_t blocks = 0;
+  for (const Variable& variable : map.variables) blocks += std::ssize(variable.blocks);
+  std::cout << "Plan " << map.fingerprint
+            << " is sound: " << Counted(std::ssize(map.variables), "variable") << " in "
+            << Counted(blocks, "block") << " on " << Counted(std::ssize(map.pservers), "pserver")
+            << ", " << Counted(std::ssize(map.programs), "program") << ".\n";
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+Run VerifyCommand(Flags& flags) {
+  auto folder = std::make_shared<std::string>();
+  flags.Text("plan", *folder, "The plan's folder", Flags::kRequired);
+  return [folder] { return VerifyAndReport(*folder); };
+}
+
+}  // namespace blockmap::cli
