@@ -30,7 +30,8 @@ class Flags {
   virtual void Switch(const char* name, bool& target, const char* help) = 0;
 };
 
-// Runs a subcommand once its flags are parsed. kInvalidArgument exits with 2, other failures with 1.
+// Runs a subcommand once its flags are parsed. kInvalidArgument exits with 2, other failures
+// with 1.
 using Run = std::function<absl::Status()>;
 
 Run TranspileCommand(Flags& flags);

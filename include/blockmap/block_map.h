@@ -32,13 +32,13 @@ struct Block {
 struct Variable {
   std::string name;
   std::vector<int64_t> shape;
-  std::string dtype;                 // "float32"
-  std::string gradient;              // Empty for a frozen table, which is served and not updated.
-  bool push_rows = false;            // Only the touched rows of the gradient travel.
-  bool pull_rows = false;            // Trainers fetch the rows they look up and never hold it all.
-  std::string whole_reason;          // Why it is one block although there are several pservers.
-  std::string pulled_whole_reason;   // Why trainers hold all of a table with a sparse gradient.
-  std::vector<Block> blocks;         // In order of offset; they tile the variable.
+  std::string dtype;                // "float32"
+  std::string gradient;             // Empty for a frozen table, which is served and not updated.
+  bool push_rows = false;           // Only the touched rows of the gradient travel.
+  bool pull_rows = false;           // Trainers fetch the rows they look up and never hold it all.
+  std::string whole_reason;         // Why it is one block although there are several pservers.
+  std::string pulled_whole_reason;  // Why trainers hold all of a table with a sparse gradient.
+  std::vector<Block> blocks;        // In order of offset; they tile the variable.
 
   bool frozen() const { return gradient.empty(); }
   int64_t elements() const;

@@ -9,11 +9,11 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 
-#define RETURN_IF_ERROR(expression)                                 \
-  do {                                                              \
-    if (absl::Status failure = (expression); !failure.ok()) {       \
-      return failure;                                               \
-    }                                                               \
+#define RETURN_IF_ERROR(expression)                           \
+  do {                                                        \
+    if (absl::Status failure = (expression); !failure.ok()) { \
+      return failure;                                         \
+    }                                                         \
   } while (false)
 
 #define BLOCKMAP_PASTE_TOKENS(a, b) a##b
@@ -28,12 +28,12 @@
   BLOCKMAP_ASSIGN_OR_RETURN(BLOCKMAP_PASTE(result_, __LINE__), target, expression)
 
 // For our own broken invariants only. Bad programs, flags, files and peers get a Status.
-#define BLOCKMAP_CHECK(condition)                                                           \
-  do {                                                                                      \
-    if (!(condition)) {                                                                     \
-      std::fprintf(stderr, "%s:%d: check failed: %s\n", __FILE__, __LINE__, #condition);    \
-      std::abort();                                                                         \
-    }                                                                                       \
+#define BLOCKMAP_CHECK(condition)                                                        \
+  do {                                                                                   \
+    if (!(condition)) {                                                                  \
+      std::fprintf(stderr, "%s:%d: check failed: %s\n", __FILE__, __LINE__, #condition); \
+      std::abort();                                                                      \
+    }                                                                                    \
   } while (false)
 
 namespace blockmap {

@@ -94,8 +94,16 @@ std::string IndexRanges(std::span<const int> indexes) {
 
 absl::StatusOr<int64_t> ParseBytes(absl::string_view text) {
   constexpr std::array<std::pair<const char*, double>, 10> kUnits = {{
-      {"", 1}, {"b", 1}, {"kb", 1e3}, {"mb", 1e6}, {"gb", 1e9}, {"tb", 1e12},
-      {"kib", 0x1p10}, {"mib", 0x1p20}, {"gib", 0x1p30}, {"tib", 0x1p40},
+      {"", 1},
+      {"b", 1},
+      {"kb", 1e3},
+      {"mb", 1e6},
+      {"gb", 1e9},
+      {"tb", 1e12},
+      {"kib", 0x1p10},
+      {"mib", 0x1p20},
+      {"gib", 0x1p30},
+      {"tib", 0x1p40},
   }};
   const absl::string_view trimmed = absl::StripAsciiWhitespace(text);
   const size_t digits = std::min(trimmed.find_first_not_of("0123456789."), trimmed.size());

@@ -1,0 +1,73 @@
+#include <algorithm>
+#include <iostream>
+#include <limits>
+#include <memory>
+
+#include "absl/strings/str_format.h"
+#include "cli/transpile_flags.h"
+#include "transpiler/base/status.h"
+#include "transpiler/base/text.h"
+
+namespace blockmap::cli {
+
+void TranspileFlags::Declare(Flags& flags) {
+  flags.Text("MAIN", main, "The training program: a ProgramDesc, binary or text", Flags::kRequired);
+  flags.Text("--startup", startup, "Its startup program", Flags::kOptional);
+  flags.Text("--pservers", pservers, "A count, or HOST:PORT,HOST:PORT,...", Flags::kRequired);
+  flags.Number("--trainers", trainers, 1, "The number of trainers", Flags::kRequired);
+  flags.Choice("--mode", mode, {"sync", "async"}, "Whether a step waits for every trainer");
+  flags.Choice("--policy", policy, {"balanced", "round-robin"},
+               "How blocks are cut and placed; round-robin is Fluid's way");
+  flags.Choice("--target", target, {"native", "fluid-1.8"},
+               "What runs the plan: blockmap, or stock Paddle 1.8");
+  flags.Number("--min-block-size", min_block_size, 1, "The smallest block to cut, in elements",
+               Flags::kOptional);
+  flags.Text("--pserver-memory", pserver_memory,
+             "Refuse a plan that needs more on a pserver, such as 4GiB", Flags::kOptional);
+  flags.Choice("--loss-reduction", loss_reduction, {"mean", "sum"},
+               "What the loss is over samples, if the program does not show it");
+  flags.Text("--dump-dir", dump_dir, "Write readable text there after each pass", Flags::kOptional);
+}
+
+absl::StatusOr<TranspileOptions> TranspileFlags::Options() const {
+  TranspileOptions options{
+      .pservers = pservers,
+      .trainers = static_cast<int>(std::min<int64_t>(*trainers, std::numeric_limits<int>::max())),
+      .mode = mode == "sync" ? Mode::kSync : Mode::kAsync,
+      .policy = policy == "balanced" ? Policy::kBalanced : Policy::kRoundRobin,
+      .target = target == "native" ? Target::kNative : Target::kFluid18,
+      .min_block_elements = *min_block_size,
+      .dump_dir = dump_dir,
+  };
+  if (!pserver_memory.empty()) {
+    const absl::StatusOr<int64_t> bytes = ParseBytes(pserver_memory);
+    if (!bytes.ok()) return InContext("--pserver-memory", bytes.status());
+    options.pserver_memory_bytes = *bytes;
+  }
+  if (!loss_reduction.empty()) {
+    options.loss_reduction = loss_reduction == "mean" ? LossReduction::kMean : LossReduction::kSum;
+  }
+  return options;
+}
+
+Run TranspileCommand(Flags& flags) {
+  struct Arguments : TranspileFlags {
+    std::string out;
+  };
+  auto arguments = std::make_shared<Arguments>();
+  arguments->Declare(flags);
+  flags.Text("--out", arguments->out, "The folder for the plan", Flags::kRequired);
+  return [arguments]() -> absl::Status {
+    ASSIGN_OR_RETURN(const TranspileOptions options, arguments->Options());
+    ASSIGN_OR_RETURN(const BlockMap map,
+                     Transpile(arguments->main, arguments->startup, options, arguments->out));
+    std::cout << absl::StrFormat("Plan %s is in %s: %s in %s on %s, verified.\n", map.fingerprint,
+                                 QuoteIfOdd(arguments->out),
+                                 Counted(std::ssize(map.variables), "variable"),
+                                 Counted(map.variables.back().blocks.back().id + 1, "block"),
+                                 Counted(std::ssize(map.pservers), "pserver"));
+    return absl::OkStatus();
+  };
+}
+
+}  // namespace blockmap::cli

@@ -1,0 +1,164 @@
+#include "transpiler/analysis/slicing.h"
+
+#include <numeric>
+
+#include "absl/strings/str_cat.h"
+#include "transpiler/analysis/op_traits.h"
+#include "transpiler/base/text.h"
+#include "transpiler/plan/plan.h"
+
+namespace blockmap {
+namespace {
+
+constexpr int kReplicated = SlicedProgram::kReplicated;
+
+// Spreads each parameter's claim from its value and its gradient to the ops that touch them, and
+// on to those ops' variables. Two claims on one thing tie the parameters together.
+class Slicer {
+ public:
+  Slicer(const Model& model, bool exchanges_totals, Slicing& slicing)
+      : variables_(model.map.variables),
+        exchanges_totals_(exchanges_totals),
+        slicing_(slicing),
+        leader_(variables_.size()) {
+    slicing.constraints.resize(variables_.size());
+    std::iota(leader_.begin(), leader_.end(), 0);
+  }
+
+  void Run() {
+    SlicedProgram& update = slicing_.update;
+    for (int parameter = 0; parameter < std::ssize(variables_); ++parameter) {
+      const Variable& variable = variables_[parameter];
+      Claim(update, update.flow.Find(variable.name), parameter, true);
+      if (!variable.frozen()) Claim(update, update.flow.Find(variable.gradient), parameter, true);
+    }
+    // Breadth first, so that an op goes to the parameter nearest to it.
+    for (size_t next = 0; next < claimed_.size(); ++next) {  // NOLINT(modernize-loop-convert)
+      const auto [side, var] = claimed_[next];
+      const int parameter = side->var_parameter[var];
+      for (const int op : side->flow.writers(var)) ClaimOp(*side, op, parameter);
+      for (const int op : side->flow.readers(var)) ClaimOp(*side, op, parameter);
+      if (!side->flow.persistable(var)) continue;
+      SlicedProgram& other = side == &update ? slicing_.startup : update;
+      const int same = other.flow.Find(side->flow.name(var));
+      if (other.flow.persistable(same)) Claim(other, same, parameter, side->var_is_cut[var]);
+    }
+    for (int parameter = 0; parameter < std::ssize(variables_); ++parameter) {
+      slicing_.constraints[parameter].group = Leader(parameter);
+    }
+  }
+
+ private:
+  int Leader(int parameter) {
+    while (leader_[parameter] != parameter) {
+      parameter = leader_[parameter] = leader_[leader_[parameter]];
+    }
+    return parameter;
+  }
+
+  void KeepWhole(int parameter, std::string reason) {
+    std::string& recorded = slicing_.constraints[parameter].whole_reason;
+    if (recorded.empty()) recorded = std::move(reason);
+  }
+
+  void Tie(int first, int second, absl::string_view by) {
+    if (first == second) return;
+    for (const auto& [one, other] : {std::pair(first, second), std::pair(second, first)}) {
+      KeepWhole(one, absl::StrCat(Quote(by), " ties it to ", Quote(variables_[other].name)));
+    }
+    const int first_leader = Leader(first);
+    const int second_leader = Leader(second);
+    leader_[std::max(first_leader, second_leader)] = std::min(first_leader, second_leader);
+  }
+
+  void Claim(SlicedProgram& side, int var, int parameter, bool is_cut) {
+    if (side.var_parameter[var] != kReplicated) {
+      return Tie(side.var_parameter[var], parameter, side.flow.name(var));
+    }
+    side.var_parameter[var] = parameter;
+    side.var_is_cut[var] = is_cut;
+    claimed_.emplace_back(&side, var);
+  }
+
+  // The rows of a sparse gradient may be declared unknown.
+  bool HasShapeOf(const SlicedProgram& side, int var, int parameter) const {
+    const Var& declared = *side.flow.declaration(var);
+    const Shape& wanted = variables_[parameter].shape;
+    const std::span<const int64_t> shape = declared.shape();
+    if (side.flow.scalar(var)) return variables_[parameter].elements() == 1;
+    return declared.is_tensor() && !shape.empty() && shape.size() == wanted.size() &&
+           (shape[0] == wanted[0] || shape[0] < 0) &&
+           std::equal(shape.begin() + 1, shape.end(), wanted.begin() + 1);
+  }
+
+  // Broadcasting along an axis, for one, makes a per-element op need more than its own block.
+  bool ShapesAllowBlocks(const SlicedProgram& side, int op, int parameter) const {
+    const auto is_shaped = [&](int var) { return HasShapeOf(side, var, parameter); };
+    const auto fits = [&](int var) { return is_shaped(var) || side.flow.scalar(var); };
+    return std::ranges::any_of(side.flow.writes(op), is_shaped) &&
+           std::ranges::all_of(side.flow.writes(op), fits) &&
+           std::ranges::all_of(side.flow.reads(op), fits, &Dataflow::Read::var);
+  }
+
+  std::string WhyNotByBlocks(const SlicedProgram& side, const Op& op) const {
+    const std::string type = Quote(op.type);
+    if (&side == &slicing_.startup) return absl::StrCat("op ", type, " initialises it as a whole");
+    if (op.type == kReduceOp) {
+      return "its update needs a norm of parameter or state, which async pservers cannot share";
+    }
+    if (ActionOf(op) == OpAction::kReduces) {
+      return absl::StrCat("op ", type, " of its update reduces over all of it");
+    }
+    return absl::StrCat("op ", type, " of its update is not known to act per element");
+  }
+
+  void ClaimOp(SlicedProgram& side, int index, int parameter) {
+    const Op& op = side.program.top().ops[index];
+    if (side.op_parameter[index] != kReplicated) {
+      return Tie(side.op_parameter[index], parameter, op.type);
+    }
+    side.op_parameter[index] = parameter;
+    if (op.type == kReduceOp && exchanges_totals_) return;
+
+    const OpAction action = ActionOf(op);
+    // Noise drawn in every step would differ with the cut; initial values are keyed by element.
+    const bool fills = action == OpAction::kFill ||
+                       (action == OpAction::kRandomFill && &side == &slicing_.startup);
+    if (!(action == OpAction::kPerElement || fills) || !ShapesAllowBlocks(side, index, parameter)) {
+      KeepWhole(parameter, WhyNotByBlocks(side, op));
+      for (const int var : side.flow.writes(index)) Claim(side, var, parameter, false);
+      return;
+    }
+    for (const int var : side.flow.writes(index)) {
+      const bool is_cut = HasShapeOf(side, var, parameter);
+      if (!is_cut) slicing_.constraints[parameter].one_block_per_pserver = true;
+      Claim(side, var, parameter, is_cut);
+    }
+    for (const Dataflow::Read read : side.flow.reads(index)) {
+      if (!side.flow.scalar(read.var)) Claim(side, read.var, parameter, true);
+    }
+  }
+
+  const std::vector<Variable>& variables_;
+  const bool exchanges_totals_;
+  Slicing& slicing_;
+  std::vector<int> leader_;
+  std::vector<std::pair<SlicedProgram*, int>> claimed_;
+};
+
+}  // namespace
+
+SlicedProgram::SlicedProgram(const Program& whole)
+    : program(whole),
+      flow(whole),
+      op_parameter(flow.op_count(), kReplicated),
+      var_parameter(flow.var_count(), kReplicated),
+      var_is_cut(flow.var_count(), false) {}
+
+Slicing SliceModel(const Model& model, bool exchanges_totals) {
+  Slicing slicing{SlicedProgram(model.update), SlicedProgram(model.update_startup)};
+  Slicer(model, exchanges_totals, slicing).Run();
+  return slicing;
+}
+
+}  // namespace blockmap

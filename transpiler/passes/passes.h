@@ -1,0 +1,54 @@
+// The rewrites, in the order in which the pipeline runs them. docs/programs.md defines what they
+// emit.
+#pragma once
+
+#include <vector>
+
+#include "transpiler/analysis/model.h"
+#include "transpiler/analysis/slicing.h"
+#include "transpiler/plan/plan.h"
+#include "transpiler/program/edit.h"
+
+namespace blockmap {
+
+// Writes the maths of the program's era into attributes, and advances beta powers in ops of their
+// own. Afterwards no optimizer writes a scalar, so one may run on any number of blocks.
+void StateOptimizerMaths(bool paddle2_or_later, Program& update);
+
+// Restates sums and norms over a parameter's tensors as blockmap_reduce ops. Afterwards the ops
+// that needed them act per element.
+void ExposeReductions(const BlockMap& map, const NameMaker& names, Program& update);
+
+// For async mode, where pservers do not wait for each other: totals that depend on nothing but the
+// gradient are computed by the trainer and pushed with it.
+void ReduceGradientsOnTrainer(const NameMaker& names, Model& model);
+
+// A pserver's share of the update and of its startup program, on block variables.
+struct PserverShare {
+  ProgramPair programs;
+  std::vector<int> origins;  // For each op of the main program, its index in the whole update.
+};
+
+// Repeats each parameter's ops for each of its blocks, on the block's owner. Every pserver also
+// gets, once, the replicated ops that those depend on; pserver 0 gets the ones that nothing needs.
+std::vector<PserverShare> DistributeUpdate(const Slicing& slicing, const BlockMap& map);
+
+// Lists every persistable of the model with its class.
+std::vector<Persistable> ClassifyPersistables(const Model& model, const Slicing& slicing,
+                                              const std::vector<PserverShare>& shares);
+
+// Sorts each share by stage, and adds the ops that receive, exchange totals and serve.
+std::vector<ProgramPair> ConnectPservers(const Model& model, const SlicedProgram& update,
+                                         const std::vector<int>& stages,
+                                         std::vector<PserverShare> shares);
+
+// Pushes the scalars and pulls the parameters where the update stood, and pulls them at startup.
+void InsertPulls(Model& model);
+
+// Replaces each table that is pulled by rows with a compact one of the rows that the step needs.
+void CompactTables(const NameMaker& names, Model& model);
+
+// Pushes each gradient as early as is safe: after its last writer and the parameter's last reader.
+void InsertPushes(const NameMaker& names, Model& model);
+
+}  // namespace blockmap

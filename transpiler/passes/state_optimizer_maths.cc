@@ -1,0 +1,93 @@
+// Every difference between Paddle's eras is decided here, and listed in docs/programs.md.
+#include <array>
+#include <bit>
+#include <iterator>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
+#include "transpiler/analysis/op_traits.h"
+#include "transpiler/passes/passes.h"
+
+namespace blockmap {
+namespace {
+
+struct Beta {
+  const char* attribute;
+  const char* tensor;  // The slot that, if filled, overrides the attribute.
+  const char* power;
+  const char* power_out;
+  float otherwise;
+};
+
+constexpr std::array kBetas = {Beta{"beta1", "Beta1Tensor", "Beta1Pow", "Beta1PowOut", 0.9F},
+                               Beta{"beta2", "Beta2Tensor", "Beta2Pow", "Beta2PowOut", 0.999F}};
+
+class PowerAdvancer {
+ public:
+  // Takes the advancing of its beta powers out of `op`, and returns the ops that do it instead.
+  std::vector<Op> TakeFrom(Op& op) {
+    std::vector<Op> advances;
+    for (const Beta& beta : kBetas) {
+      const std::string out = op.Output(beta.power_out);
+      op.RemoveOutputs(beta.power_out);
+      if (out.empty() || op.Input(beta.power).empty() || op.GetBool("use_global_beta_pow"))
+        continue;
+      Op advance{
+          .type = "scale", .inputs = {{"X", {op.Input(beta.power)}}}, .outputs = {{"Out", {out}}}};
+      if (const std::string& tensor = op.Input(beta.tensor); !tensor.empty()) {
+        advance.type = "elementwise_mul";
+        advance.SetInputs("Y", {tensor});
+      } else {
+        advance.attrs = {
+            ScaleAttr(static_cast<float>(op.GetFloat(beta.attribute, beta.otherwise)))};
+      }
+      advances.push_back(std::move(advance));
+    }
+    return advances;
+  }
+
+ private:
+  const Attr& ScaleAttr(float scale) {
+    const auto bits = std::bit_cast<uint32_t>(scale);
+    if (!scales_.contains(bits)) scales_.emplace(bits, FloatAttr("scale", scale));
+    return scales_.at(bits);
+  }
+
+  absl::flat_hash_map<uint32_t, Attr> scales_;
+};
+
+}  // namespace
+
+void StateOptimizerMaths(bool paddle2_or_later, Program& update) {
+  absl::flat_hash_set<absl::string_view> sparse;
+  for (const OpBlock& block : update.blocks) {
+    for (const Var& var : block.vars) {
+      if (var.is_sparse()) sparse.insert(var.name);
+    }
+  }
+  const Attr scale_epsilon = BoolAttr("blockmap_scale_epsilon", paddle2_or_later);
+  const Attr bias_correction = BoolAttr("blockmap_bias_correction", paddle2_or_later);
+  PowerAdvancer advancer;
+  for (OpBlock& block : update.blocks) {
+    std::vector<Op> restated;
+    for (Op& op : block.ops) {
+      const bool is_adam = IsOneOf(op.type, {"adam", "adamw"});
+      if (is_adam) op.SetAttr(scale_epsilon);
+      if (op.type == "lamb") op.SetAttr(bias_correction);
+      if (op.type == "adadelta") {
+        op.SetAttr(BoolAttr("blockmap_step_from_new_average", op.Input("LearningRate").empty()));
+      }
+      // An op that may skip a step must skip advancing its powers too, so it keeps them.
+      std::vector<Op> advances;
+      if ((is_adam || op.type == "lamb") && op.Input("SkipUpdate").empty()) {
+        advances = advancer.TakeFrom(op);
+      }
+      const bool advances_first = is_adam && sparse.contains(op.Input("Grad"));
+      advances.insert(advances_first ? advances.end() : advances.begin(), std::move(op));
+      std::ranges::move(advances, std::back_inserter(restated));
+    }
+    block.ops = std::move(restated);
+  }
+}
+
+}  // namespace blockmap

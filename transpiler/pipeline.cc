@@ -1,0 +1,104 @@
+#include "transpiler/pipeline.h"
+
+#include "absl/strings/str_join.h"
+#include "transpiler/analysis/op_traits.h"
+#include "transpiler/analysis/stages.h"
+#include "transpiler/base/status.h"
+#include "transpiler/passes/dumps.h"
+#include "transpiler/passes/passes.h"
+#include "transpiler/planning/endpoints.h"
+#include "transpiler/planning/layout.h"
+#include "transpiler/verify/verify.h"
+
+namespace blockmap {
+namespace {
+
+absl::Status CheckOptions(const TranspileOptions& options) {
+  if (options.trainers < 1 || options.trainers > kMostTrainers) {
+    return BadInput("the number of trainers must be from 1 to ", kMostTrainers);
+  }
+  if (options.min_block_elements < 1) return BadInput("--min-block-size must be at least 1");
+  if (options.pserver_memory_bytes.value_or(1) < 1) {
+    return BadInput("--pserver-memory must be at least 1 byte");
+  }
+  return absl::OkStatus();
+}
+
+// Afterwards the update can be cut wherever its maths allows. None of this depends on the layout.
+void RestateUpdate(const NameMaker& names, Model& model, Dumps& dumps) {
+  StateOptimizerMaths(IsFromPaddle2OrLater(model.trainer), model.update);
+  dumps.After("state-optimizer-maths", model);
+  // After the beta powers have left LAMB, so that neither of its halves writes them.
+  ExposeReductions(model.map, names, model.update);
+  dumps.After("expose-reductions", model);
+  if (model.map.mode == Mode::kAsync) {
+    ReduceGradientsOnTrainer(names, model);
+    dumps.After("reduce-gradients-on-trainer", model);
+  }
+}
+
+// Fills in the map's layout, and returns each pserver's programs.
+absl::StatusOr<std::vector<ProgramPair>> MakePservers(const TranspileOptions& options,
+                                                      const NameMaker& names, Model& model,
+                                                      Dumps& dumps) {
+  const Slicing slicing = SliceModel(model, /*exchanges_totals=*/options.mode == Mode::kSync);
+  const std::vector<int> stages = AssignStages(model.update, slicing.update.flow);
+  RETURN_IF_ERROR(LayOut(slicing, stages, options, names, model.map));
+  std::vector<PserverShare> shares = DistributeUpdate(slicing, model.map);
+  model.map.persistables = ClassifyPersistables(model, slicing, shares);
+  dumps.After("lay-out", model.map);
+  return ConnectPservers(model, slicing.update, stages, std::move(shares));
+}
+
+ProgramPair MakeTrainer(const NameMaker& names, Model& model, Dumps& dumps) {
+  // First, while `ops_before_update` still counts the ops as the model has them.
+  InsertPulls(model);
+  dumps.After("insert-pulls", model.trainer, model.trainer_startup);
+  CompactTables(names, model);
+  dumps.After("compact-tables", model.trainer, model.trainer_startup);
+  // Last, since a push must follow every reader that the passes above add or move.
+  InsertPushes(names, model);
+  dumps.After("insert-pushes", model.trainer, model.trainer_startup);
+  return {std::move(model.trainer), std::move(model.trainer_startup)};
+}
+
+}  // namespace
+
+absl::StatusOr<Plan> MakePlan(Program main, Program startup, const TranspileOptions& options) {
+  RETURN_IF_ERROR(CheckOptions(options));
+  ASSIGN_OR_RETURN(std::vector<std::string> endpoints, ParseEndpoints(options.pservers));
+  Dumps dumps(options.dump_dir);
+  dumps.After("read", main, startup);
+  RETURN_IF_ERROR(dumps.status());
+
+  const NameMaker names(main, startup);
+  ASSIGN_OR_RETURN(Model model,
+                   BuildModel(std::move(main), std::move(startup), options.loss_reduction));
+  model.map.target = options.target;
+  model.map.mode = options.mode;
+  model.map.policy = options.policy;
+  model.map.trainers = options.trainers;
+  model.map.pservers = std::move(endpoints);
+  dumps.After("split-step", model);
+
+  Plan plan;
+  RestateUpdate(names, model, dumps);
+  ASSIGN_OR_RETURN(plan.pservers, MakePservers(options, names, model, dumps));
+  plan.trainers.push_back(MakeTrainer(names, model, dumps));
+  plan.map = std::move(model.map);
+  StampPlan(plan);
+  dumps.After("plan", plan);
+  RETURN_IF_ERROR(dumps.status());
+  return plan;
+}
+
+absl::Status CheckOwnPlan(const Plan& plan) {
+  const std::vector<std::string> faults = Verify(plan);
+  if (faults.empty()) return absl::OkStatus();
+  return absl::InternalError(absl::StrCat(
+      "the plan failed verification and was not written. Unless the program was edited by hand "
+      "this is a fault in blockmap; --dump-dir shows each pass.\n  ",
+      absl::StrJoin(faults, "\n  ")));
+}
+
+}  // namespace blockmap

@@ -1,0 +1,49 @@
+#include "blockmap/transpile.h"
+
+#include "transpiler/analysis/input_checks.h"
+#include "transpiler/base/log.h"
+#include "transpiler/base/status.h"
+#include "transpiler/base/text.h"
+#include "transpiler/pipeline.h"
+#include "transpiler/plan/folder.h"
+#include "transpiler/program/codec.h"
+#include "transpiler/report/log_line.h"
+
+namespace blockmap {
+namespace {
+
+void LogMap(const BlockMap& map) {
+  constexpr absl::string_view kRole = "transpile";
+  for (const std::string& warning : map.warnings) Log(kRole, "warning: " + warning);
+  const std::vector<int64_t> loads = map.PserverElements();
+  std::vector<int> idle;
+  for (int j = 0; j < std::ssize(loads); ++j) {
+    if (loads[j] == 0) idle.push_back(j);
+  }
+  if (!idle.empty()) Log(kRole, "idle pservers, which own no block: " + IndexRanges(idle));
+  Log(kRole, BlockMapLogLine(map));
+}
+
+}  // namespace
+
+absl::StatusOr<BlockMap> Transpile(const std::filesystem::path& main_program,
+                                   const std::filesystem::path& startup_program,
+                                   const TranspileOptions& options,
+                                   const std::filesystem::path& out) {
+  ASSIGN_OR_RETURN(Program main, ReadProgram(main_program));
+  if (startup_program.empty()) {
+    // An inference model has no startup program, and asking for one would mislead.
+    RETURN_IF_ERROR(CheckIsTrainingProgram(main, nullptr));
+    return BadInput(
+        "no startup program was given; save default_startup_program() beside the main program and "
+        "pass it as --startup");
+  }
+  ASSIGN_OR_RETURN(Program startup, ReadProgram(startup_program));
+  ASSIGN_OR_RETURN(Plan plan, MakePlan(std::move(main), std::move(startup), options));
+  RETURN_IF_ERROR(CheckOwnPlan(plan));
+  RETURN_IF_ERROR(WritePlan(plan, out));
+  LogMap(plan.map);
+  return std::move(plan.map);
+}
+
+}  // namespace blockmap
