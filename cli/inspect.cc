@@ -1,0 +1,129 @@
+#include <filesystem>
+#include <iostream>
+#include <memory>
+#include <utility>
+
+#include "blockmap/block_map.h"
+#include "cli/command.h"
+#include "transpiler/base/files.h"
+#include "transpiler/base/status.h"
+#include "transpiler/base/text.h"
+#include "transpiler/plan/map_json.h"
+#include "transpiler/program/codec.h"
+#include "transpiler/program/print.h"
+#include "transpiler/report/html.h"
+#include "transpiler/report/input.h"
+#include "transpiler/report/log_compare.h"
+#include "transpiler/report/lookup.h"
+#include "transpiler/report/table.h"
+
+namespace blockmap::cli {
+namespace {
+
+struct Arguments {
+  std::vector<std::string> paths;
+  std::string variable;
+  std::optional<int64_t> row;
+  std::string html;
+};
+
+absl::Status WritePage(const Arguments& arguments, BlockMap map) {
+  for (const std::filesystem::path path : arguments.paths) {
+    std::error_code absent;
+    if (std::filesystem::equivalent(arguments.html, path, absent) ||
+        std::filesystem::equivalent(arguments.html, path / "block_map.json", absent)) {
+      return BadInput("--html ", Quote(arguments.html), " is an input; name another file");
+    }
+  }
+  RETURN_IF_ERROR(WriteFile(arguments.html, BlockMapHtml(std::move(map))));
+  std::cout << "Wrote " << QuoteIfOdd(arguments.html) << '\n';
+  return absl::OkStatus();
+}
+
+absl::StatusOr<BlockMap> ReadMap(Input& input) {
+  if (input.kind() == Input::kFolder) return ReadBlockMap(input.path());
+  ASSIGN_OR_RETURN(const std::string text, input.ReadAll());
+  absl::StatusOr<BlockMap> map = ParseBlockMap(text);
+  if (!map.ok()) return InContext(Quote(input.path().string()), map.status());
+  return map;
+}
+
+absl::Status InspectMap(const Arguments& arguments, Input& input) {
+  ASSIGN_OR_RETURN(BlockMap map, ReadMap(input));
+  if (!arguments.variable.empty()) {
+    ASSIGN_OR_RETURN(const std::string answer, LookUp(map, arguments.variable, arguments.row));
+    std::cout << answer;
+  } else if (arguments.html.empty()) {
+    std::cout << BlockMapTable(map);
+  }
+  return arguments.html.empty() ? absl::OkStatus() : WritePage(arguments, std::move(map));
+}
+
+absl::Status InspectProgram(const Arguments& arguments, Input& input) {
+  const std::string name = Quote(input.path().string());
+  if (!arguments.variable.empty() || !arguments.html.empty()) {
+    return BadInput(name, " is a program; --variable and --html need a plan, a map or logs");
+  }
+  ASSIGN_OR_RETURN(const std::string bytes, input.ReadAll());
+  const absl::StatusOr<Program> program = ParseProgram(bytes);
+  if (!program.ok()) return InContext(name, program.status());
+  std::cout << ProgramText(*program);
+  return absl::OkStatus();
+}
+
+absl::Status InspectLogs(const Arguments& arguments, const LogComparison& logs) {
+  absl::Status verdict = logs.Verdict();
+  if (absl::IsInvalidArgument(verdict)) return verdict;
+  if (arguments.row) return BadInput("logs give no shapes; --row needs a plan or a map");
+  std::cout << logs.Report();
+  if (arguments.variable.empty() && arguments.html.empty()) return verdict;
+  if (logs.CommonestMap() == nullptr) {
+    return absl::FailedPreconditionError("--variable and --html need a whole line with owners");
+  }
+  BlockMap map = *logs.CommonestMap();
+  if (!arguments.variable.empty()) {
+    ASSIGN_OR_RETURN(const std::string answer, LookUpLogged(map, arguments.variable));
+    std::cout << "\nIn map 1, " << answer;
+  }
+  if (!verdict.ok()) {
+    map.warnings = {absl::StrCat(verdict.message(), ". This is the map that most lines give.")};
+  }
+  if (!arguments.html.empty()) RETURN_IF_ERROR(WritePage(arguments, std::move(map)));
+  return verdict;
+}
+
+absl::Status Inspect(const Arguments& arguments) {
+  if (arguments.row && arguments.variable.empty()) return BadInput("--row needs --variable NAME");
+  LogComparison logs;
+  for (const std::string& path : arguments.paths) {
+    ASSIGN_OR_RETURN(Input input, Input::Open(path));
+    if (input.kind() == Input::kLog) {
+      RETURN_IF_ERROR(logs.AddLog(input));
+    } else if (arguments.paths.size() > 1) {
+      return BadInput(Quote(path), " is not a log, and only logs are inspected together; ",
+                      "give it alone, or compare two plans with `blockmap diff`");
+    } else {
+      return input.kind() == Input::kProgram ? InspectProgram(arguments, input)
+                                             : InspectMap(arguments, input);
+    }
+  }
+  return InspectLogs(arguments, logs);
+}
+
+}  // namespace
+
+Run InspectCommand(Flags& flags) {
+  const auto arguments = std::make_shared<Arguments>();
+  flags.Texts("paths", arguments->paths,
+              "A plan folder, a block_map.json, a program, or any number of logs",
+              Flags::kRequired);
+  flags.Text("--variable", arguments->variable, "List only this variable's blocks",
+             Flags::kOptional);
+  flags.Number("--row", arguments->row, 0, "Say who owns this row of the variable",
+               Flags::kOptional);
+  flags.Text("--html", arguments->html, "Draw the map on one self-contained page in this file",
+             Flags::kOptional);
+  return [arguments] { return Inspect(*arguments); };
+}
+
+}  // namespace blockmap::cli

@@ -1,0 +1,111 @@
+#include "transpiler/report/input.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <initializer_list>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/strip.h"
+#include "transpiler/base/status.h"
+#include "transpiler/base/text.h"
+#include "transpiler/program/codec.h"
+#include "transpiler/report/log_parse.h"
+
+namespace blockmap {
+namespace {
+
+constexpr size_t kPieceBytes = 256 << 10;
+
+bool StartsWithAny(absl::string_view text, std::initializer_list<absl::string_view> starts) {
+  return std::ranges::any_of(starts, [&](auto start) { return absl::StartsWith(text, start); });
+}
+
+// Field 1 and its length, and in it the top block's index, 0.
+bool StartsLikeBinaryProgram(absl::string_view start) {
+  if (StartsWithPlanStamp(start)) return true;
+  if (!absl::ConsumePrefix(&start, "\x0A")) return false;
+  while (!start.empty() && static_cast<uint8_t>(start[0]) >= 0x80) start.remove_prefix(1);
+  return !start.empty() && start.substr(1, 2) == absl::string_view("\x08\x00", 2);
+}
+
+bool StartsLikeTextProgram(absl::string_view text) {
+  while (absl::StartsWith(text, "#")) {
+    text = absl::StripLeadingAsciiWhitespace(text.substr(std::min(text.find('\n'), text.size())));
+  }
+  return StartsWithAny(text, {"blocks {", "blocks{", "blocks: {", "version {"});
+}
+
+Input::Kind KindOf(const std::filesystem::path& path, absl::string_view start) {
+  if (StartsLikeBinaryProgram(start)) return Input::kProgram;
+  const absl::string_view text =
+      absl::StripLeadingAsciiWhitespace(absl::StripPrefix(start, "\xEF\xBB\xBF"));
+  if (StartsLikeTextProgram(text)) return Input::kProgram;
+  // Logs may be JSON too, an object a line.
+  if (absl::StartsWith(text, "{")) {
+    if (absl::StrContains(text, R"("base_code")")) return Input::kProgram;  // PIR, to be refused.
+    if (absl::StrContains(text, R"("format_version")")) return Input::kMap;
+  }
+  if (MayHoldBlockMap(text) || absl::StartsWith(text, R"({"log":)")) return Input::kLog;
+  const std::filesystem::path extension = path.extension();
+  if (extension == ".json") return Input::kMap;
+  const bool program = extension == ".pb" || extension == ".pbtxt" || extension == ".pdmodel";
+  return program ? Input::kProgram : Input::kLog;
+}
+
+}  // namespace
+
+absl::StatusOr<Input> Input::Open(const std::filesystem::path& path) {
+  FileDescriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  if (file.get() < 0) return FileError("read", path, errno);
+  Input input(path, std::move(file));
+  if (std::error_code unknown; std::filesystem::is_directory(path, unknown)) return input;
+  RETURN_IF_ERROR(input.Fill());
+  input.piece_unread_ = true;
+  const std::string name = Quote(path.string());
+  if (StartsWithAny(input.piece_, {"\xFF\xFE", "\xFE\xFF"})) {
+    return BadInput(name, " is UTF-16 text; save it as UTF-8");
+  }
+  // gzip, zstd, xz and bzip2.
+  if (StartsWithAny(input.piece_, {"\x1F\x8B", "\x28\xB5\x2F\xFD", "\xFD\x37zXZ", "BZh9"})) {
+    return BadInput(name, " is compressed; unpack it, or give a pipe such as <(zcat FILE)");
+  }
+  input.kind_ = KindOf(path, input.piece_);
+  return input;
+}
+
+absl::Status Input::Fill() {
+  piece_.resize(kPieceBytes);
+  size_t filled = 0;
+  while (filled < kPieceBytes) {
+    const ssize_t got = read(file_.get(), piece_.data() + filled, kPieceBytes - filled);
+    if (got == 0) break;
+    if (got < 0 && errno != EINTR) return FileError("read", path_, errno);
+    filled += std::max<ssize_t>(got, 0);
+  }
+  piece_.resize(filled);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<absl::string_view> Input::Read() {
+  if (!std::exchange(piece_unread_, false)) RETURN_IF_ERROR(Fill());
+  return absl::string_view(piece_);
+}
+
+absl::StatusOr<std::string> Input::ReadAll() {
+  if (std::error_code unknown; std::filesystem::is_regular_file(path_, unknown)) {
+    return ReadFile(path_);
+  }
+  std::string bytes;
+  while (std::ssize(bytes) <= kMostFileBytes) {
+    ASSIGN_OR_RETURN(const absl::string_view piece, Read());
+    if (piece.empty()) return bytes;
+    bytes.append(piece.data(), piece.size());
+  }
+  return BadInput(Quote(path_.string()), " is past the limit of 2 GiB for a map or a program");
+}
+
+}  // namespace blockmap

@@ -1,0 +1,41 @@
+// A file that `blockmap inspect` was given. It is opened once and never rewound, so a pipe will do.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <utility>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "transpiler/base/files.h"
+
+namespace blockmap {
+
+class Input {
+ public:
+  enum Kind { kFolder, kMap, kProgram, kLog };
+
+  // Tells the kind by the first bytes and, where those are damaged, by the extension.
+  static absl::StatusOr<Input> Open(const std::filesystem::path& path);
+
+  Kind kind() const { return kind_; }
+  const std::filesystem::path& path() const { return path_; }
+
+  // The next piece of the file, valid until the next call. Empty at the end.
+  absl::StatusOr<absl::string_view> Read();
+  // In place of Read: all of the file, up to kMostFileBytes.
+  absl::StatusOr<std::string> ReadAll();
+
+ private:
+  Input(std::filesystem::path path, FileDescriptor file)
+      : path_(std::move(path)), file_(std::move(file)) {}
+  absl::Status Fill();
+
+  std::filesystem::path path_;
+  FileDescriptor file_;
+  Kind kind_ = kFolder;
+  std::string piece_;
+  bool piece_unread_ = false;
+};
+
+}  // namespace blockmap

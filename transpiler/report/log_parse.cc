@@ -1,0 +1,264 @@
+#include "transpiler/report/log_parse.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cstring>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "transpiler/base/text.h"
+#include "transpiler/program/program.h"
+#include "transpiler/report/log_line.h"
+
+namespace blockmap {
+namespace {
+
+constexpr size_t kNowhere = absl::string_view::npos;
+constexpr absl::string_view kBareStart = "block map: {";
+constexpr absl::string_view kDigits = "0123456789";
+
+// Several times faster on logs than string_view::find, which stops at each first letter.
+size_t Find(absl::string_view text, absl::string_view wanted, size_t from = 0) {
+  if (from >= text.size()) return kNowhere;
+  const void* found = memmem(text.data() + from, text.size() - from, wanted.data(), wanted.size());
+  return found == nullptr ? kNowhere : static_cast<const char*>(found) - text.data();
+}
+
+std::string WithoutColours(absl::string_view line) {
+  std::string plain;
+  for (size_t code = 0; (code = Find(line, "\x1B[")) != kNowhere;) {
+    plain.append(line.data(), code);
+    const size_t last = line.find_first_not_of("0123456789;:?", code + 2);
+    line.remove_prefix(last == kNowhere ? line.size() : last + 1);
+  }
+  return absl::StrCat(plain, line);
+}
+
+// The role with which `before` ends, as in "... pserver 3: ".
+std::string RoleAtEnd(absl::string_view before) {
+  if (!absl::ConsumeSuffix(&before, ": ")) return "";
+  if (absl::EndsWith(before, "transpile")) return "transpile";
+  const size_t number = before.find_last_not_of(kDigits) + 1;
+  for (const absl::string_view kind : {"pserver ", "trainer "}) {
+    if (absl::EndsWith(before.substr(0, number), kind)) {
+      return absl::StrCat(kind, before.substr(number));
+    }
+  }
+  return "";
+}
+
+// Reads Python literals. A method that returns false has met the point where the line was cut.
+class LineParser {
+ public:
+  explicit LineParser(absl::string_view text) : rest_(text) {}
+
+  size_t left() const { return rest_.size(); }
+
+  Sighting WholeLine() {
+    std::vector<std::vector<int64_t>> owners;
+    if (!Skip(kLogFingerprint) || !String(map_.fingerprint)) return {.cut = "in the fingerprint"};
+    if (!Skip(kLogPservers) || !List([&] { return String(map_.pservers.emplace_back()); })) {
+      return {.cut = "in the endpoints"};
+    }
+    const auto owners_of_variable = [&] {
+      owners.emplace_back();
+      return List([&] { return Number(owners.back().emplace_back()); });
+    };
+    if (!Skip(kLogOwners) || !List(owners_of_variable)) return {.cut = "in the owners"};
+    if (!Skip(kLogBlocks) || !Variables()) return {.cut = PlaceInBlocks()};
+    if (!SetOwners(owners)) return {.cut = "in the middle: its owners do not fit its blocks"};
+    return {.map = LoggedMap{LoggedMap::kWhole, std::move(map_)}};
+  }
+
+  Sighting BareLine() {
+    if (!Skip("block map: ") || !Variables()) return {.cut = PlaceInBlocks()};
+    if (!HasFluidIndexes()) {
+      return {.map = LoggedMap{LoggedMap::kBlocksOnly, std::move(map_)}, .cut = "at its beginning"};
+    }
+    for (Variable& variable : map_.variables) {
+      int64_t offset = 0;
+      for (Block& block : variable.blocks) {
+        block.offset_elements = offset;
+        offset += block.size_elements;
+      }
+    }
+    std::ranges::sort(map_.variables, {}, &Variable::name);  // Python 2 prints in hash order.
+    const bool gradients = std::ranges::all_of(
+        map_.variables, [](const Variable& each) { return absl::StrContains(each.name, "@GRAD"); });
+    return {.map = LoggedMap{gradients ? LoggedMap::kFluidGradients : LoggedMap::kFluid,
+                             std::move(map_)}};
+  }
+
+ private:
+  bool Skip(absl::string_view text) { return absl::ConsumePrefix(&rest_, text); }
+
+  bool Number(int64_t& number) {
+    const auto [end, error] = std::from_chars(rest_.data(), rest_.data() + rest_.size(), number);
+    if (error != std::errc() || number < 0 || number > kMostElements) return false;
+    rest_.remove_prefix(end - rest_.data());
+    if (Skip("L")) python2_ = true;
+    return true;
+  }
+
+  bool String(std::string& text) {
+    if (Skip("u")) python2_ = true;
+    if (!Skip("'")) return false;
+    std::string escaped;
+    while (!Skip("'")) {
+      if (rest_.empty()) return false;
+      if (Skip("\\x")) {
+        escaped += "\\u00";  // Python's \x takes two digits, and C's as many as follow.
+        continue;
+      }
+      const absl::string_view next = rest_.substr(0, rest_[0] == '\\' ? 2 : 1);
+      escaped.append(next.data(), next.size());
+      rest_.remove_prefix(next.size());
+    }
+    return absl::CUnescape(escaped, &text);
+  }
+
+  template <typename Item>
+  bool List(const Item& item, absl::string_view open = "[", absl::string_view close = "]") {
+    if (!Skip(open)) return false;
+    if (Skip(close)) return true;
+    do {
+      if (!item()) return false;
+    } while (Skip(", "));
+    return Skip(close);
+  }
+
+  bool Variables() {
+    const auto block = [&] {
+      Block& added = map_.variables.back().blocks.emplace_back();
+      if (!Skip("(") || !Number(added.offset_elements) || !Skip(", ") ||
+          !Number(added.size_elements) || !Skip(")")) {
+        return false;
+      }
+      total_elements_ += added.size_elements;
+      return total_elements_ <= 256 * kMostElements;  // So that sums in bytes fit 64 bits.
+    };
+    const auto variable = [&] {
+      std::string name;
+      if (!String(name) || !Skip(": ")) return false;
+      map_.variables.push_back({.name = std::move(name)});
+      return List(block);
+    };
+    return List(variable, "{", "}");
+  }
+
+  std::string PlaceInBlocks() const {
+    if (map_.variables.empty()) return "before the first variable's blocks";
+    return absl::StrCat("after the name of variable ", map_.variables.size(), ", ",
+                        Quote(map_.variables.back().name));
+  }
+
+  bool SetOwners(const std::vector<std::vector<int64_t>>& owners) {
+    if (owners.size() != map_.variables.size()) return false;
+    for (size_t v = 0; v < owners.size(); ++v) {
+      std::vector<Block>& blocks = map_.variables[v].blocks;
+      if (owners[v].size() != blocks.size()) return false;
+      for (size_t b = 0; b < blocks.size(); ++b) {
+        if (owners[v][b] >= std::ssize(map_.pservers)) return false;
+        blocks[b].pserver = static_cast<int>(owners[v][b]);
+      }
+    }
+    return true;
+  }
+
+  // Whether each pair is (index, size), and something shows that it is not (offset, size).
+  bool HasFluidIndexes() const {
+    bool shown = python2_;
+    for (const Variable& variable : map_.variables) {
+      for (int64_t b = 0; b < std::ssize(variable.blocks); ++b) {
+        if (variable.blocks[b].offset_elements != b) return false;
+        if (b > 0 && variable.blocks[b - 1].size_elements != 1) shown = true;
+      }
+    }
+    return shown;
+  }
+
+  absl::string_view rest_;
+  BlockMap map_;
+  int64_t total_elements_ = 0;
+  bool python2_ = false;
+};
+
+// A quoted name that ends like our first words is followed by a space or a mark, not by a digit.
+size_t FindWholeStart(absl::string_view line, size_t from) {
+  for (; (from = Find(line, kLogFingerprint, from)) != kNowhere; ++from) {
+    const absl::string_view rest = line.substr(from + kLogFingerprint.size());
+    if (rest.empty() || (rest[0] == '\'' && (rest.size() == 1 || absl::ascii_isalnum(rest[1])))) {
+      break;
+    }
+  }
+  return from;
+}
+
+// A name must follow, or a traceback through `print("block map: {}".format(...))` would count.
+size_t FindBareStart(absl::string_view line, size_t from) {
+  for (; (from = Find(line, kBareStart, from)) != kNowhere; ++from) {
+    const absl::string_view rest = line.substr(from + kBareStart.size());
+    if (rest.empty() || rest[0] == '\'' || absl::StartsWith(rest, "u'")) break;
+  }
+  return from;
+}
+
+// The role of a line that ends within our first words, or "".
+std::string RoleIfCutAtOnce(absl::string_view line) {
+  const size_t window = std::min(line.size(), kLogFingerprint.size() + 2);
+  const size_t colon = line.substr(line.size() - window).rfind(':');
+  if (colon == kNowhere) return "";
+  const size_t start = line.size() - window + colon + 2;
+  if (start >= line.size() || !absl::StartsWith(kLogFingerprint, line.substr(start))) return "";
+  return RoleAtEnd(line.substr(0, start));
+}
+
+std::vector<Sighting> FindInPlainLine(absl::string_view line) {
+  std::vector<Sighting> sightings;
+  size_t whole = FindWholeStart(line, 0);
+  size_t bare = FindBareStart(line, 0);
+  while (whole != kNowhere || bare != kNowhere) {
+    const size_t start = std::min(whole, bare);
+    LineParser parser(line.substr(start));
+    sightings.push_back(start == whole ? parser.WholeLine() : parser.BareLine());
+    sightings.back().role = RoleAtEnd(line.substr(0, start));
+    // A cut string swallows the start of whatever follows, so only a whole map is skipped.
+    const bool parsed = sightings.back().map.has_value();
+    const size_t resume = parsed ? line.size() - parser.left() : start + 1;
+    if (whole < resume) whole = FindWholeStart(line, resume);
+    if (!parsed && bare < whole) bare = FindBareStart(line, whole);
+    if (bare < resume) bare = FindBareStart(line, resume);
+  }
+  if (!sightings.empty()) return sightings;
+  if (std::string role = RoleIfCutAtOnce(line); !role.empty()) {
+    sightings.push_back({.role = std::move(role), .cut = "before the fingerprint"});
+  }
+  return sightings;
+}
+
+}  // namespace
+
+bool MayHoldBlockMap(absl::string_view text) {
+  const std::string plain = WithoutColours(text);
+  return Find(plain, kLogFingerprint) != kNowhere || Find(plain, kBareStart) != kNowhere;
+}
+
+std::vector<Sighting> FindBlockMaps(absl::string_view line) {
+  while (absl::ConsumeSuffix(&line, "\r")) continue;
+  return line.find('\x1B') == kNowhere ? FindInPlainLine(line)
+                                       : FindInPlainLine(WithoutColours(line));
+}
+
+bool EndsLikeBlockMap(absl::string_view line) {
+  const std::string plain = WithoutColours(line);
+  line = absl::StripTrailingAsciiWhitespace(plain);
+  if (!absl::ConsumeSuffix(&line, ")]}")) return false;
+  const absl::string_view before_size = line.substr(0, line.find_last_not_of(kDigits) + 1);
+  return before_size.size() < line.size() && absl::EndsWith(before_size, ", ");
+}
+
+}  // namespace blockmap

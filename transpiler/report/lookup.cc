@@ -1,0 +1,124 @@
+#include "transpiler/report/lookup.h"
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+#include <utility>
+#include <vector>
+
+#include "transpiler/base/status.h"
+#include "transpiler/base/text.h"
+#include "transpiler/plan/figures.h"
+#include "transpiler/report/layout.h"
+#include "transpiler/report/table.h"
+
+namespace blockmap {
+namespace {
+
+constexpr size_t kMostComparedBytes = 128;
+
+size_t EditDistance(absl::string_view a, absl::string_view b) {
+  a = a.substr(0, kMostComparedBytes);
+  b = b.substr(0, kMostComparedBytes);
+  std::vector<size_t> costs(b.size() + 1);
+  std::iota(costs.begin(), costs.end(), 0);
+  for (const char letter : a) {
+    size_t diagonal = costs[0]++;
+    for (size_t j = 1; j <= b.size(); ++j) {
+      const size_t replaced = diagonal + (letter == b[j - 1] ? 0 : 1);
+      diagonal = std::exchange(costs[j], std::min({replaced, costs[j] + 1, costs[j - 1] + 1}));
+    }
+  }
+  return costs.back();
+}
+
+absl::Status UnknownName(const BlockMap& map, const std::string& name) {
+  const std::string* nearest = nullptr;
+  size_t least = std::numeric_limits<size_t>::max();
+  const auto consider = [&](const std::string& candidate) {
+    const size_t distance = EditDistance(name, candidate);
+    if (distance >= least) return;
+    least = distance;
+    nearest = &candidate;
+  };
+  for (const Variable& variable : map.variables) consider(variable.name);
+  for (const Persistable& persistable : map.persistables) consider(persistable.name);
+  return BadInput("the map has no variable ", Quote(name),
+                  nearest == nullptr ? "" : "; the nearest name is " + Quote(*nearest));
+}
+
+absl::StatusOr<std::string> OwnerOfRow(const BlockMap& map, const Variable& variable, int64_t row) {
+  const int64_t rows = variable.shape.empty() ? 1 : variable.shape[0];
+  if (row < 0 || row >= rows) {
+    return BadInput(Quote(variable.name), " has ", Counted(rows, "row"),
+                    ", counted from 0, so there is no row ", row);
+  }
+  std::string text;
+  for (const Block& block : variable.blocks) {
+    const Rows held = RowsOf(variable, block);
+    if (row < held.first || row >= held.first + held.count) continue;
+    absl::StrAppend(&text, "row ", row, " of ", QuoteIfOdd(variable.name), " is on pserver ",
+                    block.pserver, " (", OneLine(map.pservers[block.pserver]), "), as row ",
+                    row - held.first, " of block ", QuoteIfOdd(block.name), " (id ", block.id,
+                    ", rows ", RowsText(held), ")\n");
+  }
+  if (!text.empty()) return text;
+  return absl::FailedPreconditionError(absl::StrCat("no block holds row ", row, " of ",
+                                                    Quote(variable.name),
+                                                    "; `blockmap verify` lists a plan's faults"));
+}
+
+std::string WhereUncut(const Persistable& persistable) {
+  if (persistable.kind == PersistableClass::kReplicated) {
+    return absl::StrCat("it is replicated, whole on each pserver that needs it",
+                        persistable.pserver < 0
+                            ? ""
+                            : absl::StrCat(", of which the first is ", persistable.pserver));
+  }
+  if (persistable.kind == PersistableClass::kFrozen)
+    return "it is frozen, and no pserver serves it";
+  if (persistable.kind == PersistableClass::kTrainer) return "each trainer keeps its own";
+  return "the map lacks its parameter";
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> LookUp(const BlockMap& map, const std::string& name,
+                                   std::optional<int64_t> row) {
+  std::string preface;
+  auto variable = std::ranges::find(map.variables, name, &Variable::name);
+  if (variable == map.variables.end() && !name.empty()) {
+    variable = std::ranges::find(map.variables, name, &Variable::gradient);
+  }
+  if (variable == map.variables.end()) {
+    const auto persistable = std::ranges::find(map.persistables, name, &Persistable::name);
+    if (persistable == map.persistables.end()) return UnknownName(map, name);
+    if (persistable->kind == PersistableClass::kState) {
+      variable = std::ranges::find(map.variables, persistable->parameter, &Variable::name);
+    }
+    if (variable == map.variables.end()) {
+      return absl::StrCat(QuoteIfOdd(name), " has no blocks: ", WhereUncut(*persistable), "\n");
+    }
+  }
+  if (variable->name != name) {
+    preface = absl::StrCat(QuoteIfOdd(name), " is cut with ", QuoteIfOdd(variable->name), "\n");
+  }
+  if (!row) return preface + VariableTable(*variable);
+  ASSIGN_OR_RETURN(const std::string owner, OwnerOfRow(map, *variable, *row));
+  return preface + owner;
+}
+
+absl::StatusOr<std::string> LookUpLogged(const BlockMap& map, const std::string& name) {
+  const auto variable = std::ranges::find(map.variables, name, &Variable::name);
+  if (variable == map.variables.end()) return UnknownName(map, name);
+  Columns table("rrrl");
+  table.Add({"offset", "size", "pserver", "endpoint"});
+  for (const Block& block : variable->blocks) {
+    table.Add({block.offset_elements, block.size_elements, block.pserver,
+               OneLine(map.pservers[block.pserver])});
+  }
+  return absl::StrCat(QuoteIfOdd(name), ": ", Counted(std::ssize(variable->blocks), "block"), "\n",
+                      table.Text());
+}
+
+}  // namespace blockmap
