@@ -94,8 +94,10 @@ class Slicer {
   // Broadcasting along an axis, for one, makes a per-element op need more than its own block.
   bool ShapesAllowBlocks(const SlicedProgram& side, int op, int parameter) const {
     const auto is_shaped = [&](int var) { return HasShapeOf(side, var, parameter); };
-    const auto fits = [&](int var) { return is_shaped(var) || side.flow.scalar(var); };
-    return std::ranges::any_of(side.flow.writes(op), is_shaped) &&
+    const auto is_scalar = [&](int var) { return side.flow.scalar(var); };
+    const auto fits = [&](int var) { return is_shaped(var) || is_scalar(var); };
+    return (std::ranges::any_of(side.flow.writes(op), is_shaped) ||
+            std::ranges::all_of(side.flow.reads(op), is_scalar, &Dataflow::Read::var)) &&
            std::ranges::all_of(side.flow.writes(op), fits) &&
            std::ranges::all_of(side.flow.reads(op), fits, &Dataflow::Read::var);
   }

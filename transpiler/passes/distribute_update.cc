@@ -119,7 +119,9 @@ class Dealer {
       const Variable& variable = map_.variables[sliced_.op_parameter[task.op]];
       for (const Dataflow::Read read : flow_.reads(task.op)) DeclareIfCut(read.var, task.block);
       for (const int var : flow_.writes(task.op)) DeclareIfCut(var, task.block);
-      const OpAction action = ActionOf(op);
+      const int out = flow_.Find(op.Output("Out"));
+      const bool writes_block = out != Dataflow::kNone && sliced_.var_is_cut[out];
+      const OpAction action = writes_block ? ActionOf(op) : OpAction::kUnknown;
       if (action == OpAction::kFill || action == OpAction::kRandomFill) {
         FillOnly(variable, *task.block, op);
       }

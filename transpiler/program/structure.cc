@@ -44,7 +44,7 @@ absl::Status CheckStructure(const Program& program) {
     if (index > 0) {
       const int parent = block.header.parent_idx();
       const int forward = block.header.forward_block_idx();
-      if (parent < 0 || parent >= index || forward < -1 || forward >= index) {
+      if (parent < 0 || parent >= index || forward < -1 || forward >= count) {
         return Damaged("block ", index, " does not lie within an earlier block");
       }
       depth[index] = std::max(depth[index], depth[parent] + 1);
