@@ -10,6 +10,8 @@ namespace blockmap::verify {
 namespace {
 
 constexpr std::array kMainOps = {kPushOp, kPushRowsOp, kPushScalarsOp, kPullOp, kPullRowsOp};
+constexpr std::array kAsyncMainOps = {kPushOp, kPushRowsOp, kPushScalarsOp,
+                                      kPullOp, kPullRowsOp, kReduceOp};
 constexpr std::array kStartupOps = {kPullOp};
 
 // The ops that move one variable.
@@ -114,6 +116,9 @@ class StepVerifier {
       pushed_.gradients.push_back(CheckVariable(*map_.variables[i].variable, transfers[i]));
     }
     CheckScalars();
+    for (int position = 0; position < main_.op_count(); ++position) {
+      if (main_.op(position).type == kReduceOp) CheckReduction(position);
+    }
     return std::move(pushed_);
   }
 
@@ -227,6 +232,22 @@ class StepVerifier {
     }
   }
 
+  // In async mode the trainer sums its own gradient, and sends the sums along.
+  void CheckReduction(int position) const {
+    const std::string* part = main_.ExpectInput(position, "X");
+    if (part != nullptr && !main_[*part].WrittenBefore(position)) {
+      main_.Fault(main_.OpText(position), " reads ", Quote(*part),
+                  " before anything has written it");
+    }
+    const std::string* total = main_.ExpectOutput(position, "Out");
+    if (total == nullptr || main_.ExpectTensor(*total) == nullptr) return;
+    const Positions& readers = main_[*total].readers;
+    if (readers.empty() || readers.front() < position) {
+      main_.Fault(main_.OpText(position), " adds to total ", Quote(*total), ", which is ",
+                  readers.empty() ? "never used" : "read earlier");
+    }
+  }
+
   const MapIndex& map_;
   const ProgramIndex& main_;
   int first_pull_ = 0;
@@ -246,7 +267,8 @@ void CheckStartup(const MapIndex& map, const ProgramIndex& startup) {
 }  // namespace
 
 Pushed VerifyTrainer(const MapIndex& map, const ProgramIndex& main, const ProgramIndex& startup) {
-  main.ExpectOwnOpsAmong(kMainOps);
+  main.ExpectOwnOpsAmong(map.map->mode == Mode::kAsync ? std::span<const char* const>(kAsyncMainOps)
+                                                       : kMainOps);
   startup.ExpectOwnOpsAmong(kStartupOps);
   CheckNothingOfPservers(map, main);
   CheckNothingOfPservers(map, startup);
