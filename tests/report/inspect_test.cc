@@ -94,7 +94,7 @@ TEST(LogScan, KeepsALineOfMegabytes) {
 
 TEST(LogScan, ALineCutAnywhereIsCutAndSparesTheNext) {
   const std::string line = Line("trainer 1", test::HostileMap());
-  const size_t start = line.find(kLogFingerprint);
+  const size_t start = line.find(std::string(kLogFingerprint));
   for (size_t size = start + 1; size < line.size(); ++size) {
     SCOPED_TRACE(line.substr(0, size));
     for (const char* end : {"", "\r\n"}) {
@@ -114,7 +114,7 @@ TEST(LogScan, ALineCutAnywhereIsCutAndSparesTheNext) {
 
 TEST(LogScan, ALineWithoutItsBeginningIsCut) {
   const std::string line = Line("pserver 0");
-  for (size_t lost = line.find(kLogFingerprint) + 1; lost <= line.rfind(','); ++lost) {
+  for (size_t lost = line.find(std::string(kLogFingerprint)) + 1; lost <= line.rfind(','); ++lost) {
     const std::vector<Sighting> sightings = Scan(line.substr(lost));
     ASSERT_EQ(sightings.size(), 1) << lost;
     EXPECT_EQ(sightings[0].cut, "at its beginning");
