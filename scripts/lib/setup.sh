@@ -8,7 +8,8 @@ export BLOCKMAP_CACHE=${BLOCKMAP_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/blockmap
 
 BUILD_PACKAGES=(
   g++ cmake ninja-build ccache libprotobuf-dev protobuf-compiler libabsl-dev nlohmann-json3-dev
-  libcli11-dev libxxhash-dev libgtest-dev libgmock-dev
+  libcli11-dev libxxhash-dev libgtest-dev libgmock-dev libgrpc++-dev protobuf-compiler-grpc
+  libhwy-dev libeigen3-dev pkg-config
 )
 
 is_debian_12() {

@@ -1,0 +1,110 @@
+// A trainer's connection to the pservers of a job. docs/client.md has a whole example.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "blockmap/block_map.h"
+
+namespace blockmap {
+
+enum class Transport {
+  kAuto,  // Shared memory with processes of this host, and TCP with the others.
+  kTcp,
+};
+
+// What every process of a job is told.
+struct JobOptions {
+  std::filesystem::path plan;         // The folder that Transpile wrote.
+  std::vector<std::string> pservers;  // "HOST:PORT" in the plan's order. Empty: the plan's own.
+  std::optional<int> trainers;        // Absent: the plan's count.
+  Transport transport = Transport::kAuto;
+  // How long the other processes may take to start.
+  std::chrono::milliseconds connect_timeout = std::chrono::minutes(5);
+  // A process that is dead or stopped ends the job within this time. A slow one does not.
+  std::chrono::milliseconds failure_timeout = std::chrono::seconds(20);
+  // If set, ends a job that has waited so long for a slow process.
+  std::optional<std::chrono::milliseconds> step_timeout;
+};
+
+// Bytes of messages, and of buffers shared in place of messages, since connecting.
+struct Traffic {
+  int64_t sent_bytes = 0;
+  int64_t received_bytes = 0;
+};
+
+// A step is BeginStep, one Push or PushRows for each updated variable, Pull and Wait.
+//
+// Variables are named by their index in map().variables. Values are in the variable's own dtype,
+// row-major. One thread at a time may call a client. A call that is out of turn or has a bad
+// argument gives kInvalidArgument and changes nothing. Any other failure has ended the job, names
+// the process that caused it, and is returned by every later call.
+class Client {
+ public:
+  // Logs the block map, waits for the pservers and fetches the initial parameters.
+  static absl::StatusOr<std::unique_ptr<Client>> Connect(const JobOptions& options, int rank);
+
+  // Without an earlier Close, this ends the job as a failure.
+  virtual ~Client() = default;
+
+  virtual const BlockMap& map() const = 0;
+  virtual int trainers() const = 0;
+  virtual absl::StatusOr<int> Find(const std::string& variable) const = 0;
+
+  // The client owns both buffers, and their addresses hold until it is destroyed. From a variable's
+  // Push (or from BeginStep without samples, or Finish) until Wait returns, the pservers may use
+  // them: the parameter must not be read, nor the gradient written.
+  //
+  // The whole variable, which may be mapped read-only. Empty if the map says `pull_rows`.
+  virtual std::span<const std::byte> Parameter(int variable) const = 0;
+  // Where to write the whole gradient. Empty if the map says `push_rows`.
+  virtual std::span<std::byte> Gradient(int variable) = 0;
+
+  // Asks for the rows `ids`, which may repeat, and writes them to `rows` by the time Wait returns.
+  // `rows` must live until then. A table may have one request at a time, and none after its push.
+  virtual absl::Status PullRows(int variable, std::span<const int64_t> ids,
+                                std::span<std::byte> rows) = 0;
+
+  // Sets the optimizers' rate from the next BeginStep on. Per-parameter factors still apply. If
+  // sync trainers differ, the lowest rank counts. A program with a schedule of its own refuses it.
+  virtual absl::Status SetLearningRate(double rate) = 0;
+
+  // `samples` weighs this trainer's gradient in a mean. With none, it pushes nothing.
+  virtual absl::Status BeginStep(int64_t samples) = 0;
+  // Starts sending Gradient(variable).
+  virtual absl::Status Push(int variable) = 0;
+  // Sends a gradient of the rows `ids`, with the rows of a repeated id added up. Copies both.
+  virtual absl::Status PushRows(int variable, std::span<const int64_t> ids,
+                                std::span<const std::byte> rows) = 0;
+  // Sends an input of the trainer program's blockmap_push_scalars.
+  virtual absl::Status PushScalar(const std::string& name, double value) = 0;
+  // Ends the step's pushes, and asks for the updated parameters.
+  virtual absl::Status Pull() = 0;
+  // Returns once all that was asked for has arrived.
+  virtual absl::Status Wait() = 0;
+
+  // Says that this trainer takes no more steps, so that the others go on without it. With
+  // `await_others`, Wait then returns when all have finished, and the parameters are final.
+  virtual absl::Status Finish(bool await_others) = 0;
+  // Between steps, copies a range of any persistable that pservers hold, optimizer state included.
+  virtual absl::Status Read(const std::string& persistable, int64_t offset_elements,
+                            std::span<std::byte> values) = 0;
+  // Finishes if need be, and leaves the job. Pservers exit when every trainer has left.
+  virtual absl::Status Close() = 0;
+  // Ends the job, and tells every other process why.
+  virtual void Abort(const std::string& reason) = 0;
+
+  // The rate of the last step: the first in map().learning_rates. 0 before that, or without one.
+  virtual double learning_rate() const = 0;
+  virtual Traffic traffic() const = 0;
+};
+
+}  // namespace blockmap

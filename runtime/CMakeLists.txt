@@ -1,0 +1,11 @@
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
+add_library(blockmap_runtime STATIC ${sources})
+add_library(blockmap::runtime ALIAS blockmap_runtime)
+# A fused multiply-add rounds once, so a result would depend on which loop an element fell in.
+target_compile_options(blockmap_runtime PRIVATE -ffp-contract=off -fno-math-errno)
+file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.cc)
+set_source_files_properties(${kernel_sources} PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
+target_link_libraries(blockmap_runtime
+  PUBLIC blockmap_transpiler absl::node_hash_map
+  PRIVATE gRPC::grpc++ hwy::hwy Threads::Threads
+          $<BUILD_INTERFACE:Eigen3::Eigen> $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

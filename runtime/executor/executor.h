@@ -1,0 +1,26 @@
+// Runs Paddle's ops on whole tensors: a trainer's forward and backward passes, initializers, and a
+// pserver's schedules.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <set>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "runtime/executor/tensor.h"
+#include "transpiler/program/program.h"
+
+namespace blockmap {
+
+// An op with its tensors looked up and its attributes decoded. It needs the scope to live, and not
+// the program. It allocates only when a tensor grows.
+using BoundOp = std::function<absl::Status()>;
+
+// `seed` stands in for an op's own seed of 0. Sub-blocks are bound with their op.
+absl::StatusOr<BoundOp> BindOp(const Program& program, const Op& op, uint64_t seed, Scope& scope);
+
+// Adds the types of `op` and of the ops in its sub-blocks that the executor lacks.
+void AddMissingOps(const Program& program, const Op& op, std::set<std::string>& missing);
+
+}  // namespace blockmap

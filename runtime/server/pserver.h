@@ -1,0 +1,39 @@
+// The pserver as a whole: what `blockmap pserver` runs.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "absl/status/status.h"
+#include "blockmap/client.h"
+#include "transpiler/program/program.h"
+
+namespace blockmap {
+
+struct PserverOptions {
+  JobOptions job;
+  int index = 0;
+  std::string listen;          // "HOST:PORT" to bind, if not this pserver's own endpoint.
+  uint64_t seed = 0;           // For initializers whose own seed is 0.
+  std::filesystem::path init;  // If set, a safetensors file whose tensors replace initial values.
+  // Async only: how many steps a trainer may be ahead of the slowest one.
+  std::optional<int64_t> staleness;
+  int threads = 0;  // For updates. 0: as many as the process may run on.
+  int64_t log_every = 10;
+  std::filesystem::path metrics;  // If set, gets the log's figures as JSON Lines.
+};
+
+// Serves until every trainer has left, or the job fails.
+absl::Status RunPserver(const PserverOptions& options);
+
+// Refuses, naming all of them, the ops and types of a pserver's programs that it cannot run.
+// Allocates no block.
+absl::Status CheckPserverCanRun(const BlockMap& map, const Program& main, const Program& startup);
+
+// Asks the live pserver at `endpoint` for a line on its step and whom it waits for.
+absl::StatusOr<std::string> AskStatus(const std::string& endpoint,
+                                      std::chrono::milliseconds timeout);
+
+}  // namespace blockmap
