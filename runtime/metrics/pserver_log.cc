@@ -1,0 +1,89 @@
+#include "runtime/metrics/pserver_log.h"
+
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "runtime/metrics/figures.h"
+#include "runtime/metrics/report.h"
+#include "transpiler/base/status.h"
+
+namespace blockmap {
+namespace {
+
+Figure BytesByTrainer(const char* name, const std::vector<int64_t>& bytes) {
+  return {name, bytes, absl::StrCat(name, ": [", absl::StrJoin(bytes, " "), "]")};
+}
+
+Figure SecondsByTrainer(const char* name, const std::vector<double>& seconds) {
+  const auto format = [](std::string* text, double value) {
+    absl::StrAppendFormat(text, "%.3f", value);
+  };
+  return {name, seconds, absl::StrCat(name, ": [", absl::StrJoin(seconds, " ", format), "] s")};
+}
+
+class WindowedPserverLog final : public PserverLog {
+ public:
+  explicit WindowedPserverLog(Reporter reporter) : reporter_(std::move(reporter)) {}
+
+  void Record(const PserverStep& step) override {
+    window_.batch_cost.Add(step.seconds);
+    window_.ips.Add(static_cast<double>(step.samples), step.seconds);
+    window_.samples += step.samples;
+    ++window_.steps;
+    step_ = step.step;
+    learning_rate_ = step.learning_rate;
+    trainers_.assign(step.trainers.begin(), step.trainers.end());
+    if (reporter_.IsDue(step.step)) Flush();
+  }
+
+  void Flush() override {
+    if (window_.steps == 0) return;
+    std::vector<int64_t> bytes_in;
+    std::vector<int64_t> bytes_out;
+    std::vector<double> waited;
+    for (const TrainerTotals& trainer : trainers_) {
+      bytes_in.push_back(trainer.bytes_in);
+      bytes_out.push_back(trainer.bytes_out);
+      waited.push_back(trainer.wait_seconds);
+    }
+    std::vector<Figure> figures = {
+        {"step", step_, absl::StrCat("step: ", step_)},
+        Decimal("lr", learning_rate_, 6),
+        Decimal("batch_cost", window_.batch_cost.Mean(), 5, " s"),
+        Decimal("ips", window_.ips.Mean(), 2, " samples/s"),
+        {"samples", window_.samples, ""},
+        BytesByTrainer("bytes_in", bytes_in),
+        BytesByTrainer("bytes_out", bytes_out),
+        SecondsByTrainer("waited", waited),
+    };
+    AddPeakMemory(figures);
+    reporter_.Write("step", "", figures);
+    window_ = {};
+  }
+
+ private:
+  struct Window {  // Since the last line.
+    int64_t steps = 0;
+    int64_t samples = 0;
+    Averager batch_cost;
+    Averager ips;
+  };
+
+  Reporter reporter_;
+  Window window_;
+  int64_t step_ = 0;
+  double learning_rate_ = 0;
+  std::vector<TrainerTotals> trainers_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<PserverLog>> PserverLog::Open(std::string role, int64_t log_every,
+                                                             const std::filesystem::path& metrics) {
+  ASSIGN_OR_RETURN(Reporter reporter, Reporter::Open(std::move(role), log_every, metrics));
+  return std::make_unique<WindowedPserverLog>(std::move(reporter));
+}
+
+}  // namespace blockmap

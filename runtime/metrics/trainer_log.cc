@@ -1,0 +1,87 @@
+#include "runtime/metrics/trainer_log.h"
+
+#include <utility>
+#include <vector>
+
+#include "runtime/metrics/figures.h"
+#include "runtime/metrics/report.h"
+#include "transpiler/base/status.h"
+
+namespace blockmap {
+namespace {
+
+class WindowedTrainerLog final : public TrainerLog {
+ public:
+  WindowedTrainerLog(Reporter reporter, int64_t total_steps)
+      : reporter_(std::move(reporter)), total_steps_(total_steps) {}
+
+  void Record(const TrainerStep& step) override {
+    const auto samples = static_cast<double>(step.samples);
+    if (step.samples > 0) window_.loss.Add(step.loss * samples, samples);
+    window_.batch_cost.Add(step.batch_seconds);
+    window_.reader_cost.Add(step.reader_seconds);
+    window_.ips.Add(samples, step.batch_seconds);
+    window_.samples += step.samples;
+    ++window_.steps;
+    last_ = step;
+    if (reporter_.IsDue(step.step)) Flush();
+  }
+
+  void RecordEvaluation(int64_t step, int64_t samples, std::span<const Metric> results) override {
+    Flush();
+    std::vector<Figure> figures = {{"step", step, ""},
+                                   {"samples", samples, absl::StrCat("eval_samples: ", samples)}};
+    // The prefix keeps a program's names apart from ours.
+    for (const Metric& result : results) {
+      figures.push_back(Decimal("eval_" + result.name, result.value, 6));
+    }
+    reporter_.Write("evaluation", absl::StrCat("evaluation after step ", step, ", "), figures);
+  }
+
+  void Flush() override {
+    if (window_.steps == 0) return;
+    const int64_t eta = EtaSeconds(total_steps_ - last_.step, window_.batch_cost.Mean());
+    std::vector<Figure> figures = {
+        {"step", last_.step, absl::StrCat("step: ", last_.step, "/", total_steps_)},
+        {"total_steps", total_steps_, ""},
+        Decimal("lr", last_.learning_rate, 6),
+        Decimal("loss", window_.loss.Mean(), 6),
+        Decimal("batch_cost", window_.batch_cost.Mean(), 5, " s"),
+        Decimal("reader_cost", window_.reader_cost.Mean(), 5, " s"),
+        Decimal("ips", window_.ips.Mean(), 2, " samples/s"),
+        {"eta_seconds", eta, "eta: " + ClockText(eta)},
+        {"samples", window_.samples, ""},
+        {"bytes_in", last_.traffic.received_bytes, ""},
+        {"bytes_out", last_.traffic.sent_bytes, ""},
+    };
+    AddPeakMemory(figures);
+    reporter_.Write("step", "", figures);
+    window_ = {};
+  }
+
+ private:
+  struct Window {  // Since the last line.
+    int64_t steps = 0;
+    int64_t samples = 0;
+    Averager loss;
+    Averager batch_cost;
+    Averager reader_cost;
+    Averager ips;
+  };
+
+  Reporter reporter_;
+  int64_t total_steps_;
+  Window window_;
+  TrainerStep last_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<TrainerLog>> TrainerLog::Open(std::string role, int64_t log_every,
+                                                             int64_t total_steps,
+                                                             const std::filesystem::path& metrics) {
+  ASSIGN_OR_RETURN(Reporter reporter, Reporter::Open(std::move(role), log_every, metrics));
+  return std::make_unique<WindowedTrainerLog>(std::move(reporter), total_steps);
+}
+
+}  // namespace blockmap
