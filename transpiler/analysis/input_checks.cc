@@ -57,6 +57,10 @@ bool ScalesLoss(const Op& op) {
                  {"check_finite_and_unscale", "amp_check_finite_and_scale", "update_loss_scaling"});
 }
 
+bool NamesItsRelease(const Program& program) {
+  return program.header.has_version() || program.header.has_version_before_1_6();
+}
+
 bool IsGradient(const Op& op) { return absl::StrContains(op.type, "_grad"); }
 
 }  // namespace
@@ -77,6 +81,12 @@ absl::Status CheckIsTrainingProgram(const Program& main, const Program* startup)
     return BadInput(
         "the main program has no gradients and no optimizer, so it is an inference model or a "
         "startup program; give the main program, saved after optimizer.minimize(loss)");
+  }
+  // The version comes last in a file, so without it the rest still parses, as an older Paddle's.
+  if (startup != nullptr && NamesItsRelease(*startup) && !NamesItsRelease(main)) {
+    return BadInput(
+        "the main program is cut short: it lacks the Paddle version that its startup program ends "
+        "with, and the optimizers' maths depends on that; save or copy it again");
   }
   if (const Op* op = FindOp(main, ScalesLoss)) {
     return BadInput("loss scaling (op ", Quote(op->type),

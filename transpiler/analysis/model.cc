@@ -4,6 +4,7 @@
 #include "transpiler/analysis/input_checks.h"
 #include "transpiler/analysis/loss.h"
 #include "transpiler/analysis/op_traits.h"
+#include "transpiler/analysis/persistables.h"
 #include "transpiler/analysis/step_split.h"
 #include "transpiler/analysis/tables.h"
 #include "transpiler/analysis/warnings.h"
@@ -53,6 +54,11 @@ absl::StatusOr<std::vector<Variable>> ServedVariables(const Program& main, const
         (gradient->is_sparse() && variable.shape.empty())) {
       return BadInput("the gradient of ", Quote(variable.name),
                       " is not declared as a tensor; save the program again from Paddle");
+    }
+    if (!std::ranges::equal(gradient->shape(), variable.shape)) {
+      return BadInput(Quote(variable.name), " has the shape ", ShapeText(variable.shape),
+                      " and its gradient ", ShapeText(gradient->shape()),
+                      "; build the program again with the shape that you want");
     }
     variable.gradient = gradient->name;
     variable.push_rows = gradient->is_sparse();
@@ -156,25 +162,6 @@ absl::Status CheckDeclared(const Dataflow& flow, const Division& division) {
   return absl::OkStatus();
 }
 
-absl::Status CheckInitialised(const Var& wanted, const Dataflow& startup) {
-  const int var = startup.Find(wanted.name);
-  const Var* made = startup.declaration(var);
-  constexpr absl::string_view kRemedy =
-      "; give the startup program that was built with this main program, saved after minimize";
-  if (made == nullptr || !made->persistable() || startup.writers(var).empty()) {
-    return BadInput("the startup program does not initialise ", Quote(wanted.name), kRemedy);
-  }
-  const bool both_scalar = startup.scalar(var) && ElementCount(wanted.shape()) == 1;
-  if (made->dtype() != wanted.dtype() || made->kind() != wanted.kind() ||
-      !(both_scalar || std::ranges::equal(made->shape(), wanted.shape()))) {
-    return BadInput(Quote(wanted.name), " is ", DataTypeName(wanted.dtype()),
-                    ShapeText(wanted.shape()), " in the main program and ",
-                    DataTypeName(made->dtype()), ShapeText(made->shape()),
-                    " in the startup program", kRemedy);
-  }
-  return absl::OkStatus();
-}
-
 // Pservers initialise the persistables of the update. Trainers initialise their own, run whatever
 // else is left, and pull the served variables first.
 absl::StatusOr<Division> DivideStartup(const Program& startup, const Model& model) {
@@ -184,7 +171,7 @@ absl::StatusOr<Division> DivideStartup(const Program& startup, const Model& mode
   std::vector<bool> is_served(flow.var_count(), false);
   for (const Var& var : model.update.top().vars) {
     if (!var.persistable()) continue;
-    RETURN_IF_ERROR(CheckInitialised(var, flow));
+    RETURN_IF_ERROR(CheckInitialised(var, startup, flow));
     for (const int op : flow.writers(flow.Find(var.name))) on_pserver[op] = true;
   }
   for (const Variable& variable : model.map.variables) is_served[flow.Find(variable.name)] = true;
@@ -196,11 +183,6 @@ absl::StatusOr<Division> DivideStartup(const Program& startup, const Model& mode
   for (int op = flow.op_count() - 1; op >= 0; --op) {
     if (!on_pserver[op]) on_trainer[op] = true;
     for (const Dataflow::Read read : flow.reads(op)) {
-      if (read.writer == kNone && on_pserver[op] && !flow.writers(read.var).empty()) continue;
-      if (read.writer == kNone && on_pserver[op]) {
-        return BadInput("the startup program reads ", Quote(flow.name(read.var)),
-                        " and does not initialise it; give it an initializer");
-      }
       if (read.writer == kNone) continue;
       if (on_pserver[op]) on_pserver[read.writer] = true;
       if (on_trainer[op] && !is_served[read.var]) on_trainer[read.writer] = true;
@@ -243,6 +225,8 @@ absl::StatusOr<Model> BuildModel(Program main, Program startup,
   ASSIGN_OR_RETURN(const Division start, DivideStartup(startup, model));
   model.update_startup = TakePserverShare(start, startup);
   model.trainer_startup = std::move(startup);
+  RETURN_IF_ERROR(SettlePserverStartup(model));
+  RETURN_IF_ERROR(CheckStateStaysOnPservers(model));
 
   RETURN_IF_ERROR(CheckSparseGradientUses(model));
   RETURN_IF_ERROR(FindRemoteTables(model));

@@ -1,9 +1,11 @@
 #include "transpiler/analysis/slicing.h"
 
+#include <deque>
 #include <numeric>
 
 #include "absl/strings/str_cat.h"
 #include "transpiler/analysis/op_traits.h"
+#include "transpiler/analysis/persistables.h"
 #include "transpiler/base/text.h"
 #include "transpiler/plan/plan.h"
 
@@ -20,6 +22,7 @@ class Slicer {
       : variables_(model.map.variables),
         exchanges_totals_(exchanges_totals),
         slicing_(slicing),
+        on_both_sides_(PersistablesOnBothSides(model)),
         leader_(variables_.size()) {
     slicing.constraints.resize(variables_.size());
     std::iota(leader_.begin(), leader_.end(), 0);
@@ -32,16 +35,14 @@ class Slicer {
       Claim(update, update.flow.Find(variable.name), parameter, true);
       if (!variable.frozen()) Claim(update, update.flow.Find(variable.gradient), parameter, true);
     }
-    // Breadth first, so that an op goes to the parameter nearest to it.
-    for (size_t next = 0; next < claimed_.size(); ++next) {  // NOLINT(modernize-loop-convert)
-      const auto [side, var] = claimed_[next];
-      const int parameter = side->var_parameter[var];
-      for (const int op : side->flow.writers(var)) ClaimOp(*side, op, parameter);
-      for (const int op : side->flow.readers(var)) ClaimOp(*side, op, parameter);
-      if (!side->flow.persistable(var)) continue;
-      SlicedProgram& other = side == &update ? slicing_.startup : update;
-      const int same = other.flow.Find(side->flow.name(var));
-      if (other.flow.persistable(same)) Claim(other, same, parameter, side->var_is_cut[var]);
+    // One op may hold the updates of many parameters, so such ops claim only what is left over.
+    for (Spread(); !whole_ops_.empty(); Spread()) {
+      const auto [side, index] = whole_ops_.front();
+      whole_ops_.pop_front();
+      const Op& op = side->program.top().ops[index];
+      const int parameter = side->op_parameter[index];
+      for (const int var : side->flow.writes(index)) Claim(*side, var, parameter, false, &op);
+      KeepWhole(parameter, WhyNotByBlocks(*side, op));
     }
     for (int parameter = 0; parameter < std::ssize(variables_); ++parameter) {
       slicing_.constraints[parameter].group = Leader(parameter);
@@ -49,6 +50,20 @@ class Slicer {
   }
 
  private:
+  // Breadth first, so that an op goes to the parameter nearest to it.
+  void Spread() {
+    for (; !claimed_.empty(); claimed_.pop_front()) {
+      const auto [side, var] = claimed_.front();
+      const int parameter = side->var_parameter[var];
+      for (const int op : side->flow.writers(var)) ClaimOp(*side, op, parameter);
+      for (const int op : side->flow.readers(var)) ClaimOp(*side, op, parameter);
+      if (!side->flow.persistable(var)) continue;
+      SlicedProgram& other = side == &slicing_.update ? slicing_.startup : slicing_.update;
+      const int same = other.flow.Find(side->flow.name(var));
+      if (other.flow.persistable(same)) Claim(other, same, parameter, side->var_is_cut[var]);
+    }
+  }
+
   int Leader(int parameter) {
     while (leader_[parameter] != parameter) {
       parameter = leader_[parameter] = leader_[leader_[parameter]];
@@ -62,18 +77,25 @@ class Slicer {
   }
 
   void Tie(int first, int second, absl::string_view by) {
-    if (first == second) return;
     for (const auto& [one, other] : {std::pair(first, second), std::pair(second, first)}) {
-      KeepWhole(one, absl::StrCat(Quote(by), " ties it to ", Quote(variables_[other].name)));
+      KeepWhole(one, absl::StrCat(by, " ties it to ", Quote(variables_[other].name)));
     }
     const int first_leader = Leader(first);
     const int second_leader = Leader(second);
     leader_[std::max(first_leader, second_leader)] = std::min(first_leader, second_leader);
   }
 
-  void Claim(SlicedProgram& side, int var, int parameter, bool is_cut) {
+  // `by` is the op that passes the claim on, if one does.
+  void Claim(SlicedProgram& side, int var, int parameter, bool is_cut, const Op* by = nullptr) {
+    if (side.var_parameter[var] == parameter) return;
+    if (const absl::string_view name = side.flow.name(var); on_both_sides_.contains(name)) {
+      KeepWhole(parameter, absl::StrCat("its update uses ", Quote(name), ", as trainers do"));
+      if (!side.flow.scalar(var)) return;
+      is_cut = false;
+    }
     if (side.var_parameter[var] != kReplicated) {
-      return Tie(side.var_parameter[var], parameter, side.flow.name(var));
+      return Tie(side.var_parameter[var], parameter,
+                 by == nullptr ? Quote(side.flow.name(var)) : "op " + Quote(by->type));
     }
     side.var_parameter[var] = parameter;
     side.var_is_cut[var] = is_cut;
@@ -116,8 +138,9 @@ class Slicer {
 
   void ClaimOp(SlicedProgram& side, int index, int parameter) {
     const Op& op = side.program.top().ops[index];
+    if (side.op_parameter[index] == parameter) return;
     if (side.op_parameter[index] != kReplicated) {
-      return Tie(side.op_parameter[index], parameter, op.type);
+      return Tie(side.op_parameter[index], parameter, "op " + Quote(op.type));
     }
     side.op_parameter[index] = parameter;
     if (op.type == kReduceOp && exchanges_totals_) return;
@@ -127,25 +150,26 @@ class Slicer {
     const bool fills = action == OpAction::kFill ||
                        (action == OpAction::kRandomFill && &side == &slicing_.startup);
     if (!(action == OpAction::kPerElement || fills) || !ShapesAllowBlocks(side, index, parameter)) {
-      KeepWhole(parameter, WhyNotByBlocks(side, op));
-      for (const int var : side.flow.writes(index)) Claim(side, var, parameter, false);
+      whole_ops_.emplace_back(&side, index);
       return;
     }
     for (const int var : side.flow.writes(index)) {
       const bool is_cut = HasShapeOf(side, var, parameter);
       if (!is_cut) slicing_.constraints[parameter].one_block_per_pserver = true;
-      Claim(side, var, parameter, is_cut);
+      Claim(side, var, parameter, is_cut, &op);
     }
     for (const Dataflow::Read read : side.flow.reads(index)) {
-      if (!side.flow.scalar(read.var)) Claim(side, read.var, parameter, true);
+      if (!side.flow.scalar(read.var)) Claim(side, read.var, parameter, true, &op);
     }
   }
 
   const std::vector<Variable>& variables_;
   const bool exchanges_totals_;
   Slicing& slicing_;
+  const absl::flat_hash_set<absl::string_view> on_both_sides_;
   std::vector<int> leader_;
-  std::vector<std::pair<SlicedProgram*, int>> claimed_;
+  std::deque<std::pair<SlicedProgram*, int>> claimed_;    // Variables whose ops are yet to claim.
+  std::deque<std::pair<SlicedProgram*, int>> whole_ops_;  // Ops whose results are yet to claim.
 };
 
 }  // namespace

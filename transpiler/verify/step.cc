@@ -1,5 +1,6 @@
 #include "transpiler/verify/step.h"
 
+#include <algorithm>
 #include <array>
 
 #include "absl/strings/match.h"
@@ -155,6 +156,14 @@ class StepVerifier {
     }
   }
 
+  // As an update does that counts its own steps. The storage checks see that it does so only once.
+  bool AdvancesCounter(int position, const std::string& name) const {
+    const Usage& usage = main_[name];
+    return usage.var != nullptr && usage.var->persistable() &&
+           ElementCount(usage.var->shape()) == 1 &&
+           std::ranges::binary_search(usage.readers, position);
+  }
+
   // An op on part of a split variable may touch no other block, and its results are cut likewise.
   void FollowBlock(int position) {
     const Op& op = main_.op(position);
@@ -175,10 +184,13 @@ class StepVerifier {
     }
     if (!is_split(first) || op.type == kReduceOp) return;
     const absl::string_view suffix = BlockSuffix(map_.VariableOf(first), *map_.blocks[first].block);
+    bool writes_block = false;
+    ForEachArg(op.outputs,
+               [&](const std::string& name) { writes_block |= absl::EndsWith(name, suffix); });
     ForEachArg(op.outputs, [&](const std::string& name) {
       if (absl::EndsWith(name, suffix)) {
         block_of_.emplace(name, first);
-      } else {
+      } else if (!writes_block || !AdvancesCounter(position, name)) {
         main_.Fault(main_.OpText(position), " computes ", Quote(name), " from block ",
                     BlockText(first), " alone");
       }
