@@ -18,3 +18,10 @@ add_test(NAME Install.AnOutsideProgramTranspiles COMMAND ${CMAKE_COMMAND}
   -DGENERATOR=${CMAKE_GENERATOR} -DCOMPILER=${CMAKE_CXX_COMPILER} -DSANITIZE=${BLOCKMAP_SANITIZE}
   -P ${CMAKE_CURRENT_SOURCE_DIR}/install/check.cmake)
 set_tests_properties(Install.AnOutsideProgramTranspiles PROPERTIES TIMEOUT 300)
+
+if(BLOCKMAP_FUZZ)
+  add_executable(fuzz_transpile fuzz/fuzz_transpile.cc support/damage.cc support/locations.cc
+    support/plans.cc)
+  target_link_libraries(fuzz_transpile PRIVATE blockmap_transpiler)
+  target_link_options(fuzz_transpile PRIVATE -fsanitize=fuzzer)
+endif()
