@@ -4,6 +4,7 @@
 #include "transpiler/analysis/op_traits.h"
 #include "transpiler/analysis/stages.h"
 #include "transpiler/base/status.h"
+#include "transpiler/fluid/target.h"
 #include "transpiler/passes/dumps.h"
 #include "transpiler/passes/passes.h"
 #include "transpiler/planning/endpoints.h"
@@ -37,16 +38,25 @@ void RestateUpdate(const NameMaker& names, Model& model, Dumps& dumps) {
   }
 }
 
-// Fills in the map's layout, and returns each pserver's programs.
+// Fills in the map's layout, and returns each pserver's share of the update.
+absl::StatusOr<std::vector<PserverShare>> Distribute(const TranspileOptions& options,
+                                                     const NameMaker& names, const Slicing& slicing,
+                                                     const std::vector<int>& stages, Model& model,
+                                                     Dumps& dumps) {
+  RETURN_IF_ERROR(LayOut(slicing, stages, options, names, model.map));
+  std::vector<PserverShare> shares = DistributeUpdate(slicing, model.map);
+  model.map.persistables = ClassifyPersistables(model, slicing, shares);
+  dumps.After("lay-out", model.map);
+  return shares;
+}
+
 absl::StatusOr<std::vector<ProgramPair>> MakePservers(const TranspileOptions& options,
                                                       const NameMaker& names, Model& model,
                                                       Dumps& dumps) {
   const Slicing slicing = SliceModel(model, /*exchanges_totals=*/options.mode == Mode::kSync);
   const std::vector<int> stages = AssignStages(model.update, slicing.update.flow);
-  RETURN_IF_ERROR(LayOut(slicing, stages, options, names, model.map));
-  std::vector<PserverShare> shares = DistributeUpdate(slicing, model.map);
-  model.map.persistables = ClassifyPersistables(model, slicing, shares);
-  dumps.After("lay-out", model.map);
+  ASSIGN_OR_RETURN(std::vector<PserverShare> shares,
+                   Distribute(options, names, slicing, stages, model, dumps));
   return ConnectPservers(model, slicing.update, stages, std::move(shares));
 }
 
@@ -60,6 +70,26 @@ ProgramPair MakeTrainer(const NameMaker& names, Model& model, Dumps& dumps) {
   InsertPushes(names, model);
   dumps.After("insert-pushes", model.trainer, model.trainer_startup);
   return {std::move(model.trainer), std::move(model.trainer_startup)};
+}
+
+absl::Status MakeNativePrograms(const TranspileOptions& options, const NameMaker& names,
+                                Model& model, Dumps& dumps, Plan& plan) {
+  RestateUpdate(names, model, dumps);
+  ASSIGN_OR_RETURN(plan.pservers, MakePservers(options, names, model, dumps));
+  plan.trainers.push_back(MakeTrainer(names, model, dumps));
+  return absl::OkStatus();
+}
+
+// The update is not restated, since stock Paddle runs only its own ops.
+absl::Status MakeFluidPrograms(const TranspileOptions& options, const NameMaker& names,
+                               Model& model, Dumps& dumps, Plan& plan) {
+  RETURN_IF_ERROR(fluid::CheckCompatible(model));
+  Slicing slicing = SliceModel(model, /*exchanges_totals=*/false);
+  RETURN_IF_ERROR(fluid::RestrictTables(model, slicing.constraints));
+  const std::vector<int> stages = AssignStages(model.update, slicing.update.flow);
+  ASSIGN_OR_RETURN(std::vector<PserverShare> shares,
+                   Distribute(options, names, slicing, stages, model, dumps));
+  return fluid::Lower(names, slicing, std::move(shares), model, plan);
 }
 
 }  // namespace
@@ -82,9 +112,9 @@ absl::StatusOr<Plan> MakePlan(Program main, Program startup, const TranspileOpti
   dumps.After("split-step", model);
 
   Plan plan;
-  RestateUpdate(names, model, dumps);
-  ASSIGN_OR_RETURN(plan.pservers, MakePservers(options, names, model, dumps));
-  plan.trainers.push_back(MakeTrainer(names, model, dumps));
+  RETURN_IF_ERROR(options.target == Target::kNative
+                      ? MakeNativePrograms(options, names, model, dumps, plan)
+                      : MakeFluidPrograms(options, names, model, dumps, plan));
   plan.map = std::move(model.map);
   StampPlan(plan);
   dumps.After("plan", plan);

@@ -1,6 +1,7 @@
 #include "transpiler/verify/program_index.h"
 
 #include <algorithm>
+#include <array>
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
@@ -12,10 +13,12 @@ namespace blockmap::verify {
 // The names that sub-blocks declare for themselves, which hide those of the top block.
 class ProgramIndex::Scopes {
  public:
-  explicit Scopes(const Program& program) : program_(program), names_(program.blocks.size()) {
+  Scopes(const Program& program, std::span<const int> as_top)
+      : program_(program), names_(program.blocks.size()) {
     for (size_t block = 1; block < names_.size(); ++block) {
       for (const Var& var : program.blocks[block].vars) names_[block].insert(var.name);
     }
+    for (const int block : as_top) names_[block].clear();
   }
 
   bool Hides(int block, absl::string_view name) const {
@@ -31,10 +34,19 @@ class ProgramIndex::Scopes {
 };
 
 ProgramIndex::ProgramIndex(absl::string_view stem, const Program& program, Faults& faults)
+    : ProgramIndex(stem, program, std::array{0}, faults) {}
+
+ProgramIndex::ProgramIndex(absl::string_view stem, const Program& program,
+                           std::span<const int> blocks, Faults& faults)
     : file_(ProgramFileName(stem)), program_(program), faults_(faults) {
   usages_.reserve(program.top().vars.size());
   for (const Var& var : program.top().vars) usages_[var.name].var = &var;
-  const Scopes scopes(program);
+  for (const int block : blocks) {
+    for (const Op& each : program.blocks[block].ops) ops_.push_back({&each, block});
+    if (block == 0) continue;
+    for (const Var& var : program.blocks[block].vars) usages_[var.name].var = &var;
+  }
+  const Scopes scopes(program, blocks);
   for (int position = 0; position < op_count(); ++position) {
     NoteUses(op(position), 0, position, scopes);
   }
@@ -65,7 +77,10 @@ const Usage& ProgramIndex::operator[](absl::string_view name) const {
 }
 
 std::string ProgramIndex::OpText(int position) const {
-  return absl::StrCat("op ", position, " (", QuoteIfOdd(op(position).type), ")");
+  const int block = block_at(position);
+  return absl::StrCat("op ", &op(position) - program_.blocks[block].ops.data(), " (",
+                      QuoteIfOdd(op(position).type), ")",
+                      block == 0 ? "" : absl::StrCat(" of block ", block));
 }
 
 const Var* ProgramIndex::ExpectTensor(absl::string_view name) const {

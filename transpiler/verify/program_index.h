@@ -32,11 +32,15 @@ class ProgramIndex {
  public:
   // `program` has passed CheckStructure. It and `faults` outlive the index.
   ProgramIndex(absl::string_view stem, const Program& program, Faults& faults);
+  // Takes the ops and variables of `blocks`, in that order, as if they stood in the top block.
+  ProgramIndex(absl::string_view stem, const Program& program, std::span<const int> blocks,
+               Faults& faults);
 
   const std::string& file() const { return file_; }
   const Program& program() const { return program_; }
-  const Op& op(int position) const { return program_.top().ops[position]; }
-  int op_count() const { return static_cast<int>(program_.top().ops.size()); }
+  const Op& op(int position) const { return *ops_[position].op; }
+  int block_at(int position) const { return ops_[position].block; }
+  int op_count() const { return static_cast<int>(ops_.size()); }
 
   // An empty Usage for a name that the program does not know.
   const Usage& operator[](absl::string_view name) const;
@@ -63,6 +67,11 @@ class ProgramIndex {
 
  private:
   class Scopes;
+  struct Placed {
+    const Op* op;
+    int block;
+  };
+
   void NoteUses(const Op& op, int block, int position, const Scopes& scopes);
   const std::string* ExpectOne(int position, absl::string_view slot,
                                std::span<const std::string> args) const;
@@ -70,6 +79,7 @@ class ProgramIndex {
   std::string file_;
   const Program& program_;
   Faults& faults_;
+  std::vector<Placed> ops_;
   absl::flat_hash_map<absl::string_view, Usage> usages_;
 };
 

@@ -10,15 +10,6 @@
 namespace blockmap::verify {
 namespace {
 
-// One pserver's block or copy of a persistable.
-struct Piece {
-  const Persistable& of;
-  std::string name;
-  std::span<const int64_t> shape;
-  int64_t offset_elements = 0;
-  bool split = false;
-};
-
 void CheckDeclaration(const ProgramIndex& program, const Piece& piece) {
   const Var* var = piece.of.dtype.empty()
                        ? program[piece.name].var
@@ -28,14 +19,15 @@ void CheckDeclaration(const ProgramIndex& program, const Piece& piece) {
   }
 }
 
-void CheckWriters(const ProgramIndex& program, const Piece& piece, int wanted, const char* verb) {
+void CheckWriters(const ProgramIndex& program, const Piece& piece, int64_t wanted,
+                  const char* verb) {
   const int64_t writers = std::ssize(program[piece.name].writers);
   if (writers == wanted) return;
   program.Fault(Quote(piece.name), " is ", verb, " by ", Counted(writers, "op"), " instead of ",
                 wanted);
 }
 
-void CheckInitializer(const ProgramIndex& startup, int position, const Piece& piece) {
+void CheckInitialShape(const ProgramIndex& startup, int position, const Piece& piece) {
   const Op& op = startup.op(position);
   // The `shape` of an op with inputs, such as a reshape, need not spell out its result.
   const bool has_inputs =
@@ -46,6 +38,10 @@ void CheckInitializer(const ProgramIndex& startup, int position, const Piece& pi
     startup.Fault(startup.OpText(position), " gives ", Quote(piece.name), " the shape ",
                   ShapeText(op.GetInts("shape")), " instead of ", ShapeText(piece.shape));
   }
+}
+
+void CheckOffset(const ProgramIndex& startup, int position, const Piece& piece) {
+  const Op& op = startup.op(position);
   const bool keyed =
       op.FindAttr("blockmap_offset") != nullptr || op.FindAttr("blockmap_variable") != nullptr;
   if (!keyed && !(piece.split && absl::EndsWith(op.type, "_random"))) return;
@@ -56,20 +52,42 @@ void CheckInitializer(const ProgramIndex& startup, int position, const Piece& pi
   }
 }
 
-void CheckPiece(const PserverPrograms& programs, const Piece& piece) {
+}  // namespace
+
+void StorageVerifier::CheckPiece(const PserverPrograms& programs, const Piece& piece) {
   CheckDeclaration(programs.main, piece);
-  CheckWriters(programs.main, piece, piece.of.updates, "updated");
+  CheckWriters(programs.main, piece, int64_t{piece.of.updates} * programs.steps, "updated");
   if (piece.of.initializers < 1) {
     return programs.startup.Fault("persistable ", Quote(piece.name), " has no initializer");
   }
   CheckDeclaration(programs.startup, piece);
   CheckWriters(programs.startup, piece, piece.of.initializers, "initialised");
+  const bool native = map_.map->target == Target::kNative;
   for (const int writer : programs.startup[piece.name].writers) {
-    CheckInitializer(programs.startup, writer, piece);
+    CheckInitialShape(programs.startup, writer, piece);
+    if (native) CheckOffset(programs.startup, writer, piece);
   }
+  if (!native) CheckSeeds(programs.startup, piece);
 }
 
-}  // namespace
+// Stock starts every draw afresh from its seed, or from a new one if that is 0.
+void StorageVerifier::CheckSeeds(const ProgramIndex& startup, const Piece& piece) {
+  std::vector<int64_t> seeds;
+  for (const int writer : startup[piece.name].writers) {
+    const Op& op = startup.op(writer);
+    if (op.FindAttr("seed") != nullptr) seeds.push_back(op.GetInt("seed"));
+  }
+  if (seeds.empty()) return;
+  if (piece.split && seeds.back() != 0 && !block_seeds_.emplace(&piece.of, seeds.back()).second) {
+    startup.Fault(Quote(piece.name), " is drawn with the seed of another block of ",
+                  Quote(piece.of.name));
+  }
+  if (piece.of.kind != PersistableClass::kReplicated) return;
+  const auto [first, is_first] = copy_seeds_.try_emplace(&piece.of, seeds);
+  if (!is_first && (first->second != seeds || seeds.back() == 0)) {
+    startup.Fault("replicated ", Quote(piece.name), " is not drawn as on other pservers");
+  }
+}
 
 BlockOf StorageVerifier::Add(const PserverPrograms& programs) {
   BlockOf owned;

@@ -78,20 +78,11 @@ void CheckWholePull(const ProgramIndex& program, int pull, const Variable& varia
 
 // Neither program may hold what lives on pservers alone, or update anything.
 void CheckNothingOfPservers(const MapIndex& map, const ProgramIndex& program) {
+  CheckNoOptimizer(map, program);
   for (const OpBlock& block : program.program().blocks) {
-    for (const Op& op : block.ops) {
-      if (op.Inputs("Param").empty() || op.Inputs("Grad").empty()) continue;
-      program.Fault("optimizer ", QuoteIfOdd(op.type), " updates ", Quote(op.Input("Param")),
-                    " on the trainer");
-    }
     for (const Var& var : block.vars) {
-      const Persistable* listed = map.FindPersistable(var.name);
-      if (listed == nullptr) continue;
-      if (listed->kind == PersistableClass::kState) {
-        program.Fault("state ", Quote(var.name), " is declared on the trainer");
-      } else if (const auto found = map.variable_named.find(var.name);
-                 found != map.variable_named.end() &&
-                 map.variables[found->second].variable->pull_rows) {
+      const auto found = map.variable_named.find(var.name);
+      if (found != map.variable_named.end() && map.variables[found->second].variable->pull_rows) {
         program.Fault("table ", Quote(var.name), " is declared although it is pulled by rows");
       }
     }
@@ -265,6 +256,22 @@ void CheckStartup(const MapIndex& map, const ProgramIndex& startup) {
 }
 
 }  // namespace
+
+void CheckNoOptimizer(const MapIndex& map, const ProgramIndex& program) {
+  for (const OpBlock& block : program.program().blocks) {
+    for (const Op& op : block.ops) {
+      if (op.Inputs("Param").empty() || op.Inputs("Grad").empty()) continue;
+      program.Fault("optimizer ", QuoteIfOdd(op.type), " updates ", Quote(op.Input("Param")),
+                    " on the trainer");
+    }
+    for (const Var& var : block.vars) {
+      const Persistable* listed = map.FindPersistable(var.name);
+      if (listed != nullptr && listed->kind == PersistableClass::kState) {
+        program.Fault("state ", Quote(var.name), " is declared on the trainer");
+      }
+    }
+  }
+}
 
 Pushed VerifyTrainer(const MapIndex& map, const ProgramIndex& main, const ProgramIndex& startup) {
   main.ExpectOwnOpsAmong(map.map->mode == Mode::kAsync ? std::span<const char* const>(kAsyncMainOps)

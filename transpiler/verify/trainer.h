@@ -16,6 +16,9 @@ struct Pushed {
   absl::flat_hash_map<absl::string_view, const Var*> scalars;  // Null after a fault.
 };
 
+// For a trainer of either target: it has neither an optimizer nor optimizer state.
+void CheckNoOptimizer(const MapIndex& map, const ProgramIndex& program);
+
 Pushed VerifyTrainer(const MapIndex& map, const ProgramIndex& main, const ProgramIndex& startup);
 
 }  // namespace blockmap::verify

@@ -8,6 +8,7 @@
 #include "transpiler/plan/folder.h"
 #include "transpiler/plan/folder_layout.h"
 #include "transpiler/program/codec.h"
+#include "transpiler/verify/fluid.h"
 #include "transpiler/verify/step.h"
 #include "transpiler/verify/totals.h"
 
@@ -63,8 +64,12 @@ std::vector<std::string> Verify(const Plan& plan) {
   verify::Faults faults;
   const std::optional<verify::MapIndex> map = verify::VerifyMap(plan.map, faults);
   verify::VerifyFiles(plan, faults);
-  if (map && faults.empty() && plan.map.target == Target::kNative) {
+  if (!map || !faults.empty()) return std::move(faults).Take();
+  if (plan.map.target == Target::kNative) {
     verify::VerifyNativePrograms(plan, *map, faults);
+  } else {
+    verify::VerifyFluidPservers(plan, *map, verify::VerifyFluidTrainers(plan, *map, faults),
+                                faults);
   }
   return std::move(faults).Take();
 }

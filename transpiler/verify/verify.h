@@ -1,5 +1,6 @@
-// Checks a finished plan against docs/programs.md. It shares no logic with the passes that made the
-// plan, so that a mistake in one is not repeated in the other. docs/verify.md lists the checks.
+// Checks a finished plan against docs/programs.md or docs/fluid.md. It shares no logic with the
+// passes that made the plan, so that a mistake in one is not repeated in the other. docs/verify.md
+// lists the checks.
 #pragma once
 
 #include <cstddef>
