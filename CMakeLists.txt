@@ -26,6 +26,7 @@ find_package(Threads REQUIRED)
 add_subdirectory(proto)
 add_subdirectory(transpiler)
 add_subdirectory(runtime)
+add_subdirectory(launcher)
 add_subdirectory(cli)
 include(cmake/install.cmake)
 

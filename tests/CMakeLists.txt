@@ -9,7 +9,7 @@ target_compile_options(blockmap_tests PRIVATE -O0)
 set_source_files_properties(support/locations.cc PROPERTIES COMPILE_DEFINITIONS
   "BLOCKMAP_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\";BLOCKMAP_BINARY_DIR=\"${PROJECT_BINARY_DIR}\"")
 target_link_libraries(blockmap_tests PRIVATE
-  blockmap_runtime nlohmann_json::nlohmann_json GTest::gmock GTest::gtest_main)
+  blockmap_launcher nlohmann_json::nlohmann_json GTest::gmock GTest::gtest_main)
 add_dependencies(blockmap_tests blockmap)
 gtest_discover_tests(blockmap_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
 

@@ -1,0 +1,19 @@
+// The command lines that give `blockmap pserver` and `blockmap trainer` their options.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "runtime/server/pserver.h"
+#include "runtime/trainer/trainer.h"
+
+namespace blockmap {
+
+// They state the process's place in the job, so that no environment variable can change it.
+std::vector<std::string> PserverArguments(const std::filesystem::path& executable,
+                                          const PserverOptions& options);
+std::vector<std::string> TrainerArguments(const std::filesystem::path& executable,
+                                          const TrainerOptions& options);
+
+}  // namespace blockmap

@@ -1,0 +1,37 @@
+// A whole job on this machine, with the built-in trainer: what `blockmap train` runs.
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "blockmap/transpile.h"
+#include "launcher/supervisor.h"
+#include "runtime/server/pserver.h"
+#include "runtime/trainer/trainer.h"
+
+namespace blockmap {
+
+inline constexpr int kMostLocalProcesses = 512;
+
+struct LocalTraining {
+  std::filesystem::path executable;  // blockmap itself.
+  std::filesystem::path main_program;
+  std::filesystem::path startup_program;
+  TranspileOptions transpile;  // A count of pservers means free loopback ports.
+  // For every process of the role. Its place in the job and the files it writes are filled in.
+  PserverOptions pserver;
+  TrainerOptions trainer;
+  std::filesystem::path out;
+};
+
+struct TrainingResult {
+  JobEnd end;
+  std::string summary;  // Empty unless the job succeeded.
+};
+
+// Shows its progress on standard error. Fails if the job cannot start; whatever can be checked is
+// checked before `out` is touched.
+absl::StatusOr<TrainingResult> TrainLocally(LocalTraining training);
+
+}  // namespace blockmap

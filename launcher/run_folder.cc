@@ -1,0 +1,101 @@
+#include "launcher/run_folder.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/strip.h"
+#include "transpiler/base/status.h"
+#include "transpiler/base/text.h"
+
+namespace blockmap {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kWeights = "weights.safetensors";
+constexpr const char* kLogs = "log";
+constexpr const char* kMetrics = "metrics";
+
+absl::Status MakeFolder(const fs::path& path) {
+  std::error_code error;
+  fs::create_directories(path, error);
+  return error ? FileError("create the folder", path, error.value()) : absl::OkStatus();
+}
+
+bool Exists(const fs::path& path) {
+  std::error_code absent;
+  return fs::exists(fs::symlink_status(path, absent));
+}
+
+bool IsNumbered(absl::string_view name, absl::string_view prefix, absl::string_view suffix) {
+  return absl::ConsumePrefix(&name, prefix) && absl::ConsumeSuffix(&name, suffix) &&
+         !name.empty() && std::ranges::all_of(name, absl::ascii_isdigit);
+}
+
+// Relative to `run`. Other files in the same folders are the user's, and stay.
+absl::StatusOr<std::vector<fs::path>> ListResults(const fs::path& run) {
+  std::vector<fs::path> results;
+  if (Exists(run / kWeights)) results.emplace_back(kWeights);
+  for (const fs::path folder : {kLogs, kMetrics}) {
+    std::error_code error;
+    for (const fs::directory_entry& entry : fs::directory_iterator(run / folder, error)) {
+      const std::string name = entry.path().filename();
+      if (IsNumbered(name, "serverlog.", "") || IsNumbered(name, "workerlog.", "") ||
+          IsNumbered(name, "pserver_", ".jsonl") || IsNumbered(name, "trainer_", ".jsonl")) {
+        results.push_back(folder / name);
+      }
+    }
+    if (error) return FileError("read", run / folder, error.value());
+  }
+  return results;
+}
+
+}  // namespace
+
+absl::StatusOr<RunFolder> RunFolder::Claim(const fs::path& path) {
+  RETURN_IF_ERROR(MakeFolder(path));
+  // The file stays, since removing it would let two jobs lock two files of that name.
+  const fs::path lock_file = path / ".blockmap-run-lock";
+  FileDescriptor lock(open(lock_file.c_str(), O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666));
+  if (lock.get() < 0) return FileError("write", lock_file, errno);
+  // Any other failure means a file system without locks, where one job at a time still works.
+  if (flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    return BadInput("another job is running in ", Quote(path.string()),
+                    "; wait for it, or give another --out");
+  }
+  return RunFolder(path, std::move(lock));
+}
+
+absl::StatusOr<fs::path> RunFolder::SetEarlierRunAside() const {
+  RETURN_IF_ERROR(MakeFolder(path_ / kLogs));
+  RETURN_IF_ERROR(MakeFolder(path_ / kMetrics));
+  ASSIGN_OR_RETURN(const std::vector<fs::path> results, ListResults(path_));
+  if (results.empty()) return fs::path();
+  fs::path aside;
+  for (int n = 1; aside.empty() || Exists(aside); ++n) aside = path_ / "earlier" / absl::StrCat(n);
+  for (const fs::path& result : results) {
+    RETURN_IF_ERROR(MakeFolder((aside / result).parent_path()));
+    std::error_code error;
+    fs::rename(path_ / result, aside / result, error);
+    if (error) return FileError("move", path_ / result, error.value());
+  }
+  return aside;
+}
+
+fs::path RunFolder::weights() const { return path_ / kWeights; }
+
+fs::path RunFolder::log(Role role, int index) const {
+  return path_ / kLogs / absl::StrCat(role == Role::kPserver ? "serverlog." : "workerlog.", index);
+}
+
+fs::path RunFolder::metrics(Role role, int index) const {
+  return path_ / kMetrics /
+         absl::StrCat(role == Role::kPserver ? "pserver_" : "trainer_", index, ".jsonl");
+}
+
+}  // namespace blockmap

@@ -1,0 +1,35 @@
+// The folder of one run: its plan, logs, metrics and weights.
+#pragma once
+
+#include <filesystem>
+#include <utility>
+
+#include "absl/status/statusor.h"
+#include "launcher/membership.h"
+#include "transpiler/base/files.h"
+
+namespace blockmap {
+
+class RunFolder {
+ public:
+  // Makes the folder if need be, and keeps other jobs out of it for as long as this lives.
+  static absl::StatusOr<RunFolder> Claim(const std::filesystem::path& path);
+
+  // Makes room for a new run. An earlier one's weights, logs and metrics move to earlier/<n>, which
+  // is returned; the path is empty if there were none. Nothing is deleted.
+  absl::StatusOr<std::filesystem::path> SetEarlierRunAside() const;
+
+  const std::filesystem::path& path() const { return path_; }
+  std::filesystem::path weights() const;
+  std::filesystem::path log(Role role, int index) const;
+  std::filesystem::path metrics(Role role, int index) const;
+
+ private:
+  RunFolder(std::filesystem::path path, FileDescriptor lock)
+      : path_(std::move(path)), lock_(std::move(lock)) {}
+
+  std::filesystem::path path_;
+  FileDescriptor lock_;
+};
+
+}  // namespace blockmap

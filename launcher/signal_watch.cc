@@ -1,0 +1,60 @@
+#include "launcher/signal_watch.h"
+
+#include <poll.h>
+#include <sys/eventfd.h>
+
+#include <atomic>
+#include <cerrno>
+
+#include "transpiler/base/status.h"
+
+namespace blockmap {
+namespace {
+
+// Never closed, since a handler may still be running on another thread.
+std::atomic<int> wakeups = -1;
+std::atomic<int> interruption = 0;
+
+void Note(int signal) {
+  const int saved = errno;
+  if (signal != SIGCHLD) interruption = signal;
+  eventfd_write(wakeups, 1);
+  errno = saved;
+}
+
+}  // namespace
+
+SignalWatch::SignalWatch() {
+  if (wakeups < 0) wakeups = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+  BLOCKMAP_CHECK(wakeups >= 0);
+  interruption = 0;
+  sigset_t watched;
+  sigemptyset(&watched);
+  for (const int signal : {SIGCHLD, SIGINT, SIGTERM, SIGHUP}) {
+    struct sigaction action {};
+    sigaction(signal, nullptr, &action);
+    if (signal == SIGHUP && action.sa_handler == SIG_IGN) continue;  // Under nohup.
+    replaced_.emplace_back(signal, action);
+    action.sa_handler = Note;
+    action.sa_flags = SA_RESTART;
+    sigaction(signal, &action, nullptr);
+    sigaddset(&watched, signal);
+  }
+  pthread_sigmask(SIG_UNBLOCK, &watched, &mask_);
+}
+
+SignalWatch::~SignalWatch() {
+  pthread_sigmask(SIG_SETMASK, &mask_, nullptr);
+  for (const auto& [signal, action] : replaced_) sigaction(signal, &action, nullptr);
+}
+
+// NOLINTNEXTLINE(readability-convert-member-functions-to-static): it needs the handlers.
+int SignalWatch::Wait(std::chrono::milliseconds most) {
+  pollfd watched = {.fd = wakeups, .events = POLLIN};
+  poll(&watched, 1, static_cast<int>(most.count()));
+  eventfd_t count = 0;
+  eventfd_read(wakeups, &count);
+  return interruption.exchange(0);
+}
+
+}  // namespace blockmap

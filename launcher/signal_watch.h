@@ -1,0 +1,28 @@
+#pragma once
+
+#include <chrono>
+#include <csignal>
+#include <utility>
+#include <vector>
+
+namespace blockmap {
+
+// While one lives, SIGINT, SIGTERM and SIGHUP are noted instead of ending the process. One at a
+// time. It works with handlers, not a mask, so other threads may be running.
+class SignalWatch {
+ public:
+  SignalWatch();
+  SignalWatch(const SignalWatch&) = delete;
+  SignalWatch& operator=(const SignalWatch&) = delete;
+  ~SignalWatch();
+
+  // Sleeps until a child changes state, one of those signals comes or `most` has passed. Returns
+  // the signal, or 0.
+  int Wait(std::chrono::milliseconds most);
+
+ private:
+  std::vector<std::pair<int, struct sigaction>> replaced_;
+  sigset_t mask_{};
+};
+
+}  // namespace blockmap

@@ -1,0 +1,36 @@
+// Runs the processes of a job on this machine, and leaves none behind.
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "launcher/child.h"
+
+namespace blockmap {
+
+struct Supervision {
+  // A process that stays stopped for so long has failed.
+  std::chrono::milliseconds stop_timeout = std::chrono::seconds(20);
+  // After a failure the others have so long to say why and exit, and so long again after SIGTERM.
+  std::chrono::milliseconds grace = std::chrono::seconds(2);
+  // If set, is called about ten times a second, and once after the last process has ended.
+  std::function<void()> refresh;
+};
+
+struct JobEnd {
+  int exit_status = 0;   // Of the process at fault, or 128 plus a signal. 0 if all went well.
+  int interruption = 0;  // The signal with which the supervisor was told to end the job, if any.
+  std::string cause;     // "trainer 1 was killed by SIGKILL"
+  std::filesystem::path log;  // Of the process at fault.
+  std::vector<std::string> log_end;
+};
+
+// Returns once every process has ended. SIGINT, SIGTERM and SIGHUP end them meanwhile, and a second
+// such signal does so at once. Fails only if a process cannot be started.
+absl::StatusOr<JobEnd> Supervise(std::span<const Command> commands, const Supervision& supervision);
+
+}  // namespace blockmap
