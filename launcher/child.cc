@@ -14,7 +14,7 @@
 #include "transpiler/base/files.h"
 #include "transpiler/base/status.h"
 
-namespace blockmap {
+namespace blockmap::launcher {
 namespace {
 
 // Runs between fork and exec, so it must not allocate or lock. Returns an errno value.
@@ -104,4 +104,4 @@ void Child::Reap() {
   pid_ = 0;
 }
 
-}  // namespace blockmap
+}  // namespace blockmap::launcher

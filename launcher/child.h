@@ -9,7 +9,7 @@
 
 #include "absl/status/statusor.h"
 
-namespace blockmap {
+namespace blockmap::launcher {
 
 struct Command {
   std::string name;                    // "pserver 0"
@@ -49,4 +49,4 @@ class Child {
   int exit_status_ = 0;
 };
 
-}  // namespace blockmap
+}  // namespace blockmap::launcher

@@ -7,7 +7,7 @@
 #include "absl/strings/str_join.h"
 #include "launcher/duration.h"
 
-namespace blockmap {
+namespace blockmap::launcher {
 namespace {
 
 // Each flag is one word with its value, which may then start with a dash.
@@ -72,4 +72,4 @@ std::vector<std::string> TrainerArguments(const std::filesystem::path& executabl
   return line.words;
 }
 
-}  // namespace blockmap
+}  // namespace blockmap::launcher

@@ -8,7 +8,7 @@
 #include "runtime/server/pserver.h"
 #include "runtime/trainer/trainer.h"
 
-namespace blockmap {
+namespace blockmap::launcher {
 
 // They state the process's place in the job, so that no environment variable can change it.
 std::vector<std::string> PserverArguments(const std::filesystem::path& executable,
@@ -16,4 +16,4 @@ std::vector<std::string> PserverArguments(const std::filesystem::path& executabl
 std::vector<std::string> TrainerArguments(const std::filesystem::path& executable,
                                           const TrainerOptions& options);
 
-}  // namespace blockmap
+}  // namespace blockmap::launcher

@@ -6,7 +6,7 @@
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 
-namespace blockmap {
+namespace blockmap::launcher {
 
 absl::StatusOr<std::chrono::milliseconds> ParseDuration(absl::string_view text) {
   std::string spelled = absl::StrReplaceAll(absl::StripAsciiWhitespace(text),
@@ -25,4 +25,4 @@ std::string DurationText(std::chrono::milliseconds duration) {
   return absl::FormatDuration(absl::FromChrono(duration));
 }
 
-}  // namespace blockmap
+}  // namespace blockmap::launcher

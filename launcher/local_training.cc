@@ -21,7 +21,7 @@
 #include "transpiler/plan/folder.h"
 #include "transpiler/planning/endpoints.h"
 
-namespace blockmap {
+namespace blockmap::launcher {
 namespace {
 
 namespace fs = std::filesystem;
@@ -155,4 +155,4 @@ absl::StatusOr<TrainingResult> TrainLocally(LocalTraining training) {
   return result;
 }
 
-}  // namespace blockmap
+}  // namespace blockmap::launcher

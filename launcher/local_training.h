@@ -10,7 +10,7 @@
 #include "runtime/server/pserver.h"
 #include "runtime/trainer/trainer.h"
 
-namespace blockmap {
+namespace blockmap::launcher {
 
 inline constexpr int kMostLocalProcesses = 512;
 
@@ -34,4 +34,4 @@ struct TrainingResult {
 // checked before `out` is touched.
 absl::StatusOr<TrainingResult> TrainLocally(LocalTraining training);
 
-}  // namespace blockmap
+}  // namespace blockmap::launcher

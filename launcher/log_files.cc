@@ -5,7 +5,7 @@
 
 #include "absl/strings/match.h"
 
-namespace blockmap {
+namespace blockmap::launcher {
 
 std::vector<std::string> LineFollower::NewLines() {
   std::ifstream file(path_);
@@ -35,4 +35,4 @@ std::vector<std::string> LastLines(const std::filesystem::path& log, int count) 
   return lines;
 }
 
-}  // namespace blockmap
+}  // namespace blockmap::launcher

@@ -9,7 +9,7 @@
 
 #include "absl/strings/string_view.h"
 
-namespace blockmap {
+namespace blockmap::launcher {
 
 class LineFollower {
  public:
@@ -29,4 +29,4 @@ bool IsBlockMapLine(absl::string_view line);
 // Up to `count` lines from the end of a log, less its block map line.
 std::vector<std::string> LastLines(const std::filesystem::path& log, int count);
 
-}  // namespace blockmap
+}  // namespace blockmap::launcher

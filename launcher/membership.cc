@@ -12,7 +12,7 @@
 #include "transpiler/base/text.h"
 #include "transpiler/planning/endpoints.h"
 
-namespace blockmap {
+namespace blockmap::launcher {
 namespace {
 
 using Endpoints = std::vector<std::string>;
@@ -176,4 +176,4 @@ absl::StatusOr<Membership> FindMembership(Role role, const MembershipFlags& flag
   return membership;
 }
 
-}  // namespace blockmap
+}  // namespace blockmap::launcher

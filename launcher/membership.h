@@ -10,7 +10,7 @@
 #include "absl/status/statusor.h"
 #include "blockmap/block_map.h"
 
-namespace blockmap {
+namespace blockmap::launcher {
 
 enum class Role { kPserver, kTrainer };
 
@@ -36,4 +36,4 @@ using Environment = std::function<const char*(const char* name)>;
 absl::StatusOr<Membership> FindMembership(Role role, const MembershipFlags& flags,
                                           const Environment& environment, const BlockMap& map);
 
-}  // namespace blockmap
+}  // namespace blockmap::launcher

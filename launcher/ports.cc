@@ -11,7 +11,7 @@
 #include "absl/strings/strip.h"
 #include "transpiler/base/status.h"
 
-namespace blockmap {
+namespace blockmap::launcher {
 namespace {
 
 // Returns 0, or an errno value.
@@ -80,4 +80,4 @@ absl::StatusOr<ReservedPorts> ReserveEndpoints(const std::vector<std::string>& e
   return reserved;
 }
 
-}  // namespace blockmap
+}  // namespace blockmap::launcher

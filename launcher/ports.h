@@ -8,7 +8,7 @@
 #include "absl/strings/string_view.h"
 #include "transpiler/base/files.h"
 
-namespace blockmap {
+namespace blockmap::launcher {
 
 struct HostAndPort {
   std::string host;  // Without the brackets of an IPv6 address.
@@ -30,4 +30,4 @@ absl::StatusOr<ReservedPorts> ReserveFreePorts(int count);
 // Refuses an endpoint that is in use, or is not of this machine.
 absl::StatusOr<ReservedPorts> ReserveEndpoints(const std::vector<std::string>& endpoints);
 
-}  // namespace blockmap
+}  // namespace blockmap::launcher

@@ -15,7 +15,7 @@
 #include "runtime/metrics/figures.h"
 #include "transpiler/base/text.h"
 
-namespace blockmap {
+namespace blockmap::launcher {
 namespace {
 
 using Json = nlohmann::ordered_json;
@@ -157,4 +157,4 @@ std::string RunSummary(const RunFolder& run, int pservers, int trainers, double 
   return summary;
 }
 
-}  // namespace blockmap
+}  // namespace blockmap::launcher

@@ -11,7 +11,7 @@
 #include "launcher/log_files.h"
 #include "launcher/run_folder.h"
 
-namespace blockmap {
+namespace blockmap::launcher {
 
 // Follows one process's JSON Lines file.
 class MetricsFollower {
@@ -62,4 +62,4 @@ std::optional<int> TerminalColumns(int descriptor);
 // Some lines on the steps, samples, loss, evaluation and files of a run that has succeeded.
 std::string RunSummary(const RunFolder& run, int pservers, int trainers, double seconds);
 
-}  // namespace blockmap
+}  // namespace blockmap::launcher

@@ -12,7 +12,7 @@
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 
-namespace blockmap {
+namespace blockmap::launcher {
 namespace {
 
 namespace fs = std::filesystem;
@@ -98,4 +98,4 @@ fs::path RunFolder::metrics(Role role, int index) const {
          absl::StrCat(role == Role::kPserver ? "pserver_" : "trainer_", index, ".jsonl");
 }
 
-}  // namespace blockmap
+}  // namespace blockmap::launcher

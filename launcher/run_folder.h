@@ -8,7 +8,7 @@
 #include "launcher/membership.h"
 #include "transpiler/base/files.h"
 
-namespace blockmap {
+namespace blockmap::launcher {
 
 class RunFolder {
  public:
@@ -32,4 +32,4 @@ class RunFolder {
   FileDescriptor lock_;
 };
 
-}  // namespace blockmap
+}  // namespace blockmap::launcher

@@ -8,7 +8,7 @@
 
 #include "transpiler/base/status.h"
 
-namespace blockmap {
+namespace blockmap::launcher {
 namespace {
 
 // Never closed, since a handler may still be running on another thread.
@@ -57,4 +57,4 @@ int SignalWatch::Wait(std::chrono::milliseconds most) {
   return interruption.exchange(0);
 }
 
-}  // namespace blockmap
+}  // namespace blockmap::launcher

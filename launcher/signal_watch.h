@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-namespace blockmap {
+namespace blockmap::launcher {
 
 // While one lives, SIGINT, SIGTERM and SIGHUP are noted instead of ending the process. One at a
 // time. It works with handlers, not a mask, so other threads may be running.
@@ -25,4 +25,4 @@ class SignalWatch {
   sigset_t mask_{};
 };
 
-}  // namespace blockmap
+}  // namespace blockmap::launcher

@@ -10,7 +10,7 @@
 #include "launcher/signal_watch.h"
 #include "transpiler/base/status.h"
 
-namespace blockmap {
+namespace blockmap::launcher {
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -147,4 +147,4 @@ absl::StatusOr<JobEnd> Supervise(std::span<const Command> commands,
   return job.Finish();
 }
 
-}  // namespace blockmap
+}  // namespace blockmap::launcher

@@ -10,7 +10,7 @@
 #include "absl/status/statusor.h"
 #include "launcher/child.h"
 
-namespace blockmap {
+namespace blockmap::launcher {
 
 struct Supervision {
   // A process that stays stopped for so long has failed.
@@ -33,4 +33,4 @@ struct JobEnd {
 // such signal does so at once. Fails only if a process cannot be started.
 absl::StatusOr<JobEnd> Supervise(std::span<const Command> commands, const Supervision& supervision);
 
-}  // namespace blockmap
+}  // namespace blockmap::launcher
