@@ -1,0 +1,108 @@
+#include "launcher/supervisor.h"
+
+#include <gmock/gmock.h>
+
+#include <csignal>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "launcher/log_files.h"
+#include "tests/support/process.h"
+#include "tests/support/refusal.h"
+#include "transpiler/base/files.h"
+
+namespace blockmap::launcher {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using namespace std::chrono_literals;
+
+class Supervisor : public ::testing::Test {
+ protected:
+  // The scripts find the scratch folder in $0.
+  JobEnd RunScripts(const std::vector<std::string>& scripts, const Supervision& supervision) {
+    std::vector<Command> commands;
+    for (const std::string& script : scripts) {
+      const std::string name = absl::StrCat("p", commands.size());
+      commands.push_back({name, {"/bin/sh", "-c", script, scratch_.path()}, scratch_ / name});
+    }
+    return Supervise(commands, supervision).value();
+  }
+  std::string Text(const std::string& name) const { return ReadFile(scratch_ / name).value_or(""); }
+
+  test::ScratchFolder scratch_;
+};
+
+TEST_F(Supervisor, PassesArgumentsByteForByteAndLogsBothStreams) {
+  const std::string odd = "a b,'c\"$(false)\n*";
+  const std::vector<Command> commands = {
+      {"p0", {"/bin/sh", "-c", R"(printf %s "$0"; echo ! >&2)", odd}, scratch_ / "p0"}};
+  EXPECT_EQ(Supervise(commands, {}).value().exit_status, 0);
+  EXPECT_EQ(Text("p0"), odd + "!\n");
+}
+
+TEST_F(Supervisor, NamesACommandThatCannotStart) {
+  const std::vector<Command> commands = {{"p0", {"/bin/sleep", "1000"}, scratch_ / "p0"},
+                                         {"p1", {scratch_ / "absent"}, scratch_ / "p1"}};
+  EXPECT_THAT(test::Refusal(Supervise(commands, {})), HasSubstr("p1: cannot run"));
+}
+
+TEST_F(Supervisor, GivesTheFailureAndEndsEvenThoseThatIgnoreSigterm) {
+  const JobEnd end = RunScripts(
+      {"trap '' TERM; touch $0/ready; sleep 1000",
+       "until [ -e $0/ready ]; do sleep 0.01; done; seq 20; echo 'block map: {}'; exit 7"},
+      {.grace = 10ms});
+  EXPECT_EQ(end.exit_status, 7);
+  EXPECT_EQ(end.cause, "p1 exited with status 7");
+  EXPECT_THAT(end.log_end, ElementsAre("11", "12", "13", "14", "15", "16", "17", "18", "19", "20"));
+  EXPECT_THAT(Text("p0"), HasSubstr("ended this process because p1 exited with status 7"));
+}
+
+TEST_F(Supervisor, BlamesTheCauseEvenIfItsVictimExitsFirst) {
+  EXPECT_EQ(RunScripts({"exit 1", "sleep 0.1; exit 2"}, {.grace = 1h}).cause,
+            "p1 exited with status 2");
+  EXPECT_EQ(RunScripts({"exit 1", "sleep 0.1; kill -STOP $$"}, {.grace = 1h}).cause,
+            "p1 was stopped by a signal");
+  const JobEnd end = RunScripts({"exit 1", "sleep 0.1; kill -KILL $$"}, {.grace = 1h});
+  EXPECT_EQ(end.cause, "p1 was killed by SIGKILL");
+  EXPECT_EQ(end.exit_status, 128 + SIGKILL);
+}
+
+TEST_F(Supervisor, AProcessThatStaysStoppedFailsThoughNoPeerNotices) {
+  EXPECT_EQ(RunScripts({"true", "kill -STOP $$"}, {.stop_timeout = 10ms}).cause,
+            "p1 was stopped by a signal");
+}
+
+TEST_F(Supervisor, AProcessMayStopForAWhile) {
+  const std::string wake = R"sh(until grep -qs ') T' /proc/$(cat $0/pid)/stat; do sleep 0.01; done
+                                sleep 0.2; kill -CONT $(cat $0/pid))sh";
+  EXPECT_EQ(RunScripts({"echo $$ >$0/pid; kill -STOP $$", wake}, {.stop_timeout = 1h}).exit_status,
+            0);
+}
+
+TEST_F(Supervisor, AnInterruptionEndsTheJob) {
+  const JobEnd end = RunScripts({"kill -TERM $PPID; sleep 1000"}, {});
+  EXPECT_EQ(end.interruption, SIGTERM);
+  EXPECT_EQ(end.cause, "the job was ended by SIGTERM");
+}
+
+TEST_F(Supervisor, WhatAProcessStartedEndsWithIt) {
+  EXPECT_EQ(RunScripts({"sleep 1000 & printf $!"}, {}).exit_status, 0);
+  EXPECT_TRUE(test::Eventually([&] {
+    return absl::StrContains(ReadFile("/proc/" + Text("p0") + "/stat").value_or(") Z"), ") Z");
+  }));
+}
+
+TEST(LineFollower, GivesEachLineOnceAndOnlyWhole) {
+  const test::ScratchFolder scratch;
+  LineFollower follower(scratch / "log");
+  EXPECT_THAT(follower.NewLines(), ElementsAre());
+  ASSERT_TRUE(WriteFile(scratch / "log", "one\ntw").ok());
+  EXPECT_THAT(follower.NewLines(), ElementsAre("one"));
+  ASSERT_TRUE(WriteFile(scratch / "log", "one\ntwo\n").ok());
+  EXPECT_THAT(follower.NewLines(), ElementsAre("two"));
+}
+
+}  // namespace
+}  // namespace blockmap::launcher
