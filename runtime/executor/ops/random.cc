@@ -1,0 +1,112 @@
+// Random initializers. An element's value follows from the seed, the variable's name and the
+// element's place in the whole variable, so it is the same however the variable is cut.
+#include "runtime/executor/random.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numbers>
+
+#include "runtime/executor/ops/ops.h"
+#include "transpiler/base/hash.h"
+
+namespace blockmap {
+namespace {
+
+template <size_t N>
+double Polynomial(const std::array<double, N>& highest_first, double x) {
+  double sum = 0;
+  for (const double coefficient : highest_first) sum = sum * x + coefficient;
+  return sum;
+}
+
+// The inverse of the normal distribution function, by Peter Acklam's rational approximation. Its
+// relative error is below 1.2e-9.
+double NormalQuantile(double p) {
+  constexpr double kTail = 0.02425;
+  constexpr std::array kMiddleAbove = {-3.969683028665376e+01, 2.209460984245205e+02,
+                                       -2.759285104469687e+02, 1.383577518672690e+02,
+                                       -3.066479806614716e+01, 2.506628277459239e+00};
+  constexpr std::array kMiddleBelow = {-5.447609879822406e+01, 1.615858368580409e+02,
+                                       -1.556989798598866e+02, 6.680131188771972e+01,
+                                       -1.328068155288572e+01, 1.0};
+  constexpr std::array kTailAbove = {-7.784894002430293e-03, -3.223964580411365e-01,
+                                     -2.400758277161838e+00, -2.549732539343734e+00,
+                                     4.374664141464968e+00,  2.938163982698783e+00};
+  constexpr std::array kTailBelow = {7.784695709041462e-03, 3.224671290700398e-01,
+                                     2.445134137142996e+00, 3.754408661907416e+00, 1.0};
+  const double centred = p - 0.5;
+  if (std::abs(centred) <= 0.5 - kTail) {
+    const double square = centred * centred;
+    return centred * Polynomial(kMiddleAbove, square) / Polynomial(kMiddleBelow, square);
+  }
+  const double root = std::sqrt(-2 * std::log(std::max(std::min(p, 1 - p), 1e-300)));
+  return std::copysign(Polynomial(kTailAbove, root) / Polynomial(kTailBelow, root), centred);
+}
+
+double NormalProbability(double x) { return std::erfc(-x / std::numbers::sqrt2) / 2; }
+
+// `from_fraction` turns a uniform number between 0 and 1 into the distribution.
+template <typename Transform>
+Kernel Draw(Binder& op, Transform from_fraction) {
+  const ListArgument sizes = op.List("shape", {"ShapeTensor", "ShapeTensorList"});
+  const DataType dtype = op.Type("dtype").value_or(proto::VarType::FP32);
+  const auto own_seed = static_cast<uint64_t>(op.Int("seed", 0));
+  const std::string whole = op.String("blockmap_variable");
+  const auto offset = static_cast<uint64_t>(op.Int("blockmap_offset", 0));
+  const uint64_t first_key = StableHash(whole.empty() ? op.op().Output("Out") : whole,
+                                        own_seed != 0 ? own_seed : op.seed());
+  Tensor* out = op.Output("Out");
+  return [=, key = first_key, shape = Shape()]() mutable {
+    RETURN_IF_ERROR(sizes.Get(shape));
+    RETURN_IF_ERROR(CheckIsShape(shape));
+    out->Resize(dtype, shape);
+    const uint64_t this_key = key;
+    // As in Paddle, an op with a seed of its own draws the same numbers every time.
+    if (own_seed == 0) key = StableHash("next run", key);
+    return VisitFloat(dtype, [&]<typename T>(T) {
+      T* values = out->data<T>();
+      for (int64_t i = 0, count = out->elements(); i < count; ++i) {
+        values[i] = static_cast<T>(from_fraction(RandomFraction(this_key, offset + i)));
+      }
+    });
+  };
+}
+
+Kernel Uniform(Binder& op) {
+  const double low = op.Float("min", -1);
+  const double width = op.Float("max", 1) - low;
+  op.Ignore({"diag_step", "diag_val"});  // They count only with diag_num, which is refused.
+  return Draw(op, [=](double fraction) { return low + width * fraction; });
+}
+
+Kernel Gaussian(Binder& op) {
+  const double mean = op.Float("mean", 0);
+  const double deviation = op.Float("std", 1);
+  return Draw(op, [=](double fraction) { return mean + deviation * NormalQuantile(fraction); });
+}
+
+// Paddle 3 has the bounds as attributes. Before, they are two deviations from the mean.
+Kernel TruncatedGaussian(Binder& op) {
+  const double mean = op.Float("mean", 0);
+  const double deviation = op.Float("std", 1);
+  const double low = op.Float("a", mean - 2 * std::abs(deviation));
+  const double high = op.Float("b", mean + 2 * std::abs(deviation));
+  if (!(low <= high)) op.Refuse(BadInput("its bound 'a' is above its bound 'b'"));
+  const double first = deviation == 0 ? 0.5 : NormalProbability((low - mean) / deviation);
+  const double last = deviation == 0 ? 0.5 : NormalProbability((high - mean) / deviation);
+  return Draw(op, [=](double fraction) {
+    return std::clamp(mean + deviation * NormalQuantile(first + (last - first) * fraction), low,
+                      high);
+  });
+}
+
+}  // namespace
+
+void AddRandomOps(OpTable& ops) {
+  ops.insert({{"uniform_random", Uniform},
+              {"gaussian_random", Gaussian},
+              {"truncated_gaussian_random", TruncatedGaussian}});
+}
+
+}  // namespace blockmap
