@@ -36,8 +36,9 @@ std::vector<std::string> FixtureInputs() {
     for (const std::string extension : {".pb", ".txt"}) {
       const auto main = ReadFile(folder.path() / ("main" + extension));
       const auto startup = ReadFile(folder.path() / ("startup" + extension));
-      if (main.ok() && startup.ok())
+      if (main.ok() && startup.ok()) {
         inputs.push_back(absl::StrCat("3", *main, kSeparator, *startup));
+      }
     }
   }
   std::ranges::sort(inputs);
@@ -49,6 +50,7 @@ void Check(const ProgramPair& programs, unsigned bits, Mode mode) {
   if ((bits & 4U) != 0) options.policy = Policy::kRoundRobin;
   if ((bits & 8U) != 0) options.min_block_elements = 1;
   if ((bits & 16U) != 0) options.loss_reduction = LossReduction::kMean;
+  if ((bits & 96U) == 64U) options.target = Target::kFluid18;
   if (bits >= 0xF0) options.pserver_memory_bytes = 100'000;
   const absl::StatusOr<Plan> plan = MakePlan(programs.main, programs.startup, options);
   BLOCKMAP_CHECK(plan.ok() || absl::IsInvalidArgument(plan.status()));

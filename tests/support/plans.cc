@@ -54,8 +54,12 @@ Plan RealPlan(const std::string& fixture, int pservers, Mode mode) {
 }
 
 std::string Listing(const Program& program, const std::string& containing) {
+  return Listing(program.top(), containing);
+}
+
+std::string Listing(const OpBlock& block, const std::string& containing) {
   std::string text = "\n";
-  for (const Op& op : program.top().ops) {
+  for (const Op& op : block.ops) {
     const std::string outputs = Arguments(op.outputs);
     const std::string line = absl::StrCat(op.type, "(", Arguments(op.inputs), ")",
                                           outputs.empty() ? "" : " -> ", outputs, "\n");
@@ -75,6 +79,14 @@ std::string Layout(const BlockMap& map) {
     text += "\n";
   }
   return text;
+}
+
+std::string AllBytes(const Plan& plan) {
+  std::string bytes;
+  ForEachProgram(plan, [&](const std::string&, const Program& program) {
+    bytes += SerializeProgram(program);
+  });
+  return bytes;
 }
 
 void Rename(const std::string& from, const std::string& to, ProgramPair& programs) {

@@ -28,9 +28,13 @@ Plan RealPlan(const std::string& fixture, int pservers, Mode mode = Mode::kSync)
 // The top block as "type(inputs) -> outputs", an op a line, after an empty first line. Only ops
 // whose line holds `containing` are listed.
 std::string Listing(const Program& program, const std::string& containing = "");
+std::string Listing(const OpBlock& block, const std::string& containing = "");
 
 // "name: offset+size@pserver ...", a variable a line, after an empty first line.
 std::string Layout(const BlockMap& map);
+
+// Every program, serialized.
+std::string AllBytes(const Plan& plan);
 
 // Gives a variable another name throughout both programs.
 void Rename(const std::string& from, const std::string& to, ProgramPair& programs);
