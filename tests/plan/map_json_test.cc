@@ -71,6 +71,11 @@ TEST(MapJson, NeedsOnlyTheFixedFieldsInAnyOrderAndSkipsUnknownOnes) {
             expected);
 }
 
+TEST(MapJson, AWholeNumberMayHaveAPoint) {
+  EXPECT_EQ(ParseBlockMap(SampleWith(R"("size": 4,)", R"("size": 4.0,)")).value(),
+            test::SampleMap());
+}
+
 TEST(MapJson, NamesTheFieldAtFault) {
   const std::string range = " must be a whole number from 0 to 1125899906842624";
   const std::vector<std::array<std::string, 3>> cases = {

@@ -73,6 +73,7 @@ TEST(LogScan, SeesThroughWhatCollectorsAdd) {
            "\x1B[36mps_1  |\x1B[0m " + line + "\x1B[0m\n",
            absl::StrReplaceAll(line, {{"block map", "\x1B[01;31m\x1B[Kblock map\x1B[m\x1B[K"}}),
            std::string("\0\xFF\x1B\n\0", 5) + line,
+           absl::StrReplaceAll(line, {{" ", "\u00A0"}}),
            "10%\r20%\r" + line + "\r30%",
            std::string(3 << 20, '\0') + line,
            R"({"level": "info", "message": )" + JsonString(line) + "}\n",

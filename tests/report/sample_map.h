@@ -58,6 +58,7 @@ inline std::vector<std::string> HostileNames() {
           "two\nlines\r",
           "</script><!--<script>",
           "权重",
+          "no\u00A0break",
           "it's \"so\" \\",
           std::string("nul\0abc", 7),
           "\x1B[31mred\u2028\u0085",

@@ -27,8 +27,9 @@ std::pair<uint32_t, size_t> FirstCodePoint(absl::string_view text) {
   return {code, length};
 }
 
+// Controls, line breaks, direction marks, and the no-break space, which a log reads as a space.
 bool DisturbsALine(uint32_t code) {
-  return code < 0x20 || (code >= 0x7F && code <= 0x9F) || (code >= 0x2028 && code <= 0x202E) ||
+  return code < 0x20 || (code >= 0x7F && code <= 0xA0) || (code >= 0x2028 && code <= 0x202E) ||
          (code >= 0x2066 && code <= 0x2069);
 }
 

@@ -1,6 +1,7 @@
 // Converts each entry of the map's lists as soon as it is parsed, so that no tree of the whole
 // document is ever held.
 #include <algorithm>
+#include <cmath>
 #include <initializer_list>
 #include <iterator>
 #include <limits>
@@ -105,8 +106,13 @@ class Fields {
     return "";
   }
   int64_t AsNumber(absl::string_view key, const Json& value, int64_t least, int64_t most) const {
-    const bool fits = value.is_number_unsigned() ? value.get<uint64_t>() <= kMostInt64
-                                                 : value.is_number_integer();
+    bool fits = value.is_number_integer();
+    if (value.is_number_unsigned()) fits = value.get<uint64_t>() <= kMostInt64;
+    // JSON has one kind of number, and some tools write 16 as 16.0. Below 2^53 that is exact.
+    if (value.is_number_float()) {
+      const auto number = value.get<double>();
+      fits = std::abs(number) < 0x1p53 && std::trunc(number) == number;
+    }
     if (fits && value.get<int64_t>() >= least && value.get<int64_t>() <= most) {
       return value.get<int64_t>();
     }

@@ -9,6 +9,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "transpiler/base/text.h"
 #include "transpiler/program/program.h"
@@ -19,6 +20,7 @@ namespace {
 
 constexpr size_t kNowhere = absl::string_view::npos;
 constexpr absl::string_view kBareStart = "block map: {";
+constexpr absl::string_view kNoBreakSpace = "\xC2\xA0";
 constexpr absl::string_view kDigits = "0123456789";
 
 // Several times faster on logs than string_view::find, which stops at each first letter.
@@ -28,14 +30,15 @@ size_t Find(absl::string_view text, absl::string_view wanted, size_t from = 0) {
   return found == nullptr ? kNowhere : static_cast<const char*>(found) - text.data();
 }
 
-std::string WithoutColours(absl::string_view line) {
+// Undoes what terminals and web pages do to a line: colour codes and no-break spaces.
+std::string Undecorated(absl::string_view line) {
   std::string plain;
   for (size_t code = 0; (code = Find(line, "\x1B[")) != kNowhere;) {
     plain.append(line.data(), code);
     const size_t last = line.find_first_not_of("0123456789;:?", code + 2);
     line.remove_prefix(last == kNowhere ? line.size() : last + 1);
   }
-  return absl::StrCat(plain, line);
+  return absl::StrReplaceAll(absl::StrCat(plain, line), {{kNoBreakSpace, " "}});
 }
 
 // The role with which `before` ends, as in "... pserver 3: ".
@@ -243,18 +246,18 @@ std::vector<Sighting> FindInPlainLine(absl::string_view line) {
 }  // namespace
 
 bool MayHoldBlockMap(absl::string_view text) {
-  const std::string plain = WithoutColours(text);
+  const std::string plain = Undecorated(text);
   return Find(plain, kLogFingerprint) != kNowhere || Find(plain, kBareStart) != kNowhere;
 }
 
 std::vector<Sighting> FindBlockMaps(absl::string_view line) {
   while (absl::ConsumeSuffix(&line, "\r")) continue;
-  return line.find('\x1B') == kNowhere ? FindInPlainLine(line)
-                                       : FindInPlainLine(WithoutColours(line));
+  const bool plain = line.find('\x1B') == kNowhere && line.find(kNoBreakSpace) == kNowhere;
+  return plain ? FindInPlainLine(line) : FindInPlainLine(Undecorated(line));
 }
 
 bool EndsLikeBlockMap(absl::string_view line) {
-  const std::string plain = WithoutColours(line);
+  const std::string plain = Undecorated(line);
   line = absl::StripTrailingAsciiWhitespace(plain);
   if (!absl::ConsumeSuffix(&line, ")]}")) return false;
   const absl::string_view before_size = line.substr(0, line.find_last_not_of(kDigits) + 1);
