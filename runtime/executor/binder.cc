@@ -91,12 +91,17 @@ Tensor* Binder::Output(absl::string_view slot) {
   return tensor != nullptr ? tensor : Scratch();
 }
 
-Shape Binder::ScalarShape(absl::string_view output_slot) const {
+const Var* Binder::DeclaredOutput(absl::string_view slot) const {
   for (const OpBlock& block : program_.blocks) {
-    const auto var = std::ranges::find(block.vars, op_.Output(output_slot), &Var::name);
-    if (var != block.vars.end()) return var->shape().empty() ? Shape{} : Shape{1};
+    const auto var = std::ranges::find(block.vars, op_.Output(slot), &Var::name);
+    if (var != block.vars.end()) return &*var;
   }
-  return {1};
+  return nullptr;
+}
+
+Shape Binder::ScalarShape(absl::string_view output_slot) const {
+  const Var* declared = DeclaredOutput(output_slot);
+  return declared != nullptr && declared->shape().empty() ? Shape{} : Shape{1};
 }
 
 const proto::AttrDesc* Binder::Attribute(absl::string_view name) {

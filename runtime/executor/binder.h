@@ -80,6 +80,8 @@ class Binder {
   Tensor* OptionalOutput(absl::string_view slot);
   std::vector<Tensor*> OptionalOutputs(absl::string_view slot);
   Tensor* Scratch() { return &operands_.scratch.emplace_back(); }
+  // Null if the program does not declare it.
+  const Var* DeclaredOutput(absl::string_view slot) const;
   // A full reduction is 0-d since Paddle 2.5 and [1] before. The output's declaration says which.
   Shape ScalarShape(absl::string_view output_slot) const;
 

@@ -14,8 +14,9 @@ namespace {
 const OpTable& Ops() {
   static const OpTable kOps = [] {
     OpTable ops;
-    for (const auto add :
-         {AddActivationOps, AddBinaryOps, AddControlOps, AddFillOps, AddRandomOps, AddScaleOps}) {
+    for (const auto add : {AddActivationOps, AddBinaryOps, AddControlOps, AddFillOps, AddJoinOps,
+                           AddLossOps, AddMatrixOps, AddRandomOps, AddRankingOps, AddReduceOps,
+                           AddReshapeOps, AddRowOps, AddScaleOps, AddSoftmaxOps}) {
       add(ops);
     }
     return ops;

@@ -128,11 +128,8 @@ Kernel ArithmeticGradient(Binder& op) {
   return [=] {
     ASSIGN_OR_RETURN(const Walk walk, Broadcast(x->shape(), y->shape(), axis));
     RETURN_IF_ERROR(CheckElements(*out_grad, walk.shape, "the gradient"));
-    for (const auto& [value, grad] : {std::pair(x, x_grad), std::pair(y, y_grad)}) {
-      if (grad == nullptr) continue;
-      ResizeLike(*value, *grad);
-      grad->SetToZero();
-    }
+    if (x_grad != nullptr) ZerosLike(*x, *x_grad);
+    if (y_grad != nullptr) ZerosLike(*y, *y_grad);
     return VisitFloat(x->dtype(), [&]<typename T>(T) {
       walk.ForEachRun([&](const Run& run) {
         const T* left = x->data<T>() + run.x;

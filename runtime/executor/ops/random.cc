@@ -1,5 +1,5 @@
-// Random initializers. An element's value follows from the seed, the variable's name and the
-// element's place in the whole variable, so it is the same however the variable is cut.
+// Random initializers and dropout. An element's value follows from the seed, the variable's name
+// and the element's place in the whole variable, so it is the same however the variable is cut.
 #include "runtime/executor/random.h"
 
 #include <algorithm>
@@ -101,10 +101,74 @@ Kernel TruncatedGaussian(Binder& op) {
   });
 }
 
+// Dropout scales either what it keeps while training, or everything when it is evaluated.
+struct DropoutRule {
+  explicit DropoutRule(Binder& op)
+      : probability(op.Float("dropout_prob", 0.5)),
+        is_test(op.Bool("is_test", false)),
+        own_seed(op.Bool("fix_seed", false) ? op.Int("seed", 0) : 0) {
+    op.Ignore({"seed"});
+    const std::string kind = op.String("dropout_implementation");
+    if (!(probability >= 0 && probability <= 1)) {
+      op.Refuse(BadInput("its attribute 'dropout_prob' is not between 0 and 1"));
+    } else if (kind == "upscale_in_train") {
+      factor = is_test || probability == 1 ? 1 : 1 / (1 - probability);
+    } else if (kind.empty() || kind == "downgrade_in_infer") {
+      factor = is_test ? 1 - probability : 1;
+    } else {
+      op.Refuse(BadInput("its 'dropout_implementation' ", Quote(kind), " is not implemented"));
+    }
+  }
+
+  absl::Status Apply(const Tensor& from, const Tensor& mask, Tensor& to) const {
+    RETURN_IF_ERROR(CheckElements(mask, from.shape(), "the mask"));
+    ResizeLike(from, to);
+    return VisitFloat(from.dtype(), [&]<typename T>(T) {
+      std::transform(from.data<T>(), from.data<T>() + from.elements(), mask.data<uint8_t>(),
+                     to.data<T>(), [scale = static_cast<T>(factor)](T value, uint8_t kept) {
+                       return kept != 0 ? value * scale : 0;
+                     });
+    });
+  }
+
+  double probability;
+  bool is_test;
+  uint64_t own_seed;
+  double factor = 1;
+};
+
+Kernel Dropout(Binder& op) {
+  const Tensor* x = op.Input("X");
+  const DropoutRule rule(op);
+  const uint64_t first_key =
+      StableHash(op.op().Output("Out"), rule.own_seed != 0 ? rule.own_seed : op.seed());
+  Tensor* out = op.Output("Out");
+  Tensor* mask = op.Output("Mask");
+  return [=, key = first_key]() mutable {
+    mask->Resize(proto::VarType::UINT8, x->shape());
+    auto* kept = mask->data<uint8_t>();
+    for (int64_t i = 0, count = x->elements(); i < count; ++i) {
+      kept[i] = rule.is_test || RandomFraction(key, i) >= rule.probability ? 1 : 0;
+    }
+    if (rule.own_seed == 0) key = StableHash("next run", key);
+    return rule.Apply(*x, *mask, *out);
+  };
+}
+
+Kernel DropoutGradient(Binder& op) {
+  const Tensor* out_grad = op.Input("Out@GRAD");
+  const Tensor* mask = op.Input("Mask", kOwnType);
+  const DropoutRule rule(op);
+  Tensor* x_grad = op.Output("X@GRAD");
+  return [=] { return rule.Apply(*out_grad, *mask, *x_grad); };
+}
+
 }  // namespace
 
 void AddRandomOps(OpTable& ops) {
-  ops.insert({{"uniform_random", Uniform},
+  ops.insert({{"dropout", Dropout},
+              {"dropout_grad", DropoutGradient},
+              {"uniform_random", Uniform},
               {"gaussian_random", Gaussian},
               {"truncated_gaussian_random", TruncatedGaussian}});
 }
