@@ -48,7 +48,8 @@ struct TrainerOptions {
 };
 
 // Trains until this trainer's data or steps are used up, or the job fails. The trainer's own bad
-// input gives kInvalidArgument. Every failure is also told to the other processes.
+// input gives kInvalidArgument. What CheckTrainerCanRun finds ends this process alone, before it
+// connects, so it can be put right and started again. Any later failure is told to the others.
 absl::Status RunTrainer(const TrainerOptions& options);
 
 // Makes the checks of RunTrainer that need no pserver: the options, the plan's ops (all missing

@@ -1,0 +1,128 @@
+#include "runtime/trainer/replica.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "runtime/executor/elements.h"
+#include "runtime/executor/executor.h"
+#include "runtime/executor/random.h"
+#include "transpiler/base/status.h"
+#include "transpiler/plan/plan.h"
+
+namespace blockmap {
+namespace {
+
+absl::Status PullAndWait(Client& client) {
+  RETURN_IF_ERROR(client.Pull());
+  return client.Wait();
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Replica>> Replica::Bind(const TrainerPrograms& programs,
+                                                       uint64_t seed, int rank) {
+  auto replica = std::make_unique<Replica>();
+  const BlockMap& map = programs.map;
+  const uint64_t own_seed = RandomBits(seed, rank);
+  ASSIGN_OR_RETURN(replica->startup_, replica->BindPass(map, programs.startup, seed, false));
+  ASSIGN_OR_RETURN(replica->step_, replica->BindPass(map, programs.step, own_seed, true));
+  ASSIGN_OR_RETURN(replica->idle_step_,
+                   replica->BindPass(map, programs.idle_step, own_seed, false));
+  ASSIGN_OR_RETURN(replica->evaluation_,
+                   replica->BindPass(map, programs.evaluation, own_seed, false));
+  for (const Op& op : programs.step.top().ops) {
+    if (op.type == kReduceOp) replica->totals_.push_back(&replica->scope_[op.Output("Out")]);
+  }
+  for (const Program* program : {&programs.startup, &programs.step}) {
+    for (const Var& var : program->top().vars) {
+      if (var.persistable()) replica->scope_.try_emplace(var.name);
+    }
+  }
+  replica->loss_ = &replica->scope_[map.loss];
+  return replica;
+}
+
+absl::StatusOr<Replica::Pass> Replica::BindPass(const BlockMap& map, const Program& program,
+                                                uint64_t seed, bool is_step) {
+  Pass pass;
+  // One Pull fetches all parameters. A step that has only remote tables needs it too.
+  bool pull_is_due = is_step;
+  const std::vector<Op>& ops = program.top().ops;
+  for (size_t index = 0; index < ops.size(); ++index) {
+    const Op& op = ops[index];
+    if (op.type == kPullOp) {
+      if (std::exchange(pull_is_due, false)) pass.emplace_back(PullAndWait);
+    } else if (IsTransfer(op)) {
+      ASSIGN_OR_RETURN(pass.emplace_back(), BindTransfer(map, op, scope_));
+    } else {
+      ASSIGN_OR_RETURN(BoundOp bound, BindOp(program, op, seed, scope_));
+      pass.emplace_back([bound = std::move(bound)](Client&) { return bound(); });
+    }
+    // The rows of all tables travel at once.
+    if (op.type == kPullRowsOp && (index + 1 == ops.size() || ops[index + 1].type != op.type)) {
+      pass.emplace_back(&Client::Wait);
+    }
+  }
+  if (pull_is_due) pass.emplace_back(PullAndWait);
+  return pass;
+}
+
+absl::Status Replica::Run(const Pass& pass) {
+  for (const Transfer& action : pass) RETURN_IF_ERROR(action(*client_));
+  return absl::OkStatus();
+}
+
+absl::Status Replica::Start(Client& client, const TensorFile* initial_values) {
+  client_ = &client;
+  const std::vector<Variable>& variables = client.map().variables;
+  for (int index = 0; index < std::ssize(variables); ++index) {
+    const Variable& variable = variables[index];
+    if (variable.pull_rows) continue;
+    const DataType dtype = DataTypeNamed(variable.dtype).value_or(proto::VarType::RAW);
+    // No op of a trainer's program writes a parameter.
+    scope_[variable.name].Borrow(const_cast<std::byte*>(client.Parameter(index).data()), dtype,
+                                 variable.shape);
+    if (!variable.push_rows && !variable.frozen()) {
+      scope_[variable.gradient].Borrow(client.Gradient(index).data(), dtype, variable.shape);
+    }
+  }
+  RETURN_IF_ERROR(Run(startup_));
+  if (initial_values == nullptr) return absl::OkStatus();
+  for (const Persistable& persistable : client.map().persistables) {
+    const auto stored = initial_values->tensors().find(persistable.name);
+    const auto own = scope_.find(persistable.name);
+    if (stored == initial_values->tensors().end() || own == scope_.end() ||
+        client.Find(persistable.name).ok()) {
+      continue;
+    }
+    own->second.Resize(stored->second.dtype, persistable.shape);
+    std::ranges::copy(stored->second.bytes, own->second.data<std::byte>());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Replica::Step(int64_t samples) {
+  if (samples > 0) {
+    for (const Tensor* total : totals_) total->SetToZero();
+    RETURN_IF_ERROR(client_->BeginStep(samples));
+    return Run(step_);
+  }
+  RETURN_IF_ERROR(Run(idle_step_));
+  // Nobody waits for an async trainer, and its empty push would be a step of the optimizer.
+  if (client_->map().mode == Mode::kAsync) return absl::OkStatus();
+  RETURN_IF_ERROR(client_->BeginStep(0));
+  return PullAndWait(*client_);
+}
+
+absl::Status Replica::Evaluate() { return Run(evaluation_); }
+
+double Replica::LossPerSample(int64_t samples) {
+  if (samples == 0 || !loss_->has_value()) return 0;
+  if (!Convert(*loss_, proto::VarType::FP64, wide_loss_).ok()) return 0;
+  const auto* values = wide_loss_.data<double>();
+  const double loss = std::accumulate(values, values + loss_->elements(), 0.0);
+  const bool is_sum = client_->map().loss_reduction == LossReduction::kSum;
+  return is_sum ? loss / static_cast<double>(samples) : loss;
+}
+
+}  // namespace blockmap

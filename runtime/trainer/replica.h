@@ -1,0 +1,51 @@
+// A trainer's copy of the model: its tensors, and its programs bound to them.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "runtime/tensors/safetensors.h"
+#include "runtime/trainer/programs.h"
+#include "runtime/trainer/transfers.h"
+
+namespace blockmap {
+
+class Replica {
+ public:
+  // Refuses attributes that are not implemented. Every rank starts from the same values, and draws
+  // other random numbers in its steps.
+  static absl::StatusOr<std::unique_ptr<Replica>> Bind(const TrainerPrograms& programs,
+                                                       uint64_t seed, int rank);
+
+  // Makes the client's buffers the parameters and gradients, and initialises what the trainer keeps
+  // for itself. `initial_values` may be null. The client must outlive every later call.
+  absl::Status Start(Client& client, const TensorFile* initial_values);
+
+  // These need the inputs in scope(), unless there are no samples.
+  absl::Status Step(int64_t samples);
+  absl::Status Evaluate();
+
+  // Of the last step or evaluation: for each of its `samples`, even if the program sums them.
+  double LossPerSample(int64_t samples);
+
+  Scope& scope() { return scope_; }
+
+ private:
+  using Pass = std::vector<Transfer>;
+
+  absl::StatusOr<Pass> BindPass(const BlockMap& map, const Program& program, uint64_t seed,
+                                bool is_step);
+  absl::Status Run(const Pass& pass);
+
+  Scope scope_;
+  Pass startup_;
+  Pass step_;
+  Pass idle_step_;
+  Pass evaluation_;
+  std::vector<Tensor*> totals_;
+  const Tensor* loss_ = nullptr;
+  Tensor wide_loss_;
+  Client* client_ = nullptr;
+};
+
+}  // namespace blockmap

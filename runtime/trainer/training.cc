@@ -1,0 +1,162 @@
+#include "runtime/trainer/training.h"
+
+#include <chrono>
+#include <new>
+
+#include "runtime/tensors/initial_values.h"
+#include "runtime/trainer/evaluation.h"
+#include "runtime/trainer/weights.h"
+#include "transpiler/base/status.h"
+#include "transpiler/base/text.h"
+
+namespace blockmap {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+double SecondsSince(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+absl::Status CheckOptions(const TrainerOptions& options, int trainers) {
+  if (options.rank < 0 || options.rank >= trainers) {
+    return BadInput("the job has ", Counted(trainers, "trainer"), ", so none has rank ",
+                    options.rank, "; ranks count from 0");
+  }
+  if (options.data.empty() && !options.own_data) {
+    return BadInput("there is nothing to train on; give --data");
+  }
+  const bool reads_batches = !options.data.empty() || !options.eval_data.empty();
+  if (reads_batches && options.batch_size < 1) return BadInput("give a --batch-size of 1 or more");
+  if (options.own_data && !options.data.empty() && options.batch_size < trainers) {
+    return BadInput("--batch-size is the whole job's, and ", options.batch_size,
+                    " is too few for each of ", trainers, " trainers to take its own data");
+  }
+  if (options.steps.value_or(0) < 0 || options.epochs.value_or(0) < 0) {
+    return BadInput("--steps and --epochs cannot be negative");
+  }
+  if (options.weights.empty()) return absl::OkStatus();
+  for (const std::filesystem::path& data : {options.data, options.eval_data}) {
+    if (std::error_code absent; std::filesystem::equivalent(data, options.weights, absent)) {
+      return BadInput("the weights would replace the data in ", Quote(data.string()),
+                      "; give them another file");
+    }
+  }
+  return CheckWeightsCanBeWritten(options.weights);
+}
+
+absl::Status NoSamples(const std::filesystem::path& path) {
+  return BadInput("the data in ", Quote(path.string()), " has no samples");
+}
+
+}  // namespace
+
+absl::StatusOr<Training> Training::Prepare(const TrainerOptions& options) {
+  Training training;
+  TrainerOptions& own = training.options_ = options;
+  if (own.rank != 0) own.eval_data = own.weights = "";
+  ASSIGN_OR_RETURN(training.programs_, ReadTrainerPrograms(own.job));
+  ASSIGN_OR_RETURN(training.replica_, Replica::Bind(training.programs_, own.seed, own.rank));
+  RETURN_IF_ERROR(CheckOptions(own, training.programs_.map.trainers));
+  RETURN_IF_ERROR(training.OpenData());
+  RETURN_IF_ERROR(training.OpenEvaluationData());
+  if (!own.init.empty()) {
+    ASSIGN_OR_RETURN(training.initial_values_, OpenInitialValues(own.init, training.programs_.map));
+  }
+  return training;
+}
+
+absl::Status Training::OpenData() {
+  if (!options_.data.empty()) {
+    ASSIGN_OR_RETURN(data_, Feed::Open(options_.data, FindInputs(programs_.map, programs_.step)));
+  }
+  if (data_.samples() == 0 && !options_.own_data && options_.steps != 0) {
+    return NoSamples(options_.data);
+  }
+  batches_ = std::make_unique<Batches>(options_, programs_.map.trainers, data_.samples());
+  return data_.CheckRanges(batches_->samples_used());
+}
+
+absl::Status Training::OpenEvaluationData() {
+  if (options_.eval_data.empty()) return absl::OkStatus();
+  if (programs_.evaluation.top().ops.empty()) {
+    return BadInput("the program has no loss to evaluate; leave out --eval-data");
+  }
+  ASSIGN_OR_RETURN(evaluation_data_,
+                   Feed::Open(options_.eval_data, FindInputs(programs_.map, programs_.evaluation)));
+  if (evaluation_data_.samples() == 0) return NoSamples(options_.eval_data);
+  return evaluation_data_.CheckRanges(evaluation_data_.samples());
+}
+
+absl::Status Training::EvaluateAfter(int64_t steps_done, TrainerLog& log) {
+  if (evaluation_data_.samples() == 0) return absl::OkStatus();
+  const absl::StatusOr<std::vector<Metric>> metrics =
+      Evaluate(programs_.evaluation, *replica_, evaluation_data_, options_.batch_size);
+  if (metrics.ok()) log.RecordEvaluation(steps_done, evaluation_data_.samples(), *metrics);
+  return InContext(absl::StrCat("evaluation after step ", steps_done), metrics.status());
+}
+
+absl::Status Training::TakeSteps(Client& client, TrainerLog& log) {
+  std::vector<int64_t> rows;
+  auto change = options_.learning_rates.begin();
+  for (int64_t step = 0; step < steps(); ++step) {
+    const Clock::time_point start = Clock::now();
+    batches_->Rows(step, rows);
+    data_.Load(rows, replica_->scope());
+    const double reader_seconds = SecondsSince(start);
+    for (; change != options_.learning_rates.end() && change->step <= step; ++change) {
+      RETURN_IF_ERROR(client.SetLearningRate(change->rate));
+    }
+    const int64_t samples = std::ssize(rows);
+    if (absl::Status status = replica_->Step(samples); !status.ok()) {
+      // The job's own failures say when they happened.
+      const bool is_ours = absl::IsInvalidArgument(status) || absl::IsResourceExhausted(status);
+      return is_ours ? InContext(absl::StrCat("step ", step + 1), status) : status;
+    }
+    log.Record({.step = step + 1,
+                .learning_rate = client.learning_rate(),
+                .loss = replica_->LossPerSample(samples),
+                .batch_seconds = SecondsSince(start),
+                .reader_seconds = reader_seconds,
+                .samples = samples,
+                .traffic = client.traffic()});
+    if (batches_->EndsEpoch(step) && step + 1 < steps()) {
+      RETURN_IF_ERROR(EvaluateAfter(step + 1, log));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Training::RunToEnd(Client& client, TrainerLog& log) {
+  RETURN_IF_ERROR(replica_->Start(client, initial_values_ ? &*initial_values_ : nullptr));
+  const absl::Status stepped = TakeSteps(client, log);
+  log.Flush();
+  RETURN_IF_ERROR(stepped);
+  if (!options_.weights.empty() || evaluation_data_.samples() > 0) {
+    RETURN_IF_ERROR(client.Finish(/*await_others=*/true));
+    RETURN_IF_ERROR(client.Wait());
+  }
+  // First, so that an evaluation that fails loses no training.
+  if (!options_.weights.empty()) {
+    RETURN_IF_ERROR(WriteWeights(options_.weights, client, replica_->scope()));
+  }
+  RETURN_IF_ERROR(EvaluateAfter(steps(), log));
+  return client.Close();
+}
+
+absl::Status Training::Run(Client& client, TrainerLog& log) {
+  absl::Status status;
+  try {
+    status = RunToEnd(client, log);
+  } catch (const std::bad_alloc&) {
+    status = absl::ResourceExhaustedError("out of memory; try a smaller --batch-size");
+  }
+  if (!status.ok()) client.Abort(std::string(status.message()));
+  return status;
+}
+
+absl::Status CheckTrainerCanRun(const TrainerOptions& options) {
+  return Training::Prepare(options).status();
+}
+
+}  // namespace blockmap

@@ -1,0 +1,135 @@
+#include "runtime/trainer/transfers.h"
+
+#include <algorithm>
+
+#include "runtime/executor/distinct_ids.h"
+#include "runtime/executor/elements.h"
+#include "transpiler/analysis/op_traits.h"
+#include "transpiler/base/status.h"
+#include "transpiler/base/text.h"
+#include "transpiler/plan/plan.h"
+
+namespace blockmap {
+namespace {
+
+using proto::VarType;
+
+struct Served {
+  int index;
+  std::string name;
+  DataType dtype;
+  int64_t rows;
+  int64_t row_elements;
+};
+
+absl::Status CheckGradient(const Served& variable, const Tensor& gradient, int64_t rows) {
+  if (!gradient.has_value()) return BadInput("no op gave ", Quote(variable.name), " a gradient");
+  if (gradient.dtype() == variable.dtype && gradient.elements() == rows * variable.row_elements) {
+    return absl::OkStatus();
+  }
+  return BadInput("the gradient of ", Quote(variable.name), " is ", DataTypeName(gradient.dtype()),
+                  " ", ShapeText(gradient.shape()), ", not ", Counted(rows, "row"), " of ",
+                  variable.row_elements, " ", DataTypeName(variable.dtype));
+}
+
+Transfer Push(const Served& variable, const Op& op, Scope& scope) {
+  return [=, &gradient = scope[op.Input("X")]](Client& client) {
+    if (gradient.is_sparse) {
+      return BadInput("the gradient of ", Quote(variable.name), " is declared dense, but is rows");
+    }
+    RETURN_IF_ERROR(CheckGradient(variable, gradient, variable.rows));
+    // It is there already, unless its name held something larger on the way.
+    const std::span<std::byte> buffer = client.Gradient(variable.index);
+    if (gradient.bytes().data() != buffer.data())
+      std::ranges::copy(gradient.bytes(), buffer.data());
+    return client.Push(variable.index);
+  };
+}
+
+Transfer PushRows(const Served& variable, const Op& op, Scope& scope) {
+  const Tensor* pulled = op.Inputs("RowIds").empty() ? nullptr : &scope[op.Input("RowIds")];
+  return
+      [=, &gradient = scope[op.Input("X")], ids = std::vector<int64_t>()](Client& client) mutable {
+        ids.clear();
+        if (gradient.is_sparse) {
+          for (const int64_t row : gradient.row_ids) {
+            ids.push_back(pulled != nullptr ? pulled->data<int64_t>()[row] : row);
+          }
+        } else if (pulled != nullptr) {
+          RETURN_IF_ERROR(ReadIntegers(*pulled, ids));
+        }
+        RETURN_IF_ERROR(CheckGradient(variable, gradient, std::ssize(ids)));
+        return client.PushRows(variable.index, ids, gradient.bytes());
+      };
+}
+
+Transfer PullRows(const Served& table, const Op& op, Scope& scope) {
+  struct Lookup {
+    std::string name;
+    const Tensor* ids;
+    Tensor* local_ids;
+  };
+  std::vector<Lookup> lookups;
+  for (size_t i = 0; i < std::min(op.Inputs("Ids").size(), op.Outputs("LocalIds").size()); ++i) {
+    const std::string& name = op.Inputs("Ids")[i];
+    lookups.push_back({name, &scope[name], &scope[op.Outputs("LocalIds")[i]]});
+  }
+  return [=, pinned = op.GetInts("pinned_rows"), &rows = scope[op.Output("Rows")],
+          &row_ids = scope[op.Output("RowIds")], distinct = DistinctIds(),
+          ids = std::vector<int64_t>()](Client& client) mutable {
+    distinct.Clear();
+    for (const int64_t id : pinned) distinct.IndexOf(id);
+    for (const Lookup& lookup : lookups) {
+      if (absl::Status read = ReadIntegers(*lookup.ids, ids); !read.ok()) {
+        return InContext(Quote(lookup.name), read);
+      }
+      lookup.local_ids->Resize(VarType::INT64, lookup.ids->shape());
+      auto* local = lookup.local_ids->data<int64_t>();
+      for (const int64_t id : ids) {
+        if (id < 0 || id >= table.rows) {
+          return BadInput(Quote(lookup.name), " has id ", id, ", and table ", Quote(table.name),
+                          " has the rows 0 to ", table.rows - 1);
+        }
+        *local++ = distinct.IndexOf(id);
+      }
+    }
+    row_ids.Resize(VarType::INT64, std::array{distinct.size()});
+    std::ranges::copy(distinct.ids(), row_ids.data<int64_t>());
+    rows.Resize(table.dtype, std::array{distinct.size(), table.row_elements});
+    return client.PullRows(table.index, distinct.ids(), rows.bytes());
+  };
+}
+
+Transfer PushScalars(const Op& op, Scope& scope) {
+  std::vector<std::pair<std::string, const Tensor*>> scalars;
+  for (const std::string& name : op.Inputs("X")) scalars.emplace_back(name, &scope[name]);
+  return [=](Client& client) {
+    for (const auto& [name, tensor] : scalars) {
+      RETURN_IF_ERROR(client.PushScalar(name, tensor->scalar()));
+    }
+    return absl::OkStatus();
+  };
+}
+
+}  // namespace
+
+bool IsTransfer(const Op& op) {
+  return IsOneOf(op.type, {kPushOp, kPushRowsOp, kPushScalarsOp, kPullOp, kPullRowsOp});
+}
+
+absl::StatusOr<Transfer> BindTransfer(const BlockMap& map, const Op& op, Scope& scope) {
+  if (op.type == kPushScalarsOp) return PushScalars(op, scope);
+  const std::string name = op.GetString("variable");
+  const auto variable = std::ranges::find(map.variables, name, &Variable::name);
+  if (variable == map.variables.end()) {
+    return BadInput("op ", Quote(op.type), " names ", Quote(name), ", which is not in the map");
+  }
+  const Served served = {static_cast<int>(variable - map.variables.begin()), name,
+                         DataTypeNamed(variable->dtype).value_or(VarType::RAW),
+                         variable->shape.empty() ? 1 : variable->shape[0],
+                         variable->row_elements()};
+  if (op.type == kPushOp) return Push(served, op, scope);
+  return op.type == kPushRowsOp ? PushRows(served, op, scope) : PullRows(served, op, scope);
+}
+
+}  // namespace blockmap
