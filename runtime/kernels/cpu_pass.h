@@ -1,0 +1,33 @@
+// Runs one task on the calling thread, tile by tile, with the processor's best instruction set.
+#pragma once
+
+#include <cstddef>
+#include <mutex>
+#include <span>
+
+#include "runtime/kernels/kernel.h"
+
+namespace blockmap::kernels {
+
+// Small enough that a tile of every operand stays in the first-level cache.
+inline constexpr int kTileElements = 2 * kPieceElements;
+
+// What one thread needs for itself.
+struct PassScratch {
+  // NOLINTNEXTLINE(modernize-avoid-c-arrays): raw storage for floats or doubles.
+  alignas(64) std::byte tiles[kMostKernelOperands][kTileElements * sizeof(double)];
+};
+
+// Totals that several threads add to.
+struct SharedTotals {
+  std::span<ExactSum> totals;
+  std::mutex mutex;
+};
+
+// A task may have this many positions, which keeps its sums' limbs from overflowing.
+inline constexpr int64_t kMostPassElements = int64_t{1} << 30;
+
+// False if a combined gradient is not finite. The tile with that element is then left unchanged.
+bool RunPass(const Task& task, PassScratch& scratch, SharedTotals& totals);
+
+}  // namespace blockmap::kernels

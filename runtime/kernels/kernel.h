@@ -1,0 +1,88 @@
+// One stage of one block's update, as a short list of instructions that a device runs in one pass.
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/kernels/exact_sum.h"
+#include "runtime/kernels/maths.h"
+
+namespace blockmap::kernels {
+
+enum class Opcode : uint8_t {
+  kCombine,       // Operand 0 becomes the weighted sum of the trainers' gradients, in rank order.
+  kPresent,       // Operand 0 becomes 1 in the rows that some trainer sent, and 0 in the others.
+  kSum,           // Adds operand 0 to a total.
+  kSumOfSquares,  // Likewise.
+#define BLOCKMAP_OPCODE(Name) k##Name,
+  BLOCKMAP_FOR_EACH_STEP(BLOCKMAP_OPCODE)
+#undef BLOCKMAP_OPCODE
+};
+
+inline constexpr int kMostStepOperands = 6;
+inline constexpr int kMostConstants = 6;
+inline constexpr int kMostKernelOperands = 64;
+inline constexpr int kMostKernelSums = 8;
+
+// NOLINTBEGIN(modernize-avoid-c-arrays): CUDA code indexes them.
+struct Instruction {
+  Opcode opcode = Opcode::kCopy;
+  uint8_t operands[kMostStepOperands] = {};  // Indexes into the kernel's. Two may be the same.
+  int32_t total = 0;                         // For a sum: an index into the pserver's totals.
+  double constants[kMostConstants] = {};
+};
+// NOLINTEND(modernize-avoid-c-arrays)
+
+// What a pass goes over. Its positions count the elements of those rows, in order.
+enum class Domain : uint8_t {
+  kDense,        // Every row; gradients are dense.
+  kAllRows,      // Every row; gradients are rows, and zero elsewhere.
+  kTouchedRows,  // Only the rows that some trainer sent.
+};
+
+struct Operand {
+  enum class Place : uint8_t {
+    kTemporary,   // Lives for this pass alone, in cache or in a register.
+    kByElement,   // A parameter or its state: `memory` holds the whole block.
+    kByPosition,  // A temporary that a later stage reads.
+  };
+
+  Place place = Place::kTemporary;
+  bool written = false;
+  void* memory = nullptr;
+};
+
+struct Kernel {
+  const Instruction* instructions = nullptr;
+  int instruction_count = 0;
+  const Operand* operands = nullptr;
+  int operand_count = 0;
+  bool is_double = false;
+  Domain domain = Domain::kDense;
+  // 1 for a dense pass without sums, to which rows mean nothing.
+  int64_t row_elements = 1;
+};
+
+// One trainer's gradient of one block.
+struct Source {
+  const void* values = nullptr;
+  const int64_t* rows = nullptr;  // Ascending and counted from the block's first; null if dense.
+  int64_t row_count = 0;
+  double weight = 1;
+};
+
+// A kernel and a range of its positions. Both ends are where CutBefore leaves them.
+struct Task {
+  const Kernel* kernel = nullptr;
+  const Source* sources = nullptr;
+  int source_count = 0;
+  const int64_t* touched_rows = nullptr;  // The union of the sources' rows, for kTouchedRows.
+  int64_t begin = 0;
+  int64_t end = 0;
+};
+
+// The last position, up to `position`, at which a pass may be cut without changing a sum.
+BLOCKMAP_INLINE int64_t CutBefore(int64_t position, int64_t row_elements) {
+  return position - position % row_elements % kPieceElements;
+}
+
+}  // namespace blockmap::kernels

@@ -1,0 +1,52 @@
+#include "runtime/memory/arenas.h"
+
+#include "runtime/memory/mapping.h"
+
+namespace blockmap {
+namespace {
+
+constexpr int64_t kCacheLineBytes = 64;
+// Smaller blocks are copied, which keeps a trainer's mappings far below the kernel's limit.
+constexpr int64_t kLeastMappedBytes = int64_t{1} << 20;
+
+int64_t RoundUp(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
+
+}  // namespace
+
+bool OwnedBlock::is_page_congruent() const {
+  return variable->blocks.size() > 1 && bytes() >= kLeastMappedBytes;
+}
+
+std::vector<PserverArena> PserverArenas(const BlockMap& map) {
+  std::vector<PserverArena> arenas(map.pservers.size());
+  const int64_t page = PageBytes();
+  for (int index = 0; index < std::ssize(map.variables); ++index) {
+    const Variable& variable = map.variables[index];
+    for (const Block& block : variable.blocks) {
+      PserverArena& arena = arenas[block.pserver];
+      OwnedBlock owned{&variable, &block, index, variable.element_bytes(), variable.row_elements()};
+      if (!variable.pull_rows) {
+        owned.arena_offset = owned.is_page_congruent()
+                                 ? RoundUp(arena.bytes, page) + owned.offset_bytes() % page
+                                 : RoundUp(arena.bytes, kCacheLineBytes);
+        arena.bytes = owned.arena_offset + owned.bytes();
+      }
+      arena.blocks.push_back(owned);
+    }
+  }
+  return arenas;
+}
+
+TrainerArena::TrainerArena(const BlockMap& map) {
+  const int64_t page = PageBytes();
+  for (const Variable& variable : map.variables) {
+    const int64_t size = variable.elements() * variable.element_bytes();
+    const int64_t start = RoundUp(bytes, size >= kLeastMappedBytes ? page : kCacheLineBytes);
+    offsets.push_back(variable.pull_rows ? kNowhere : start);
+    if (!variable.pull_rows) bytes = start + size;
+  }
+  bytes = RoundUp(bytes, page);
+  shared_bytes = map.mode == Mode::kAsync ? 2 * bytes : bytes;
+}
+
+}  // namespace blockmap

@@ -1,0 +1,50 @@
+// Where values lie in the memory that processes share. Both sides work it out from the map.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "blockmap/block_map.h"
+
+namespace blockmap {
+
+inline constexpr int64_t kNowhere = -1;
+
+struct OwnedBlock {
+  const Variable* variable = nullptr;
+  const Block* block = nullptr;
+  int variable_index = 0;
+  int64_t element_bytes = 0;
+  int64_t row_elements = 0;
+  int64_t arena_offset = kNowhere;  // In bytes. A table that is pulled by rows is not in the arena.
+
+  int64_t bytes() const { return block->size_elements * element_bytes; }
+  int64_t offset_bytes() const { return block->offset_elements * element_bytes; }
+  int64_t rows() const { return block->size_elements / row_elements; }
+  int64_t first_row() const { return block->offset_elements / row_elements; }
+  int64_t row_bytes() const { return row_elements * element_bytes; }
+  // A large part of a variable starts as far into a page as it does in the whole variable, so that
+  // a trainer can map its pages into place.
+  bool is_page_congruent() const;
+};
+
+// A pserver's blocks, in the order of the map. Records name a block by its index here.
+struct PserverArena {
+  std::vector<OwnedBlock> blocks;
+  int64_t bytes = 0;
+};
+
+// One for each pserver. They point into `map`.
+std::vector<PserverArena> PserverArenas(const BlockMap& map);
+
+// A trainer's whole variables. Its shared memory holds their gradients, and in async mode then a
+// copy of their values, in the same layout.
+struct TrainerArena {
+  explicit TrainerArena(const BlockMap& map);
+
+  std::vector<int64_t> offsets;  // By variable. kNowhere for a table that is pulled by rows.
+  int64_t bytes = 0;             // Of one copy, in whole pages.
+  int64_t shared_bytes = 0;
+};
+
+}  // namespace blockmap

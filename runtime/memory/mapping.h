@@ -1,0 +1,46 @@
+// Large buffers, private or shared with other processes of this host.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "transpiler/base/files.h"
+
+namespace blockmap {
+
+int64_t PageBytes();
+
+// Starts as zeros, and takes memory only where it is touched.
+class Mapping {
+ public:
+  enum class Access { kRead, kWrite };
+
+  static absl::StatusOr<Mapping> Private(int64_t bytes);
+  // It has no name in any file system, so a kill leaves nothing and /dev/shm's size is no limit.
+  static absl::StatusOr<Mapping> Shareable(int64_t bytes);
+  // The start of what another process made with Shareable.
+  static absl::StatusOr<Mapping> OfPeer(int descriptor, int64_t bytes, Access access);
+
+  std::byte* data() const { return pages_.get(); }
+  // -1 unless it is shareable.
+  int descriptor() const { return file_ ? file_->get() : -1; }
+
+  // Replaces whole pages by a read-only view of a peer's.
+  absl::Status Overlay(int64_t offset, int descriptor, int64_t peer_offset, int64_t bytes) const;
+
+ private:
+  struct Unmap {
+    void operator()(std::byte* pages) const;
+    int64_t bytes;
+    bool counted;
+  };
+
+  static absl::StatusOr<Mapping> Map(int64_t bytes, int protection, int descriptor, bool own);
+
+  std::unique_ptr<std::byte, Unmap> pages_{nullptr, Unmap{0, false}};
+  std::unique_ptr<FileDescriptor> file_;
+};
+
+}  // namespace blockmap

@@ -1,0 +1,72 @@
+// What processes send each other: a stream of records, each a header and a payload.
+// docs/protocol.md says what the fields of each kind mean.
+#pragma once
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "absl/strings/string_view.h"
+
+namespace blockmap::protocol {
+
+inline constexpr int64_t kVersion = 1;
+
+enum class Kind : uint32_t {
+  // The numbers and layout of these five hold in every version.
+  kHello = 1,
+  kRefuse,
+  kAbort,
+  kAskStatus,
+  kStatus,
+
+  kWelcome,
+  kJoin,
+  kPing,
+  kBye,
+  kOpen,
+  kScalar,
+  kGradient,
+  kGradientRows,
+  kClose,
+  kValues,
+  kDone,
+  kAskRows,
+  kRows,
+  kAskRange,
+  kRange,
+  kFinish,
+  kPartialTotals,
+  kTotals,
+};
+
+struct Header {
+  Kind kind = Kind::kPing;
+  int32_t index = 0;
+  int64_t step = 0;
+  int64_t offset = 0;
+  int64_t size = 0;
+  int64_t payload_bytes = 0;
+};
+static_assert(sizeof(Header) == 40 && std::endian::native == std::endian::little);
+
+// Dense values travel in records of at most this size, so that the receiver can start on the first.
+inline constexpr int64_t kChunkBytes = int64_t{1} << 20;
+inline constexpr int64_t kMostRangeBytes = int64_t{4} << 20;
+inline constexpr int64_t kMostSamples = int64_t{1} << 40;
+
+using Bytes = std::span<const std::byte>;
+
+inline int64_t ToField(double value) { return std::bit_cast<int64_t>(value); }
+inline double FromField(int64_t field) { return std::bit_cast<double>(field); }
+inline Bytes BytesOf(absl::string_view text) {
+  return std::as_bytes(std::span(text.data(), text.size()));
+}
+// Payloads are received into memory that is aligned for any of our types.
+template <typename T>
+std::span<const T> ItemsOf(Bytes payload) {
+  return {reinterpret_cast<const T*>(payload.data()), payload.size() / sizeof(T)};
+}
+
+}  // namespace blockmap::protocol

@@ -1,0 +1,70 @@
+// A pserver's place for one trainer: its gradients as they come in, and its way to the values.
+#pragma once
+
+#include <vector>
+
+#include "runtime/metrics/pserver_log.h"
+#include "runtime/protocol/machine.h"
+#include "runtime/update/round.h"
+
+namespace blockmap::server {
+
+class Seat {
+ public:
+  enum class State {
+    kVacant,
+    kReserved,  // The trainer has said hello, and waits for the other pservers.
+    kDue,       // It waits for all values.
+    kIdle,
+    kOpen,
+    kClosed,
+    kLeft,
+  };
+
+  // `shard` and `layout` must outlive it.
+  Seat(const update::Shard& shard, const TrainerArena& layout, int rank);
+
+  // Makes room for the gradients, or finds them in the trainer's memory.
+  absl::Status Reserve(protocol::Peer& trainer);
+  void Open(const protocol::Header& header);
+  absl::Status TakeScalar(const protocol::Header& header);
+  bool has_scalars() const { return missing_scalars_ == 0; }
+  // For kGradient and kGradientRows: first the one, and the other once the payload has come.
+  absl::StatusOr<std::span<std::byte>> PlaceGradient(const protocol::Header& header);
+  absl::Status TakeGradient(const protocol::Header& header);
+  absl::Status Close();
+
+  void SendValues(int block, int64_t begin, int64_t end, protocol::Outbox& outbox);
+  absl::Status SendRows(const protocol::Header& header, protocol::Bytes ids,
+                        protocol::Outbox& outbox) const;
+
+  const update::Contribution& contribution() const { return contribution_; }
+  bool has_joined() const { return state > State::kReserved; }
+  bool is_stepping() const { return state == State::kOpen || state == State::kClosed; }
+  TrainerTotals totals() const;
+  void Detach();
+
+  State state = State::kVacant;
+  protocol::Peer* peer = nullptr;
+  int64_t steps = 0;  // That this pserver has completed.
+  bool finished = false;
+  protocol::Duration free_since{};
+  protocol::Duration waited{};
+
+ private:
+  const OwnedBlock* FindBlock(int index) const;
+  std::byte* PlaceOf(const OwnedBlock& owned) const;
+
+  const update::Shard& shard_;
+  const TrainerArena& layout_;
+  update::Contribution contribution_;
+  std::vector<bool> has_scalar_;
+  size_t missing_scalars_ = 0;
+  bool shares_memory_ = false;
+  // The trainer's own memory, or else ours for what it sends, laid out like the shard's arena.
+  Mapping memory_;
+  std::vector<std::vector<int64_t>> rows_;  // By block: ids, then their values.
+  TrainerTotals uncounted_;                 // Bytes that the link does not know of.
+};
+
+}  // namespace blockmap::server

@@ -1,0 +1,223 @@
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "runtime/server/pserver_machine.h"
+#include "transpiler/base/status.h"
+
+namespace blockmap::server {
+
+using protocol::Bytes;
+using protocol::Kind;
+using update::Round;
+
+absl::Status PserverMachine::OnTrainerRecord(Seat& seat, const Header& header, Bytes payload) {
+  const bool is_idle = seat.state == Seat::State::kIdle;
+  const bool is_open = seat.state == Seat::State::kOpen;
+  switch (header.kind) {
+    case Kind::kOpen: {
+      const double rate = protocol::FromField(header.offset);
+      if (!is_idle || seat.finished || !takes_steps_ || header.step != seat.steps + 1 ||
+          header.size < 0 || header.size > protocol::kMostSamples ||
+          !(std::isnan(rate) || (std::isfinite(rate) && shard_.rate_is_settable()))) {
+        break;
+      }
+      seat.Open(header);
+      ++opened_;
+      may_advance_ = true;
+      return absl::OkStatus();
+    }
+    case Kind::kScalar:
+      may_advance_ = true;
+      return is_open ? seat.TakeScalar(header) : Unexpected(header);
+    case Kind::kGradient:
+    case Kind::kGradientRows:
+      RETURN_IF_ERROR(seat.TakeGradient(header));
+      round_.NoteArrival(header.index);
+      return absl::OkStatus();
+    case Kind::kClose:
+      return is_open ? OnClose(seat) : Unexpected(header);
+    case Kind::kAskRows:
+      return is_idle || is_open ? seat.SendRows(header, payload, To(*seat.peer)) : Unexpected(header);
+    case Kind::kAskRange: {
+      ASSIGN_OR_RETURN(const Bytes values, shard_.Range(header.index, header.offset, header.size));
+      if (!is_idle || std::ssize(values) > protocol::kMostRangeBytes) break;
+      To(*seat.peer).Add({Kind::kRange}, values);
+      return absl::OkStatus();
+    }
+    case Kind::kFinish:
+      if (!is_idle || seat.finished) break;
+      if (header.size != 0) seat.state = Seat::State::kDue;
+      Finish(seat);
+      return absl::OkStatus();
+    case Kind::kBye:
+      if (seat.is_stepping()) break;
+      seat.state = Seat::State::kLeft;
+      ++left_;
+      Finish(seat);
+      return absl::OkStatus();
+    default:
+      break;
+  }
+  return Unexpected(header);
+}
+
+absl::Status PserverMachine::OnClose(Seat& seat) {
+  RETURN_IF_ERROR(seat.Close());
+  seat.waited += now() - seat.free_since;
+  may_advance_ = true;
+  if (map_.mode == Mode::kAsync) {
+    closed_.push_back(&seat);
+    return absl::OkStatus();
+  }
+  // It is only now known that a block of which no rows came gets none.
+  for (int block = 0; block < std::ssize(shard_.arena().blocks); ++block) {
+    if (shard_.arena().blocks[block].variable->push_rows) round_.NoteArrival(block);
+  }
+  return absl::OkStatus();
+}
+
+void PserverMachine::Finish(Seat& seat) {
+  if (!std::exchange(seat.finished, true) && ++finished_ == map_.trainers) waiting_since_ = now();
+  may_advance_ = true;
+}
+
+absl::Status PserverMachine::OnPserverRecord(Peer& peer, const Header& header, Bytes payload) {
+  if (header.kind == Kind::kBye) return absl::OkStatus();
+  if (header.step != steps_ + 1) return Unexpected(header);
+  may_advance_ = true;
+  if (header.kind == Kind::kPartialTotals && index_ == 0) {
+    return desk_.Add(peer.index, header.index, protocol::ItemsOf<PartialTotal>(payload));
+  }
+  if (header.kind != Kind::kTotals || index_ == 0 || !totals_offered_ ||
+      payload.size() != round_.stage().totals.size() * sizeof(double)) {
+    return Unexpected(header);
+  }
+  totals_offered_ = false;
+  round_.GiveTotals(protocol::ItemsOf<double>(payload));
+  return absl::OkStatus();
+}
+
+bool PserverMachine::HasWork() const { return !outcome() && (may_advance_ || round_.HasWork()); }
+
+void PserverMachine::Work() {
+  may_advance_ = false;
+  if (stepping_.empty()) {
+    ReleaseDueTrainers();
+    if (left_ == map_.trainers) return Succeed();
+    BeginStepIfReady();
+    if (stepping_.empty()) return;
+  }
+  if (round_.HasWork()) {
+    const absl::Status status = round_.Work([&](int block, int64_t begin, int64_t end) {
+      if (map_.mode == Mode::kAsync) return;
+      for (Seat* seat : stepping_) seat->SendValues(block, begin, end, To(*seat->peer));
+    });
+    if (!status.ok()) return Fail(status);
+  }
+  if (round_.state() == Round::State::kNeedsTotals) ExchangeTotals();
+  const auto is_closed = [](const Seat* seat) { return seat->state == Seat::State::kClosed; };
+  if (round_.state() == Round::State::kIdle && std::ranges::all_of(stepping_, is_closed)) EndStep();
+}
+
+void PserverMachine::BeginStepIfReady() {
+  if (map_.mode == Mode::kAsync) {
+    if (closed_.empty()) return;
+    stepping_.push_back(closed_.front());
+    closed_.erase(closed_.begin());
+  } else if (opened_ + finished_ == map_.trainers) {
+    for (Seat& seat : seats_) {
+      if (seat.is_stepping()) stepping_.push_back(&seat);
+    }
+  }
+  parts_.clear();
+  for (const Seat* seat : stepping_) {
+    if (seat->contribution().samples == 0) continue;
+    if (parts_.empty() && !seat->has_scalars()) return stepping_.clear();
+    parts_.push_back(&seat->contribution());
+  }
+  if (!parts_.empty()) round_.Begin(parts_);
+}
+
+void PserverMachine::ExchangeTotals() {
+  const int64_t stage = round_.stage().number;
+  const Header header = {.index = static_cast<int32_t>(stage), .step = steps_ + 1};
+  const auto send = [&](Peer& peer, Kind kind, Bytes payload) {
+    Header record = header;
+    record.kind = kind;
+    To(peer).Add(record, payload);
+  };
+  if (!totals_offered_ && (index_ == 0 || pservers_.contains(0))) {
+    totals_offered_ = true;
+    partial_totals_.clear();
+    for (const update::Total& total : round_.stage().totals) {
+      partial_totals_.push_back({total.id, round_.sum(total)});
+    }
+    if (index_ != 0) {
+      return send(*pservers_[0], Kind::kPartialTotals, std::as_bytes(std::span(partial_totals_)));
+    }
+    BLOCKMAP_CHECK(desk_.Add(0, stage, partial_totals_).ok());
+  }
+  if (index_ != 0 || !desk_.IsComplete(stage)) return;
+  totals_offered_ = false;
+  desk_.Settle(stage, [&](int pserver, std::span<const double> values) {
+    if (pserver == 0) return round_.GiveTotals(values);
+    const auto peer = pservers_.find(pserver);
+    if (peer != pservers_.end()) send(*peer->second, Kind::kTotals, std::as_bytes(values));
+  });
+}
+
+void PserverMachine::EndStep() {
+  ++steps_;
+  int64_t samples = 0;
+  for (Seat* seat : stepping_) {
+    ++seat->steps;
+    --opened_;
+    samples += seat->contribution().samples;
+    seat->state = Seat::State::kDue;
+    if (map_.mode == Mode::kSync) SendDone(*seat);
+  }
+  stepping_.clear();
+  ReleaseDueTrainers();
+  may_advance_ = !closed_.empty();
+  trainer_totals_.clear();
+  for (const Seat& seat : seats_) trainer_totals_.push_back(seat.totals());
+  const double rate = shard_.rate();
+  step_log_.Record({.step = steps_,
+                    .seconds = std::chrono::duration<double>(now() - last_step_end_).count(),
+                    .samples = samples,
+                    .learning_rate = std::isnan(rate) ? 0 : rate,
+                    .trainers = trainer_totals_});
+  waiting_since_ = last_step_end_ = now();
+}
+
+int64_t PserverMachine::SlowestSteps() const {
+  int64_t slowest = std::numeric_limits<int64_t>::max();
+  for (const Seat& seat : seats_) {
+    if (!seat.finished) slowest = std::min(slowest, seat.steps);
+  }
+  return slowest;
+}
+
+void PserverMachine::ReleaseDueTrainers() {
+  const int64_t slowest = SlowestSteps();
+  for (Seat& seat : seats_) {
+    if (seat.state != Seat::State::kDue) continue;
+    if (seat.finished ? finished_ < map_.trainers : staleness_ && seat.steps - slowest > *staleness_) {
+      continue;
+    }
+    for (int block = 0; block < std::ssize(shard_.arena().blocks); ++block) {
+      seat.SendValues(block, 0, shard_.arena().blocks[block].block->size_elements, To(*seat.peer));
+    }
+    SendDone(seat);
+  }
+}
+
+void PserverMachine::SendDone(Seat& seat) {
+  To(*seat.peer).Add(
+      {.kind = Kind::kDone, .step = seat.steps, .offset = protocol::ToField(shard_.rate())});
+  seat.state = Seat::State::kIdle;
+  seat.free_since = now();
+}
+
+}  // namespace blockmap::server

@@ -1,0 +1,93 @@
+// Collects the instructions of one block's update, and cuts them into a kernel for each stage.
+#pragma once
+
+#include <array>
+#include <functional>
+#include <initializer_list>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "runtime/kernels/kernel.h"
+
+namespace blockmap::update {
+
+using Constants = std::array<double, kernels::kMostConstants>;
+
+// What a stage does to one block. `kernel` points into the two lists.
+struct BlockPass {
+  int stage = 0;
+  std::vector<kernels::Instruction> instructions;
+  std::vector<kernels::Operand> operands;
+  kernels::Kernel kernel;
+};
+
+class BlockBuilder {
+ public:
+  // An array of the block's shape.
+  using Value = int;
+
+  // The rows that an instruction must see if the gradient comes as rows.
+  enum class Reach {
+    kSentRows,
+    kAllRows,
+    kUndo,  // It only keeps other rows as they were, and is left out if no pass goes over them.
+  };
+
+  // `gradient_by_rows`: the program treats the gradient as selected rows.
+  BlockBuilder(bool is_double, int64_t row_elements, bool rows_travel, bool gradient_by_rows);
+
+  static Value gradient() { return kGradient; }
+  // 1 in the rows that some trainer sent.
+  static Value present() { return kPresent; }
+  // An array that outlives the pass. Its address is read by Finish.
+  Value Stored(std::function<void*()> address);
+  // `by_rows`: like selected rows, it has a meaning only in the rows that were sent.
+  Value Temporary(bool by_rows);
+  bool by_rows(Value value) const { return values_[value].by_rows; }
+  bool is_stored(Value value) const { return values_[value].address != nullptr; }
+
+  // Returns a number for constants().
+  int Emit(int stage, kernels::Opcode opcode, std::initializer_list<Value> operands, Reach reach,
+           int total = 0);
+
+  // The temporaries that cross from one stage to another. Each needs the block's size in memory.
+  int CountSpills();
+  absl::Status Finish(const std::function<void*()>& next_spill, std::vector<BlockPass>& passes);
+  // After Finish: where an instruction's constants go.
+  double* constants(int instruction) const { return drafts_[instruction].constants; }
+
+ private:
+  static constexpr Value kGradient = 0;
+  static constexpr Value kPresent = 1;
+
+  struct Facts {
+    bool by_rows = false;
+    std::function<void*()> address;
+    std::optional<int> first_stage;
+    bool spilled = false;
+    void* spill = nullptr;
+  };
+  struct Draft {
+    int stage;
+    kernels::Opcode opcode;
+    std::vector<Value> operands;
+    Reach reach;
+    int total;
+    double* constants = nullptr;
+  };
+
+  kernels::Domain domain() const;
+  bool IsKept(const Draft& draft) const;
+  absl::Status FinishPass(std::span<Draft> drafts, BlockPass& pass) const;
+
+  bool is_double_;
+  int64_t row_elements_;
+  bool rows_travel_;
+  bool reaches_all_rows_ = false;
+  std::vector<Facts> values_;
+  std::vector<Draft> drafts_;
+};
+
+}  // namespace blockmap::update

@@ -1,0 +1,25 @@
+// Which of a pserver's variables and ops go with which of its blocks.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+#include "runtime/memory/arenas.h"
+#include "transpiler/program/program.h"
+
+namespace blockmap::update {
+
+inline constexpr int kNoBlock = -1;
+
+struct BlockMembers {
+  // A block itself, its gradient, its state, and whatever is computed from those but totals.
+  absl::flat_hash_map<std::string, int> block_of_variable;
+  std::vector<int> block_of_op;  // For the top block's ops.
+};
+
+absl::StatusOr<BlockMembers> FindBlockMembers(const BlockMap& map, const PserverArena& arena,
+                                              const Program& program);
+
+}  // namespace blockmap::update

@@ -1,0 +1,92 @@
+// One step's update of a shard, done a slice at a time as gradients arrive.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "runtime/kernels/device.h"
+#include "runtime/update/shard.h"
+
+namespace blockmap::update {
+
+// One trainer's part in a step.
+struct Contribution {
+  int rank = 0;
+  int64_t step = 0;  // The trainer's own count, from 1.
+  int64_t samples = 0;
+  double rate = 0;  // NaN unless the trainer sets it.
+  std::vector<double> scalars;
+  bool closed = false;  // Nothing more will come.
+  // By block. Rows arrive all at once, and then count as the whole block.
+  std::vector<kernels::Source> gradients;
+  std::vector<int64_t> arrived_elements;
+};
+
+class Round {
+ public:
+  enum class State { kIdle, kRunning, kNeedsTotals };
+  // Told each range of a block that this step will not change again.
+  using OnFinal = absl::FunctionRef<void(int block, int64_t begin, int64_t end)>;
+
+  Round(const Shard& shard, kernels::Device& device, int64_t slice_elements);
+
+  State state() const { return state_; }
+  // `parts` are in rank order and have samples. The first has all its scalars.
+  void Begin(std::span<const Contribution* const> parts);
+  // Call after a part has got more of `block`.
+  void NoteArrival(int block);
+  bool HasWork() const;
+  absl::Status Work(OnFinal on_final);
+
+  // In state kNeedsTotals: the stage that has ended, and this pserver's part of a total.
+  const Stage& stage() const { return shard_.compiled().stages[stage_]; }
+  const kernels::ExactSum& sum(const Total& total) const { return sums_[total.sum]; }
+  // In the order of stage().totals.
+  void GiveTotals(std::span<const double> values);
+
+ private:
+  struct Progress {
+    size_t pass = 0;
+    int64_t position = 0;
+    bool queued = false;
+    bool has_sources = false;
+    std::vector<kernels::Source> sources;
+    std::vector<int64_t> touched_rows;
+  };
+  struct Slice {
+    int block;
+    bool ends_pass;
+  };
+
+  const BlockPass* PassOf(int block) const;
+  bool PartsAreClosed() const;
+  absl::Status EnterStage();
+  void EndStage();
+  void GatherSources(int block, const kernels::Kernel& kernel);
+  // Returns whether the block has more that could be done now.
+  bool AddTask(int block, int64_t& budget);
+  absl::Status BlameGradient(int block) const;
+
+  const Shard& shard_;
+  kernels::Device& device_;
+  const int64_t slice_elements_;
+
+  State state_ = State::kIdle;
+  std::vector<const Contribution*> parts_;
+  std::vector<double> weights_;
+  int stage_ = 0;
+  bool stage_entered_ = false;
+  int unfinished_blocks_ = 0;  // In this stage.
+  std::vector<Progress> progress_;
+  std::vector<int> queue_;
+  std::vector<kernels::ExactSum> sums_;
+
+  // Kept only for their memory.
+  std::vector<kernels::Task> tasks_;
+  std::vector<Slice> slices_;
+  std::vector<int64_t> merged_rows_;
+  std::vector<double> own_totals_;
+};
+
+}  // namespace blockmap::update

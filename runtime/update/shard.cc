@@ -1,0 +1,192 @@
+#include "runtime/update/shard.h"
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
+#include "transpiler/analysis/op_traits.h"
+#include "transpiler/base/status.h"
+#include "transpiler/base/text.h"
+
+namespace blockmap::update {
+
+Shard::Shard(const BlockMap& map, int pserver)
+    : map_(map), arena_(std::move(PserverArenas(map)[pserver])) {}
+
+absl::StatusOr<std::unique_ptr<Shard>> Shard::Create(const BlockMap& map, int pserver,
+                                                     const ProgramPair& programs,
+                                                     const ShardOptions& options) {
+  std::unique_ptr<Shard> shard(new Shard(map, pserver));
+  RETURN_IF_ERROR(shard->Allocate(programs.main, options.shareable));
+  shard->FindPieces();
+  ASSIGN_OR_RETURN(shard->compiled_,
+                   Compile(map, shard->arena_, programs.main, options.seed, true, shard->scope_));
+  RETURN_IF_ERROR(shard->Initialize(programs.startup, options));
+  for (const std::string& name : shard->compiled_.received_scalars) {
+    shard->scalars_.push_back(&shard->scope_[name]);
+  }
+  shard->FindRates(programs.main);
+  return shard;
+}
+
+absl::Status Shard::CheckCanRun(const BlockMap& map, const Program& main, const Program& startup) {
+  absl::string_view stem = main.header.blockmap().program();
+  int pserver = 0;
+  if (!absl::ConsumePrefix(&stem, "pserver_") || !absl::SimpleAtoi(stem, &pserver) || pserver < 0 ||
+      pserver >= std::ssize(map.pservers)) {
+    return BadInput("the program is not one of this plan's pservers");
+  }
+  Scope scope;
+  RETURN_IF_ERROR(Compile(map, PserverArenas(map)[pserver], main, 0, false, scope).status());
+  std::set<std::string> missing;
+  for (const Op& op : startup.top().ops) AddMissingOps(startup, op, missing);
+  if (!missing.empty()) {
+    const auto quote = [](std::string* text, const std::string& type) { *text += Quote(type); };
+    return BadInput("the startup program has ops that a pserver cannot run: ",
+                    absl::StrJoin(missing, ", ", quote));
+  }
+  for (const Op& op : startup.top().ops) RETURN_IF_ERROR(BindOp(startup, op, 0, scope).status());
+  return absl::OkStatus();
+}
+
+absl::Status Shard::Allocate(const Program& main, bool shareable) {
+  absl::flat_hash_map<absl::string_view, const OwnedBlock*> blocks;
+  for (const OwnedBlock& owned : arena_.blocks) blocks[owned.block->name] = &owned;
+  struct Place {
+    const Var* var;
+    const Mapping* memory;
+    int64_t offset;
+  };
+  std::vector<Place> places;
+  int64_t other_bytes = 0;
+  for (const Var& var : main.top().vars) {
+    if (!var.persistable() || !var.is_tensor()) continue;
+    const std::optional<int64_t> elements = ElementCount(var.shape());
+    if (!elements) return BadInput("the size of ", Quote(var.name), " is unknown");
+    const int64_t bytes = *elements * DataTypeBytes(var.dtype());
+    const auto block = blocks.extract(var.name);
+    if (!block.empty() && block.mapped()->bytes() != bytes) {
+      return BadInput("the program and the map differ on the size of ", Quote(var.name));
+    }
+    if (!block.empty() && block.mapped()->arena_offset != kNowhere) {
+      places.push_back({&var, &arena_memory_, block.mapped()->arena_offset});
+    } else {
+      places.push_back({&var, &other_memory_, other_bytes});
+      other_bytes += (bytes + 63) / 64 * 64;
+    }
+  }
+  if (!blocks.empty()) return BadInput("the program lacks ", Quote(blocks.begin()->first));
+  ASSIGN_OR_RETURN(arena_memory_,
+                   shareable ? Mapping::Shareable(arena_.bytes) : Mapping::Private(arena_.bytes));
+  ASSIGN_OR_RETURN(other_memory_, Mapping::Private(other_bytes));
+  for (const Place& place : places) {
+    scope_[place.var->name].Borrow(place.memory->data() + place.offset, place.var->dtype(),
+                                   place.var->shape());
+  }
+  for (const OwnedBlock& owned : arena_.blocks) values_.push_back(scope_[owned.block->name].bytes());
+  return absl::OkStatus();
+}
+
+void Shard::FindPieces() {
+  absl::flat_hash_map<absl::string_view, std::vector<const OwnedBlock*>> blocks_of;
+  for (const OwnedBlock& owned : arena_.blocks) blocks_of[owned.variable->name].push_back(&owned);
+  for (const Persistable& each : map_.persistables) {
+    std::vector<Piece>& pieces = pieces_.emplace_back();
+    const auto add = [&](absl::string_view suffix, int64_t offset) {
+      const auto found = scope_.find(absl::StrCat(each.name, suffix));
+      if (found != scope_.end()) pieces.push_back({offset, &found->second});
+    };
+    if (each.kind == PersistableClass::kReplicated) add("", 0);
+    const auto blocks = blocks_of.find(each.parameter.empty() ? each.name : each.parameter);
+    if (blocks == blocks_of.end()) continue;
+    for (const OwnedBlock* owned : blocks->second) {
+      add(BlockSuffix(*owned->variable, *owned->block), owned->block->offset_elements);
+    }
+  }
+}
+
+absl::Status Shard::Initialize(const Program& startup, const ShardOptions& options) {
+  // A scope of its own frees the startup's temporaries, and shows a tensor that has moved.
+  Scope scope;
+  for (const auto& [name, tensor] : scope_) {
+    if (!tensor.has_value()) continue;
+    scope[name].Borrow(tensor.data<void>(), tensor.dtype(), tensor.shape());
+  }
+  for (const Op& op : startup.top().ops) {
+    ASSIGN_OR_RETURN(const BoundOp bound, BindOp(startup, op, options.seed, scope));
+    RETURN_IF_ERROR(bound());
+  }
+  for (const auto& [name, tensor] : scope_) {
+    if (tensor.has_value() &&
+        (scope[name].dtype() != tensor.dtype() || scope[name].elements() != tensor.elements() ||
+         scope[name].data<void>() != tensor.data<void>())) {
+      return BadInput("the startup program gives ", Quote(name), " another type or size");
+    }
+  }
+  if (options.initial_values == nullptr) return absl::OkStatus();
+  const auto& given = options.initial_values->tensors();
+  for (size_t index = 0; index < pieces_.size(); ++index) {
+    const auto found = given.find(map_.persistables[index].name);
+    if (found == given.end()) continue;
+    for (const Piece& piece : pieces_[index]) {
+      const size_t start = piece.offset_elements * DataTypeBytes(piece.tensor->dtype());
+      const std::span<std::byte> values = piece.tensor->bytes();
+      if (start + values.size() > found->second.bytes.size()) {
+        return BadInput("the initial values of ", Quote(found->first), " are too few");
+      }
+      std::ranges::copy(found->second.bytes.subspan(start, values.size()), values.begin());
+    }
+  }
+  return absl::OkStatus();
+}
+
+void Shard::FindRates(const Program& main) {
+  absl::flat_hash_map<absl::string_view, const Op*> writer;
+  for (const OpBlock& block : main.blocks) {
+    for (const Op& op : block.ops) {
+      ForEachArg(op.outputs, [&](const std::string& name) { writer[name] = &op; });
+    }
+  }
+  for (const std::string& rate : map_.learning_rates) {
+    if (!scope_.contains(rate)) continue;
+    if (rate == map_.learning_rates.front()) first_rate_ = &scope_[rate];
+    // A parameter's own rate is the base rate times a factor. The count stops at a cycle.
+    absl::string_view base = rate;
+    for (size_t count = 0; count < writer.size() && writer.contains(base) &&
+                           IsOneOf(writer[base]->type, {"scale", "elementwise_mul"});
+         ++count) {
+      base = writer[base]->Input("X");
+    }
+    rate_is_settable_ &= !writer.contains(base);
+    base_rates_.push_back(&scope_[base]);
+  }
+}
+
+void Shard::SetRate(double rate) const {
+  for (Tensor* base : base_rates_) base->set_scalar(rate);
+}
+
+double Shard::rate() const {
+  return first_rate_ != nullptr ? first_rate_->scalar() : std::numeric_limits<double>::quiet_NaN();
+}
+
+absl::StatusOr<std::span<std::byte>> Shard::Range(int64_t persistable, int64_t offset_elements,
+                                                  int64_t size_elements) const {
+  if (persistable >= 0 && persistable < std::ssize(pieces_) && size_elements >= 0) {
+    for (const Piece& piece : pieces_[persistable]) {
+      if (offset_elements < piece.offset_elements) break;
+      const int64_t start = offset_elements - piece.offset_elements;
+      if (start >= piece.tensor->elements() || size_elements > piece.tensor->elements() - start) {
+        continue;
+      }
+      const int64_t unit = DataTypeBytes(piece.tensor->dtype());
+      return piece.tensor->bytes().subspan(start * unit, size_elements * unit);
+    }
+  }
+  return BadInput("it asks for a range that this pserver does not hold");
+}
+
+}  // namespace blockmap::update

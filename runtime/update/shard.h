@@ -1,0 +1,72 @@
+// All that one pserver holds: its blocks, their state, and the compiled update.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "runtime/tensors/safetensors.h"
+#include "runtime/update/compile.h"
+#include "transpiler/plan/plan.h"
+
+namespace blockmap::update {
+
+struct ShardOptions {
+  uint64_t seed = 0;
+  bool shareable = false;  // Whether trainers may map the arena.
+  const TensorFile* initial_values = nullptr;
+};
+
+class Shard {
+ public:
+  // Runs the startup program. `map` must outlive the result.
+  static absl::StatusOr<std::unique_ptr<Shard>> Create(const BlockMap& map, int pserver,
+                                                       const ProgramPair& programs,
+                                                       const ShardOptions& options);
+  static absl::Status CheckCanRun(const BlockMap& map, const Program& main, const Program& startup);
+
+  const BlockMap& map() const { return map_; }
+  const PserverArena& arena() const { return arena_; }
+  const Mapping& arena_memory() const { return arena_memory_; }
+  const Compiled& compiled() const { return compiled_; }
+  std::span<std::byte> values(int block) const { return values_[block]; }
+
+  // A range of map().persistables[persistable] that lies within one block.
+  absl::StatusOr<std::span<std::byte>> Range(int64_t persistable, int64_t offset_elements,
+                                             int64_t size_elements) const;
+
+  // False if the program works the rate out itself.
+  bool rate_is_settable() const { return rate_is_settable_; }
+  void SetRate(double rate) const;
+  // The first of the map's rates, or NaN if this pserver does not have it.
+  double rate() const;
+  // By the index in compiled().received_scalars.
+  void SetScalar(size_t index, double value) const { scalars_[index]->set_scalar(value); }
+
+ private:
+  struct Piece {
+    int64_t offset_elements;
+    Tensor* tensor;
+  };
+
+  Shard(const BlockMap& map, int pserver);
+  absl::Status Allocate(const Program& main, bool shareable);
+  void FindPieces();
+  absl::Status Initialize(const Program& startup, const ShardOptions& options);
+  void FindRates(const Program& main);
+
+  const BlockMap& map_;
+  const PserverArena arena_;
+  Mapping arena_memory_;
+  Mapping other_memory_;
+  Scope scope_;
+  Compiled compiled_;
+  std::vector<std::span<std::byte>> values_;
+  std::vector<std::vector<Piece>> pieces_;  // By persistable, in order of offset.
+  std::vector<Tensor*> scalars_;
+  std::vector<Tensor*> base_rates_;
+  bool rate_is_settable_ = true;
+  const Tensor* first_rate_ = nullptr;
+};
+
+}  // namespace blockmap::update
