@@ -5,6 +5,7 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
+#include "proto/wire.pb.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 
@@ -34,6 +35,10 @@ std::string TextOf(Bytes payload) {
   std::string text(reinterpret_cast<const char*>(payload.data()), payload.size());
   std::ranges::replace_if(text, absl::ascii_iscntrl, ' ');
   return IsUtf8(text) ? text : absl::CHexEscape(text);
+}
+
+std::string PserverName(const BlockMap& map, int index) {
+  return absl::StrCat("pserver ", index, " at ", map.pservers[index]);
 }
 
 Machine::Machine(const JobOptions& options, Logger log) : options_(options), log_(std::move(log)) {}
@@ -207,6 +212,17 @@ void Machine::Flush() {
     if (peer->standing != Standing::kCut) peer->link->Flush();
   }
   unflushed_.clear();
+}
+
+void Machine::SayHello(Peer& pserver, const BlockMap& map, bool from_pserver, int index) {
+  proto::Hello hello;
+  hello.set_fingerprint(map.fingerprint);
+  hello.set_from_pserver(from_pserver);
+  hello.set_index(index);
+  hello.set_pserver(pserver.index);
+  hello.set_trainers(map.trainers);
+  hello.set_ping_milliseconds(wanted_ping_milliseconds());
+  To(pserver).Add({.kind = Kind::kHello, .step = kVersion}, BytesOf(hello.SerializeAsString()));
 }
 
 void Machine::Part(Peer& peer, Kind kind, absl::string_view text) {

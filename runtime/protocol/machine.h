@@ -24,6 +24,8 @@ using Logger = std::function<void(const std::string& message)>;
 std::string SecondsText(Duration duration);
 // A peer's text, made fit for one line of a log.
 std::string TextOf(Bytes payload);
+// "pserver 1 at 10.0.0.2:6170".
+std::string PserverName(const BlockMap& map, int index);
 
 struct Peer {
   enum class Standing {
@@ -101,6 +103,8 @@ class Machine {
 
   // The peer's outbox, which the next Flush sends.
   Outbox& To(Peer& peer);
+  // Opens the talk with a pserver. `index` is our own rank, or place among the pservers.
+  void SayHello(Peer& pserver, const BlockMap& map, bool from_pserver, int index);
   // Sends a last record.
   void Part(Peer& peer, Kind kind, absl::string_view text = "");
   // Says goodbye to every peer.

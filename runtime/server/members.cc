@@ -12,6 +12,7 @@ namespace {
 using protocol::Bytes;
 using protocol::BytesOf;
 using protocol::Kind;
+using protocol::PserverName;
 using protocol::SecondsText;
 using Standing = protocol::Peer::Standing;
 
@@ -53,28 +54,16 @@ bool PserverMachine::needs_coordinator() const {
   return index_ != 0 && std::ranges::any_of(shard_.compiled().stages, is_shared);
 }
 
-std::string PserverMachine::PserverName(int index) const {
-  return absl::StrCat("pserver ", index, " at ", map_.pservers[index]);
-}
-
 void PserverMachine::OnOpened(Peer& peer) {
   if (!peer.is_pserver) return;
-  peer.name = PserverName(peer.index);
+  peer.name = PserverName(map_, peer.index);
   peer.standing = Standing::kGuest;
-  proto::Hello hello;
-  hello.set_fingerprint(map_.fingerprint);
-  hello.set_from_pserver(true);
-  hello.set_index(index_);
-  hello.set_pserver(peer.index);
-  hello.set_trainers(map_.trainers);
-  hello.set_ping_milliseconds(wanted_ping_milliseconds());
-  To(peer).Add({.kind = Kind::kHello, .step = protocol::kVersion},
-               BytesOf(hello.SerializeAsString()));
+  SayHello(peer, map_, true, index_);
 }
 
 // In a job of no steps pserver 0 may be done before this one reaches it, so this is no failure yet.
 void PserverMachine::DialFailed(int pserver, const std::string& reason) {
-  log_(absl::StrCat("cannot reach ", PserverName(pserver), ": ", reason));
+  log_(absl::StrCat("cannot reach ", PserverName(map_, pserver), ": ", reason));
 }
 
 absl::StatusOr<std::span<std::byte>> PserverMachine::Place(Peer& peer, const Header& header) {
@@ -137,7 +126,7 @@ absl::Status PserverMachine::OnHello(Peer& peer, const Header& header, Bytes pay
   } else {
     RETURN_IF_ERROR(seats_[index].Reserve(peer));
   }
-  peer.name = hello.from_pserver() ? PserverName(index) : name;
+  peer.name = hello.from_pserver() ? PserverName(map_, index) : name;
   peer.is_pserver = hello.from_pserver();
   peer.index = index;
   peer.standing = Standing::kGuest;
@@ -221,7 +210,7 @@ void PserverMachine::OnTick() {
   if (now() >= options_.connect_timeout) {
     const std::string absent =
         needs_coordinator() && !met_coordinator_
-            ? PserverName(0)
+            ? PserverName(map_, 0)
             : TrainersWhere(seats_, [](const Seat& seat) { return !seat.has_joined(); });
     if (!absent.empty()) {
       return Fail(absl::DeadlineExceededError(absl::StrCat(

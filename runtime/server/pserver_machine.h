@@ -46,7 +46,6 @@ class PserverMachine final : public protocol::Machine {
   std::string News(const Peer& peer) const override;
   absl::Status OnHello(Peer& peer, const Header& header, protocol::Bytes payload);
   absl::Status OnGuestRecord(Peer& peer, const Header& header, protocol::Bytes payload);
-  std::string PserverName(int index) const;
   // "trainers 1, 4-7", or nothing if the pserver is at work.
   std::string Awaited() const;
   std::string StatusLine() const;

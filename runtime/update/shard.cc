@@ -33,7 +33,7 @@ absl::StatusOr<std::unique_ptr<Shard>> Shard::Create(const BlockMap& map, int ps
 }
 
 absl::Status Shard::CheckCanRun(const BlockMap& map, const Program& main, const Program& startup) {
-  absl::string_view stem = main.header.blockmap().program();
+  absl::string_view stem = main.header.blockmap_plan().program();
   int pserver = 0;
   if (!absl::ConsumePrefix(&stem, "pserver_") || !absl::SimpleAtoi(stem, &pserver) || pserver < 0 ||
       pserver >= std::ssize(map.pservers)) {

@@ -1,0 +1,78 @@
+#include "runtime/client/buffers.h"
+
+#include <cstring>
+
+#include "transpiler/base/status.h"
+
+namespace blockmap::client {
+
+Buffers::Buffers(const BlockMap& map)
+    : map_(&map), layout_(map), arenas_(PserverArenas(map)), views_(map.pservers.size()) {}
+
+absl::StatusOr<Buffers> Buffers::Create(const BlockMap& map, bool shareable) {
+  Buffers buffers(map);
+  const TrainerArena& layout = buffers.layout_;
+  ASSIGN_OR_RETURN(buffers.shared_,
+                   (shareable ? Mapping::Shareable : Mapping::Private)(layout.shared_bytes));
+  if (map.mode == Mode::kAsync) {
+    buffers.values_ = buffers.shared_.data() + layout.bytes;
+  } else {
+    ASSIGN_OR_RETURN(buffers.own_values_, Mapping::Private(layout.bytes));
+    buffers.values_ = buffers.own_values_.data();
+  }
+  buffers.parameters_.resize(map.variables.size());
+  for (size_t index = 0; index < map.variables.size(); ++index) {
+    const Variable& variable = map.variables[index];
+    if (variable.pull_rows) continue;
+    buffers.parameters_[index] = std::span(buffers.values_ + layout.offsets[index],
+                                           variable.elements() * variable.element_bytes());
+  }
+  return buffers;
+}
+
+std::span<const std::byte> Buffers::Parameter(int variable) const {
+  if (variable < 0 || variable >= std::ssize(parameters_)) return {};
+  return parameters_[variable];
+}
+
+std::span<std::byte> Buffers::Gradient(int variable) const {
+  const size_t bytes = Parameter(variable).size();
+  if (bytes == 0 || map_->variables[variable].push_rows) return {};
+  return {shared_.data() + layout_.offsets[variable], bytes};
+}
+
+std::byte* Buffers::ValuesOf(const OwnedBlock& owned) const {
+  return values_ + layout_.offsets[owned.variable_index] + owned.offset_bytes();
+}
+
+absl::Status Buffers::ShareWith(int pserver, int descriptor) {
+  if (map_->mode == Mode::kAsync) return absl::OkStatus();
+  View& view = views_[pserver];
+  ASSIGN_OR_RETURN(view.memory,
+                   Mapping::OfPeer(descriptor, arenas_[pserver].bytes, Mapping::Access::kRead));
+  const int64_t page = PageBytes();
+  for (const OwnedBlock& owned : arenas_[pserver].blocks) {
+    if (owned.variable->pull_rows) continue;
+    const std::byte* from = view.memory.data() + owned.arena_offset;
+    std::byte* to = ValuesOf(owned);
+    if (owned.variable->blocks.size() == 1) {
+      parameters_[owned.variable_index] = std::span(from, owned.bytes());
+    } else if (!owned.is_page_congruent()) {
+      view.copies.push_back({from, to, owned.bytes()});
+    } else {
+      const int64_t head = (page - owned.arena_offset % page) % page;
+      const int64_t pages = (owned.bytes() - head) / page * page;
+      RETURN_IF_ERROR(
+          own_values_.Overlay(to + head - values_, descriptor, owned.arena_offset + head, pages));
+      view.copies.push_back({from, to, head});
+      view.copies.push_back({from + head + pages, to + head + pages, owned.bytes() - head - pages});
+    }
+  }
+  return absl::OkStatus();
+}
+
+void Buffers::Refresh(int pserver) const {
+  for (const Copy& copy : views_[pserver].copies) std::memcpy(copy.to, copy.from, copy.bytes);
+}
+
+}  // namespace blockmap::client

@@ -1,0 +1,53 @@
+// The parameters and gradients that a client lends to its caller.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "runtime/memory/arenas.h"
+#include "runtime/memory/mapping.h"
+
+namespace blockmap::client {
+
+class Buffers {
+ public:
+  // `map` must outlive it. With `shareable`, pservers of this host may map the gradients.
+  static absl::StatusOr<Buffers> Create(const BlockMap& map, bool shareable);
+
+  int descriptor() const { return shared_.descriptor(); }
+  const PserverArena& arena(int pserver) const { return arenas_[pserver]; }
+
+  std::span<const std::byte> Parameter(int variable) const;
+  std::span<std::byte> Gradient(int variable) const;
+  // Where a block's values go when they come over a link.
+  std::byte* ValuesOf(const OwnedBlock& owned) const;
+
+  // Reads the pserver's blocks in place from now on, as far as pages allow.
+  absl::Status ShareWith(int pserver, int descriptor);
+  // Copies the rest of them, once the pserver has ended a step.
+  void Refresh(int pserver) const;
+
+ private:
+  struct Copy {
+    const std::byte* from;
+    std::byte* to;
+    int64_t bytes;
+  };
+  struct View {
+    Mapping memory;
+    std::vector<Copy> copies;
+  };
+
+  explicit Buffers(const BlockMap& map);
+
+  const BlockMap* map_;
+  TrainerArena layout_;
+  std::vector<PserverArena> arenas_;
+  Mapping shared_;
+  Mapping own_values_;           // Sync only. Async pservers write their copies to `shared_`.
+  std::byte* values_ = nullptr;  // Laid out by `layout_`.
+  std::vector<std::span<const std::byte>> parameters_;
+  std::vector<View> views_;  // By pserver.
+};
+
+}  // namespace blockmap::client

@@ -1,0 +1,150 @@
+// The public client: a ClientMachine whose links are served by other threads.
+#include "blockmap/client.h"
+
+#include "runtime/client/client_machine.h"
+#include "runtime/job.h"
+#include "runtime/transport/network.h"
+#include "transpiler/base/log.h"
+#include "transpiler/base/status.h"
+#include "transpiler/base/text.h"
+#include "transpiler/report/log_line.h"
+
+namespace blockmap {
+namespace {
+
+class ConnectedClient final : public Client {
+ public:
+  explicit ConnectedClient(BlockMap map) : map_(std::move(map)) {
+    for (int index = 0; index < std::ssize(map_.variables); ++index) {
+      indexes_[map_.variables[index].name] = index;
+    }
+  }
+
+  ~ConnectedClient() override {
+    if (network_ != nullptr) End("its client was destroyed without Close");
+  }
+
+  absl::Status Join(const JobOptions& options, int rank) {
+    const auto log = [role = absl::StrCat("trainer ", rank)](const std::string& message) {
+      Log(role, message);
+    };
+    log(BlockMapLogLine(map_));
+    ASSIGN_OR_RETURN(buffers_, client::Buffers::Create(map_, options.transport == Transport::kAuto));
+    machine_.emplace(options, map_, rank, *buffers_, log);
+    ASSIGN_OR_RETURN(network_, transport::Network::Start(*machine_, buffers_->descriptor()));
+    for (int index = 0; index < std::ssize(map_.pservers); ++index) {
+      network_->Dial(index, map_.pservers[index]);
+    }
+    return Wait();
+  }
+
+  const BlockMap& map() const override { return map_; }
+  int trainers() const override { return map_.trainers; }
+  absl::StatusOr<int> Find(const std::string& variable) const override {
+    if (const auto found = indexes_.find(variable); found != indexes_.end()) return found->second;
+    return BadInput("the pservers serve no variable ", Quote(variable));
+  }
+  std::span<const std::byte> Parameter(int variable) const override {
+    return buffers_->Parameter(variable);
+  }
+  std::span<std::byte> Gradient(int variable) override { return buffers_->Gradient(variable); }
+
+  // Ids are sorted without the lock, since the pings that prove us alive need it.
+  absl::Status PullRows(int variable, std::span<const int64_t> ids,
+                        std::span<std::byte> rows) override {
+    ASSIGN_OR_RETURN(const Variable* table, machine_->VariableAt(variable));
+    RETURN_IF_ERROR(pulled_.Sort(*table, ids, rows.size()));
+    return Call([&] { return machine_->PullRows(variable, pulled_, rows); });
+  }
+  absl::Status PushRows(int variable, std::span<const int64_t> ids,
+                        std::span<const std::byte> rows) override {
+    ASSIGN_OR_RETURN(const Variable* table, machine_->VariableAt(variable));
+    RETURN_IF_ERROR(pushed_.Sort(*table, ids, rows.size()));
+    pushed_.Merge(rows.data());
+    return Call([&] { return machine_->PushRows(variable, pushed_); });
+  }
+  absl::Status SetLearningRate(double rate) override {
+    return Call([&] { return machine_->SetLearningRate(rate); });
+  }
+  absl::Status BeginStep(int64_t samples) override {
+    return Call([&] { return machine_->BeginStep(samples); });
+  }
+  absl::Status Push(int variable) override {
+    return Call([&] { return machine_->Push(variable); });
+  }
+  absl::Status PushScalar(const std::string& name, double value) override {
+    return Call([&] { return machine_->PushScalar(name, value); });
+  }
+  absl::Status Pull() override {
+    return Call([&] { return machine_->Pull(); });
+  }
+  absl::Status Wait() override {
+    network_->WaitUntil([&] { return !machine_->is_waiting(); });
+    return Call(absl::OkStatus);
+  }
+  absl::Status Finish(bool await_others) override {
+    return Call([&] { return machine_->Finish(await_others); });
+  }
+  absl::Status Read(const std::string& persistable, int64_t offset_elements,
+                    std::span<std::byte> values) override {
+    RETURN_IF_ERROR(Call([&] { return machine_->Read(persistable, offset_elements, values); }));
+    return Wait();
+  }
+  absl::Status Close() override {
+    if (closed_) return absl::OkStatus();
+    RETURN_IF_ERROR(Wait());
+    RETURN_IF_ERROR(Call([&] { return machine_->Leave(); }));
+    closed_ = true;
+    network_->WaitUntil([&] { return machine_->is_over(); });
+    return absl::OkStatus();
+  }
+  void Abort(const std::string& reason) override { End(reason); }
+
+  double learning_rate() const override {
+    double rate = 0;
+    network_->Call([&] { rate = machine_->learning_rate(); });
+    return rate;
+  }
+  Traffic traffic() const override {
+    Traffic traffic;
+    network_->Call([&] { traffic = machine_->traffic(); });
+    return traffic;
+  }
+
+ private:
+  absl::Status Call(absl::FunctionRef<absl::Status()> call) {
+    if (closed_) return BadInput("the client is closed");
+    absl::Status status;
+    network_->Call([&] { status = machine_->outcome() ? *machine_->outcome() : call(); });
+    return status;
+  }
+
+  void End(const std::string& reason) {
+    network_->Call([&] { machine_->Abort(reason); });
+    network_->WaitUntil([&] { return machine_->is_over(); });
+  }
+
+  const BlockMap map_;
+  absl::flat_hash_map<std::string, int> indexes_;
+  std::optional<client::Buffers> buffers_;
+  std::optional<client::ClientMachine> machine_;
+  client::RowBatch pulled_;
+  client::RowBatch pushed_;
+  bool closed_ = false;
+  std::unique_ptr<transport::Network> network_;  // Last, since its threads use the rest.
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Client>> Client::Connect(const JobOptions& options, int rank) {
+  ASSIGN_OR_RETURN(BlockMap map, ReadJobMap(options));
+  if (rank < 0 || rank >= map.trainers) {
+    return BadInput("the job has ", Counted(map.trainers, "trainer"), ", so none has rank ", rank,
+                    "; ranks count from 0");
+  }
+  auto client = std::make_unique<ConnectedClient>(std::move(map));
+  RETURN_IF_ERROR(client->Join(options, rank));
+  return client;
+}
+
+}  // namespace blockmap

@@ -1,0 +1,128 @@
+// A trainer's side of the protocol. What it sends is in requests.cc, and what it hears or waits for
+// in replies.cc.
+#pragma once
+
+#include <limits>
+#include <string>
+#include <vector>
+
+#include "runtime/client/buffers.h"
+#include "runtime/client/row_batch.h"
+#include "runtime/protocol/machine.h"
+
+namespace blockmap::client {
+
+// Its calls are those of Client, but none blocks: is_waiting() says when the answers are in.
+class ClientMachine final : public protocol::Machine {
+ public:
+  // The references must outlive it. `map` has the job's endpoints and trainer count.
+  ClientMachine(const JobOptions& options, const BlockMap& map, int rank, Buffers& buffers,
+                protocol::Logger log);
+
+  void DialFailed(int pserver, const std::string& reason) override;
+  bool is_waiting() const { return !outcome() && awaited_ > 0; }
+
+  // Reads only the map, so it needs no lock.
+  absl::StatusOr<const Variable*> VariableAt(int variable) const;
+
+  // These two swap `batch` for an old one, whose memory the caller can use again.
+  absl::Status PullRows(int variable, RowBatch& batch, std::span<std::byte> rows);
+  absl::Status PushRows(int variable, RowBatch& batch);
+  absl::Status SetLearningRate(double rate);
+  absl::Status BeginStep(int64_t samples);
+  absl::Status Push(int variable);
+  absl::Status PushScalar(const std::string& name, double value);
+  absl::Status Pull();
+  absl::Status Finish(bool await_others);
+  absl::Status Read(const std::string& persistable, int64_t offset_elements,
+                    std::span<std::byte> values);
+  absl::Status Leave();
+  void Abort(const std::string& reason);
+
+  double learning_rate() const;
+  Traffic traffic() const;
+
+ private:
+  using Header = protocol::Header;
+  using Peer = protocol::Peer;
+  static constexpr double kNoRate = std::numeric_limits<double>::quiet_NaN();
+
+  struct Pserver {
+    Peer* peer = nullptr;
+    bool takes_steps = false;
+    bool shares_memory = false;
+    bool welcomed = false;
+    bool owes_done = true;
+    int64_t owed_answers = 0;  // Rows and ranges.
+    int64_t held_bytes = 0;    // Of gradients that it has not been told of.
+    int64_t value_bytes = 0;   // Of the blocks that trainers hold.
+    double rate = kNoRate;
+    std::string news;
+  };
+  struct Served {
+    std::vector<int> arena_indexes;  // By block.
+    int64_t pushed_step = 0;
+    RowBatch pushed;
+    RowBatch pulled;
+    std::byte* pulled_rows = nullptr;
+    int64_t owed_parts = 0;
+  };
+  struct Scalar {
+    std::vector<std::pair<int, int>> places;  // A pserver, and its index of the scalar.
+    int64_t pushed_step = 0;
+  };
+  struct Reading {
+    int persistable = 0;
+    const Variable* variable = nullptr;  // Null for replicated state.
+    int64_t element_bytes = 1;
+    int64_t offset_elements = 0;
+    std::span<std::byte> rest;
+    int pserver = -1;
+    int64_t asked_bytes = 0;
+  };
+
+  // requests.cc
+  absl::Status CheckBetweenSteps(absl::string_view call) const;
+  absl::Status CheckInStep(absl::string_view call) const;
+  absl::Status NotePush(int variable, bool by_rows);
+  // An outbox that is flushed only once it stands for enough bytes to be worth waking a pserver.
+  protocol::Outbox& Batched(int pserver, int64_t gradient_bytes);
+  void Await();
+  void AskNextRange();
+
+  // replies.cc
+  void OnOpened(Peer& peer) override;
+  absl::StatusOr<std::span<std::byte>> Place(Peer& peer, const Header& header) override;
+  absl::Status OnRecord(Peer& peer, const Header& header, protocol::Bytes payload) override;
+  void OnGone(Peer& peer) override;
+  void OnTick() override;
+  absl::Status OnWelcome(Peer& peer, const Header& header, protocol::Bytes payload);
+  absl::Status OnDone(int index, const Header& header);
+  const OwnedBlock* FindBlock(int pserver, int index) const;
+  std::string Awaited() const;
+
+  const BlockMap& map_;
+  const int rank_;
+  Buffers& buffers_;
+  std::vector<Pserver> pservers_;
+  std::vector<Served> variables_;
+  absl::flat_hash_map<std::string, Scalar> scalars_;
+  absl::flat_hash_map<std::string, int> persistables_;
+
+  int welcomes_ = 0;
+  bool rate_is_settable_ = true;
+  double rate_ = kNoRate;
+  int64_t step_ = 0;  // The last that was begun.
+  int64_t samples_ = 0;
+  bool in_step_ = false;
+  bool finished_ = false;
+  Reading reading_;
+
+  int64_t awaited_ = 0;    // Records of any kind.
+  int64_t owed_dones_ = 0;
+  protocol::Duration waiting_since_{};
+  protocol::Duration last_report_{};
+  Traffic uncounted_;  // Bytes that no living link knows of.
+};
+
+}  // namespace blockmap::client

@@ -1,0 +1,259 @@
+#include <algorithm>
+#include <cmath>
+
+#include "runtime/client/client_machine.h"
+#include "transpiler/base/status.h"
+#include "transpiler/base/text.h"
+#include "transpiler/program/program.h"
+
+namespace blockmap::client {
+namespace {
+
+using protocol::Kind;
+
+constexpr int64_t kLeastFlushedBytes = int64_t{1} << 20;
+
+}  // namespace
+
+absl::StatusOr<const Variable*> ClientMachine::VariableAt(int variable) const {
+  if (variable >= 0 && variable < std::ssize(map_.variables)) return &map_.variables[variable];
+  return BadInput("there is no variable ", variable, " among the map's ", map_.variables.size());
+}
+
+absl::Status ClientMachine::CheckBetweenSteps(absl::string_view call) const {
+  if (in_step_) return BadInput(call, " comes between steps; call Pull and Wait first");
+  if (owed_dones_ > 0) return BadInput(call, " comes between steps; call Wait first");
+  return absl::OkStatus();
+}
+
+absl::Status ClientMachine::CheckInStep(absl::string_view call) const {
+  if (!in_step_) return BadInput(call, " comes after BeginStep and before Pull");
+  if (samples_ == 0) return BadInput("a step without samples has no ", call);
+  return absl::OkStatus();
+}
+
+protocol::Outbox& ClientMachine::Batched(int pserver, int64_t gradient_bytes) {
+  Pserver& to = pservers_[pserver];
+  if ((to.held_bytes += gradient_bytes) < kLeastFlushedBytes) return to.peer->link->outbox;
+  to.held_bytes = 0;
+  return To(*to.peer);
+}
+
+void ClientMachine::Await() {
+  if (awaited_++ == 0) waiting_since_ = now();
+}
+
+absl::Status ClientMachine::PullRows(int variable, RowBatch& batch, std::span<std::byte> rows) {
+  const Variable& table = map_.variables[variable];
+  Served& served = variables_[variable];
+  if (owed_dones_ > 0 || served.owed_parts > 0) {
+    return BadInput("call Wait before asking for more rows of ", Quote(table.name));
+  }
+  if (in_step_ && (samples_ == 0 || served.pushed_step == step_)) {
+    return BadInput(Quote(table.name), " is being updated; ask for its rows after Pull and Wait");
+  }
+  std::swap(served.pulled, batch);
+  served.pulled_rows = rows.data();
+  for (const RowBatch::Part& part : served.pulled.parts()) {
+    Pserver& owner = pservers_[table.blocks[part.block].pserver];
+    To(*owner.peer)
+        .Lend({.kind = Kind::kAskRows,
+               .index = served.arena_indexes[part.block],
+               .offset = served.owed_parts++},
+              std::as_bytes(served.pulled.RowsOf(part)));
+    ++owner.owed_answers;
+    Await();
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ClientMachine::SetLearningRate(double rate) {
+  if (!std::isfinite(rate) || rate < 0) return BadInput(rate, " is not a learning rate");
+  if (map_.learning_rates.empty()) return BadInput("the program's optimizers have no rate to set");
+  if (!rate_is_settable_) {
+    return BadInput("the program has a schedule of its own, so its learning rate cannot be set");
+  }
+  rate_ = rate;
+  return absl::OkStatus();
+}
+
+absl::Status ClientMachine::BeginStep(int64_t samples) {
+  RETURN_IF_ERROR(CheckBetweenSteps("BeginStep"));
+  if (finished_) return BadInput("a trainer takes no step after Finish");
+  if (samples < 0 || samples > protocol::kMostSamples) {
+    return BadInput("a step has 0 to ", protocol::kMostSamples, " samples, not ", samples);
+  }
+  ++step_;
+  in_step_ = true;
+  samples_ = samples;
+  for (int index = 0; index < std::ssize(pservers_); ++index) {
+    if (!pservers_[index].takes_steps) continue;
+    Batched(index, 0).Add(
+        {.kind = Kind::kOpen, .step = step_, .offset = protocol::ToField(rate_), .size = samples});
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ClientMachine::NotePush(int variable, bool by_rows) {
+  RETURN_IF_ERROR(CheckInStep(by_rows ? "PushRows" : "Push"));
+  ASSIGN_OR_RETURN(const Variable* pushed, VariableAt(variable));
+  if (pushed->frozen()) return BadInput(Quote(pushed->name), " is frozen and takes no gradient");
+  if (pushed->push_rows != by_rows) {
+    return BadInput("the gradient of ", Quote(pushed->name), " goes by ",
+                    by_rows ? "Push" : "PushRows");
+  }
+  if (std::exchange(variables_[variable].pushed_step, step_) == step_) {
+    return BadInput(Quote(pushed->name), " has been pushed in this step already");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ClientMachine::Push(int variable) {
+  RETURN_IF_ERROR(NotePush(variable, false));
+  const std::vector<Block>& blocks = map_.variables[variable].blocks;
+  const protocol::Bytes gradient = buffers_.Gradient(variable);
+  for (size_t i = 0; i < blocks.size(); ++i) {
+    const Block& block = blocks[i];
+    Header header = {.kind = Kind::kGradient, .index = variables_[variable].arena_indexes[i]};
+    const int64_t unit = FindBlock(block.pserver, header.index)->element_bytes;
+    if (pservers_[block.pserver].shares_memory) {
+      header.size = block.size_elements;
+      Batched(block.pserver, header.size * unit).Add(header);
+      uncounted_.sent_bytes += header.size * unit;
+      continue;
+    }
+    for (; header.offset < block.size_elements; header.offset += header.size) {
+      header.size = std::min(block.size_elements - header.offset, protocol::kChunkBytes / unit);
+      const int64_t start = (block.offset_elements + header.offset) * unit;
+      Batched(block.pserver, header.size * unit)
+          .Lend(header, gradient.subspan(start, header.size * unit));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ClientMachine::PushRows(int variable, RowBatch& batch) {
+  RETURN_IF_ERROR(NotePush(variable, true));
+  Served& served = variables_[variable];
+  std::swap(served.pushed, batch);
+  for (const RowBatch::Part& part : served.pushed.parts()) {
+    const protocol::Bytes payload = served.pushed.PayloadOf(part);
+    Batched(map_.variables[variable].blocks[part.block].pserver, std::ssize(payload))
+        .Lend({.kind = Kind::kGradientRows,
+               .index = served.arena_indexes[part.block],
+               .size = part.count},
+              payload);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ClientMachine::PushScalar(const std::string& name, double value) {
+  RETURN_IF_ERROR(CheckInStep("PushScalar"));
+  const auto found = scalars_.find(name);
+  if (found == scalars_.end()) return BadInput("no pserver takes a scalar ", Quote(name));
+  if (std::exchange(found->second.pushed_step, step_) == step_) {
+    return BadInput(Quote(name), " has been pushed in this step already");
+  }
+  for (const auto& [pserver, index] : found->second.places) {
+    Batched(pserver, 0).Add(
+        {.kind = Kind::kScalar, .index = index, .offset = protocol::ToField(value)});
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ClientMachine::Pull() {
+  if (!in_step_) return BadInput("Pull ends a step, and none has begun");
+  if (samples_ > 0) {
+    for (size_t i = 0; i < variables_.size(); ++i) {
+      if (variables_[i].pushed_step == step_ || map_.variables[i].frozen()) continue;
+      return BadInput("the step lacks the gradient of ", Quote(map_.variables[i].name));
+    }
+    for (const auto& [name, scalar] : scalars_) {
+      if (scalar.pushed_step != step_) return BadInput("the step lacks the scalar ", Quote(name));
+    }
+  }
+  in_step_ = false;
+  for (Pserver& pserver : pservers_) {
+    if (!pserver.takes_steps) continue;
+    To(*pserver.peer).Add({Kind::kClose});
+    pserver.held_bytes = 0;
+    pserver.owes_done = true;
+    ++owed_dones_;
+    Await();
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ClientMachine::Finish(bool await_others) {
+  RETURN_IF_ERROR(CheckBetweenSteps("Finish"));
+  if (std::exchange(finished_, true)) return BadInput("this trainer has finished already");
+  for (Pserver& pserver : pservers_) {
+    if (!pserver.takes_steps) continue;
+    To(*pserver.peer).Add({.kind = Kind::kFinish, .size = await_others ? 1 : 0});
+    if (!await_others) continue;
+    pserver.owes_done = true;
+    ++owed_dones_;
+    Await();
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ClientMachine::Read(const std::string& persistable, int64_t offset_elements,
+                                 std::span<std::byte> values) {
+  RETURN_IF_ERROR(CheckBetweenSteps("Read"));
+  const auto found = persistables_.find(persistable);
+  if (found == persistables_.end()) return BadInput("the map has no ", Quote(persistable));
+  const Persistable& wanted = map_.persistables[found->second];
+  const std::string& follows = wanted.kind == PersistableClass::kState ? wanted.parameter : wanted.name;
+  const auto variable = std::ranges::find(map_.variables, follows, &Variable::name);
+  const bool is_cut = variable != map_.variables.end();
+  const std::optional<DataType> dtype = DataTypeNamed(wanted.dtype);
+  if (!dtype || (!is_cut && wanted.pserver < 0)) {
+    return BadInput("no pserver holds ", Quote(persistable));
+  }
+  const int64_t unit = DataTypeBytes(*dtype);
+  const int64_t elements = ElementCount(wanted.shape).value_or(0);
+  if (offset_elements < 0 || std::ssize(values) % unit != 0 ||
+      std::ssize(values) / unit > elements - offset_elements) {
+    return BadInput(Quote(persistable), " has ", Counted(elements, "element"), " of ", wanted.dtype,
+                    ", so ", values.size(), " bytes from element ", offset_elements,
+                    " are not a range of it");
+  }
+  reading_ = {found->second, is_cut ? &*variable : nullptr, unit, offset_elements, values,
+              wanted.pserver};
+  AskNextRange();
+  return absl::OkStatus();
+}
+
+// One at a time, so that a pserver never queues a copy of a whole table.
+void ClientMachine::AskNextRange() {
+  Reading& reading = reading_;
+  reading.asked_bytes = std::min(std::ssize(reading.rest), protocol::kMostRangeBytes);
+  if (reading.rest.empty()) return;
+  if (reading.variable != nullptr) {
+    const Block& block = *(std::ranges::upper_bound(reading.variable->blocks, reading.offset_elements,
+                                                    {}, &Block::offset_elements) - 1);
+    const int64_t left = block.offset_elements + block.size_elements - reading.offset_elements;
+    reading.asked_bytes = std::min(reading.asked_bytes, left * reading.element_bytes);
+    reading.pserver = block.pserver;
+  }
+  Pserver& owner = pservers_[reading.pserver];
+  To(*owner.peer).Add({.kind = Kind::kAskRange,
+                       .index = reading.persistable,
+                       .offset = reading.offset_elements,
+                       .size = reading.asked_bytes / reading.element_bytes});
+  ++owner.owed_answers;
+  Await();
+}
+
+absl::Status ClientMachine::Leave() {
+  RETURN_IF_ERROR(CheckBetweenSteps("Close"));
+  Succeed();
+  return absl::OkStatus();
+}
+
+void ClientMachine::Abort(const std::string& reason) {
+  Fail(absl::AbortedError(absl::StrCat("trainer ", rank_, " failed: ", reason)));
+}
+
+}  // namespace blockmap::client

@@ -1,0 +1,278 @@
+#include "runtime/transport/grpc_links.h"
+
+#include <grpcpp/generic/async_generic_service.h>
+#include <grpcpp/generic/generic_stub.h>
+#include <grpcpp/grpcpp.h>
+#include <grpcpp/health_check_service_interface.h>
+
+#include <future>
+#include <thread>
+
+#include "absl/container/flat_hash_map.h"
+#include "transpiler/base/status.h"
+#include "transpiler/base/text.h"
+
+namespace blockmap::transport {
+namespace {
+
+constexpr const char* kMethod = "/blockmap.Pserver/Records";
+constexpr const char* kLocalNameKey = "blockmap-local";
+constexpr size_t kFrameBytes = size_t{1} << 20;
+constexpr size_t kMostFramePieces = 512;
+constexpr int kMostReceivedFrameBytes = 8 << 20;
+constexpr std::chrono::milliseconds kLongestShutdown(500);
+
+grpc::ChannelArguments DialArguments() {
+  grpc::ChannelArguments arguments;
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 500);
+  arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
+  arguments.SetMaxReceiveMessageSize(kMostReceivedFrameBytes);
+  return arguments;
+}
+
+}  // namespace
+
+// The queue's thread shares it, since that may outlive its owner.
+struct GrpcLinks::State {
+  void Accept();
+  void Serve();
+
+  std::shared_ptr<Hub> hub;
+  Shortcut shortcut;
+  std::string local_name;
+  grpc::AsyncGenericService service;
+  grpc::ServerBuilder builder;
+  std::unique_ptr<grpc::ServerCompletionQueue> queue = builder.AddCompletionQueue();
+  std::unique_ptr<grpc::Server> server;
+  std::thread thread;
+
+  // Guarded by the hub's lock.
+  absl::flat_hash_map<Stream*, std::shared_ptr<Stream>> streams;
+};
+
+class GrpcLinks::Stream final : public HubLink {
+ public:
+  struct Operation {
+    Stream* stream;
+    void (Stream::*next)(bool ok);
+  };
+
+  explicit Stream(State& state) : state_(state) {}
+
+  static Stream& New(State& state) {
+    auto stream = std::make_shared<Stream>(state);
+    return *(state.streams[stream.get()] = stream);
+  }
+
+  void Accept() {
+    callee_.emplace();
+    state_.service.RequestCall(&callee_->context, &callee_->call, state_.queue.get(),
+                               state_.queue.get(), Then(setup_, &Stream::OnAccepted));
+  }
+
+  void Dial(int pserver, std::shared_ptr<grpc::Channel> channel, bool patient) {
+    caller_.emplace();
+    caller_->pserver = pserver;
+    caller_->context.set_wait_for_ready(patient);
+    caller_->call = grpc::GenericStub(std::move(channel))
+                        .PrepareCall(&caller_->context, kMethod, state_.queue.get());
+    caller_->call->StartCall(Then(setup_, &Stream::OnStarted));
+  }
+
+  // May destroy the stream.
+  void Complete(const Operation& operation, bool ok) {
+    --pending_;
+    if (!cancelled_) (this->*operation.next)(ok);
+    if (pending_ == 0) state_.streams.erase(this);
+  }
+
+  std::string address() const override { return address_; }
+  int peer_memory() const override { return -1; }
+
+  void Close() override {
+    if (std::exchange(cancelled_, true)) return;
+    if (caller_) caller_->context.TryCancel();
+    if (callee_ && !address_.empty()) callee_->context.TryCancel();
+    state_.hub->Lose(*this, "its connection was closed");
+  }
+
+  void Flush() override {
+    if (!is_open() || frame_bytes_ > 0 || outbox.empty()) return;
+    slices_.clear();
+    for (const protocol::Bytes piece : outbox.Peek(kFrameBytes, kMostFramePieces)) {
+      slices_.emplace_back(piece.data(), piece.size(), grpc::Slice::STATIC_SLICE);
+      frame_bytes_ += piece.size();
+    }
+    const grpc::ByteBuffer frame(slices_.data(), slices_.size());
+    // The slices are not copies, so the write may end only when the kernel has their bytes.
+    const grpc::WriteOptions options = grpc::WriteOptions().set_write_through();
+    void* const tag = Then(writing_, &Stream::OnWritten);
+    caller_ ? caller_->call->Write(frame, options, tag) : callee_->call.Write(frame, options, tag);
+  }
+
+ private:
+  struct Caller {
+    int pserver = 0;
+    grpc::ClientContext context;
+    std::unique_ptr<grpc::GenericClientAsyncReaderWriter> call;
+    grpc::Status status;
+  };
+  struct Callee {
+    grpc::GenericServerContext context;
+    grpc::GenericServerAsyncReaderWriter call{&context};
+  };
+
+  void* Then(Operation& operation, void (Stream::*next)(bool ok)) {
+    ++pending_;
+    operation = {this, next};
+    return &operation;
+  }
+
+  void OnAccepted(bool ok) {
+    if (!ok) return;
+    state_.Accept();
+    address_ = callee_->context.peer();
+    if (callee_->context.method() != kMethod) {
+      return callee_->call.Finish({grpc::UNIMPLEMENTED, "this is a blockmap pserver"},
+                                  Then(setup_, &Stream::OnRefused));
+    }
+    callee_->context.AddInitialMetadata(kLocalNameKey, state_.local_name);
+    callee_->call.SendInitialMetadata(Then(setup_, &Stream::OnAnswered));
+  }
+
+  void OnRefused(bool /*ok*/) {}
+
+  void OnAnswered(bool ok) { ok ? Open(std::nullopt) : Close(); }
+
+  void OnStarted(bool ok) {
+    if (!ok) return OnHeard(false);
+    caller_->call->ReadInitialMetadata(Then(setup_, &Stream::OnHeard));
+  }
+
+  void OnHeard(bool ok) {
+    if (ok) {
+      const auto& metadata = caller_->context.GetServerInitialMetadata();
+      if (const auto name = metadata.find(kLocalNameKey); name != metadata.end()) {
+        const bool is_local =
+            state_.shortcut({name->second.begin(), name->second.end()}, caller_->pserver);
+        return is_local ? Close() : Open(caller_->pserver);
+      }
+      caller_->context.TryCancel();
+    }
+    caller_->call->Finish(&caller_->status, Then(setup_, &Stream::OnDialFailed));
+  }
+
+  void OnDialFailed(bool /*ok*/) {
+    const bool is_down = caller_->status.error_code() == grpc::UNAVAILABLE;
+    state_.hub->machine().DialFailed(
+        caller_->pserver, is_down ? protocol::TextOf(protocol::BytesOf(caller_->status.error_message()))
+                                  : "what answers there is not a blockmap pserver");
+  }
+
+  void Open(std::optional<int> dialed) {
+    state_.hub->Open(*this, dialed);
+    Read();
+  }
+
+  void Read() {
+    void* const tag = Then(reading_, &Stream::OnRead);
+    caller_ ? caller_->call->Read(&frame_, tag) : callee_->call.Read(&frame_, tag);
+  }
+
+  void OnRead(bool ok) {
+    if (!ok || !frame_.Dump(&received_).ok()) return Close();
+    for (const grpc::Slice& slice : received_) {
+      state_.hub->machine().Received(*this, std::as_bytes(std::span(slice.begin(), slice.size())));
+    }
+    received_.clear();
+    frame_.Clear();
+    if (!cancelled_) Read();
+  }
+
+  // A failure is left for the reading side to find, after what the peer said last.
+  void OnWritten(bool ok) {
+    if (!ok) return;
+    outbox.Consume(std::exchange(frame_bytes_, 0));
+    Flush();
+  }
+
+  State& state_;
+  std::optional<Caller> caller_;
+  std::optional<Callee> callee_;
+  std::string address_;
+  Operation setup_{};
+  Operation reading_{};
+  Operation writing_{};
+  int pending_ = 0;
+  bool cancelled_ = false;
+  size_t frame_bytes_ = 0;  // Of the write under way.
+  std::vector<grpc::Slice> slices_;
+  grpc::ByteBuffer frame_;
+  std::vector<grpc::Slice> received_;
+};
+
+void GrpcLinks::State::Accept() { Stream::New(*this).Accept(); }
+
+void GrpcLinks::State::Serve() {
+  void* tag = nullptr;
+  for (bool ok = false; queue->Next(&tag, &ok);) {
+    const Stream::Operation operation = *static_cast<Stream::Operation*>(tag);
+    hub->Call([&] { operation.stream->Complete(operation, ok); });
+  }
+}
+
+GrpcLinks::GrpcLinks(std::shared_ptr<Hub> hub, Shortcut shortcut)
+    : state_(std::make_shared<State>()) {
+  state_->hub = std::move(hub);
+  state_->shortcut = std::move(shortcut);
+  state_->thread = std::thread(&State::Serve, state_.get());
+}
+
+// gRPC ends no connection while a write to it is stuck, as one to a stopped process is.
+GrpcLinks::~GrpcLinks() {
+  std::packaged_task<void()> shutdown([state = std::move(state_)]() mutable {
+    if (state->server != nullptr) state->server->Shutdown(std::chrono::system_clock::now());
+    state->queue->Shutdown();
+    state->thread.join();
+    state->server.reset();
+    state.reset();
+  });
+  const std::future<void> done = shutdown.get_future();
+  std::thread thread(std::move(shutdown));
+  done.wait_for(kLongestShutdown) == std::future_status::ready ? thread.join() : thread.detach();
+}
+
+absl::Status GrpcLinks::Listen(const std::string& endpoint, const std::string& local_name) {
+  state_->local_name = local_name;
+  grpc::EnableDefaultHealthCheckService(true);
+  grpc::ServerBuilder& builder = state_->builder;
+  // Otherwise two jobs could listen on one port, and each get some of the trainers.
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.SetMaxReceiveMessageSize(kMostReceivedFrameBytes);
+  builder.AddListeningPort("dns:///" + endpoint, grpc::InsecureServerCredentials());
+  builder.RegisterAsyncGenericService(&state_->service);
+  state_->server = builder.BuildAndStart();
+  if (state_->server == nullptr) {
+    return BadInput("cannot listen on ", QuoteIfOdd(endpoint),
+                    ": the port is in use, or the address is not one of this machine");
+  }
+  state_->hub->Call([&] { state_->Accept(); });
+  return absl::OkStatus();
+}
+
+void GrpcLinks::Dial(int pserver, const std::string& endpoint, bool patient) {
+  std::shared_ptr<grpc::Channel> channel = grpc::CreateCustomChannel(
+      "dns:///" + endpoint, grpc::InsecureChannelCredentials(), DialArguments());
+  state_->hub->Call([&] { Stream::New(*state_).Dial(pserver, std::move(channel), patient); });
+}
+
+void GrpcLinks::CloseAll() {
+  for (const auto& each : state_->streams) each.second->Close();
+}
+
+}  // namespace blockmap::transport

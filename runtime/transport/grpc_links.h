@@ -1,0 +1,36 @@
+// Links over TCP: each is one gRPC stream of raw buffers. No other file includes gRPC's headers.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "runtime/transport/hub.h"
+
+namespace blockmap::transport {
+
+// It has a thread of its own, which takes the hub's lock for each event.
+class GrpcLinks {
+ public:
+  // Offered the local name that a dialed pserver gives. True if it has opened a link there instead.
+  using Shortcut = std::function<bool(const std::string& local_name, int pserver)>;
+
+  GrpcLinks(std::shared_ptr<Hub> hub, Shortcut shortcut);
+  // CloseAll must have been called.
+  ~GrpcLinks();
+
+  // Without the hub's lock. Callers are told `local_name`.
+  absl::Status Listen(const std::string& endpoint, const std::string& local_name);
+  // Without the hub's lock. A patient call goes on until the pserver is up.
+  void Dial(int pserver, const std::string& endpoint, bool patient);
+  // Within an event.
+  void CloseAll();
+
+ private:
+  struct State;
+  class Stream;
+
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace blockmap::transport

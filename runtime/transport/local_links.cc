@@ -1,0 +1,219 @@
+#include "runtime/transport/local_links.h"
+
+#include <sys/eventfd.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+#include <random>
+
+#include "absl/strings/str_format.h"
+#include "transpiler/base/status.h"
+
+namespace blockmap::transport {
+namespace {
+
+constexpr size_t kMostReadBytes = size_t{256} << 10;
+constexpr size_t kMostPieces = 64;
+// The kernel grants no more than net.core.wmem_max.
+constexpr int kWantedSendBufferBytes = 4 << 20;
+
+absl::Status SystemError(absl::string_view what) {
+  return absl::ResourceExhaustedError(absl::StrCat("cannot ", what, ": ", std::strerror(errno)));
+}
+
+FileDescriptor NewSocket() {
+  return FileDescriptor(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+}
+
+// Calls bind or connect.
+template <typename Call>
+bool AtName(const Call& call, const FileDescriptor& socket, const std::string& name) {
+  sockaddr_un address = {.sun_family = AF_UNIX};
+  const size_t length = ("blockmap-" + name).copy(&address.sun_path[1], sizeof(address.sun_path) - 1);
+  return call(socket.get(), reinterpret_cast<const sockaddr*>(&address),
+              offsetof(sockaddr_un, sun_path) + 1 + length) == 0;
+}
+
+// The process at the other end, if it is this user's.
+std::optional<pid_t> OwnProcessAt(const FileDescriptor& socket) {
+  ucred peer{};
+  socklen_t size = sizeof(peer);
+  if (getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) return std::nullopt;
+  return peer.uid == geteuid() ? std::optional(peer.pid) : std::nullopt;
+}
+
+// One byte, with a descriptor attached.
+struct Greeting {
+  Greeting() = default;
+  Greeting(const Greeting&) = delete;
+
+  char byte = 0;
+  iovec piece = {&byte, 1};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
+  msghdr message = {.msg_iov = &piece,
+                    .msg_iovlen = 1,
+                    .msg_control = control.data(),
+                    .msg_controllen = CMSG_LEN(sizeof(int))};
+};
+
+}  // namespace
+
+class LocalLinks::Link final : public HubLink {
+ public:
+  Link(LocalLinks& owner, FileDescriptor socket, pid_t process)
+      : owner_(owner), socket_(std::move(socket)), process_(process) {
+    setsockopt(socket_.get(), SOL_SOCKET, SO_SNDBUF, &kWantedSendBufferBytes, sizeof(int));
+    Greeting greeting;
+    cmsghdr* header = CMSG_FIRSTHDR(&greeting.message);
+    *header = {CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS};
+    std::memcpy(CMSG_DATA(header), &owner_.memory_, sizeof(int));
+    if (sendmsg(socket_.get(), &greeting.message, MSG_NOSIGNAL) != 1) shutdown(socket_.get(), SHUT_RDWR);
+  }
+
+  std::string address() const override { return absl::StrCat("process ", process_); }
+  int peer_memory() const override { return memory_ ? memory_->get() : -1; }
+  void Close() override { End("its connection was closed"); }
+
+  void Flush() override {
+    if (is_open() && !is_blocked_) Write();
+  }
+
+  void Serve(uint32_t events) {
+    if ((events & EPOLLOUT) != 0) Write();
+    if (events == EPOLLOUT) return;
+    if (!memory_) return ReadGreeting();
+    const ssize_t bytes = read(socket_.get(), owner_.received_.data(), owner_.received_.size());
+    if (bytes > 0) return owner_.hub_.machine().Received(*this, std::span(owner_.received_).first(bytes));
+    if (bytes == 0 || errno != EAGAIN) Close();
+  }
+
+ private:
+  void End(std::string reason) {
+    if (!is_open()) return;
+    owner_.Watch(EPOLL_CTL_DEL, socket_.get(), 0);
+    // A child that the process has forked may hold the descriptor too.
+    shutdown(socket_.get(), SHUT_RDWR);
+    owner_.hub_.Lose(*this, std::move(reason));
+    owner_.links_.erase(socket_.get());
+  }
+
+  void ReadGreeting() {
+    Greeting greeting;
+    const ssize_t bytes = recvmsg(socket_.get(), &greeting.message, MSG_CMSG_CLOEXEC);
+    if (bytes < 0 && errno == EAGAIN) return;
+    if (bytes <= 0) return Close();
+    const cmsghdr* header = CMSG_FIRSTHDR(&greeting.message);
+    if (header == nullptr || header->cmsg_type != SCM_RIGHTS ||
+        header->cmsg_len != CMSG_LEN(sizeof(int))) {
+      return End("its memory did not arrive; is there a limit on open files?");
+    }
+    int descriptor = -1;
+    std::memcpy(&descriptor, CMSG_DATA(header), sizeof(int));
+    memory_.emplace(descriptor);
+  }
+
+  // A failure is left for the reading side to find, after what the peer said last.
+  void Write() {
+    bool is_blocked = false;
+    while (!outbox.empty()) {
+      std::array<iovec, kMostPieces> pieces;
+      msghdr message = {.msg_iov = pieces.data()};
+      for (const protocol::Bytes piece : outbox.Peek(kWantedSendBufferBytes, kMostPieces)) {
+        pieces[message.msg_iovlen++] = {const_cast<std::byte*>(piece.data()), piece.size()};
+      }
+      const ssize_t bytes = sendmsg(socket_.get(), &message, MSG_NOSIGNAL);
+      is_blocked = bytes < 0 && errno == EAGAIN;
+      outbox.Consume(std::max<ssize_t>(bytes, 0));
+      if (bytes < 0) break;
+    }
+    if (std::exchange(is_blocked_, is_blocked) == is_blocked) return;
+    owner_.Watch(EPOLL_CTL_MOD, socket_.get(), is_blocked ? EPOLLIN | EPOLLOUT : EPOLLIN);
+  }
+
+  LocalLinks& owner_;
+  const FileDescriptor socket_;
+  const pid_t process_;
+  std::optional<FileDescriptor> memory_;
+  bool is_blocked_ = false;
+};
+
+LocalLinks::LocalLinks(Hub& hub, int memory)
+    : hub_(hub),
+      memory_(memory),
+      poller_(epoll_create1(EPOLL_CLOEXEC)),
+      waker_(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)),
+      received_(kMostReadBytes) {}
+
+absl::StatusOr<std::unique_ptr<LocalLinks>> LocalLinks::Create(Hub& hub, int memory) {
+  std::unique_ptr<LocalLinks> links(new LocalLinks(hub, memory));
+  if (links->poller_.get() < 0 || links->waker_.get() < 0) return SystemError("watch sockets");
+  links->Watch(EPOLL_CTL_ADD, links->waker_.get(), EPOLLIN | EPOLLET);
+  return links;
+}
+
+void LocalLinks::Watch(int operation, int descriptor, uint32_t events) const {
+  epoll_event event = {events, {.fd = descriptor}};
+  BLOCKMAP_CHECK(epoll_ctl(poller_.get(), operation, descriptor, &event) == 0);
+}
+
+absl::StatusOr<std::string> LocalLinks::Listen() {
+  if (memory_ < 0) return "";
+  std::random_device random;
+  const std::string name = absl::StrFormat("%08x%08x%08x%08x", random(), random(), random(), random());
+  listener_.emplace(NewSocket());
+  if (!AtName(bind, *listener_, name) || listen(listener_->get(), SOMAXCONN) != 0) {
+    return SystemError("listen for processes of this host");
+  }
+  // Told only of new callers, the worker does not spin on one that it has no descriptor for.
+  Watch(EPOLL_CTL_ADD, listener_->get(), EPOLLIN | EPOLLET);
+  return name;
+}
+
+bool LocalLinks::Connect(const std::string& name, int pserver) {
+  if (memory_ < 0 || name.empty()) return false;
+  FileDescriptor socket = NewSocket();
+  if (!AtName(connect, socket, name) || !OwnProcessAt(socket)) return false;
+  Adopt(std::move(socket), pserver);
+  return true;
+}
+
+void LocalLinks::Adopt(FileDescriptor socket, std::optional<int> dialed) {
+  const std::optional<pid_t> process = OwnProcessAt(socket);
+  if (!process) return;
+  const int descriptor = socket.get();
+  Watch(EPOLL_CTL_ADD, descriptor, EPOLLIN);
+  const auto link = links_[descriptor] = std::make_shared<Link>(*this, std::move(socket), *process);
+  hub_.Open(*link, dialed);
+}
+
+void LocalLinks::CloseAll() {
+  listener_.reset();
+  for (const auto& each : std::exchange(links_, {})) each.second->Close();
+}
+
+void LocalLinks::Poll(protocol::Duration timeout) {
+  const auto milliseconds = std::chrono::ceil<std::chrono::milliseconds>(timeout).count();
+  ready_count_ = std::max(
+      epoll_wait(poller_.get(), ready_.data(), ready_.size(), static_cast<int>(milliseconds)), 0);
+}
+
+void LocalLinks::Serve() {
+  for (const epoll_event& event : std::span(ready_).first(std::exchange(ready_count_, 0))) {
+    const int descriptor = event.data.fd;
+    if (const auto found = links_.find(descriptor); found != links_.end()) {
+      found->second->Serve(event.events);
+    } else if (listener_ && descriptor == listener_->get()) {
+      for (int caller = 0;
+           (caller = accept4(descriptor, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)) >= 0;) {
+        Adopt(FileDescriptor(caller), std::nullopt);
+      }
+    }
+  }
+}
+
+void LocalLinks::Wake() const { eventfd_write(waker_.get(), 1); }
+
+}  // namespace blockmap::transport

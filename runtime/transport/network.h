@@ -1,0 +1,43 @@
+// Gives a machine its links, its clock and a thread for its work.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <string>
+#include <thread>
+
+#include "runtime/transport/grpc_links.h"
+#include "runtime/transport/local_links.h"
+
+namespace blockmap::transport {
+
+class Network {
+ public:
+  // `memory` is the descriptor to share with processes of this host. With -1, all links are TCP.
+  // Both must outlive the result.
+  static absl::StatusOr<std::unique_ptr<Network>> Start(protocol::Machine& machine, int memory);
+  // Cuts whatever links are left.
+  ~Network();
+
+  absl::Status Listen(const std::string& endpoint);
+  // A patient call goes on until the pserver is up.
+  void Dial(int pserver, const std::string& endpoint, bool patient = true) {
+    grpc_->Dial(pserver, endpoint, patient);
+  }
+
+  // The machine may be used only within these two.
+  void Call(absl::FunctionRef<void()> event) { hub_->Call(event); }
+  void WaitUntil(absl::FunctionRef<bool()> condition) { hub_->WaitUntil(condition); }
+
+ private:
+  Network() = default;
+  void Work(protocol::Duration tick_period);
+
+  std::shared_ptr<Hub> hub_;
+  std::unique_ptr<LocalLinks> local_;
+  std::unique_ptr<GrpcLinks> grpc_;
+  std::atomic<bool> stopping_ = false;
+  std::thread worker_;
+};
+
+}  // namespace blockmap::transport
