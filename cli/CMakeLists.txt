@@ -1,5 +1,16 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
-add_executable(blockmap ${sources})
-set_target_properties(blockmap PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
-target_compile_definitions(blockmap PRIVATE BLOCKMAP_VERSION="${PROJECT_VERSION}")
-target_link_libraries(blockmap PRIVATE blockmap_launcher CLI11::CLI11)
+add_library(blockmap_cli OBJECT ${sources})
+target_compile_definitions(blockmap_cli PRIVATE BLOCKMAP_VERSION="${PROJECT_VERSION}")
+target_link_libraries(blockmap_cli PUBLIC blockmap_transpiler PRIVATE CLI11::CLI11)
+
+add_executable(blockmap)
+target_link_libraries(blockmap PRIVATE blockmap_cli)
+
+# blockmap hands the commands of jobs/ over to this one; main.cc says why.
+file(GLOB job_sources CONFIGURE_DEPENDS jobs/*.cc)
+add_executable(blockmap-runtime ${job_sources})
+target_link_libraries(blockmap-runtime PRIVATE blockmap_cli blockmap_launcher)
+add_dependencies(blockmap blockmap-runtime)
+
+set_target_properties(blockmap blockmap-runtime PROPERTIES
+  RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

@@ -39,4 +39,10 @@ Run VerifyCommand(Flags& flags);
 Run InspectCommand(Flags& flags);
 Run DiffCommand(Flags& flags);
 
+// Those of jobs/. They are linked into blockmap-runtime alone, and are null in blockmap.
+[[gnu::weak]] Run TrainCommand(Flags& flags);
+[[gnu::weak]] Run PserverCommand(Flags& flags);
+[[gnu::weak]] Run TrainerCommand(Flags& flags);
+[[gnu::weak]] Run StatusCommand(Flags& flags);
+
 }  // namespace blockmap::cli

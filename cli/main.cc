@@ -1,5 +1,9 @@
+#include <unistd.h>
+
 #include <CLI/CLI.hpp>
+#include <cerrno>
 #include <cstdio>
+#include <filesystem>
 #include <iostream>
 #include <new>
 #include <utility>
@@ -7,6 +11,8 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "cli/command.h"
+#include "transpiler/base/files.h"
+#include "transpiler/base/status.h"
 
 namespace blockmap::cli {
 namespace {
@@ -25,6 +31,10 @@ constexpr std::array kCommands = {
     Command{"verify", "Check that a plan is whole and consistent", VerifyCommand},
     Command{"inspect", "Show a plan, a block map or a program, or compare logs", InspectCommand},
     Command{"diff", "List what moves between two block maps", DiffCommand},
+    Command{"train", "Transpile, and run the whole job on this machine", TrainCommand},
+    Command{"pserver", "Run one pserver of a plan", PserverCommand},
+    Command{"trainer", "Run one built-in trainer of a plan", TrainerCommand},
+    Command{"status", "Ask a running job for its step and whom it waits for", StatusCommand},
 };
 
 class SubcommandFlags final : public Flags {
@@ -79,13 +89,26 @@ int Report(const absl::Status& status) {
   return 0;
 }
 
+// Loading the runtime's libraries takes a quarter as long as transpiling a large model. So the
+// commands that need them are in a second executable, which takes over this process.
+absl::Status HandOverToRuntime(char** argv) {
+  const std::filesystem::path runtime =
+      std::filesystem::read_symlink("/proc/self/exe").replace_filename("blockmap-runtime");
+  execv(runtime.c_str(), argv);
+  return InContext("blockmap-runtime must lie beside blockmap", FileError("run", runtime, errno));
+}
+
 int Main(int argc, char** argv) {
-  CLI::App app("A parameter-server transpiler for Paddle programs.", "blockmap");
+  CLI::App app("A parameter-server transpiler and runtime for Paddle programs.", "blockmap");
   app.set_version_flag("--version", "blockmap " BLOCKMAP_VERSION);
   app.require_subcommand(0, 1);
   std::vector<std::pair<CLI::App*, Run>> runs;
   for (const Command& command : kCommands) {
     CLI::App* subcommand = app.add_subcommand(command.name, command.summary);
+    if (command.declare == nullptr) {
+      if (argc > 1 && subcommand->check_name(argv[1])) return Report(HandOverToRuntime(argv));
+      continue;
+    }
     SubcommandFlags flags(*subcommand);
     runs.emplace_back(subcommand, command.declare(flags));
   }

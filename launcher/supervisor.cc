@@ -17,7 +17,6 @@ using Clock = std::chrono::steady_clock;
 
 constexpr std::chrono::milliseconds kRefreshPeriod(100);
 constexpr int kLogEndLines = 10;
-constexpr int kBadInputStatus = 2;
 constexpr int kSignalStatus = 128;
 
 std::string SignalName(int signal) {

@@ -12,6 +12,8 @@
 
 namespace blockmap::launcher {
 
+inline constexpr int kBadInputStatus = 2;  // The exit status of a process that refuses its input.
+
 struct Supervision {
   // A process that stays stopped for so long has failed.
   std::chrono::milliseconds stop_timeout = std::chrono::seconds(20);

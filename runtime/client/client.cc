@@ -29,7 +29,8 @@ class ConnectedClient final : public Client {
       Log(role, message);
     };
     log(BlockMapLogLine(map_));
-    ASSIGN_OR_RETURN(buffers_, client::Buffers::Create(map_, options.transport == Transport::kAuto));
+    ASSIGN_OR_RETURN(buffers_,
+                     client::Buffers::Create(map_, options.transport == Transport::kAuto));
     machine_.emplace(options, map_, rank, *buffers_, log);
     ASSIGN_OR_RETURN(network_, transport::Network::Start(*machine_, buffers_->descriptor()));
     for (int index = 0; index < std::ssize(map_.pservers); ++index) {

@@ -118,7 +118,7 @@ class ClientMachine final : public protocol::Machine {
   bool finished_ = false;
   Reading reading_;
 
-  int64_t awaited_ = 0;    // Records of any kind.
+  int64_t awaited_ = 0;  // Records of any kind.
   int64_t owed_dones_ = 0;
   protocol::Duration waiting_since_{};
   protocol::Duration last_report_{};

@@ -118,7 +118,8 @@ absl::Status ClientMachine::OnRecord(Peer& peer, const Header& header, Bytes pay
       return OnDone(peer.index, header);
     case Kind::kRows: {
       Served& served = variables_[FindBlock(peer.index, header.index)->variable_index];
-      served.pulled.Scatter(served.pulled.parts()[header.offset], payload.data(), served.pulled_rows);
+      served.pulled.Scatter(served.pulled.parts()[header.offset], payload.data(),
+                            served.pulled_rows);
       --served.owed_parts;
       break;
     }
@@ -180,7 +181,8 @@ std::string ClientMachine::Awaited() const {
   std::vector<int> late;
   for (int index = 0; index < std::ssize(pservers_); ++index) {
     const Pserver& pserver = pservers_[index];
-    if (is_connecting ? pserver.welcomed : !pserver.owes_done && pserver.owed_answers == 0) continue;
+    if (is_connecting ? pserver.welcomed : !pserver.owes_done && pserver.owed_answers == 0)
+      continue;
     if (absl::StartsWith(pserver.news, "trainer")) return pserver.news;
     late.push_back(index);
   }
@@ -195,13 +197,13 @@ void ClientMachine::OnTick() {
   const protocol::Duration waited = now() - waiting_since_;
   const bool is_connecting = welcomes_ < std::ssize(pservers_);
   if (is_connecting && waited >= options_.connect_timeout) {
-    return Fail(absl::DeadlineExceededError(
-        absl::StrCat("no answer from ", Awaited(), " within ", SecondsText(options_.connect_timeout))));
+    return Fail(absl::DeadlineExceededError(absl::StrCat("no answer from ", Awaited(), " within ",
+                                                         SecondsText(options_.connect_timeout))));
   }
   if (step_ > 0 && !finished_ && options_.step_timeout && waited >= *options_.step_timeout) {
-    return Fail(absl::DeadlineExceededError(absl::StrCat("step ", step_, " timed out: trainer ", rank_,
-                                                         " waited ", SecondsText(waited), " for ",
-                                                         Awaited())));
+    return Fail(absl::DeadlineExceededError(absl::StrCat("step ", step_, " timed out: trainer ",
+                                                         rank_, " waited ", SecondsText(waited),
+                                                         " for ", Awaited())));
   }
   if (std::min(waited, now() - last_report_) < report_period()) return;
   last_report_ = now();

@@ -155,8 +155,8 @@ absl::Status ClientMachine::PushScalar(const std::string& name, double value) {
     return BadInput(Quote(name), " has been pushed in this step already");
   }
   for (const auto& [pserver, index] : found->second.places) {
-    Batched(pserver, 0).Add(
-        {.kind = Kind::kScalar, .index = index, .offset = protocol::ToField(value)});
+    Batched(pserver, 0)
+        .Add({.kind = Kind::kScalar, .index = index, .offset = protocol::ToField(value)});
   }
   return absl::OkStatus();
 }
@@ -204,7 +204,8 @@ absl::Status ClientMachine::Read(const std::string& persistable, int64_t offset_
   const auto found = persistables_.find(persistable);
   if (found == persistables_.end()) return BadInput("the map has no ", Quote(persistable));
   const Persistable& wanted = map_.persistables[found->second];
-  const std::string& follows = wanted.kind == PersistableClass::kState ? wanted.parameter : wanted.name;
+  const std::string& follows =
+      wanted.kind == PersistableClass::kState ? wanted.parameter : wanted.name;
   const auto variable = std::ranges::find(map_.variables, follows, &Variable::name);
   const bool is_cut = variable != map_.variables.end();
   const std::optional<DataType> dtype = DataTypeNamed(wanted.dtype);
@@ -231,17 +232,20 @@ void ClientMachine::AskNextRange() {
   reading.asked_bytes = std::min(std::ssize(reading.rest), protocol::kMostRangeBytes);
   if (reading.rest.empty()) return;
   if (reading.variable != nullptr) {
-    const Block& block = *(std::ranges::upper_bound(reading.variable->blocks, reading.offset_elements,
-                                                    {}, &Block::offset_elements) - 1);
+    const Block& block =
+        *(std::ranges::upper_bound(reading.variable->blocks, reading.offset_elements, {},
+                                   &Block::offset_elements) -
+          1);
     const int64_t left = block.offset_elements + block.size_elements - reading.offset_elements;
     reading.asked_bytes = std::min(reading.asked_bytes, left * reading.element_bytes);
     reading.pserver = block.pserver;
   }
   Pserver& owner = pservers_[reading.pserver];
-  To(*owner.peer).Add({.kind = Kind::kAskRange,
-                       .index = reading.persistable,
-                       .offset = reading.offset_elements,
-                       .size = reading.asked_bytes / reading.element_bytes});
+  To(*owner.peer)
+      .Add({.kind = Kind::kAskRange,
+            .index = reading.persistable,
+            .offset = reading.offset_elements,
+            .size = reading.asked_bytes / reading.element_bytes});
   ++owner.owed_answers;
   Await();
 }

@@ -80,7 +80,8 @@ absl::Status RowBatch::Sort(const Variable& table, std::span<const int64_t> ids,
   int64_t words = 0;
   for (int64_t next = 0; next < distinct;) {
     const auto block = std::ranges::upper_bound(table.blocks, rows_[next] * row_elements, {},
-                                                &Block::offset_elements) - 1;
+                                                &Block::offset_elements) -
+                       1;
     const int64_t first_row = block->offset_elements / row_elements;
     const int64_t end_row = first_row + block->size_elements / row_elements;
     const int64_t first = next;

@@ -31,7 +31,8 @@ class CpuDevice final : public Device {
   std::optional<size_t> Run(std::span<const Task> tasks, std::span<ExactSum> totals) override {
     int64_t elements = 0;
     for (const Task& task : tasks) elements += task.end - task.begin;
-    const int64_t wanted = std::clamp<int64_t>(elements / kElementsForAThread - 1, 0, most_helpers_);
+    const int64_t wanted =
+        std::clamp<int64_t>(elements / kElementsForAThread - 1, 0, most_helpers_);
     while (std::ssize(helpers_) < wanted) helpers_.emplace_back([this] { Help(); });
 
     std::unique_lock lock(mutex_);

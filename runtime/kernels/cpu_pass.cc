@@ -145,7 +145,9 @@ class Pass {
   }
 
   void CombineDense(T* __restrict out) const {
-    const auto values = [&](int s) { return static_cast<const T*>(task_.sources[s].values) + begin_; };
+    const auto values = [&](int s) {
+      return static_cast<const T*>(task_.sources[s].values) + begin_;
+    };
     const auto weight = [&](int s) { return static_cast<T>(task_.sources[s].weight); };
     const int count = count_;
     const T* const first = values(0);

@@ -42,7 +42,8 @@ struct ExactSum {
   void Carry();
   // Also carries.
   void Merge(const ExactSum& other);
-  // Within an ulp of the true sum, and the same for equal sums. NaN after a term that is not finite.
+  // Within an ulp of the true sum, and the same for equal sums. NaN after a term that is not
+  // finite.
   double Value() const;
 };
 

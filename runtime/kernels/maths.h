@@ -37,12 +37,12 @@ BLOCKMAP_INLINE T Decayed(T average, T value, T decay) {
   return decay * average + (1 - decay) * value;
 }
 
-#define BLOCKMAP_UNARY(Name, expression)                                             \
-  struct Name : Step<2, 0b01> {                                                      \
-    template <typename T>                                                            \
-    static BLOCKMAP_INLINE void Apply([[maybe_unused]] const T* c, T& out, T x) {    \
-      out = (expression);                                                            \
-    }                                                                                \
+#define BLOCKMAP_UNARY(Name, expression)                                          \
+  struct Name : Step<2, 0b01> {                                                   \
+    template <typename T>                                                         \
+    static BLOCKMAP_INLINE void Apply([[maybe_unused]] const T* c, T& out, T x) { \
+      out = (expression);                                                         \
+    }                                                                             \
   }
 
 #define BLOCKMAP_BINARY(Name, expression)                                 \

@@ -81,9 +81,9 @@ void Machine::Tick(Peer& peer, Duration elapsed) {
     const bool was_member = peer.standing == Standing::kMember;
     Cut(peer);
     if (!was_member) return;
-    return Fail(absl::UnavailableError(
-        absl::StrCat(peer.name, " has been silent for ", SecondsText(peer.silence),
-                     ": it is stopped, dead or cut off")));
+    return Fail(absl::UnavailableError(absl::StrCat(peer.name, " has been silent for ",
+                                                    SecondsText(peer.silence),
+                                                    ": it is stopped, dead or cut off")));
   }
   if (peer.ping_every > Duration::zero() && (peer.since_ping += elapsed) >= peer.ping_every) {
     peer.since_ping = {};
@@ -110,7 +110,8 @@ void Machine::Received(Link& link, Bytes bytes) {
     size_t taken = 0;
     if (peer.header_bytes < sizeof(Header)) {
       taken = std::min(bytes.size(), sizeof(Header) - peer.header_bytes);
-      std::memcpy(reinterpret_cast<std::byte*>(&peer.header) + peer.header_bytes, bytes.data(), taken);
+      std::memcpy(reinterpret_cast<std::byte*>(&peer.header) + peer.header_bytes, bytes.data(),
+                  taken);
       if ((peer.header_bytes += taken) < sizeof(Header)) return;
       Reject(peer, StartRecord(peer));
     } else {
@@ -171,8 +172,8 @@ absl::Status Machine::EndRecord(Peer& peer) {
 void Machine::Reject(Peer& peer, const absl::Status& fault) {
   if (fault.ok()) return;
   if (peer.standing == Standing::kMember) {
-    return Fail(absl::AbortedError(
-        absl::StrCat(peer.name, " sent a bad message: ", fault.message())));
+    return Fail(
+        absl::AbortedError(absl::StrCat(peer.name, " sent a bad message: ", fault.message())));
   }
   log_(absl::StrCat("refused ", peer.name, ": ", fault.message()));
   Part(peer, Kind::kRefuse, fault.message());

@@ -15,7 +15,8 @@ std::span<std::byte> Outbox::AddOwn(const Header& header, size_t room) {
   const size_t start = filling_.used;
   const size_t size = sizeof(header) + room;
   filling_.used += size;
-  if (filling_.used > filling_.bytes.size()) filling_.bytes.resize(filling_.used + filling_.used / 4);
+  if (filling_.used > filling_.bytes.size())
+    filling_.bytes.resize(filling_.used + filling_.used / 4);
   std::memcpy(&filling_.bytes[start], &header, sizeof(header));
   if (!filling_.pieces.empty() && filling_.pieces.back().lent == nullptr) {
     filling_.pieces.back().size += size;
@@ -46,9 +47,10 @@ void Outbox::DropUnsent() {
   filling_.pieces.clear();
   filling_.used = 0;
   std::vector<Piece>& pieces = sending_.pieces;
-  const auto unpeeked =
-      pieces.begin() + static_cast<ptrdiff_t>(std::min(pieces.size(), sending_.next + peeked_.size()));
-  pieces.erase(std::ranges::find(unpeeked, pieces.end(), true, &Piece::starts_record), pieces.end());
+  const auto unpeeked = pieces.begin() + static_cast<ptrdiff_t>(std::min(
+                                             pieces.size(), sending_.next + peeked_.size()));
+  pieces.erase(std::ranges::find(unpeeked, pieces.end(), true, &Piece::starts_record),
+               pieces.end());
 }
 
 std::span<const Bytes> Outbox::Peek(size_t most_bytes, size_t most_pieces) {
@@ -61,7 +63,8 @@ std::span<const Bytes> Outbox::Peek(size_t most_bytes, size_t most_pieces) {
   for (const Piece& piece : std::span(sending_.pieces).subspan(sending_.next)) {
     if (most_bytes == 0 || peeked_.size() == most_pieces) break;
     const std::byte* base = piece.lent != nullptr ? piece.lent : sending_.bytes.data();
-    most_bytes -= peeked_.emplace_back(base + piece.offset, std::min(piece.size, most_bytes)).size();
+    most_bytes -=
+        peeked_.emplace_back(base + piece.offset, std::min(piece.size, most_bytes)).size();
   }
   return peeked_;
 }

@@ -55,7 +55,8 @@ class StatusAsker final : public protocol::Machine {
 absl::StatusOr<std::string> AskStatus(const std::string& endpoint,
                                       std::chrono::milliseconds timeout) {
   StatusAsker asker(timeout);
-  ASSIGN_OR_RETURN(std::unique_ptr<transport::Network> network, transport::Network::Start(asker, -1));
+  ASSIGN_OR_RETURN(std::unique_ptr<transport::Network> network,
+                   transport::Network::Start(asker, -1));
   network->Dial(0, endpoint, /*patient=*/false);
   network->WaitUntil([&] { return asker.outcome().has_value(); });
   network.reset();

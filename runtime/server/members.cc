@@ -46,7 +46,8 @@ PserverMachine::PserverMachine(const PserverSettings& settings, const update::Sh
       step_log_(step_log),
       round_(shard, device, settings.slice_elements),
       desk_(shard.compiled().stages) {
-  for (int rank = 0; rank < map_.trainers; ++rank) seats_.emplace_back(shard, trainer_layout_, rank);
+  for (int rank = 0; rank < map_.trainers; ++rank)
+    seats_.emplace_back(shard, trainer_layout_, rank);
 }
 
 bool PserverMachine::needs_coordinator() const {
@@ -213,8 +214,9 @@ void PserverMachine::OnTick() {
             ? PserverName(map_, 0)
             : TrainersWhere(seats_, [](const Seat& seat) { return !seat.has_joined(); });
     if (!absent.empty()) {
-      return Fail(absl::DeadlineExceededError(absl::StrCat(
-          absent, " did not join pserver ", index_, " within ", SecondsText(options_.connect_timeout))));
+      return Fail(absl::DeadlineExceededError(absl::StrCat(absent, " did not join pserver ", index_,
+                                                           " within ",
+                                                           SecondsText(options_.connect_timeout))));
     }
   }
   if (!takes_steps_ && joined_ == map_.trainers) return;

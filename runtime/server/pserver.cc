@@ -73,7 +73,8 @@ absl::Status RunPserver(const PserverOptions& options) {
 
   ASSIGN_OR_RETURN(std::unique_ptr<transport::Network> network,
                    transport::Network::Start(machine, shard->arena_memory().descriptor()));
-  const std::string& endpoint = options.listen.empty() ? map.pservers[options.index] : options.listen;
+  const std::string& endpoint =
+      options.listen.empty() ? map.pservers[options.index] : options.listen;
   RETURN_IF_ERROR(network->Listen(endpoint));
   log(absl::StrCat("listening on ", endpoint, " for ", Counted(map.trainers, "trainer")));
   if (machine.needs_coordinator()) network->Dial(0, map.pservers[0]);

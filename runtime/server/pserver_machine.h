@@ -81,11 +81,11 @@ class PserverMachine final : public protocol::Machine {
   update::Round round_;
   TotalsDesk desk_;
   int64_t steps_ = 0;
-  int opened_ = 0;                    // Sync: the trainers that have opened this step.
-  std::vector<Seat*> closed_;         // Async: the steps to take, in order of arrival.
-  std::vector<Seat*> stepping_;       // Whose step is being taken.
+  int opened_ = 0;               // Sync: the trainers that have opened this step.
+  std::vector<Seat*> closed_;    // Async: the steps to take, in order of arrival.
+  std::vector<Seat*> stepping_;  // Whose step is being taken.
   bool totals_offered_ = false;
-  bool may_advance_ = false;          // Something has happened that Work must look at.
+  bool may_advance_ = false;  // Something has happened that Work must look at.
   protocol::Duration waiting_since_{};
   protocol::Duration last_report_{};
   protocol::Duration last_step_end_{};

@@ -86,7 +86,8 @@ absl::StatusOr<std::span<std::byte>> Seat::PlaceGradient(const Header& header) {
     return BadInput("block ", header.index, " takes no such gradient");
   }
   const int64_t arrived = contribution_.arrived_elements[header.index];
-  const int64_t room = (owned->block->size_elements - arrived) / (by_rows ? owned->row_elements : 1);
+  const int64_t room =
+      (owned->block->size_elements - arrived) / (by_rows ? owned->row_elements : 1);
   if (header.offset != arrived || header.size <= 0 || header.size > room) {
     return BadInput("its gradient of ", Quote(owned->block->name), " is repeated or out of range");
   }

@@ -38,7 +38,8 @@ absl::Status PserverMachine::OnTrainerRecord(Seat& seat, const Header& header, B
     case Kind::kClose:
       return is_open ? OnClose(seat) : Unexpected(header);
     case Kind::kAskRows:
-      return is_idle || is_open ? seat.SendRows(header, payload, To(*seat.peer)) : Unexpected(header);
+      return is_idle || is_open ? seat.SendRows(header, payload, To(*seat.peer))
+                                : Unexpected(header);
     case Kind::kAskRange: {
       ASSIGN_OR_RETURN(const Bytes values, shard_.Range(header.index, header.offset, header.size));
       if (!is_idle || std::ssize(values) > protocol::kMostRangeBytes) break;
@@ -203,7 +204,8 @@ void PserverMachine::ReleaseDueTrainers() {
   const int64_t slowest = SlowestSteps();
   for (Seat& seat : seats_) {
     if (seat.state != Seat::State::kDue) continue;
-    if (seat.finished ? finished_ < map_.trainers : staleness_ && seat.steps - slowest > *staleness_) {
+    if (seat.finished ? finished_ < map_.trainers
+                      : staleness_ && seat.steps - slowest > *staleness_) {
       continue;
     }
     for (int block = 0; block < std::ssize(shard_.arena().blocks); ++block) {
@@ -214,8 +216,8 @@ void PserverMachine::ReleaseDueTrainers() {
 }
 
 void PserverMachine::SendDone(Seat& seat) {
-  To(*seat.peer).Add(
-      {.kind = Kind::kDone, .step = seat.steps, .offset = protocol::ToField(shard_.rate())});
+  To(*seat.peer)
+      .Add({.kind = Kind::kDone, .step = seat.steps, .offset = protocol::ToField(shard_.rate())});
   seat.state = Seat::State::kIdle;
   seat.free_since = now();
 }

@@ -170,8 +170,9 @@ class GrpcLinks::Stream final : public HubLink {
   void OnDialFailed(bool /*ok*/) {
     const bool is_down = caller_->status.error_code() == grpc::UNAVAILABLE;
     state_.hub->machine().DialFailed(
-        caller_->pserver, is_down ? protocol::TextOf(protocol::BytesOf(caller_->status.error_message()))
-                                  : "what answers there is not a blockmap pserver");
+        caller_->pserver, is_down
+                              ? protocol::TextOf(protocol::BytesOf(caller_->status.error_message()))
+                              : "what answers there is not a blockmap pserver");
   }
 
   void Open(std::optional<int> dialed) {

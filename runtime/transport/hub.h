@@ -1,4 +1,5 @@
-// Where the threads of a process meet its machine: one lock, the clock, and the links that are gone.
+// Where the threads of a process meet its machine: one lock, the clock, and the links that are
+// gone.
 #pragma once
 
 #include <chrono>

@@ -32,7 +32,8 @@ FileDescriptor NewSocket() {
 template <typename Call>
 bool AtName(const Call& call, const FileDescriptor& socket, const std::string& name) {
   sockaddr_un address = {.sun_family = AF_UNIX};
-  const size_t length = ("blockmap-" + name).copy(&address.sun_path[1], sizeof(address.sun_path) - 1);
+  const size_t length =
+      ("blockmap-" + name).copy(&address.sun_path[1], sizeof(address.sun_path) - 1);
   return call(socket.get(), reinterpret_cast<const sockaddr*>(&address),
               offsetof(sockaddr_un, sun_path) + 1 + length) == 0;
 }
@@ -70,7 +71,8 @@ class LocalLinks::Link final : public HubLink {
     cmsghdr* header = CMSG_FIRSTHDR(&greeting.message);
     *header = {CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS};
     std::memcpy(CMSG_DATA(header), &owner_.memory_, sizeof(int));
-    if (sendmsg(socket_.get(), &greeting.message, MSG_NOSIGNAL) != 1) shutdown(socket_.get(), SHUT_RDWR);
+    if (sendmsg(socket_.get(), &greeting.message, MSG_NOSIGNAL) != 1)
+      shutdown(socket_.get(), SHUT_RDWR);
   }
 
   std::string address() const override { return absl::StrCat("process ", process_); }
@@ -86,7 +88,8 @@ class LocalLinks::Link final : public HubLink {
     if (events == EPOLLOUT) return;
     if (!memory_) return ReadGreeting();
     const ssize_t bytes = read(socket_.get(), owner_.received_.data(), owner_.received_.size());
-    if (bytes > 0) return owner_.hub_.machine().Received(*this, std::span(owner_.received_).first(bytes));
+    if (bytes > 0)
+      return owner_.hub_.machine().Received(*this, std::span(owner_.received_).first(bytes));
     if (bytes == 0 || errno != EAGAIN) Close();
   }
 
@@ -162,7 +165,8 @@ void LocalLinks::Watch(int operation, int descriptor, uint32_t events) const {
 absl::StatusOr<std::string> LocalLinks::Listen() {
   if (memory_ < 0) return "";
   std::random_device random;
-  const std::string name = absl::StrFormat("%08x%08x%08x%08x", random(), random(), random(), random());
+  const std::string name =
+      absl::StrFormat("%08x%08x%08x%08x", random(), random(), random(), random());
   listener_.emplace(NewSocket());
   if (!AtName(bind, *listener_, name) || listen(listener_->get(), SOMAXCONN) != 0) {
     return SystemError("listen for processes of this host");

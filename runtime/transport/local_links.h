@@ -20,7 +20,8 @@ class LocalLinks {
   // `memory` is the descriptor to share with each peer, and must outlive this.
   static absl::StatusOr<std::unique_ptr<LocalLinks>> Create(Hub& hub, int memory);
 
-  // Returns the name to connect to. It is in no file system, and only this network namespace has it.
+  // Returns the name to connect to. It is in no file system, and only this network namespace has
+  // it.
   absl::StatusOr<std::string> Listen();
   // False if the pserver that gave `name` is on another host, or another user's.
   bool Connect(const std::string& name, int pserver);

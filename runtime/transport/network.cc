@@ -23,9 +23,10 @@ absl::StatusOr<std::unique_ptr<Network>> Network::Start(protocol::Machine& machi
   Network* const self = network.get();
   self->hub_ = std::make_shared<Hub>(machine, [self] { self->local_->Wake(); });
   ASSIGN_OR_RETURN(self->local_, LocalLinks::Create(*self->hub_, memory));
-  self->grpc_ = std::make_unique<GrpcLinks>(self->hub_, [self](const std::string& name, int pserver) {
-    return self->local_->Connect(name, pserver);
-  });
+  self->grpc_ =
+      std::make_unique<GrpcLinks>(self->hub_, [self](const std::string& name, int pserver) {
+        return self->local_->Connect(name, pserver);
+      });
   self->worker_ = std::thread(&Network::Work, self, machine.tick_period());
   return network;
 }

@@ -114,7 +114,8 @@ absl::Status BlockBuilder::FinishPass(std::span<Draft> drafts, BlockPass& pass) 
     kernels::Instruction instruction{.opcode = draft.opcode, .total = draft.total};
     for (size_t i = 0; i < draft.operands.size(); ++i) {
       instruction.operands[i] = operand_of(draft.operands[i]);
-      pass.operands[instruction.operands[i]].written |= (WrittenOperands(draft.opcode) >> i & 1) != 0;
+      pass.operands[instruction.operands[i]].written |=
+          (WrittenOperands(draft.opcode) >> i & 1) != 0;
     }
     sums += draft.opcode == Opcode::kSum || draft.opcode == Opcode::kSumOfSquares ? 1 : 0;
     if (std::ssize(used) > kernels::kMostKernelOperands || sums > kernels::kMostKernelSums) {

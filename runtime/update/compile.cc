@@ -90,7 +90,8 @@ class Compiler final : public Lowering {
            [number = NumberNamed(name)] { return Constants{number()}; });
       return spread;
     }
-    if (const auto found = values_.find({block_, name}); found != values_.end()) return found->second;
+    if (const auto found = values_.find({block_, name}); found != values_.end())
+      return found->second;
     const Var* var = DeclaredLikeBlock(name);
     if (var == nullptr) return BlockBuilder::gradient();
     const bool is_member = members_.block_of_variable.contains(name);
@@ -234,7 +235,9 @@ class Compiler final : public Lowering {
     std::byte* next = result_.spills.data();
     result_.passes.resize(builders_.size());
     for (size_t block = 0; block < builders_.size(); ++block) {
-      const auto next_spill = [&] { return std::exchange(next, next + (allocate ? room(block) : 0)); };
+      const auto next_spill = [&] {
+        return std::exchange(next, next + (allocate ? room(block) : 0));
+      };
       RETURN_IF_ERROR(InContext(Quote(arena_.blocks[block].variable->name),
                                 builders_[block].Finish(next_spill, result_.passes[block])));
     }

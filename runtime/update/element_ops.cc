@@ -56,14 +56,15 @@ void Binary(Lowering& op, Opcode opcode) {
   }
   const bool by_rows = op.builder().by_rows(array);
   const Value spread = Spread(op, number, by_rows);
-  Result(op, Zip(op, opcode, number_first ? spread : array, number_first ? array : spread, by_rows));
+  Result(op,
+         Zip(op, opcode, number_first ? spread : array, number_first ? array : spread, by_rows));
 }
 
 void Scale(Lowering& op) {
   const Number scale = op.Setting("scale", 1, "ScaleTensor");
   const double bias = op.op().GetFloat("bias");
-  const Opcode opcode = op.op().GetBool("bias_after_scale", true) ? Opcode::kScaleThenShift
-                                                                  : Opcode::kShiftThenScale;
+  const Opcode opcode =
+      op.op().GetBool("bias_after_scale", true) ? Opcode::kScaleThenShift : Opcode::kShiftThenScale;
   Result(op, Map(op, opcode, op.Input("X"), [=] { return Constants{scale(), bias}; }));
 }
 

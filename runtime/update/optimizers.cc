@@ -64,8 +64,9 @@ void Momentum(Lowering& op) {
     gradient = decayed;
   }
   op.Emit(op.op().GetBool("use_nesterov") ? Opcode::kNesterov : Opcode::kMomentum,
-          {parameter, gradient, State(op, "Velocity")}, Reach::kAllRows,
-          [=] { return Constants{rate(), momentum}; });
+          {parameter, gradient, State(op, "Velocity")}, Reach::kAllRows, [=] {
+            return Constants{rate(), momentum};
+          });
 }
 
 void Lars(Lowering& op) {
@@ -84,7 +85,8 @@ void Lars(Lowering& op) {
           Reach::kAllRows, [=] {
             const double p = std::sqrt(parameter_squares());
             const double g = std::sqrt(gradient_squares());
-            const double ratio = adapts && p > 0 && g > 0 ? trust * p / (g + decay * p + epsilon) : 1;
+            const double ratio =
+                adapts && p > 0 && g > 0 ? trust * p / (g + decay * p + epsilon) : 1;
             return Constants{rate() * ratio, momentum, decay};
           });
 }
@@ -137,13 +139,12 @@ void LambDirection(Lowering& op) {
   const Number power1 = corrects ? op.Scalar("Beta1Pow") : Number{};
   const Number power2 = corrects ? op.Scalar("Beta2Pow") : Number{};
   const Value direction = op.builder().Temporary(false);
-  op.Emit(Opcode::kLambDirection,
-          {direction, op.Input("X"), op.Input("Grad"), State(op, "Moment1"), State(op, "Moment2")},
-          Reach::kAllRows,
-          [=, is = AdamSettings(op, 1e-6F), decay = op.op().GetFloat("weight_decay")] {
-            return Constants{decay,        is.beta1(),   is.beta2(),
-                             is.epsilon(), 1 - power1(), 1 - power2()};
-          });
+  op.Emit(
+      Opcode::kLambDirection,
+      {direction, op.Input("X"), op.Input("Grad"), State(op, "Moment1"), State(op, "Moment2")},
+      Reach::kAllRows, [=, is = AdamSettings(op, 1e-6F), decay = op.op().GetFloat("weight_decay")] {
+        return Constants{decay, is.beta1(), is.beta2(), is.epsilon(), 1 - power1(), 1 - power2()};
+      });
   op.Assign(op.op().Output("Direction"), direction);
 }
 
@@ -189,16 +190,17 @@ void Adadelta(Lowering& op) {
                                                             : Opcode::kAdadelta,
           {State(op, "Param"), op.Input("Grad"), State(op, "AvgSquaredGrad"),
            State(op, "AvgSquaredUpdate")},
-          Reach::kAllRows, [=] { return Constants{rate(), rho, epsilon}; });
+          Reach::kAllRows, [=] {
+            return Constants{rate(), rho, epsilon};
+          });
 }
 
 void Rmsprop(Lowering& op) {
-  const Formula constants = [rate = op.Scalar("LearningRate"),
-                             decay = op.op().GetFloat("decay", 0.9F),
-                             epsilon = op.op().GetFloat("epsilon", 1e-10F),
-                             momentum = op.op().GetFloat("momentum")] {
-    return Constants{rate(), decay, epsilon, momentum};
-  };
+  const Formula constants =
+      [rate = op.Scalar("LearningRate"), decay = op.op().GetFloat("decay", 0.9F),
+       epsilon = op.op().GetFloat("epsilon", 1e-10F), momentum = op.op().GetFloat("momentum")] {
+        return Constants{rate(), decay, epsilon, momentum};
+      };
   const Value p = State(op, "Param");
   const Value g = op.Input("Grad");
   const Value squares = State(op, "MeanSquare");
@@ -216,7 +218,9 @@ void Ftrl(Lowering& op) {
       {State(op, "Param"), op.Input("Grad"), State(op, "SquaredAccumulator", "SquaredAccumOut"),
        State(op, "LinearAccumulator", "LinearAccumOut")},
       [=, rate = op.Scalar("LearningRate"), l1 = op.op().GetFloat("l1"),
-       l2 = op.op().GetFloat("l2")] { return Constants{rate(), l1, l2, power}; });
+       l2 = op.op().GetFloat("l2")] {
+        return Constants{rate(), l1, l2, power};
+      });
 }
 
 }  // namespace

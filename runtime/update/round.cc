@@ -94,8 +94,8 @@ void Round::GatherSources(int block, const kernels::Kernel& kernel) {
     if (kernel.domain != Domain::kTouchedRows) continue;
     std::vector<int64_t>& touched = progress.touched_rows;
     merged_rows_.resize(touched.size() + source.row_count);
-    const auto merged =
-        std::ranges::set_union(touched, std::span(source.rows, source.row_count), merged_rows_.begin());
+    const auto merged = std::ranges::set_union(touched, std::span(source.rows, source.row_count),
+                                               merged_rows_.begin());
     touched.assign(merged_rows_.begin(), merged.out);
   }
 }
@@ -105,7 +105,8 @@ bool Round::AddTask(int block, int64_t& budget) {
   const kernels::Kernel& kernel = PassOf(block)->kernel;
   const int64_t elements = shard_.arena().blocks[block].block->size_elements;
   int64_t arrived = elements;
-  for (const Contribution* part : parts_) arrived = std::min(arrived, part->arrived_elements[block]);
+  for (const Contribution* part : parts_)
+    arrived = std::min(arrived, part->arrived_elements[block]);
   if (arrived == 0) return false;
   if (!progress.has_sources) GatherSources(block, kernel);
   const int64_t positions = kernel.domain == Domain::kTouchedRows

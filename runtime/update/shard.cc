@@ -86,7 +86,8 @@ absl::Status Shard::Allocate(const Program& main, bool shareable) {
     scope_[place.var->name].Borrow(place.memory->data() + place.offset, place.var->dtype(),
                                    place.var->shape());
   }
-  for (const OwnedBlock& owned : arena_.blocks) values_.push_back(scope_[owned.block->name].bytes());
+  for (const OwnedBlock& owned : arena_.blocks)
+    values_.push_back(scope_[owned.block->name].bytes());
   return absl::OkStatus();
 }
 

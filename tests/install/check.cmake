@@ -28,4 +28,5 @@ if(NOT log MATCHES "block map: {'fc_")
 endif()
 
 run(${scratch}/prefix/bin/blockmap verify ${scratch}/plan)
+run(${scratch}/prefix/bin/blockmap train --help)
 file(REMOVE_RECURSE ${scratch})

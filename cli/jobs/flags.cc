@@ -1,0 +1,128 @@
+#include "cli/jobs/flags.h"
+
+#include <cstdlib>
+
+#include "runtime/job.h"
+#include "transpiler/base/status.h"
+
+namespace blockmap::cli {
+namespace {
+
+constexpr int kMostThreads = 1024;
+
+// Both roles' options have these fields.
+template <typename Options>
+absl::StatusOr<Options> CommonOptions(const JobFlags& flags) {
+  Options options;
+  options.seed = *flags.seed;
+  options.init = flags.init;
+  options.log_every = *flags.log_every;
+  JobOptions& job = options.job;
+  job.transport = flags.transport == "tcp" ? Transport::kTcp : Transport::kAuto;
+  ASSIGN_OR_RETURN(job.connect_timeout, DurationFlag("--connect-timeout", flags.connect_timeout));
+  ASSIGN_OR_RETURN(job.failure_timeout, DurationFlag("--failure-timeout", flags.failure_timeout));
+  if (!flags.step_timeout.empty()) {
+    ASSIGN_OR_RETURN(job.step_timeout, DurationFlag("--step-timeout", flags.step_timeout));
+  }
+  return options;
+}
+
+}  // namespace
+
+absl::StatusOr<std::chrono::milliseconds> DurationFlag(const char* name, const std::string& text) {
+  absl::StatusOr<std::chrono::milliseconds> duration = launcher::ParseDuration(text);
+  if (!duration.ok()) return InContext(name, duration.status());
+  return duration;
+}
+
+void JobFlags::Declare(Flags& flags) {
+  flags.Number("--seed", seed, 0, "For the shuffle, and for initializers whose own seed is 0",
+               Flags::kOptional);
+  flags.Text("--init", init, "A safetensors file whose tensors replace initial values",
+             Flags::kOptional);
+  flags.Number("--log-every", log_every, 1, "Steps between lines of the training log",
+               Flags::kOptional);
+  flags.Choice("--transport", transport, {"auto", "tcp"}, "How parameters and gradients travel");
+  flags.Text("--connect-timeout", connect_timeout, "How long the other processes may take to start",
+             Flags::kOptional);
+  flags.Text("--failure-timeout", failure_timeout,
+             "A dead or stopped process ends the job within this time", Flags::kOptional);
+  flags.Text("--step-timeout", step_timeout, "End a job that waits so long for a slow process",
+             Flags::kOptional);
+}
+
+void PserverFlags::Declare(Flags& flags) {
+  flags.Number("--staleness", staleness, 0,
+               "In async mode, how many steps a trainer may be ahead of the slowest",
+               Flags::kOptional);
+  flags.Number("--threads", threads, 1, "A pserver's threads for updates", Flags::kOptional);
+}
+
+absl::StatusOr<PserverOptions> PserverFlags::Options(const JobFlags& job) const {
+  if (threads > kMostThreads) return BadInput("--threads: give at most ", kMostThreads);
+  ASSIGN_OR_RETURN(PserverOptions options, CommonOptions<PserverOptions>(job));
+  options.staleness = staleness;
+  options.threads = static_cast<int>(threads.value_or(0));
+  return options;
+}
+
+void TrainerFlags::Declare(Flags& flags, Flags::Need need_data) {
+  flags.Text("--data", data, "A safetensors file with a tensor for each input, samples on axis 0",
+             need_data);
+  flags.Number("--batch-size", batch_size, 1, "The samples of a step, over all trainers",
+               Flags::kRequired);
+  flags.Number("--steps", steps, 0, "Stop after so many steps", Flags::kOptional);
+  flags.Number("--epochs", epochs, 1, "Stop after so many passes; 1 if there is no --steps",
+               Flags::kOptional);
+  flags.Switch("--shuffle", shuffle, "Take the samples in a new order each epoch");
+  flags.Text("--eval-data", eval_data, "Samples to evaluate on after each epoch and at the end",
+             Flags::kOptional);
+  flags.Text("--learning-rate", learning_rate,
+             "In place of the program's rate: RATE, or STEP:RATE,STEP:RATE,...", Flags::kOptional);
+}
+
+absl::StatusOr<TrainerOptions> TrainerFlags::Options(const JobFlags& job) const {
+  ASSIGN_OR_RETURN(TrainerOptions options, CommonOptions<TrainerOptions>(job));
+  options.data = data;
+  options.eval_data = eval_data;
+  options.batch_size = *batch_size;
+  options.steps = steps;
+  options.epochs = epochs;
+  options.shuffle = shuffle;
+  if (!learning_rate.empty()) {
+    const absl::StatusOr<std::vector<RateChange>> changes = ParseRateChanges(learning_rate);
+    if (!changes.ok()) return InContext("--learning-rate", changes.status());
+    options.learning_rates = *changes;
+  }
+  return options;
+}
+
+void ProcessFlags::Declare(Flags& flags) {
+  flags.Text("PLAN", plan, "The plan's folder", Flags::kRequired);
+  if (role == launcher::Role::kPserver) {
+    flags.Number("--index", membership.index, 0,
+                 "Which pserver this is; else the one at POD_IP and PADDLE_PORT", Flags::kOptional);
+  } else {
+    flags.Number("--rank", membership.index, 0, "Which trainer this is; else PADDLE_TRAINER_ID",
+                 Flags::kOptional);
+  }
+  flags.Text("--pservers", membership.pservers,
+             "HOST:PORT,...; else PADDLE_PSERVERS_IP_PORT_LIST, else the plan's", Flags::kOptional);
+  flags.Number("--trainers", membership.trainers, 1,
+               "The number of trainers; else PADDLE_TRAINERS_NUM, else the plan's",
+               Flags::kOptional);
+  flags.Text("--metrics", metrics, "Append the log's figures to this file as JSON Lines",
+             Flags::kOptional);
+}
+
+absl::StatusOr<int> ProcessFlags::TakePlace(JobOptions& job) const {
+  job.plan = plan;
+  ASSIGN_OR_RETURN(const BlockMap map, ReadJobMap(job));
+  ASSIGN_OR_RETURN(const launcher::Membership found,
+                   launcher::FindMembership(role, membership, std::getenv, map));
+  job.pservers = found.pservers;
+  job.trainers = found.trainers;
+  return found.index;
+}
+
+}  // namespace blockmap::cli

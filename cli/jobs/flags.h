@@ -1,0 +1,65 @@
+// The flags that `train` shares with `pserver` and `trainer`. Their defaults are the runtime's.
+#pragma once
+
+#include <chrono>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "cli/command.h"
+#include "launcher/duration.h"
+#include "launcher/membership.h"
+#include "runtime/server/pserver.h"
+#include "runtime/trainer/trainer.h"
+
+namespace blockmap::cli {
+
+absl::StatusOr<std::chrono::milliseconds> DurationFlag(const char* name, const std::string& text);
+
+// For both roles.
+struct JobFlags {
+  std::optional<int64_t> seed = 0;
+  std::string init;
+  std::optional<int64_t> log_every = TrainerOptions().log_every;
+  std::string transport = "auto";
+  std::string connect_timeout = launcher::DurationText(JobOptions().connect_timeout);
+  std::string failure_timeout = launcher::DurationText(JobOptions().failure_timeout);
+  std::string step_timeout;
+
+  void Declare(Flags& flags);
+};
+
+struct PserverFlags {
+  std::optional<int64_t> staleness;
+  std::optional<int64_t> threads;
+
+  void Declare(Flags& flags);
+  absl::StatusOr<PserverOptions> Options(const JobFlags& job) const;
+};
+
+struct TrainerFlags {
+  std::string data;
+  std::string eval_data;
+  std::optional<int64_t> batch_size;
+  std::optional<int64_t> steps;
+  std::optional<int64_t> epochs;
+  bool shuffle = false;
+  std::string learning_rate;
+
+  void Declare(Flags& flags, Flags::Need need_data);
+  absl::StatusOr<TrainerOptions> Options(const JobFlags& job) const;
+};
+
+// For a process that is started alone.
+struct ProcessFlags {
+  launcher::Role role;
+  std::string plan;
+  launcher::MembershipFlags membership;
+  std::string metrics;
+
+  void Declare(Flags& flags);
+  // Fills in the plan and who is in the job, and returns this process's index or rank.
+  absl::StatusOr<int> TakePlace(JobOptions& job) const;
+};
+
+}  // namespace blockmap::cli

@@ -1,0 +1,60 @@
+#include "transpiler/base/status.h"
+
+#include <future>
+#include <iostream>
+#include <memory>
+
+#include "absl/strings/match.h"
+#include "cli/jobs/flags.h"
+#include "transpiler/base/text.h"
+#include "transpiler/planning/endpoints.h"
+
+namespace blockmap::cli {
+namespace {
+
+absl::StatusOr<std::vector<std::string>> EndpointsOf(const std::string& job) {
+  std::error_code absent;
+  if (absl::StrContains(job, ':') && !std::filesystem::exists(job, absent)) {
+    return ParseEndpoints(job);
+  }
+  ASSIGN_OR_RETURN(const BlockMap map, ReadBlockMap(job));
+  return map.pservers;
+}
+
+absl::Status ShowStatus(const std::string& job, const std::string& timeout_text) {
+  ASSIGN_OR_RETURN(const std::chrono::milliseconds timeout,
+                   DurationFlag("--timeout", timeout_text));
+  ASSIGN_OR_RETURN(const std::vector<std::string> endpoints, EndpointsOf(job));
+  // All at once, so that the timeouts of silent pservers do not add up.
+  std::vector<std::future<absl::StatusOr<std::string>>> answers;
+  answers.reserve(endpoints.size());
+  for (const std::string& endpoint : endpoints) {
+    answers.push_back(std::async(std::launch::async, AskStatus, endpoint, timeout));
+  }
+  int silent = 0;
+  for (size_t j = 0; j < endpoints.size(); ++j) {
+    const absl::StatusOr<std::string> answer = answers[j].get();
+    if (!answer.ok()) ++silent;
+    std::cout << endpoints[j] << ": " << (answer.ok() ? *answer : answer.status().message())
+              << std::endl;
+  }
+  if (silent == 0) return absl::OkStatus();
+  return absl::UnavailableError(
+      absl::StrCat(silent, " of ", Counted(std::ssize(endpoints), "pserver"), " did not answer"));
+}
+
+}  // namespace
+
+Run StatusCommand(Flags& flags) {
+  struct Arguments {
+    std::string job;
+    std::string timeout = "5s";
+  };
+  const auto arguments = std::make_shared<Arguments>();
+  flags.Text("JOB", arguments->job, "The folder of a run or a plan, or HOST:PORT,HOST:PORT,...",
+             Flags::kRequired);
+  flags.Text("--timeout", arguments->timeout, "How long to wait for an answer", Flags::kOptional);
+  return [arguments] { return ShowStatus(arguments->job, arguments->timeout); };
+}
+
+}  // namespace blockmap::cli
