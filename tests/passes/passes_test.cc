@@ -140,6 +140,16 @@ TEST(Pserver, TheErasMathsIsSpelledOut) {
   EXPECT_FALSE(flag("adadelta_v2", "adadelta", "blockmap_step_from_new_average"));
 }
 
+TEST(Pserver, LarsNeedsADecayToAdaptFromPaddle2On) {
+  for (const auto& [version, needs_decay] : {std::pair{1'008'005, false}, {2'000'000, true}}) {
+    ProgramPair programs = ModelPrograms({{{"w", {64, 64}, "lars_momentum"}}});
+    programs.main.header.mutable_version()->set_version(version);
+    const Plan plan = VerifiedPlan(programs, SmallBlocks(2)).value();
+    const Op& lars = Writer(plan.pservers[1].main, "lars_momentum");
+    EXPECT_EQ(lars.GetBool("blockmap_adapt_only_with_decay", !needs_decay), needs_decay) << version;
+  }
+}
+
 TEST(Pserver, ACounterThatBothSidesReadAdvancesOnBoth) {
   const Plan plan = RealPlan("step_counter_in_forward", 2);
   for (const ProgramPair& each : {plan.trainers[0], plan.pservers[0], plan.pservers[1]}) {

@@ -67,6 +67,7 @@ void StateOptimizerMaths(bool paddle2_or_later, Program& update) {
   }
   const Attr scale_epsilon = BoolAttr("blockmap_scale_epsilon", paddle2_or_later);
   const Attr bias_correction = BoolAttr("blockmap_bias_correction", paddle2_or_later);
+  const Attr only_with_decay = BoolAttr("blockmap_adapt_only_with_decay", paddle2_or_later);
   PowerAdvancer advancer;
   for (OpBlock& block : update.blocks) {
     std::vector<Op> restated;
@@ -74,6 +75,7 @@ void StateOptimizerMaths(bool paddle2_or_later, Program& update) {
       const bool is_adam = IsOneOf(op.type, {"adam", "adamw"});
       if (is_adam) op.SetAttr(scale_epsilon);
       if (op.type == "lamb") op.SetAttr(bias_correction);
+      if (op.type == "lars_momentum") op.SetAttr(only_with_decay);
       if (op.type == "adadelta") {
         op.SetAttr(BoolAttr("blockmap_step_from_new_average", op.Input("LearningRate").empty()));
       }
