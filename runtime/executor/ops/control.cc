@@ -17,7 +17,7 @@ Kernel Assign(Binder& op) {
 
 Kernel Cast(Binder& op) {
   const Tensor* x = op.Input("X");
-  op.Ignore({"in_dtype"});
+  op.Type("in_dtype");  // So that a type which cannot be read is refused now.
   const DataType dtype = op.Type("out_dtype").value_or(proto::VarType::FP32);
   Tensor* out = op.Output("Out");
   return [=] { return Convert(*x, dtype, *out); };
