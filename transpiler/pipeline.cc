@@ -28,6 +28,7 @@ absl::Status CheckOptions(const TranspileOptions& options) {
 // Afterwards the update can be cut wherever its maths allows. None of this depends on the layout.
 void RestateUpdate(const NameMaker& names, Model& model, Dumps& dumps) {
   StateOptimizerMaths(IsFromPaddle2OrLater(model.trainer), model.update);
+  StateLossMaths(model.trainer);
   dumps.After("state-optimizer-maths", model);
   // After the beta powers have left LAMB, so that neither of its halves writes them.
   ExposeReductions(model.map, names, model.update);

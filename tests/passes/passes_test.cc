@@ -1,3 +1,5 @@
+#include "transpiler/passes/passes.h"
+
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
@@ -148,6 +150,19 @@ TEST(Pserver, LarsNeedsADecayToAdaptFromPaddle2On) {
     const Op& lars = Writer(plan.pservers[1].main, "lars_momentum");
     EXPECT_EQ(lars.GetBool("blockmap_adapt_only_with_decay", !needs_decay), needs_decay) << version;
   }
+}
+
+TEST(Trainer, TheErasPositiveWeightIsSpelledOut) {
+  const auto stated = [](int64_t version) {
+    Program program = EmptyProgramLike({});
+    program.header.mutable_version()->set_version(version);
+    program.top().ops = {{"sigmoid_cross_entropy_with_logits", {{"pos_weight", {"weights"}}}}};
+    StateLossMaths(program);
+    return program.top().ops[0];
+  };
+  EXPECT_FALSE(stated(2'006'002).GetBool("blockmap_weighs_softplus", true));
+  EXPECT_TRUE(stated(3'000'000).GetBool("blockmap_weighs_softplus"));
+  EXPECT_TRUE(stated(0).attrs.empty());
 }
 
 TEST(Pserver, ACounterThatBothSidesReadAdvancesOnBoth) {

@@ -15,6 +15,9 @@ namespace blockmap {
 // own. Afterwards no optimizer writes a scalar, so one may run on any number of blocks.
 void StateOptimizerMaths(bool paddle2_or_later, Program& update);
 
+// Does the same for the losses whose maths changed.
+void StateLossMaths(Program& trainer);
+
 // Restates sums and norms over a parameter's tensors as blockmap_reduce ops. Afterwards the ops
 // that needed them act per element.
 void ExposeReductions(const BlockMap& map, const NameMaker& names, Program& update);

@@ -92,4 +92,21 @@ void StateOptimizerMaths(bool paddle2_or_later, Program& update) {
   }
 }
 
+void StateLossMaths(Program& trainer) {
+  constexpr int64_t kPaddle3 = 3'000'000;
+  const bool paddle2_or_later = IsFromPaddle2OrLater(trainer);
+  const int64_t version = trainer.header.version().version();
+  for (OpBlock& block : trainer.blocks) {
+    for (Op& op : block.ops) {
+      // Nothing tells a build from source of 2.x from one of 3.x.
+      if (version != 0 && !op.Inputs("pos_weight").empty()) {
+        op.SetAttr(BoolAttr("blockmap_weighs_softplus", version >= kPaddle3));
+      }
+      if (op.type == "softmax_with_cross_entropy_grad" && op.GetInt("ignore_index", -100) >= 0) {
+        op.SetAttr(BoolAttr("blockmap_trains_ignored_class", !paddle2_or_later));
+      }
+    }
+  }
+}
+
 }  // namespace blockmap

@@ -161,6 +161,17 @@ Kernel Backward(Binder& op) {
   };
 }
 
+// Of a function that is flat between its jumps.
+Kernel ZeroGradient(Binder& op) {
+  const Tensor* out_grad = op.Input("Out@GRAD");
+  op.Ignore({"X", "Out"});
+  Tensor* x_grad = op.Output("X@GRAD");
+  return [=] {
+    ZerosLike(*out_grad, *x_grad);
+    return absl::OkStatus();
+  };
+}
+
 template <typename Function>
 void AddWithGradient(OpTable& ops, const char* forward, const char* backward) {
   ops[forward] = Forward<Function>;
@@ -185,7 +196,11 @@ void AddActivationOps(OpTable& ops) {
   AddWithGradient<Sqrt>(ops, "sqrt", "sqrt_grad");
   AddWithGradient<Square>(ops, "square", "square_grad");
   AddWithGradient<Tanh>(ops, "tanh", "tanh_grad");
-  ops.insert({{"ceil", Forward<Ceil>}, {"floor", Forward<Floor>}, {"sign", Forward<Sign>}});
+  ops.insert({{"ceil", Forward<Ceil>},
+              {"ceil_grad", ZeroGradient},
+              {"floor", Forward<Floor>},
+              {"floor_grad", ZeroGradient},
+              {"sign", Forward<Sign>}});  // Paddle makes its gradient a `scale` by 0.
 }
 
 }  // namespace blockmap

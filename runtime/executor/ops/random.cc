@@ -48,7 +48,7 @@ double NormalProbability(double x) { return std::erfc(-x / std::numbers::sqrt2) 
 
 // `from_fraction` turns a uniform number between 0 and 1 into the distribution.
 template <typename Transform>
-Kernel Draw(Binder& op, Transform from_fraction) {
+Kernel Draw(Binder& op, Tensor* out, Transform from_fraction) {
   const ListArgument sizes = op.List("shape", {"ShapeTensor", "ShapeTensorList"});
   const DataType dtype = op.Type("dtype").value_or(proto::VarType::FP32);
   const auto own_seed = static_cast<uint64_t>(op.Int("seed", 0));
@@ -56,7 +56,6 @@ Kernel Draw(Binder& op, Transform from_fraction) {
   const auto offset = static_cast<uint64_t>(op.Int("blockmap_offset", 0));
   const uint64_t first_key = StableHash(whole.empty() ? op.op().Output("Out") : whole,
                                         own_seed != 0 ? own_seed : op.seed());
-  Tensor* out = op.Output("Out");
   return [=, key = first_key, shape = Shape()]() mutable {
     RETURN_IF_ERROR(sizes.Get(shape));
     RETURN_IF_ERROR(CheckIsShape(shape));
@@ -76,14 +75,27 @@ Kernel Draw(Binder& op, Transform from_fraction) {
 Kernel Uniform(Binder& op) {
   const double low = op.Float("min", -1);
   const double width = op.Float("max", 1) - low;
-  op.Ignore({"diag_step", "diag_val"});  // They count only with diag_num, which is refused.
-  return Draw(op, [=](double fraction) { return low + width * fraction; });
+  Tensor* out = op.Output("Out");
+  const Kernel draw = Draw(op, out, [=](double fraction) { return low + width * fraction; });
+  // The transpiler leaves a variable with a diagonal whole.
+  return [=, count = op.Int("diag_num", 0), step = op.Int("diag_step", 0),
+          value = op.Float("diag_val", 1)] {
+    RETURN_IF_ERROR(draw());
+    if (count <= 0) return absl::OkStatus();
+    if (step < 0 || step >= out->elements() || count - 1 > (out->elements() - 1) / (step + 1)) {
+      return BadInput("its 'diag_num' and 'diag_step' reach beyond ", ShapeText(out->shape()));
+    }
+    return VisitFloat(out->dtype(), [&]<typename T>(T) {
+      for (int64_t i = 0; i < count; ++i) out->data<T>()[i * (step + 1)] = static_cast<T>(value);
+    });
+  };
 }
 
 Kernel Gaussian(Binder& op) {
   const double mean = op.Float("mean", 0);
   const double deviation = op.Float("std", 1);
-  return Draw(op, [=](double fraction) { return mean + deviation * NormalQuantile(fraction); });
+  return Draw(op, op.Output("Out"),
+              [=](double fraction) { return mean + deviation * NormalQuantile(fraction); });
 }
 
 // Paddle 3 has the bounds as attributes. Before, they are two deviations from the mean.
@@ -95,7 +107,7 @@ Kernel TruncatedGaussian(Binder& op) {
   if (!(low <= high)) op.Refuse(BadInput("its bound 'a' is above its bound 'b'"));
   const double first = deviation == 0 ? 0.5 : NormalProbability((low - mean) / deviation);
   const double last = deviation == 0 ? 0.5 : NormalProbability((high - mean) / deviation);
-  return Draw(op, [=](double fraction) {
+  return Draw(op, op.Output("Out"), [=](double fraction) {
     return std::clamp(mean + deviation * NormalQuantile(first + (last - first) * fraction), low,
                       high);
   });

@@ -143,6 +143,19 @@ Kernel SquaredNorm(Binder& op) {
   };
 }
 
+Kernel SquaredNormGradient(Binder& op) {
+  const Tensor* x = op.Input("X");
+  const Tensor* out_grad = op.Input("Out@GRAD", kOneElement);
+  Tensor* x_grad = op.Output("X@GRAD");
+  return [=] {
+    ResizeLike(*x, *x_grad);
+    return VisitFloat(x->dtype(), [&]<typename T>(T) {
+      std::transform(x->data<T>(), x->data<T>() + x->elements(), x_grad->data<T>(),
+                     [factor = 2 * *out_grad->data<T>()](T value) { return factor * value; });
+    });
+  };
+}
+
 // Several ops may add to one total, so whoever runs them sets it to zero before each step.
 Kernel AddToTotal(Binder& op) {
   const Tensor* x = op.Input("X", kMaybeRows);
@@ -167,6 +180,7 @@ void AddReduceOps(OpTable& ops) {
               {"mean", Forward<kMean>},
               {"mean_grad", Backward<kMean>},
               {"squared_l2_norm", SquaredNorm},
+              {"squared_l2_norm_grad", SquaredNormGradient},
               {kReduceOp, AddToTotal}});
 }
 

@@ -92,6 +92,7 @@ class Labels {
   explicit Labels(Binder& op)
       : soft_(op.Bool("soft_label", false)),
         ignored_(op.Int("ignore_index", -100)),
+        trains_ignored_class_(op.Bool("blockmap_trains_ignored_class", false)),
         axis_(op.Int("axis", -1)),
         tensor_(op.Input("Label", soft_ ? 0U : kOwnType)) {
     op.Ignore({"numeric_stable_mode"});  // It chooses between two of Paddle's GPU kernels.
@@ -116,7 +117,10 @@ class Labels {
 
   const AroundAxis& around() const { return around_; }
   const Shape& loss_shape() const { return loss_shape_; }
-  bool IsIgnored(int64_t lane) const { return !soft_ && classes_[lane] == ignored_; }
+  bool IsIgnored(int64_t lane) const {
+    const bool is_trained = trains_ignored_class_ && ignored_ >= 0 && ignored_ < around_.size;
+    return !soft_ && classes_[lane] == ignored_ && !is_trained;
+  }
 
   // Calls visit(class, weight) for the lane's label, or for each class of a soft one.
   template <typename T, typename Visit>
@@ -142,6 +146,7 @@ class Labels {
  private:
   bool soft_;
   int64_t ignored_;
+  bool trains_ignored_class_;
   int64_t axis_;
   const Tensor* tensor_;
   AroundAxis around_;

@@ -94,6 +94,42 @@ TEST_F(Executor, RandomValuesHaveTheirDistributions) {
   EXPECT_THAT(truncated, Each(testing::AllOf(testing::Ge(-1), testing::Le(7))));
 }
 
+TEST_F(Executor, UniformValuesMayHaveADiagonal) {
+  const auto attrs = [](int count) {
+    return std::vector{FloatAttr("min", 2), FloatAttr("max", 2), IntAttr("diag_num", count),
+                       IntAttr("diag_step", 3), FloatAttr("diag_val", 7)};
+  };
+  EXPECT_THAT(Draw("uniform_random", 9, attrs(3)), ElementsAre(7, 2, 2, 2, 7, 2, 2, 2, 7));
+  Op beyond = {"uniform_random", {}, {{"Out", {"w"}}}, attrs(3)};
+  beyond.SetAttr(LongsAttr("shape", Shape{8}));
+  EXPECT_THAT(Run(beyond), HasSubstr("reach beyond [8]"));
+}
+
+// The numbers are those of Paddle 2.6.2 and 3.3.1.
+TEST_F(Executor, PositiveWeightsActAsInTheProgramsRelease) {
+  Set("x", {4}, {-2, -0.5, 2, 1});
+  Set("label", {4}, {1, 0.3, 0.3, 0});
+  Set("weights", {4}, {3, 3, 3, 3});
+  Set("dy", {4}, {1, 1, 1, 1});
+  const auto expect = [&](bool is_paddle3, const std::vector<double>& losses,
+                          const std::vector<double>& slopes) {
+    Op op = {"sigmoid_cross_entropy_with_logits",
+             {{"X", {"x"}}, {"Label", {"label"}}, {"pos_weight", {"weights"}}},
+             {{"Out", {"y"}}, {"X@GRAD", {"dx"}}},
+             {BoolAttr("blockmap_weighs_softplus", is_paddle3)}};
+    EXPECT_EQ(Run(op), "");
+    EXPECT_THAT(Get("y"), testing::Pointwise(testing::DoubleNear(2e-6), losses));
+    op.type += "_grad";
+    op.SetInputs("Out@GRAD", {"dy"});
+    EXPECT_EQ(Run(op), "");
+    EXPECT_THAT(Get("dx"), testing::Pointwise(testing::DoubleNear(2e-6), slopes));
+  };
+  expect(false, {2.380784, 1.572231, 1.780784, 1.939785},
+         {-0.642391, 0.832622, 2.342391, 2.193176});
+  expect(true, {6.380784, 2.572231, 1.780784, 1.939785},
+         {-2.642391, -1.167378, 0.342391, 0.193176});
+}
+
 TEST_F(Executor, DropoutDrawsAnewAndItsGradientUsesTheSameMask) {
   Set("x", {4000}, std::vector<double>(4000, 3));
   const std::vector<Attr> attrs = {FloatAttr("dropout_prob", 0.25),
@@ -182,7 +218,8 @@ TEST_F(Executor, WhatIsNotImplementedIsRefusedByName) {
   EXPECT_THAT(Run({"sigmoid_cross_entropy_with_logits",
                    {{"X", {"x"}}, {"Label", {"x"}}, {"pos_weight", {"x"}}},
                    out}),
-              HasSubstr("its input 'pos_weight' is not implemented"));
+              HasSubstr("'pos_weight' does depends on Paddle's release"));
+  EXPECT_THAT(Run({"relu", xy, out}), HasSubstr("its input 'Y' is not implemented"));
   EXPECT_THAT(Run({"lookup_table",
                    {{"W", {"x"}}, {"Ids", {"x"}}},
                    out,

@@ -96,7 +96,7 @@ def elementwise() -> None:
     for op in ("sqrt", "rsqrt", "reciprocal", "log"):
         case(op, X=fraction(2, 3))
     for op in ("floor", "ceil", "sign"):
-        case(op, by="", X=3 * real(2, 3))
+        case(op, X=3 * real(2, 3))
     case("gelu", X=real(5), approximate=True)
     case("leaky_relu", X=real(6), alpha=0.25)
     case("pow", X=fraction(3), factor=2.5)
@@ -142,13 +142,14 @@ def products() -> None:
 
 def reductions() -> None:
     case("mean", X=real(2, 3))
-    case("squared_l2_norm", by="", X=real(2, 3).astype("float32"))
+    case("squared_l2_norm", X=real(2, 3).astype("float32" if ERA == 1 else "float64"))
     for op in ("reduce_sum", "reduce_mean"):
         case(op, X=real(2, 3, 4), dim=[1])
         case(op, X=real(2, 3, 4), dim=[0, -1], keep_dim=True)
-        case(op, X=real(2, 3), dim=[0, 1])
         case(op, X=real(2, 3), dim=[0], reduce_all=True)
-    case("reduce_sum", X=real(2, 3), dim=[0], reduce_all=True, keep_dim=True)
+    if ERA > 1:  # In these forms Paddle 1.8 reads memory that it has not written.
+        case("reduce_mean", X=real(2, 3), dim=[0, 1])
+        case("reduce_sum", X=real(2, 3), dim=[0], reduce_all=True, keep_dim=True)
     case("reduce_sum", by="", X=ints([[1, 2], [3, -9]], "int32"), dim=[1])
 
 
@@ -226,7 +227,7 @@ def rankings() -> None:
     case("arg_max", by="", X=real(2, 4, 3), axis=1)
     guesses = {"Out": fraction(3, 2).astype("float32"), "Indices": ints([[0, 1], [2, 1], [3, 0]])}
     case("accuracy", "Accuracy Correct Total", by="", Label=ints([[1], [0], [3]]), **guesses)
-    case("dropout", "Out Mask", by="", X=real(4), dropout_prob=0.25, is_test=True)
+    case("dropout", "Out Mask", by="", X=real(2, 3), dropout_prob=0.25, is_test=True)
     if ERA > 1:
         case("top_k_v2", "Out Indices", by="", X=real(4, 3), k=2, axis=0, largest=False)
 

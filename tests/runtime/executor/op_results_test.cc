@@ -12,6 +12,7 @@
 #include "runtime/tensors/safetensors.h"
 #include "tests/support/locations.h"
 #include "transpiler/base/status.h"
+#include "transpiler/passes/passes.h"
 #include "transpiler/program/codec.h"
 
 namespace blockmap {
@@ -82,7 +83,8 @@ class OpResults : public testing::TestWithParam<std::string> {
   }
 
   void ExpectPaddlesResults(DataType dtype) {
-    for (const auto& [name, op_case] : cases_) {
+    for (auto& [name, op_case] : cases_) {
+      StateLossMaths(op_case.program);
       BoundCase bound(op_case, dtype);
       // The second run finds the first one's results in its outputs.
       bound.Run();
