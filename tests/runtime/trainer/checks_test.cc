@@ -88,8 +88,9 @@ TEST_F(TrainerChecks, AFedRateIsOneNumber) {
 }
 
 TEST_F(TrainerChecks, AllMissingOpsAreNamed) {
-  EXPECT_THAT(Check("model_average", plain_),
-              HasSubstr("lacks 2 ops of this program: batch_norm, batch_norm_grad"));
+  EXPECT_THAT(
+      Check("model_average", plain_),
+      HasSubstr("lacks 3 ops of this program: average_accumulates, batch_norm, batch_norm_grad"));
   EXPECT_THAT(Check("lookup_in_rnn", plain_),
               AllOf(HasSubstr("sequence_pool"), HasSubstr("while_grad")));
   EXPECT_THAT(Check("float16_master_v2", plain_), HasSubstr("is float16"));
