@@ -9,15 +9,15 @@ target_compile_options(blockmap_tests PRIVATE -O0)
 set_source_files_properties(support/locations.cc PROPERTIES COMPILE_DEFINITIONS
   "BLOCKMAP_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\";BLOCKMAP_BINARY_DIR=\"${PROJECT_BINARY_DIR}\"")
 target_link_libraries(blockmap_tests PRIVATE
-  blockmap_launcher nlohmann_json::nlohmann_json GTest::gmock GTest::gtest_main)
+  blockmap_launcher gRPC::grpc++ nlohmann_json::nlohmann_json GTest::gmock GTest::gtest_main)
 add_dependencies(blockmap_tests blockmap)
 gtest_discover_tests(blockmap_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
 
-add_test(NAME Install.AnOutsideProgramTranspiles COMMAND ${CMAKE_COMMAND}
+add_test(NAME Install.OutsideProgramsTranspileAndTrain COMMAND ${CMAKE_COMMAND}
   -DBUILD=${PROJECT_BINARY_DIR} -DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/digits
   -DGENERATOR=${CMAKE_GENERATOR} -DCOMPILER=${CMAKE_CXX_COMPILER} -DSANITIZE=${BLOCKMAP_SANITIZE}
   -P ${CMAKE_CURRENT_SOURCE_DIR}/install/check.cmake)
-set_tests_properties(Install.AnOutsideProgramTranspiles PROPERTIES TIMEOUT 300)
+set_tests_properties(Install.OutsideProgramsTranspileAndTrain PROPERTIES TIMEOUT 300)
 
 if(BLOCKMAP_FUZZ)
   add_executable(fuzz_transpile fuzz/fuzz_transpile.cc support/damage.cc support/locations.cc

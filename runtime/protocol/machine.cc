@@ -160,6 +160,9 @@ absl::Status Machine::EndRecord(Peer& peer) {
   if (IsHeard(peer) && kind != Kind::kAbort && kind != Kind::kRefuse) {
     RETURN_IF_ERROR(OnRecord(peer, peer.header, peer.payload));
   }
+  if (peer.standing == Standing::kGuest && kind == Kind::kAbort) {
+    log_(absl::StrCat(peer.name, " left before joining: ", TextOf(peer.payload)));
+  }
   // The receiver of a last record closes the link, since only it knows that the record has arrived.
   if (IsLast(kind)) Cut(peer);
   if (was_member && kind == Kind::kAbort) Fail(absl::AbortedError(TextOf(peer.payload)));

@@ -28,5 +28,19 @@ if(NOT log MATCHES "block map: {'fc_")
 endif()
 
 run(${scratch}/prefix/bin/blockmap verify ${scratch}/plan)
-run(${scratch}/prefix/bin/blockmap train --help)
+
+# The port is one that `train` has found free. The commands of one call run side by side.
+set(sgd ${EXAMPLE}/../../tests/fixtures/programs/sgd_v1)
+set(blockmap ${scratch}/prefix/bin/blockmap)
+run(${blockmap} train ${EXAMPLE}/main.pb --startup ${EXAMPLE}/startup.pb --pservers 1 --trainers 1
+  --data ${EXAMPLE}/train.safetensors --batch-size 1 --steps 0 --out ${scratch}/run)
+file(READ ${scratch}/run/block_map.json map)
+string(JSON endpoint GET "${map}" pservers 0)
+run(${blockmap} transpile ${sgd}/main.pb --startup ${sgd}/startup.pb --pservers ${endpoint}
+  --trainers 1 --out ${scratch}/plan)
+run(${blockmap} pserver ${scratch}/plan --index 0 --connect-timeout 60s
+  COMMAND ${scratch}/build/outside_trainer ${scratch}/plan)
+if(NOT output STREQUAL "64\n")
+  message(FATAL_ERROR "three steps that halve the weights must divide their squares by 64")
+endif()
 file(REMOVE_RECURSE ${scratch})

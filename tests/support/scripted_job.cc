@@ -1,0 +1,201 @@
+#include "tests/support/scripted_job.h"
+
+#include <gtest/gtest.h>
+
+#include <numeric>
+
+#include "transpiler/base/status.h"
+
+namespace blockmap::test {
+namespace {
+
+using Health = Simulation::Process::Health;
+
+template <typename T>
+std::vector<double> ValuesAs(protocol::Bytes bytes) {
+  const std::span<const T> items = protocol::ItemsOf<T>(bytes);
+  return {items.begin(), items.end()};
+}
+
+std::vector<double> ValuesOf(protocol::Bytes bytes, const std::string& dtype) {
+  if (dtype == "int64") return ValuesAs<int64_t>(bytes);
+  return dtype == "float64" ? ValuesAs<double>(bytes) : ValuesAs<float>(bytes);
+}
+
+template <typename T>
+void WriteAs(const std::vector<double>& values, std::span<std::byte> bytes) {
+  T* const items = reinterpret_cast<T*>(bytes.data());
+  const size_t count = bytes.size() / sizeof(T);
+  if (values.size() <= 1) {
+    std::fill_n(items, count, static_cast<T>(values.empty() ? 0 : values[0]));
+  } else {
+    ASSERT_EQ(values.size(), count);
+    std::ranges::copy(values, items);
+  }
+}
+
+}  // namespace
+
+ScriptedJob::ScriptedJob(const Plan& plan, std::vector<Script> scripts,
+                         const SimulationOptions& options)
+    : simulation_(plan, options) {
+  BLOCKMAP_CHECK(std::ssize(scripts) == plan.map.trainers);
+  for (int rank = 0; rank < plan.map.trainers; ++rank) {
+    const Trainer& trainer = trainers_.emplace_back(Trainer{std::move(scripts[rank])});
+    AddLook(rank);
+    for (const ScriptedStep& step : trainer.script.steps) AddStep(rank, step);
+    AddEnding(rank);
+  }
+}
+
+void ScriptedJob::AddLook(int rank) {
+  const auto ask = [this, rank] {
+    for (int index = 0; index < std::ssize(simulation_.map().variables); ++index) {
+      const Variable& table = simulation_.map().variables[index];
+      if (!table.pull_rows) continue;
+      std::vector<int64_t> ids(table.shape[0]);
+      std::iota(ids.begin(), ids.end(), 0);
+      std::vector<std::byte>& rows = trainers_[rank].fetched[table.name];
+      rows.resize(table.elements() * table.element_bytes());
+      client::RowBatch batch;
+      RETURN_IF_ERROR(batch.Sort(table, ids, rows.size()));
+      RETURN_IF_ERROR(simulation_.client(rank).PullRows(index, batch, rows));
+    }
+    return absl::OkStatus();
+  };
+  const auto look = [this, rank] {
+    Trainer& trainer = trainers_[rank];
+    Weights& seen = trainer.transcript.seen.emplace_back();
+    for (int index = 0; index < std::ssize(simulation_.map().variables); ++index) {
+      const Variable& each = simulation_.map().variables[index];
+      seen[each.name] = ValuesOf(
+          each.pull_rows ? trainer.fetched[each.name] : simulation_.buffers(rank).Parameter(index),
+          each.dtype);
+    }
+    if (trainer.transcript.seen.size() > 1) {
+      trainer.transcript.rates.push_back(simulation_.client(rank).learning_rate());
+    }
+    return absl::OkStatus();
+  };
+  trainers_[rank].calls.push_back({ask, true});
+  trainers_[rank].calls.push_back({look, true});
+}
+
+absl::Status ScriptedJob::Push(int rank, int variable, const ScriptedStep& step) {
+  const Variable& pushed = simulation_.map().variables[variable];
+  const auto found = step.gradients.find(pushed.name);
+  const ScriptedGradient gradient =
+      found == step.gradients.end() ? ScriptedGradient{} : found->second;
+  const auto write = pushed.dtype == "float64" ? WriteAs<double> : WriteAs<float>;
+  if (!pushed.push_rows) {
+    write(gradient.values, simulation_.buffers(rank).Gradient(variable));
+    return simulation_.client(rank).Push(variable);
+  }
+  std::vector<std::byte> rows(gradient.ids.size() * pushed.row_elements() * pushed.element_bytes());
+  write(gradient.values, rows);
+  client::RowBatch batch;
+  RETURN_IF_ERROR(batch.Sort(pushed, gradient.ids, rows.size()));
+  batch.Merge(rows.data());
+  return simulation_.client(rank).PushRows(variable, batch);
+}
+
+void ScriptedJob::AddStep(int rank, const ScriptedStep& step) {
+  std::deque<Call>& calls = trainers_[rank].calls;
+  client::ClientMachine& client = simulation_.client(rank);
+  const auto begin = [&] {
+    if (step.rate) RETURN_IF_ERROR(client.SetLearningRate(*step.rate));
+    return client.BeginStep(step.samples);
+  };
+  calls.push_back({begin, false, step.pause});
+  const int count = step.samples == 0 ? 0 : static_cast<int>(simulation_.map().variables.size());
+  const int64_t first = simulation_.dice().Below(count + 1);
+  for (int i = 0; i < count; ++i) {
+    const int variable = static_cast<int>((first + i) % count);
+    calls.push_back({[this, rank, variable, &step] { return Push(rank, variable, step); }});
+  }
+  calls.push_back({[&] { return client.Pull(); }});
+  AddLook(rank);
+}
+
+void ScriptedJob::AddEnding(int rank) {
+  Trainer& trainer = trainers_[rank];
+  client::ClientMachine& client = simulation_.client(rank);
+  if (trainer.script.awaits_others || simulation_.dice().OneIn(2)) {
+    trainer.calls.push_back({[&] { return client.Finish(trainer.script.awaits_others); }});
+  }
+  for (const Persistable& each : simulation_.map().persistables) {
+    const bool is_held = each.kind <= PersistableClass::kState || each.pserver >= 0;
+    if (!trainer.script.awaits_others || !is_held) continue;
+    std::vector<std::byte>& bytes = trainer.fetched[each.name];
+    bytes.resize(*ElementCount(each.shape) * DataTypeBytes(*DataTypeNamed(each.dtype)));
+    const auto keep = [&] {
+      trainer.transcript.last[each.name] = ValuesOf(bytes, each.dtype);
+      return absl::OkStatus();
+    };
+    trainer.calls.push_back({[&] { return client.Read(each.name, 0, bytes); }, true});
+    trainer.calls.push_back({keep, true});
+  }
+  trainer.calls.push_back({[&] { return client.Leave(); }, true});
+}
+
+bool ScriptedJob::TryCall(int rank) {
+  Trainer& trainer = trainers_[rank];
+  Simulation::Process& process = simulation_.trainer_process(rank);
+  client::ClientMachine& client = simulation_.client(rank);
+  if (process.health != Health::kRunning || client.outcome() || trainer.calls.empty()) return false;
+  const Call& call = trainer.calls.front();
+  if (call.waits_first && client.is_waiting()) return false;
+  if (!trainer.wakes) trainer.wakes = simulation_.now() + call.pause;
+  if (simulation_.now() < *trainer.wakes) return false;
+  if (const absl::Status status = call.run(); !status.ok()) {
+    client.Abort(std::string(status.message()));
+  }
+  trainer.wakes.reset();
+  trainer.calls.pop_front();
+  simulation_.AfterCall(process);
+  return true;
+}
+
+bool ScriptedJob::Step() {
+  if (simulation_.IsOver()) return false;
+  Dice& dice = simulation_.dice();
+  const int count = static_cast<int>(trainers_.size());
+  if (dice.OneIn(3) && TryCall(static_cast<int>(dice.Below(count)))) return true;
+  // Time may overtake what is under way by one tick. More would be a slower link than timeouts
+  // allow.
+  const bool overtakes = !is_overtaken_ && dice.OneIn(100);
+  if (!overtakes) {
+    if (simulation_.Step()) return true;
+    for (int rank = 0; rank < count; ++rank) {
+      if (TryCall(rank)) return true;
+    }
+  }
+  is_overtaken_ = overtakes;
+  simulation_.Tick();
+  return true;
+}
+
+void ScriptedJob::Run(protocol::Duration deadline) {
+  deadline += simulation_.now();
+  while (Step()) ASSERT_LE(simulation_.now(), deadline) << "the job hangs\n" << Failures();
+}
+
+std::string ScriptedJob::Failures() {
+  std::string lines;
+  for (const Simulation::Process& process : simulation_.processes()) {
+    const std::optional<absl::Status>& outcome = process.machine->outcome();
+    if (!outcome || outcome->ok()) continue;
+    absl::StrAppend(&lines, process.name, ": ", outcome->message(), "\n");
+  }
+  return lines;
+}
+
+Transcript RunScripts(const Plan& plan, std::vector<Script> scripts,
+                      const SimulationOptions& options) {
+  ScriptedJob job(plan, std::move(scripts), options);
+  job.Run();
+  EXPECT_EQ(job.Failures(), "");
+  return job.transcript(0);
+}
+
+}  // namespace blockmap::test

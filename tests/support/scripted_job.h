@@ -1,0 +1,85 @@
+// Trainers that push what a test tells them to, in a simulated job.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tests/support/simulation.h"
+
+namespace blockmap::test {
+
+// Whole variables by name. A double holds a float exactly, so equal values are equal bits.
+using Weights = std::map<std::string, std::vector<double>>;
+
+struct ScriptedGradient {
+  std::vector<double> values;  // One value stands for all.
+  std::vector<int64_t> ids;    // For a variable that is pushed by rows.
+};
+
+struct ScriptedStep {
+  std::map<std::string, ScriptedGradient> gradients;  // Zero for a variable that is left out.
+  int64_t samples = 1;
+  std::optional<double> rate;
+  protocol::Duration pause{};  // Before the step.
+};
+
+struct Script {
+  std::vector<ScriptedStep> steps;
+  bool awaits_others = true;
+};
+
+struct Transcript {
+  std::vector<Weights> seen;  // On joining, and after each step.
+  std::vector<double> rates;  // Of each step.
+  Weights last;  // If it awaits the others: all that pservers hold, optimizer state included.
+};
+
+class ScriptedJob {
+ public:
+  // There is a script for each of the plan's trainers.
+  ScriptedJob(const Plan& plan, std::vector<Script> scripts, const SimulationOptions& options = {});
+
+  Simulation& simulation() { return simulation_; }
+  const Transcript& transcript(int rank) const { return trainers_[rank].transcript; }
+
+  // Lets one thing happen, which may be that time passes. False once the job is over.
+  bool Step();
+  // To the end, which must come within `deadline` of simulated time.
+  void Run(protocol::Duration deadline = std::chrono::minutes(1));
+  // The errors of the processes that failed, a line each.
+  std::string Failures();
+
+ private:
+  struct Call {
+    std::function<absl::Status()> run;
+    bool waits_first = false;
+    protocol::Duration pause{};
+  };
+  struct Trainer {
+    Script script;
+    std::deque<Call> calls;
+    std::optional<protocol::Duration> wakes;
+    std::map<std::string, std::vector<std::byte>> fetched;
+    Transcript transcript;
+  };
+
+  void AddLook(int rank);
+  void AddStep(int rank, const ScriptedStep& step);
+  void AddEnding(int rank);
+  absl::Status Push(int rank, int variable, const ScriptedStep& step);
+  bool TryCall(int rank);
+
+  Simulation simulation_;
+  std::deque<Trainer> trainers_;
+  bool is_overtaken_ = false;
+};
+
+// Runs a job that must succeed, and returns trainer 0's transcript.
+Transcript RunScripts(const Plan& plan, std::vector<Script> scripts,
+                      const SimulationOptions& options = {});
+
+}  // namespace blockmap::test

@@ -1,0 +1,35 @@
+#include "tests/support/served_plan.h"
+
+#include "runtime/server/pserver.h"
+#include "tests/support/plans.h"
+#include "transpiler/base/status.h"
+#include "transpiler/plan/folder.h"
+
+namespace blockmap::test {
+
+ServedPlan::ServedPlan(const ProgramPair& programs, const TranspileOptions& options,
+                       Transport transport)
+    : ports_(launcher::ReserveFreePorts(std::stoi(options.pservers)).value()),
+      job_{.plan = folder_ / "plan",
+           .pservers = ports_.endpoints,
+           .transport = transport,
+           .connect_timeout = std::chrono::seconds(60)} {
+  Plan plan = VerifiedPlan(programs, options).value();
+  BLOCKMAP_CHECK(WritePlan(plan, job_.plan).ok());
+  for (int index = 0; index < std::ssize(job_.pservers); ++index) {
+    pservers_.push_back(
+        std::async(std::launch::async, RunPserver, PserverOptions{.job = job_, .index = index}));
+  }
+}
+
+std::unique_ptr<Client> ServedPlan::Connect(int rank) const {
+  return Client::Connect(job_, rank).value();
+}
+
+absl::Status ServedPlan::Outcome() {
+  absl::Status outcome;
+  for (std::future<absl::Status>& pserver : pservers_) outcome.Update(pserver.get());
+  return outcome;
+}
+
+}  // namespace blockmap::test

@@ -1,0 +1,34 @@
+// A plan whose pservers run on threads of the test, on free loopback ports.
+#pragma once
+
+#include <future>
+#include <memory>
+#include <vector>
+
+#include "blockmap/client.h"
+#include "blockmap/transpile.h"
+#include "launcher/ports.h"
+#include "tests/support/locations.h"
+#include "transpiler/plan/plan.h"
+
+namespace blockmap::test {
+
+class ServedPlan {
+ public:
+  // `options.pservers` is a count.
+  ServedPlan(const ProgramPair& programs, const TranspileOptions& options,
+             Transport transport = Transport::kAuto);
+
+  const JobOptions& job() const { return job_; }
+  std::unique_ptr<Client> Connect(int rank = 0) const;
+  // Waits for the pservers, and returns the first failure.
+  absl::Status Outcome();
+
+ private:
+  ScratchFolder folder_;
+  launcher::ReservedPorts ports_;
+  JobOptions job_;
+  std::vector<std::future<absl::Status>> pservers_;
+};
+
+}  // namespace blockmap::test
