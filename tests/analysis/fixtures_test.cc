@@ -69,6 +69,7 @@ const std::map<std::string, std::string>& Expected() {
       {"lamb_v2", "w split" + rate},
       {"lars", "w split"},
       {"lazy_adam_v2", remote + rate},
+      {"line", ""},
       {"lookahead", tied},
       {"lookup_in_rnn", "table split"},
       {"loss_scaling", "refused: .*'loss_scaling_0'.*dynamic loss scaling.*"},
