@@ -96,6 +96,7 @@ class ClientMachine final : public protocol::Machine {
   absl::Status OnRecord(Peer& peer, const Header& header, protocol::Bytes payload) override;
   void OnGone(Peer& peer) override;
   void OnTick() override;
+  std::string News(const Peer& peer) const override;
   absl::Status OnWelcome(Peer& peer, const Header& header, protocol::Bytes payload);
   absl::Status OnDone(int index, const Header& header);
   const OwnedBlock* FindBlock(int pserver, int index) const;

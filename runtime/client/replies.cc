@@ -192,6 +192,10 @@ std::string ClientMachine::Awaited() const {
                       IndexRanges(std::span(late).subspan(1)));
 }
 
+std::string ClientMachine::News(const Peer& /*peer*/) const {
+  return welcomes_ < std::ssize(pservers_) ? Awaited() : "";
+}
+
 void ClientMachine::OnTick() {
   if (awaited_ == 0) return;
   const protocol::Duration waited = now() - waiting_since_;

@@ -85,8 +85,8 @@ absl::Status PserverMachine::OnRecord(Peer& peer, const Header& header, Bytes pa
     Part(peer, Kind::kStatus, StatusLine());
     return absl::OkStatus();
   }
-  if (header.kind == Kind::kPing) return absl::OkStatus();
   if (peer.standing == Standing::kGuest) return OnGuestRecord(peer, header, payload);
+  if (header.kind == Kind::kPing) return absl::OkStatus();
   return peer.is_pserver ? OnPserverRecord(peer, header, payload)
                          : OnTrainerRecord(seats_[peer.index], header, payload);
 }
@@ -141,7 +141,10 @@ absl::Status PserverMachine::OnHello(Peer& peer, const Header& header, Bytes pay
 }
 
 absl::Status PserverMachine::OnGuestRecord(Peer& peer, const Header& header, Bytes payload) {
-  if (header.kind == Kind::kBye) return absl::OkStatus();
+  if (header.kind == Kind::kPing && !payload.empty()) {
+    unreached_ = absl::StrCat("; ", peer.name, " had no answer from ", protocol::TextOf(payload));
+  }
+  if (header.kind == Kind::kPing || header.kind == Kind::kBye) return absl::OkStatus();
   if (peer.is_pserver && peer.index == 0) {
     proto::Welcome welcome;
     if (header.kind != Kind::kWelcome ||
@@ -156,6 +159,7 @@ absl::Status PserverMachine::OnGuestRecord(Peer& peer, const Header& header, Byt
     return Unexpected(header);
   } else if (!peer.is_pserver) {
     seats_[peer.index].state = Seat::State::kDue;
+    unreached_.clear();
     if (++joined_ == map_.trainers) log_("every trainer has joined");
     if (steps_ == 0) waiting_since_ = last_step_end_ = now();
   }
@@ -214,9 +218,9 @@ void PserverMachine::OnTick() {
             ? PserverName(map_, 0)
             : TrainersWhere(seats_, [](const Seat& seat) { return !seat.has_joined(); });
     if (!absent.empty()) {
-      return Fail(absl::DeadlineExceededError(absl::StrCat(absent, " did not join pserver ", index_,
-                                                           " within ",
-                                                           SecondsText(options_.connect_timeout))));
+      return Fail(absl::DeadlineExceededError(
+          absl::StrCat(absent, " did not join pserver ", index_, " within ",
+                       SecondsText(options_.connect_timeout), unreached_)));
     }
   }
   if (!takes_steps_ && joined_ == map_.trainers) return;

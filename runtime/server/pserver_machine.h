@@ -77,6 +77,7 @@ class PserverMachine final : public protocol::Machine {
   // On pserver 0 the others that are connected, and on those pserver 0.
   absl::flat_hash_map<int, Peer*> pservers_;
   bool met_coordinator_ = false;
+  std::string unreached_;  // Which other pserver keeps a trainer from joining, for a message.
 
   update::Round round_;
   TotalsDesk desk_;
