@@ -55,6 +55,10 @@ Duration Machine::tick_period() const {
                               milliseconds(1), milliseconds(50));
 }
 
+Duration Machine::report_period() const {
+  return std::min<Duration>(Duration(options_.failure_timeout) * 3 / 2, std::chrono::seconds(30));
+}
+
 void Machine::PingEvery(Peer& peer, int64_t wished) const {
   peer.ping_every = milliseconds(std::clamp<int64_t>(wished, 1, wanted_ping_milliseconds()));
 }

@@ -113,7 +113,7 @@ class Machine {
   void PingEvery(Peer& peer, int64_t milliseconds) const;
   int64_t wanted_ping_milliseconds() const;
   // How often a process that waits says so.
-  Duration report_period() const { return Duration(options_.failure_timeout) * 3 / 2; }
+  Duration report_period() const;
   Duration now() const { return now_; }
 
   const JobOptions options_;
