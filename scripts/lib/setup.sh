@@ -56,6 +56,8 @@ build_targets() {
   cmake --build build --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" --target "$@" >&2
 }
 
+create_venv() { python3 -m venv "$1"; }
+
 # require_environment FOLDER CREATE PIN...: unless an earlier call finished the job with the same
 # pins, runs the function CREATE to make a Python environment in FOLDER and installs them there.
 require_environment() {
