@@ -76,7 +76,9 @@ void WarnOfBatchDependence(const Program& trainer, std::vector<std::string>& war
           IsOneOf(op.type, {"batch_norm", "sync_batch_norm", "inplace_abn", "center_loss"}) &&
           !op.GetBool("use_global_stats") && !op.GetBool("is_test");
       const bool clips_error = op.type == "clip" && RoleOf(op) == Role::kBackward;
-      if ((normalises || clips_error) && warned.insert(op.type).second) {
+      const bool divides_by_count =
+          op.type == "sigmoid_cross_entropy_with_logits" && op.GetBool("normalize");
+      if ((normalises || clips_error || divides_by_count) && warned.insert(op.type).second) {
         warnings.push_back(absl::StrCat(
             "op ", Quote(op.type), clips_error ? " in the backward pass" : "",
             " sees each trainer's share of the batch, so several trainers will not equal one "
