@@ -59,11 +59,12 @@ std::string ProgressLine(const Latest& trainer, double job_ips, int columns) {
   std::vector<std::string> parts = {
       absl::StrCat("[", std::string(filled, '#'), std::string(width - filled, '.'), "]"),
       absl::StrCat("  ", trainer.step, "/", trainer.total_steps),
-      "  eta " + ClockText(trainer.eta_seconds), absl::StrFormat("  loss %.4f", trainer.loss),
-      absl::StrFormat("  %.0f samples/s", job_ips)};
-  for (const auto& [name, value] : trainer.evaluation) {
-    parts.push_back(absl::StrFormat("  eval %s %.4f", name, value));
+      "  eta " + ClockText(trainer.eta_seconds), absl::StrFormat("  loss %.4f", trainer.loss)};
+  // An evaluation's loss comes first and says least, so an accuracy gets the room before it.
+  for (auto result = trainer.evaluation.rbegin(); result != trainer.evaluation.rend(); ++result) {
+    parts.push_back(absl::StrFormat("  eval %s %.4f", result->first, result->second));
   }
+  parts.push_back(absl::StrFormat("  %.0f samples/s", job_ips));
   std::string line;
   for (const std::string& part : parts) {
     if (std::ssize(line) + std::ssize(part) < columns) line += part;

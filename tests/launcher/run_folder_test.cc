@@ -88,7 +88,8 @@ TEST_F(Display, IsOneLineThatFitsTheTerminal) {
   EXPECT_EQ(Shown(50),
             "\r\x1b[Khello\nwaiting for trainer 0\n"
             "[#####.....]  5/10  eta 00:01:01  loss 1.0000\n");
-  EXPECT_THAT(Shown(200), HasSubstr("900 samples/s  eval loss nan  eval accuracy 0.5000\n"));
+  EXPECT_THAT(Shown(80), HasSubstr("loss 1.0000  eval accuracy 0.5000\n"));
+  EXPECT_THAT(Shown(200), HasSubstr("eval accuracy 0.5000  eval loss nan  900 samples/s\n"));
 }
 
 TEST_F(Display, SumsUpAllTrainers) {
