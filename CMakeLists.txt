@@ -2,11 +2,13 @@ cmake_minimum_required(VERSION 3.25)
 project(blockmap VERSION 0.1.0 LANGUAGES CXX)
 
 option(BLOCKMAP_BUILD_TESTS "Build the tests and benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(BLOCKMAP_CUDA "Build the CUDA back end, if nvcc is found" ON)
 option(BLOCKMAP_WERROR "Treat compiler warnings as errors" OFF)
 option(BLOCKMAP_FUZZ "Build the libFuzzer target, which needs clang" OFF)
 set(BLOCKMAP_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 include(cmake/compiler.cmake)
+include(cmake/cuda.cmake)
 if(BLOCKMAP_FUZZ)
   add_compile_options(-fsanitize=fuzzer-no-link)
   add_link_options(-fsanitize=fuzzer-no-link)

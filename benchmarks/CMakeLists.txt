@@ -8,3 +8,8 @@ add_test(NAME GeneratedProgram.Transpiles COMMAND blockmap transpile ${folder}/m
   --startup ${folder}/startup.pb --pservers 8 --trainers 8 --out ${folder}/plan)
 set_tests_properties(GeneratedProgram.IsWritten PROPERTIES FIXTURES_SETUP generated_program)
 set_tests_properties(GeneratedProgram.Transpiles PROPERTIES FIXTURES_REQUIRED generated_program)
+
+add_executable(fused_update fused_update.cc)
+target_link_libraries(fused_update PRIVATE blockmap_runtime)
+add_executable(raw_tcp raw_tcp.cc)
+target_link_libraries(raw_tcp PRIVATE blockmap_transpiler Threads::Threads)

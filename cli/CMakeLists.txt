@@ -9,7 +9,7 @@ target_link_libraries(blockmap PRIVATE blockmap_cli)
 # blockmap hands the commands of jobs/ over to this one; main.cc says why.
 file(GLOB job_sources CONFIGURE_DEPENDS jobs/*.cc)
 add_executable(blockmap-runtime ${job_sources})
-target_link_libraries(blockmap-runtime PRIVATE blockmap_cli blockmap_launcher)
+target_link_libraries(blockmap-runtime PRIVATE blockmap_cli blockmap_launcher blockmap_cuda)
 add_dependencies(blockmap blockmap-runtime)
 
 set_target_properties(blockmap blockmap-runtime PROPERTIES

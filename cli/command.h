@@ -44,5 +44,7 @@ Run DiffCommand(Flags& flags);
 [[gnu::weak]] Run PserverCommand(Flags& flags);
 [[gnu::weak]] Run TrainerCommand(Flags& flags);
 [[gnu::weak]] Run StatusCommand(Flags& flags);
+[[gnu::weak]] Run BenchCommand(Flags& flags);
+[[gnu::weak]] Run BenchTrainerCommand(Flags& flags);
 
 }  // namespace blockmap::cli

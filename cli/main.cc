@@ -22,7 +22,7 @@ constexpr int kBadInput = 2;
 
 struct Command {
   const char* name;
-  const char* summary;
+  const char* summary;  // Empty for one that only blockmap itself runs.
   Run (*declare)(Flags&);
 };
 
@@ -35,6 +35,8 @@ constexpr std::array kCommands = {
     Command{"pserver", "Run one pserver of a plan", PserverCommand},
     Command{"trainer", "Run one built-in trainer of a plan", TrainerCommand},
     Command{"status", "Ask a running job for its step and whom it waits for", StatusCommand},
+    Command{"bench", "Time the steps of a standard workload on this machine", BenchCommand},
+    Command{"bench-trainer", "", BenchTrainerCommand},
 };
 
 class SubcommandFlags final : public Flags {
@@ -105,6 +107,7 @@ int Main(int argc, char** argv) {
   std::vector<std::pair<CLI::App*, Run>> runs;
   for (const Command& command : kCommands) {
     CLI::App* subcommand = app.add_subcommand(command.name, command.summary);
+    if (*command.summary == '\0') subcommand->group("");
     if (command.declare == nullptr) {
       if (argc > 1 && subcommand->check_name(argv[1])) return Report(HandOverToRuntime(argv));
       continue;

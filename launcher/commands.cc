@@ -30,6 +30,7 @@ Words JobWords(const std::filesystem::path& executable, const char* role, const 
   line.Add("--connect-timeout", DurationText(job.connect_timeout));
   line.Add("--failure-timeout", DurationText(job.failure_timeout));
   if (job.step_timeout) line.Add("--step-timeout", DurationText(*job.step_timeout));
+  line.Add("--trace", job.trace.string());
   return line;
 }
 
@@ -43,6 +44,7 @@ std::vector<std::string> PserverArguments(const std::filesystem::path& executabl
   line.Add("--seed", options.seed);
   line.Add("--init", options.init.string());
   line.AddIfSet("--staleness", options.staleness);
+  if (options.gpu != nullptr) line.Add("--device", "cuda");
   if (options.threads > 0) line.Add("--threads", options.threads);
   line.Add("--log-every", options.log_every);
   line.Add("--metrics", options.metrics.string());
@@ -69,6 +71,18 @@ std::vector<std::string> TrainerArguments(const std::filesystem::path& executabl
   line.Add("--weights", options.weights.string());
   line.Add("--log-every", options.log_every);
   line.Add("--metrics", options.metrics.string());
+  return line.words;
+}
+
+std::vector<std::string> BenchTrainerArguments(const std::filesystem::path& executable,
+                                               const bench::Workload& workload,
+                                               const JobOptions& job, int rank) {
+  Words line = JobWords(executable, "bench-trainer", job);
+  line.Add("--rank", rank);
+  line.Add("--workload", workload.name);
+  line.Add("--optimizer", workload.optimizer);
+  line.Add("--scale", workload.scale);
+  line.Add("--steps", workload.steps);
   return line.words;
 }
 

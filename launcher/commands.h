@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "runtime/bench/workload.h"
 #include "runtime/server/pserver.h"
 #include "runtime/trainer/trainer.h"
 
@@ -15,5 +16,8 @@ std::vector<std::string> PserverArguments(const std::filesystem::path& executabl
                                           const PserverOptions& options);
 std::vector<std::string> TrainerArguments(const std::filesystem::path& executable,
                                           const TrainerOptions& options);
+std::vector<std::string> BenchTrainerArguments(const std::filesystem::path& executable,
+                                               const bench::Workload& workload,
+                                               const JobOptions& job, int rank);
 
 }  // namespace blockmap::launcher

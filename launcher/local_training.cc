@@ -1,25 +1,17 @@
 #include "launcher/local_training.h"
 
-#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
-#include <cstdlib>
 #include <iostream>
 
-#include "absl/cleanup/cleanup.h"
-#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "launcher/commands.h"
-#include "launcher/ports.h"
 #include "launcher/progress.h"
-#include "launcher/run_folder.h"
 #include "transpiler/base/log.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 #include "transpiler/plan/folder.h"
-#include "transpiler/planning/endpoints.h"
 
 namespace blockmap::launcher {
 namespace {
@@ -36,17 +28,6 @@ absl::Status CheckOptions(const LocalTraining& training) {
   }
   if (training.out.empty()) return BadInput("--out is empty; write . for this folder");
   return absl::OkStatus();
-}
-
-absl::StatusOr<ReservedPorts> ReservePservers(const TranspileOptions& options) {
-  ASSIGN_OR_RETURN(const std::vector<std::string> endpoints, ParseEndpoints(options.pservers));
-  if (const int64_t count = std::ssize(endpoints) + options.trainers; count > kMostLocalProcesses) {
-    return BadInput("train starts at most ", kMostLocalProcesses, " processes, not ", count,
-                    "; ask for fewer pservers or trainers");
-  }
-  return absl::StrContains(options.pservers, ':')
-             ? ReserveEndpoints(endpoints)
-             : ReserveFreePorts(static_cast<int>(endpoints.size()));
 }
 
 // Gives every role's refusal at once, so that one attempt shows all the missing ops.
@@ -68,12 +49,8 @@ absl::Status CheckCanRun(const Plan& plan, const TrainerOptions& trainer) {
 
 // The trainer's checks read a plan from disk, and a refused one must not replace the run's.
 absl::StatusOr<Plan> MakeCheckedPlan(const LocalTraining& training) {
-  std::string scratch = fs::temp_directory_path() / "blockmap-plan-XXXXXX";
-  if (mkdtemp(scratch.data()) == nullptr) return FileError("create", scratch, errno);
-  const absl::Cleanup remove_scratch = [&] {
-    std::error_code ignored;
-    fs::remove_all(scratch, ignored);
-  };
+  ASSIGN_OR_RETURN(const TemporaryFolder folder, TemporaryFolder::Create());
+  const fs::path& scratch = folder.path();
   RETURN_IF_ERROR(
       Transpile(training.main_program, training.startup_program, training.transpile, scratch)
           .status());
@@ -98,29 +75,10 @@ absl::StatusOr<RunFolder> PrepareRun(LocalTraining& training) {
   return run;
 }
 
-int UsableCores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
-}
-
-std::vector<Command> JobCommands(const LocalTraining& training, const RunFolder& run,
-                                 const std::vector<std::string>& endpoints) {
-  PserverOptions pserver = training.pserver;
+std::vector<Command> JobCommands(const LocalTraining& training, const RunFolder& run) {
+  std::vector<Command> commands = PserverCommands(training.executable, training.pserver, run);
   TrainerOptions trainer = training.trainer;
-  for (JobOptions* job : {&pserver.job, &trainer.job}) {
-    job->plan = run.path();
-    job->pservers = endpoints;
-    job->trainers = training.transpile.trainers;
-  }
-  const int pservers = static_cast<int>(endpoints.size());
-  if (pserver.threads == 0) pserver.threads = std::max(1, UsableCores() / pservers);
-  std::vector<Command> commands;
-  for (int j = 0; j < pservers; ++j) {
-    pserver.index = j;
-    pserver.metrics = run.metrics(Role::kPserver, j);
-    commands.push_back({absl::StrCat("pserver ", j), PserverArguments(training.executable, pserver),
-                        run.log(Role::kPserver, j)});
-  }
+  trainer.job = training.pserver.job;
   for (int i = 0; i < training.transpile.trainers; ++i) {
     trainer.rank = i;
     trainer.metrics = run.metrics(Role::kTrainer, i);
@@ -133,19 +91,20 @@ std::vector<Command> JobCommands(const LocalTraining& training, const RunFolder&
 
 }  // namespace
 
-absl::StatusOr<TrainingResult> TrainLocally(LocalTraining training) {
+absl::StatusOr<LocalResult> TrainLocally(LocalTraining training) {
   RETURN_IF_ERROR(CheckOptions(training));
   ASSIGN_OR_RETURN(const ReservedPorts ports, ReservePservers(training.transpile));
-  training.transpile.pservers = absl::StrJoin(ports.endpoints, ",");
   ASSIGN_OR_RETURN(const RunFolder run, PrepareRun(training));
+  ASSIGN_OR_RETURN(training.pserver.job,
+                   PrepareJob(training.pserver.job, run, ports, training.transpile));
 
   Progress progress(run, std::cerr);
   const Supervision supervision = {
       .stop_timeout = training.pserver.job.failure_timeout,
       .refresh = [&] { progress.Refresh(TerminalColumns(STDERR_FILENO)); }};
   const auto start = std::chrono::steady_clock::now();
-  TrainingResult result;
-  ASSIGN_OR_RETURN(result.end, Supervise(JobCommands(training, run, ports.endpoints), supervision));
+  LocalResult result;
+  ASSIGN_OR_RETURN(result.end, Supervise(JobCommands(training, run), supervision));
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
   progress.Finish();
   if (result.end.exit_status == 0) {

@@ -6,13 +6,11 @@
 
 #include "absl/status/statusor.h"
 #include "blockmap/transpile.h"
-#include "launcher/supervisor.h"
+#include "launcher/local_job.h"
 #include "runtime/server/pserver.h"
 #include "runtime/trainer/trainer.h"
 
 namespace blockmap::launcher {
-
-inline constexpr int kMostLocalProcesses = 512;
 
 struct LocalTraining {
   std::filesystem::path executable;  // blockmap itself.
@@ -25,13 +23,8 @@ struct LocalTraining {
   std::filesystem::path out;
 };
 
-struct TrainingResult {
-  JobEnd end;
-  std::string summary;  // Empty unless the job succeeded.
-};
-
 // Shows its progress on standard error. Fails if the job cannot start; whatever can be checked is
 // checked before `out` is touched.
-absl::StatusOr<TrainingResult> TrainLocally(LocalTraining training);
+absl::StatusOr<LocalResult> TrainLocally(LocalTraining training);
 
 }  // namespace blockmap::launcher

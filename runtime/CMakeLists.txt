@@ -1,4 +1,6 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
+list(FILTER sources EXCLUDE REGEX "/kernels/cuda/[^/]*$")
+add_subdirectory(kernels/cuda)
 add_library(blockmap_runtime STATIC ${sources})
 add_library(blockmap::runtime ALIAS blockmap_runtime)
 # A fused multiply-add rounds once, so a result would depend on which loop an element fell in.

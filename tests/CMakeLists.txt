@@ -6,10 +6,13 @@ file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cc)
 add_executable(blockmap_tests ${support_sources} ${test_sources})
 # Tests spend their time in the library, so optimising their own code only slows the build.
 target_compile_options(blockmap_tests PRIVATE -O0)
+set_source_files_properties(support/emulated_gpu.cc support/device_cases.cc PROPERTIES
+  COMPILE_OPTIONS "-O1;-ffp-contract=off")
 set_source_files_properties(support/locations.cc PROPERTIES COMPILE_DEFINITIONS
   "BLOCKMAP_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\";BLOCKMAP_BINARY_DIR=\"${PROJECT_BINARY_DIR}\"")
 target_link_libraries(blockmap_tests PRIVATE
-  blockmap_launcher gRPC::grpc++ nlohmann_json::nlohmann_json GTest::gmock GTest::gtest_main)
+  blockmap_launcher blockmap_cuda gRPC::grpc++ hwy::hwy nlohmann_json::nlohmann_json
+  GTest::gmock GTest::gtest_main)
 add_dependencies(blockmap_tests blockmap)
 gtest_discover_tests(blockmap_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
 

@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "runtime/job.h"
+#include "runtime/kernels/cuda/cuda_gpu.h"
 #include "transpiler/base/status.h"
 
 namespace blockmap::cli {
@@ -17,13 +18,7 @@ absl::StatusOr<Options> CommonOptions(const JobFlags& flags) {
   options.seed = *flags.seed;
   options.init = flags.init;
   options.log_every = *flags.log_every;
-  JobOptions& job = options.job;
-  job.transport = flags.transport == "tcp" ? Transport::kTcp : Transport::kAuto;
-  ASSIGN_OR_RETURN(job.connect_timeout, DurationFlag("--connect-timeout", flags.connect_timeout));
-  ASSIGN_OR_RETURN(job.failure_timeout, DurationFlag("--failure-timeout", flags.failure_timeout));
-  if (!flags.step_timeout.empty()) {
-    ASSIGN_OR_RETURN(job.step_timeout, DurationFlag("--step-timeout", flags.step_timeout));
-  }
+  ASSIGN_OR_RETURN(options.job, flags.Options());
   return options;
 }
 
@@ -42,7 +37,7 @@ void JobFlags::Declare(Flags& flags) {
              Flags::kOptional);
   flags.Number("--log-every", log_every, 1, "Steps between lines of the training log",
                Flags::kOptional);
-  flags.Choice("--transport", transport, {"auto", "tcp"}, "How parameters and gradients travel");
+  DeclareTransport(flags);
   flags.Text("--connect-timeout", connect_timeout, "How long the other processes may take to start",
              Flags::kOptional);
   flags.Text("--failure-timeout", failure_timeout,
@@ -51,10 +46,32 @@ void JobFlags::Declare(Flags& flags) {
              Flags::kOptional);
 }
 
+void JobFlags::DeclareTransport(Flags& flags) {
+  flags.Choice("--transport", transport, {"auto", "tcp"},
+               "auto: shared memory within a host, and TCP between hosts");
+  flags.Text("--trace", trace, "Write a timeline of the steps, for Perfetto", Flags::kOptional);
+}
+
+absl::StatusOr<JobOptions> JobFlags::Options() const {
+  JobOptions job = {.transport = transport == "tcp" ? Transport::kTcp : Transport::kAuto,
+                    .trace = trace};
+  ASSIGN_OR_RETURN(job.connect_timeout, DurationFlag("--connect-timeout", connect_timeout));
+  ASSIGN_OR_RETURN(job.failure_timeout, DurationFlag("--failure-timeout", failure_timeout));
+  if (!step_timeout.empty()) {
+    ASSIGN_OR_RETURN(job.step_timeout, DurationFlag("--step-timeout", step_timeout));
+  }
+  return job;
+}
+
 void PserverFlags::Declare(Flags& flags) {
   flags.Number("--staleness", staleness, 0,
                "In async mode, how many steps a trainer may be ahead of the slowest",
                Flags::kOptional);
+  DeclareDevice(flags);
+}
+
+void PserverFlags::DeclareDevice(Flags& flags) {
+  flags.Choice("--device", device, {"cpu", "cuda"}, "Where a pserver keeps and updates its blocks");
   flags.Number("--threads", threads, 1, "A pserver's threads for updates", Flags::kOptional);
 }
 
@@ -63,6 +80,11 @@ absl::StatusOr<PserverOptions> PserverFlags::Options(const JobFlags& job) const 
   ASSIGN_OR_RETURN(PserverOptions options, CommonOptions<PserverOptions>(job));
   options.staleness = staleness;
   options.threads = static_cast<int>(threads.value_or(0));
+  if (device == "cuda") {
+    std::string why_not;
+    options.gpu = kernels::OpenCudaGpu(why_not);
+    if (options.gpu == nullptr) return BadInput("--device cuda: ", why_not);
+  }
   return options;
 }
 

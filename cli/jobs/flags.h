@@ -25,15 +25,20 @@ struct JobFlags {
   std::string connect_timeout = launcher::DurationText(JobOptions().connect_timeout);
   std::string failure_timeout = launcher::DurationText(JobOptions().failure_timeout);
   std::string step_timeout;
+  std::string trace;
 
   void Declare(Flags& flags);
+  void DeclareTransport(Flags& flags);  // A part of the above.
+  absl::StatusOr<JobOptions> Options() const;
 };
 
 struct PserverFlags {
   std::optional<int64_t> staleness;
   std::optional<int64_t> threads;
+  std::string device = "cpu";
 
   void Declare(Flags& flags);
+  void DeclareDevice(Flags& flags);  // A part of the above.
   absl::StatusOr<PserverOptions> Options(const JobFlags& job) const;
 };
 

@@ -33,6 +33,8 @@ struct JobOptions {
   std::chrono::milliseconds failure_timeout = std::chrono::seconds(20);
   // If set, ends a job that has waited so long for a slow process.
   std::optional<std::chrono::milliseconds> step_timeout;
+  // If set, the process adds a timeline of its steps to this file as it ends, for Perfetto.
+  std::filesystem::path trace;
 };
 
 // Bytes of messages, and of buffers shared in place of messages, since connecting.

@@ -3,6 +3,7 @@
 
 #include "runtime/client/client_machine.h"
 #include "runtime/job.h"
+#include "runtime/metrics/trace.h"
 #include "runtime/transport/network.h"
 #include "transpiler/base/log.h"
 #include "transpiler/base/status.h"
@@ -25,10 +26,10 @@ class ConnectedClient final : public Client {
   }
 
   absl::Status Join(const JobOptions& options, int rank) {
-    const auto log = [role = absl::StrCat("trainer ", rank)](const std::string& message) {
-      Log(role, message);
-    };
+    const std::string role = absl::StrCat("trainer ", rank);
+    const auto log = [role](const std::string& message) { Log(role, message); };
     log(BlockMapLogLine(map_));
+    ASSIGN_OR_RETURN(trace_, Trace::Open(options.trace, role, rank, {"steps"}));
     ASSIGN_OR_RETURN(buffers_,
                      client::Buffers::Create(map_, options.transport == Transport::kAuto));
     machine_.emplace(options, map_, rank, *buffers_, log);
@@ -54,12 +55,14 @@ class ConnectedClient final : public Client {
   absl::Status PullRows(int variable, std::span<const int64_t> ids,
                         std::span<std::byte> rows) override {
     ASSIGN_OR_RETURN(const Variable* table, machine_->VariableAt(variable));
+    const Trace::Span span(trace_, "pull rows", step_, variable);
     RETURN_IF_ERROR(pulled_.Sort(*table, ids, rows.size()));
     return Call([&] { return machine_->PullRows(variable, pulled_, rows); });
   }
   absl::Status PushRows(int variable, std::span<const int64_t> ids,
                         std::span<const std::byte> rows) override {
     ASSIGN_OR_RETURN(const Variable* table, machine_->VariableAt(variable));
+    const Trace::Span span(trace_, "push rows", step_, variable);
     RETURN_IF_ERROR(pushed_.Sort(*table, ids, rows.size()));
     pushed_.Merge(rows.data());
     return Call([&] { return machine_->PushRows(variable, pushed_); });
@@ -68,19 +71,28 @@ class ConnectedClient final : public Client {
     return Call([&] { return machine_->SetLearningRate(rate); });
   }
   absl::Status BeginStep(int64_t samples) override {
-    return Call([&] { return machine_->BeginStep(samples); });
+    RETURN_IF_ERROR(Call([&] { return machine_->BeginStep(samples); }));
+    trace_.Begin(0, "step", ++step_);
+    return absl::OkStatus();
   }
   absl::Status Push(int variable) override {
+    RETURN_IF_ERROR(machine_->VariableAt(variable).status());
+    const Trace::Span span(trace_, "push", step_, variable);
     return Call([&] { return machine_->Push(variable); });
   }
   absl::Status PushScalar(const std::string& name, double value) override {
     return Call([&] { return machine_->PushScalar(name, value); });
   }
   absl::Status Pull() override {
-    return Call([&] { return machine_->Pull(); });
+    RETURN_IF_ERROR(Call([&] { return machine_->Pull(); }));
+    has_pulled_ = true;
+    return absl::OkStatus();
   }
   absl::Status Wait() override {
+    trace_.Begin(0, "wait", step_);
     network_->WaitUntil([&] { return !machine_->is_waiting(); });
+    trace_.End(0);
+    if (std::exchange(has_pulled_, false)) trace_.End(0);
     return Call(absl::OkStatus);
   }
   absl::Status Finish(bool await_others) override {
@@ -97,6 +109,7 @@ class ConnectedClient final : public Client {
     RETURN_IF_ERROR(Call([&] { return machine_->Leave(); }));
     closed_ = true;
     network_->WaitUntil([&] { return machine_->is_over(); });
+    trace_.Write(map_);
     return absl::OkStatus();
   }
   void Abort(const std::string& reason) override { End(reason); }
@@ -123,6 +136,7 @@ class ConnectedClient final : public Client {
   void End(const std::string& reason) {
     network_->Call([&] { machine_->Abort(reason); });
     network_->WaitUntil([&] { return machine_->is_over(); });
+    trace_.Write(map_);
   }
 
   const BlockMap map_;
@@ -131,6 +145,9 @@ class ConnectedClient final : public Client {
   std::optional<client::ClientMachine> machine_;
   client::RowBatch pulled_;
   client::RowBatch pushed_;
+  Trace trace_;
+  int64_t step_ = 0;
+  bool has_pulled_ = false;  // The next Wait ends the step.
   bool closed_ = false;
   std::unique_ptr<transport::Network> network_;  // Last, since its threads use the rest.
 };

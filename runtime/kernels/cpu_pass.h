@@ -1,9 +1,14 @@
 // Runs one task on the calling thread, tile by tile, with the processor's best instruction set.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstddef>
+#include <cstring>
+#include <limits>
 #include <mutex>
 #include <span>
+#include <utility>
 
 #include "runtime/kernels/kernel.h"
 

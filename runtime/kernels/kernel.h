@@ -18,6 +18,10 @@ enum class Opcode : uint8_t {
 #undef BLOCKMAP_OPCODE
 };
 
+BLOCKMAP_INLINE bool IsSum(Opcode opcode) {
+  return opcode == Opcode::kSum || opcode == Opcode::kSumOfSquares;
+}
+
 inline constexpr int kMostStepOperands = 6;
 inline constexpr int kMostConstants = 6;
 inline constexpr int kMostKernelOperands = 64;
@@ -49,6 +53,7 @@ struct Operand {
   Place place = Place::kTemporary;
   bool written = false;
   void* memory = nullptr;
+  bool is_hosts = false;  // Ops on the host write it anew in each step.
 };
 
 struct Kernel {
@@ -78,6 +83,8 @@ struct Task {
   const int64_t* touched_rows = nullptr;  // The union of the sources' rows, for kTouchedRows.
   int64_t begin = 0;
   int64_t end = 0;
+  // If set, the array of the block's values, which the host must see once the task has run.
+  void* published = nullptr;
 };
 
 // The last position, up to `position`, at which a pass may be cut without changing a sum.

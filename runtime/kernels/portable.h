@@ -7,3 +7,13 @@
 #else
 #define BLOCKMAP_INLINE __attribute__((always_inline)) inline
 #endif
+
+// A loop over a GPU thread's own values must be unrolled for those to stay in registers.
+#ifdef __CUDA_ARCH__
+#define BLOCKMAP_PRAGMA(text) _Pragma(#text)
+#define BLOCKMAP_UNROLL BLOCKMAP_PRAGMA(unroll)
+#define BLOCKMAP_UNROLL_BY(count) BLOCKMAP_PRAGMA(unroll count)
+#else
+#define BLOCKMAP_UNROLL
+#define BLOCKMAP_UNROLL_BY(count)
+#endif

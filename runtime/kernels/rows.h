@@ -1,9 +1,6 @@
-// Moves rows of a table about.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
-#include <span>
 #include <type_traits>
 
 namespace blockmap::kernels {
@@ -23,9 +20,5 @@ void WithRowBytes(int64_t row_bytes, const Use& use) {
       return use(row_bytes);
   }
 }
-
-// Row i of `out` becomes row rows[i] of `table`. Neither need be aligned.
-void GatherRows(const std::byte* table, std::span<const int64_t> rows, int64_t row_bytes,
-                std::byte* out);
 
 }  // namespace blockmap::kernels

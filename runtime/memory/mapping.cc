@@ -26,6 +26,15 @@ absl::Status CannotMap(int64_t bytes) {
 
 int64_t PageBytes() { return sysconf(_SC_PAGESIZE); }
 
+void ReleasePages(std::span<std::byte> memory) {
+  const size_t page = PageBytes();
+  void* start = memory.data();
+  size_t bytes = memory.size();
+  if (std::align(page, page, start, bytes) != nullptr) {
+    madvise(start, bytes / page * page, MADV_DONTNEED);
+  }
+}
+
 void Mapping::Unmap::operator()(std::byte* pages) const {
   munmap(pages, std::max<int64_t>(bytes, 1));
   if (counted) CountTensorBytes(-bytes);

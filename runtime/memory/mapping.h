@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <span>
 
 #include "absl/status/statusor.h"
 #include "transpiler/base/files.h"
@@ -11,6 +12,9 @@
 namespace blockmap {
 
 int64_t PageBytes();
+
+// Gives back the whole pages of a part of a private mapping, whose values are no longer needed.
+void ReleasePages(std::span<std::byte> memory);
 
 // Starts as zeros, and takes memory only where it is touched.
 class Mapping {
@@ -24,6 +28,7 @@ class Mapping {
   static absl::StatusOr<Mapping> OfPeer(int descriptor, int64_t bytes, Access access);
 
   std::byte* data() const { return pages_.get(); }
+  std::span<std::byte> bytes() const { return {data(), data() + pages_.get_deleter().bytes}; }
   // -1 unless it is shareable.
   int descriptor() const { return file_ ? file_->get() : -1; }
 

@@ -34,6 +34,7 @@ class WindowedPserverLog final : public PserverLog {
     ++window_.steps;
     step_ = step.step;
     learning_rate_ = step.learning_rate;
+    device_memory_ = step.device_memory;
     trainers_.assign(step.trainers.begin(), step.trainers.end());
     if (reporter_.IsDue(step.step)) Flush();
   }
@@ -58,7 +59,11 @@ class WindowedPserverLog final : public PserverLog {
         BytesByTrainer("bytes_out", bytes_out),
         SecondsByTrainer("waited", waited),
     };
-    AddPeakMemory(figures);
+    if (device_memory_) {
+      AddPeakMemory(figures, device_memory_->reserved_bytes, device_memory_->allocated_bytes);
+    } else {
+      AddPeakMemory(figures);
+    }
     reporter_.Write("step", "", figures);
     window_ = {};
   }
@@ -75,6 +80,7 @@ class WindowedPserverLog final : public PserverLog {
   Window window_;
   int64_t step_ = 0;
   double learning_rate_ = 0;
+  std::optional<kernels::MemoryPeaks> device_memory_;
   std::vector<TrainerTotals> trainers_;
 };
 

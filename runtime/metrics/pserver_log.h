@@ -8,6 +8,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "runtime/kernels/device.h"
 
 namespace blockmap {
 
@@ -24,6 +25,7 @@ struct PserverStep {
   int64_t samples = 0;
   double learning_rate = 0;
   std::span<const TrainerTotals> trainers;
+  std::optional<kernels::MemoryPeaks> device_memory;  // Logged in place of the host's.
 };
 
 class PserverLog {

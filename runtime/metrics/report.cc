@@ -10,7 +10,6 @@
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "runtime/metrics/figures.h"
-#include "runtime/metrics/memory.h"
 #include "transpiler/base/log.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
@@ -32,9 +31,9 @@ Figure Decimal(const std::string& name, double value, int decimals, const char* 
           .text = absl::StrFormat("%s: %.*f%s", QuoteIfOdd(name), decimals, value, unit)};
 }
 
-void AddPeakMemory(std::vector<Figure>& figures) {
-  figures.push_back(Memory("max_mem_reserved", PeakResidentBytes()));
-  figures.push_back(Memory("max_mem_allocated", PeakTensorBytes()));
+void AddPeakMemory(std::vector<Figure>& figures, int64_t reserved_bytes, int64_t allocated_bytes) {
+  figures.push_back(Memory("max_mem_reserved", reserved_bytes));
+  figures.push_back(Memory("max_mem_allocated", allocated_bytes));
 }
 
 absl::StatusOr<Reporter> Reporter::Open(std::string role, int64_t log_every,

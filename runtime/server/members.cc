@@ -35,7 +35,7 @@ std::string TrainersWhere(const std::vector<Seat>& seats, const Wanted& wanted) 
 }  // namespace
 
 PserverMachine::PserverMachine(const PserverSettings& settings, const update::Shard& shard,
-                               kernels::Device& device, PserverLog& step_log, protocol::Logger log)
+                               PserverLog& step_log, Trace& trace, protocol::Logger log)
     : Machine(settings.job, std::move(log)),
       index_(settings.index),
       staleness_(settings.staleness),
@@ -44,7 +44,8 @@ PserverMachine::PserverMachine(const PserverSettings& settings, const update::Sh
       takes_steps_(index_ == 0 || !shard.arena().blocks.empty()),
       trainer_layout_(map_),
       step_log_(step_log),
-      round_(shard, device, settings.slice_elements),
+      trace_(trace),
+      round_(shard, settings.slice_elements),
       desk_(shard.compiled().stages) {
   for (int rank = 0; rank < map_.trainers; ++rank)
     seats_.emplace_back(shard, trainer_layout_, rank);

@@ -17,11 +17,8 @@ namespace {
 
 // About a millisecond of work.
 constexpr int64_t kSliceElementsOfAThread = int64_t{1} << 20;
-
-int UsableCores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
-}
+// Enough batches to keep a GPU's lanes busy.
+constexpr int64_t kSliceElementsOfAGpu = int64_t{1} << 23;
 
 absl::Status CheckOptions(const PserverOptions& options, const BlockMap& map) {
   if (options.index < 0 || options.index >= std::ssize(map.pservers)) {
@@ -38,7 +35,8 @@ absl::Status CheckOptions(const PserverOptions& options, const BlockMap& map) {
 }
 
 absl::StatusOr<std::unique_ptr<update::Shard>> LoadShard(const PserverOptions& options,
-                                                         const BlockMap& map) {
+                                                         const BlockMap& map,
+                                                         kernels::Device& device) {
   const std::string stem = PserverStem(options.index);
   ProgramPair programs;
   ASSIGN_OR_RETURN(programs.main, ReadPlanProgram(options.job.plan, map, stem));
@@ -50,10 +48,16 @@ absl::StatusOr<std::unique_ptr<update::Shard>> LoadShard(const PserverOptions& o
   return update::Shard::Create(map, options.index, programs,
                                {.seed = options.seed,
                                 .shareable = options.job.transport == Transport::kAuto,
-                                .initial_values = initial_values ? &*initial_values : nullptr});
+                                .initial_values = initial_values ? &*initial_values : nullptr},
+                               device);
 }
 
 }  // namespace
+
+int UsableCores() {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
+}
 
 absl::Status RunPserver(const PserverOptions& options) {
   ASSIGN_OR_RETURN(const BlockMap map, ReadJobMap(options.job));
@@ -61,15 +65,18 @@ absl::Status RunPserver(const PserverOptions& options) {
   const std::string role = absl::StrCat("pserver ", options.index);
   const auto log = [&](const std::string& message) { Log(role, message); };
   log(BlockMapLogLine(map));
-  ASSIGN_OR_RETURN(const std::unique_ptr<update::Shard> shard, LoadShard(options, map));
+  const int threads = options.threads > 0 ? options.threads : UsableCores();
+  const std::unique_ptr<kernels::Device> device =
+      options.gpu ? kernels::MakeGpuDevice(*options.gpu) : kernels::MakeCpuDevice(threads);
+  ASSIGN_OR_RETURN(const std::unique_ptr<update::Shard> shard, LoadShard(options, map, *device));
   if (shard->arena().blocks.empty()) log("idle: this pserver owns no block");
   ASSIGN_OR_RETURN(const std::unique_ptr<PserverLog> step_log,
                    PserverLog::Open(role, options.log_every, options.metrics));
-  const int threads = options.threads > 0 ? options.threads : UsableCores();
-  const std::unique_ptr<kernels::Device> device = kernels::MakeCpuDevice(threads);
-  server::PserverMachine machine(
-      {options.job, options.index, options.staleness, kSliceElementsOfAThread * threads}, *shard,
-      *device, *step_log, log);
+  ASSIGN_OR_RETURN(Trace trace, Trace::Open(options.job.trace, role, map.trainers + options.index,
+                                            server::PserverMachine::TrackNames(map.trainers)));
+  const int64_t slice = options.gpu ? kSliceElementsOfAGpu : kSliceElementsOfAThread * threads;
+  server::PserverMachine machine({options.job, options.index, options.staleness, slice}, *shard,
+                                 *step_log, trace, log);
 
   ASSIGN_OR_RETURN(std::unique_ptr<transport::Network> network,
                    transport::Network::Start(machine, shard->arena_memory().descriptor()));
@@ -82,6 +89,7 @@ absl::Status RunPserver(const PserverOptions& options) {
   network.reset();
 
   step_log->Flush();
+  trace.Write(map);
   RETURN_IF_ERROR(*machine.outcome());
   log(absl::StrCat("every trainer has left after ", Counted(machine.steps(), "step")));
   return absl::OkStatus();

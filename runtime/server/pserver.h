@@ -8,6 +8,7 @@
 
 #include "absl/status/status.h"
 #include "blockmap/client.h"
+#include "runtime/kernels/gpu.h"
 #include "transpiler/program/program.h"
 
 namespace blockmap {
@@ -20,10 +21,14 @@ struct PserverOptions {
   std::filesystem::path init;  // If set, a safetensors file whose tensors replace initial values.
   // Async only: how many steps a trainer may be ahead of the slowest one.
   std::optional<int64_t> staleness;
-  int threads = 0;  // For updates. 0: as many as the process may run on.
+  int threads = 0;                    // For updates. 0: as many as the process may run on.
+  std::shared_ptr<kernels::Gpu> gpu;  // If set, holds and updates the blocks.
   int64_t log_every = 10;
   std::filesystem::path metrics;  // If set, gets the log's figures as JSON Lines.
 };
+
+// The cores that this process may run on.
+int UsableCores();
 
 // Serves until every trainer has left, or the job fails.
 absl::Status RunPserver(const PserverOptions& options);

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "runtime/metrics/trace.h"
 #include "runtime/server/seat.h"
 #include "runtime/server/totals_desk.h"
 
@@ -22,8 +23,10 @@ struct PserverSettings {
 class PserverMachine final : public protocol::Machine {
  public:
   // The references must outlive it. The shard's map has the job's endpoints and trainer count.
-  PserverMachine(const PserverSettings& settings, const update::Shard& shard,
-                 kernels::Device& device, PserverLog& step_log, protocol::Logger log);
+  PserverMachine(const PserverSettings& settings, const update::Shard& shard, PserverLog& step_log,
+                 Trace& trace, protocol::Logger log);
+
+  static std::vector<std::string> TrackNames(int trainers);
 
   // Whether it must be connected to pserver 0.
   bool needs_coordinator() const;
@@ -53,6 +56,8 @@ class PserverMachine final : public protocol::Machine {
   // steps.cc
   absl::Status OnTrainerRecord(Seat& seat, const Header& header, protocol::Bytes payload);
   absl::Status OnPserverRecord(Peer& peer, const Header& header, protocol::Bytes payload);
+  void FailIfDeviceHas();
+  void FailByItself(const absl::Status& status);
   absl::Status OnClose(Seat& seat);
   void Finish(Seat& seat);
   void BeginStepIfReady();
@@ -69,6 +74,7 @@ class PserverMachine final : public protocol::Machine {
   const bool takes_steps_;  // An idle pserver only waits for the job's end.
   const TrainerArena trainer_layout_;
   PserverLog& step_log_;
+  Trace& trace_;
 
   std::vector<Seat> seats_;
   int joined_ = 0;

@@ -4,7 +4,6 @@
 #include <cmath>
 #include <cstring>
 
-#include "runtime/kernels/rows.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 
@@ -43,9 +42,11 @@ absl::Status Seat::Reserve(protocol::Peer& trainer) {
   shares_memory_ = descriptor >= 0;
   const auto access =
       shard_.map().mode == Mode::kAsync ? Mapping::Access::kWrite : Mapping::Access::kRead;
+  pin_.reset();
   ASSIGN_OR_RETURN(memory_, shares_memory_
                                 ? Mapping::OfPeer(descriptor, layout_.shared_bytes, access)
                                 : Mapping::Private(shard_.arena().bytes));
+  pin_ = shard_.device().Pin(memory_.bytes(), shares_memory_ && access == Mapping::Access::kRead);
   contribution_.gradients.clear();
   for (const OwnedBlock& owned : shard_.arena().blocks) {
     contribution_.gradients.push_back({owned.variable->pull_rows ? nullptr : PlaceOf(owned)});
@@ -163,7 +164,8 @@ absl::Status Seat::SendRows(const Header& header, protocol::Bytes ids,
   const std::span<std::byte> out =
       outbox.Reserve({.kind = Kind::kRows, .index = header.index, .offset = header.offset},
                      std::ssize(rows) * owned->row_bytes());
-  kernels::GatherRows(shard_.values(header.index).data(), rows, owned->row_bytes(), out.data());
+  shard_.device().GatherRows(shard_.values(header.index).data(), rows, owned->row_bytes(),
+                             out.data());
   return absl::OkStatus();
 }
 

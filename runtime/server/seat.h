@@ -63,6 +63,7 @@ class Seat {
   bool shares_memory_ = false;
   // The trainer's own memory, or else ours for what it sends, laid out like the shard's arena.
   Mapping memory_;
+  std::shared_ptr<void> pin_;
   std::vector<std::vector<int64_t>> rows_;  // By block: ids, then their values.
   TrainerTotals uncounted_;                 // Bytes that the link does not know of.
 };

@@ -11,6 +11,19 @@ using protocol::Bytes;
 using protocol::Kind;
 using update::Round;
 
+namespace {
+
+constexpr int kOwnTrack = 0;
+int TrackOf(const Seat& seat) { return 1 + seat.contribution().rank; }
+
+}  // namespace
+
+std::vector<std::string> PserverMachine::TrackNames(int trainers) {
+  std::vector<std::string> names = {"steps"};
+  for (int rank = 0; rank < trainers; ++rank) names.push_back(absl::StrCat("from trainer ", rank));
+  return names;
+}
+
 absl::Status PserverMachine::OnTrainerRecord(Seat& seat, const Header& header, Bytes payload) {
   const bool is_idle = seat.state == Seat::State::kIdle;
   const bool is_open = seat.state == Seat::State::kOpen;
@@ -23,6 +36,7 @@ absl::Status PserverMachine::OnTrainerRecord(Seat& seat, const Header& header, B
         break;
       }
       seat.Open(header);
+      trace_.Begin(TrackOf(seat), "receive", header.step);
       ++opened_;
       may_advance_ = true;
       return absl::OkStatus();
@@ -38,12 +52,16 @@ absl::Status PserverMachine::OnTrainerRecord(Seat& seat, const Header& header, B
     case Kind::kClose:
       return is_open ? OnClose(seat) : Unexpected(header);
     case Kind::kAskRows:
-      return is_idle || is_open ? seat.SendRows(header, payload, To(*seat.peer))
-                                : Unexpected(header);
+      if (!is_idle && !is_open) break;
+      RETURN_IF_ERROR(seat.SendRows(header, payload, To(*seat.peer)));
+      FailIfDeviceHas();
+      return absl::OkStatus();
     case Kind::kAskRange: {
       ASSIGN_OR_RETURN(const Bytes values, shard_.Range(header.index, header.offset, header.size));
       if (!is_idle || std::ssize(values) > protocol::kMostRangeBytes) break;
-      To(*seat.peer).Add({Kind::kRange}, values);
+      shard_.device().Read(values,
+                           To(*seat.peer).Reserve({Kind::kRange}, std::ssize(values)).data());
+      FailIfDeviceHas();
       return absl::OkStatus();
     }
     case Kind::kFinish:
@@ -63,8 +81,18 @@ absl::Status PserverMachine::OnTrainerRecord(Seat& seat, const Header& header, B
   return Unexpected(header);
 }
 
+// Failing takes back the records that were just filled.
+void PserverMachine::FailIfDeviceHas() {
+  if (const absl::Status status = shard_.CheckDevice(); !status.ok()) FailByItself(status);
+}
+
+void PserverMachine::FailByItself(const absl::Status& status) {
+  Fail(absl::IsAborted(status) ? status : InContext(absl::StrCat("pserver ", index_), status));
+}
+
 absl::Status PserverMachine::OnClose(Seat& seat) {
   RETURN_IF_ERROR(seat.Close());
+  trace_.End(TrackOf(seat));
   seat.waited += now() - seat.free_since;
   may_advance_ = true;
   if (map_.mode == Mode::kAsync) {
@@ -95,6 +123,7 @@ absl::Status PserverMachine::OnPserverRecord(Peer& peer, const Header& header, B
     return Unexpected(header);
   }
   totals_offered_ = false;
+  trace_.End(kOwnTrack);
   round_.GiveTotals(protocol::ItemsOf<double>(payload));
   return absl::OkStatus();
 }
@@ -108,13 +137,16 @@ void PserverMachine::Work() {
     if (left_ == map_.trainers) return Succeed();
     BeginStepIfReady();
     if (stepping_.empty()) return;
+    trace_.Begin(kOwnTrack, "step", steps_ + 1);
   }
   if (round_.HasWork()) {
+    trace_.Begin(kOwnTrack, "update", steps_ + 1);
     const absl::Status status = round_.Work([&](int block, int64_t begin, int64_t end) {
       if (map_.mode == Mode::kAsync) return;
       for (Seat* seat : stepping_) seat->SendValues(block, begin, end, To(*seat->peer));
     });
-    if (!status.ok()) return Fail(status);
+    trace_.End(kOwnTrack);
+    if (!status.ok()) return FailByItself(status);
   }
   if (round_.state() == Round::State::kNeedsTotals) ExchangeTotals();
   const auto is_closed = [](const Seat* seat) { return seat->state == Seat::State::kClosed; };
@@ -150,6 +182,7 @@ void PserverMachine::ExchangeTotals() {
   };
   if (!totals_offered_ && (index_ == 0 || pservers_.contains(0))) {
     totals_offered_ = true;
+    trace_.Begin(kOwnTrack, "exchange totals", steps_ + 1);
     partial_totals_.clear();
     for (const update::Total& total : round_.stage().totals) {
       partial_totals_.push_back({total.id, round_.sum(total)});
@@ -161,6 +194,7 @@ void PserverMachine::ExchangeTotals() {
   }
   if (index_ != 0 || !desk_.IsComplete(stage)) return;
   totals_offered_ = false;
+  trace_.End(kOwnTrack);
   desk_.Settle(stage, [&](int pserver, std::span<const double> values) {
     if (pserver == 0) return round_.GiveTotals(values);
     const auto peer = pservers_.find(pserver);
@@ -169,6 +203,7 @@ void PserverMachine::ExchangeTotals() {
 }
 
 void PserverMachine::EndStep() {
+  trace_.End(kOwnTrack);
   ++steps_;
   int64_t samples = 0;
   for (Seat* seat : stepping_) {
@@ -188,7 +223,8 @@ void PserverMachine::EndStep() {
                     .seconds = std::chrono::duration<double>(now() - last_step_end_).count(),
                     .samples = samples,
                     .learning_rate = std::isnan(rate) ? 0 : rate,
-                    .trainers = trainer_totals_});
+                    .trainers = trainer_totals_,
+                    .device_memory = shard_.device().peaks()});
   waiting_since_ = last_step_end_ = now();
 }
 

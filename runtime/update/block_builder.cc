@@ -35,8 +35,8 @@ BlockBuilder::BlockBuilder(bool is_double, int64_t row_elements, bool rows_trave
   Temporary(true);
 }
 
-BlockBuilder::Value BlockBuilder::Stored(std::function<void*()> address) {
-  values_.push_back({.address = std::move(address)});
+BlockBuilder::Value BlockBuilder::Stored(std::function<void*()> address, bool is_hosts) {
+  values_.push_back({.address = std::move(address), .is_hosts = is_hosts});
   return static_cast<Value>(values_.size()) - 1;
 }
 
@@ -99,7 +99,8 @@ absl::Status BlockBuilder::FinishPass(std::span<Draft> drafts, BlockPass& pass) 
     used.push_back(value);
     const Facts& facts = values_[value];
     if (is_stored(value)) {
-      pass.operands.push_back({.place = Place::kByElement, .memory = facts.address()});
+      pass.operands.push_back(
+          {.place = Place::kByElement, .memory = facts.address(), .is_hosts = facts.is_hosts});
     } else {
       pass.operands.push_back(
           {.place = facts.spilled ? Place::kByPosition : Place::kTemporary, .memory = facts.spill});

@@ -42,7 +42,7 @@ class BlockBuilder {
   // 1 in the rows that some trainer sent.
   static Value present() { return kPresent; }
   // An array that outlives the pass. Its address is read by Finish.
-  Value Stored(std::function<void*()> address);
+  Value Stored(std::function<void*()> address, bool is_hosts);
   // `by_rows`: like selected rows, it has a meaning only in the rows that were sent.
   Value Temporary(bool by_rows);
   bool by_rows(Value value) const { return values_[value].by_rows; }
@@ -65,6 +65,7 @@ class BlockBuilder {
   struct Facts {
     bool by_rows = false;
     std::function<void*()> address;
+    bool is_hosts = false;
     std::optional<int> first_stage;
     bool spilled = false;
     void* spill = nullptr;

@@ -99,7 +99,8 @@ class Compiler final : public Lowering {
     Tensor* tensor = &scope_[name];
     if (!is_member) read_late_.insert(name);
     if (!var->persistable()) tensor->Resize(var->dtype(), var->shape());
-    return values_[{block_, name}] = builder().Stored([tensor] { return tensor->data<void>(); });
+    return values_[{block_, name}] =
+               builder().Stored([tensor] { return tensor->data<void>(); }, !is_member);
   }
 
   void Assign(const std::string& name, Value value) override {

@@ -19,9 +19,8 @@ bool AllFinite(const void* values, int64_t count) {
 
 }  // namespace
 
-Round::Round(const Shard& shard, kernels::Device& device, int64_t slice_elements)
+Round::Round(const Shard& shard, int64_t slice_elements)
     : shard_(shard),
-      device_(device),
       slice_elements_(slice_elements),
       progress_(shard.arena().blocks.size()),
       sums_(shard.compiled().sum_count) {}
@@ -55,6 +54,10 @@ const BlockPass* Round::PassOf(int block) const {
   const std::vector<BlockPass>& passes = shard_.compiled().passes[block];
   const size_t next = progress_[block].pass;
   return next < passes.size() && passes[next].stage == stage_ ? &passes[next] : nullptr;
+}
+
+bool Round::IsInLastPass(int block) const {
+  return progress_[block].pass + 1 == shard_.compiled().passes[block].size();
 }
 
 void Round::NoteArrival(int block) {
@@ -118,8 +121,10 @@ bool Round::AddTask(int block, int64_t& budget) {
     end = kernels::CutBefore(end, kernel.row_elements);
     if (end <= progress.position) return false;
   }
+  const bool publishes = IsInLastPass(block) && !shard_.arena().blocks[block].variable->pull_rows;
   tasks_.push_back({&kernel, progress.sources.data(), static_cast<int>(progress.sources.size()),
-                    progress.touched_rows.data(), progress.position, end});
+                    progress.touched_rows.data(), progress.position, end,
+                    publishes ? shard_.values(block).data() : nullptr});
   slices_.push_back({block, end == positions});
   budget -= end - progress.position;
   progress.position = end;
@@ -138,13 +143,13 @@ absl::Status Round::Work(OnFinal on_final) {
     progress_[*next++].queued = false;
   }
   queue_.erase(queue_.begin(), next);
-  if (const std::optional<size_t> faulty = device_.Run(tasks_, sums_)) {
-    return BlameGradient(slices_[*faulty].block);
-  }
+  const std::optional<size_t> faulty = shard_.device().Run(tasks_, sums_);
+  RETURN_IF_ERROR(shard_.CheckDevice());
+  if (faulty) return BlameGradient(slices_[*faulty].block);
   for (size_t i = 0; i < slices_.size(); ++i) {
     const int block = slices_[i].block;
     Progress& progress = progress_[block];
-    if (progress.pass + 1 == shard_.compiled().passes[block].size()) {
+    if (IsInLastPass(block)) {
       if (tasks_[i].kernel->domain != Domain::kTouchedRows) {
         on_final(block, tasks_[i].begin, tasks_[i].end);
       } else if (slices_[i].ends_pass) {

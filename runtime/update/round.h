@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "runtime/kernels/device.h"
 #include "runtime/update/shard.h"
 
 namespace blockmap::update {
@@ -29,7 +28,7 @@ class Round {
   // Told each range of a block that this step will not change again.
   using OnFinal = absl::FunctionRef<void(int block, int64_t begin, int64_t end)>;
 
-  Round(const Shard& shard, kernels::Device& device, int64_t slice_elements);
+  Round(const Shard& shard, int64_t slice_elements);
 
   State state() const { return state_; }
   // `parts` are in rank order and have samples. The first has all its scalars.
@@ -60,6 +59,7 @@ class Round {
   };
 
   const BlockPass* PassOf(int block) const;
+  bool IsInLastPass(int block) const;
   bool PartsAreClosed() const;
   absl::Status EnterStage();
   void EndStage();
@@ -69,7 +69,6 @@ class Round {
   absl::Status BlameGradient(int block) const;
 
   const Shard& shard_;
-  kernels::Device& device_;
   const int64_t slice_elements_;
 
   State state_ = State::kIdle;

@@ -13,13 +13,14 @@
 
 namespace blockmap::update {
 
-Shard::Shard(const BlockMap& map, int pserver)
-    : map_(map), arena_(std::move(PserverArenas(map)[pserver])) {}
+Shard::Shard(const BlockMap& map, int pserver, kernels::Device& device)
+    : map_(map), device_(device), arena_(std::move(PserverArenas(map)[pserver])) {}
 
 absl::StatusOr<std::unique_ptr<Shard>> Shard::Create(const BlockMap& map, int pserver,
                                                      const ProgramPair& programs,
-                                                     const ShardOptions& options) {
-  std::unique_ptr<Shard> shard(new Shard(map, pserver));
+                                                     const ShardOptions& options,
+                                                     kernels::Device& device) {
+  std::unique_ptr<Shard> shard(new Shard(map, pserver, device));
   RETURN_IF_ERROR(shard->Allocate(programs.main, options.shareable));
   shard->FindPieces();
   ASSIGN_OR_RETURN(shard->compiled_,
@@ -29,7 +30,34 @@ absl::StatusOr<std::unique_ptr<Shard>> Shard::Create(const BlockMap& map, int ps
     shard->scalars_.push_back(&shard->scope_[name]);
   }
   shard->FindRates(programs.main);
+  shard->MoveToDevice();
+  RETURN_IF_ERROR(shard->CheckDevice());
   return shard;
+}
+
+absl::Status Shard::CheckDevice() const {
+  const std::string failure = device_.failure();
+  return failure.empty() ? absl::OkStatus() : absl::InternalError(failure);
+}
+
+void Shard::MoveToDevice() {
+  std::vector<std::span<std::byte>> arrays;
+  std::vector<std::span<std::byte>> unserved;
+  for (size_t block = 0; block < values_.size(); ++block) {
+    const std::byte* served =
+        arena_.blocks[block].variable->pull_rows ? nullptr : values_[block].data();
+    for (const BlockPass& pass : compiled_.passes[block]) {
+      for (const kernels::Operand& operand : pass.operands) {
+        if (operand.memory == nullptr) continue;
+        arrays.emplace_back(static_cast<std::byte*>(operand.memory), values_[block].size());
+        if (operand.memory != served && !operand.is_hosts) unserved.push_back(arrays.back());
+      }
+    }
+    if (served != nullptr) arrays.push_back(values_[block]);
+  }
+  if (!device_.Hold(arrays)) return;
+  for (const std::span<std::byte> array : unserved) ReleasePages(array);
+  arena_pin_ = device_.Pin(arena_memory_.bytes(), false);
 }
 
 absl::Status Shard::CheckCanRun(const BlockMap& map, const Program& main, const Program& startup) {

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "runtime/kernels/device.h"
 #include "runtime/tensors/safetensors.h"
 #include "runtime/update/compile.h"
 #include "transpiler/plan/plan.h"
@@ -19,16 +20,20 @@ struct ShardOptions {
 
 class Shard {
  public:
-  // Runs the startup program. `map` must outlive the result.
+  // Runs the startup program. `map` and `device` must outlive the result.
   static absl::StatusOr<std::unique_ptr<Shard>> Create(const BlockMap& map, int pserver,
                                                        const ProgramPair& programs,
-                                                       const ShardOptions& options);
+                                                       const ShardOptions& options,
+                                                       kernels::Device& device);
   static absl::Status CheckCanRun(const BlockMap& map, const Program& main, const Program& startup);
 
   const BlockMap& map() const { return map_; }
+  kernels::Device& device() const { return device_; }
+  absl::Status CheckDevice() const;
   const PserverArena& arena() const { return arena_; }
   const Mapping& arena_memory() const { return arena_memory_; }
   const Compiled& compiled() const { return compiled_; }
+  // Up to date on the host if the block is in the arena. All else is read through the device.
   std::span<std::byte> values(int block) const { return values_[block]; }
 
   // A range of map().persistables[persistable] that lies within one block.
@@ -49,15 +54,18 @@ class Shard {
     Tensor* tensor;
   };
 
-  Shard(const BlockMap& map, int pserver);
+  Shard(const BlockMap& map, int pserver, kernels::Device& device);
   absl::Status Allocate(const Program& main, bool shareable);
   void FindPieces();
   absl::Status Initialize(const Program& startup, const ShardOptions& options);
+  void MoveToDevice();
   void FindRates(const Program& main);
 
   const BlockMap& map_;
+  kernels::Device& device_;
   const PserverArena arena_;
   Mapping arena_memory_;
+  std::shared_ptr<void> arena_pin_;
   Mapping other_memory_;
   Scope scope_;
   Compiled compiled_;

@@ -1,6 +1,5 @@
 #include "tests/support/served_plan.h"
 
-#include "runtime/server/pserver.h"
 #include "tests/support/plans.h"
 #include "transpiler/base/status.h"
 #include "transpiler/plan/folder.h"
@@ -8,7 +7,7 @@
 namespace blockmap::test {
 
 ServedPlan::ServedPlan(const ProgramPair& programs, const TranspileOptions& options,
-                       Transport transport)
+                       Transport transport, PserverOptions pserver)
     : ports_(launcher::ReserveFreePorts(std::stoi(options.pservers)).value()),
       job_{.plan = folder_ / "plan",
            .pservers = ports_.endpoints,
@@ -16,9 +15,9 @@ ServedPlan::ServedPlan(const ProgramPair& programs, const TranspileOptions& opti
            .connect_timeout = std::chrono::seconds(60)} {
   Plan plan = VerifiedPlan(programs, options).value();
   BLOCKMAP_CHECK(WritePlan(plan, job_.plan).ok());
-  for (int index = 0; index < std::ssize(job_.pservers); ++index) {
-    pservers_.push_back(
-        std::async(std::launch::async, RunPserver, PserverOptions{.job = job_, .index = index}));
+  pserver.job = job_;
+  for (; pserver.index < std::ssize(job_.pservers); ++pserver.index) {
+    pservers_.push_back(std::async(std::launch::async, RunPserver, pserver));
   }
 }
 

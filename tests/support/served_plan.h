@@ -8,6 +8,7 @@
 #include "blockmap/client.h"
 #include "blockmap/transpile.h"
 #include "launcher/ports.h"
+#include "runtime/server/pserver.h"
 #include "tests/support/locations.h"
 #include "transpiler/plan/plan.h"
 
@@ -17,7 +18,7 @@ class ServedPlan {
  public:
   // `options.pservers` is a count.
   ServedPlan(const ProgramPair& programs, const TranspileOptions& options,
-             Transport transport = Transport::kAuto);
+             Transport transport = Transport::kAuto, PserverOptions pserver = {});
 
   const JobOptions& job() const { return job_; }
   std::unique_ptr<Client> Connect(int rank = 0) const;

@@ -23,13 +23,15 @@ Simulation::Simulation(const Plan& plan, const SimulationOptions& options)
   for (int index = 0; index < std::ssize(plan.pservers); ++index) {
     Process& process = processes_.emplace_back(Process{absl::StrCat("pserver ", index)});
     Pserver& pserver = pservers_.emplace_back();
-    pserver.shard =
-        update::Shard::Create(map(), index, plan.pservers[index], {.shareable = !dice_.OneIn(3)})
-            .value();
+    pserver.device =
+        options.on_gpu ? kernels::MakeGpuDevice(pserver.gpu, 256 << 10) : kernels::MakeCpuDevice(1);
+    pserver.shard = update::Shard::Create(map(), index, plan.pservers[index],
+                                          {.shareable = !dice_.OneIn(3)}, *pserver.device)
+                        .value();
     pserver.log = PserverLog::Open(process.name, std::numeric_limits<int64_t>::max(), {}).value();
     pserver.machine = std::make_unique<server::PserverMachine>(
         server::PserverSettings{options.job, index, options.staleness, dice_.Size(16)},
-        *pserver.shard, *device_, *pserver.log, LoggerOf(process));
+        *pserver.shard, *pserver.log, no_trace_, LoggerOf(process));
     process.machine = pserver.machine.get();
     process.memory = pserver.shard->arena_memory().descriptor();
     if (pserver.machine->needs_coordinator()) dials_.push_back({&process, 0});

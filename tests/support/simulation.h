@@ -9,6 +9,7 @@
 
 #include "runtime/client/client_machine.h"
 #include "runtime/server/pserver_machine.h"
+#include "tests/support/emulated_gpu.h"
 #include "tests/support/random_models.h"
 #include "transpiler/plan/plan.h"
 
@@ -17,6 +18,7 @@ namespace blockmap::test {
 struct SimulationOptions {
   int seed = 0;
   std::optional<int64_t> staleness;
+  bool on_gpu = false;  // Whether pservers have emulated GPUs.
   JobOptions job = {.connect_timeout = std::chrono::seconds(8),
                     .failure_timeout = std::chrono::seconds(1)};
 };
@@ -64,6 +66,7 @@ class Simulation {
   client::ClientMachine& client(int rank) { return *trainers_[rank].machine; }
   client::Buffers& buffers(int rank) { return *trainers_[rank].buffers; }
   server::PserverMachine& pserver(int index) { return *pservers_[index].machine; }
+  EmulatedGpu& gpu(int pserver) { return pservers_[pserver].gpu; }
 
   // Lets one thing happen, out of all that could. False if nothing can until time passes.
   bool Step();
@@ -80,6 +83,8 @@ class Simulation {
 
  private:
   struct Pserver {
+    EmulatedGpu gpu;
+    std::unique_ptr<kernels::Device> device;
     std::unique_ptr<update::Shard> shard;
     std::unique_ptr<PserverLog> log;
     std::unique_ptr<server::PserverMachine> machine;
@@ -106,7 +111,7 @@ class Simulation {
   const Plan& plan_;
   Dice dice_;
   protocol::Duration now_{};
-  const std::unique_ptr<kernels::Device> device_ = kernels::MakeCpuDevice(1);
+  Trace no_trace_;
   std::deque<Process> processes_;
   std::deque<Pserver> pservers_;
   std::deque<Trainer> trainers_;

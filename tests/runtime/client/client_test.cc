@@ -6,8 +6,10 @@
 #include <numeric>
 
 #include "runtime/protocol/record.h"
+#include "tests/support/emulated_gpu.h"
 #include "tests/support/models.h"
 #include "tests/support/served_plan.h"
+#include "transpiler/base/files.h"
 
 namespace blockmap::test {
 namespace {
@@ -127,6 +129,34 @@ TEST_P(ClientOver, AClientThatIsDroppedOrAbortsEndsTheJobWithItsReason) {
 
 INSTANTIATE_TEST_SUITE_P(, ClientOver, ::testing::Values(Transport::kAuto, Transport::kTcp),
                          [](const auto& info) { return info.index == 0 ? "SharedMemory" : "Tcp"; });
+
+TEST(Client, APserverOnAGpuUpdatesManySmallBlocksInOneLaunchAndLogsItsPool) {
+  ModelSpec spec;
+  for (int index = 0; index < 200; ++index) {
+    spec.parameters.push_back({.name = std::to_string(index), .shape = {64}, .initial_value = 1});
+  }
+  const ScratchFolder scratch;
+  const auto gpu = std::make_shared<EmulatedGpu>();
+  ServedPlan plan(ModelPrograms(spec), {.mode = Mode::kAsync}, Transport::kAuto,
+                  {.gpu = gpu, .metrics = scratch / "metrics"});
+  const std::unique_ptr<Client> client = plan.Connect();
+  ASSERT_OK(client->SetLearningRate(1));
+  ASSERT_OK(client->BeginStep(1));
+  for (int variable = 0; variable < 200; ++variable) {
+    std::ranges::fill(GradientOf(*client, variable), variable);
+    ASSERT_OK(client->Push(variable));
+  }
+  EndStep(*client);
+  for (int variable = 0; variable < 200; ++variable) {
+    EXPECT_THAT(Floats(client->Parameter(variable)), Each(1 - variable));
+  }
+  ASSERT_OK(client->Close());
+  ASSERT_OK(plan.Outcome());
+  EXPECT_EQ(gpu->update_launches, 1);
+  EXPECT_THAT(ReadFile(scratch / "metrics").value(),
+              HasSubstr(R"("max_mem_reserved_mb":24,"max_mem_allocated_mb":0)"))
+      << "one lane's three buffers of 8 MB";
+}
 
 TEST(Client, AnIdOutOfRangeIsNamedAndNeverWrapsAround) {
   ServedPlan plan(Table({8, 1}), {});

@@ -123,6 +123,14 @@ TEST(Steps, AGradientThatIsNotFiniteIsNamedByEveryProcess) {
   }
 }
 
+TEST(Steps, AGpuThatFailsEndsTheJobAndIsNamed) {
+  const Plan plan = PlanOf({{Ones("w", {6})}}, 2, 1);
+  ScriptedJob job(plan, {{{{}}}}, {.on_gpu = true});
+  job.simulation().gpu(1).free_bytes = 0;
+  job.Run();
+  EXPECT_THAT(job.Failures(), HasSubstr("trainer 0: pserver 1: cannot get GPU memory\n"));
+}
+
 std::vector<double> Noise(Dice& dice, int64_t count) {
   std::vector<double> values(count);
   for (double& value : values) value = static_cast<double>(dice.Below(2001) - 1000) / 977;
@@ -146,7 +154,7 @@ std::vector<Script> NoisyScripts(const ModelSpec& spec, int trainers, Dice& dice
   return scripts;
 }
 
-TEST(Steps, RandomModelsGiveTheSameBitsOnEveryLayout) {
+TEST(Steps, RandomModelsGiveTheSameBitsOnEveryLayoutAndDevice) {
   for (int seed = 0; seed < 150 && !HasFailure(); ++seed) {
     SCOPED_TRACE(absl::StrCat("seed ", seed));
     Dice dice(seed);
@@ -170,7 +178,8 @@ TEST(Steps, RandomModelsGiveTheSameBitsOnEveryLayout) {
     const std::vector<Script> scripts = NoisyScripts(spec, options.trainers, dice);
     const Transcript alone =
         RunScripts(VerifiedPlan(programs, {.trainers = options.trainers}).value(), scripts, {seed});
-    const Transcript spread = RunScripts(VerifiedPlan(programs, options).value(), scripts, {seed});
+    const Transcript spread = RunScripts(VerifiedPlan(programs, options).value(), scripts,
+                                         {.seed = seed, .on_gpu = seed % 2 == 1});
     EXPECT_TRUE(spread.seen == alone.seen);
     EXPECT_TRUE(spread.last == alone.last);
     EXPECT_TRUE(alone.seen.front() != alone.seen.back());

@@ -1,0 +1,63 @@
+#include "launcher/local_job.h"
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdlib>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
+#include "launcher/commands.h"
+#include "runtime/metrics/trace.h"
+#include "transpiler/base/status.h"
+#include "transpiler/planning/endpoints.h"
+
+namespace blockmap::launcher {
+
+absl::StatusOr<TemporaryFolder> TemporaryFolder::Create() {
+  std::string path = std::filesystem::temp_directory_path() / "blockmap-XXXXXX";
+  if (mkdtemp(path.data()) == nullptr) return FileError("create", path, errno);
+  return TemporaryFolder(path);
+}
+
+TemporaryFolder::~TemporaryFolder() {
+  std::error_code ignored;
+  std::filesystem::remove_all(path_, ignored);
+}
+
+absl::StatusOr<ReservedPorts> ReservePservers(TranspileOptions& options) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> endpoints, ParseEndpoints(options.pservers));
+  if (const int64_t count = std::ssize(endpoints) + options.trainers; count > kMostLocalProcesses) {
+    return BadInput("a job on one machine has at most ", kMostLocalProcesses, " processes, not ",
+                    count, "; ask for fewer pservers or trainers");
+  }
+  ASSIGN_OR_RETURN(ReservedPorts ports, absl::StrContains(options.pservers, ':')
+                                            ? ReserveEndpoints(endpoints)
+                                            : ReserveFreePorts(static_cast<int>(endpoints.size())));
+  options.pservers = absl::StrJoin(ports.endpoints, ",");
+  return ports;
+}
+
+absl::StatusOr<JobOptions> PrepareJob(JobOptions job, const RunFolder& run,
+                                      const ReservedPorts& ports, const TranspileOptions& options) {
+  job.plan = run.path();
+  job.pservers = ports.endpoints;
+  job.trainers = options.trainers;
+  if (!job.trace.empty()) RETURN_IF_ERROR(StartTraceFile(job.trace));
+  return job;
+}
+
+std::vector<Command> PserverCommands(const std::filesystem::path& executable,
+                                     PserverOptions pserver, const RunFolder& run) {
+  const int count = static_cast<int>(pserver.job.pservers.size());
+  if (pserver.threads == 0) pserver.threads = std::max(1, UsableCores() / count);
+  std::vector<Command> commands;
+  for (pserver.index = 0; pserver.index < count; ++pserver.index) {
+    pserver.metrics = run.metrics(Role::kPserver, pserver.index);
+    commands.push_back({absl::StrCat("pserver ", pserver.index),
+                        PserverArguments(executable, pserver),
+                        run.log(Role::kPserver, pserver.index)});
+  }
+  return commands;
+}
+
+}  // namespace blockmap::launcher

@@ -1,0 +1,50 @@
+// What every job on this machine needs, whatever its trainers are.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "blockmap/transpile.h"
+#include "launcher/ports.h"
+#include "launcher/run_folder.h"
+#include "launcher/supervisor.h"
+#include "runtime/server/pserver.h"
+
+namespace blockmap::launcher {
+
+inline constexpr int kMostLocalProcesses = 512;
+
+struct LocalResult {
+  JobEnd end;
+  std::string summary;  // Empty unless the job succeeded.
+};
+
+// Removed, with all that it holds, when this goes out of scope.
+class TemporaryFolder {
+ public:
+  static absl::StatusOr<TemporaryFolder> Create();
+  TemporaryFolder(TemporaryFolder&& other) noexcept : path_(std::exchange(other.path_, {})) {}
+  ~TemporaryFolder();
+
+  const std::filesystem::path& path() const { return path_; }
+
+ private:
+  explicit TemporaryFolder(std::filesystem::path path) : path_(std::move(path)) {}
+
+  std::filesystem::path path_;
+};
+
+// A count of pservers means free loopback ports. Leaves the endpoints in `options`.
+absl::StatusOr<ReservedPorts> ReservePservers(TranspileOptions& options);
+
+// Fills in the plan and who is in the job, and starts the trace anew.
+absl::StatusOr<JobOptions> PrepareJob(JobOptions job, const RunFolder& run,
+                                      const ReservedPorts& ports, const TranspileOptions& options);
+
+// Unless `pserver` says how many threads each has, they divide the cores among them.
+std::vector<Command> PserverCommands(const std::filesystem::path& executable,
+                                     PserverOptions pserver, const RunFolder& run);
+
+}  // namespace blockmap::launcher

@@ -1,0 +1,45 @@
+// The models and ids that `blockmap bench` trains.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "transpiler/plan/plan.h"
+
+namespace blockmap::bench {
+
+inline constexpr int64_t kTableWidth = 16;
+inline constexpr int64_t kIdsInAStep = 26'624;
+// A power of two, so that sums of updates are exact.
+inline constexpr float kLearningRate = 1.0F / 1024;
+inline constexpr int64_t kWarmUpSteps = 5;
+
+struct Workload {
+  std::string name;               // big, small or sparse.
+  std::string optimizer = "sgd";  // Or, for the dense ones, adam.
+  int64_t scale = 1;              // So many times the tensors, or the table's rows.
+  int64_t steps = 30;             // After the warm-up.
+
+  bool is_sparse() const { return name == "sparse"; }
+  int64_t all_steps() const { return kWarmUpSteps + steps; }
+  int64_t table_rows() const { return 1'000'000 * scale; }
+};
+
+// The loss is the sum of all weights, or of the rows that are looked up. They start at zero.
+ProgramPair WorkloadPrograms(const Workload& workload);
+
+// Zipf ids with the exponent 1.1, whose popular ones are scattered over the table.
+class IdSource {
+ public:
+  explicit IdSource(const Workload& workload);
+  // Those of all of a trainer's steps, one step after another.
+  std::vector<int64_t> IdsOf(int rank) const;
+
+ private:
+  int64_t count_;
+  std::vector<double> cumulative_weights_;
+  std::vector<int64_t> rows_;
+};
+
+}  // namespace blockmap::bench

@@ -1,0 +1,223 @@
+// The body of RunPass. It is included once for each instruction set, in a namespace of its own, so
+// it has no include guard and cpu_pass.h includes what it needs. The loops are plain and the
+// compiler vectorises them, so that maths.h also serves CUDA.
+
+template <typename Step, typename T, size_t... Index>
+[[gnu::noinline]] void RunStep(const Instruction& instruction, T* const* data, int count,
+                               std::index_sequence<Index...> /*operands*/) {
+  std::array<T, kMostConstants> constants;
+  for (int i = 0; i < kMostConstants; ++i) constants[i] = static_cast<T>(instruction.constants[i]);
+  const std::array<T*, sizeof...(Index)> operands = {data[instruction.operands[Index]]...};
+  // Operands are the same array or apart, never shifted against each other.
+#if defined(__clang__)
+#pragma clang loop vectorize(assume_safety)
+#else
+#pragma GCC ivdep
+#endif
+  for (int i = 0; i < count; ++i) {
+    std::array<T, sizeof...(Index)> values = {operands[Index][i]...};
+    Step::Apply(constants.data(), values[Index]...);
+    ((void)((Step::kWrites >> Index & 1) != 0 && (operands[Index][i] = values[Index], true)), ...);
+  }
+}
+
+template <typename T>
+class Pass {
+ public:
+  Pass(const Task& task, PassScratch& scratch)
+      : task_(task), kernel_(*task.kernel), width_(kernel_.row_elements), scratch_(scratch) {}
+
+  bool Run(SharedTotals& shared) {
+    const auto is_sum = [](const Instruction& instruction) { return IsSum(instruction.opcode); };
+    const std::span instructions(kernel_.instructions, kernel_.instruction_count);
+    // Left uninitialised, since most kernels have no sum and each one is half a kilobyte.
+    alignas(ExactSum) std::array<std::byte, kMostKernelSums * sizeof(ExactSum)> storage;
+    auto* const sums = reinterpret_cast<ExactSum*>(storage.data());
+    const auto sum_count = std::ranges::count_if(instructions, is_sum);
+    for (int i = 0; i < sum_count; ++i) new (sums + i) ExactSum();
+
+    for (begin_ = task_.begin; begin_ < task_.end; begin_ += count_) {
+      PlaceTile();
+      ExactSum* sum = sums;
+      for (const Instruction& instruction : instructions) {
+        if (!Execute(instruction, sum)) return false;
+      }
+      if (kernel_.domain == Domain::kTouchedRows) Scatter();
+    }
+    if (sum_count == 0) return true;
+    const std::lock_guard lock(shared.mutex);
+    const ExactSum* sum = sums;
+    for (const Instruction& instruction : instructions) {
+      if (is_sum(instruction)) shared.totals[instruction.total].Merge(*sum++);
+    }
+    return true;
+  }
+
+ private:
+  // A tile is some whole rows, or a part of one row.
+  void PlaceTile() {
+    first_row_ = begin_ / width_;
+    column_ = begin_ % width_;
+    const int64_t left = task_.end - begin_;
+    if (column_ == 0 && width_ <= std::min<int64_t>(left, kTileElements)) {
+      columns_ = static_cast<int>(width_);
+      rows_ = static_cast<int>(std::min<int64_t>(left, kTileElements) / width_);
+    } else {
+      columns_ = static_cast<int>(std::min<int64_t>({left, width_ - column_, kTileElements}));
+      rows_ = 1;
+    }
+    count_ = rows_ * columns_;
+    for (int index = 0; index < kernel_.operand_count; ++index) {
+      const Operand& operand = kernel_.operands[index];
+      T* const memory = static_cast<T*>(operand.memory);
+      const bool gathered = IsGathered(operand);
+      data_[index] = gathered || operand.place == Operand::Place::kTemporary
+                         ? reinterpret_cast<T*>(scratch_.tiles[index])
+                         : memory + begin_;
+      if (gathered) Gather(memory, data_[index]);
+    }
+  }
+
+  bool IsGathered(const Operand& operand) const {
+    return kernel_.domain == Domain::kTouchedRows && operand.place == Operand::Place::kByElement;
+  }
+
+  int64_t RowId(int row) const {
+    return kernel_.domain == Domain::kTouchedRows ? task_.touched_rows[first_row_ + row]
+                                                  : first_row_ + row;
+  }
+
+  void Gather(const T* block, T* tile) const {
+    const int64_t rows_left = task_.end / width_ - first_row_;
+    for (int row = 0; row < rows_; ++row) {
+      if (row + rows_ < rows_left) __builtin_prefetch(block + RowId(row + rows_) * width_, 1);
+      std::memcpy(tile + row * columns_, block + RowId(row) * width_ + column_,
+                  columns_ * sizeof(T));
+    }
+  }
+
+  void Scatter() const {
+    for (int index = 0; index < kernel_.operand_count; ++index) {
+      const Operand& operand = kernel_.operands[index];
+      if (!IsGathered(operand) || !operand.written) continue;
+      for (int row = 0; row < rows_; ++row) {
+        std::memcpy(static_cast<T*>(operand.memory) + RowId(row) * width_ + column_,
+                    data_[index] + row * columns_, columns_ * sizeof(T));
+      }
+    }
+  }
+
+  // Calls visit(part of the tile, the source's part) for each row of the tile that `source` has.
+  template <typename Visit>
+  BLOCKMAP_INLINE void ForEachRowOf(const Source& source, T* tile, const Visit& visit) const {
+    const int64_t* const end = source.rows + source.row_count;
+    const int64_t last = RowId(rows_ - 1);
+    int row = 0;
+    for (const int64_t* id = std::lower_bound(source.rows, end, RowId(0)); id < end && *id <= last;
+         ++id) {
+      while (RowId(row) < *id) ++row;
+      visit(tile + row * columns_,
+            static_cast<const T*>(source.values) + (id - source.rows) * width_ + column_);
+    }
+  }
+
+  static BLOCKMAP_INLINE void AddWeighted(T* __restrict sum, const T* __restrict values, T weight,
+                                          int count) {
+    for (int i = 0; i < count; ++i) sum[i] += weight * values[i];
+  }
+
+  void CombineDense(T* __restrict out) const {
+    const auto values = [&](int s) {
+      return static_cast<const T*>(task_.sources[s].values) + begin_;
+    };
+    const auto weight = [&](int s) { return static_cast<T>(task_.sources[s].weight); };
+    const int count = count_;
+    const T* const first = values(0);
+    const T first_weight = weight(0);
+    if (task_.source_count == 1) {
+      for (int i = 0; i < count; ++i) out[i] = first_weight * first[i];
+      return;
+    }
+    const T* const second = values(1);
+    const T second_weight = weight(1);
+    for (int i = 0; i < count; ++i) out[i] = first_weight * first[i] + second_weight * second[i];
+    for (int s = 2; s < task_.source_count; ++s) AddWeighted(out, values(s), weight(s), count);
+  }
+
+  void CombineRows(T* out) const {
+    std::fill_n(out, count_, T{0});
+    for (const Source& source : std::span(task_.sources, task_.source_count)) {
+      ForEachRowOf(source, out, [&](T* row, const T* values) {
+        AddWeighted(row, values, static_cast<T>(source.weight), columns_);
+      });
+    }
+  }
+
+  void MarkPresent(T* out) const {
+    std::fill_n(out, count_, T{0});
+    for (const Source& source : std::span(task_.sources, task_.source_count)) {
+      ForEachRowOf(source, out, [&](T* row, const T*) { std::fill_n(row, columns_, T{1}); });
+    }
+  }
+
+  bool IsFinite(const T* values) const {
+    std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t> faults = 0;
+    for (int i = 0; i < count_; ++i) {
+      faults |= std::abs(values[i]) <= std::numeric_limits<T>::max() ? 0 : 1;
+    }
+    return faults == 0;
+  }
+
+  template <bool Squared>
+  void AddUp(const T* tile, ExactSum& sum) const {
+    for (int row = 0; row < rows_; ++row) {
+      for (int column = 0; column < columns_; column += kPieceElements) {
+        sum.Add(PieceSum<Squared>(tile + row * columns_ + column,
+                                  std::min(kPieceElements, columns_ - column)));
+      }
+    }
+  }
+
+  bool Execute(const Instruction& instruction, ExactSum*& next_sum) {
+    T* const first = data_[instruction.operands[0]];
+    switch (instruction.opcode) {
+      case Opcode::kCombine:
+        kernel_.domain == Domain::kDense ? CombineDense(first) : CombineRows(first);
+        return IsFinite(first);
+      case Opcode::kPresent:
+        MarkPresent(first);
+        break;
+      case Opcode::kSum:
+        AddUp<false>(first, *next_sum++);
+        break;
+      case Opcode::kSumOfSquares:
+        AddUp<true>(first, *next_sum++);
+        break;
+#define BLOCKMAP_RUN_STEP(Name)                                               \
+  case Opcode::k##Name:                                                       \
+    RunStep<maths::Name>(instruction, data_.data(), count_,                   \
+                         std::make_index_sequence<maths::Name::kOperands>()); \
+    break;
+        BLOCKMAP_FOR_EACH_STEP(BLOCKMAP_RUN_STEP)
+#undef BLOCKMAP_RUN_STEP
+    }
+    return true;
+  }
+
+  const Task& task_;
+  const Kernel& kernel_;
+  const int64_t width_;
+  PassScratch& scratch_;
+  std::array<T*, kMostKernelOperands> data_;
+  int64_t begin_ = 0;
+  int64_t first_row_ = 0;
+  int64_t column_ = 0;
+  int rows_ = 0;
+  int columns_ = 0;
+  int count_ = 0;
+};
+
+inline bool RunPassOfTarget(const Task& task, PassScratch& scratch, SharedTotals& totals) {
+  return task.kernel->is_double ? Pass<double>(task, scratch).Run(totals)
+                                : Pass<float>(task, scratch).Run(totals);
+}

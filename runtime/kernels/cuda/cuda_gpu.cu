@@ -1,0 +1,118 @@
+#include <cuda_runtime.h>
+
+#include <array>
+
+#include "runtime/kernels/cuda/cuda_gpu.h"
+#include "runtime/kernels/gpu_threads.h"
+
+namespace blockmap::kernels {
+namespace {
+
+// Four groups on a multiprocessor leave 64 registers a thread, which only rare steps outgrow.
+constexpr int kLeastResidentGroups = 4;
+
+template <typename Work>
+__global__ void __launch_bounds__(kGpuGroupThreads, kLeastResidentGroups)
+    RunThreads(const Work work, int64_t threads) {
+  const int64_t thread = int64_t{blockIdx.x} * kGpuGroupThreads + threadIdx.x;
+  if (thread < threads) RunThread(work, thread);
+}
+
+class CudaGpu final : public Gpu {
+ public:
+  ~CudaGpu() override {
+    for (const cudaStream_t stream : streams_) {
+      if (stream != nullptr) cudaStreamDestroy(stream);
+    }
+  }
+
+  const std::string& failure() const override { return failure_; }
+
+  std::shared_ptr<std::byte> Allocate(size_t bytes) override {
+    void* memory = nullptr;
+    if (!IsWell() || !Check(cudaMalloc(&memory, bytes), "get GPU memory", bytes)) return nullptr;
+    return {static_cast<std::byte*>(memory), cudaFree};
+  }
+
+  std::shared_ptr<std::byte> AllocatePinned(size_t bytes) override {
+    void* memory = nullptr;
+    if (!IsWell() || !Check(cudaMallocHost(&memory, bytes), "get pinned memory", bytes)) {
+      return nullptr;
+    }
+    return {static_cast<std::byte*>(memory), cudaFreeHost};
+  }
+
+  // Memory that the system will not pin is still copied, only more slowly.
+  std::shared_ptr<void> Pin(std::span<std::byte> memory, bool read_only) override {
+    const unsigned flags = read_only ? cudaHostRegisterReadOnly : cudaHostRegisterDefault;
+    if (cudaHostRegister(memory.data(), memory.size(), flags) == cudaSuccess) {
+      return {memory.data(), cudaHostUnregister};
+    }
+    cudaGetLastError();
+    return nullptr;
+  }
+
+  void CopyIn(int lane, std::byte* to, std::span<const std::byte> from) override {
+    Copy(lane, to, from, cudaMemcpyHostToDevice);
+  }
+  void CopyOut(int lane, std::byte* to, std::span<const std::byte> from) override {
+    Copy(lane, to, from, cudaMemcpyDeviceToHost);
+  }
+  void Zero(int lane, std::span<std::byte> memory) override {
+    if (!Opens(lane)) return;
+    Check(cudaMemsetAsync(memory.data(), 0, memory.size(), streams_[lane]), "clear GPU memory");
+  }
+  void Launch(int lane, const GpuUpdate& update) override { Start(lane, update); }
+  void Launch(int lane, const GpuSums& sums) override { Start(lane, sums); }
+  void Launch(int lane, const GpuGather& gather) override { Start(lane, gather); }
+  // Also after a failure, since copies that are under way use the caller's memory.
+  void Finish(int lane) override {
+    if (streams_[lane] != nullptr) Check(cudaStreamSynchronize(streams_[lane]), "run on the GPU");
+  }
+
+ private:
+  bool IsWell() const { return failure_.empty(); }
+
+  bool Check(cudaError_t error, const char* purpose, size_t bytes = 0) {
+    if (error != cudaSuccess && IsWell()) {
+      const std::string size = bytes == 0 ? "" : " (" + std::to_string(bytes) + " bytes)";
+      failure_ = std::string("cannot ") + purpose + size + ": " + cudaGetErrorString(error);
+    }
+    return error == cudaSuccess;
+  }
+
+  bool Opens(int lane) {
+    return IsWell() && (streams_[lane] != nullptr ||
+                        Check(cudaStreamCreateWithFlags(&streams_[lane], cudaStreamNonBlocking),
+                              "start work on the GPU"));
+  }
+
+  void Copy(int lane, std::byte* to, std::span<const std::byte> from, cudaMemcpyKind kind) {
+    if (!Opens(lane)) return;
+    Check(cudaMemcpyAsync(to, from.data(), from.size(), kind, streams_[lane]),
+          "copy between host and GPU");
+  }
+
+  template <typename Work>
+  void Start(int lane, const Work& work) {
+    if (!Opens(lane)) return;
+    const auto groups = static_cast<unsigned>((work.threads() - 1) / kGpuGroupThreads + 1);
+    RunThreads<<<groups, kGpuGroupThreads, 0, streams_[lane]>>>(work, work.threads());
+    Check(cudaGetLastError(), "launch a kernel");
+  }
+
+  std::string failure_;
+  std::array<cudaStream_t, kLanes> streams_{};
+};
+
+}  // namespace
+
+std::unique_ptr<Gpu> OpenCudaGpu(std::string& why_not) {
+  int count = 0;
+  const cudaError_t error = cudaGetDeviceCount(&count);
+  if (error == cudaSuccess) return std::make_unique<CudaGpu>();
+  why_not = std::string("no GPU with a driver was found; CUDA says: ") + cudaGetErrorString(error);
+  return nullptr;
+}
+
+}  // namespace blockmap::kernels

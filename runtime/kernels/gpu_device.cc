@@ -1,0 +1,122 @@
+// Cuts tasks into batches, and deals those to the lanes, so that one batch's gradients go up while
+// another is updated and a third comes back.
+#include <algorithm>
+
+#include "runtime/kernels/gpu_batch.h"
+
+namespace blockmap::kernels {
+namespace {
+
+// Keeps the limbs of a part's sums from overflowing.
+constexpr int64_t kMostPartElements = int64_t{1} << 30;
+
+class GpuDevice final : public Device {
+ public:
+  GpuDevice(Gpu& gpu, int64_t batch_bytes) : gpu_(gpu), batch_bytes_(batch_bytes) {
+    for (int lane = 0; lane < Gpu::kLanes; ++lane) batches_.emplace_back(gpu, arrays_, lane);
+  }
+
+  bool Hold(std::span<const std::span<std::byte>> arrays) override {
+    arrays_.Upload(gpu_, arrays);
+    return true;
+  }
+
+  std::shared_ptr<void> Pin(std::span<std::byte> memory, bool read_only) override {
+    return memory.empty() ? nullptr : gpu_.Pin(memory, read_only);
+  }
+
+  std::optional<size_t> Run(std::span<const Task> tasks, std::span<ExactSum> totals) override {
+    std::optional<size_t> faulty;
+    for (const Task& task : tasks) UploadHostsArrays(*task.kernel);
+    size_t lane = 0;
+    for (size_t index = 0; index < tasks.size(); ++index) {
+      for (int64_t begin = tasks[index].begin; begin < tasks[index].end && IsWell();) {
+        begin = Fill(batches_[lane], tasks[index], index, begin);
+        if (begin < tasks[index].end) {
+          batches_[lane].Launch();
+          lane = (lane + 1) % batches_.size();
+          batches_[lane].Finish(totals, faulty);
+        }
+      }
+    }
+    batches_[lane].Launch();
+    for (size_t i = 1; i <= batches_.size(); ++i) {
+      batches_[(lane + i) % batches_.size()].Finish(totals, faulty);
+    }
+    return faulty;
+  }
+
+  void Read(std::span<const std::byte> values, std::byte* out) override {
+    const std::byte* held = arrays_.Find(values.data());
+    if (held == nullptr) return Device::Read(values, out);
+    gpu_.CopyOut(0, out, {held, values.size()});
+    gpu_.Finish(0);
+  }
+
+  void GatherRows(const std::byte* table, std::span<const int64_t> rows, int64_t row_bytes,
+                  std::byte* out) override {
+    const std::byte* held = arrays_.Find(table);
+    if (held == nullptr) return Device::GatherRows(table, rows, row_bytes, out);
+    const int64_t cost = std::max<int64_t>(row_bytes, sizeof(int64_t));
+    if (!batches_[0].Reserve(std::max(batch_bytes_, cost))) return;
+    for (size_t count = 0; !rows.empty(); rows = rows.subspan(count), out += count * row_bytes) {
+      count = std::min<size_t>(rows.size(), batches_[0].room() / cost);
+      batches_[0].Gather(held, rows.first(count), row_bytes, out);
+    }
+  }
+
+  std::string failure() const override { return gpu_.failure(); }
+
+  std::optional<MemoryPeaks> peaks() const override {
+    MemoryPeaks peaks = arrays_.bytes();
+    for (const GpuBatch& batch : batches_) {
+      peaks.reserved_bytes += batch.peaks().reserved_bytes;
+      peaks.allocated_bytes += batch.peaks().allocated_bytes;
+    }
+    return peaks;
+  }
+
+ private:
+  bool IsWell() const { return gpu_.failure().empty(); }
+
+  void UploadHostsArrays(const Kernel& kernel) {
+    for (const Operand& operand : std::span(kernel.operands, kernel.operand_count)) {
+      if (!operand.is_hosts || !IsWell()) continue;
+      gpu_.CopyIn(0, arrays_.Find(operand.memory), arrays_.ArrayAt(operand.memory));
+      gpu_.Finish(0);
+    }
+  }
+
+  // Adds as much of the task as fits, and returns where that ends. An empty batch takes some.
+  int64_t Fill(GpuBatch& batch, const Task& task, size_t index, int64_t begin) const {
+    const auto cut = [&](int64_t count) {
+      return count >= task.end - begin ? task.end
+                                       : CutBefore(begin + count, task.kernel->row_elements);
+    };
+    if (batch.empty() &&
+        !batch.Reserve(std::max(batch_bytes_, batch.CostOf(task, begin, cut(kPieceElements))))) {
+      return begin;
+    }
+    for (int64_t count = std::min(task.end - begin, kMostPartElements);;
+         count = std::max<int64_t>(count / 2, kPieceElements)) {
+      if (batch.CostOf(task, begin, cut(count)) <= batch.room()) {
+        batch.Add(task, index, begin, cut(count));
+        return cut(count);
+      }
+      if (count <= kPieceElements) return begin;
+    }
+  }
+
+  Gpu& gpu_;
+  const int64_t batch_bytes_;
+  GpuArrays arrays_;
+  std::vector<GpuBatch> batches_;
+};
+
+}  // namespace
+
+std::unique_ptr<Device> MakeGpuDevice(Gpu& gpu, int64_t batch_bytes) {
+  return std::make_unique<GpuDevice>(gpu, batch_bytes);
+}
+
+}  // namespace blockmap::kernels
