@@ -70,7 +70,12 @@ void Machine::Advance(Duration now) {
   const Duration elapsed =
       std::min<Duration>(now - last_tick_, Duration(options_.failure_timeout) / 5);
   last_tick_ = now;
-  for (const std::unique_ptr<Peer>& peer : peers_) Tick(*peer, elapsed);
+  const bool had_outcome = outcome_.has_value();
+  for (const std::unique_ptr<Peer>& peer : peers_) {
+    Tick(*peer, elapsed);
+    // Peers that are only now told of a failure have used up none of their time to hear it.
+    if (outcome_.has_value() != had_outcome) break;
+  }
   if (!outcome_) OnTick();
 }
 
