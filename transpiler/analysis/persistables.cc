@@ -10,16 +10,21 @@ namespace blockmap {
 namespace {
 
 absl::Status CheckReadsHaveValues(const Program& startup) {
-  absl::flat_hash_set<absl::string_view> written;
+  // Few initializers read anything, so this is far smaller than the set of what is written.
+  absl::flat_hash_set<absl::string_view> unwritten;
+  for (const Op& op : startup.top().ops) {
+    ForEachArg(op.inputs, [&](const std::string& name) { unwritten.insert(name); });
+  }
   absl::Status status;
   for (const Op& outer : startup.top().ops) {
+    if (unwritten.empty()) break;
     ForEachArg(outer.inputs, [&](const std::string& name) {
-      if (written.contains(name)) return;
+      if (!unwritten.contains(name)) return;
       status.Update(BadInput("op ", Quote(outer.type), " of the startup program reads ",
                              Quote(name), " before it has a value; give it an initializer"));
     });
     ForEachOpWithin(startup, outer, [&](const Op& op) {
-      ForEachArg(op.outputs, [&](const std::string& name) { written.insert(name); });
+      ForEachArg(op.outputs, [&](const std::string& name) { unwritten.erase(name); });
     });
   }
   return status;

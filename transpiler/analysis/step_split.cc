@@ -147,8 +147,10 @@ class Splitter {
         carried[var] = flow_.persistable(var);
         const std::span<const int> readers = flow_.readers(var);
         auto reader = carried[var] ? readers.begin() : std::ranges::upper_bound(readers, op);
+        const std::span<const int> writers = flow_.writers(var);
+        const auto overwriter = std::ranges::upper_bound(writers, op);
         for (; reader != readers.end(); ++reader) {
-          if (!carried[var] && flow_.WriterOf(flow_.name(var), *reader) != op) break;
+          if (!carried[var] && overwriter != writers.end() && *overwriter < *reader) break;
           if (!combined_[*reader]) seeds.push_back(*reader);
         }
       }

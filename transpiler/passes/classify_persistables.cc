@@ -17,10 +17,7 @@ Persistable Describe(const Var& var, PersistableClass kind) {
 std::vector<int> FirstHolders(const Dataflow& update, const std::vector<PserverShare>& shares) {
   std::vector<int> holders(update.var_count(), -1);
   for (int j = static_cast<int>(shares.size()) - 1; j >= 0; --j) {
-    for (const Var& var : shares[j].programs.main.top().vars) {
-      const int whole = var.persistable() ? update.Find(var.name) : Dataflow::kNone;
-      if (whole != Dataflow::kNone) holders[whole] = j;
-    }
+    for (const int var : shares[j].uncut_vars) holders[var] = j;
   }
   return holders;
 }
@@ -33,6 +30,7 @@ std::vector<Persistable> ClassifyPersistables(const Model& model, const Slicing&
   const Dataflow& update = slicing.update.flow;
   const Dataflow& startup = slicing.startup.flow;
   const std::vector<int> holders = FirstHolders(update, shares);
+  persistables.reserve(update.var_count());
   for (int var = 0; var < update.var_count(); ++var) {
     if (!update.persistable(var)) continue;
     Persistable persistable = Describe(*update.declaration(var), PersistableClass::kReplicated);

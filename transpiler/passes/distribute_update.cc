@@ -60,9 +60,10 @@ class Dealer {
   }
 
   // Pserver 0 must come last. `wanted` are variables to provide even if no op there reads them.
-  Program Deal(int pserver, std::span<const Var> wanted, std::vector<int>& origins) {
+  Program Deal(int pserver, std::span<const Var> wanted) {
     pserver_ = pserver;
     program_ = EmptyProgramLike(sliced_.program);
+    uncut_vars_.clear();
     std::vector<Task> tasks = std::move(tasks_[pserver]);
     for (const Var& var : wanted) {
       const int same = var.persistable() ? flow_.Find(var.name) : Dataflow::kNone;
@@ -79,12 +80,17 @@ class Dealer {
     std::ranges::stable_sort(tasks, {}, &Task::op);
     program_.top().ops.reserve(tasks.size());
     declared_blocks_.clear();
+    origins_.clear();
     for (const Task& task : tasks) {
       Emit(task);
-      origins.push_back(task.op);
+      origins_.push_back(task.op);
     }
     return std::move(program_);
   }
+
+  // Of the program that was dealt last, as PserverShare defines them.
+  const std::vector<int>& origins() const { return origins_; }
+  const std::vector<int>& uncut_vars() const { return uncut_vars_; }
 
  private:
   void Give(int op, std::vector<Task>& tasks) {
@@ -97,6 +103,7 @@ class Dealer {
   void Provide(int var, std::vector<Task>& tasks) {
     if (sliced_.var_is_cut[var] || std::exchange(var_given_to_[var], pserver_) == pserver_) return;
     program_.top().vars.push_back(*flow_.declaration(var));
+    uncut_vars_.push_back(var);
     for (const int op : flow_.writers(var)) Give(op, tasks);
   }
 
@@ -105,7 +112,9 @@ class Dealer {
     const Variable& variable = map_.variables[sliced_.var_parameter[var]];
     // An op that ties parameters together runs for one of them, and all are whole.
     const bool whole = variable.blocks.size() == 1;
-    if (!declared_blocks_.insert({var, whole ? nullptr : block}).second) return;
+    const bool is_new = whole ? std::exchange(var_given_to_[var], pserver_) != pserver_
+                              : declared_blocks_.insert({var, block}).second;
+    if (!is_new) return;
     const Var& declared = *flow_.declaration(var);
     program_.top().vars.push_back(
         whole ? declared
@@ -119,8 +128,9 @@ class Dealer {
       const Variable& variable = map_.variables[sliced_.op_parameter[task.op]];
       for (const Dataflow::Read read : flow_.reads(task.op)) DeclareIfCut(read.var, task.block);
       for (const int var : flow_.writes(task.op)) DeclareIfCut(var, task.block);
-      const int out = flow_.Find(op.Output("Out"));
-      const bool writes_block = out != Dataflow::kNone && sliced_.var_is_cut[out];
+      const bool writes_block = std::ranges::any_of(flow_.writes(task.op), [&](int var) {
+        return sliced_.var_is_cut[var] && flow_.name(var) == op.Output("Out");
+      });
       const OpAction action = writes_block ? ActionOf(op) : OpAction::kUnknown;
       if (action == OpAction::kFill || action == OpAction::kRandomFill) {
         FillOnly(variable, *task.block, op);
@@ -150,6 +160,8 @@ class Dealer {
   absl::flat_hash_set<std::pair<int, const Block*>> declared_blocks_;
   int pserver_ = 0;
   Program program_;
+  std::vector<int> origins_;
+  std::vector<int> uncut_vars_;
 };
 
 }  // namespace
@@ -160,9 +172,10 @@ std::vector<PserverShare> DistributeUpdate(const Slicing& slicing, const BlockMa
   Dealer startup(slicing.startup, map);
   for (int j = static_cast<int>(shares.size()) - 1; j >= 0; --j) {
     ProgramPair& programs = shares[j].programs;
-    programs.main = update.Deal(j, {}, shares[j].origins);
-    std::vector<int> unused;
-    programs.startup = startup.Deal(j, programs.main.top().vars, unused);
+    programs.main = update.Deal(j, {});
+    shares[j].origins = update.origins();
+    shares[j].uncut_vars = update.uncut_vars();
+    programs.startup = startup.Deal(j, programs.main.top().vars);
   }
   // A frozen table is served even though no op of the update names it.
   for (const Variable& variable : map.variables) {

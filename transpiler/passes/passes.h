@@ -29,7 +29,8 @@ void ReduceGradientsOnTrainer(const NameMaker& names, Model& model);
 // A pserver's share of the update and of its startup program, on block variables.
 struct PserverShare {
   ProgramPair programs;
-  std::vector<int> origins;  // For each op of the main program, its index in the whole update.
+  std::vector<int> origins;     // For each op of the main program, its index in the whole update.
+  std::vector<int> uncut_vars;  // The whole update's variables that it declares and are not cut.
 };
 
 // Repeats each parameter's ops for each of its blocks, on the block's owner. Every pserver also

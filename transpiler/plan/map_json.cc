@@ -1,9 +1,11 @@
 // Writes the text entry by entry: a document tree of a large map would take gigabytes.
 #include "transpiler/plan/map_json.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <span>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -117,6 +119,9 @@ void AppendPrograms(std::string& json, const BlockMap& map) {
 }  // namespace
 
 std::string JsonString(absl::string_view text) {
+  // Nearly every name is like this, and the library sets up a serializer for each call.
+  const auto is_plain = [](char c) { return absl::ascii_isprint(c) && c != '"' && c != '\\'; };
+  if (std::ranges::all_of(text, is_plain)) return absl::StrCat("\"", text, "\"");
   return nlohmann::json(std::string(text))
       .dump(-1, ' ', /*ensure_ascii=*/false, nlohmann::json::error_handler_t::replace);
 }

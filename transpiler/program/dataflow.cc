@@ -6,6 +6,9 @@
 namespace blockmap {
 namespace {
 
+// A large program's table of names outgrows the cache, so entries are fetched this far ahead.
+constexpr int kLookAhead = 4;
+
 using Shadows = absl::flat_hash_map<absl::string_view, int>;
 
 // Reports the names that the ops of `block` use and no enclosing sub-block declares.
@@ -44,14 +47,22 @@ void SortUnique(std::vector<int>& values) {
 
 Dataflow::Dataflow(const Program& program) : declared_(program.top().vars) {
   ids_.reserve(declared_.size());
+  names_.reserve(declared_.size());
   for (const Var& var : declared_) {
+    if (const Var* later = declaration(var_count() + kLookAhead)) ids_.prefetch(later->name);
     ids_.emplace(var.name, var_count());
     names_.emplace_back(var.name);
   }
   std::vector<int> last_writer;
   std::vector<int> read;
   std::vector<int> written;
-  for (const Op& op : program.top().ops) {
+  const std::vector<Op>& ops = program.top().ops;
+  for (const Op& op : ops) {
+    if (const int later = op_count() + kLookAhead; later < std::ssize(ops)) {
+      const auto prefetch = [this](const std::string& name) { ids_.prefetch(name); };
+      ForEachArg(ops[later].inputs, prefetch);
+      ForEachArg(ops[later].outputs, prefetch);
+    }
     read.clear();
     written.clear();
     ForEachArg(op.inputs, [&](const std::string& name) { read.push_back(Intern(name)); });

@@ -77,15 +77,19 @@ void KeepOps(const std::vector<bool>& keep, Program& program) {
 }
 
 void InsertOps(std::vector<std::pair<size_t, Op>> insertions, Program& program) {
-  std::ranges::stable_sort(insertions, {}, &std::pair<size_t, Op>::first);
+  // Sorting the ops themselves would move each of them log n times.
+  std::vector<std::pair<size_t, Op*>> order;
+  order.reserve(insertions.size());
+  for (auto& [position, op] : insertions) order.emplace_back(position, &op);
+  std::ranges::stable_sort(order, {}, &std::pair<size_t, Op*>::first);
   std::vector<Op>& ops = program.top().ops;
   // From the back, so that each op moves once and in place.
   size_t unmoved = ops.size();
   ops.resize(ops.size() + insertions.size());
   size_t gap_end = ops.size();
-  for (auto insertion = insertions.rbegin(); insertion != insertions.rend(); ++insertion) {
+  for (auto insertion = order.rbegin(); insertion != order.rend(); ++insertion) {
     while (unmoved > insertion->first) ops[--gap_end] = std::move(ops[--unmoved]);
-    ops[--gap_end] = std::move(insertion->second);
+    ops[--gap_end] = std::move(*insertion->second);
   }
 }
 

@@ -91,7 +91,23 @@ class BinaryReader {
   }
 
  private:
+  // Growing a list of a million ops would move them all, again and again.
+  void Reserve(absl::string_view bytes, OpBlock& block) {
+    int64_t vars = 0;
+    int64_t ops = 0;
+    scratch_.clear();
+    const bool whole = SplitFields(bytes, scratch_, [&](int field, absl::string_view /*body*/) {
+      vars += field == proto::BlockDesc::kVarsFieldNumber ? 1 : 0;
+      ops += field == proto::BlockDesc::kOpsFieldNumber ? 1 : 0;
+      return Taken::kYes;
+    });
+    if (!whole || vars + ops > kMostOpsAndVars) return;
+    block.vars.reserve(vars);
+    block.ops.reserve(ops);
+  }
+
   bool ReadBlock(absl::string_view bytes, OpBlock& block) {
+    Reserve(bytes, block);
     std::string header;
     const bool whole = SplitFields(bytes, header, [&](int field, absl::string_view body) {
       const bool is_var = field == proto::BlockDesc::kVarsFieldNumber;

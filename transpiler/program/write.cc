@@ -10,10 +10,22 @@ namespace {
 
 using google::protobuf::io::CodedOutputStream;
 
+class Varint {
+ public:
+  explicit Varint(uint64_t value)
+      : size_(CodedOutputStream::WriteVarint64ToArray(value, bytes_.data()) - bytes_.data()) {}
+  const char* data() const { return reinterpret_cast<const char*>(bytes_.data()); }
+  size_t size() const { return size_; }
+
+ private:
+  std::array<uint8_t, 10> bytes_{};
+  size_t size_;
+};
+
 void AppendVarint(std::string& out, uint64_t value) {
-  std::array<uint8_t, 10> bytes{};
-  const uint8_t* end = CodedOutputStream::WriteVarint64ToArray(value, bytes.data());
-  out.append(reinterpret_cast<const char*>(bytes.data()), end - bytes.data());
+  if (value < 0x80) return out.push_back(static_cast<char>(value));
+  const Varint varint(value);
+  out.append(varint.data(), varint.size());
 }
 
 void AppendTag(std::string& out, uint32_t field) {
@@ -27,48 +39,50 @@ void AppendField(std::string& out, uint32_t field, const std::string& body) {
   out += body;
 }
 
-class Writer {
- public:
-  const std::string& Write(const OpBlock& block) {
-    block_ = block.header.SerializeAsString();
-    for (const Var& var : block.vars) {
-      item_.clear();
-      AppendField(item_, proto::VarDesc::kNameFieldNumber, var.name);
-      item_ += var.desc.bytes();
-      AppendField(block_, proto::BlockDesc::kVarsFieldNumber, item_);
-    }
-    for (const Op& op : block.ops) {
-      item_.clear();
-      AppendSlots(proto::OpDesc::kInputsFieldNumber, op.inputs);
-      AppendSlots(proto::OpDesc::kOutputsFieldNumber, op.outputs);
-      AppendField(item_, proto::OpDesc::kTypeFieldNumber, op.type);
-      for (const Attr& attr : op.attrs) {
-        AppendField(item_, proto::OpDesc::kAttrsFieldNumber, attr.bytes());
-      }
-      item_ += op.other_fields;
-      AppendField(block_, proto::BlockDesc::kOpsFieldNumber, item_);
-    }
-    return block_;
-  }
+// Writes the body in place, behind one byte for its length. Only a longer length moves it.
+template <typename AppendBody>
+void AppendMessage(std::string& out, uint32_t field, const AppendBody& append_body) {
+  AppendTag(out, field);
+  out.push_back(0);
+  const size_t start = out.size();
+  append_body();
+  const Varint length(out.size() - start);
+  out[start - 1] = *length.data();
+  if (length.size() > 1) out.insert(start, length.data() + 1, length.size() - 1);
+}
 
- private:
-  void AppendSlots(uint32_t field, const std::vector<Slot>& slots) {
-    for (const Slot& slot : slots) {
-      slot_.clear();
-      AppendField(slot_, proto::SlotDesc::kParameterFieldNumber, slot.name);
+void AppendSlots(std::string& out, uint32_t field, const std::vector<Slot>& slots) {
+  for (const Slot& slot : slots) {
+    AppendMessage(out, field, [&] {
+      AppendField(out, proto::SlotDesc::kParameterFieldNumber, slot.name);
       for (const std::string& arg : slot.args) {
-        AppendField(slot_, proto::SlotDesc::kArgumentsFieldNumber, arg);
+        AppendField(out, proto::SlotDesc::kArgumentsFieldNumber, arg);
       }
-      slot_ += slot.other_fields;
-      AppendField(item_, field, slot_);
-    }
+      out += slot.other_fields;
+    });
   }
+}
 
-  // One buffer for each level of nesting, reused throughout.
-  std::string block_;
-  std::string item_;
-  std::string slot_;
-};
+void AppendBlockBody(std::string& out, const OpBlock& block) {
+  block.header.AppendToString(&out);
+  for (const Var& var : block.vars) {
+    AppendMessage(out, proto::BlockDesc::kVarsFieldNumber, [&] {
+      AppendField(out, proto::VarDesc::kNameFieldNumber, var.name);
+      out += var.desc.bytes();
+    });
+  }
+  for (const Op& op : block.ops) {
+    AppendMessage(out, proto::BlockDesc::kOpsFieldNumber, [&] {
+      AppendSlots(out, proto::OpDesc::kInputsFieldNumber, op.inputs);
+      AppendSlots(out, proto::OpDesc::kOutputsFieldNumber, op.outputs);
+      AppendField(out, proto::OpDesc::kTypeFieldNumber, op.type);
+      for (const Attr& attr : op.attrs) {
+        AppendField(out, proto::OpDesc::kAttrsFieldNumber, attr.bytes());
+      }
+      out += op.other_fields;
+    });
+  }
+}
 
 }  // namespace
 
@@ -80,14 +94,11 @@ std::string SerializeProgram(const Program& program) {
                 header.blockmap_plan().SerializeAsString());
     header.clear_blockmap_plan();
   }
-  const std::string trailer = header.SerializeAsString();
-  Writer writer;
   for (const OpBlock& block : program.blocks) {
-    const std::string& body = writer.Write(block);
-    if (&block == &program.top()) bytes.reserve(bytes.size() + body.size() + trailer.size() + 16);
-    AppendField(bytes, proto::ProgramDesc::kBlocksFieldNumber, body);
+    AppendMessage(bytes, proto::ProgramDesc::kBlocksFieldNumber,
+                  [&] { AppendBlockBody(bytes, block); });
   }
-  bytes += trailer;
+  header.AppendToString(&bytes);
   return bytes;
 }
 
