@@ -8,4 +8,4 @@ target_include_directories(blockmap_transpiler PUBLIC
 target_link_libraries(blockmap_transpiler
   PUBLIC blockmap_proto absl::status absl::statusor absl::strings absl::str_format absl::time
          absl::flat_hash_map absl::flat_hash_set
-  PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> blockmap::xxhash)
+  PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> blockmap::xxhash Threads::Threads)

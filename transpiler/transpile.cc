@@ -1,5 +1,8 @@
 #include "blockmap/transpile.h"
 
+#include <functional>
+#include <future>
+
 #include "transpiler/analysis/input_checks.h"
 #include "transpiler/base/log.h"
 #include "transpiler/base/status.h"
@@ -24,6 +27,13 @@ void LogMap(const BlockMap& map) {
   Log(kRole, BlockMapLogLine(map));
 }
 
+// The two take about as long, so they run side by side. Writing changes only the map's list of
+// files, which the verifier does not read.
+absl::Status VerifyAndWrite(Plan& plan, const std::filesystem::path& out) {
+  const std::shared_future<absl::Status> verdict = std::async(CheckOwnPlan, std::cref(plan));
+  return WritePlanIf([&] { return verdict.get(); }, plan, out);
+}
+
 }  // namespace
 
 absl::StatusOr<BlockMap> Transpile(const std::filesystem::path& main_program,
@@ -40,8 +50,7 @@ absl::StatusOr<BlockMap> Transpile(const std::filesystem::path& main_program,
   }
   ASSIGN_OR_RETURN(Program startup, ReadProgram(startup_program));
   ASSIGN_OR_RETURN(Plan plan, MakePlan(std::move(main), std::move(startup), options));
-  RETURN_IF_ERROR(CheckOwnPlan(plan));
-  RETURN_IF_ERROR(WritePlan(plan, out));
+  RETURN_IF_ERROR(VerifyAndWrite(plan, out));
   LogMap(plan.map);
   return std::move(plan.map);
 }

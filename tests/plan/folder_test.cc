@@ -173,6 +173,15 @@ TEST_F(PlanFolder, AFailedWriteLeavesEverythingAsItWas) {
   }
 }
 
+TEST_F(PlanFolder, APlanThatIsNotApprovedLeavesEverythingAsItWas) {
+  const Contents before = ContentsOf(scratch_.path());
+  const auto object = [] { return absl::InternalError("a block is missing"); };
+  for (const fs::path& out : {folder_, scratch_ / "new/deep/plan"}) {
+    EXPECT_EQ(WritePlanIf(object, new_, out), object());
+    EXPECT_EQ(ContentsOf(scratch_.path()), before);
+  }
+}
+
 TEST_F(PlanFolder, TheNextWriterClearsUpAfterAKilledOne) {
   for (const fs::path& out : {folder_, scratch_ / "other"}) {
     const auto write_until_killed = [&] {

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "transpiler/plan/plan.h"
@@ -16,6 +17,10 @@ namespace blockmap {
 // plan that is there already is replaced whole or not at all. No other file is touched, and one
 // that has a name which the plan needs is bad input.
 absl::Status WritePlan(Plan& plan, const std::filesystem::path& folder);
+
+// The same, but calls `approve` once the files are staged, and changes nothing if that fails.
+absl::Status WritePlanIf(absl::FunctionRef<absl::Status()> approve, Plan& plan,
+                         const std::filesystem::path& folder);
 
 // Reads the map and every program, with checksums and stamps checked.
 absl::StatusOr<Plan> ReadPlan(const std::filesystem::path& folder);

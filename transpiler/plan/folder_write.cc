@@ -24,6 +24,7 @@ namespace {
 
 namespace fs = std::filesystem;
 using Names = absl::flat_hash_set<std::string>;
+using Approve = absl::FunctionRef<absl::Status()>;
 
 fs::file_status EntryStatus(const fs::path& path) {
   std::error_code absent;
@@ -116,10 +117,12 @@ absl::Status WriteFiles(Plan& plan, const fs::path& staging) {
 }
 
 // Makes `destination` a folder with the plan's files, in one rename.
-absl::Status StageAndCommit(Plan& plan, const fs::path& staging, const fs::path& destination) {
+absl::Status StageAndCommit(Approve approve, Plan& plan, const fs::path& staging,
+                            const fs::path& destination) {
   RETURN_IF_ERROR(RemoveStaging(staging));
   if (mkdir(staging.c_str(), 0777) != 0) return FileError("create", staging, errno);
   absl::Status status = WriteFiles(plan, staging);
+  if (status.ok()) status = approve();
   if (status.ok()) status = Rename(staging, destination);
   if (!status.ok()) RemoveStaging(staging).IgnoreError();
   return status;
@@ -166,7 +169,7 @@ absl::Status FinishInterruptedWrite(const fs::path& folder) {
 }
 
 // The folder itself stays: it may be a mount point or someone's working directory, or hold logs.
-absl::Status WriteInside(Plan& plan, const fs::path& folder) {
+absl::Status WriteInside(Approve approve, Plan& plan, const fs::path& folder) {
   WriterLock lock(folder / kLockFile);
   RETURN_IF_ERROR(lock.Take());
   RETURN_IF_ERROR(FinishInterruptedWrite(folder));
@@ -175,7 +178,8 @@ absl::Status WriteInside(Plan& plan, const fs::path& folder) {
     names.push_back(ProgramFileName(stem));
   });
   for (const std::string& name : names) RETURN_IF_ERROR(CheckReplaceable(folder / name));
-  RETURN_IF_ERROR(StageAndCommit(plan, folder / kStagingFolder, folder / kCommittedFolder));
+  RETURN_IF_ERROR(
+      StageAndCommit(approve, plan, folder / kStagingFolder, folder / kCommittedFolder));
   absl::Status status = RemoveStalePrograms(folder, plan.map);
   if (status.ok()) status = MoveUp(folder);
   return InContext(absl::StrCat("the new plan is whole, but part of it is still in ",
@@ -184,19 +188,19 @@ absl::Status WriteInside(Plan& plan, const fs::path& folder) {
 }
 
 // Does nothing if the folder has appeared meanwhile. Returns whether it wrote the plan.
-absl::StatusOr<bool> WriteBeside(Plan& plan, const fs::path& folder) {
+absl::StatusOr<bool> WriteBeside(Approve approve, Plan& plan, const fs::path& folder) {
   // The same for each attempt, so that the next one clears up after one that was killed.
   const std::string tag = "-" + HashText(StableHash(folder.filename().string()));
   WriterLock lock(folder.parent_path() / (kLockFile + tag));
   RETURN_IF_ERROR(lock.Take());
   if (fs::exists(EntryStatus(folder))) return false;
   const absl::Status status =
-      StageAndCommit(plan, folder.parent_path() / (kStagingFolder + tag), folder);
+      StageAndCommit(approve, plan, folder.parent_path() / (kStagingFolder + tag), folder);
   if (status.ok() || fs::exists(EntryStatus(folder))) return status.ok();
   return status;
 }
 
-absl::StatusOr<bool> WriteNewFolder(Plan& plan, const fs::path& folder) {
+absl::StatusOr<bool> WriteNewFolder(Approve approve, Plan& plan, const fs::path& folder) {
   std::error_code error;
   fs::path target = fs::absolute(folder, error);
   if (!error) target = fs::weakly_canonical(target, error);
@@ -209,7 +213,7 @@ absl::StatusOr<bool> WriteNewFolder(Plan& plan, const fs::path& folder) {
   }
   fs::create_directories(target.parent_path(), error);
   absl::StatusOr<bool> written =
-      error ? FileError("create", folder, error.value()) : WriteBeside(plan, target);
+      error ? FileError("create", folder, error.value()) : WriteBeside(approve, plan, target);
   if (!written.ok()) {
     for (const fs::path& parent : new_parents) rmdir(parent.c_str());
   }
@@ -219,16 +223,20 @@ absl::StatusOr<bool> WriteNewFolder(Plan& plan, const fs::path& folder) {
 }  // namespace
 
 absl::Status WritePlan(Plan& plan, const fs::path& folder) {
+  return WritePlanIf([] { return absl::OkStatus(); }, plan, folder);
+}
+
+absl::Status WritePlanIf(Approve approve, Plan& plan, const fs::path& folder) {
   if (folder.empty()) return BadInput("the plan's folder has an empty name; write . for this one");
   if (!fs::exists(EntryStatus(folder))) {
-    ASSIGN_OR_RETURN(const bool written, WriteNewFolder(plan, folder));
+    ASSIGN_OR_RETURN(const bool written, WriteNewFolder(approve, plan, folder));
     if (written) return absl::OkStatus();
   }
   std::error_code absent;
   if (!fs::is_directory(folder, absent)) {
     return BadInput(Quote(folder.string()), " is not a folder; write the plan somewhere else");
   }
-  return WriteInside(plan, folder);
+  return WriteInside(approve, plan, folder);
 }
 
 }  // namespace blockmap
