@@ -61,8 +61,9 @@ std::string ProgressLine(const Latest& trainer, double job_ips, int columns) {
       absl::StrCat("  ", trainer.step, "/", trainer.total_steps),
       "  eta " + ClockText(trainer.eta_seconds), absl::StrFormat("  loss %.4f", trainer.loss)};
   // An evaluation's loss comes first and says least, so an accuracy gets the room before it.
-  for (auto result = trainer.evaluation.rbegin(); result != trainer.evaluation.rend(); ++result) {
-    parts.push_back(absl::StrFormat("  eval %s %.4f", result->first, result->second));
+  for (size_t left = trainer.evaluation.size(); left > 0; --left) {
+    const auto& [name, value] = trainer.evaluation[left - 1];
+    parts.push_back(absl::StrFormat("  eval %s %.4f", name, value));
   }
   parts.push_back(absl::StrFormat("  %.0f samples/s", job_ips));
   std::string line;
