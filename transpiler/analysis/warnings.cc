@@ -15,13 +15,12 @@ std::vector<std::string> UnscheduledRates(const Model& model) {
   absl::flat_hash_set<absl::string_view> wanted(model.map.learning_rates.begin(),
                                                 model.map.learning_rates.end());
   const std::vector<Op>& ops = model.update.top().ops;
-  for (auto op = ops.rbegin(); op != ops.rend(); ++op) {
+  for (size_t index = ops.size(); index-- > 0;) {
+    const Op& op = ops[index];
     bool writes_rate = false;
-    ForEachArg(op->outputs,
-               [&](const std::string& name) { writes_rate |= wanted.erase(name) > 0; });
-    if (writes_rate && IsOneOf(op->type, {"scale", "cast"}) &&
-        op->Input("X") != op->Output("Out")) {
-      wanted.insert(op->Input("X"));
+    ForEachArg(op.outputs, [&](const std::string& name) { writes_rate |= wanted.erase(name) > 0; });
+    if (writes_rate && IsOneOf(op.type, {"scale", "cast"}) && op.Input("X") != op.Output("Out")) {
+      wanted.insert(op.Input("X"));
     }
   }
   std::vector<std::string> rates(wanted.begin(), wanted.end());

@@ -1,6 +1,5 @@
 // Sums and means over axes. They add in the order of the elements, floats in double precision.
 #include <algorithm>
-#include <numeric>
 
 #include "runtime/executor/ops/ops.h"
 #include "transpiler/plan/plan.h"
@@ -61,7 +60,9 @@ void Reduce(const Reduction& reduction, const T* values, Tensor& scratch, Tensor
   reduction.walk.ForEachRun([&](const Run& run) {
     const T* terms = values + run.out;
     if (run.x_step == 0) {
-      sums[run.x] = std::accumulate(terms, terms + run.count, sums[run.x]);
+      Sum sum = sums[run.x];
+      for (int64_t i = 0; i < run.count; ++i) sum += terms[i];
+      sums[run.x] = sum;
     } else {
       for (int64_t i = 0; i < run.count; ++i) sums[run.x + i] += terms[i];
     }
