@@ -5,7 +5,7 @@ add_library(blockmap_runtime STATIC ${sources})
 add_library(blockmap::runtime ALIAS blockmap_runtime)
 # A fused multiply-add rounds once, so a result would depend on which loop an element fell in.
 target_compile_options(blockmap_runtime PRIVATE -ffp-contract=off -fno-math-errno)
-file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.cc)
+file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.cc bench/bench_trainer.cc)
 set_source_files_properties(${kernel_sources} PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 target_link_libraries(blockmap_runtime
   PUBLIC blockmap_transpiler absl::node_hash_map

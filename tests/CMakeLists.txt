@@ -3,18 +3,26 @@ include(GoogleTest)
 
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cc)
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cc)
-add_executable(blockmap_tests ${support_sources} ${test_sources})
+add_library(test_support STATIC ${support_sources})
+add_executable(blockmap_tests ${test_sources})
+add_executable(allocation_test allocations.cc)
 # Tests spend their time in the library, so optimising their own code only slows the build.
-target_compile_options(blockmap_tests PRIVATE -O0)
+target_compile_options(test_support PUBLIC -O0)
 set_source_files_properties(support/emulated_gpu.cc support/device_cases.cc PROPERTIES
   COMPILE_OPTIONS "-O1;-ffp-contract=off")
 set_source_files_properties(support/locations.cc PROPERTIES COMPILE_DEFINITIONS
   "BLOCKMAP_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\";BLOCKMAP_BINARY_DIR=\"${PROJECT_BINARY_DIR}\"")
-target_link_libraries(blockmap_tests PRIVATE
+target_link_libraries(test_support PUBLIC
   blockmap_launcher blockmap_cuda gRPC::grpc++ hwy::hwy nlohmann_json::nlohmann_json
   GTest::gmock GTest::gtest_main)
+target_link_libraries(blockmap_tests PRIVATE test_support)
+target_link_libraries(allocation_test PRIVATE test_support)
 add_dependencies(blockmap_tests blockmap)
 gtest_discover_tests(blockmap_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
+# AddressSanitizer has an operator new of its own.
+if(NOT BLOCKMAP_SANITIZE)
+  gtest_discover_tests(allocation_test DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
+endif()
 
 add_test(NAME Install.OutsideProgramsTranspileAndTrain COMMAND ${CMAKE_COMMAND}
   -DBUILD=${PROJECT_BINARY_DIR} -DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/digits

@@ -1,10 +1,10 @@
 #include "runtime/bench/workload.h"
 
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 #include <random>
 
+#include "absl/random/zipf_distribution.h"
 #include "absl/strings/str_cat.h"
 
 namespace blockmap::bench {
@@ -119,22 +119,16 @@ ProgramPair WorkloadPrograms(const Workload& workload) { return Builder(workload
 
 IdSource::IdSource(const Workload& workload)
     : count_(workload.all_steps() * kIdsInAStep), rows_(workload.table_rows()) {
-  double total = 0;
-  for (int64_t popularity = 1; popularity <= workload.table_rows(); ++popularity) {
-    cumulative_weights_.push_back(total += std::pow(popularity, -1.1));
-  }
   std::iota(rows_.begin(), rows_.end(), 0);
   std::ranges::shuffle(rows_, std::mt19937_64(0));
 }
 
 std::vector<int64_t> IdSource::IdsOf(int rank) const {
   std::mt19937_64 random(rank + 1);
-  std::uniform_real_distribution<double> weight(0, cumulative_weights_.back());
+  absl::zipf_distribution<int64_t> popularity(std::ssize(rows_) - 1, 1.1);
   std::vector<int64_t> ids(count_);
-  for (int64_t& id : ids) {
-    id = rows_[std::ranges::lower_bound(cumulative_weights_, weight(random)) -
-               cumulative_weights_.begin()];
-  }
+  for (int64_t& id : ids) id = popularity(random);
+  for (int64_t& id : ids) id = rows_[id];
   return ids;
 }
 

@@ -38,7 +38,6 @@ class IdSource {
 
  private:
   int64_t count_;
-  std::vector<double> cumulative_weights_;
   std::vector<int64_t> rows_;
 };
 

@@ -63,7 +63,7 @@ class ConnectedClient final : public Client {
                         std::span<const std::byte> rows) override {
     ASSIGN_OR_RETURN(const Variable* table, machine_->VariableAt(variable));
     const Trace::Span span(trace_, "push rows", step_, variable);
-    RETURN_IF_ERROR(pushed_.Sort(*table, ids, rows.size()));
+    RETURN_IF_ERROR(pushed_.Sort(*table, ids, rows.size(), &machine_->last_pull(variable)));
     pushed_.Merge(rows.data());
     return Call([&] { return machine_->PushRows(variable, pushed_); });
   }
@@ -92,8 +92,10 @@ class ConnectedClient final : public Client {
     trace_.Begin(0, "wait", step_);
     network_->WaitUntil([&] { return !machine_->is_waiting(); });
     trace_.End(0);
+    RETURN_IF_ERROR(Call(absl::OkStatus));
+    machine_->DeliverRows();
     if (std::exchange(has_pulled_, false)) trace_.End(0);
-    return Call(absl::OkStatus);
+    return absl::OkStatus();
   }
   absl::Status Finish(bool await_others) override {
     return Call([&] { return machine_->Finish(await_others); });

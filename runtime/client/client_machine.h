@@ -22,8 +22,11 @@ class ClientMachine final : public protocol::Machine {
   void DialFailed(int pserver, const std::string& reason) override;
   bool is_waiting() const { return !outcome() && awaited_ > 0; }
 
-  // Reads only the map, so it needs no lock.
+  // These three use nothing that links change, so they need no lock.
   absl::StatusOr<const Variable*> VariableAt(int variable) const;
+  const RowBatch& last_pull(int variable) const { return variables_[variable].pulled; }
+  // Once the answers are in, writes the rows that were pulled to where they were asked for.
+  void DeliverRows();
 
   // These two swap `batch` for an old one, whose memory the caller can use again.
   absl::Status PullRows(int variable, RowBatch& batch, std::span<std::byte> rows);
@@ -118,6 +121,7 @@ class ClientMachine final : public protocol::Machine {
   bool in_step_ = false;
   bool finished_ = false;
   Reading reading_;
+  std::vector<int> undelivered_;
 
   int64_t awaited_ = 0;  // Records of any kind.
   int64_t owed_dones_ = 0;

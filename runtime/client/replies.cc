@@ -87,13 +87,10 @@ absl::StatusOr<std::span<std::byte>> ClientMachine::Place(Peer& peer, const Head
                        header.size * owned->element_bytes);
     case Kind::kRows: {
       if (owned == nullptr || pserver.owed_answers == 0) break;
-      const Served& served = variables_[owned->variable_index];
+      Served& served = variables_[owned->variable_index];
       const std::vector<RowBatch::Part>& parts = served.pulled.parts();
-      if (served.owed_parts == 0 || header.offset < 0 || header.offset >= std::ssize(parts) ||
-          header.payload_bytes != parts[header.offset].count * owned->row_bytes()) {
-        break;
-      }
-      return PlaceInScratch(peer, header, header.payload_bytes);
+      if (served.owed_parts == 0 || header.offset < 0 || header.offset >= std::ssize(parts)) break;
+      return served.pulled.ValuesOf(parts[header.offset]);
     }
     case Kind::kRange:
       if (reading_.pserver != peer.index || reading_.asked_bytes == 0) break;
@@ -116,13 +113,9 @@ absl::Status ClientMachine::OnRecord(Peer& peer, const Header& header, Bytes pay
       return absl::OkStatus();
     case Kind::kDone:
       return OnDone(peer.index, header);
-    case Kind::kRows: {
-      Served& served = variables_[FindBlock(peer.index, header.index)->variable_index];
-      served.pulled.Scatter(served.pulled.parts()[header.offset], payload.data(),
-                            served.pulled_rows);
-      --served.owed_parts;
+    case Kind::kRows:
+      --variables_[FindBlock(peer.index, header.index)->variable_index].owed_parts;
       break;
-    }
     case Kind::kRange:
       reading_.rest = reading_.rest.subspan(payload.size());
       reading_.offset_elements += std::ssize(payload) / reading_.element_bytes;

@@ -46,14 +46,16 @@ void ClientMachine::Await() {
 absl::Status ClientMachine::PullRows(int variable, RowBatch& batch, std::span<std::byte> rows) {
   const Variable& table = map_.variables[variable];
   Served& served = variables_[variable];
-  if (owed_dones_ > 0 || served.owed_parts > 0) {
+  if (owed_dones_ > 0 || served.pulled_rows != nullptr) {
     return BadInput("call Wait before asking for more rows of ", Quote(table.name));
   }
   if (in_step_ && (samples_ == 0 || served.pushed_step == step_)) {
     return BadInput(Quote(table.name), " is being updated; ask for its rows after Pull and Wait");
   }
   std::swap(served.pulled, batch);
+  if (rows.empty()) return absl::OkStatus();
   served.pulled_rows = rows.data();
+  undelivered_.push_back(variable);
   for (const RowBatch::Part& part : served.pulled.parts()) {
     Pserver& owner = pservers_[table.blocks[part.block].pserver];
     To(*owner.peer)
@@ -65,6 +67,13 @@ absl::Status ClientMachine::PullRows(int variable, RowBatch& batch, std::span<st
     Await();
   }
   return absl::OkStatus();
+}
+
+void ClientMachine::DeliverRows() {
+  for (const int variable : undelivered_) {
+    variables_[variable].pulled.Scatter(std::exchange(variables_[variable].pulled_rows, nullptr));
+  }
+  undelivered_.clear();
 }
 
 absl::Status ClientMachine::SetLearningRate(double rate) {
@@ -137,12 +146,12 @@ absl::Status ClientMachine::PushRows(int variable, RowBatch& batch) {
   Served& served = variables_[variable];
   std::swap(served.pushed, batch);
   for (const RowBatch::Part& part : served.pushed.parts()) {
-    const protocol::Bytes payload = served.pushed.PayloadOf(part);
-    Batched(map_.variables[variable].blocks[part.block].pserver, std::ssize(payload))
+    const protocol::Bytes values = served.pushed.ValuesOf(part);
+    Batched(map_.variables[variable].blocks[part.block].pserver, std::ssize(values))
         .Lend({.kind = Kind::kGradientRows,
                .index = served.arena_indexes[part.block],
                .size = part.count},
-              payload);
+              std::as_bytes(served.pushed.RowsOf(part)), values);
   }
   return absl::OkStatus();
 }

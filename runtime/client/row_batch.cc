@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cstring>
 #include <numeric>
 
 #include "runtime/kernels/rows.h"
@@ -14,83 +13,105 @@ namespace blockmap::client {
 namespace {
 
 constexpr int kMostDigitBits = 11;
-constexpr int64_t kWordBytes = sizeof(int64_t);
-
-// Leaves room to spare, so that a step with a few more ids than any before allocates nothing.
-template <typename T>
-void GrowTo(std::vector<T>& items, size_t size) {
-  if (items.size() < size) items.resize(size + size / 4);
-}
 
 }  // namespace
 
-// A radix sort: it is stable, and several times faster than comparing.
-void RowBatch::SortEntries(int64_t largest_id) {
-  const int bits = static_cast<int>(std::bit_width(static_cast<uint64_t>(largest_id)));
+// Open addressing at a load of a half or less. A bucket holds 1 plus an entry's number. Whether an
+// id is new cannot be predicted, so nothing branches on it.
+void RowBatch::FindDistinct() {
+  const int bits = static_cast<int>(std::bit_width(2 * ids_.size() + 1));
+  const size_t mask = (size_t{1} << bits) - 1;
+  buckets_.assign(mask + 1, 0);
+  slots_.resize(ids_.size());
+  for (std::vector<Entry>* entries : {&entries_, &spare_}) {
+    if (entries->size() < ids_.size()) entries->resize(ids_.size());
+  }
+  Entry* const entries = entries_.data();
+  uint32_t* const buckets = buckets_.data();
+  uint32_t* slot = slots_.data();
+  uint32_t count = 0;
+  for (const int64_t id : ids_) {
+    // An empty bucket stands for the next entry, which therefore always matches.
+    entries[count] = {id, count};
+    size_t bucket = (static_cast<uint64_t>(id ^ id >> 29) * 0x9E3779B97F4A7C15) >> (64 - bits);
+    const auto number_at = [&] { return std::min(buckets[bucket] - 1, count); };
+    while (entries[number_at()].id != id) bucket = (bucket + 1) & mask;
+    const uint32_t number = number_at();
+    buckets[bucket] = number + 1;
+    count += static_cast<uint32_t>(number == count);
+    *slot++ = number;
+  }
+  rows_.resize(count);
+}
+
+// A radix sort, which is several times faster than comparing.
+void RowBatch::SortDistinct(int64_t largest_id) {
+  const int bits = static_cast<int>(std::bit_width(static_cast<uint64_t>(largest_id | 1)));
   const int passes = (bits + kMostDigitBits - 1) / kMostDigitBits;
   const int digit_bits = (bits + passes - 1) / passes;
   const int64_t mask = (int64_t{1} << digit_bits) - 1;
-  spare_.resize(entries_.size());
   for (int shift = 0; shift < bits; shift += digit_bits) {
-    std::array<int64_t, size_t{1} << kMostDigitBits> places{};
-    for (const Entry& entry : entries_) ++places[entry.id >> shift & mask];
-    std::exclusive_scan(places.begin(), places.begin() + mask + 1, places.begin(), int64_t{0});
-    for (const Entry& entry : entries_) spare_[places[entry.id >> shift & mask]++] = entry;
+    std::array<uint32_t, size_t{1} << kMostDigitBits> places{};
+    for (const Entry& entry : distinct()) ++places[entry.id >> shift & mask];
+    std::exclusive_scan(places.begin(), places.begin() + mask + 1, places.begin(), 0U);
+    for (const Entry& entry : distinct()) spare_[places[entry.id >> shift & mask]++] = entry;
     entries_.swap(spare_);
+  }
+  for (uint32_t place = 0; place < rows_.size(); ++place) buckets_[entries_[place].number] = place;
+  for (uint32_t& slot : slots_) slot = buckets_[slot];
+}
+
+void RowBatch::DivideAmongBlocks(const Variable& table) {
+  const int64_t width = table.row_elements();
+  const int64_t count = std::ssize(rows_);
+  parts_.clear();
+  for (int64_t next = 0; next < count;) {
+    const auto block = std::ranges::upper_bound(table.blocks, entries_[next].id * width, {},
+                                                &Block::offset_elements) -
+                       1;
+    const int64_t first_row = block->offset_elements / width;
+    const int64_t end_row = first_row + block->size_elements / width;
+    const int64_t first = next;
+    do {
+      rows_[next] = entries_[next].id - first_row;
+    } while (++next < count && entries_[next].id < end_row);
+    parts_.push_back({static_cast<int>(block - table.blocks.begin()), first, next - first});
   }
 }
 
-absl::Status RowBatch::Sort(const Variable& table, std::span<const int64_t> ids,
-                            size_t value_bytes) {
-  const int64_t row_elements = table.row_elements();
-  const int64_t table_rows = table.elements() / row_elements;
+absl::Status RowBatch::Sort(const Variable& table, std::span<const int64_t> ids, size_t value_bytes,
+                            const RowBatch* earlier) {
   is_double_ = table.element_bytes() == sizeof(double);
-  row_bytes_ = row_elements * table.element_bytes();
+  row_bytes_ = table.row_elements() * table.element_bytes();
+  if (std::ssize(ids) > kMostIds) {
+    return BadInput("a step has at most ", kMostIds, " ids of a table, not ", ids.size());
+  }
   if (value_bytes != ids.size() * row_bytes_) {
     return BadInput("the rows of ", Counted(std::ssize(ids), "id"), " of ", Quote(table.name),
                     " take ", ids.size() * row_bytes_, " bytes, not ", value_bytes);
   }
-  entries_.resize(ids.size());
-  int64_t largest = 0;
-  bool ascends = true;
-  for (int64_t position = 0; position < std::ssize(ids); ++position) {
-    const int64_t id = ids[position];
-    if (id < 0 || id >= table_rows) {
-      return BadInput("id ", id, " is out of range: ", Quote(table.name), " has the rows 0 to ",
-                      table_rows - 1);
+  rows_.reserve(ids.size());
+  parts_.reserve(table.blocks.size());
+  if (earlier != nullptr && std::ranges::equal(ids, earlier->ids_)) {
+    ids_.clear();
+    slots_ = earlier->slots_;
+    rows_ = earlier->rows_;
+    parts_ = earlier->parts_;
+  } else {
+    ids_.assign(ids.begin(), ids.end());
+    FindDistinct();
+    const int64_t table_rows = table.elements() / table.row_elements();
+    for (const Entry& entry : distinct()) {
+      if (entry.id >= 0 && entry.id < table_rows) continue;
+      return BadInput("id ", entry.id, " is out of range: ", Quote(table.name),
+                      " has the rows 0 to ", table_rows - 1);
     }
-    entries_[position] = {id, position};
-    ascends &= id >= largest;
-    largest = std::max(largest, id);
+    SortDistinct(table_rows - 1);
+    DivideAmongBlocks(table);
   }
-  if (!ascends) SortEntries(largest);
-
-  GrowTo(rows_, ids.size() + 1);
-  GrowTo(starts_, ids.size() + 1);
-  int64_t distinct = 0;
-  int64_t previous = -1;
-  for (int64_t i = 0; i < std::ssize(entries_); ++i) {
-    rows_[distinct] = entries_[i].id;
-    starts_[distinct] = i;
-    distinct += entries_[i].id != std::exchange(previous, entries_[i].id) ? 1 : 0;
-  }
-  starts_[distinct] = std::ssize(entries_);
-
-  parts_.clear();
-  int64_t words = 0;
-  for (int64_t next = 0; next < distinct;) {
-    const auto block = std::ranges::upper_bound(table.blocks, rows_[next] * row_elements, {},
-                                                &Block::offset_elements) -
-                       1;
-    const int64_t first_row = block->offset_elements / row_elements;
-    const int64_t end_row = first_row + block->size_elements / row_elements;
-    const int64_t first = next;
-    do {
-      rows_[next++] -= first_row;
-    } while (next < distinct && rows_[next] < end_row);
-    parts_.push_back({static_cast<int>(block - table.blocks.begin()), first, next - first, words});
-    words += (next - first) * (kWordBytes + row_bytes_) / kWordBytes + 1;
-  }
+  // With room to spare, so that a step with a few more rows than any before allocates nothing.
+  const size_t bytes = rows_.size() * row_bytes_;
+  if (values_.size() < bytes) values_.resize(bytes + bytes / 4);
   return absl::OkStatus();
 }
 
@@ -98,49 +119,17 @@ std::span<const int64_t> RowBatch::RowsOf(const Part& part) const {
   return std::span(rows_).subspan(part.first, part.count);
 }
 
-void RowBatch::Scatter(const Part& part, const std::byte* rows, std::byte* out) const {
-  kernels::WithRowBytes(row_bytes_, [&](auto row_bytes) {
-    const Entry* entry = &entries_[starts_[part.first]];
-    const Entry* const end = entries_.data() + starts_[part.first + part.count];
-    for (int64_t previous = entry->id; entry != end; previous = entry++->id) {
-      rows += entry->id != previous ? int64_t{row_bytes} : 0;
-      std::memcpy(out + entry->position * row_bytes, rows, row_bytes);
-    }
-  });
+std::span<std::byte> RowBatch::ValuesOf(const Part& part) {
+  return std::span(values_).subspan(part.first * row_bytes_, part.count * row_bytes_);
 }
 
-template <typename T>
-void RowBatch::MergeAs(const std::byte* rows) {
-  kernels::WithRowBytes(row_bytes_, [&](auto row_bytes) {
-    const size_t width = row_bytes / sizeof(T);
-    for (const Part& part : parts_) {
-      int64_t* const values = std::ranges::copy(RowsOf(part), &payloads_[part.payload_word]).out;
-      T* __restrict sum = reinterpret_cast<T*>(values);
-      for (int64_t id = part.first; id < part.first + part.count; ++id, sum += width) {
-        std::memcpy(sum, rows + entries_[starts_[id]].position * row_bytes, row_bytes);
-        for (int64_t i = starts_[id] + 1; i < starts_[id + 1]; ++i) {
-          const std::byte* row = rows + entries_[i].position * row_bytes;
-          for (size_t column = 0; column < width; ++column) {
-            T value;  // The caller's rows need not be aligned.
-            std::memcpy(&value, row + column * sizeof(T), sizeof(T));
-            sum[column] += value;
-          }
-        }
-      }
-    }
-  });
+void RowBatch::Scatter(std::byte* rows) const {
+  kernels::GatherRows<uint32_t>(values_.data(), slots_, row_bytes_, rows);
 }
 
 void RowBatch::Merge(const std::byte* rows) {
-  if (parts_.empty()) return;
-  const Part& last = parts_.back();
-  GrowTo(payloads_, last.payload_word + last.count * (kWordBytes + row_bytes_) / kWordBytes + 1);
-  is_double_ ? MergeAs<double>(rows) : MergeAs<float>(rows);
-}
-
-std::span<const std::byte> RowBatch::PayloadOf(const Part& part) const {
-  return std::as_bytes(std::span(payloads_).subspan(part.payload_word))
-      .first(part.count * (kWordBytes + row_bytes_));
+  std::fill_n(values_.data(), rows_.size() * row_bytes_, std::byte{0});
+  kernels::AddRows(rows, slots_, row_bytes_, is_double_, values_.data());
 }
 
 }  // namespace blockmap::client

@@ -11,50 +11,58 @@
 
 namespace blockmap::client {
 
-// It keeps its memory from step to step.
+// It keeps its memory from step to step. The caller's rows, one for each id, are gone through in
+// order, and only the distinct ones, which are fewer and stay in cache, at random.
 class RowBatch {
  public:
+  static constexpr int64_t kMostIds = int64_t{1} << 27;
+
   // The distinct ids that fall in one block.
   struct Part {
     int block = 0;  // An index into the table's blocks.
     int64_t first = 0;
     int64_t count = 0;
-    int64_t payload_word = 0;
   };
 
-  // `value_bytes` is the size of the caller's rows, which must be one for each id.
-  absl::Status Sort(const Variable& table, std::span<const int64_t> ids, size_t value_bytes);
+  // `value_bytes` is the size of the caller's rows. If `earlier` is of the same table and has the
+  // same ids, as the pull before a push has, they are not sorted again.
+  absl::Status Sort(const Variable& table, std::span<const int64_t> ids, size_t value_bytes,
+                    const RowBatch* earlier = nullptr);
   const std::vector<Part>& parts() const { return parts_; }
-  int64_t row_bytes() const { return row_bytes_; }
   // Ascending, and counted from the block's first row.
   std::span<const int64_t> RowsOf(const Part& part) const;
+  std::span<std::byte> ValuesOf(const Part& part);
 
-  // For a pull: copies a part's rows to every place at which their ids were asked for.
-  void Scatter(const Part& part, const std::byte* rows, std::byte* out) const;
-
+  // For a pull, once every part has its values: copies them to each place that asked for them.
+  void Scatter(std::byte* rows) const;
   // For a push: adds up the rows of each id in the order given, which no layout changes.
   void Merge(const std::byte* rows);
-  // After Merge: the part's rows, and then their values.
-  std::span<const std::byte> PayloadOf(const Part& part) const;
 
  private:
   struct Entry {
     int64_t id;
-    int64_t position;
+    uint32_t number;  // In order of first appearance.
   };
 
-  void SortEntries(int64_t largest_id);
-  template <typename T>
-  void MergeAs(const std::byte* rows);
+  // These two leave the distinct ids in `entries_`, and in `slots_` first their numbers and then
+  // their places in sorted order.
+  void FindDistinct();
+  void SortDistinct(int64_t largest_id);
+  std::span<const Entry> distinct() const { return std::span(entries_).first(rows_.size()); }
+  void DivideAmongBlocks(const Variable& table);
 
   int64_t row_bytes_ = 0;
   bool is_double_ = false;
+  std::vector<int64_t> ids_;
+  std::vector<uint32_t> slots_;  // For each id.
+  std::vector<int64_t> rows_;
+  std::vector<Part> parts_;
+  std::vector<std::byte> values_;
+
+  // Kept only for their memory.
   std::vector<Entry> entries_;
   std::vector<Entry> spare_;
-  std::vector<int64_t> rows_;
-  std::vector<int64_t> starts_;  // Of each distinct id's entries, and then their end.
-  std::vector<Part> parts_;
-  std::vector<int64_t> payloads_;
+  std::vector<uint32_t> buckets_;
 };
 
 }  // namespace blockmap::client

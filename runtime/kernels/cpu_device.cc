@@ -15,6 +15,12 @@ constexpr int64_t kShareElements = int64_t{1} << 16;
 constexpr int64_t kElementsForAThread = 4 * kShareElements;
 static_assert(kShareElements <= kMostPassElements);
 
+// An element of a row that is picked out of a table takes about so many times as long as a dense
+// one.
+int64_t CostOfAnElement(const Task& task) {
+  return task.kernel->domain == Domain::kTouchedRows ? 4 : 1;
+}
+
 class CpuDevice final : public Device {
  public:
   explicit CpuDevice(int threads) : most_helpers_(threads - 1) {}
@@ -30,7 +36,7 @@ class CpuDevice final : public Device {
 
   std::optional<size_t> Run(std::span<const Task> tasks, std::span<ExactSum> totals) override {
     int64_t elements = 0;
-    for (const Task& task : tasks) elements += task.end - task.begin;
+    for (const Task& task : tasks) elements += (task.end - task.begin) * CostOfAnElement(task);
     const int64_t wanted =
         std::clamp<int64_t>(elements / kElementsForAThread - 1, 0, most_helpers_);
     while (std::ssize(helpers_) < wanted) helpers_.emplace_back([this] { Help(); });
@@ -77,9 +83,9 @@ class CpuDevice final : public Device {
   Task TakeShare() {
     Task share = tasks_[next_task_];
     share.begin = std::max(share.begin, next_position_);
-    if (share.end - share.begin > kShareElements) {
-      share.end = next_position_ =
-          CutBefore(share.begin + kShareElements, share.kernel->row_elements);
+    const int64_t most = kShareElements / CostOfAnElement(share);
+    if (share.end - share.begin > most) {
+      share.end = next_position_ = CutBefore(share.begin + most, share.kernel->row_elements);
     } else {
       ++next_task_;
       next_position_ = 0;

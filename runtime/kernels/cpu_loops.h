@@ -82,47 +82,71 @@ class Pass {
     return kernel_.domain == Domain::kTouchedRows && operand.place == Operand::Place::kByElement;
   }
 
-  int64_t RowId(int row) const {
-    return kernel_.domain == Domain::kTouchedRows ? task_.touched_rows[first_row_ + row]
-                                                  : first_row_ + row;
+  // Calls visit(a row of the tile, that part of `block`, their bytes) for each row.
+  template <typename Visit>
+  BLOCKMAP_INLINE void ForEachTouchedRow(T* block, T* tile, const Visit& visit) const {
+    const int64_t* const ids = task_.touched_rows + first_row_;
+    WithRowBytes(columns_ * sizeof(T),
+                 [=, rows = rows_, width = width_, start = block + column_](auto bytes) {
+                   for (int row = 0; row < rows; ++row) {
+                     visit(tile + row * (bytes / sizeof(T)), start + ids[row] * width, bytes);
+                   }
+                 });
   }
 
-  void Gather(const T* block, T* tile) const {
-    const int64_t rows_left = task_.end / width_ - first_row_;
-    for (int row = 0; row < rows_; ++row) {
-      if (row + rows_ < rows_left) __builtin_prefetch(block + RowId(row + rows_) * width_, 1);
-      std::memcpy(tile + row * columns_, block + RowId(row) * width_ + column_,
-                  columns_ * sizeof(T));
+  void Gather(T* block, T* tile) const {
+    // The next tile's rows arrive while this one is updated.
+    const int64_t next = first_row_ + rows_;
+    for (int64_t row = next; row < std::min(next + rows_, task_.end / width_); ++row) {
+      __builtin_prefetch(block + task_.touched_rows[row] * width_, 1);
     }
+    ForEachTouchedRow(block, tile,
+                      [](T* row, const T* stored, auto bytes) { std::memcpy(row, stored, bytes); });
   }
 
   void Scatter() const {
     for (int index = 0; index < kernel_.operand_count; ++index) {
       const Operand& operand = kernel_.operands[index];
       if (!IsGathered(operand) || !operand.written) continue;
-      for (int row = 0; row < rows_; ++row) {
-        std::memcpy(static_cast<T*>(operand.memory) + RowId(row) * width_ + column_,
-                    data_[index] + row * columns_, columns_ * sizeof(T));
-      }
+      ForEachTouchedRow(
+          static_cast<T*>(operand.memory), data_[index],
+          [](const T* row, T* stored, auto bytes) { std::memcpy(stored, row, bytes); });
     }
   }
 
-  // Calls visit(part of the tile, the source's part) for each row of the tile that `source` has.
+  // Calls visit(part of the tile, the source's part, their elements) for each row of the tile that
+  // `source` has. The rows are matched first and without branches, since ids are unpredictable.
   template <typename Visit>
   BLOCKMAP_INLINE void ForEachRowOf(const Source& source, T* tile, const Visit& visit) const {
-    const int64_t* const end = source.rows + source.row_count;
-    const int64_t last = RowId(rows_ - 1);
-    int row = 0;
-    for (const int64_t* id = std::lower_bound(source.rows, end, RowId(0)); id < end && *id <= last;
-         ++id) {
-      while (RowId(row) < *id) ++row;
-      visit(tile + row * columns_,
-            static_cast<const T*>(source.values) + (id - source.rows) * width_ + column_);
+    const bool is_touched = kernel_.domain == Domain::kTouchedRows;
+    const int64_t first =
+        CountBelow(source, is_touched ? task_.touched_rows[first_row_] : first_row_);
+    const int64_t* const ids = source.rows + first;
+    const int64_t left = source.row_count - first;
+    std::array<int, kTileElements> places;
+    int count = 0;
+    if (is_touched) {
+      for (int row = 0; row < rows_ && count < left; ++row) {
+        places[count] = row;
+        count += static_cast<int>(ids[count] == task_.touched_rows[first_row_ + row]);
+      }
+    } else {
+      for (; count < left && ids[count] < first_row_ + rows_; ++count) {
+        places[count] = static_cast<int>(ids[count] - first_row_);
+      }
     }
+    WithRowBytes(columns_ * sizeof(T), [&](auto bytes) {
+      const int columns = bytes / sizeof(T);
+      for (int i = 0; i < count; ++i) {
+        visit(tile + places[i] * columns,
+              static_cast<const T*>(source.values) + (first + i) * width_ + column_, columns);
+      }
+    });
   }
 
   static BLOCKMAP_INLINE void AddWeighted(T* __restrict sum, const T* __restrict values, T weight,
                                           int count) {
+#pragma GCC unroll 1  // Unrolled first, the loop over a short row would not be vectorised.
     for (int i = 0; i < count; ++i) sum[i] += weight * values[i];
   }
 
@@ -147,16 +171,17 @@ class Pass {
   void CombineRows(T* out) const {
     std::fill_n(out, count_, T{0});
     for (const Source& source : std::span(task_.sources, task_.source_count)) {
-      ForEachRowOf(source, out, [&](T* row, const T* values) {
-        AddWeighted(row, values, static_cast<T>(source.weight), columns_);
-      });
+      ForEachRowOf(source, out,
+                   [weight = static_cast<T>(source.weight)](T* row, const T* values, int count) {
+                     AddWeighted(row, values, weight, count);
+                   });
     }
   }
 
   void MarkPresent(T* out) const {
     std::fill_n(out, count_, T{0});
     for (const Source& source : std::span(task_.sources, task_.source_count)) {
-      ForEachRowOf(source, out, [&](T* row, const T*) { std::fill_n(row, columns_, T{1}); });
+      ForEachRowOf(source, out, [](T* row, const T*, int count) { std::fill_n(row, count, T{1}); });
     }
   }
 

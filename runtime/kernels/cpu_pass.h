@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "runtime/kernels/kernel.h"
+#include "runtime/kernels/rows.h"
 
 namespace blockmap::kernels {
 

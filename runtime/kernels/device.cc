@@ -1,7 +1,6 @@
 #include "runtime/kernels/device.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "runtime/kernels/rows.h"
 
@@ -13,13 +12,7 @@ void Device::Read(std::span<const std::byte> values, std::byte* out) {
 
 void Device::GatherRows(const std::byte* table, std::span<const int64_t> rows, int64_t row_bytes,
                         std::byte* out) {
-  constexpr size_t kAhead = 16;
-  WithRowBytes(row_bytes, [&](auto size) {
-    for (size_t i = 0; i < rows.size(); ++i, out += size) {
-      if (i + kAhead < rows.size()) __builtin_prefetch(table + rows[i + kAhead] * size);
-      std::memcpy(out, table + rows[i] * size, size);
-    }
-  });
+  kernels::GatherRows(table, rows, row_bytes, out);
 }
 
 }  // namespace blockmap::kernels

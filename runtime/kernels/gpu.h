@@ -5,11 +5,14 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <variant>
 
 #include "runtime/kernels/device.h"
 #include "runtime/kernels/gpu_launch.h"
 
 namespace blockmap::kernels {
+
+using GpuWork = std::variant<GpuUpdateOf<float>, GpuUpdateOf<double>, GpuSums, GpuGather>;
 
 // A lane does its work in order and in the background, beside the other lanes.
 class Gpu {
@@ -28,9 +31,7 @@ class Gpu {
   virtual void CopyIn(int lane, std::byte* to, std::span<const std::byte> from) = 0;
   virtual void CopyOut(int lane, std::byte* to, std::span<const std::byte> from) = 0;
   virtual void Zero(int lane, std::span<std::byte> memory) = 0;
-  virtual void Launch(int lane, const GpuUpdate& update) = 0;
-  virtual void Launch(int lane, const GpuSums& sums) = 0;
-  virtual void Launch(int lane, const GpuGather& gather) = 0;
+  virtual void Launch(int lane, const GpuWork& work) = 0;
   // Waits for all that the lane was given.
   virtual void Finish(int lane) = 0;
 };

@@ -185,7 +185,9 @@ void GpuBatch::Launch() {
   const std::span outputs(outputs_.on_gpu.get(), outputs_.used);
   gpu_.CopyIn(lane_, inputs_.on_gpu.get(), std::span(inputs_.on_host.get(), inputs_.used));
   gpu_.Zero(lane_, outputs);
-  gpu_.Launch(lane_, update);
+  const auto doubles = std::ranges::count(parts_, true, &GpuPart::is_double);
+  if (doubles < std::ssize(parts_)) gpu_.Launch(lane_, GpuUpdateOf<float>{update});
+  if (doubles > 0) gpu_.Launch(lane_, GpuUpdateOf<double>{update});
   if (has_sums_) gpu_.Launch(lane_, GpuSums{update});
   gpu_.CopyOut(lane_, outputs_.on_host.get(), outputs);
   for (size_t i = 0; i < parts_.size(); ++i) {

@@ -44,13 +44,19 @@ struct GpuPart {
   void* published = nullptr;
 };
 
-// Runs the instructions of many parts.
 struct GpuUpdate {
   const GpuPart* parts = nullptr;
   int part_count = 0;
   int64_t tiles = 0;
+};
 
-  int64_t threads() const { return tiles * kGpuGroupThreads; }
+// Runs the instructions of the parts of one type. A kernel for both would spend on floats the
+// registers that doubles need.
+template <typename T>
+struct GpuUpdateOf {
+  GpuUpdate update;
+
+  int64_t threads() const { return update.tiles * kGpuGroupThreads; }
 };
 
 // Then adds up the terms that those left. A thread takes the pieces that start in its window.
@@ -59,7 +65,7 @@ struct GpuSums {
 
   GpuUpdate update;
 
-  BLOCKMAP_INLINE int64_t threads() const { return update.tiles * kThreadsInATile; }
+  int64_t threads() const { return update.tiles * kThreadsInATile; }
 };
 
 struct GpuGather {
@@ -69,7 +75,7 @@ struct GpuGather {
   int64_t row_words = 0;
   uint32_t* out = nullptr;
 
-  BLOCKMAP_INLINE int64_t threads() const { return row_count * row_words; }
+  int64_t threads() const { return row_count * row_words; }
 };
 
 }  // namespace blockmap::kernels

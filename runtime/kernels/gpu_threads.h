@@ -17,15 +17,6 @@ BLOCKMAP_INLINE const GpuPart& PartOfTile(const GpuUpdate& update, int64_t tile)
   return *part;
 }
 
-// The index of `row` among the source's, or -1.
-BLOCKMAP_INLINE int64_t FindRow(const Source& source, int64_t row) {
-  int64_t index = 0;
-  for (int64_t count = source.row_count; count > 1; count -= count / 2) {
-    if (source.rows[index + count / 2] <= row) index += count / 2;
-  }
-  return source.row_count > 0 && source.rows[index] == row ? index : -1;
-}
-
 template <typename T>
 class UpdateThread {
  public:
@@ -107,8 +98,8 @@ class UpdateThread {
     T sum = 0;
     for (int s = 0; s < part_.source_count; ++s) {
       const Source& source = part_.sources[s];
-      const int64_t index = FindRow(source, element / width);
-      if (index < 0) continue;
+      const int64_t index = CountBelow(source, element / width);
+      if (index == source.row_count || source.rows[index] != element / width) continue;
       if (only_marks) return 1;
       sum += static_cast<T>(source.weight) *
              static_cast<const T*>(source.values)[index * width + element % width];
@@ -182,18 +173,15 @@ class UpdateThread {
 };
 
 template <typename T>
-BLOCKMAP_INLINE void UpdateAs(const GpuPart& part, int64_t first) {
-  T temporaries[kGpuThreadOperands][kGpuThreadElements];
-  UpdateThread<T>(part, first, temporaries).Run();
-}
-
-BLOCKMAP_INLINE void RunThread(const GpuUpdate& update, int64_t thread) {
+BLOCKMAP_INLINE void RunThread(const GpuUpdateOf<T>& work, int64_t thread) {
+  const GpuUpdate& update = work.update;
   const int64_t tile = thread / kGpuGroupThreads;
   const GpuPart& part = PartOfTile(update, tile);
   const int64_t first =
       part.begin + (tile - part.first_tile) * kGpuTileElements + thread % kGpuGroupThreads;
-  if (first >= part.end) return;
-  part.is_double ? UpdateAs<double>(part, first) : UpdateAs<float>(part, first);
+  if (first >= part.end || part.is_double != (sizeof(T) == 8)) return;
+  T temporaries[kGpuThreadOperands][kGpuThreadElements];
+  UpdateThread<T>(part, first, temporaries).Run();
 }
 
 BLOCKMAP_INLINE void AddAtOnce(int64_t& counter, int64_t amount) {

@@ -75,6 +75,15 @@ struct Source {
   double weight = 1;
 };
 
+// How many of the source's rows come before `row`. A binary search without branches.
+BLOCKMAP_INLINE int64_t CountBelow(const Source& source, int64_t row) {
+  int64_t index = 0;
+  for (int64_t count = source.row_count; count > 1; count -= count / 2) {
+    index += source.rows[index + count / 2] < row ? count / 2 : 0;
+  }
+  return index + (source.row_count > 0 && source.rows[index] < row ? 1 : 0);
+}
+
 // A kernel and a range of its positions. Both ends are where CutBefore leaves them.
 struct Task {
   const Kernel* kernel = nullptr;

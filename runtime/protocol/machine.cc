@@ -111,6 +111,12 @@ void Machine::Opened(Link& link, std::optional<int> dialed) {
   Part(peer, Kind::kAbort, outcome_->ok() ? "the job is over" : outcome_->message());
 }
 
+std::span<std::byte> Machine::AwaitedPayload(const Link& link) const {
+  const Peer& peer = *peer_of_.at(&link);
+  if (!IsHeard(peer) || peer.header_bytes < sizeof(Header)) return {};
+  return peer.payload.subspan(peer.payload_bytes);
+}
+
 void Machine::Received(Link& link, Bytes bytes) {
   Peer& peer = *peer_of_.at(&link);
   peer.silence = {};
@@ -125,7 +131,9 @@ void Machine::Received(Link& link, Bytes bytes) {
       Reject(peer, StartRecord(peer));
     } else {
       taken = std::min<size_t>(bytes.size(), peer.header.payload_bytes - peer.payload_bytes);
-      if (IsHeard(peer)) std::memcpy(&peer.payload[peer.payload_bytes], bytes.data(), taken);
+      if (IsHeard(peer) && &peer.payload[peer.payload_bytes] != bytes.data()) {
+        std::memcpy(&peer.payload[peer.payload_bytes], bytes.data(), taken);
+      }
       peer.payload_bytes += static_cast<int64_t>(taken);
     }
     bytes = bytes.subspan(taken);

@@ -68,6 +68,8 @@ class Machine {
   // `dialed` is the index of the pserver that we called, and absent if the peer called us.
   void Opened(Link& link, std::optional<int> dialed);
   virtual void DialFailed(int pserver, const std::string& reason) = 0;
+  // Where the rest of a payload goes. A link may read straight into it, and then pass that on.
+  std::span<std::byte> AwaitedPayload(const Link& link) const;
   void Received(Link& link, Bytes bytes);
   void Lost(Link& link, const std::string& reason);
 

@@ -7,7 +7,7 @@ namespace blockmap::protocol {
 namespace {
 
 // Copying less than this is cheaper than a piece of its own.
-constexpr size_t kLeastLentBytes = 1024;
+constexpr int64_t kLeastLentBytes = 1024;
 
 }  // namespace
 
@@ -36,11 +36,17 @@ void Outbox::Add(const Header& header, Bytes payload) {
   std::ranges::copy(payload, Reserve(header, std::ssize(payload)).begin());
 }
 
-void Outbox::Lend(Header header, Bytes payload) {
-  if (payload.size() < kLeastLentBytes) return Add(header, payload);
-  header.payload_bytes = std::ssize(payload);
+void Outbox::Lend(Header header, Bytes payload, Bytes more_payload) {
+  header.payload_bytes = std::ssize(payload) + std::ssize(more_payload);
+  if (header.payload_bytes < kLeastLentBytes) {
+    const std::span<std::byte> room = AddOwn(header, header.payload_bytes);
+    std::ranges::copy(more_payload, std::ranges::copy(payload, room.begin()).out);
+    return;
+  }
   AddOwn(header, 0);
-  filling_.pieces.push_back({payload.data(), 0, payload.size(), false});
+  for (const Bytes piece : {payload, more_payload}) {
+    if (!piece.empty()) filling_.pieces.push_back({piece.data(), 0, piece.size(), false});
+  }
 }
 
 void Outbox::DropUnsent() {

@@ -15,7 +15,7 @@ class Outbox {
   std::span<std::byte> Reserve(Header header, int64_t payload_bytes);
   void Add(const Header& header, Bytes payload = {});
   // The payload must stay as it is until the receiver has answered it or the link is lost.
-  void Lend(Header header, Bytes payload);
+  void Lend(Header header, Bytes payload, Bytes more_payload = {});
   // Takes back whole records that no byte has been peeked of, so that bad news is not held up.
   void DropUnsent();
 

@@ -22,6 +22,21 @@ constexpr size_t kMostFramePieces = 512;
 constexpr int kMostReceivedFrameBytes = 8 << 20;
 constexpr std::chrono::milliseconds kLongestShutdown(500);
 
+// For both ends. Left to itself, gRPC widens the window until it buffers a whole gradient a second
+// time. This one carries 16 Gbit/s on a link whose round trip takes 2 ms.
+constexpr int kWindowBytes = 4 << 20;
+constexpr std::array<std::pair<const char*, int>, 3> kFlowArguments = {
+    {{GRPC_ARG_HTTP2_BDP_PROBE, 0},
+     {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, kWindowBytes},
+     {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, kFrameBytes}}};
+
+// gRPC allocates a buffer for all that it receives. glibc would hand that memory back to the kernel
+// and fault it in again in every step, until it has once seen a larger allocation freed.
+void LetMallocKeepBuffers() {
+  void* volatile large = std::malloc(size_t{4} * kWindowBytes);
+  std::free(large);
+}
+
 grpc::ChannelArguments DialArguments() {
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
@@ -32,6 +47,7 @@ grpc::ChannelArguments DialArguments() {
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 500);
   arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
   arguments.SetMaxReceiveMessageSize(kMostReceivedFrameBytes);
+  for (const auto& [name, value] : kFlowArguments) arguments.SetInt(name, value);
   return arguments;
 }
 
@@ -229,6 +245,7 @@ void GrpcLinks::State::Serve() {
 
 GrpcLinks::GrpcLinks(std::shared_ptr<Hub> hub, Shortcut shortcut)
     : state_(std::make_shared<State>()) {
+  LetMallocKeepBuffers();
   state_->hub = std::move(hub);
   state_->shortcut = std::move(shortcut);
   state_->thread = std::thread(&State::Serve, state_.get());
@@ -255,6 +272,7 @@ absl::Status GrpcLinks::Listen(const std::string& endpoint, const std::string& l
   // Otherwise two jobs could listen on one port, and each get some of the trainers.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.SetMaxReceiveMessageSize(kMostReceivedFrameBytes);
+  for (const auto& [name, value] : kFlowArguments) builder.AddChannelArgument(name, value);
   builder.AddListeningPort("dns:///" + endpoint, grpc::InsecureServerCredentials());
   builder.RegisterAsyncGenericService(&state_->service);
   state_->server = builder.BuildAndStart();

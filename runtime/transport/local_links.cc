@@ -15,7 +15,9 @@
 namespace blockmap::transport {
 namespace {
 
-constexpr size_t kMostReadBytes = size_t{256} << 10;
+// Longer payloads are read straight into their place.
+constexpr size_t kBufferBytes = size_t{16} << 10;
+constexpr size_t kMostBytesInATurn = size_t{1} << 20;
 constexpr size_t kMostPieces = 64;
 // The kernel grants no more than net.core.wmem_max.
 constexpr int kWantedSendBufferBytes = 4 << 20;
@@ -87,10 +89,20 @@ class LocalLinks::Link final : public HubLink {
     if ((events & EPOLLOUT) != 0) Write();
     if (events == EPOLLOUT) return;
     if (!memory_) return ReadGreeting();
-    const ssize_t bytes = read(socket_.get(), owner_.received_.data(), owner_.received_.size());
-    if (bytes > 0)
-      return owner_.hub_.machine().Received(*this, std::span(owner_.received_).first(bytes));
-    if (bytes == 0 || errno != EAGAIN) Close();
+    protocol::Machine& machine = owner_.hub_.machine();
+    for (size_t total = 0; is_open() && total < kMostBytesInATurn;) {
+      const std::span<std::byte> payload = machine.AwaitedPayload(*this);
+      const std::span<std::byte> room =
+          payload.size() > kBufferBytes ? payload : std::span(owner_.received_);
+      const ssize_t bytes = read(socket_.get(), room.data(), room.size());
+      if (bytes == 0 || (bytes < 0 && errno != EAGAIN)) Close();
+      if (bytes <= 0) break;
+      machine.Received(*this, room.first(bytes));
+      if (bytes < std::ssize(room)) break;
+      total += bytes;
+    }
+    // An answer leaves before the next link is served.
+    machine.Flush();
   }
 
  private:
@@ -148,7 +160,7 @@ LocalLinks::LocalLinks(Hub& hub, int memory)
       memory_(memory),
       poller_(epoll_create1(EPOLL_CLOEXEC)),
       waker_(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)),
-      received_(kMostReadBytes) {}
+      received_(kBufferBytes) {}
 
 absl::StatusOr<std::unique_ptr<LocalLinks>> LocalLinks::Create(Hub& hub, int memory) {
   std::unique_ptr<LocalLinks> links(new LocalLinks(hub, memory));

@@ -90,17 +90,11 @@ void Round::GatherSources(int block, const kernels::Kernel& kernel) {
   Progress& progress = progress_[block];
   progress.has_sources = true;
   progress.sources.clear();
-  progress.touched_rows.clear();
   for (size_t i = 0; i < parts_.size(); ++i) {
-    kernels::Source& source = progress.sources.emplace_back(parts_[i]->gradients[block]);
-    source.weight = weights_[i];
-    if (kernel.domain != Domain::kTouchedRows) continue;
-    std::vector<int64_t>& touched = progress.touched_rows;
-    merged_rows_.resize(touched.size() + source.row_count);
-    const auto merged = std::ranges::set_union(touched, std::span(source.rows, source.row_count),
-                                               merged_rows_.begin());
-    touched.assign(merged_rows_.begin(), merged.out);
+    progress.sources.emplace_back(parts_[i]->gradients[block]).weight = weights_[i];
   }
+  if (kernel.domain == Domain::kTouchedRows)
+    row_union_.Find(progress.sources, progress.touched_rows);
 }
 
 bool Round::AddTask(int block, int64_t& budget) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "runtime/update/row_union.h"
 #include "runtime/update/shard.h"
 
 namespace blockmap::update {
@@ -84,7 +85,7 @@ class Round {
   // Kept only for their memory.
   std::vector<kernels::Task> tasks_;
   std::vector<Slice> slices_;
-  std::vector<int64_t> merged_rows_;
+  RowUnion row_union_;
   std::vector<double> own_totals_;
 };
 

@@ -5,17 +5,6 @@
 #include "runtime/kernels/gpu_threads.h"
 
 namespace blockmap::test {
-namespace {
-
-// Backwards, since nothing may depend on the order.
-template <typename Work>
-std::function<void()> AllThreadsOf(const Work& work) {
-  return [work] {
-    for (int64_t thread = work.threads(); thread-- > 0;) kernels::RunThread(work, thread);
-  };
-}
-
-}  // namespace
 
 std::shared_ptr<std::byte> EmulatedGpu::Allocate(size_t bytes) {
   if ((free_bytes -= static_cast<int64_t>(bytes)) < 0) failure_ = "cannot get GPU memory";
@@ -32,17 +21,13 @@ void EmulatedGpu::Zero(int lane, std::span<std::byte> memory) {
   lanes_[lane].emplace_back([=] { std::memset(memory.data(), 0, memory.size()); });
 }
 
-void EmulatedGpu::Launch(int lane, const kernels::GpuUpdate& update) {
-  ++update_launches;
-  lanes_[lane].push_back(AllThreadsOf(update));
-}
-
-void EmulatedGpu::Launch(int lane, const kernels::GpuSums& sums) {
-  lanes_[lane].push_back(AllThreadsOf(sums));
-}
-
-void EmulatedGpu::Launch(int lane, const kernels::GpuGather& gather) {
-  lanes_[lane].push_back(AllThreadsOf(gather));
+void EmulatedGpu::Launch(int lane, const kernels::GpuWork& work) {
+  ++launches;
+  // Backwards, since nothing may depend on the order.
+  const auto run = [](const auto& each) {
+    for (int64_t thread = each.threads(); thread-- > 0;) kernels::RunThread(each, thread);
+  };
+  lanes_[lane].emplace_back([=] { std::visit(run, work); });
 }
 
 void EmulatedGpu::Finish(int lane) {

@@ -25,13 +25,11 @@ class EmulatedGpu final : public kernels::Gpu {
     CopyIn(lane, to, from);
   }
   void Zero(int lane, std::span<std::byte> memory) override;
-  void Launch(int lane, const kernels::GpuUpdate& update) override;
-  void Launch(int lane, const kernels::GpuSums& sums) override;
-  void Launch(int lane, const kernels::GpuGather& gather) override;
+  void Launch(int lane, const kernels::GpuWork& work) override;
   void Finish(int lane) override;
 
   int64_t free_bytes = std::numeric_limits<int64_t>::max();
-  int64_t update_launches = 0;
+  int64_t launches = 0;
 
  private:
   std::string failure_;

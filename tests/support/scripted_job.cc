@@ -65,6 +65,7 @@ void ScriptedJob::AddLook(int rank) {
   };
   const auto look = [this, rank] {
     Trainer& trainer = trainers_[rank];
+    simulation_.client(rank).DeliverRows();
     Weights& seen = trainer.transcript.seen.emplace_back();
     for (int index = 0; index < std::ssize(simulation_.map().variables); ++index) {
       const Variable& each = simulation_.map().variables[index];

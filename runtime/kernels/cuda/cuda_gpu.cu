@@ -8,11 +8,12 @@
 namespace blockmap::kernels {
 namespace {
 
-// Four groups on a multiprocessor leave 64 registers a thread, which only rare steps outgrow.
-constexpr int kLeastResidentGroups = 4;
+// Four groups on a multiprocessor leave a thread 64 registers, and two leave it 128.
+template <typename Work>
+constexpr int kLeastResidentGroups = std::is_same_v<Work, GpuUpdateOf<float>> ? 4 : 2;
 
 template <typename Work>
-__global__ void __launch_bounds__(kGpuGroupThreads, kLeastResidentGroups)
+__global__ void __launch_bounds__(kGpuGroupThreads, kLeastResidentGroups<Work>)
     RunThreads(const Work work, int64_t threads) {
   const int64_t thread = int64_t{blockIdx.x} * kGpuGroupThreads + threadIdx.x;
   if (thread < threads) RunThread(work, thread);
@@ -62,9 +63,9 @@ class CudaGpu final : public Gpu {
     if (!Opens(lane)) return;
     Check(cudaMemsetAsync(memory.data(), 0, memory.size(), streams_[lane]), "clear GPU memory");
   }
-  void Launch(int lane, const GpuUpdate& update) override { Start(lane, update); }
-  void Launch(int lane, const GpuSums& sums) override { Start(lane, sums); }
-  void Launch(int lane, const GpuGather& gather) override { Start(lane, gather); }
+  void Launch(int lane, const GpuWork& work) override {
+    std::visit([&](const auto& each) { Start(lane, each); }, work);
+  }
   // Also after a failure, since copies that are under way use the caller's memory.
   void Finish(int lane) override {
     if (streams_[lane] != nullptr) Check(cudaStreamSynchronize(streams_[lane]), "run on the GPU");

@@ -152,7 +152,7 @@ TEST(Client, APserverOnAGpuUpdatesManySmallBlocksInOneLaunchAndLogsItsPool) {
   }
   ASSERT_OK(client->Close());
   ASSERT_OK(plan.Outcome());
-  EXPECT_EQ(gpu->update_launches, 1);
+  EXPECT_EQ(gpu->launches, 1);
   EXPECT_THAT(ReadFile(scratch / "metrics").value(),
               HasSubstr(R"("max_mem_reserved_mb":24,"max_mem_allocated_mb":0)"))
       << "one lane's three buffers of 8 MB";

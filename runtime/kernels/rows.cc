@@ -1,0 +1,34 @@
+#include "runtime/kernels/rows.h"
+
+namespace blockmap::kernels {
+namespace {
+
+template <typename T, typename Size>
+void AddRow(const std::byte* __restrict row, Size row_bytes, T* __restrict sum) {
+  const size_t columns = row_bytes / sizeof(T);
+#pragma GCC unroll 1  // Unrolled first, the loop would not be vectorised.
+  for (size_t column = 0; column < columns; ++column) {
+    T value;
+    std::memcpy(&value, row + column * sizeof(T), sizeof(T));
+    sum[column] += value;
+  }
+}
+
+template <typename T>
+void AddRowsAs(const std::byte* rows, std::span<const uint32_t> slots, int64_t row_bytes,
+               std::byte* sums) {
+  WithRowBytes(row_bytes, [=](auto size) {
+    for (size_t i = 0; i < slots.size(); ++i) {
+      AddRow(rows + i * size, size, reinterpret_cast<T*>(sums + slots[i] * size));
+    }
+  });
+}
+
+}  // namespace
+
+void AddRows(const std::byte* rows, std::span<const uint32_t> slots, int64_t row_bytes,
+             bool is_double, std::byte* sums) {
+  (is_double ? AddRowsAs<double> : AddRowsAs<float>)(rows, slots, row_bytes, sums);
+}
+
+}  // namespace blockmap::kernels
