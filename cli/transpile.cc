@@ -1,14 +1,32 @@
+#include "transpiler/transpile.h"
+
 #include <algorithm>
+#include <filesystem>
 #include <iostream>
 #include <limits>
 #include <memory>
 
 #include "absl/strings/str_format.h"
+#include "cli/heap.h"
 #include "cli/transpile_flags.h"
+#include "transpiler/base/files.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 
 namespace blockmap::cli {
+namespace {
+
+// What programs without call stacks come to, with their plan. Others need less.
+constexpr size_t kHeapPerProgramByte = 10;
+
+// Zero for a pipe, and for a file that the reader will refuse.
+size_t FileBytes(const std::filesystem::path& path) {
+  std::error_code unknown;
+  const uintmax_t bytes = std::filesystem::file_size(path, unknown);
+  return unknown || bytes > kMostFileBytes ? 0 : bytes;
+}
+
+}  // namespace
 
 void TranspileFlags::Declare(Flags& flags) {
   flags.Text("MAIN", main, "The training program: a ProgramDesc, binary or text", Flags::kRequired);
@@ -59,8 +77,13 @@ Run TranspileCommand(Flags& flags) {
   flags.Text("--out", arguments->out, "The folder for the plan", Flags::kRequired);
   return [arguments]() -> absl::Status {
     ASSIGN_OR_RETURN(const TranspileOptions options, arguments->Options());
-    ASSIGN_OR_RETURN(const BlockMap map,
-                     Transpile(arguments->main, arguments->startup, options, arguments->out));
+    ExpectHeap(kHeapPerProgramByte * (FileBytes(arguments->main) + FileBytes(arguments->startup)));
+    // Never destroyed: freeing a large plan piece by piece takes seconds, and the process is
+    // ending.
+    static Plan& plan = *new Plan;
+    ASSIGN_OR_RETURN(plan,
+                     TranspileToPlan(arguments->main, arguments->startup, options, arguments->out));
+    const BlockMap& map = plan.map;
     std::cout << absl::StrFormat("Plan %s is in %s: %s in %s on %s, verified.\n", map.fingerprint,
                                  QuoteIfOdd(arguments->out),
                                  Counted(std::ssize(map.variables), "variable"),

@@ -1,4 +1,4 @@
-#include "blockmap/transpile.h"
+#include "transpiler/transpile.h"
 
 #include <functional>
 #include <future>
@@ -36,10 +36,10 @@ absl::Status VerifyAndWrite(Plan& plan, const std::filesystem::path& out) {
 
 }  // namespace
 
-absl::StatusOr<BlockMap> Transpile(const std::filesystem::path& main_program,
-                                   const std::filesystem::path& startup_program,
-                                   const TranspileOptions& options,
-                                   const std::filesystem::path& out) {
+absl::StatusOr<Plan> TranspileToPlan(const std::filesystem::path& main_program,
+                                     const std::filesystem::path& startup_program,
+                                     const TranspileOptions& options,
+                                     const std::filesystem::path& out) {
   ASSIGN_OR_RETURN(Program main, ReadProgram(main_program));
   if (startup_program.empty()) {
     // An inference model has no startup program, and asking for one would mislead.
@@ -52,6 +52,14 @@ absl::StatusOr<BlockMap> Transpile(const std::filesystem::path& main_program,
   ASSIGN_OR_RETURN(Plan plan, MakePlan(std::move(main), std::move(startup), options));
   RETURN_IF_ERROR(VerifyAndWrite(plan, out));
   LogMap(plan.map);
+  return plan;
+}
+
+absl::StatusOr<BlockMap> Transpile(const std::filesystem::path& main_program,
+                                   const std::filesystem::path& startup_program,
+                                   const TranspileOptions& options,
+                                   const std::filesystem::path& out) {
+  ASSIGN_OR_RETURN(Plan plan, TranspileToPlan(main_program, startup_program, options, out));
   return std::move(plan.map);
 }
 
