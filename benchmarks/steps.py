@@ -1,0 +1,159 @@
+"""Prints the runtime's tables as Markdown. benchmarks/run prepares what it needs."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+BENCHMARKS = Path(__file__).resolve().parent
+BUILD = BENCHMARKS.parent / "build"
+WORKLOADS = ("big", "small", "sparse")
+OURS, OURS_TCP, RAW_TCP = "blockmap", "blockmap `--transport tcp`", "Raw TCP, no arithmetic"
+Command = list[str | Path]
+Figures = dict[str, float]
+
+
+class Peer(NamedTuple):
+    environment: str
+    arguments: str
+    is_server: bool
+    workloads: tuple[str, ...] = WORKLOADS
+
+
+PEERS = {
+    "PyTorch DDP": Peer("torch", "torch_gloo.py", False),
+    "PyTorch gloo, flat": Peer("torch", "torch_gloo.py --flat", False),
+    "MXNet (ps-lite)": Peer("mxnet", "mxnet_kvstore.py", True),
+    "MXNet, flat": Peer("mxnet", "mxnet_kvstore.py --flat", True, ("big", "small")),
+    "Paddle 1.8.5": Peer("paddle18", "paddle_fluid.py", True),
+    "Paddle 2.6.2 fleet, async": Peer("paddle26", "paddle_fleet.py", True, ("sparse",)),
+}
+
+
+def run(command: Command) -> Figures:
+    result = subprocess.run(command, capture_output=True, text=True, timeout=900, check=False)
+    if result.returncode != 0:
+        sys.exit(f"{' '.join(map(str, command))} failed:\n{result.stderr[-2000:]}")
+    figures: Figures = json.loads(result.stdout.splitlines()[-1])
+    return figures
+
+
+def bench(workload: str, flags: str = "") -> Command:
+    steps = "30" if workload == "big" else "300"
+    return [BUILD / "blockmap", "bench", "--workload", workload, "--steps", steps, *flags.split()]
+
+
+def take_turns(commands: dict[str, Command], rounds: int) -> dict[str, list[Figures]]:
+    runs: dict[str, list[Figures]] = {name: [] for name in commands}
+    for _ in range(rounds):
+        for name, command in commands.items():
+            runs[name].append(run(command))
+    return runs
+
+
+def median(runs: list[Figures], key: str = "median_step_ms") -> float:
+    return statistics.median(figures[key] for figures in runs)
+
+
+def with_range(runs: list[Figures], key: str = "median_step_ms") -> str:
+    values = [figures[key] for figures in runs]
+    return f"{median(runs, key):.3g} ({min(values):.3g}-{max(values):.3g})"
+
+
+def print_table(head: list[str], rows: dict[str, list[str]]) -> None:
+    print("| " + " | ".join(head) + " |\n" + "|---" * len(head) + "|")
+    for label, cells in rows.items():
+        print("| " + " | ".join([label, *cells]) + " |")
+    print(flush=True)
+
+
+def peers(args: argparse.Namespace) -> None:
+    rows: dict[str, list[str]] = {}
+    for workload in WORKLOADS:
+        commands = {OURS: bench(workload), OURS_TCP: bench(workload, "--transport tcp")}
+        sent = round(run(commands[OURS_TCP])["trainer_bytes_per_step"] / 2)
+        commands[RAW_TCP] = [BUILD / "benchmarks/raw_tcp", str(sent)]
+        rivals = {name: peer for name, peer in PEERS.items() if workload in peer.workloads}
+        for name, peer in rivals.items():
+            script, *flags = peer.arguments.split()
+            python = args.environments / peer.environment / "bin/python"
+            commands[name] = [python, BENCHMARKS / "peers" / script, "--workload", workload, *flags]
+        runs = take_turns(commands, args.rounds)
+        for name in [OURS, OURS_TCP, RAW_TCP, *PEERS]:
+            rows.setdefault(name, []).append(with_range(runs[name]) if name in runs else "")
+        fastest = min(median(runs[name]) for name in rivals)
+        server = min(median(runs[name]) for name, peer in rivals.items() if peer.is_server)
+        for label, ratio in {
+            "**Fastest peer / blockmap**": fastest / median(runs[OURS]),
+            "**Fastest parameter server / blockmap over TCP**": server / median(runs[OURS_TCP]),
+            "**blockmap over TCP / raw TCP**": median(runs[OURS_TCP]) / median(runs[RAW_TCP]),
+        }.items():
+            rows.setdefault(label, []).append(f"**{ratio:.2f}**")
+    print_table(["ms a step", *WORKLOADS], rows)
+
+
+def update(args: argparse.Namespace) -> None:
+    counts = sorted({1, len(os.sched_getaffinity(0))})
+    commands: dict[str, Command] = {
+        str(count): [BUILD / "benchmarks/fused_update", str(count)] for count in counts
+    }
+    keys = ("update_ms", "update_gb_per_s", "copy_gb_per_s", "ratio")
+    rows = {
+        name: [with_range(runs, key) for key in keys]
+        for name, runs in take_turns(commands, args.rounds).items()
+    }
+    print_table(["Threads", "ms", "GB/s", "memcpy GB/s", "Ratio"], rows)
+
+
+def memory(_: argparse.Namespace) -> None:
+    rows = {}
+    for optimizer, arrays in (("sgd", 1), ("adam", 3)):
+        for scale in (1, 10):
+            needed = 64 * scale * (arrays + 2)
+            flags = f"--optimizer {optimizer} --scale {scale} --transport"
+            peaks = [
+                run(bench("big", f"{flags} {transport}"))["pserver_max_mem_reserved_mb"]
+                for transport in ("auto", "tcp")
+            ]
+            rows[f"{optimizer}, {64 * scale} MB"] = [str(needed), *map(str, peaks)]
+    head = ["Weights", "Parameters, state and 2 gradients", "Peak, one host", "Peak, TCP"]
+    print_table(head, rows)
+
+
+def growth(args: argparse.Namespace) -> None:
+    # Each with how many times the bytes of its table's first row it moves.
+    series = {
+        "--trainers": {count: count for count in (1, 2, 4, 8, 16)},
+        "--pservers": dict.fromkeys((1, 2, 4, 8), 1),
+        "--scale": {1: 1, 10: 10},
+    }
+    for flag, growths in series.items():
+        rows = {str(count): [str(factor)] for count, factor in growths.items()}
+        for workload in WORKLOADS:
+            commands = {name: bench(workload, f"{flag} {name}") for name in rows}
+            runs = take_turns(commands, args.rounds)
+            for name, cells in rows.items():
+                milliseconds = median(runs[name])
+                cells.append(f"{milliseconds:.3g} ({milliseconds / median(runs['1']):.1f}x)")
+        print_table([f"`{flag}`", "Dense bytes moved", *WORKLOADS], rows)
+
+
+def main() -> None:
+    tables = {table.__name__: table for table in (peers, update, memory, growth)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", nargs="*", help=f"some of {', '.join(tables)}; by default all")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--environments", type=Path, required=True, help="the peers' Pythons")
+    args = parser.parse_args()
+    if args.rounds < 1 or set(args.tables) - set(tables):
+        parser.error(f"give at least one round, and tables out of {', '.join(tables)}")
+    for name in args.tables or tables:
+        tables[name](args)
+
+
+if __name__ == "__main__":
+    main()
