@@ -17,7 +17,7 @@ using Json = nlohmann::ordered_json;
 
 constexpr const char* kTimingsFile = "timings.json";
 constexpr int64_t kMostScale = 100;
-constexpr int64_t kMostSteps = 10'000;
+constexpr int64_t kMostSteps = 1'000;
 
 absl::Status CheckWorkload(const bench::Workload& workload) {
   if (workload.scale > kMostScale) return BadInput("--scale: give at most ", kMostScale);
@@ -44,6 +44,7 @@ absl::StatusOr<std::string> Summary(const LocalBench& bench, const RunFolder& ru
                   {"steps", bench.workload.steps},
                   {"trainers", bench.transpile.trainers},
                   {"pservers", pservers},
+                  {"device", bench.pserver.gpu ? "cuda" : "cpu"},
                   {"transport", bench.pserver.job.transport == Transport::kTcp ? "tcp" : "auto"}};
   int64_t peak = 0;
   for (int index = 0; index < pservers; ++index) {

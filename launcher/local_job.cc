@@ -14,7 +14,9 @@
 namespace blockmap::launcher {
 
 absl::StatusOr<TemporaryFolder> TemporaryFolder::Create() {
-  std::string path = std::filesystem::temp_directory_path() / "blockmap-XXXXXX";
+  std::error_code error;
+  std::string path = std::filesystem::temp_directory_path(error) / "blockmap-XXXXXX";
+  if (error) return BadInput("TMPDIR, or else /tmp, must be a folder: ", error.message());
   if (mkdtemp(path.data()) == nullptr) return FileError("create", path, errno);
   return TemporaryFolder(path);
 }

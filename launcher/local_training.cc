@@ -61,9 +61,11 @@ absl::StatusOr<Plan> MakeCheckedPlan(const LocalTraining& training) {
   return plan;
 }
 
-absl::StatusOr<RunFolder> PrepareRun(LocalTraining& training) {
+absl::StatusOr<RunFolder> PrepareRun(LocalTraining& training, const ReservedPorts& ports) {
   ASSIGN_OR_RETURN(Plan plan, MakeCheckedPlan(training));
   ASSIGN_OR_RETURN(RunFolder run, RunFolder::Claim(training.out));
+  ASSIGN_OR_RETURN(training.pserver.job,
+                   PrepareJob(training.pserver.job, run, ports, training.transpile));
   RETURN_IF_ERROR(WritePlan(plan, run.path()));
   std::error_code absent;
   const bool from_own_weights = fs::equivalent(training.trainer.init, run.weights(), absent);
@@ -94,9 +96,7 @@ std::vector<Command> JobCommands(const LocalTraining& training, const RunFolder&
 absl::StatusOr<LocalResult> TrainLocally(LocalTraining training) {
   RETURN_IF_ERROR(CheckOptions(training));
   ASSIGN_OR_RETURN(const ReservedPorts ports, ReservePservers(training.transpile));
-  ASSIGN_OR_RETURN(const RunFolder run, PrepareRun(training));
-  ASSIGN_OR_RETURN(training.pserver.job,
-                   PrepareJob(training.pserver.job, run, ports, training.transpile));
+  ASSIGN_OR_RETURN(const RunFolder run, PrepareRun(training, ports));
 
   Progress progress(run, std::cerr);
   const Supervision supervision = {

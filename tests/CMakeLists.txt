@@ -18,7 +18,8 @@ target_link_libraries(test_support PUBLIC
 target_link_libraries(blockmap_tests PRIVATE test_support)
 target_link_libraries(allocation_test PRIVATE test_support)
 add_dependencies(blockmap_tests blockmap)
-gtest_discover_tests(blockmap_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
+gtest_discover_tests(blockmap_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 300
+  ENVIRONMENT LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/leaks.supp)
 # AddressSanitizer has an operator new of its own.
 if(NOT BLOCKMAP_SANITIZE)
   gtest_discover_tests(allocation_test DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)

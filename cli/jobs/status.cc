@@ -40,7 +40,8 @@ absl::Status ShowStatus(const std::string& job, const std::string& timeout_text)
   }
   if (silent == 0) return absl::OkStatus();
   return absl::UnavailableError(
-      absl::StrCat(silent, " of ", Counted(std::ssize(endpoints), "pserver"), " did not answer"));
+      absl::StrCat(silent, " of ", Counted(std::ssize(endpoints), "pserver"),
+                   " did not answer; the job may be over, or not started"));
 }
 
 }  // namespace

@@ -33,7 +33,7 @@ struct JobOptions {
   std::chrono::milliseconds failure_timeout = std::chrono::seconds(20);
   // If set, ends a job that has waited so long for a slow process.
   std::optional<std::chrono::milliseconds> step_timeout;
-  // If set, the process adds a timeline of its steps to this file as it ends, for Perfetto.
+  // If set, the process adds a timeline of its steps to this file, for Perfetto.
   std::filesystem::path trace;
 };
 
@@ -95,6 +95,7 @@ class Client {
 
   // Says that this trainer takes no more steps, so that the others go on without it. With
   // `await_others`, Wait then returns when all have finished, and the parameters are final.
+  // Without it, they may change at any time and must not be read again.
   virtual absl::Status Finish(bool await_others) = 0;
   // Between steps, copies a range of any persistable that pservers hold, optimizer state included.
   virtual absl::Status Read(const std::string& persistable, int64_t offset_elements,

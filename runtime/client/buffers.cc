@@ -12,8 +12,10 @@ Buffers::Buffers(const BlockMap& map)
 absl::StatusOr<Buffers> Buffers::Create(const BlockMap& map, bool shareable) {
   Buffers buffers(map);
   const TrainerArena& layout = buffers.layout_;
-  ASSIGN_OR_RETURN(buffers.shared_,
-                   (shareable ? Mapping::Shareable : Mapping::Private)(layout.shared_bytes));
+  ASSIGN_OR_RETURN(
+      buffers.shared_,
+      shareable ? Mapping::Shareable(layout.dense_bytes, layout.shared_bytes - layout.dense_bytes)
+                : Mapping::Private(layout.dense_bytes));
   if (map.mode == Mode::kAsync) {
     buffers.values_ = buffers.shared_.data() + layout.bytes;
   } else {
@@ -39,6 +41,12 @@ std::span<std::byte> Buffers::Gradient(int variable) const {
   const size_t bytes = Parameter(variable).size();
   if (bytes == 0 || map_->variables[variable].push_rows) return {};
   return {shared_.data() + layout_.offsets[variable], bytes};
+}
+
+std::span<std::byte> Buffers::RoomForRows(int variable, bool pushed) const {
+  if (descriptor() < 0) return {};
+  const TrainerArena::RowRoom& room = layout_.row_rooms[variable];
+  return shared_.bytes().subspan(room.offset + (pushed ? room.bytes : 0), room.bytes);
 }
 
 std::byte* Buffers::ValuesOf(const OwnedBlock& owned) const {

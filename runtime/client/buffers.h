@@ -19,6 +19,9 @@ class Buffers {
 
   std::span<const std::byte> Parameter(int variable) const;
   std::span<std::byte> Gradient(int variable) const;
+  // In the shared memory, if there is any.
+  std::span<std::byte> RoomForRows(int variable, bool pushed) const;
+  int64_t SharedOffsetOf(const std::byte* address) const { return address - shared_.data(); }
   // Where a block's values go when they come over a link.
   std::byte* ValuesOf(const OwnedBlock& owned) const;
 

@@ -2,6 +2,7 @@
 #include "blockmap/client.h"
 
 #include "runtime/client/client_machine.h"
+#include "runtime/client/connect.h"
 #include "runtime/job.h"
 #include "runtime/metrics/trace.h"
 #include "runtime/transport/network.h"
@@ -25,14 +26,14 @@ class ConnectedClient final : public Client {
     if (network_ != nullptr) End("its client was destroyed without Close");
   }
 
-  absl::Status Join(const JobOptions& options, int rank) {
+  absl::Status Join(const JobOptions& options, int rank, const protocol::Terms& terms) {
     const std::string role = absl::StrCat("trainer ", rank);
     const auto log = [role](const std::string& message) { Log(role, message); };
     log(BlockMapLogLine(map_));
     ASSIGN_OR_RETURN(trace_, Trace::Open(options.trace, role, rank, {"steps"}));
     ASSIGN_OR_RETURN(buffers_,
                      client::Buffers::Create(map_, options.transport == Transport::kAuto));
-    machine_.emplace(options, map_, rank, *buffers_, log);
+    machine_.emplace(options, map_, rank, *buffers_, log, terms);
     ASSIGN_OR_RETURN(network_, transport::Network::Start(*machine_, buffers_->descriptor()));
     for (int index = 0; index < std::ssize(map_.pservers); ++index) {
       network_->Dial(index, map_.pservers[index]);
@@ -64,6 +65,7 @@ class ConnectedClient final : public Client {
     ASSIGN_OR_RETURN(const Variable* table, machine_->VariableAt(variable));
     const Trace::Span span(trace_, "push rows", step_, variable);
     RETURN_IF_ERROR(pushed_.Sort(*table, ids, rows.size(), &machine_->last_pull(variable)));
+    pushed_.KeepValuesIn(machine_->RoomForPushedRows(variable));
     pushed_.Merge(rows.data());
     return Call([&] { return machine_->PushRows(variable, pushed_); });
   }
@@ -94,7 +96,7 @@ class ConnectedClient final : public Client {
     trace_.End(0);
     RETURN_IF_ERROR(Call(absl::OkStatus));
     machine_->DeliverRows();
-    if (std::exchange(has_pulled_, false)) trace_.End(0);
+    if (std::exchange(has_pulled_, false)) trace_.EndStep(step_, map_);
     return absl::OkStatus();
   }
   absl::Status Finish(bool await_others) override {
@@ -157,13 +159,18 @@ class ConnectedClient final : public Client {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Client>> Client::Connect(const JobOptions& options, int rank) {
+  return ConnectOnTerms(options, rank, {});
+}
+
+absl::StatusOr<std::unique_ptr<Client>> ConnectOnTerms(const JobOptions& options, int rank,
+                                                       const protocol::Terms& terms) {
   ASSIGN_OR_RETURN(BlockMap map, ReadJobMap(options));
   if (rank < 0 || rank >= map.trainers) {
     return BadInput("the job has ", Counted(map.trainers, "trainer"), ", so none has rank ", rank,
                     "; ranks count from 0");
   }
   auto client = std::make_unique<ConnectedClient>(std::move(map));
-  RETURN_IF_ERROR(client->Join(options, rank));
+  RETURN_IF_ERROR(client->Join(options, rank, terms));
   return client;
 }
 

@@ -17,14 +17,16 @@ class ClientMachine final : public protocol::Machine {
  public:
   // The references must outlive it. `map` has the job's endpoints and trainer count.
   ClientMachine(const JobOptions& options, const BlockMap& map, int rank, Buffers& buffers,
-                protocol::Logger log);
+                protocol::Logger log, protocol::Terms terms = {});
 
   void DialFailed(int pserver, const std::string& reason) override;
   bool is_waiting() const { return !outcome() && awaited_ > 0; }
 
-  // These three use nothing that links change, so they need no lock.
+  // These four use nothing that links change, so they need no lock.
   absl::StatusOr<const Variable*> VariableAt(int variable) const;
   const RowBatch& last_pull(int variable) const { return variables_[variable].pulled; }
+  // Empty while pservers may be reading it.
+  std::span<std::byte> RoomForPushedRows(int variable) const;
   // Once the answers are in, writes the rows that were pulled to where they were asked for.
   void DeliverRows();
 
@@ -90,6 +92,8 @@ class ClientMachine final : public protocol::Machine {
   absl::Status NotePush(int variable, bool by_rows);
   // An outbox that is flushed only once it stands for enough bytes to be worth waking a pserver.
   protocol::Outbox& Batched(int pserver, int64_t gradient_bytes);
+  // What a record says of where a part's values lie: 0 if they travel with it.
+  int64_t PlaceOf(const RowBatch& batch, const RowBatch::Part& part, int pserver) const;
   void Await();
   void AskNextRange();
 
@@ -114,6 +118,8 @@ class ClientMachine final : public protocol::Machine {
   absl::flat_hash_map<std::string, int> persistables_;
 
   int welcomes_ = 0;
+  std::string first_start_;  // Of the first pserver to answer.
+  bool all_have_joined_ = false;
   bool rate_is_settable_ = true;
   double rate_ = kNoRate;
   int64_t step_ = 0;  // The last that was begun.

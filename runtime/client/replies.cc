@@ -20,8 +20,8 @@ constexpr int64_t kMostWelcomeBytes = int64_t{64} << 20;
 }  // namespace
 
 ClientMachine::ClientMachine(const JobOptions& options, const BlockMap& map, int rank,
-                             Buffers& buffers, protocol::Logger log)
-    : Machine(options, std::move(log)),
+                             Buffers& buffers, protocol::Logger log, protocol::Terms terms)
+    : Machine(options, std::move(terms), std::move(log)),
       map_(map),
       rank_(rank),
       buffers_(buffers),
@@ -75,6 +75,7 @@ absl::StatusOr<std::span<std::byte>> ClientMachine::Place(Peer& peer, const Head
   switch (header.kind) {
     case Kind::kWelcome:
       return PlaceInScratch(peer, header, kMostWelcomeBytes);
+    case Kind::kJoin:
     case Kind::kDone:
       return std::span<std::byte>();
     case Kind::kValues:
@@ -87,10 +88,13 @@ absl::StatusOr<std::span<std::byte>> ClientMachine::Place(Peer& peer, const Head
                        header.size * owned->element_bytes);
     case Kind::kRows: {
       if (owned == nullptr || pserver.owed_answers == 0) break;
-      Served& served = variables_[owned->variable_index];
+      const Served& served = variables_[owned->variable_index];
       const std::vector<RowBatch::Part>& parts = served.pulled.parts();
       if (served.owed_parts == 0 || header.offset < 0 || header.offset >= std::ssize(parts)) break;
-      return served.pulled.ValuesOf(parts[header.offset]);
+      const std::span<std::byte> values = served.pulled.ValuesOf(parts[header.offset]);
+      if (PlaceOf(served.pulled, parts[header.offset], peer.index) == 0) return values;
+      uncounted_.received_bytes += std::ssize(values);
+      return std::span<std::byte>();
     }
     case Kind::kRange:
       if (reading_.pserver != peer.index || reading_.asked_bytes == 0) break;
@@ -109,6 +113,10 @@ absl::Status ClientMachine::OnRecord(Peer& peer, const Header& header, Bytes pay
       return absl::OkStatus();
     case Kind::kWelcome:
       return OnWelcome(peer, header, payload);
+    case Kind::kJoin:
+      all_have_joined_ = true;
+      waiting_since_ = now();
+      return absl::OkStatus();
     case Kind::kValues:
       return absl::OkStatus();
     case Kind::kDone:
@@ -136,6 +144,13 @@ absl::Status ClientMachine::OnWelcome(Peer& peer, const Header& header, Bytes pa
   if (std::exchange(pserver.welcomed, true) ||
       !welcome.ParseFromArray(payload.data(), static_cast<int>(payload.size()))) {
     return Unexpected(header);
+  }
+  const std::string start = protocol::TextOf(protocol::BytesOf(welcome.start()));
+  if (welcomes_ == 0) first_start_ = start;
+  if (start != first_start_) {
+    Fail(BadInput(peer.name, " has ", start, ", but another pserver ", first_start_,
+                  "; give every pserver the same"));
+    return absl::OkStatus();
   }
   PingEvery(peer, welcome.ping_milliseconds());
   rate_is_settable_ &= welcome.rate_is_settable();
@@ -197,7 +212,8 @@ void ClientMachine::OnTick() {
     return Fail(absl::DeadlineExceededError(absl::StrCat("no answer from ", Awaited(), " within ",
                                                          SecondsText(options_.connect_timeout))));
   }
-  if (step_ > 0 && !finished_ && options_.step_timeout && waited >= *options_.step_timeout) {
+  if (all_have_joined_ && step_ > 0 && !finished_ && options_.step_timeout &&
+      waited >= *options_.step_timeout) {
     return Fail(absl::DeadlineExceededError(absl::StrCat("step ", step_, " timed out: trainer ",
                                                          rank_, " waited ", SecondsText(waited),
                                                          " for ", Awaited())));

@@ -39,6 +39,17 @@ protocol::Outbox& ClientMachine::Batched(int pserver, int64_t gradient_bytes) {
   return To(*to.peer);
 }
 
+int64_t ClientMachine::PlaceOf(const RowBatch& batch, const RowBatch::Part& part,
+                               int pserver) const {
+  if (!batch.is_shared() || !pservers_[pserver].shares_memory) return 0;
+  return 1 + buffers_.SharedOffsetOf(batch.ValuesOf(part).data());
+}
+
+std::span<std::byte> ClientMachine::RoomForPushedRows(int variable) const {
+  if (!in_step_ || variables_[variable].pushed_step == step_) return {};
+  return buffers_.RoomForRows(variable, true);
+}
+
 void ClientMachine::Await() {
   if (awaited_++ == 0) waiting_since_ = now();
 }
@@ -54,6 +65,7 @@ absl::Status ClientMachine::PullRows(int variable, RowBatch& batch, std::span<st
   }
   std::swap(served.pulled, batch);
   if (rows.empty()) return absl::OkStatus();
+  served.pulled.KeepValuesIn(buffers_.RoomForRows(variable, false));
   served.pulled_rows = rows.data();
   undelivered_.push_back(variable);
   for (const RowBatch::Part& part : served.pulled.parts()) {
@@ -61,7 +73,8 @@ absl::Status ClientMachine::PullRows(int variable, RowBatch& batch, std::span<st
     To(*owner.peer)
         .Lend({.kind = Kind::kAskRows,
                .index = served.arena_indexes[part.block],
-               .offset = served.owed_parts++},
+               .offset = served.owed_parts++,
+               .size = PlaceOf(served.pulled, part, table.blocks[part.block].pserver)},
               std::as_bytes(served.pulled.RowsOf(part)));
     ++owner.owed_answers;
     Await();
@@ -77,7 +90,8 @@ void ClientMachine::DeliverRows() {
 }
 
 absl::Status ClientMachine::SetLearningRate(double rate) {
-  if (!std::isfinite(rate) || rate < 0) return BadInput(rate, " is not a learning rate");
+  if (!(rate >= 0 && rate <= std::numeric_limits<float>::max()))
+    return BadInput(rate, " is not a learning rate");
   if (map_.learning_rates.empty()) return BadInput("the program's optimizers have no rate to set");
   if (!rate_is_settable_) {
     return BadInput("the program has a schedule of its own, so its learning rate cannot be set");
@@ -147,11 +161,15 @@ absl::Status ClientMachine::PushRows(int variable, RowBatch& batch) {
   std::swap(served.pushed, batch);
   for (const RowBatch::Part& part : served.pushed.parts()) {
     const protocol::Bytes values = served.pushed.ValuesOf(part);
-    Batched(map_.variables[variable].blocks[part.block].pserver, std::ssize(values))
+    const int pserver = map_.variables[variable].blocks[part.block].pserver;
+    const int64_t place = PlaceOf(served.pushed, part, pserver);
+    if (place != 0) uncounted_.sent_bytes += std::ssize(values);
+    Batched(pserver, std::ssize(values))
         .Lend({.kind = Kind::kGradientRows,
                .index = served.arena_indexes[part.block],
+               .offset = place,
                .size = part.count},
-              std::as_bytes(served.pushed.RowsOf(part)), values);
+              std::as_bytes(served.pushed.RowsOf(part)), place != 0 ? protocol::Bytes() : values);
   }
   return absl::OkStatus();
 }

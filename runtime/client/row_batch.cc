@@ -16,32 +16,35 @@ constexpr int kMostDigitBits = 11;
 
 }  // namespace
 
-// Open addressing at a load of a half or less. A bucket holds 1 plus an entry's number. Whether an
-// id is new cannot be predicted, so nothing branches on it.
+// Open addressing at a load of a half or less. A bucket holds 1 plus the position at which its id
+// first came. Whether an id is new cannot be predicted, so nothing branches on it.
 void RowBatch::FindDistinct() {
-  const int bits = static_cast<int>(std::bit_width(2 * ids_.size() + 1));
+  const auto size = static_cast<uint32_t>(ids_.size());
+  const int bits = static_cast<int>(std::bit_width(2 * size + 1));
   const size_t mask = (size_t{1} << bits) - 1;
   buckets_.assign(mask + 1, 0);
-  slots_.resize(ids_.size());
-  for (std::vector<Entry>* entries : {&entries_, &spare_}) {
-    if (entries->size() < ids_.size()) entries->resize(ids_.size());
-  }
-  Entry* const entries = entries_.data();
+  slots_.resize(size);
+  const int64_t* const ids = ids_.data();
   uint32_t* const buckets = buckets_.data();
-  uint32_t* slot = slots_.data();
-  uint32_t count = 0;
-  for (const int64_t id : ids_) {
-    // An empty bucket stands for the next entry, which therefore always matches.
-    entries[count] = {id, count};
+  uint32_t* const firsts = slots_.data();
+  for (uint32_t position = 0; position < size; ++position) {
+    const int64_t id = ids[position];
     size_t bucket = (static_cast<uint64_t>(id ^ id >> 29) * 0x9E3779B97F4A7C15) >> (64 - bits);
-    const auto number_at = [&] { return std::min(buckets[bucket] - 1, count); };
-    while (entries[number_at()].id != id) bucket = (bucket + 1) & mask;
-    const uint32_t number = number_at();
-    buckets[bucket] = number + 1;
-    count += static_cast<uint32_t>(number == count);
-    *slot++ = number;
+    // An empty bucket stands for this position, and so always matches.
+    const auto first = [&] { return std::min(buckets[bucket] - 1, position); };
+    while (ids[first()] != id) bucket = (bucket + 1) & mask;
+    firsts[position] = first();
+    buckets[bucket] = firsts[position] + 1;
   }
-  rows_.resize(count);
+  for (std::vector<Entry>* entries : {&entries_, &spare_}) {
+    if (entries->size() < size) entries->resize(size);
+  }
+  Entry* next = entries_.data();
+  for (uint32_t position = 0; position < size; ++position) {
+    *next = {ids[position], position};
+    next += static_cast<int>(firsts[position] == position);
+  }
+  rows_.resize(next - entries_.data());
 }
 
 // A radix sort, which is several times faster than comparing.
@@ -57,7 +60,8 @@ void RowBatch::SortDistinct(int64_t largest_id) {
     for (const Entry& entry : distinct()) spare_[places[entry.id >> shift & mask]++] = entry;
     entries_.swap(spare_);
   }
-  for (uint32_t place = 0; place < rows_.size(); ++place) buckets_[entries_[place].number] = place;
+  for (uint32_t place = 0; place < rows_.size(); ++place)
+    buckets_[entries_[place].first_position] = place;
   for (uint32_t& slot : slots_) slot = buckets_[slot];
 }
 
@@ -109,26 +113,31 @@ absl::Status RowBatch::Sort(const Variable& table, std::span<const int64_t> ids,
     SortDistinct(table_rows - 1);
     DivideAmongBlocks(table);
   }
-  // With room to spare, so that a step with a few more rows than any before allocates nothing.
-  const size_t bytes = rows_.size() * row_bytes_;
-  if (values_.size() < bytes) values_.resize(bytes + bytes / 4);
   return absl::OkStatus();
+}
+
+void RowBatch::KeepValuesIn(std::span<std::byte> shared) {
+  const size_t bytes = rows_.size() * row_bytes_;
+  is_shared_ = bytes <= shared.size();
+  // With room to spare, so that a step with a few more rows than any before allocates nothing.
+  if (!is_shared_ && own_values_.size() < bytes) own_values_.resize(bytes + bytes / 4);
+  values_ = (is_shared_ ? shared : std::span(own_values_)).first(bytes);
 }
 
 std::span<const int64_t> RowBatch::RowsOf(const Part& part) const {
   return std::span(rows_).subspan(part.first, part.count);
 }
 
-std::span<std::byte> RowBatch::ValuesOf(const Part& part) {
-  return std::span(values_).subspan(part.first * row_bytes_, part.count * row_bytes_);
+std::span<std::byte> RowBatch::ValuesOf(const Part& part) const {
+  return values_.subspan(part.first * row_bytes_, part.count * row_bytes_);
 }
 
 void RowBatch::Scatter(std::byte* rows) const {
   kernels::GatherRows<uint32_t>(values_.data(), slots_, row_bytes_, rows);
 }
 
-void RowBatch::Merge(const std::byte* rows) {
-  std::fill_n(values_.data(), rows_.size() * row_bytes_, std::byte{0});
+void RowBatch::Merge(const std::byte* rows) const {
+  std::ranges::fill(values_, std::byte{0});
   kernels::AddRows(rows, slots_, row_bytes_, is_double_, values_.data());
 }
 

@@ -31,21 +31,25 @@ class RowBatch {
   const std::vector<Part>& parts() const { return parts_; }
   // Ascending, and counted from the block's first row.
   std::span<const int64_t> RowsOf(const Part& part) const;
-  std::span<std::byte> ValuesOf(const Part& part);
 
+  // Comes before the rest. The distinct rows go to `shared` if they fit, and else to its own
+  // memory.
+  void KeepValuesIn(std::span<std::byte> shared);
+  bool is_shared() const { return is_shared_; }
+  std::span<std::byte> ValuesOf(const Part& part) const;
   // For a pull, once every part has its values: copies them to each place that asked for them.
   void Scatter(std::byte* rows) const;
   // For a push: adds up the rows of each id in the order given, which no layout changes.
-  void Merge(const std::byte* rows);
+  void Merge(const std::byte* rows) const;
 
  private:
   struct Entry {
     int64_t id;
-    uint32_t number;  // In order of first appearance.
+    uint32_t first_position;
   };
 
-  // These two leave the distinct ids in `entries_`, and in `slots_` first their numbers and then
-  // their places in sorted order.
+  // These two leave the distinct ids in `entries_`. For each id, `slots_` holds where it first came
+  // after the one, and its place in sorted order after the other.
   void FindDistinct();
   void SortDistinct(int64_t largest_id);
   std::span<const Entry> distinct() const { return std::span(entries_).first(rows_.size()); }
@@ -57,7 +61,9 @@ class RowBatch {
   std::vector<uint32_t> slots_;  // For each id.
   std::vector<int64_t> rows_;
   std::vector<Part> parts_;
-  std::vector<std::byte> values_;
+  std::span<std::byte> values_;
+  bool is_shared_ = false;
+  std::vector<std::byte> own_values_;
 
   // Kept only for their memory.
   std::vector<Entry> entries_;

@@ -1,5 +1,7 @@
 #include "runtime/memory/arenas.h"
 
+#include <algorithm>
+
 #include "runtime/memory/mapping.h"
 
 namespace blockmap {
@@ -8,6 +10,8 @@ namespace {
 constexpr int64_t kCacheLineBytes = 64;
 // Smaller blocks are copied, which keeps a trainer's mappings far below the kernel's limit.
 constexpr int64_t kLeastMappedBytes = int64_t{1} << 20;
+// Only pages that a step touches take memory. More rows than this go over the link.
+constexpr int64_t kMostRowBytes = int64_t{64} << 20;
 
 int64_t RoundUp(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
 
@@ -46,7 +50,13 @@ TrainerArena::TrainerArena(const BlockMap& map) {
     if (!variable.pull_rows) bytes = start + size;
   }
   bytes = RoundUp(bytes, page);
-  shared_bytes = map.mode == Mode::kAsync ? 2 * bytes : bytes;
+  shared_bytes = dense_bytes = map.mode == Mode::kAsync ? 2 * bytes : bytes;
+  for (const Variable& variable : map.variables) {
+    const int64_t size = std::min(variable.elements() * variable.element_bytes(), kMostRowBytes);
+    const bool has_rows = variable.pull_rows || variable.push_rows;
+    row_rooms.push_back({shared_bytes, has_rows ? RoundUp(size, page) : 0});
+    shared_bytes += 2 * row_rooms.back().bytes;
+  }
 }
 
 }  // namespace blockmap

@@ -38,12 +38,19 @@ struct PserverArena {
 std::vector<PserverArena> PserverArenas(const BlockMap& map);
 
 // A trainer's whole variables. Its shared memory holds their gradients, and in async mode then a
-// copy of their values, in the same layout.
+// copy of their values, in the same layout. After those comes room for the rows of a step.
 struct TrainerArena {
   explicit TrainerArena(const BlockMap& map);
 
   std::vector<int64_t> offsets;  // By variable. kNowhere for a table that is pulled by rows.
   int64_t bytes = 0;             // Of one copy, in whole pages.
+  int64_t dense_bytes = 0;       // Of all copies.
+
+  struct RowRoom {
+    int64_t offset = 0;  // Of the room for pulled rows. That for pushed ones follows.
+    int64_t bytes = 0;   // Of each.
+  };
+  std::vector<RowRoom> row_rooms;  // By variable.
   int64_t shared_bytes = 0;
 };
 

@@ -37,32 +37,34 @@ void ReleasePages(std::span<std::byte> memory) {
 
 void Mapping::Unmap::operator()(std::byte* pages) const {
   munmap(pages, std::max<int64_t>(bytes, 1));
-  if (counted) CountTensorBytes(-bytes);
+  CountTensorBytes(-counted_bytes);
 }
 
-absl::StatusOr<Mapping> Mapping::Map(int64_t bytes, int protection, int descriptor, bool own) {
+absl::StatusOr<Mapping> Mapping::Map(int64_t bytes, int protection, int descriptor,
+                                     int64_t counted_bytes) {
   const int flags = descriptor < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED;
   void* pages = mmap(nullptr, std::max<int64_t>(bytes, 1), protection, flags, descriptor, 0);
   if (pages == MAP_FAILED) return CannotMap(bytes);
   madvise(pages, bytes, MADV_HUGEPAGE);
-  if (own) CountTensorBytes(bytes);
+  CountTensorBytes(counted_bytes);
   Mapping mapping;
-  mapping.pages_ = {static_cast<std::byte*>(pages), Unmap{bytes, own}};
+  mapping.pages_ = {static_cast<std::byte*>(pages), Unmap{bytes, counted_bytes}};
   return mapping;
 }
 
 absl::StatusOr<Mapping> Mapping::Private(int64_t bytes) {
-  return Map(bytes, PROT_READ | PROT_WRITE, -1, true);
+  return Map(bytes, PROT_READ | PROT_WRITE, -1, bytes);
 }
 
-absl::StatusOr<Mapping> Mapping::Shareable(int64_t bytes) {
+absl::StatusOr<Mapping> Mapping::Shareable(int64_t bytes, int64_t spare_bytes) {
+  const int64_t all = bytes + spare_bytes;
   auto file =
       std::make_unique<FileDescriptor>(memfd_create("blockmap", MFD_CLOEXEC | MFD_ALLOW_SEALING));
-  if (file->get() < 0 || ftruncate(file->get(), bytes) != 0 ||
+  if (file->get() < 0 || ftruncate(file->get(), all) != 0 ||
       fcntl(file->get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
     return CannotMap(bytes);
   }
-  ASSIGN_OR_RETURN(Mapping mapping, Map(bytes, PROT_READ | PROT_WRITE, file->get(), true));
+  ASSIGN_OR_RETURN(Mapping mapping, Map(all, PROT_READ | PROT_WRITE, file->get(), bytes));
   mapping.file_ = std::move(file);
   return mapping;
 }
@@ -75,8 +77,7 @@ absl::StatusOr<Mapping> Mapping::OfPeer(int descriptor, int64_t bytes, Access ac
       facts.st_size < bytes) {
     return BadInput("the shared memory is not a sealed file of ", BytesText(bytes));
   }
-  return Map(bytes, access == Access::kWrite ? PROT_READ | PROT_WRITE : PROT_READ, descriptor,
-             false);
+  return Map(bytes, access == Access::kWrite ? PROT_READ | PROT_WRITE : PROT_READ, descriptor, 0);
 }
 
 absl::Status Mapping::Overlay(int64_t offset, int descriptor, int64_t peer_offset,

@@ -23,7 +23,8 @@ class Mapping {
 
   static absl::StatusOr<Mapping> Private(int64_t bytes);
   // It has no name in any file system, so a kill leaves nothing and /dev/shm's size is no limit.
-  static absl::StatusOr<Mapping> Shareable(int64_t bytes);
+  // `spare_bytes` follow, which are mostly never touched and do not count as tensors.
+  static absl::StatusOr<Mapping> Shareable(int64_t bytes, int64_t spare_bytes = 0);
   // The start of what another process made with Shareable.
   static absl::StatusOr<Mapping> OfPeer(int descriptor, int64_t bytes, Access access);
 
@@ -39,12 +40,13 @@ class Mapping {
   struct Unmap {
     void operator()(std::byte* pages) const;
     int64_t bytes;
-    bool counted;
+    int64_t counted_bytes;
   };
 
-  static absl::StatusOr<Mapping> Map(int64_t bytes, int protection, int descriptor, bool own);
+  static absl::StatusOr<Mapping> Map(int64_t bytes, int protection, int descriptor,
+                                     int64_t counted_bytes);
 
-  std::unique_ptr<std::byte, Unmap> pages_{nullptr, Unmap{0, false}};
+  std::unique_ptr<std::byte, Unmap> pages_{nullptr, Unmap{0, 0}};
   std::unique_ptr<FileDescriptor> file_;
 };
 

@@ -4,6 +4,7 @@
 #include <sys/file.h>
 #include <unistd.h>
 
+#include <bit>
 #include <cerrno>
 #include <nlohmann/json.hpp>
 
@@ -77,8 +78,8 @@ std::string Trace::Lines(const BlockMap& map) const {
     absl::StrAppend(&lines, lines.empty() ? "\n" : ",\n",
                     event.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
   };
-  add("M", 0, {{"name", "process_name"}, {"args", {{"name", role_}}}});
-  for (int track = 0; track < std::ssize(tracks_); ++track) {
+  if (!has_written_) add("M", 0, {{"name", "process_name"}, {"args", {{"name", role_}}}});
+  for (int track = 0; !has_written_ && track < std::ssize(tracks_); ++track) {
     add("M", track, {{"name", "thread_name"}, {"args", {{"name", tracks_[track]}}}});
   }
   for (const Event& event : events_) {
@@ -92,13 +93,20 @@ std::string Trace::Lines(const BlockMap& map) const {
   return lines;
 }
 
+void Trace::EndStep(int64_t step, const BlockMap& map) {
+  End(0);
+  if (std::has_single_bit(static_cast<uint64_t>(step))) Write(map);
+}
+
 void Trace::Write(const BlockMap& map) {
-  if (std::exchange(room_, 0) == 0) return;
-  if (events_.size() == kMostEvents) {
-    Log(role_, absl::StrCat("the trace ends after its first ", kMostEvents, " events"));
-  }
+  if (events_.empty()) return;
   const absl::Status status = AddLines(path_, Lines(map));
-  if (!status.ok()) Log(role_, std::string(status.message()));
+  has_written_ = true;
+  room_ = status.ok() ? room_ - events_.size() : 0;
+  events_.clear();
+  if (room_ > 0) return;
+  Log(role_, status.ok() ? absl::StrCat("the trace ends after its first ", kMostEvents, " events")
+                         : std::string(status.message()));
 }
 
 }  // namespace blockmap

@@ -44,7 +44,10 @@ class Trace {
   }
   void End(int track) { Begin(track, nullptr, 0); }
 
-  // Adds the events to the file, which is whole after each process has. A failure is only logged.
+  // Ends a span of track 0. It writes after steps 1, 2, 4, 8 and so on, so that a job which is
+  // interrupted leaves half of its steps or more, and few are disturbed.
+  void EndStep(int64_t step, const BlockMap& map);
+  // Adds the new events to the file, which is then whole again. A failure is only logged.
   void Write(const BlockMap& map);
 
  private:
@@ -64,6 +67,7 @@ class Trace {
   int process_ = 0;
   std::vector<std::string> tracks_;
   size_t room_ = 0;
+  bool has_written_ = false;
   std::vector<Event> events_;
 };
 

@@ -41,7 +41,8 @@ std::string PserverName(const BlockMap& map, int index) {
   return absl::StrCat("pserver ", index, " at ", map.pservers[index]);
 }
 
-Machine::Machine(const JobOptions& options, Logger log) : options_(options), log_(std::move(log)) {}
+Machine::Machine(const JobOptions& options, Terms terms, Logger log)
+    : options_(options), terms_(std::move(terms)), log_(std::move(log)) {}
 
 int64_t Machine::wanted_ping_milliseconds() const {
   // A ping also says whom a pserver waits for, which must be known before a step times out.
@@ -105,6 +106,7 @@ void Machine::Opened(Link& link, std::optional<int> dialed) {
                                              .name = link.address(),
                                              .is_pserver = dialed.has_value(),
                                              .index = dialed.value_or(-1),
+                                             .is_dialed = dialed.has_value(),
                                              .patience = options_.failure_timeout});
   peer_of_[&link] = &peer;
   if (!outcome_) return OnOpened(peer);
@@ -174,7 +176,8 @@ absl::Status Machine::StartRecord(Peer& peer) {
 absl::Status Machine::EndRecord(Peer& peer) {
   const Kind kind = peer.header.kind;
   const bool was_member = peer.standing == Standing::kMember;
-  if (IsHeard(peer) && kind != Kind::kAbort && kind != Kind::kRefuse) {
+  const bool was_dialed = peer.is_dialed && IsHeard(peer);
+  if (IsHeard(peer) && kind != Kind::kAbort && !(was_dialed && kind == Kind::kRefuse)) {
     RETURN_IF_ERROR(OnRecord(peer, peer.header, peer.payload));
   }
   if (peer.standing == Standing::kGuest && kind == Kind::kAbort) {
@@ -183,7 +186,7 @@ absl::Status Machine::EndRecord(Peer& peer) {
   // The receiver of a last record closes the link, since only it knows that the record has arrived.
   if (IsLast(kind)) Cut(peer);
   if (was_member && kind == Kind::kAbort) Fail(absl::AbortedError(TextOf(peer.payload)));
-  if (was_member && kind == Kind::kRefuse) {
+  if (was_dialed && kind == Kind::kRefuse) {
     Fail(BadInput(peer.name, " refuses this process: ", TextOf(peer.payload)));
   }
   return absl::OkStatus();
@@ -242,6 +245,8 @@ void Machine::SayHello(Peer& pserver, const BlockMap& map, bool from_pserver, in
   hello.set_index(index);
   hello.set_pserver(pserver.index);
   hello.set_trainers(map.trainers);
+  hello.set_start(terms_.start);
+  hello.set_batches(terms_.batches);
   hello.set_ping_milliseconds(wanted_ping_milliseconds());
   To(pserver).Add({.kind = Kind::kHello, .step = kVersion}, BytesOf(hello.SerializeAsString()));
 }

@@ -27,6 +27,13 @@ std::string TextOf(Bytes payload);
 // "pserver 1 at 10.0.0.2:6170".
 std::string PserverName(const BlockMap& map, int index);
 
+// What the plan does not say, and processes must yet agree on, in words that a refusal can show. An
+// empty text agrees with any.
+struct Terms {
+  std::string start;    // "--seed 0 and no --init"
+  std::string batches;  // "--batch-size 64 on 1437 samples"
+};
+
 struct Peer {
   enum class Standing {
     kStranger,  // It has not said who it is. Nothing that it does harms the job.
@@ -45,6 +52,7 @@ struct Peer {
   int64_t received_bytes = 0;
 
   // The rest is the base machine's own.
+  bool is_dialed = false;
   Header header;
   size_t header_bytes = 0;
   std::span<std::byte> payload;
@@ -58,7 +66,7 @@ struct Peer {
 
 class Machine {
  public:
-  Machine(const JobOptions& options, Logger log);
+  Machine(const JobOptions& options, Terms terms, Logger log);
   virtual ~Machine() = default;
 
   // Call it before each event, and at least every tick_period(). The clock starts at zero.
@@ -119,6 +127,7 @@ class Machine {
   Duration now() const { return now_; }
 
   const JobOptions options_;
+  const Terms terms_;
   const Logger log_;
 
  private:

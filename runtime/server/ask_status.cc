@@ -12,7 +12,7 @@ using protocol::Peer;
 class StatusAsker final : public protocol::Machine {
  public:
   explicit StatusAsker(std::chrono::milliseconds timeout)
-      : Machine({.connect_timeout = timeout, .failure_timeout = 2 * timeout},
+      : Machine({.connect_timeout = timeout, .failure_timeout = 2 * timeout}, {},
                 [](const std::string& /*message*/) {}) {}
 
   const std::string& answer() const { return answer_; }

@@ -36,7 +36,7 @@ std::string TrainersWhere(const std::vector<Seat>& seats, const Wanted& wanted) 
 
 PserverMachine::PserverMachine(const PserverSettings& settings, const update::Shard& shard,
                                PserverLog& step_log, Trace& trace, protocol::Logger log)
-    : Machine(settings.job, std::move(log)),
+    : Machine(settings.job, {.start = settings.start}, std::move(log)),
       index_(settings.index),
       staleness_(settings.staleness),
       shard_(shard),
@@ -123,10 +123,12 @@ absl::Status PserverMachine::OnHello(Peer& peer, const Header& header, Bytes pay
                            : seats_[index].state != Seat::State::kVacant) {
     return BadInput("the job has a ", name, " already; give each process an index of its own");
   }
+  RETURN_IF_ERROR(CheckTerms({hello.start(), hello.batches()}));
   if (hello.from_pserver()) {
     pservers_[index] = &peer;
   } else {
     RETURN_IF_ERROR(seats_[index].Reserve(peer));
+    seats_[index].batches = hello.batches();
   }
   peer.name = hello.from_pserver() ? PserverName(map_, index) : name;
   peer.is_pserver = hello.from_pserver();
@@ -135,10 +137,27 @@ absl::Status PserverMachine::OnHello(Peer& peer, const Header& header, Bytes pay
   PingEvery(peer, hello.ping_milliseconds());
   proto::Welcome welcome;
   welcome.set_ping_milliseconds(wanted_ping_milliseconds());
+  welcome.set_start(terms_.start);
   welcome.set_rate_is_settable(shard_.rate_is_settable());
   for (const std::string& scalar : shard_.compiled().received_scalars) welcome.add_scalars(scalar);
   To(peer).Add({Kind::kWelcome}, BytesOf(welcome.SerializeAsString()));
   return absl::OkStatus();
+}
+
+absl::Status PserverMachine::CheckTerms(const protocol::Terms& terms) const {
+  if (!terms.start.empty() && terms.start != terms_.start) {
+    return BadInput("it has ", protocol::TextOf(BytesOf(terms.start)), ", but the pserver ",
+                    terms_.start, "; give every process the same");
+  }
+  const auto other = std::ranges::find_if(seats_, [](const Seat& seat) {
+    return seat.state != Seat::State::kVacant && !seat.batches.empty();
+  });
+  if (terms.batches.empty() || other == seats_.end() || other->batches == terms.batches) {
+    return absl::OkStatus();
+  }
+  return BadInput("it has ", protocol::TextOf(BytesOf(terms.batches)), ", but trainer ",
+                  other->contribution().rank, " ", protocol::TextOf(BytesOf(other->batches)),
+                  "; give every trainer the same");
 }
 
 absl::Status PserverMachine::OnGuestRecord(Peer& peer, const Header& header, Bytes payload) {
@@ -161,7 +180,12 @@ absl::Status PserverMachine::OnGuestRecord(Peer& peer, const Header& header, Byt
   } else if (!peer.is_pserver) {
     seats_[peer.index].state = Seat::State::kDue;
     unreached_.clear();
-    if (++joined_ == map_.trainers) log_("every trainer has joined");
+    if (++joined_ == map_.trainers) {
+      log_("every trainer has joined");
+      for (const Seat& seat : seats_) {
+        if (index_ == 0 && seat.peer != nullptr) To(*seat.peer).Add({Kind::kJoin});
+      }
+    }
     if (steps_ == 0) waiting_since_ = last_step_end_ = now();
   }
   peer.standing = Standing::kMember;

@@ -34,17 +34,13 @@ absl::Status CheckOptions(const PserverOptions& options, const BlockMap& map) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::unique_ptr<update::Shard>> LoadShard(const PserverOptions& options,
-                                                         const BlockMap& map,
-                                                         kernels::Device& device) {
+absl::StatusOr<std::unique_ptr<update::Shard>> LoadShard(
+    const PserverOptions& options, const BlockMap& map,
+    const std::optional<TensorFile>& initial_values, kernels::Device& device) {
   const std::string stem = PserverStem(options.index);
   ProgramPair programs;
   ASSIGN_OR_RETURN(programs.main, ReadPlanProgram(options.job.plan, map, stem));
   ASSIGN_OR_RETURN(programs.startup, ReadPlanProgram(options.job.plan, map, stem + kStartupSuffix));
-  std::optional<TensorFile> initial_values;
-  if (!options.init.empty()) {
-    ASSIGN_OR_RETURN(initial_values, OpenInitialValues(options.init, map));
-  }
   return update::Shard::Create(map, options.index, programs,
                                {.seed = options.seed,
                                 .shareable = options.job.transport == Transport::kAuto,
@@ -68,15 +64,21 @@ absl::Status RunPserver(const PserverOptions& options) {
   const int threads = options.threads > 0 ? options.threads : UsableCores();
   const std::unique_ptr<kernels::Device> device =
       options.gpu ? kernels::MakeGpuDevice(*options.gpu) : kernels::MakeCpuDevice(threads);
-  ASSIGN_OR_RETURN(const std::unique_ptr<update::Shard> shard, LoadShard(options, map, *device));
+  std::optional<TensorFile> initial_values;
+  if (!options.init.empty()) {
+    ASSIGN_OR_RETURN(initial_values, OpenInitialValues(options.init, map));
+  }
+  const std::string start = DescribeStart(options.seed, initial_values);
+  ASSIGN_OR_RETURN(const std::unique_ptr<update::Shard> shard,
+                   LoadShard(options, map, std::exchange(initial_values, {}), *device));
   if (shard->arena().blocks.empty()) log("idle: this pserver owns no block");
   ASSIGN_OR_RETURN(const std::unique_ptr<PserverLog> step_log,
                    PserverLog::Open(role, options.log_every, options.metrics));
   ASSIGN_OR_RETURN(Trace trace, Trace::Open(options.job.trace, role, map.trainers + options.index,
                                             server::PserverMachine::TrackNames(map.trainers)));
   const int64_t slice = options.gpu ? kSliceElementsOfAGpu : kSliceElementsOfAThread * threads;
-  server::PserverMachine machine({options.job, options.index, options.staleness, slice}, *shard,
-                                 *step_log, trace, log);
+  server::PserverMachine machine({options.job, options.index, options.staleness, slice, start},
+                                 *shard, *step_log, trace, log);
 
   ASSIGN_OR_RETURN(std::unique_ptr<transport::Network> network,
                    transport::Network::Start(machine, shard->arena_memory().descriptor()));

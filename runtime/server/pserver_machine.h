@@ -18,6 +18,7 @@ struct PserverSettings {
   int index = 0;
   std::optional<int64_t> staleness;
   int64_t slice_elements = 0;  // How much to update before links are served again.
+  std::string start;           // Of protocol::Terms.
 };
 
 class PserverMachine final : public protocol::Machine {
@@ -48,6 +49,7 @@ class PserverMachine final : public protocol::Machine {
   void OnTick() override;
   std::string News(const Peer& peer) const override;
   absl::Status OnHello(Peer& peer, const Header& header, protocol::Bytes payload);
+  absl::Status CheckTerms(const protocol::Terms& terms) const;
   absl::Status OnGuestRecord(Peer& peer, const Header& header, protocol::Bytes payload);
   // "trainers 1, 4-7", or nothing if the pserver is at work.
   std::string Awaited() const;

@@ -37,16 +37,42 @@ std::byte* Seat::PlaceOf(const OwnedBlock& owned) const {
                                : owned.arena_offset);
 }
 
+absl::StatusOr<std::byte*> Seat::SharedRows(const OwnedBlock& owned, int64_t place,
+                                            int64_t rows) const {
+  const TrainerArena::RowRoom& room = layout_.row_rooms[owned.variable_index];
+  if (!shares_memory_ || place <= room.offset || (place - 1) % owned.element_bytes != 0 ||
+      place - 1 - room.offset > 2 * room.bytes - rows * owned.row_bytes()) {
+    return BadInput("its rows of ", Quote(owned.block->name), " lie outside their room");
+  }
+  return memory_.data() + place - 1;
+}
+
+// In runs of whole pages, since a page can be pinned only once.
+void Seat::PinGradients(bool read_only) {
+  const int64_t page = PageBytes();
+  std::vector<std::pair<int64_t, int64_t>> runs;
+  for (const OwnedBlock& owned : shard_.arena().blocks) {
+    if (owned.variable->push_rows || owned.variable->pull_rows) continue;
+    const int64_t start = PlaceOf(owned) - memory_.data();
+    if (runs.empty() || runs.back().second < start / page) runs.emplace_back(start / page, 0);
+    runs.back().second = (start + owned.bytes() + page - 1) / page;
+  }
+  for (const auto& [first, end] : runs) {
+    pins_.push_back(shard_.device().Pin(
+        {memory_.data() + first * page, memory_.data() + end * page}, read_only));
+  }
+}
+
 absl::Status Seat::Reserve(protocol::Peer& trainer) {
   const int descriptor = trainer.link->peer_memory();
   shares_memory_ = descriptor >= 0;
-  const auto access =
-      shard_.map().mode == Mode::kAsync ? Mapping::Access::kWrite : Mapping::Access::kRead;
-  pin_.reset();
+  const bool only_reads = shares_memory_ && layout_.shared_bytes == layout_.bytes;
+  const auto access = only_reads ? Mapping::Access::kRead : Mapping::Access::kWrite;
+  pins_.clear();
   ASSIGN_OR_RETURN(memory_, shares_memory_
                                 ? Mapping::OfPeer(descriptor, layout_.shared_bytes, access)
                                 : Mapping::Private(shard_.arena().bytes));
-  pin_ = shard_.device().Pin(memory_.bytes(), shares_memory_ && access == Mapping::Access::kRead);
+  PinGradients(only_reads);
   contribution_.gradients.clear();
   for (const OwnedBlock& owned : shard_.arena().blocks) {
     contribution_.gradients.push_back({owned.variable->pull_rows ? nullptr : PlaceOf(owned)});
@@ -89,14 +115,15 @@ absl::StatusOr<std::span<std::byte>> Seat::PlaceGradient(const Header& header) {
   const int64_t arrived = contribution_.arrived_elements[header.index];
   const int64_t room =
       (owned->block->size_elements - arrived) / (by_rows ? owned->row_elements : 1);
-  if (header.offset != arrived || header.size <= 0 || header.size > room) {
+  if ((!by_rows && header.offset != arrived) || header.size <= 0 || header.size > room) {
     return BadInput("its gradient of ", Quote(owned->block->name), " is repeated or out of range");
   }
   if (!by_rows) {
     return std::span(PlaceOf(*owned) + header.offset * owned->element_bytes,
                      shares_memory_ ? 0 : header.size * owned->element_bytes);
   }
-  const size_t bytes = header.size * (sizeof(int64_t) + owned->row_bytes());
+  const size_t bytes =
+      header.size * (sizeof(int64_t) + (header.offset != 0 ? 0 : owned->row_bytes()));
   std::vector<int64_t>& rows = rows_[header.index];
   if (rows.size() * sizeof(int64_t) < bytes) rows.resize(bytes / sizeof(int64_t) * 5 / 4 + 1);
   return std::as_writable_bytes(std::span(rows)).first(bytes);
@@ -112,7 +139,12 @@ absl::Status Seat::TakeGradient(const Header& header) {
   }
   const int64_t* ids = rows_[header.index].data();
   RETURN_IF_ERROR(CheckRows({ids, ids + header.size}, owned));
-  contribution_.gradients[header.index] = {ids + header.size, ids, header.size};
+  const void* values = ids + header.size;
+  if (header.offset != 0) {
+    ASSIGN_OR_RETURN(values, SharedRows(owned, header.offset, header.size));
+    uncounted_.bytes_in += header.size * owned.row_bytes();
+  }
+  contribution_.gradients[header.index] = {values, ids, header.size};
   arrived = owned.block->size_elements;
   return absl::OkStatus();
 }
@@ -155,17 +187,22 @@ void Seat::SendValues(int block, int64_t begin, int64_t end, protocol::Outbox& o
   }
 }
 
-absl::Status Seat::SendRows(const Header& header, protocol::Bytes ids,
-                            protocol::Outbox& outbox) const {
+absl::Status Seat::SendRows(const Header& header, protocol::Bytes ids, protocol::Outbox& outbox) {
   const OwnedBlock* owned = FindBlock(header.index);
   if (owned == nullptr) return BadInput("there is no block ", header.index);
   const std::span<const int64_t> rows = protocol::ItemsOf<int64_t>(ids);
   RETURN_IF_ERROR(CheckRows(rows, *owned));
-  const std::span<std::byte> out =
-      outbox.Reserve({.kind = Kind::kRows, .index = header.index, .offset = header.offset},
-                     std::ssize(rows) * owned->row_bytes());
-  shard_.device().GatherRows(shard_.values(header.index).data(), rows, owned->row_bytes(),
-                             out.data());
+  const Header answer = {.kind = Kind::kRows, .index = header.index, .offset = header.offset};
+  const int64_t bytes = std::ssize(rows) * owned->row_bytes();
+  std::byte* out = nullptr;
+  if (header.size == 0) {
+    out = outbox.Reserve(answer, bytes).data();
+  } else {
+    ASSIGN_OR_RETURN(out, SharedRows(*owned, header.size, std::ssize(rows)));
+    uncounted_.bytes_out += bytes;
+    outbox.Add(answer);
+  }
+  shard_.device().GatherRows(shard_.values(header.index).data(), rows, owned->row_bytes(), out);
   return absl::OkStatus();
 }
 

@@ -36,7 +36,7 @@ class Seat {
 
   void SendValues(int block, int64_t begin, int64_t end, protocol::Outbox& outbox);
   absl::Status SendRows(const protocol::Header& header, protocol::Bytes ids,
-                        protocol::Outbox& outbox) const;
+                        protocol::Outbox& outbox);
 
   const update::Contribution& contribution() const { return contribution_; }
   bool has_joined() const { return state > State::kReserved; }
@@ -46,14 +46,18 @@ class Seat {
 
   State state = State::kVacant;
   protocol::Peer* peer = nullptr;
-  int64_t steps = 0;  // That this pserver has completed.
+  int64_t steps = 0;    // That this pserver has completed.
+  std::string batches;  // Of the trainer's terms.
   bool finished = false;
   protocol::Duration free_since{};
   protocol::Duration waited{};
 
  private:
   const OwnedBlock* FindBlock(int index) const;
+  void PinGradients(bool read_only);
   std::byte* PlaceOf(const OwnedBlock& owned) const;
+  // Where in the trainer's memory a record says that the values of so many rows lie.
+  absl::StatusOr<std::byte*> SharedRows(const OwnedBlock& owned, int64_t place, int64_t rows) const;
 
   const update::Shard& shard_;
   const TrainerArena& layout_;
@@ -63,8 +67,8 @@ class Seat {
   bool shares_memory_ = false;
   // The trainer's own memory, or else ours for what it sends, laid out like the shard's arena.
   Mapping memory_;
-  std::shared_ptr<void> pin_;
-  std::vector<std::vector<int64_t>> rows_;  // By block: ids, then their values.
+  std::vector<std::shared_ptr<void>> pins_;
+  std::vector<std::vector<int64_t>> rows_;  // By block: ids, then values that are not shared.
   TrainerTotals uncounted_;                 // Bytes that the link does not know of.
 };
 

@@ -203,8 +203,7 @@ void PserverMachine::ExchangeTotals() {
 }
 
 void PserverMachine::EndStep() {
-  trace_.End(kOwnTrack);
-  ++steps_;
+  trace_.EndStep(++steps_, map_);
   int64_t samples = 0;
   for (Seat* seat : stepping_) {
     ++seat->steps;

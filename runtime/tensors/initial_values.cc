@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "transpiler/base/hash.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 
@@ -53,6 +54,20 @@ absl::StatusOr<TensorFile> OpenInitialValues(const std::filesystem::path& path,
   return BadInput(context, ": the program has no persistable named ", QuoteSome(unknown),
                   "; rename or remove ", unknown.size() == 1 ? "it" : "them",
                   absent.empty() ? "" : ". Parameters that the file lacks: ", QuoteSome(absent));
+}
+
+std::string DescribeStart(uint64_t seed, const std::optional<TensorFile>& initial_values) {
+  if (!initial_values) return absl::StrCat("--seed ", seed, " and no --init");
+  constexpr size_t kSampleBytes = 4096;
+  SequenceHash hash;
+  for (const auto& [name, tensor] : initial_values->tensors()) {
+    const absl::string_view bytes(reinterpret_cast<const char*>(tensor.bytes.data()),
+                                  tensor.bytes.size());
+    hash.Add(name)
+        .Add(bytes.substr(0, kSampleBytes))
+        .Add(bytes.substr(bytes.size() / 2, kSampleBytes));
+  }
+  return absl::StrCat("--seed ", seed, " and an --init with the hash ", HashText(hash.value()));
 }
 
 }  // namespace blockmap

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "blockmap/block_map.h"
@@ -13,5 +15,9 @@ namespace blockmap {
 // persistables.
 absl::StatusOr<TensorFile> OpenInitialValues(const std::filesystem::path& path,
                                              const BlockMap& map);
+
+// "--seed 0 and no --init". A file is told by its names and some of each tensor's values, since a
+// process reads only its own part of one that may be larger than memory.
+std::string DescribeStart(uint64_t seed, const std::optional<TensorFile>& initial_values);
 
 }  // namespace blockmap

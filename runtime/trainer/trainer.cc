@@ -1,17 +1,23 @@
 #include "runtime/trainer/trainer.h"
 
+#include "runtime/client/connect.h"
 #include "runtime/trainer/training.h"
+#include "transpiler/base/log.h"
 #include "transpiler/base/status.h"
 
 namespace blockmap {
 
 absl::Status RunTrainer(const TrainerOptions& options) {
   ASSIGN_OR_RETURN(Training training, Training::Prepare(options));
+  const std::string role = absl::StrCat("trainer ", options.rank);
+  if (options.rank == 0 && options.weights.empty()) {
+    Log(role, "warning: trainer 0 has no --weights, so the result will not be saved");
+  }
+  if (options.rank != 0 && !options.weights.empty()) Log(role, "only trainer 0 writes --weights");
   ASSIGN_OR_RETURN(const std::unique_ptr<TrainerLog> log,
-                   TrainerLog::Open(absl::StrCat("trainer ", options.rank), options.log_every,
-                                    training.steps(), options.metrics));
+                   TrainerLog::Open(role, options.log_every, training.steps(), options.metrics));
   ASSIGN_OR_RETURN(const std::unique_ptr<Client> client,
-                   Client::Connect(options.job, options.rank));
+                   ConnectOnTerms(options.job, options.rank, training.terms()));
   return training.Run(*client, *log);
 }
 

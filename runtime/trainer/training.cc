@@ -66,6 +66,14 @@ absl::StatusOr<Training> Training::Prepare(const TrainerOptions& options) {
   return training;
 }
 
+protocol::Terms Training::terms() const {
+  return {DescribeStart(options_.seed, initial_values_),
+          options_.own_data ? "--own-data"
+                            : absl::StrCat("--batch-size ", options_.batch_size,
+                                           options_.shuffle ? " --shuffle" : "", " on ",
+                                           Counted(data_.samples(), "sample"))};
+}
+
 absl::Status Training::OpenData() {
   if (!options_.data.empty()) {
     ASSIGN_OR_RETURN(data_, Feed::Open(options_.data, FindInputs(programs_.map, programs_.step)));

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "runtime/metrics/trainer_log.h"
+#include "runtime/protocol/machine.h"
 #include "runtime/trainer/batches.h"
 #include "runtime/trainer/feed.h"
 #include "runtime/trainer/replica.h"
@@ -18,6 +19,7 @@ class Training {
   static absl::StatusOr<Training> Prepare(const TrainerOptions& options);
 
   int64_t steps() const { return batches_->steps(); }
+  protocol::Terms terms() const;
 
   // Once only. Ends with the client closed, or aborted with the failure.
   absl::Status Run(Client& client, TrainerLog& log);

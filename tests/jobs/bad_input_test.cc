@@ -24,8 +24,9 @@ class BadJobInput : public LineJob {
 
   // Beside a job of two pservers and two trainers that has yet to start its trainers.
   Outcome RunStrayTrainer(const fs::path& plan, const FlagValues& flags) const {
-    return RunBlockmap(CommandLine({"trainer", plan}, flags,
-                                   {{"--rank", "0"}, {"--data", data_}, {"--batch-size", "12"}}));
+    return RunBlockmap(CommandLine(
+        {"trainer", plan}, flags,
+        {{"--rank", "0"}, {"--data", data_}, {"--init", init_}, {"--batch-size", "12"}}));
   }
 };
 
@@ -153,6 +154,35 @@ TEST_F(BadJobInput, ATrainerOfAnotherJobIsTurnedAwayAndTheJobGoesOn) {
   for (int i : {0, 1}) StartTrainer(i);
   ExpectAllSucceed();
   ExpectWeightsOfOneProcess();
+}
+
+TEST_F(BadJobInput, ATrainerWithAnotherStartOrOtherBatchesIsTurnedAway) {
+  Plan(1, 2);
+  const Process& pserver = StartPserver(0);
+  StartTrainer(0);
+  ASSERT_TRUE(Eventually([&] {
+    return RunBlockmap({"status", run_}).out.ends_with(" s for trainer 1\n");
+  })) << pserver.ErrSoFar();
+  const std::string same = "--batch-size 12 on 121 samples";
+  for (const auto& [flags, message] : std::vector<std::pair<FlagValues, std::string>>{
+           {{{"--init", ""}}, "--seed 0 and no --init, but the pserver --seed 0 and an --init"},
+           {{{"--seed", "7"}}, "it has --seed 7"},
+           {{{"--batch-size", "6"}}, "--batch-size 6 on 121 samples, but trainer 0 " + same},
+           {{{"--shuffle", kOn}}, "--shuffle on 121 samples, but trainer 0 " + same}}) {
+    StartTrainer(1, flags);
+    const Outcome outcome = WaitFor("trainer 1");
+    EXPECT_EQ(outcome.status, 2);
+    EXPECT_THAT(LastLine(outcome.err), HasSubstr(message));
+  }
+}
+
+TEST_F(BadJobInput, PserversThatStartFromDifferentValuesServeNoClient) {
+  Plan(2, 1);
+  StartPserver(0);
+  StartPserver(1, {{"--init", ""}});
+  const absl::Status refusal = Client::Connect({.plan = run_}, 0).status();
+  EXPECT_THAT(std::string(refusal.message()),
+              AllOf(HasSubstr("no --init"), HasSubstr("give every pserver the same")));
 }
 
 TEST_F(BadJobInput, ASecondTrainerOfOneRankIsTurnedAwayAndTheJobGoesOn) {

@@ -1,6 +1,7 @@
 // That `blockmap bench` works, and its trace. No time is judged.
 #include <gmock/gmock.h>
 
+#include <csignal>
 #include <map>
 #include <nlohmann/json.hpp>
 
@@ -56,6 +57,17 @@ TEST(Bench, TheTraceHasEveryStepOfEveryProcessAndReplacesOnlyATrace) {
   EXPECT_EQ(refused.status, 2);
   EXPECT_THAT(refused.err, HasSubstr("holds something other than a trace"));
   EXPECT_EQ(ReadFile(file).value(), "my notes");
+}
+
+TEST(Bench, AnInterruptedJobLeavesAWholeTrace) {
+  const ScratchFolder scratch;
+  const std::string file = scratch / "trace.json";
+  Process job({"bench", "--steps", "1000", "--trace", file});
+  ASSERT_TRUE(Eventually(
+      [&] { return ReadFile(file).value_or("").find(R"("step":2})") != std::string::npos; }));
+  job.Signal(SIGINT);
+  EXPECT_EQ(job.Wait().status, 128 + SIGINT);
+  EXPECT_FALSE(Json::parse(ReadFile(file).value()).at("traceEvents").empty());
 }
 
 TEST(Bench, CudaWithoutAGpuIsRefusedBeforeAnythingStarts) {

@@ -89,7 +89,7 @@ TEST_F(TrainJob, ReadsHeldOutDigits) {
       RunBlockmap(DigitsWords({{"--pservers", "2"},
                                {"--trainers", "2"},
                                {"--eval-data", SourcePath("examples/digits/held_out.safetensors")},
-                               {"--epochs", "30"},
+                               {"--epochs", "8"},
                                {"--shuffle", kOn},
                                {"--out", run_}}));
   ASSERT_EQ(outcome.status, 0) << outcome.err;

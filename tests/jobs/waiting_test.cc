@@ -66,6 +66,17 @@ TEST_F(Waiting, TheStepTimeoutEndsTheWaitAndNamesTheSlowTrainer) {
   EXPECT_FALSE(std::filesystem::exists(weights_));
 }
 
+TEST_F(Waiting, TheStepTimeoutIsNotForATrainerThatHasYetToStart) {
+  Plan(1, 2);
+  const FlagValues flags = {{"--step-timeout", "2s"}, {"--failure-timeout", "2s"}};
+  StartPserver(0);
+  const Process& first = StartTrainer(0, flags);
+  ASSERT_TRUE(Logs(first, "step 1: waiting 3")) << first.ErrSoFar();
+  StartTrainer(1);
+  ExpectAllSucceed();
+  ExpectWeightsOfOneProcess();
+}
+
 TEST_F(Waiting, AnAsyncTrainerWaitsForNoOne) {
   Plan(2, 2, {{"--mode", "async"}});
   for (int j : {0, 1}) StartPserver(j);
@@ -122,7 +133,8 @@ TEST_F(Waiting, StatusFindsARunByItsFolderAndSaysWhenItIsOver) {
   const Outcome over = RunBlockmap({"status", run_, "--timeout", "500ms"});
   EXPECT_EQ(over.status, 1);
   EXPECT_THAT(over.out, HasSubstr(endpoints()[1]));
-  EXPECT_EQ(over.err, "blockmap: 2 of 2 pservers did not answer\n");
+  EXPECT_EQ(over.err,
+            "blockmap: 2 of 2 pservers did not answer; the job may be over, or not started\n");
 }
 
 TEST_F(Waiting, StatusGivesUpOnWhatNeverAnswers) {

@@ -72,6 +72,7 @@ Process& LineJob::StartPserver(int index, const FlagValues& flags, const Variabl
 Process& LineJob::StartTrainer(int rank, const FlagValues& flags, const Variables& variables) {
   const FlagValues usual = {{"--rank", absl::StrCat(rank)},
                             {"--data", data_},
+                            {"--init", init_},
                             {"--batch-size", absl::StrCat(kBatchSize)},
                             {"--weights", weights_}};
   return *(processes_[absl::StrCat("trainer ", rank)] =

@@ -96,6 +96,10 @@ absl::Status ScriptedJob::Push(int rank, int variable, const ScriptedStep& step)
   write(gradient.values, rows);
   client::RowBatch batch;
   RETURN_IF_ERROR(batch.Sort(pushed, gradient.ids, rows.size()));
+  // As if there were too many for the shared memory.
+  batch.KeepValuesIn(simulation_.dice().OneIn(4)
+                         ? std::span<std::byte>()
+                         : simulation_.client(rank).RoomForPushedRows(variable));
   batch.Merge(rows.data());
   return simulation_.client(rank).PushRows(variable, batch);
 }

@@ -82,10 +82,18 @@ class CudaGpu final : public Gpu {
     return error == cudaSuccess;
   }
 
+  // The driver may have to compile a kernel, or find that it cannot. That must not wait for a step.
+  template <typename... Work>
+  bool LoadKernels(std::type_identity<std::variant<Work...>> /*kinds*/) {
+    cudaFuncAttributes unused;
+    return (Check(cudaFuncGetAttributes(&unused, RunThreads<Work>), "load a kernel") && ...);
+  }
+
   bool Opens(int lane) {
-    return IsWell() && (streams_[lane] != nullptr ||
-                        Check(cudaStreamCreateWithFlags(&streams_[lane], cudaStreamNonBlocking),
-                              "start work on the GPU"));
+    if (!IsWell() || streams_[lane] != nullptr) return IsWell();
+    return LoadKernels(std::type_identity<GpuWork>()) &&
+           Check(cudaStreamCreateWithFlags(&streams_[lane], cudaStreamNonBlocking),
+                 "start work on the GPU");
   }
 
   void Copy(int lane, std::byte* to, std::span<const std::byte> from, cudaMemcpyKind kind) {

@@ -181,6 +181,7 @@ TEST(Client, CallsOutOfTurnAreRefusedAndChangeNothing) {
   EXPECT_THAT(client->Pull(), IsRefusal("none has begun"));
   EXPECT_THAT(client->BeginStep(-1), IsRefusal("not -1"));
   EXPECT_THAT(client->SetLearningRate(-1), IsRefusal("not a learning rate"));
+  EXPECT_THAT(client->SetLearningRate(1e39), IsRefusal("not a learning rate"));
   EXPECT_THAT(client->Read("w", 3, two), IsRefusal("not a range"));
   ASSERT_OK(client->SetLearningRate(0.5));
   ASSERT_OK(client->BeginStep(1));

@@ -12,7 +12,7 @@ namespace {
 
 using Rows = std::map<int64_t, std::vector<float>>;
 
-Rows RowsIn(RowBatch& batch, const Variable& table) {
+Rows RowsIn(const RowBatch& batch, const Variable& table) {
   Rows rows;
   const int64_t width = table.row_elements();
   for (const RowBatch::Part& part : batch.parts()) {
@@ -32,6 +32,7 @@ Rows RowsIn(RowBatch& batch, const Variable& table) {
 TEST(RowBatch, AddsUpAndHandsBackTheRowsOfEachIdInTablesOfAnySize) {
   RowBatch pulled;
   RowBatch pushed;
+  std::vector<std::byte> shared(400);
   for (int seed = 0; seed < 200; ++seed) {
     SCOPED_TRACE(seed);
     test::Dice dice(seed);
@@ -57,6 +58,7 @@ TEST(RowBatch, AddsUpAndHandsBackTheRowsOfEachIdInTablesOfAnySize) {
     if (dice.OneIn(2)) std::ranges::reverse(pulled_ids);
     ASSERT_TRUE(pulled.Sort(table, pulled_ids, bytes.size()).ok());
     ASSERT_TRUE(pushed.Sort(table, ids, bytes.size(), &pulled).ok());
+    pushed.KeepValuesIn(shared);
     pushed.Merge(bytes.data());
     ASSERT_EQ(RowsIn(pushed, table), sums);
     pushed.Scatter(bytes.data());

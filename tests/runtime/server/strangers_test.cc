@@ -88,6 +88,24 @@ TEST_F(Strangers, AreToldWhatIsWrongWithTheirHello) {
   ExpectTheJobIsUnharmed();
 }
 
+TEST_F(Strangers, APserverThatPserverZeroRefusesFailsWithTheReason) {
+  Plan plan = VerifiedPlan(ModelPrograms({{{"w", {8}}}, Clip::kByGlobalNorm}),
+                           {.pservers = "2", .min_block_elements = 4})
+                  .value();
+  Simulation simulation(plan, {});
+  simulation.processes()[1].health = Simulation::Process::Health::kStopped;
+  simulation.Settle();
+  Say(simulation, Hello([&](proto::Hello& hello) {
+        hello.set_fingerprint(plan.map.fingerprint);
+        hello.set_from_pserver(true);
+        hello.set_trainers(1);
+      }));
+  simulation.processes()[1].health = Simulation::Process::Health::kUnborn;
+  simulation.Settle();
+  EXPECT_THAT(std::string(simulation.pserver(1).outcome().value().message()),
+              HasSubstr("refuses this process: the job has a pserver 1 already"));
+}
+
 TEST_F(Strangers, MalformedAndOversizedRecordsAreRefused) {
   Simulation& simulation = StartWithoutTrainerOne();
   EXPECT_THAT(Say(simulation, Record({.kind = Kind::kHello, .payload_bytes = int64_t{1} << 60})),
