@@ -38,6 +38,8 @@ class Source:
 def read_commands() -> dict[Path, Command]:
     commands = {}
     for entry in json.loads((ROOT / "build/compile_commands.json").read_text()):
+        if entry["file"].endswith(".cu"):
+            continue  # No other file may borrow nvcc's flags.
         words = shlex.split(entry["command"])
         flags = (word for word in words[: words.index("-o")] if word != "-Werror")
         commands[Path(entry["file"]).resolve()] = tuple(flags)
