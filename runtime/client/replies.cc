@@ -194,7 +194,7 @@ std::string ClientMachine::Awaited() const {
     if (absl::StartsWith(pserver.news, "trainer")) return pserver.news;
     late.push_back(index);
   }
-  const std::string first = PserverName(map_, late.front());
+  std::string first = PserverName(map_, late.front());
   if (late.size() == 1) return first;
   return absl::StrCat(first, late.size() == 2 ? " and pserver " : " and pservers ",
                       IndexRanges(std::span(late).subspan(1)));

@@ -14,7 +14,8 @@ constexpr auto kStartOf = [](const auto& entry) -> const void* { return entry.ho
 void GpuArrays::Upload(Gpu& gpu, std::span<const std::span<std::byte>> arrays) {
   for (const std::span<std::byte> array : arrays) entries_.push_back({array, 0});
   std::ranges::sort(entries_, {}, kStartOf);
-  entries_.erase(std::ranges::unique(entries_, {}, kStartOf).begin(), entries_.end());
+  const auto same = [](const Entry& a, const Entry& b) { return kStartOf(a) == kStartOf(b); };
+  entries_.erase(std::unique(entries_.begin(), entries_.end(), same), entries_.end());
   for (Entry& entry : entries_) {
     entry.offset = bytes_.reserved_bytes;
     bytes_.reserved_bytes += (std::ssize(entry.host) + kAlignment - 1) / kAlignment * kAlignment;

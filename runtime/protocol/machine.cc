@@ -60,8 +60,9 @@ Duration Machine::report_period() const {
   return std::min<Duration>(Duration(options_.failure_timeout) * 3 / 2, std::chrono::seconds(30));
 }
 
-void Machine::PingEvery(Peer& peer, int64_t wished) const {
-  peer.ping_every = milliseconds(std::clamp<int64_t>(wished, 1, wanted_ping_milliseconds()));
+void Machine::PingEvery(Peer& peer, int64_t wished_milliseconds) const {
+  peer.ping_every =
+      milliseconds(std::clamp<int64_t>(wished_milliseconds, 1, wanted_ping_milliseconds()));
 }
 
 void Machine::Advance(Duration now) {

@@ -120,7 +120,7 @@ class Machine {
   // Says goodbye to every peer.
   void Succeed();
   // Takes a peer's wish as to how often it is pinged.
-  void PingEvery(Peer& peer, int64_t milliseconds) const;
+  void PingEvery(Peer& peer, int64_t wished_milliseconds) const;
   int64_t wanted_ping_milliseconds() const;
   // How often a process that waits says so.
   Duration report_period() const;

@@ -86,13 +86,13 @@ class GrpcLinks::Stream final : public HubLink {
   }
 
   void Accept() {
-    callee_.emplace();
+    callee_ = std::make_unique<Callee>();
     state_.service.RequestCall(&callee_->context, &callee_->call, state_.queue.get(),
                                state_.queue.get(), Then(setup_, &Stream::OnAccepted));
   }
 
   void Dial(int pserver, std::shared_ptr<grpc::Channel> channel, bool patient) {
-    caller_.emplace();
+    caller_ = std::make_unique<Caller>();
     caller_->pserver = pserver;
     caller_->context.set_wait_for_ready(patient);
     caller_->call = grpc::GenericStub(std::move(channel))
@@ -219,8 +219,8 @@ class GrpcLinks::Stream final : public HubLink {
   }
 
   State& state_;
-  std::optional<Caller> caller_;
-  std::optional<Callee> callee_;
+  std::unique_ptr<Caller> caller_;
+  std::unique_ptr<Callee> callee_;
   std::string address_;
   Operation setup_{};
   Operation reading_{};

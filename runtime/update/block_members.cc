@@ -23,7 +23,7 @@ absl::StatusOr<BlockMembers> FindBlockMembers(const BlockMap& map, const Pserver
                                               const Program& program) {
   absl::flat_hash_map<absl::string_view, std::vector<absl::string_view>> state_of;
   for (const Persistable& each : map.persistables) {
-    if (each.kind == PersistableClass::kState) state_of[each.parameter].push_back(each.name);
+    if (each.kind == PersistableClass::kState) state_of[each.parameter].emplace_back(each.name);
   }
   BlockMembers members;
   auto& block_of = members.block_of_variable;

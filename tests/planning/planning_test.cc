@@ -99,6 +99,7 @@ TEST(Placement, ATablesLowIdsReachEveryPserverInFewBlocks) {
 
 TEST(Placement, BlocksGetSmallerWhereOnlyThatKeepsThePromise) {
   std::vector<ParameterSpec> parameters;
+  parameters.reserve(62 * 8 + 1);
   for (int index = 0; index < 62 * 8 + 1; ++index) {
     parameters.push_back({absl::StrCat("w", index), {127, 128}});
   }

@@ -102,7 +102,7 @@ class Case {
            domain_ == Domain::kDense ? nullptr : rows.data(), std::ssize(rows), Fraction()});
     }
     std::ranges::sort(block.touched_rows);
-    block.touched_rows.erase(std::ranges::unique(block.touched_rows).begin(),
+    block.touched_rows.erase(std::unique(block.touched_rows.begin(), block.touched_rows.end()),
                              block.touched_rows.end());
   }
 

@@ -58,7 +58,7 @@ TEST(VerifyMap, IdsNamesAndOwners) {
   ExpectMapFault("'w.block1' has the name of a persistable",
                  [](BlockMap& map, Variable&) { map.persistables.push_back({"w.block1"}); });
   ExpectMapFault("variable 'w' is listed twice",
-                 [](BlockMap& map, Variable& w) { map.variables.push_back(Variable(w)); });
+                 [](BlockMap& map, Variable& w) { map.variables.push_back(w); });
   ExpectMapFault("'w.block1' is owned by pserver 3",
                  [](BlockMap&, Variable& w) { w.blocks[1].pserver = 3; });
   ExpectMapFault("'w.block0' and 'w.block1' are neighbours",

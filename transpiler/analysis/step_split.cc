@@ -248,12 +248,10 @@ class Splitter {
       if (var == nullptr || writer == kNone || !std::ranges::equal(var->shape(), shape)) continue;
       if (split_.backward[writer]) return flow_.Find(name);
       if (!visited.insert(writer).second) continue;
-      const std::vector<Slot>& slots = OpAt(writer).inputs;
-      for (auto slot = slots.rbegin(); slot != slots.rend(); ++slot) {
-        for (auto arg = slot->args.rbegin(); arg != slot->args.rend(); ++arg) {
-          pending.emplace_back(writer, *arg);
-        }
-      }
+      const auto earlier = std::ssize(pending);
+      ForEachArg(OpAt(writer).inputs,
+                 [&](const std::string& input) { pending.emplace_back(writer, input); });
+      std::reverse(pending.begin() + earlier, pending.end());  // The first input comes next.
     }
     return kNone;
   }

@@ -1,6 +1,7 @@
 #include "transpiler/program/edit.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
@@ -78,18 +79,18 @@ void KeepOps(const std::vector<bool>& keep, Program& program) {
 
 void InsertOps(std::vector<std::pair<size_t, Op>> insertions, Program& program) {
   // Sorting the ops themselves would move each of them log n times.
-  std::vector<std::pair<size_t, Op*>> order;
+  std::vector<std::pair<size_t, size_t>> order;
   order.reserve(insertions.size());
-  for (auto& [position, op] : insertions) order.emplace_back(position, &op);
-  std::ranges::stable_sort(order, {}, &std::pair<size_t, Op*>::first);
-  std::vector<Op>& ops = program.top().ops;
+  for (const auto& [position, op] : insertions) order.emplace_back(position, order.size());
   // From the back, so that each op moves once and in place.
+  std::ranges::sort(order, std::greater());
+  std::vector<Op>& ops = program.top().ops;
   size_t unmoved = ops.size();
   ops.resize(ops.size() + insertions.size());
   size_t gap_end = ops.size();
-  for (auto insertion = order.rbegin(); insertion != order.rend(); ++insertion) {
-    while (unmoved > insertion->first) ops[--gap_end] = std::move(ops[--unmoved]);
-    ops[--gap_end] = std::move(*insertion->second);
+  for (const auto& [position, index] : order) {
+    while (unmoved > position) ops[--gap_end] = std::move(ops[--unmoved]);
+    ops[--gap_end] = std::move(insertions[index].second);
   }
 }
 

@@ -81,7 +81,7 @@ TEST_P(ClientOver, BlocksLargerThanAFrameArriveWhole) {
     int wrong = 0;
     for (int i = 0; i < kElements; ++i) wrong += values[i] == static_cast<float>(1 - 2 * i) ? 0 : 1;
     EXPECT_EQ(wrong, 0);
-    EXPECT_EQ(std::memcmp(read.data(), values, kElements * sizeof(float)), 0);
+    EXPECT_TRUE(std::equal(read.begin(), read.end(), values));
     ASSERT_OK(client->Close());
     ASSERT_OK(plan.Outcome());
   }

@@ -30,7 +30,7 @@ ModelSpec Model(const std::string& optimizer = "sgd", Clip clip = Clip::kNone) {
 
 class Plans {
  public:
-  Plans(ModelSpec spec, Mode mode) : programs_(ModelPrograms(spec)), mode_(mode) {}
+  Plans(const ModelSpec& spec, Mode mode) : programs_(ModelPrograms(spec)), mode_(mode) {}
 
   const Plan& For(int64_t pservers, int64_t trainers) {
     auto [found, is_new] = plans_.try_emplace({pservers, trainers});
