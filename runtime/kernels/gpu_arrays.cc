@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "runtime/memory/round_up.h"
+
 namespace blockmap::kernels {
 namespace {
 
@@ -18,7 +20,7 @@ void GpuArrays::Upload(Gpu& gpu, std::span<const std::span<std::byte>> arrays) {
   entries_.erase(std::unique(entries_.begin(), entries_.end(), same), entries_.end());
   for (Entry& entry : entries_) {
     entry.offset = bytes_.reserved_bytes;
-    bytes_.reserved_bytes += (std::ssize(entry.host) + kAlignment - 1) / kAlignment * kAlignment;
+    bytes_.reserved_bytes += RoundUp(std::ssize(entry.host), kAlignment);
     bytes_.allocated_bytes += std::ssize(entry.host);
   }
   if (entries_.empty()) return;

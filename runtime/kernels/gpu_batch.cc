@@ -4,6 +4,8 @@
 #include <cstring>
 #include <utility>
 
+#include "runtime/memory/round_up.h"
+
 namespace blockmap::kernels {
 namespace {
 
@@ -13,7 +15,7 @@ constexpr int64_t kAlignment = 128;
 // Packing less than this is cheaper than a copy of its own.
 constexpr int64_t kLeastDirectBytes = int64_t{64} << 10;
 
-int64_t Aligned(int64_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
+int64_t Aligned(int64_t bytes) { return RoundUp(bytes, kAlignment); }
 int64_t ElementBytes(const Kernel& kernel) { return kernel.is_double ? 8 : 4; }
 
 std::span<const Instruction> InstructionsOf(const Kernel& kernel) {

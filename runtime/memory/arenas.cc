@@ -3,17 +3,15 @@
 #include <algorithm>
 
 #include "runtime/memory/mapping.h"
+#include "runtime/memory/round_up.h"
 
 namespace blockmap {
 namespace {
 
-constexpr int64_t kCacheLineBytes = 64;
 // Smaller blocks are copied, which keeps a trainer's mappings far below the kernel's limit.
 constexpr int64_t kLeastMappedBytes = int64_t{1} << 20;
 // Only pages that a step touches take memory. More rows than this go over the link.
 constexpr int64_t kMostRowBytes = int64_t{64} << 20;
-
-int64_t RoundUp(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
 
 }  // namespace
 

@@ -4,6 +4,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_join.h"
+#include "runtime/memory/round_up.h"
 #include "runtime/update/block_members.h"
 #include "transpiler/analysis/op_traits.h"
 #include "transpiler/base/status.h"
@@ -227,7 +228,9 @@ class Compiler final : public Lowering {
   }
 
   absl::Status FinishBlocks(bool allocate) {
-    const auto room = [&](size_t block) { return (arena_.blocks[block].bytes() + 63) / 64 * 64; };
+    const auto room = [&](size_t block) {
+      return RoundUp(arena_.blocks[block].bytes(), kCacheLineBytes);
+    };
     int64_t bytes = 0;
     for (size_t block = 0; block < builders_.size(); ++block) {
       bytes += builders_[block].CountSpills() * room(block);
