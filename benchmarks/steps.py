@@ -6,6 +6,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,7 +62,8 @@ def median(runs: list[Figures], key: str = "median_step_ms") -> float:
 
 def with_range(runs: list[Figures], key: str = "median_step_ms") -> str:
     values = [figures[key] for figures in runs]
-    return f"{median(runs, key):.3g} ({min(values):.3g}-{max(values):.3g})"
+    style = ".0f" if max(values) >= 1000 else ".3g"
+    return f"{median(runs, key):{style}} ({min(values):{style}}-{max(values):{style}})"
 
 
 def print_table(head: list[str], rows: dict[str, list[str]]) -> None:
@@ -142,8 +144,39 @@ def growth(args: argparse.Namespace) -> None:
         print_table([f"`{flag}`", "Dense bytes moved", *WORKLOADS], rows)
 
 
+def tls(args: argparse.Namespace) -> None:
+    rows: dict[str, list[str]] = {}
+    for workload in WORKLOADS:
+        commands = {
+            "Plain TCP": bench(workload, "--transport tcp"),
+            "TLS": bench(workload, "--transport tcp --tls"),
+        }
+        runs = take_turns(commands, args.rounds)
+        for name in commands:
+            rows.setdefault(name, []).append(with_range(runs[name]))
+        ratio = median(runs["TLS"]) / median(runs["Plain TCP"])
+        rows.setdefault("**TLS / plain**", []).append(f"**{ratio:.2f}**")
+    print_table(["ms a step", *WORKLOADS], rows)
+
+
+def checkpoint(args: argparse.Namespace) -> None:
+    # Under the build, since /tmp may be in memory.
+    with tempfile.TemporaryDirectory(dir=BUILD) as folder:
+        threads = str(len(os.sched_getaffinity(0)))
+        runs = [run([BUILD / "benchmarks/checkpoint", folder, threads]) for _ in range(args.rounds)]
+    rows = {}
+    for label, ours, plain in (
+        ("Save, against write and fsync", "save_ms", "write_ms"),
+        ("Load, against read", "load_ms", "read_ms"),
+        ("Pause for a snapshot, against memcpy", "pause_ms", "copy_ms"),
+    ):
+        ratio = median(runs, ours) / median(runs, plain)
+        rows[label] = [with_range(runs, ours), with_range(runs, plain), f"**{ratio:.2f}**"]
+    print_table([f"{runs[0]['bytes'] / 1e9:.2f} GB, in ms", "blockmap", "Plain", "Ratio"], rows)
+
+
 def main() -> None:
-    tables = {table.__name__: table for table in (peers, update, memory, growth)}
+    tables = {table.__name__: table for table in (peers, update, memory, growth, tls, checkpoint)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", help=f"some of {', '.join(tables)}; by default all")
     parser.add_argument("--rounds", type=int, default=5)

@@ -1,7 +1,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 add_library(blockmap_cli OBJECT ${sources})
 target_compile_definitions(blockmap_cli PRIVATE BLOCKMAP_VERSION="${PROJECT_VERSION}")
-target_link_libraries(blockmap_cli PUBLIC blockmap_transpiler PRIVATE CLI11::CLI11)
+target_link_libraries(blockmap_cli PUBLIC blockmap_storage PRIVATE CLI11::CLI11)
 
 add_executable(blockmap)
 target_link_libraries(blockmap PRIVATE blockmap_cli)

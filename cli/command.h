@@ -38,12 +38,14 @@ Run TranspileCommand(Flags& flags);
 Run VerifyCommand(Flags& flags);
 Run InspectCommand(Flags& flags);
 Run DiffCommand(Flags& flags);
+Run ExportCommand(Flags& flags);
 
 // Those of jobs/. They are linked into blockmap-runtime alone, and are null in blockmap.
 [[gnu::weak]] Run TrainCommand(Flags& flags);
 [[gnu::weak]] Run PserverCommand(Flags& flags);
 [[gnu::weak]] Run TrainerCommand(Flags& flags);
 [[gnu::weak]] Run StatusCommand(Flags& flags);
+[[gnu::weak]] Run CredentialsCommand(Flags& flags);
 [[gnu::weak]] Run BenchCommand(Flags& flags);
 [[gnu::weak]] Run BenchTrainerCommand(Flags& flags);
 

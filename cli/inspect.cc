@@ -5,6 +5,8 @@
 
 #include "blockmap/block_map.h"
 #include "cli/command.h"
+#include "runtime/checkpoint/folder.h"
+#include "runtime/checkpoint/report.h"
 #include "transpiler/base/files.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
@@ -94,6 +96,13 @@ absl::Status InspectLogs(const Arguments& arguments, const LogComparison& logs) 
 
 absl::Status Inspect(const Arguments& arguments) {
   if (arguments.row && arguments.variable.empty()) return BadInput("--row needs --variable NAME");
+  if (arguments.paths.size() == 1 && checkpoint::LooksLikeCheckpoints(arguments.paths[0])) {
+    if (!arguments.variable.empty() || !arguments.html.empty()) {
+      return BadInput(
+          "a checkpoint has no owners; --variable and --html need a plan, a map or logs");
+    }
+    return checkpoint::Inspect(arguments.paths[0], std::cout);
+  }
   LogComparison logs;
   for (const std::string& path : arguments.paths) {
     ASSIGN_OR_RETURN(Input input, Input::Open(path));
@@ -115,7 +124,7 @@ absl::Status Inspect(const Arguments& arguments) {
 Run InspectCommand(Flags& flags) {
   const auto arguments = std::make_shared<Arguments>();
   flags.Texts("paths", arguments->paths,
-              "A plan folder, a block_map.json, a program, or any number of logs",
+              "A plan folder, a block_map.json, a program, a checkpoint, or any number of logs",
               Flags::kRequired);
   flags.Text("--variable", arguments->variable, "List only this variable's blocks",
              Flags::kOptional);

@@ -28,13 +28,15 @@ struct Command {
 
 constexpr std::array kCommands = {
     Command{"transpile", "Turn a one-process training program into a plan", TranspileCommand},
-    Command{"verify", "Check that a plan is whole and consistent", VerifyCommand},
-    Command{"inspect", "Show a plan, a block map or a program, or compare logs", InspectCommand},
+    Command{"verify", "Check that a plan or a checkpoint is whole", VerifyCommand},
+    Command{"inspect", "Show a plan, map, program or checkpoint, or compare logs", InspectCommand},
     Command{"diff", "List what moves between two block maps", DiffCommand},
     Command{"train", "Transpile, and run the whole job on this machine", TrainCommand},
     Command{"pserver", "Run one pserver of a plan", PserverCommand},
     Command{"trainer", "Run one built-in trainer of a plan", TrainerCommand},
     Command{"status", "Ask a running job for its step and whom it waits for", StatusCommand},
+    Command{"export", "Write a checkpoint's variables whole", ExportCommand},
+    Command{"credentials", "Make the file that lets a job's processes in", CredentialsCommand},
     Command{"bench", "Time the steps of a standard workload on this machine", BenchCommand},
     Command{"bench-trainer", "", BenchTrainerCommand},
 };

@@ -4,6 +4,8 @@
 #include <memory>
 
 #include "cli/command.h"
+#include "runtime/checkpoint/folder.h"
+#include "runtime/checkpoint/report.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 
@@ -11,6 +13,7 @@ namespace blockmap::cli {
 namespace {
 
 absl::Status VerifyAndReport(const std::string& folder) {
+  if (checkpoint::LooksLikeCheckpoints(folder)) return checkpoint::Verify(folder, std::cout);
   ASSIGN_OR_RETURN(const Verdict verdict, VerifyFolder(folder));
   if (!verdict.faults.empty()) {
     for (const std::string& fault : verdict.faults) std::cout << fault << '\n';
@@ -33,7 +36,8 @@ absl::Status VerifyAndReport(const std::string& folder) {
 
 Run VerifyCommand(Flags& flags) {
   auto folder = std::make_shared<std::string>();
-  flags.Text("plan", *folder, "The plan's folder", Flags::kRequired);
+  flags.Text("plan", *folder, "A plan's folder, a checkpoint or a folder of checkpoints",
+             Flags::kRequired);
   return [folder] { return VerifyAndReport(*folder); };
 }
 

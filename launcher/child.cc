@@ -24,6 +24,8 @@ int Become(char* const* arguments, int log, pid_t parent) {
   if (dup2(log, STDOUT_FILENO) < 0 || dup2(log, STDERR_FILENO) < 0) return errno;
   // If the parent had closed one of the two, `log` is that one, and dup2 has left its flag set.
   if (fcntl(STDOUT_FILENO, F_SETFD, 0) != 0 || fcntl(STDERR_FILENO, F_SETFD, 0) != 0) return errno;
+  // A request for a checkpoint must not kill a process that is still starting.
+  if (std::signal(SIGUSR1, SIG_IGN) == SIG_ERR) return errno;
   close(STDIN_FILENO);
   if (open("/dev/null", O_RDONLY) != STDIN_FILENO) return errno;
   execv(arguments[0], arguments);

@@ -15,6 +15,7 @@ struct Command {
   std::string name;                    // "pserver 0"
   std::vector<std::string> arguments;  // The executable's path comes first. No shell reads them.
   std::filesystem::path log;           // Standard output and error are appended to it.
+  bool can_return = false;             // The others go on while it is started again.
 };
 
 // Leads a process group of its own, so that a terminal's Ctrl-C reaches only the parent, and a

@@ -31,6 +31,8 @@ Words JobWords(const std::filesystem::path& executable, const char* role, const 
   line.Add("--failure-timeout", DurationText(job.failure_timeout));
   if (job.step_timeout) line.Add("--step-timeout", DurationText(*job.step_timeout));
   line.Add("--trace", job.trace.string());
+  line.Add("--credentials", job.credentials.string());
+  if (job.insecure) line.words.emplace_back("--insecure");
   return line;
 }
 
@@ -46,6 +48,13 @@ std::vector<std::string> PserverArguments(const std::filesystem::path& executabl
   line.AddIfSet("--staleness", options.staleness);
   if (options.gpu != nullptr) line.Add("--device", "cuda");
   if (options.threads > 0) line.Add("--threads", options.threads);
+  const CheckpointOptions& saving = options.checkpoints;
+  line.Add("--checkpoints", saving.folder.string());
+  line.AddIfSet("--checkpoint-every", saving.every);
+  line.Add("--keep", saving.keep);
+  if (saving.resume) line.words.emplace_back("--resume");
+  line.Add("--continue-from", saving.continue_from.string());
+  line.AddIfSet("--pserver-memory", saving.memory_bytes);
   line.Add("--log-every", options.log_every);
   line.Add("--metrics", options.metrics.string());
   return line.words;

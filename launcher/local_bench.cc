@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_join.h"
 #include "launcher/commands.h"
+#include "launcher/job_credentials.h"
 #include "launcher/log_files.h"
 #include "transpiler/base/status.h"
 #include "transpiler/pipeline.h"
@@ -45,7 +46,8 @@ absl::StatusOr<std::string> Summary(const LocalBench& bench, const RunFolder& ru
                   {"trainers", bench.transpile.trainers},
                   {"pservers", pservers},
                   {"device", bench.pserver.gpu ? "cuda" : "cpu"},
-                  {"transport", bench.pserver.job.transport == Transport::kTcp ? "tcp" : "auto"}};
+                  {"transport", bench.pserver.job.transport == Transport::kTcp ? "tcp" : "auto"},
+                  {"tls", !bench.pserver.job.insecure}};
   int64_t peak = 0;
   for (int index = 0; index < pservers; ++index) {
     for (const std::string& line : LastLines(run.metrics(Role::kPserver, index), 1)) {
@@ -68,6 +70,8 @@ absl::StatusOr<LocalResult> BenchLocally(LocalBench bench) {
   RETURN_IF_ERROR(run.SetEarlierRunAside().status());
   RETURN_IF_ERROR(WriteWorkloadPlan(bench, run.path()));
   ASSIGN_OR_RETURN(bench.pserver.job, PrepareJob(bench.pserver.job, run, ports, bench.transpile));
+  ASSIGN_OR_RETURN(const JobCredentials credentials,
+                   JobCredentials::Provide(run.path(), bench.pserver.job));
   bench.pserver.log_every = bench.workload.all_steps();
 
   std::vector<Command> commands = PserverCommands(bench.executable, bench.pserver, run);
@@ -78,7 +82,7 @@ absl::StatusOr<LocalResult> BenchLocally(LocalBench bench) {
          run.log(Role::kTrainer, rank)});
   }
   LocalResult result;
-  ASSIGN_OR_RETURN(result.end, Supervise(commands, {}));
+  ASSIGN_OR_RETURN(result.end, SuperviseJob(commands, bench.pserver.job, {}));
   result.end.log.clear();  // It goes with the folder.
   if (result.end.exit_status == 0) {
     ASSIGN_OR_RETURN(result.summary, Summary(bench, run, static_cast<int>(ports.endpoints.size())));

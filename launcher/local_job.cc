@@ -7,7 +7,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "launcher/commands.h"
-#include "runtime/metrics/trace.h"
+#include "runtime/metrics/trace_file.h"
 #include "transpiler/base/status.h"
 #include "transpiler/planning/endpoints.h"
 
@@ -46,6 +46,17 @@ absl::StatusOr<JobOptions> PrepareJob(JobOptions job, const RunFolder& run,
   job.trainers = options.trainers;
   if (!job.trace.empty()) RETURN_IF_ERROR(StartTraceFile(job.trace));
   return job;
+}
+
+absl::StatusOr<JobEnd> SuperviseJob(std::span<const Command> commands, const JobOptions& job,
+                                    Supervision supervision) {
+  const auto mend_trace = [&] {
+    if (!job.trace.empty()) MendTraceFile(job.trace).IgnoreError();
+  };
+  supervision.before_restart = mend_trace;
+  absl::StatusOr<JobEnd> end = Supervise(commands, supervision);
+  mend_trace();
+  return end;
 }
 
 std::vector<Command> PserverCommands(const std::filesystem::path& executable,

@@ -43,6 +43,10 @@ absl::StatusOr<ReservedPorts> ReservePservers(TranspileOptions& options);
 absl::StatusOr<JobOptions> PrepareJob(JobOptions job, const RunFolder& run,
                                       const ReservedPorts& ports, const TranspileOptions& options);
 
+// Supervise, and mends the trace after kills.
+absl::StatusOr<JobEnd> SuperviseJob(std::span<const Command> commands, const JobOptions& job,
+                                    Supervision supervision);
+
 // Unless `pserver` says how many threads each has, they divide the cores among them.
 std::vector<Command> PserverCommands(const std::filesystem::path& executable,
                                      PserverOptions pserver, const RunFolder& run);

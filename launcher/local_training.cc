@@ -7,7 +7,11 @@
 
 #include "absl/strings/str_join.h"
 #include "launcher/commands.h"
+#include "launcher/job_credentials.h"
 #include "launcher/progress.h"
+#include "runtime/checkpoint/folder.h"
+#include "runtime/checkpoint/reader.h"
+#include "runtime/transport/credentials.h"
 #include "transpiler/base/log.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
@@ -27,6 +31,57 @@ absl::Status CheckOptions(const LocalTraining& training) {
     return BadInput("--staleness needs --mode async");
   }
   if (training.out.empty()) return BadInput("--out is empty; write . for this folder");
+  const CheckpointOptions& saving = training.pserver.checkpoints;
+  if (!training.saves && (saving.every || saving.resume || !saving.continue_from.empty())) {
+    return BadInput("--no-checkpoints rules out --checkpoint-every, --resume and --continue-from");
+  }
+  if (saving.resume && training.starts_over)
+    return BadInput("give --resume or --start-over, not both");
+  if (!saving.continue_from.empty() && !training.trainer.init.empty()) {
+    return BadInput("--continue-from replaces all that --init would give; leave one out");
+  }
+  if (const fs::path file = transport::CredentialsPath(training.pserver.job); !file.empty()) {
+    return transport::ReadCredentials(file).status();
+  }
+  return absl::OkStatus();
+}
+
+// The pservers would refuse these too, but only once the run's plan and results had been replaced.
+absl::Status CheckCheckpoints(const LocalTraining& training, const BlockMap& map,
+                              const TrainerOptions& trainer) {
+  const CheckpointOptions& saving = training.pserver.checkpoints;
+  const fs::path folder = training.out / checkpoint::kFolderOfARun;
+  std::vector<checkpoint::Label> labels =
+      checkpoint::List(folder).value_or(std::vector<checkpoint::Label>());
+  if (training.starts_over) labels.clear();
+  if (!labels.empty() && !saving.resume) {
+    return BadInput(
+        Quote(training.out.string()), " holds checkpoints, up to ", labels.front().Text(),
+        "; add --resume to go on from there or --start-over to set them aside, or give ",
+        "another --out");
+  }
+  if (labels.empty() && !saving.continue_from.empty()) {
+    ASSIGN_OR_RETURN(const fs::path path, checkpoint::Locate(saving.continue_from));
+    const absl::StatusOr<checkpoint::Manifest> manifest = checkpoint::ReadManifest(path);
+    const absl::Status fault = checkpoint::NamingCheckpoint(
+        path, manifest.ok() ? checkpoint::CheckSameModel(*manifest, map) : manifest.status());
+    return fault.ok() ? fault : BadInput(fault.message());
+  }
+  for (const checkpoint::Label& label : labels) {
+    const fs::path path = folder / label.Text();
+    const auto check = [&]() -> absl::Status {
+      ASSIGN_OR_RETURN(const checkpoint::Manifest manifest, checkpoint::ReadManifest(path));
+      RETURN_IF_ERROR(checkpoint::CheckSameModel(manifest, map));
+      if (manifest.trainers.empty() || manifest.trainers[0].file == checkpoint::kNoFile)
+        return absl::OkStatus();
+      ASSIGN_OR_RETURN(const TensorFile state,
+                       checkpoint::Reader(path, manifest).ReadTensors(manifest.trainers[0].file));
+      return CheckTrainerCanResume(trainer, state.notes());
+    };
+    if (const absl::Status fault = check(); !absl::IsDataLoss(fault)) {
+      return checkpoint::NamingCheckpoint(path, fault);
+    }
+  }
   return absl::OkStatus();
 }
 
@@ -58,18 +113,32 @@ absl::StatusOr<Plan> MakeCheckedPlan(const LocalTraining& training) {
   TrainerOptions trainer = training.trainer;
   trainer.job.plan = scratch;
   RETURN_IF_ERROR(CheckCanRun(plan, trainer));
+  RETURN_IF_ERROR(CheckCheckpoints(training, plan.map, trainer));
   return plan;
 }
 
 absl::StatusOr<RunFolder> PrepareRun(LocalTraining& training, const ReservedPorts& ports) {
   ASSIGN_OR_RETURN(Plan plan, MakeCheckedPlan(training));
   ASSIGN_OR_RETURN(RunFolder run, RunFolder::Claim(training.out));
+  CheckpointOptions& saving = training.pserver.checkpoints;
+  if (training.saves) saving.folder = run.checkpoints();
   ASSIGN_OR_RETURN(training.pserver.job,
                    PrepareJob(training.pserver.job, run, ports, training.transpile));
   RETURN_IF_ERROR(WritePlan(plan, run.path()));
   std::error_code absent;
   const bool from_own_weights = fs::equivalent(training.trainer.init, run.weights(), absent);
-  ASSIGN_OR_RETURN(const fs::path aside, run.SetEarlierRunAside());
+  // So that a restart means the same checkpoint, even if that job has saved another meanwhile.
+  if (const auto source = checkpoint::Locate(saving.continue_from); source.ok()) {
+    saving.continue_from = *source;
+  }
+  const bool from_own_checkpoint =
+      training.starts_over &&
+      fs::equivalent(saving.continue_from / "..", run.checkpoints(), absent);
+  if (from_own_checkpoint) saving.continue_from = fs::canonical(saving.continue_from, absent);
+  ASSIGN_OR_RETURN(const fs::path aside, run.SetEarlierRunAside(training.starts_over));
+  if (from_own_checkpoint) {
+    saving.continue_from = aside / checkpoint::kFolderOfARun / saving.continue_from.filename();
+  }
   if (!aside.empty()) Log("train", "the earlier run's results are now in " + Quote(aside.string()));
   if (from_own_weights) {
     training.pserver.init = training.trainer.init = aside / run.weights().filename();
@@ -86,7 +155,7 @@ std::vector<Command> JobCommands(const LocalTraining& training, const RunFolder&
     trainer.metrics = run.metrics(Role::kTrainer, i);
     trainer.weights = i == 0 ? run.weights() : fs::path();
     commands.push_back({absl::StrCat("trainer ", i), TrainerArguments(training.executable, trainer),
-                        run.log(Role::kTrainer, i)});
+                        run.log(Role::kTrainer, i), training.transpile.mode == Mode::kAsync});
   }
   return commands;
 }
@@ -97,16 +166,30 @@ absl::StatusOr<LocalResult> TrainLocally(LocalTraining training) {
   RETURN_IF_ERROR(CheckOptions(training));
   ASSIGN_OR_RETURN(const ReservedPorts ports, ReservePservers(training.transpile));
   ASSIGN_OR_RETURN(const RunFolder run, PrepareRun(training, ports));
+  ASSIGN_OR_RETURN(const JobCredentials credentials,
+                   JobCredentials::Provide(run.path(), training.pserver.job));
+  const std::vector<Command> commands = JobCommands(training, run);
+  training.pserver.checkpoints.resume = training.saves;
+  const std::vector<Command> restart_commands = JobCommands(training, run);
 
   Progress progress(run, std::cerr);
   const Supervision supervision = {
       .stop_timeout = training.pserver.job.failure_timeout,
-      .refresh = [&] { progress.Refresh(TerminalColumns(STDERR_FILENO)); }};
+      .refresh = [&] { progress.Refresh(TerminalColumns(STDERR_FILENO)); },
+      .saves = training.saves,
+      .most_restarts = training.most_restarts,
+      .restart_commands = restart_commands,
+      .log =
+          [&](const std::string& message) {
+            progress.Finish();
+            Log("train", message);
+          }};
   const auto start = std::chrono::steady_clock::now();
   LocalResult result;
-  ASSIGN_OR_RETURN(result.end, Supervise(JobCommands(training, run), supervision));
+  ASSIGN_OR_RETURN(result.end, SuperviseJob(commands, training.pserver.job, supervision));
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
   progress.Finish();
+  run.RemovePartialWeights();
   if (result.end.exit_status == 0) {
     result.summary = RunSummary(run, static_cast<int>(ports.endpoints.size()),
                                 training.transpile.trainers, elapsed.count());

@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
+#include "runtime/checkpoint/folder.h"
 #include "runtime/metrics/figures.h"
 #include "transpiler/base/text.h"
 
@@ -103,7 +104,10 @@ void Progress::Refresh(std::optional<int> columns) {
   }
   // Trainer 0 says nothing while it is the slow one.
   for (const std::string& line : pserver_log_.NewLines()) {
-    if (absl::StrContains(line, "waiting") && !IsBlockMapLine(line)) {
+    const bool is_news = absl::StrContains(line, "waiting") ||
+                         absl::StrContains(line, "checkpoint") ||
+                         absl::StrContains(line, "warning: ");
+    if (is_news && !IsBlockMapLine(line) && !absl::StartsWith(line, "blockmap: ")) {
       absl::StrAppend(&text, line, "\n");
     }
   }
@@ -156,6 +160,9 @@ std::string RunSummary(const RunFolder& run, int pservers, int trainers, double 
   if (samples > 0) absl::StrAppendFormat(&summary, "Last training loss: %.6f\n", loss.Mean());
   if (!evaluation.empty()) absl::StrAppend(&summary, evaluation, "\n");
   absl::StrAppend(&summary, "Weights: ", QuoteIfOdd(run.weights().string()), "\n");
+  if (const auto newest = checkpoint::Locate(run.checkpoints()); newest.ok()) {
+    absl::StrAppend(&summary, "Checkpoint: ", QuoteIfOdd(newest->string()), "\n");
+  }
   return summary;
 }
 

@@ -36,8 +36,8 @@ class MetricsFollower {
   Latest latest_;
 };
 
-// Passes on trainer 0's log, and what pserver 0 says of waiting. On a terminal one line that is
-// redrawn takes the place of the lines of steps and evaluations.
+// Passes on trainer 0's log, and what pserver 0 says of waiting and of checkpoints. On a terminal
+// one line that is redrawn takes the place of the lines of steps and evaluations.
 class Progress {
  public:
   Progress(const RunFolder& run, std::ostream& out);

@@ -9,6 +9,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/strip.h"
+#include "runtime/checkpoint/folder.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 
@@ -21,11 +22,7 @@ constexpr const char* kWeights = "weights.safetensors";
 constexpr const char* kLogs = "log";
 constexpr const char* kMetrics = "metrics";
 
-absl::Status MakeFolder(const fs::path& path) {
-  std::error_code error;
-  fs::create_directories(path, error);
-  return error ? FileError("create the folder", path, error.value()) : absl::OkStatus();
-}
+absl::Status MakeFolder(const fs::path& path) { return FileSystem::Real().CreateFolder(path); }
 
 bool Exists(const fs::path& path) {
   std::error_code absent;
@@ -71,10 +68,11 @@ absl::StatusOr<RunFolder> RunFolder::Claim(const fs::path& path) {
   return RunFolder(path, std::move(lock));
 }
 
-absl::StatusOr<fs::path> RunFolder::SetEarlierRunAside() const {
+absl::StatusOr<fs::path> RunFolder::SetEarlierRunAside(bool with_checkpoints) const {
   RETURN_IF_ERROR(MakeFolder(path_ / kLogs));
   RETURN_IF_ERROR(MakeFolder(path_ / kMetrics));
-  ASSIGN_OR_RETURN(const std::vector<fs::path> results, ListResults(path_));
+  ASSIGN_OR_RETURN(std::vector<fs::path> results, ListResults(path_));
+  if (with_checkpoints && Exists(checkpoints())) results.emplace_back(checkpoint::kFolderOfARun);
   if (results.empty()) return fs::path();
   fs::path aside;
   for (int n = 1; aside.empty() || Exists(aside); ++n) aside = path_ / "earlier" / absl::StrCat(n);
@@ -86,6 +84,17 @@ absl::StatusOr<fs::path> RunFolder::SetEarlierRunAside() const {
   }
   return aside;
 }
+
+void RunFolder::RemovePartialWeights() const {
+  std::error_code ignored;
+  for (const fs::directory_entry& entry : fs::directory_iterator(path_, ignored)) {
+    if (IsNumbered(entry.path().filename().string(), absl::StrCat(kWeights, kPartialInfix), "")) {
+      fs::remove(entry.path(), ignored);
+    }
+  }
+}
+
+fs::path RunFolder::checkpoints() const { return path_ / checkpoint::kFolderOfARun; }
 
 fs::path RunFolder::weights() const { return path_ / kWeights; }
 

@@ -17,10 +17,13 @@ class RunFolder {
 
   // Makes room for a new run. An earlier one's weights, logs and metrics move to earlier/<n>, which
   // is returned; the path is empty if there were none. Nothing is deleted.
-  absl::StatusOr<std::filesystem::path> SetEarlierRunAside() const;
+  absl::StatusOr<std::filesystem::path> SetEarlierRunAside(bool with_checkpoints = false) const;
+  // What killed trainers have left of the weights.
+  void RemovePartialWeights() const;
 
   const std::filesystem::path& path() const { return path_; }
   std::filesystem::path weights() const;
+  std::filesystem::path checkpoints() const;
   std::filesystem::path log(Role role, int index) const;
   std::filesystem::path metrics(Role role, int index) const;
 

@@ -14,10 +14,15 @@ namespace {
 // Never closed, since a handler may still be running on another thread.
 std::atomic<int> wakeups = -1;
 std::atomic<int> interruption = 0;
+std::atomic<bool> wants_save = false;
 
 void Note(int signal) {
   const int saved = errno;
-  if (signal != SIGCHLD) interruption = signal;
+  if (signal == SIGUSR1) {
+    wants_save = true;
+  } else if (signal != SIGCHLD) {
+    interruption = signal;
+  }
   eventfd_write(wakeups, 1);
   errno = saved;
 }
@@ -30,7 +35,7 @@ SignalWatch::SignalWatch() {
   interruption = 0;
   sigset_t watched;
   sigemptyset(&watched);
-  for (const int signal : {SIGCHLD, SIGINT, SIGTERM, SIGHUP}) {
+  for (const int signal : {SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGUSR1}) {
     struct sigaction action {};
     sigaction(signal, nullptr, &action);
     if (signal == SIGHUP && action.sa_handler == SIG_IGN) continue;  // Under nohup.
@@ -54,7 +59,8 @@ int SignalWatch::Wait(std::chrono::milliseconds most) {
   poll(&watched, 1, static_cast<int>(most.count()));
   eventfd_t count = 0;
   eventfd_read(wakeups, &count);
-  return interruption.exchange(0);
+  if (const int signal = interruption.exchange(0)) return signal;
+  return wants_save.exchange(false) ? SIGUSR1 : 0;
 }
 
 }  // namespace blockmap::launcher

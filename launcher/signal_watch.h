@@ -7,8 +7,8 @@
 
 namespace blockmap::launcher {
 
-// While one lives, SIGINT, SIGTERM and SIGHUP are noted instead of ending the process. One at a
-// time. It works with handlers, not a mask, so other threads may be running.
+// While one lives, SIGINT, SIGTERM, SIGHUP and SIGUSR1 are noted instead of ending the process. One
+// at a time. It works with handlers, not a mask, so other threads may be running.
 class SignalWatch {
  public:
   SignalWatch();

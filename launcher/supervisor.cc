@@ -4,11 +4,13 @@
 #include <csignal>
 #include <cstring>
 #include <fstream>
+#include <list>
 #include <optional>
 
 #include "launcher/log_files.h"
 #include "launcher/signal_watch.h"
 #include "transpiler/base/status.h"
+#include "transpiler/base/text.h"
 
 namespace blockmap::launcher {
 namespace {
@@ -30,12 +32,29 @@ enum class Blame { kNone, kFailed, kStopped, kBadInput, kKilled };
 
 class Job {
  public:
-  explicit Job(const Supervision& supervision) : supervision_(supervision) {}
+  // `restarts` counts those of the whole job's life.
+  Job(const Supervision& supervision, int64_t& restarts)
+      : supervision_(supervision), restarts_(restarts) {}
 
   absl::Status Start(const Command& command) {
     ASSIGN_OR_RETURN(Child child, Child::Start(command));
     members_.push_back({&command, std::move(child)});
     return absl::OkStatus();
+  }
+
+  // Whether starting all processes again could mend the failure.
+  bool WantsRestart() const {
+    return end_.interruption == 0 && restarts_ < supervision_.most_restarts &&
+           (blame_ == Blame::kKilled || blame_ == Blame::kStopped);
+  }
+
+  void AskForSave() const {
+    if (!supervision_.saves) return Say("SIGUSR1 is ignored, since the job has no checkpoints");
+    members_.front().child.Signal(SIGUSR1);
+  }
+
+  void Say(const std::string& message) const {
+    if (supervision_.log) supervision_.log(message);
   }
 
   bool Over() const {
@@ -44,23 +63,23 @@ class Job {
 
   void Interrupt(int signal, Clock::time_point now) {
     if (end_.interruption == 0) end_.interruption = signal;
-    if (phase_ == Phase::kRunning) {
+    const bool was_running = phase_ == Phase::kRunning;
+    if (was_running) {
       end_.exit_status = kSignalStatus + signal;
       end_.cause = "the job was ended by " + SignalName(signal);
     }
     Escalate(now);
+    if (!was_running || !supervision_.saves) return;
+    Say("saving a checkpoint before the job stops; a second signal ends it at once");
+    is_saving_ = true;
+    deadline_ = Clock::time_point::max();
   }
 
-  void Advance(Clock::time_point now) {
+  absl::Status Advance(Clock::time_point now) {
     for (Member& member : members_) Observe(member, now);
-    if (phase_ == Phase::kRunning) {
-      if (blame_ == Blame::kNone) return;
-      phase_ = Phase::kGrace;
-      deadline_ = now + supervision_.grace;
-    }
-    const bool nobody_can_speak = std::ranges::all_of(
-        members_, [](const Member& m) { return !m.child.alive() || m.child.stopped(); });
-    if (now >= deadline_ || (phase_ == Phase::kGrace && nobody_can_speak)) Escalate(now);
+    RETURN_IF_ERROR(ReplaceLost());
+    Decide(now);
+    return absl::OkStatus();
   }
 
   // Tells the logs of those that were ended why they break off.
@@ -82,7 +101,78 @@ class Job {
     Child child;
     std::optional<Clock::time_point> stopped_since;
     bool signalled = false;
+    bool has_returned = false;
+    std::string loss;  // If set, how it was lost, and it is to be started again.
   };
+
+  void Decide(Clock::time_point now) {
+    // Only the first process can complete a save.
+    if (is_saving_ && !members_.front().child.alive()) {
+      is_saving_ = false;
+      deadline_ = std::min(deadline_, now + supervision_.grace);
+    }
+    if (phase_ == Phase::kRunning) CheckReturned(now);
+    // The others have nothing to say that is worth waiting for.
+    if (phase_ != Phase::kEnding && WantsRestart()) {
+      phase_ = Phase::kEnding;
+      return Escalate(now);
+    }
+    if (phase_ == Phase::kRunning) {
+      if (blame_ == Blame::kNone) return;
+      phase_ = Phase::kGrace;
+      deadline_ = now + supervision_.grace;
+    }
+    const bool nobody_can_speak = std::ranges::all_of(
+        members_, [](const Member& m) { return !m.child.alive() || m.child.stopped(); });
+    if (now >= deadline_ || (phase_ == Phase::kGrace && nobody_can_speak)) Escalate(now);
+  }
+
+  absl::Status ReplaceLost() {
+    for (auto member = members_.begin(); member != members_.end();) {
+      if (member->loss.empty()) {
+        ++member;
+        continue;
+      }
+      const Command& command = *member->command;
+      Say(absl::StrCat(command.name, " ", member->loss, "; starting it again"));
+      member = members_.erase(member);
+      if (supervision_.before_restart) supervision_.before_restart();
+      RETURN_IF_ERROR(Start(command));
+      members_.back().has_returned = true;
+    }
+    return absl::OkStatus();
+  }
+
+  // One that was lost after its last step comes back to a job that is over.
+  void CheckReturned(Clock::time_point now) {
+    const auto is_needed = [](const Member& m) {
+      return !m.command->can_return && m.child.alive();
+    };
+    if (std::ranges::any_of(members_, is_needed)) return;
+    if (!unneeded_since_) unneeded_since_ = now;
+    for (const Member& member : members_) {
+      if (member.has_returned && member.child.alive() &&
+          now - *unneeded_since_ >= supervision_.grace) {
+        AccuseOfComingLate(member);
+      }
+    }
+  }
+
+  // The restart that it has used is then one of the whole job.
+  void AccuseOfComingLate(const Member& member) {
+    if (blame_ != Blame::kNone) return;
+    --restarts_;
+    Accuse(member, Blame::kKilled, 1, "came back too late");
+  }
+
+  void Lose(Member& member, Blame blame, int exit_status, const std::string& how) {
+    if (!member.command->can_return || blame_ != Blame::kNone ||
+        restarts_ >= supervision_.most_restarts) {
+      return Accuse(member, blame, exit_status, how);
+    }
+    ++restarts_;
+    member.loss = how;
+  }
 
   void Observe(Member& member, Clock::time_point now) {
     Child& child = member.child;
@@ -92,9 +182,11 @@ class Job {
     member.stopped_since =
         child.stopped() ? member.stopped_since.value_or(now) : std::optional<Clock::time_point>();
     if (member.stopped_since && now - *member.stopped_since >= supervision_.stop_timeout) {
-      Accuse(member, Blame::kStopped, 1, "was stopped by a signal");
+      Lose(member, Blame::kStopped, 1, "was stopped by a signal");
     } else if (const int signal = child.fatal_signal()) {
-      Accuse(member, Blame::kKilled, kSignalStatus + signal, "was killed by " + SignalName(signal));
+      Lose(member, Blame::kKilled, kSignalStatus + signal, "was killed by " + SignalName(signal));
+    } else if (member.has_returned && child.exit_status() == kBadInputStatus) {
+      AccuseOfComingLate(member);
     } else if (const int status = child.exit_status()) {
       Accuse(member, status == kBadInputStatus ? Blame::kBadInput : Blame::kFailed, status,
              absl::StrCat("exited with status ", status));
@@ -124,7 +216,10 @@ class Job {
   }
 
   const Supervision& supervision_;
-  std::vector<Member> members_;
+  int64_t& restarts_;
+  std::list<Member> members_;
+  bool is_saving_ = false;
+  std::optional<Clock::time_point> unneeded_since_;
   Phase phase_ = Phase::kRunning;
   Clock::time_point deadline_;
   Blame blame_ = Blame::kNone;
@@ -136,14 +231,30 @@ class Job {
 absl::StatusOr<JobEnd> Supervise(std::span<const Command> commands,
                                  const Supervision& supervision) {
   SignalWatch signals;
-  Job job(supervision);
-  for (const Command& command : commands) RETURN_IF_ERROR(job.Start(command));
-  while (!job.Over()) {
-    if (const int signal = signals.Wait(kRefreshPeriod)) job.Interrupt(signal, Clock::now());
-    job.Advance(Clock::now());
-    if (supervision.refresh) supervision.refresh();
+  for (int64_t restarts = 0;; ++restarts) {
+    Job job(supervision, restarts);
+    for (const Command& command : commands) RETURN_IF_ERROR(job.Start(command));
+    while (!job.Over()) {
+      if (const int signal = signals.Wait(kRefreshPeriod); signal == SIGUSR1) {
+        job.AskForSave();
+      } else if (signal != 0) {
+        job.Interrupt(signal, Clock::now());
+      }
+      RETURN_IF_ERROR(job.Advance(Clock::now()));
+      if (supervision.refresh) supervision.refresh();
+    }
+    JobEnd end = job.Finish();
+    if (!job.WantsRestart()) {
+      if (end.exit_status != 0 && end.interruption == 0 && restarts > 0) {
+        absl::StrAppend(&end.cause, ", after ", Counted(restarts, "restart"));
+      }
+      return end;
+    }
+    job.Say(absl::StrCat(end.cause, "; starting the job again (restart ", restarts + 1, " of ",
+                         supervision.most_restarts, ")"));
+    if (supervision.before_restart) supervision.before_restart();
+    if (!supervision.restart_commands.empty()) commands = supervision.restart_commands;
   }
-  return job.Finish();
 }
 
 }  // namespace blockmap::launcher

@@ -21,6 +21,16 @@ struct Supervision {
   std::chrono::milliseconds grace = std::chrono::seconds(2);
   // If set, is called about ten times a second, and once after the last process has ended.
   std::function<void()> refresh;
+  // The first process saves a checkpoint on SIGUSR1, and all of them stop by themselves on SIGTERM,
+  // once they have. They are given as long as that takes.
+  bool saves = false;
+  // How often in all processes that are killed or stay stopped are started again.
+  int64_t most_restarts = 0;
+  // What takes the place of the commands when all are started again. Empty: the same.
+  std::span<const Command> restart_commands;
+  std::function<void()> before_restart;
+  // If set, is told of restarts and signals.
+  std::function<void(const std::string& message)> log;
 };
 
 struct JobEnd {

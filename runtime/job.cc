@@ -1,9 +1,11 @@
 #include "runtime/job.h"
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_join.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 #include "transpiler/planning/endpoints.h"
+#include "transpiler/program/program.h"
 
 namespace blockmap {
 
@@ -29,7 +31,29 @@ absl::StatusOr<BlockMap> ReadJobMap(const JobOptions& options) {
       options.step_timeout.value_or(std::chrono::seconds(1)).count() <= 0) {
     return BadInput("a timeout must be above zero");
   }
+  if (options.insecure && !options.credentials.empty()) {
+    return BadInput("--insecure means no --credentials; leave one out");
+  }
   return map;
+}
+
+absl::Status CheckRank(const BlockMap& map, int rank) {
+  if (rank >= 0 && rank < map.trainers) return absl::OkStatus();
+  return BadInput("the job has ", Counted(map.trainers, "trainer"), ", so none has rank ", rank,
+                  "; ranks count from 0");
+}
+
+int64_t MostStateBytes(const BlockMap& map) {
+  constexpr int64_t kOwnBytes = int64_t{64} << 20;
+  absl::flat_hash_set<absl::string_view> served;
+  for (const Variable& variable : map.variables) served.insert(variable.name);
+  int64_t bytes = kOwnBytes;
+  for (const Persistable& each : map.persistables) {
+    if (each.kind < PersistableClass::kReplicated || served.contains(each.name)) continue;
+    bytes += ElementCount(each.shape).value_or(0) *
+             DataTypeBytes(DataTypeNamed(each.dtype).value_or(proto::VarType::RAW));
+  }
+  return bytes;
 }
 
 }  // namespace blockmap

@@ -30,6 +30,7 @@ Run BenchCommand(Flags& flags) {
     WorkloadFlags workload;
     std::optional<int64_t> trainers = 2;
     std::optional<int64_t> pservers = 1;
+    bool tls = false;
     PserverFlags pserver;
     JobFlags job;
   };
@@ -39,7 +40,9 @@ Run BenchCommand(Flags& flags) {
   flags.Number("--pservers", arguments->pservers, 1, "Pserver processes", Flags::kOptional);
   arguments->pserver.DeclareDevice(flags);
   arguments->job.DeclareTransport(flags);
+  flags.Switch("--tls", arguments->tls, "Use credentials, and so encrypt what goes over TCP");
   return [arguments]() -> absl::Status {
+    arguments->job.insecure = !arguments->tls;
     if (arguments->trainers > launcher::kMostLocalProcesses) {
       return BadInput("--trainers: give fewer than ", launcher::kMostLocalProcesses);
     }

@@ -33,11 +33,15 @@ absl::StatusOr<std::chrono::milliseconds> DurationFlag(const char* name, const s
 void JobFlags::Declare(Flags& flags) {
   flags.Number("--seed", seed, 0, "For the shuffle, and for initializers whose own seed is 0",
                Flags::kOptional);
-  flags.Text("--init", init, "A safetensors file whose tensors replace initial values",
+  flags.Text("--init", init,
+             "Safetensors, or a folder of Paddle's persistables, to replace initial values",
              Flags::kOptional);
   flags.Number("--log-every", log_every, 1, "Steps between lines of the training log",
                Flags::kOptional);
   DeclareTransport(flags);
+  flags.Text("--credentials", credentials,
+             "The file of `blockmap credentials`; else $BLOCKMAP_CREDENTIALS", Flags::kOptional);
+  flags.Switch("--insecure", insecure, "No TLS and no credentials, on any address");
   flags.Text("--connect-timeout", connect_timeout, "How long the other processes may take to start",
              Flags::kOptional);
   flags.Text("--failure-timeout", failure_timeout,
@@ -54,7 +58,9 @@ void JobFlags::DeclareTransport(Flags& flags) {
 
 absl::StatusOr<JobOptions> JobFlags::Options() const {
   JobOptions job = {.transport = transport == "tcp" ? Transport::kTcp : Transport::kAuto,
-                    .trace = trace};
+                    .trace = trace,
+                    .credentials = credentials,
+                    .insecure = insecure};
   ASSIGN_OR_RETURN(job.connect_timeout, DurationFlag("--connect-timeout", connect_timeout));
   ASSIGN_OR_RETURN(job.failure_timeout, DurationFlag("--failure-timeout", failure_timeout));
   if (!step_timeout.empty()) {
@@ -68,6 +74,12 @@ void PserverFlags::Declare(Flags& flags) {
                "In async mode, how many steps a trainer may be ahead of the slowest",
                Flags::kOptional);
   DeclareDevice(flags);
+  flags.Number("--checkpoint-every", checkpoint_every, 1,
+               "Save after every so many steps, as well as at the end", Flags::kOptional);
+  flags.Number("--keep", keep, 1, "How many of the newest checkpoints stay", Flags::kOptional);
+  flags.Switch("--resume", resume, "Go on from the newest whole checkpoint, if there is one");
+  flags.Text("--continue-from", continue_from,
+             "Start new data from this checkpoint's weights, state and counters", Flags::kOptional);
 }
 
 void PserverFlags::DeclareDevice(Flags& flags) {
@@ -79,6 +91,8 @@ absl::StatusOr<PserverOptions> PserverFlags::Options(const JobFlags& job) const 
   if (threads > kMostThreads) return BadInput("--threads: give at most ", kMostThreads);
   ASSIGN_OR_RETURN(PserverOptions options, CommonOptions<PserverOptions>(job));
   options.staleness = staleness;
+  options.checkpoints = {
+      .every = checkpoint_every, .keep = *keep, .resume = resume, .continue_from = continue_from};
   options.threads = static_cast<int>(threads.value_or(0));
   if (device == "cuda") {
     std::string why_not;

@@ -26,6 +26,8 @@ struct JobFlags {
   std::string failure_timeout = launcher::DurationText(JobOptions().failure_timeout);
   std::string step_timeout;
   std::string trace;
+  std::string credentials;
+  bool insecure = false;
 
   void Declare(Flags& flags);
   void DeclareTransport(Flags& flags);  // A part of the above.
@@ -36,6 +38,10 @@ struct PserverFlags {
   std::optional<int64_t> staleness;
   std::optional<int64_t> threads;
   std::string device = "cpu";
+  std::optional<int64_t> checkpoint_every;
+  std::optional<int64_t> keep = CheckpointOptions().keep;
+  bool resume = false;
+  std::string continue_from;
 
   void Declare(Flags& flags);
   void DeclareDevice(Flags& flags);  // A part of the above.

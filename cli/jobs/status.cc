@@ -6,6 +6,7 @@
 
 #include "absl/strings/match.h"
 #include "cli/jobs/flags.h"
+#include "launcher/job_credentials.h"
 #include "transpiler/base/text.h"
 #include "transpiler/planning/endpoints.h"
 
@@ -21,7 +22,12 @@ absl::StatusOr<std::vector<std::string>> EndpointsOf(const std::string& job) {
   return map.pservers;
 }
 
-absl::Status ShowStatus(const std::string& job, const std::string& timeout_text) {
+absl::Status ShowStatus(const std::string& job, const std::string& timeout_text,
+                        JobOptions options) {
+  const std::filesystem::path own = launcher::CredentialsOfRun(job);
+  if (std::error_code absent; options.credentials.empty() && std::filesystem::exists(own, absent)) {
+    options.credentials = own;
+  }
   ASSIGN_OR_RETURN(const std::chrono::milliseconds timeout,
                    DurationFlag("--timeout", timeout_text));
   ASSIGN_OR_RETURN(const std::vector<std::string> endpoints, EndpointsOf(job));
@@ -29,7 +35,7 @@ absl::Status ShowStatus(const std::string& job, const std::string& timeout_text)
   std::vector<std::future<absl::StatusOr<std::string>>> answers;
   answers.reserve(endpoints.size());
   for (const std::string& endpoint : endpoints) {
-    answers.push_back(std::async(std::launch::async, AskStatus, endpoint, timeout));
+    answers.push_back(std::async(std::launch::async, AskStatus, endpoint, timeout, options));
   }
   int silent = 0;
   for (size_t j = 0; j < endpoints.size(); ++j) {
@@ -50,12 +56,17 @@ Run StatusCommand(Flags& flags) {
   struct Arguments {
     std::string job;
     std::string timeout = "5s";
+    std::string credentials;
   };
   const auto arguments = std::make_shared<Arguments>();
   flags.Text("JOB", arguments->job, "The folder of a run or a plan, or HOST:PORT,HOST:PORT,...",
              Flags::kRequired);
   flags.Text("--timeout", arguments->timeout, "How long to wait for an answer", Flags::kOptional);
-  return [arguments] { return ShowStatus(arguments->job, arguments->timeout); };
+  flags.Text("--credentials", arguments->credentials,
+             "The job's; else the run's own, else $BLOCKMAP_CREDENTIALS", Flags::kOptional);
+  return [arguments] {
+    return ShowStatus(arguments->job, arguments->timeout, {.credentials = arguments->credentials});
+  };
 }
 
 }  // namespace blockmap::cli

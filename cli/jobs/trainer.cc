@@ -27,6 +27,7 @@ Run TrainerCommand(Flags& flags) {
     options.own_data = arguments->own_data;
     options.weights = arguments->weights;
     options.metrics = arguments->process.metrics;
+    options.watches_signals = true;
     return RunTrainer(options);
   };
 }

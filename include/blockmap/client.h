@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -35,6 +36,24 @@ struct JobOptions {
   std::optional<std::chrono::milliseconds> step_timeout;
   // If set, the process adds a timeline of its steps to this file, for Perfetto.
   std::filesystem::path trace;
+  // The file of `blockmap credentials`, for TLS. Empty: that in $BLOCKMAP_CREDENTIALS, if any.
+  std::filesystem::path credentials;
+  // No TLS, on any address and whatever that variable says.
+  bool insecure = false;
+};
+
+// What a trainer keeps for itself, and a checkpoint must hold.
+struct TrainerState {
+  struct Tensor {
+    std::string dtype;  // "float32"
+    std::vector<int64_t> shape;
+    std::span<const std::byte> bytes;  // Not always aligned for the type.
+  };
+
+  std::string notes;  // The position in the data, as UTF-8 of at most 1 MiB.
+  // The map's persistables that no pserver serves, and up to 64 MiB under any other names. Frozen
+  // ones are taken from trainer 0 alone, the first time.
+  std::map<std::string, Tensor> tensors;
 };
 
 // Bytes of messages, and of buffers shared in place of messages, since connecting.
@@ -104,6 +123,19 @@ class Client {
   virtual absl::Status Close() = 0;
   // Ends the job, and tells every other process why.
   virtual void Abort(const std::string& reason) = 0;
+
+  // The steps that this rank has begun, those before a restart included.
+  virtual int64_t steps() const = 0;
+  // What this rank had given when the job was saved or the rank was lost; else empty. After
+  // --continue-from it has no notes. Its bytes live as long as the client.
+  virtual const TrainerState& restored_state() const = 0;
+  // True after connecting to a job with checkpoints, and after each step that one is to follow.
+  virtual bool wants_state() const = 0;
+  // Between steps: copies what checkpoints hold of this trainer from now on. Call it whenever
+  // wants_state(), and before Finish. A checkpoint does not wait for it past the next BeginStep.
+  virtual absl::Status GiveState(const TrainerState& state) = 0;
+  // For one after a step soon to come. With `and_stop` the job then ends, with kAborted.
+  virtual absl::Status AskForCheckpoint(bool and_stop) = 0;
 
   // The rate of the last step: the first in map().learning_rates. 0 before that, or without one.
   virtual double learning_rate() const = 0;

@@ -34,7 +34,8 @@ class ConnectedClient final : public Client {
     ASSIGN_OR_RETURN(buffers_,
                      client::Buffers::Create(map_, options.transport == Transport::kAuto));
     machine_.emplace(options, map_, rank, *buffers_, log, terms);
-    ASSIGN_OR_RETURN(network_, transport::Network::Start(*machine_, buffers_->descriptor()));
+    ASSIGN_OR_RETURN(network_,
+                     transport::Network::Start(*machine_, buffers_->descriptor(), options));
     for (int index = 0; index < std::ssize(map_.pservers); ++index) {
       network_->Dial(index, map_.pservers[index]);
     }
@@ -56,14 +57,14 @@ class ConnectedClient final : public Client {
   absl::Status PullRows(int variable, std::span<const int64_t> ids,
                         std::span<std::byte> rows) override {
     ASSIGN_OR_RETURN(const Variable* table, machine_->VariableAt(variable));
-    const Trace::Span span(trace_, "pull rows", step_, variable);
+    const Trace::Span span(trace_, "pull rows", steps(), variable);
     RETURN_IF_ERROR(pulled_.Sort(*table, ids, rows.size()));
     return Call([&] { return machine_->PullRows(variable, pulled_, rows); });
   }
   absl::Status PushRows(int variable, std::span<const int64_t> ids,
                         std::span<const std::byte> rows) override {
     ASSIGN_OR_RETURN(const Variable* table, machine_->VariableAt(variable));
-    const Trace::Span span(trace_, "push rows", step_, variable);
+    const Trace::Span span(trace_, "push rows", steps(), variable);
     RETURN_IF_ERROR(pushed_.Sort(*table, ids, rows.size(), &machine_->last_pull(variable)));
     pushed_.KeepValuesIn(machine_->RoomForPushedRows(variable));
     pushed_.Merge(rows.data());
@@ -74,12 +75,12 @@ class ConnectedClient final : public Client {
   }
   absl::Status BeginStep(int64_t samples) override {
     RETURN_IF_ERROR(Call([&] { return machine_->BeginStep(samples); }));
-    trace_.Begin(0, "step", ++step_);
+    trace_.Begin(0, "step", steps());
     return absl::OkStatus();
   }
   absl::Status Push(int variable) override {
     RETURN_IF_ERROR(machine_->VariableAt(variable).status());
-    const Trace::Span span(trace_, "push", step_, variable);
+    const Trace::Span span(trace_, "push", steps(), variable);
     return Call([&] { return machine_->Push(variable); });
   }
   absl::Status PushScalar(const std::string& name, double value) override {
@@ -91,12 +92,12 @@ class ConnectedClient final : public Client {
     return absl::OkStatus();
   }
   absl::Status Wait() override {
-    trace_.Begin(0, "wait", step_);
+    trace_.Begin(0, "wait", steps());
     network_->WaitUntil([&] { return !machine_->is_waiting(); });
     trace_.End(0);
     RETURN_IF_ERROR(Call(absl::OkStatus));
     machine_->DeliverRows();
-    if (std::exchange(has_pulled_, false)) trace_.EndStep(step_, map_);
+    if (std::exchange(has_pulled_, false)) trace_.EndStep(steps(), map_);
     return absl::OkStatus();
   }
   absl::Status Finish(bool await_others) override {
@@ -110,6 +111,8 @@ class ConnectedClient final : public Client {
   absl::Status Close() override {
     if (closed_) return absl::OkStatus();
     RETURN_IF_ERROR(Wait());
+    RETURN_IF_ERROR(Call([&] { return machine_->PrepareToLeave(); }));
+    RETURN_IF_ERROR(Wait());
     RETURN_IF_ERROR(Call([&] { return machine_->Leave(); }));
     closed_ = true;
     network_->WaitUntil([&] { return machine_->is_over(); });
@@ -117,6 +120,21 @@ class ConnectedClient final : public Client {
     return absl::OkStatus();
   }
   void Abort(const std::string& reason) override { End(reason); }
+
+  int64_t steps() const override { return machine_->step(); }
+  const TrainerState& restored_state() const override { return machine_->restored_state(); }
+  bool wants_state() const override {
+    bool wants = false;
+    network_->Call([&] { wants = machine_->wants_state(); });
+    return wants;
+  }
+  absl::Status GiveState(const TrainerState& state) override {
+    ASSIGN_OR_RETURN(client::ClientMachine::PackedState packed, machine_->PackState(state));
+    return Call([&] { return machine_->GiveState(std::move(packed)); });
+  }
+  absl::Status AskForCheckpoint(bool and_stop) override {
+    return Call([&] { return machine_->AskForCheckpoint(and_stop); });
+  }
 
   double learning_rate() const override {
     double rate = 0;
@@ -150,7 +168,6 @@ class ConnectedClient final : public Client {
   client::RowBatch pulled_;
   client::RowBatch pushed_;
   Trace trace_;
-  int64_t step_ = 0;
   bool has_pulled_ = false;  // The next Wait ends the step.
   bool closed_ = false;
   std::unique_ptr<transport::Network> network_;  // Last, since its threads use the rest.
@@ -165,10 +182,7 @@ absl::StatusOr<std::unique_ptr<Client>> Client::Connect(const JobOptions& option
 absl::StatusOr<std::unique_ptr<Client>> ConnectOnTerms(const JobOptions& options, int rank,
                                                        const protocol::Terms& terms) {
   ASSIGN_OR_RETURN(BlockMap map, ReadJobMap(options));
-  if (rank < 0 || rank >= map.trainers) {
-    return BadInput("the job has ", Counted(map.trainers, "trainer"), ", so none has rank ", rank,
-                    "; ranks count from 0");
-  }
+  RETURN_IF_ERROR(CheckRank(map, rank));
   auto client = std::make_unique<ConnectedClient>(std::move(map));
   RETURN_IF_ERROR(client->Join(options, rank, terms));
   return client;

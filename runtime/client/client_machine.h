@@ -1,5 +1,5 @@
-// A trainer's side of the protocol. What it sends is in requests.cc, and what it hears or waits for
-// in replies.cc.
+// A trainer's side of the protocol. What it sends is in requests.cc, what it hears or waits for
+// in replies.cc, and its part in checkpoints in state.cc.
 #pragma once
 
 #include <limits>
@@ -9,6 +9,7 @@
 #include "runtime/client/buffers.h"
 #include "runtime/client/row_batch.h"
 #include "runtime/protocol/machine.h"
+#include "runtime/tensors/safetensors.h"
 
 namespace blockmap::client {
 
@@ -41,8 +42,24 @@ class ClientMachine final : public protocol::Machine {
   absl::Status Finish(bool await_others);
   absl::Status Read(const std::string& persistable, int64_t offset_elements,
                     std::span<std::byte> values);
+  // Bye may be lost with a link, so pservers first hear that there are no more steps, and answer.
+  absl::Status PrepareToLeave();
   absl::Status Leave();
   void Abort(const std::string& reason);
+
+  struct PackedState {
+    std::string own;
+    std::string frozen;
+  };
+  // These three need no lock either.
+  int64_t step() const { return step_; }
+  const TrainerState& restored_state() const { return restored_; }
+  absl::StatusOr<PackedState> PackState(const TrainerState& state) const;
+  bool wants_state() const {
+    return keeps_checkpoints_ && !finished_ && (!has_given_state_ || mark_ != announced_save_);
+  }
+  absl::Status GiveState(PackedState packed);
+  absl::Status AskForCheckpoint(bool and_stop);
 
   double learning_rate() const;
   Traffic traffic() const;
@@ -58,6 +75,8 @@ class ClientMachine final : public protocol::Machine {
     bool shares_memory = false;
     bool welcomed = false;
     bool owes_done = true;
+    bool owes_finished = false;
+    int64_t first_step = 0;    // Of this rank's that it had applied when we joined.
     int64_t owed_answers = 0;  // Rows and ranges.
     int64_t held_bytes = 0;    // Of gradients that it has not been told of.
     int64_t value_bytes = 0;   // Of the blocks that trainers hold.
@@ -97,6 +116,15 @@ class ClientMachine final : public protocol::Machine {
   void Await();
   void AskNextRange();
 
+  // state.cc
+  absl::StatusOr<std::string> Pack(const TrainerState& state, bool frozen) const;
+  bool owes_frozen() const {
+    return keeps_checkpoints_ && rank_ == 0 && sent_frozen_.empty() &&
+           restored_frozen_.bytes().empty();
+  }
+  void MarkIfDue();
+  absl::Status OnState(const Header& header);
+
   // replies.cc
   void OnOpened(Peer& peer) override;
   absl::StatusOr<std::span<std::byte>> Place(Peer& peer, const Header& header) override;
@@ -106,6 +134,7 @@ class ClientMachine final : public protocol::Machine {
   std::string News(const Peer& peer) const override;
   absl::Status OnWelcome(Peer& peer, const Header& header, protocol::Bytes payload);
   absl::Status OnDone(int index, const Header& header);
+  void AgreeOnFirstStep();
   const OwnedBlock* FindBlock(int pserver, int index) const;
   std::string Awaited() const;
 
@@ -122,6 +151,8 @@ class ClientMachine final : public protocol::Machine {
   bool all_have_joined_ = false;
   bool rate_is_settable_ = true;
   double rate_ = kNoRate;
+  bool has_started_ = false;  // It has its first values.
+  bool has_stepped_ = false;
   int64_t step_ = 0;  // The last that was begun.
   int64_t samples_ = 0;
   bool in_step_ = false;
@@ -129,9 +160,21 @@ class ClientMachine final : public protocol::Machine {
   Reading reading_;
   std::vector<int> undelivered_;
 
+  const int64_t most_state_bytes_;
+  bool keeps_checkpoints_ = false;
+  bool has_given_state_ = false;
+  int64_t announced_save_ = 0;
+  int64_t mark_ = 0;
+  std::string sent_frozen_;
+  std::string arriving_state_;
+  TensorFile restored_own_;
+  TensorFile restored_frozen_;
+  TrainerState restored_;
+
   int64_t awaited_ = 0;  // Records of any kind.
   int64_t owed_dones_ = 0;
   protocol::Duration waiting_since_{};
+  protocol::Duration last_save_news_{};
   protocol::Duration last_report_{};
   Traffic uncounted_;  // Bytes that no living link knows of.
 };

@@ -4,6 +4,7 @@
 #include "absl/strings/match.h"
 #include "proto/wire.pb.h"
 #include "runtime/client/client_machine.h"
+#include "runtime/job.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 
@@ -27,6 +28,7 @@ ClientMachine::ClientMachine(const JobOptions& options, const BlockMap& map, int
       buffers_(buffers),
       pservers_(map.pservers.size()),
       variables_(map.variables.size()),
+      most_state_bytes_(MostStateBytes(map)),
       awaited_(std::ssize(pservers_)),
       owed_dones_(awaited_) {
   std::vector<int> block_counts(pservers_.size());
@@ -58,7 +60,7 @@ void ClientMachine::OnOpened(Peer& peer) {
 }
 
 void ClientMachine::OnGone(Peer& peer) {
-  if (pservers_[peer.index].peer == nullptr) return;
+  if (pservers_[peer.index].peer != &peer) return;
   pservers_[peer.index].peer = nullptr;
   uncounted_.sent_bytes += peer.link->outbox.added_bytes();
   uncounted_.received_bytes += peer.received_bytes;
@@ -77,7 +79,15 @@ absl::StatusOr<std::span<std::byte>> ClientMachine::Place(Peer& peer, const Head
       return PlaceInScratch(peer, header, kMostWelcomeBytes);
     case Kind::kJoin:
     case Kind::kDone:
+    case Kind::kFinished:
       return std::span<std::byte>();
+    case Kind::kState:
+      if (peer.index != 0 || !pserver.owes_done || has_started_ ||
+          header.payload_bytes > most_state_bytes_) {
+        break;
+      }
+      arriving_state_.resize(header.payload_bytes);
+      return std::as_writable_bytes(std::span(arriving_state_));
     case Kind::kValues:
       if (owned == nullptr || owned->variable->pull_rows || pserver.shares_memory ||
           header.offset < 0 || header.size < 0 ||
@@ -110,6 +120,7 @@ absl::Status ClientMachine::OnRecord(Peer& peer, const Header& header, Bytes pay
   switch (header.kind) {
     case Kind::kPing:
       pserver.news = protocol::TextOf(payload);
+      if (pserver.news == protocol::kSavingNews) last_save_news_ = now();
       return absl::OkStatus();
     case Kind::kWelcome:
       return OnWelcome(peer, header, payload);
@@ -121,6 +132,11 @@ absl::Status ClientMachine::OnRecord(Peer& peer, const Header& header, Bytes pay
       return absl::OkStatus();
     case Kind::kDone:
       return OnDone(peer.index, header);
+    case Kind::kState:
+      return OnState(header);
+    case Kind::kFinished:
+      if (!std::exchange(pserver.owes_finished, false)) return Unexpected(header);
+      break;
     case Kind::kRows:
       --variables_[FindBlock(peer.index, header.index)->variable_index].owed_parts;
       break;
@@ -152,6 +168,12 @@ absl::Status ClientMachine::OnWelcome(Peer& peer, const Header& header, Bytes pa
                   "; give every pserver the same"));
     return absl::OkStatus();
   }
+  if (welcomes_ == 0) keeps_checkpoints_ = welcome.keeps_checkpoints();
+  if (keeps_checkpoints_ != welcome.keeps_checkpoints()) {
+    Fail(BadInput("only one of ", peer.name, " and another pserver has --checkpoints; give it to ",
+                  "every pserver"));
+    return absl::OkStatus();
+  }
   PingEvery(peer, welcome.ping_milliseconds());
   rate_is_settable_ &= welcome.rate_is_settable();
   for (int index = 0; index < welcome.scalars_size(); ++index) {
@@ -169,7 +191,8 @@ absl::Status ClientMachine::OnWelcome(Peer& peer, const Header& header, Bytes pa
 
 absl::Status ClientMachine::OnDone(int index, const Header& header) {
   Pserver& pserver = pservers_[index];
-  if (!std::exchange(pserver.owes_done, false) || header.step != step_ ||
+  if (!std::exchange(pserver.owes_done, false) || (has_started_ && header.step != step_) ||
+      header.step < 0 || header.step > protocol::kMostSamples ||
       welcomes_ < std::ssize(pservers_)) {
     return Unexpected(header);
   }
@@ -177,11 +200,26 @@ absl::Status ClientMachine::OnDone(int index, const Header& header) {
     buffers_.Refresh(index);
     uncounted_.received_bytes += pserver.value_bytes;
   }
-  if (step_ > 0 && !finished_) pserver.rate = protocol::FromField(header.offset);
+  if (has_stepped_ && !finished_) pserver.rate = protocol::FromField(header.offset);
+  if (!has_started_) pserver.first_step = header.step;
+  announced_save_ = std::max(announced_save_, header.size);
   pserver.news.clear();
-  --owed_dones_;
   --awaited_;
+  if (--owed_dones_ == 0 && !std::exchange(has_started_, true)) AgreeOnFirstStep();
   return absl::OkStatus();
+}
+
+// The step in which an earlier process of this rank died may have reached only some pservers.
+void ClientMachine::AgreeOnFirstStep() {
+  int64_t latest = step_ = pservers_[0].first_step;
+  for (const Pserver& pserver : pservers_) {
+    if (!pserver.takes_steps) continue;
+    step_ = std::min(step_, pserver.first_step);
+    latest = std::max(latest, pserver.first_step);
+  }
+  if (latest - step_ <= (map_.mode == Mode::kAsync ? 1 : 0)) return;
+  Fail(absl::AbortedError(absl::StrCat("one pserver has ", Counted(latest, "step"), " of trainer ",
+                                       rank_, " and another ", step_, "; start them all again")));
 }
 
 std::string ClientMachine::Awaited() const {
@@ -191,7 +229,9 @@ std::string ClientMachine::Awaited() const {
     const Pserver& pserver = pservers_[index];
     if (is_connecting ? pserver.welcomed : !pserver.owes_done && pserver.owed_answers == 0)
       continue;
-    if (absl::StartsWith(pserver.news, "trainer")) return pserver.news;
+    if (absl::StartsWith(pserver.news, "trainer") || pserver.news == protocol::kSavingNews) {
+      return pserver.news;
+    }
     late.push_back(index);
   }
   std::string first = PserverName(map_, late.front());
@@ -210,17 +250,18 @@ void ClientMachine::OnTick() {
   const bool is_connecting = welcomes_ < std::ssize(pservers_);
   if (is_connecting && waited >= options_.connect_timeout) {
     return Fail(absl::DeadlineExceededError(absl::StrCat("no answer from ", Awaited(), " within ",
-                                                         SecondsText(options_.connect_timeout))));
+                                                         SecondsText(options_.connect_timeout),
+                                                         dial_hint_)));
   }
-  if (all_have_joined_ && step_ > 0 && !finished_ && options_.step_timeout &&
-      waited >= *options_.step_timeout) {
+  if (all_have_joined_ && has_stepped_ && !finished_ && options_.step_timeout &&
+      std::min(waited, now() - last_save_news_) >= *options_.step_timeout) {
     return Fail(absl::DeadlineExceededError(absl::StrCat("step ", step_, " timed out: trainer ",
                                                          rank_, " waited ", SecondsText(waited),
                                                          " for ", Awaited())));
   }
   if (std::min(waited, now() - last_report_) < report_period()) return;
   last_report_ = now();
-  std::string stage = step_ == 0 ? "starting" : absl::StrCat("step ", step_);
+  std::string stage = has_stepped_ ? absl::StrCat("step ", step_) : "starting";
   if (finished_) stage = absl::StrCat("done after ", Counted(step_, "step"));
   log_(absl::StrCat(stage, ": waiting ", SecondsText(waited), " for ", Awaited()));
 }

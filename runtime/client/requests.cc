@@ -106,8 +106,9 @@ absl::Status ClientMachine::BeginStep(int64_t samples) {
   if (samples < 0 || samples > protocol::kMostSamples) {
     return BadInput("a step has 0 to ", protocol::kMostSamples, " samples, not ", samples);
   }
+  MarkIfDue();
   ++step_;
-  in_step_ = true;
+  in_step_ = has_stepped_ = true;
   samples_ = samples;
   for (int index = 0; index < std::ssize(pservers_); ++index) {
     if (!pservers_[index].takes_steps) continue;
@@ -215,14 +216,18 @@ absl::Status ClientMachine::Finish(bool await_others) {
   RETURN_IF_ERROR(CheckBetweenSteps("Finish"));
   if (std::exchange(finished_, true)) return BadInput("this trainer has finished already");
   for (Pserver& pserver : pservers_) {
-    if (!pserver.takes_steps) continue;
-    To(*pserver.peer).Add({.kind = Kind::kFinish, .size = await_others ? 1 : 0});
-    if (!await_others) continue;
-    pserver.owes_done = true;
-    ++owed_dones_;
+    const bool awaits = await_others && pserver.takes_steps;
+    To(*pserver.peer).Add({.kind = Kind::kFinish, .size = awaits ? 1 : 0});
+    (awaits ? pserver.owes_done : pserver.owes_finished) = true;
+    ++(awaits ? owed_dones_ : pserver.owed_answers);
     Await();
   }
   return absl::OkStatus();
+}
+
+absl::Status ClientMachine::PrepareToLeave() {
+  RETURN_IF_ERROR(CheckBetweenSteps("Close"));
+  return finished_ ? absl::OkStatus() : Finish(false);
 }
 
 absl::Status ClientMachine::Read(const std::string& persistable, int64_t offset_elements,

@@ -70,6 +70,7 @@ class Binder {
 
   const Op& op() const { return op_; }
   uint64_t seed() const { return seed_; }
+  Scope& scope() const { return scope_; }
 
   bool HasInput(absl::string_view slot) const { return !op_.Inputs(slot).empty(); }
   const Tensor* Input(absl::string_view slot, unsigned rules = 0);

@@ -101,6 +101,15 @@ absl::StatusOr<BoundOp> BindOp(const Program& program, const Op& op, uint64_t se
   return BoundOp([checked = std::move(checked)] { return checked->Run(); });
 }
 
+Tensor& StepNumberIn(Scope& scope) {
+  Tensor& step = scope["@BLOCKMAP_STEP_NUMBER@"];
+  if (!step.has_value()) {
+    step.Resize(proto::VarType::INT64, Shape());
+    step.SetToZero();
+  }
+  return step;
+}
+
 void AddMissingOps(const Program& program, const Op& op, std::set<std::string>& missing) {
   ForEachOpWithin(program, op, [&](const Op& each) {
     if (!Ops().contains(each.type)) missing.insert(each.type);

@@ -20,6 +20,10 @@ using BoundOp = std::function<absl::Status()>;
 // `seed` stands in for an op's own seed of 0. Sub-blocks are bound with their op.
 absl::StatusOr<BoundOp> BindOp(const Program& program, const Op& op, uint64_t seed, Scope& scope);
 
+// Random ops draw by this number, which is 0 until it is set, and not by how often they have run.
+// So a resumed job draws what an unbroken one would.
+Tensor& StepNumberIn(Scope& scope);
+
 // Adds the types of `op` and of the ops in its sub-blocks that the executor lacks.
 void AddMissingOps(const Program& program, const Op& op, std::set<std::string>& missing);
 

@@ -10,5 +10,8 @@ void CountTensorBytes(int64_t bytes);
 
 int64_t PeakTensorBytes();
 int64_t PeakResidentBytes();
+int64_t ResidentBytes();
+// What the machine, or this process's control group, can still give.
+int64_t AvailableBytes();
 
 }  // namespace blockmap

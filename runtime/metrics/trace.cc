@@ -1,61 +1,20 @@
 #include "runtime/metrics/trace.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-#include <unistd.h>
-
 #include <bit>
-#include <cerrno>
 #include <nlohmann/json.hpp>
 
 #include "absl/time/clock.h"
-#include "transpiler/base/files.h"
+#include "runtime/metrics/trace_file.h"
 #include "transpiler/base/log.h"
 #include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap {
-namespace {
-
-constexpr absl::string_view kHead = "{\"otherData\":{\"producer\":\"blockmap\"},\"traceEvents\":[";
-constexpr absl::string_view kTail = "\n]}\n";
-
-// The lock is held until the result is closed.
-absl::StatusOr<FileDescriptor> LockTraceFile(const std::filesystem::path& path) {
-  FileDescriptor file(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
-  if (file.get() < 0 || flock(file.get(), LOCK_EX) != 0) return FileError("write", path, errno);
-  std::string head(kHead.size(), '\0');
-  const ssize_t bytes = pread(file.get(), head.data(), head.size(), 0);
-  if (bytes < 0) return FileError("read", path, errno);
-  if (bytes > 0 && head != kHead) {
-    return BadInput(Quote(path.string()), " holds something other than a trace; give --trace ",
-                    "another file");
-  }
-  return file;
-}
-
-absl::Status AddLines(const std::filesystem::path& path, const std::string& lines) {
-  ASSIGN_OR_RETURN(const FileDescriptor file, LockTraceFile(path));
-  const off_t size = lseek(file.get(), 0, SEEK_END);
-  const std::string text = absl::StrCat(size == 0 ? kHead : ",", lines, kTail);
-  const ssize_t written =
-      pwrite(file.get(), text.data(), text.size(), size == 0 ? 0 : size - std::ssize(kTail));
-  if (written == std::ssize(text)) return absl::OkStatus();
-  return FileError("write", path, written < 0 ? errno : ENOSPC);
-}
-
-}  // namespace
-
-absl::Status StartTraceFile(const std::filesystem::path& path) {
-  ASSIGN_OR_RETURN(const FileDescriptor file, LockTraceFile(path));
-  return ftruncate(file.get(), 0) == 0 ? absl::OkStatus() : FileError("write", path, errno);
-}
 
 absl::StatusOr<Trace> Trace::Open(const std::filesystem::path& path, std::string role, int process,
                                   std::vector<std::string> tracks) {
   Trace trace;
   if (path.empty()) return trace;
-  RETURN_IF_ERROR(LockTraceFile(path).status());
+  RETURN_IF_ERROR(CheckTraceFile(path));
   trace.path_ = path;
   trace.role_ = std::move(role);
   trace.process_ = process;
@@ -100,7 +59,7 @@ void Trace::EndStep(int64_t step, const BlockMap& map) {
 
 void Trace::Write(const BlockMap& map) {
   if (events_.empty()) return;
-  const absl::Status status = AddLines(path_, Lines(map));
+  const absl::Status status = AddTraceLines(path_, Lines(map));
   has_written_ = true;
   room_ = status.ok() ? room_ - events_.size() : 0;
   events_.clear();

@@ -11,9 +11,6 @@
 
 namespace blockmap {
 
-// Empties `path`, if it is absent, empty or a trace. Any other file is refused.
-absl::Status StartTraceFile(const std::filesystem::path& path);
-
 // Spans nest within a track. The caller serialises calls.
 class Trace {
  public:

@@ -19,6 +19,8 @@ class Link {
   virtual std::string address() const = 0;
   // The descriptor of the memory that the peer shares, or -1.
   virtual int peer_memory() const = 0;
+  // Whether it can be lost although both ends live, and is then worth making again.
+  virtual bool can_drop() const { return false; }
 
   Outbox outbox;
 };

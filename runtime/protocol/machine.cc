@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <random>
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
@@ -22,9 +23,12 @@ bool IsLast(Kind kind) {
          kind == Kind::kStatus;
 }
 
-bool IsHeard(const Peer& peer) { return peer.standing < Standing::kParting; }
-
 }  // namespace
+
+int64_t RandomToken() {
+  std::random_device random;
+  return std::uniform_int_distribution<int64_t>(1)(random);
+}
 
 std::string SecondsText(Duration duration) {
   const double seconds = std::chrono::duration<double>(duration).count();
@@ -42,7 +46,10 @@ std::string PserverName(const BlockMap& map, int index) {
 }
 
 Machine::Machine(const JobOptions& options, Terms terms, Logger log)
-    : options_(options), terms_(std::move(terms)), log_(std::move(log)) {}
+    : options_(options),
+      terms_(std::move(terms)),
+      log_(std::move(log)),
+      incarnation_(RandomToken()) {}
 
 int64_t Machine::wanted_ping_milliseconds() const {
   // A ping also says whom a pserver waits for, which must be known before a step times out.
@@ -89,17 +96,36 @@ void Machine::Tick(Peer& peer, Duration elapsed) {
   }
   // The rest of the timeout is for telling the others, and exiting.
   if ((peer.silence += elapsed) >= Duration(options_.failure_timeout) * 4 / 5) {
-    const bool was_member = peer.standing == Standing::kMember;
-    Cut(peer);
-    if (!was_member) return;
-    return Fail(absl::UnavailableError(absl::StrCat(peer.name, " has been silent for ",
-                                                    SecondsText(peer.silence),
-                                                    ": it is stopped, dead or cut off")));
+    if (peer.stand_in != nullptr && !peer.is_doubted) {
+      return GiveUpOn(peer, absl::StrCat(peer.name, " is gone: its connection was closed, and was ",
+                                         "not made again"));
+    }
+    return GiveUpOn(peer,
+                    absl::StrCat(peer.name, " has been silent for ", SecondsText(peer.silence),
+                                 ": it is stopped, dead or cut off"));
   }
+  if (peer.is_dialed && CanRejoin(peer)) TryToReach(peer);
   if (peer.ping_every > Duration::zero() && (peer.since_ping += elapsed) >= peer.ping_every) {
     peer.since_ping = {};
     To(peer).Add({Kind::kPing}, BytesOf(News(peer)));
   }
+}
+
+void Machine::GiveUpOn(Peer& peer, const std::string& why) {
+  const bool was_member = peer.standing == Standing::kMember;
+  const bool goes_on = was_member && CanLose(peer);
+  Cut(peer);
+  if (goes_on) return log_(absl::StrCat("warning: ", why, "; the job goes on without it"));
+  if (was_member) Fail(absl::UnavailableError(why));
+}
+
+bool Machine::IsFaltering(const Peer& peer) const {
+  return peer.stand_in != nullptr || peer.silence >= Duration(options_.failure_timeout) * 2 / 5;
+}
+
+void Machine::DialStalled(const std::string& hint) {
+  if (dial_hint_.empty()) log_("warning: " + hint);
+  dial_hint_ = "; " + hint;
 }
 
 void Machine::Opened(Link& link, std::optional<int> dialed) {
@@ -110,34 +136,39 @@ void Machine::Opened(Link& link, std::optional<int> dialed) {
                                              .is_dialed = dialed.has_value(),
                                              .patience = options_.failure_timeout});
   peer_of_[&link] = &peer;
-  if (!outcome_) return OnOpened(peer);
+  if (link.can_drop()) link.outbox.KeepSent();
+  if (!outcome_) return greeted_.contains(peer.index) ? AskToRejoin(peer) : OnOpened(peer);
   Part(peer, Kind::kAbort, outcome_->ok() ? "the job is over" : outcome_->message());
 }
 
 std::span<std::byte> Machine::AwaitedPayload(const Link& link) const {
   const Peer& peer = *peer_of_.at(&link);
-  if (!IsHeard(peer) || peer.header_bytes < sizeof(Header)) return {};
+  if (!peer.is_heard() || peer.header_bytes < sizeof(Header)) return {};
   return peer.payload.subspan(peer.payload_bytes);
 }
 
 void Machine::Received(Link& link, Bytes bytes) {
-  Peer& peer = *peer_of_.at(&link);
-  peer.silence = {};
-  peer.received_bytes += std::ssize(bytes);
-  while (!bytes.empty() && peer.standing != Standing::kCut) {
+  while (!bytes.empty()) {
+    // A record may hand the link to another peer.
+    Peer& peer = *peer_of_.at(&link);
+    if (peer.standing == Standing::kCut) return;
+    peer.silence = {};
+    peer.is_doubted = false;
     size_t taken = 0;
     if (peer.header_bytes < sizeof(Header)) {
       taken = std::min(bytes.size(), sizeof(Header) - peer.header_bytes);
       std::memcpy(reinterpret_cast<std::byte*>(&peer.header) + peer.header_bytes, bytes.data(),
                   taken);
+      peer.received_bytes += static_cast<int64_t>(taken);
       if ((peer.header_bytes += taken) < sizeof(Header)) return;
       Reject(peer, StartRecord(peer));
     } else {
       taken = std::min<size_t>(bytes.size(), peer.header.payload_bytes - peer.payload_bytes);
-      if (IsHeard(peer) && &peer.payload[peer.payload_bytes] != bytes.data()) {
+      if (peer.is_heard() && &peer.payload[peer.payload_bytes] != bytes.data()) {
         std::memcpy(&peer.payload[peer.payload_bytes], bytes.data(), taken);
       }
       peer.payload_bytes += static_cast<int64_t>(taken);
+      peer.received_bytes += static_cast<int64_t>(taken);
     }
     bytes = bytes.subspan(taken);
     if (peer.payload_bytes >= peer.header.payload_bytes) {
@@ -166,31 +197,55 @@ absl::Status Machine::Unexpected(const Header& header) {
 absl::Status Machine::StartRecord(Peer& peer) {
   peer.payload_bytes = 0;
   const Header& header = peer.header;
-  if (!IsHeard(peer)) return absl::OkStatus();
+  if (!peer.is_heard()) return absl::OkStatus();
   if (header.payload_bytes < 0) return Unexpected(header);
-  const bool is_text = IsLast(header.kind) || header.kind == Kind::kPing;
-  ASSIGN_OR_RETURN(peer.payload,
-                   is_text ? PlaceInScratch(peer, header, kMostTextBytes) : Place(peer, header));
+  if (IsLast(header.kind) || header.kind == Kind::kPing) {
+    ASSIGN_OR_RETURN(peer.payload, PlaceInScratch(peer, header, kMostTextBytes));
+  } else if (header.kind == Kind::kAck || peer.is_rejoining) {
+    peer.payload = {};
+  } else {
+    ASSIGN_OR_RETURN(peer.payload, Place(peer, header));
+  }
   return std::ssize(peer.payload) == header.payload_bytes ? absl::OkStatus() : Unexpected(header);
 }
 
 absl::Status Machine::EndRecord(Peer& peer) {
-  const Kind kind = peer.header.kind;
-  const bool was_member = peer.standing == Standing::kMember;
-  const bool was_dialed = peer.is_dialed && IsHeard(peer);
-  if (IsHeard(peer) && kind != Kind::kAbort && !(was_dialed && kind == Kind::kRefuse)) {
-    RETURN_IF_ERROR(OnRecord(peer, peer.header, peer.payload));
+  const Header& header = peer.header;
+  if (!peer.is_heard()) {
+    if (IsLast(header.kind)) Cut(peer);
+    return absl::OkStatus();
   }
-  if (peer.standing == Standing::kGuest && kind == Kind::kAbort) {
-    log_(absl::StrCat(peer.name, " left before joining: ", TextOf(peer.payload)));
+  if (peer.is_rejoining) return OnAnswerToRejoin(peer, header);
+  if (header.kind == Kind::kRejoin && peer.standing == Standing::kStranger) {
+    return OnRejoin(peer, header);
+  }
+  if (header.kind == Kind::kAck && CanRejoin(peer)) {
+    return peer.link->outbox.Acknowledge(header.offset) ? absl::OkStatus() : Unexpected(header);
   }
   // The receiver of a last record closes the link, since only it knows that the record has arrived.
-  if (IsLast(kind)) Cut(peer);
-  if (was_member && kind == Kind::kAbort) Fail(absl::AbortedError(TextOf(peer.payload)));
-  if (was_dialed && kind == Kind::kRefuse) {
+  if (header.kind == Kind::kAbort) {
+    OnAbort(peer, TextOf(peer.payload), header.index != 0);
+  } else if (header.kind == Kind::kRefuse && peer.is_dialed) {
+    Cut(peer);
     Fail(BadInput(peer.name, " refuses this process: ", TextOf(peer.payload)));
+  } else {
+    RETURN_IF_ERROR(OnRecord(peer, header, peer.payload));
+    if (IsLast(header.kind)) Cut(peer);
   }
-  return absl::OkStatus();
+  if (!peer.is_heard() || peer.link->outbox.held_bytes() <= most_held_bytes_) {
+    return absl::OkStatus();
+  }
+  return BadInput("it asks for more than the plan holds, and does not take the answers");
+}
+
+void Machine::OnAbort(Peer& peer, const std::string& why, bool was_cut_off) {
+  const Standing standing = peer.standing;
+  if (standing == Standing::kMember && was_cut_off && !peer.is_pserver && CanLose(peer)) {
+    return GiveUpOn(peer, absl::StrCat(peer.name, " has left, since ", why));
+  }
+  if (standing == Standing::kGuest) log_(absl::StrCat(peer.name, " left before joining: ", why));
+  Cut(peer);
+  if (standing == Standing::kMember) Fail(absl::AbortedError(why));
 }
 
 void Machine::Reject(Peer& peer, const absl::Status& fault) {
@@ -205,17 +260,17 @@ void Machine::Reject(Peer& peer, const absl::Status& fault) {
 
 void Machine::Lost(Link& link, const std::string& reason) {
   Peer* const peer = peer_of_.extract(&link).mapped();
-  const bool was_member = peer->standing == Standing::kMember;
-  Retire(*peer, Standing::kCut);
-  if (was_member) {
-    Fail(absl::UnavailableError(absl::StrCat(peer->name, " is gone: ", reason)));
+  if (CanRejoin(*peer)) return Suspend(*peer);
+  if (Peer* known = peer->is_rejoining ? FindSuspended(peer->index) : nullptr) {
+    known->wants_dial = true;
   }
+  GiveUpOn(*peer, absl::StrCat(peer->name, " is gone: ", reason));
   std::erase(unflushed_, peer);
   std::erase_if(peers_, [&](const std::unique_ptr<Peer>& each) { return each.get() == peer; });
 }
 
 void Machine::Retire(Peer& peer, Standing standing) {
-  const bool was_heard = IsHeard(peer);
+  const bool was_heard = peer.is_heard();
   peer.standing = standing;
   if (was_heard) OnGone(peer);
 }
@@ -227,7 +282,10 @@ void Machine::Cut(Peer& peer) {
 }
 
 Outbox& Machine::To(Peer& peer) {
-  if (!std::exchange(peer.unflushed, true)) unflushed_.push_back(&peer);
+  if (!std::exchange(peer.unflushed, true)) {
+    unflushed_.push_back(&peer);
+    Acknowledge(peer);
+  }
   return peer.link->outbox;
 }
 
@@ -237,6 +295,9 @@ void Machine::Flush() {
     if (peer->standing != Standing::kCut) peer->link->Flush();
   }
   unflushed_.clear();
+  std::erase_if(peers_, [](const std::unique_ptr<Peer>& peer) {
+    return peer->stand_in != nullptr && peer->standing == Standing::kCut;
+  });
 }
 
 void Machine::SayHello(Peer& pserver, const BlockMap& map, bool from_pserver, int index) {
@@ -248,14 +309,19 @@ void Machine::SayHello(Peer& pserver, const BlockMap& map, bool from_pserver, in
   hello.set_trainers(map.trainers);
   hello.set_start(terms_.start);
   hello.set_batches(terms_.batches);
+  hello.set_incarnation(pserver.incarnation = incarnation_);
+  greeted_.insert(pserver.index);
   hello.set_ping_milliseconds(wanted_ping_milliseconds());
   To(pserver).Add({.kind = Kind::kHello, .step = kVersion}, BytesOf(hello.SerializeAsString()));
 }
 
 void Machine::Part(Peer& peer, Kind kind, absl::string_view text) {
-  if (!IsHeard(peer)) return;
+  if (!peer.is_heard()) return;
+  if (peer.stand_in != nullptr) return Cut(peer);
   if (kind == Kind::kAbort) To(peer).DropUnsent();
-  To(peer).Add({kind}, BytesOf(text.substr(0, kMostTextBytes)));
+  const bool is_cut_off = kind == Kind::kAbort && absl::IsUnavailable(*outcome_);
+  To(peer).Add({.kind = kind, .index = is_cut_off ? 1 : 0},
+               BytesOf(text.substr(0, kMostTextBytes)));
   peer.patience = Duration(options_.failure_timeout) / (kind == Kind::kBye ? 1 : 10);
   Retire(peer, Standing::kParting);
 }

@@ -1,16 +1,18 @@
 // What every process does on every link: cut the stream into records, tell slow peers from dead
-// ones, and pass on the end of the job. It has no sockets, threads or clocks. The caller serialises
-// calls.
+// ones, and pass on the end of the job. rejoin.cc carries a stream over to a new link. It has no
+// sockets, threads or clocks. The caller serialises calls.
 #pragma once
 
 #include <chrono>
 #include <functional>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
 #include "blockmap/client.h"
 #include "runtime/protocol/link.h"
@@ -20,6 +22,8 @@ namespace blockmap::protocol {
 using Duration = std::chrono::nanoseconds;
 using Logger = std::function<void(const std::string& message)>;
 
+// Above zero, and not to be guessed.
+int64_t RandomToken();
 // "30 s", "0.25 s".
 std::string SecondsText(Duration duration);
 // A peer's text, made fit for one line of a log.
@@ -50,6 +54,10 @@ struct Peer {
   int index = -1;
   Duration ping_every{};  // Zero until it is known.
   int64_t received_bytes = 0;
+  // The caller's, from its Hello. It tells a process from an earlier or later one of the same rank.
+  int64_t incarnation = 0;
+
+  bool is_heard() const { return standing < Standing::kParting; }
 
   // The rest is the base machine's own.
   bool is_dialed = false;
@@ -62,6 +70,11 @@ struct Peer {
   Duration since_ping{};
   Duration patience{};  // What is left for a stranger to speak, or a parting peer to close.
   bool unflushed = false;
+  int64_t acknowledged_bytes = 0;  // Of those received.
+  std::unique_ptr<Link> stand_in;  // Keeps the outbox while there is no link.
+  bool wants_dial = false;
+  bool is_doubted = false;    // Its link was closed for being silent, to try another.
+  bool is_rejoining = false;  // A new link, which has asked to go on with an old one's stream.
 };
 
 class Machine {
@@ -76,6 +89,10 @@ class Machine {
   // `dialed` is the index of the pserver that we called, and absent if the peer called us.
   void Opened(Link& link, std::optional<int> dialed);
   virtual void DialFailed(int pserver, const std::string& reason) = 0;
+  // The dial goes on, but something other than a late start seems to be wrong.
+  void DialStalled(const std::string& hint);
+  // Called to dial a pserver again, within an event.
+  void set_redial(std::function<void(int pserver)> redial) { redial_ = std::move(redial); }
   // Where the rest of a payload goes. A link may read straight into it, and then pass that on.
   std::span<std::byte> AwaitedPayload(const Link& link) const;
   void Received(Link& link, Bytes bytes);
@@ -105,6 +122,8 @@ class Machine {
   virtual void OnTick() = 0;
   // What to tell a peer with a ping.
   virtual std::string News(const Peer& /*peer*/) const { return ""; }
+  // Whether the job goes on if this member dies or is cut off.
+  virtual bool CanLose(const Peer& /*peer*/) const { return false; }
 
   // For payloads that need no place of their own.
   static absl::StatusOr<std::span<std::byte>> PlaceInScratch(Peer& peer, const Header& header,
@@ -117,6 +136,10 @@ class Machine {
   void SayHello(Peer& pserver, const BlockMap& map, bool from_pserver, int index);
   // Sends a last record.
   void Part(Peer& peer, Kind kind, absl::string_view text = "");
+  // Closes the link without a word.
+  void Cut(Peer& peer);
+  // Its link is lost, or it has missed two pings.
+  bool IsFaltering(const Peer& peer) const;
   // Says goodbye to every peer.
   void Succeed();
   // Takes a peer's wish as to how often it is pinged.
@@ -129,14 +152,33 @@ class Machine {
   const JobOptions options_;
   const Terms terms_;
   const Logger log_;
+  // A peer for which more than this waits to be sent or acknowledged is at fault.
+  int64_t most_held_bytes_ = std::numeric_limits<int64_t>::max();
+  std::string dial_hint_;  // Empty, or "; " and the last of DialStalled.
 
  private:
   void Tick(Peer& peer, Duration elapsed);
   absl::Status StartRecord(Peer& peer);
   absl::Status EndRecord(Peer& peer);
+  void OnAbort(Peer& peer, const std::string& why, bool was_cut_off);
   void Reject(Peer& peer, const absl::Status& fault);
-  void Cut(Peer& peer);
   void Retire(Peer& peer, Peer::Standing standing);
+  void GiveUpOn(Peer& peer, const std::string& why);
+
+  // rejoin.cc
+  static bool CanRejoin(const Peer& peer);
+  static void Acknowledge(Peer& peer);
+  void Suspend(Peer& peer);
+  void TryToReach(Peer& peer);
+  Peer* FindSuspended(int pserver) const;
+  void AskToRejoin(Peer& fresh);
+  absl::Status OnRejoin(Peer& fresh, const Header& header);
+  absl::Status OnAnswerToRejoin(Peer& fresh, const Header& header);
+  absl::Status TakeOver(Peer& known, Peer& fresh, int64_t position);
+
+  const int64_t incarnation_;
+  std::function<void(int pserver)> redial_;
+  absl::flat_hash_set<int> greeted_;  // The pservers that have had our Hello.
 
   Duration now_{};
   Duration last_tick_{};

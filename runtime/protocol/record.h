@@ -11,7 +11,7 @@
 
 namespace blockmap::protocol {
 
-inline constexpr int64_t kVersion = 1;
+inline constexpr int64_t kVersion = 2;
 
 enum class Kind : uint32_t {
   // The numbers and layout of these five hold in every version.
@@ -39,7 +39,26 @@ enum class Kind : uint32_t {
   kFinish,
   kPartialTotals,
   kTotals,
+  kFinished,
+
+  // Making a dropped connection again.
+  kAck,
+  kRejoin,
+  kRejoined,
+
+  // Checkpoints.
+  kLoad,
+  kLoaded,
+  kGo,
+  kState,
+  kAskSave,
+  kMark,
+  kSave,
+  kSaved,
 };
+
+// The `index` of a State record. Frozen tensors are the same on all trainers, and travel once.
+enum StatePart : int32_t { kOwnState, kFrozenState };
 
 struct Header {
   Kind kind = Kind::kPing;
@@ -55,6 +74,9 @@ static_assert(sizeof(Header) == 40 && std::endian::native == std::endian::little
 inline constexpr int64_t kChunkBytes = int64_t{1} << 20;
 inline constexpr int64_t kMostRangeBytes = int64_t{4} << 20;
 inline constexpr int64_t kMostSamples = int64_t{1} << 40;
+
+// What a ping says while its sender writes a checkpoint. No step times out meanwhile.
+inline constexpr absl::string_view kSavingNews = "a checkpoint to be written";
 
 using Bytes = std::span<const std::byte>;
 

@@ -53,10 +53,10 @@ class StatusAsker final : public protocol::Machine {
 }  // namespace
 
 absl::StatusOr<std::string> AskStatus(const std::string& endpoint,
-                                      std::chrono::milliseconds timeout) {
+                                      std::chrono::milliseconds timeout, const JobOptions& job) {
   StatusAsker asker(timeout);
   ASSIGN_OR_RETURN(std::unique_ptr<transport::Network> network,
-                   transport::Network::Start(asker, -1));
+                   transport::Network::Start(asker, -1, job));
   network->Dial(0, endpoint, /*patient=*/false);
   network->WaitUntil([&] { return asker.outcome().has_value(); });
   network.reset();

@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "absl/strings/str_join.h"
 #include "proto/wire.pb.h"
+#include "runtime/job.h"
 #include "runtime/server/pserver_machine.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
@@ -17,24 +17,19 @@ using protocol::SecondsText;
 using Standing = protocol::Peer::Standing;
 
 constexpr int64_t kMostHelloBytes = 4096;
-// Room for the sums of a million totals, or for 128 million ids of one block.
-constexpr int64_t kMostMemberBytes = int64_t{1} << 30;
+constexpr int64_t kMostWelcomeBytes = int64_t{1} << 20;
 
-template <typename Wanted>
-std::string TrainersWhere(const std::vector<Seat>& seats, const Wanted& wanted) {
-  std::vector<int> ranks;
-  for (const Seat& seat : seats) {
-    if (wanted(seat)) ranks.push_back(seat.contribution().rank);
-  }
-  if (ranks.empty()) return "";
-  // Few enough are each named in full, so that a search for "trainer 1" finds them.
-  if (ranks.size() > 4) return absl::StrCat("trainers ", IndexRanges(ranks));
-  return absl::StrCat("trainer ", absl::StrJoin(ranks, ", trainer "));
+// No op of an update has more than two, and no block's update has nearly so many ops.
+int64_t MostTotals(const BlockMap& map) { return 64 * (std::ssize(map.persistables) + 1); }
+
+bool HasFrozenTensors(const BlockMap& map) {
+  return std::ranges::count(map.persistables, PersistableClass::kFrozen, &Persistable::kind) >
+         std::ranges::count_if(map.variables, &Variable::frozen);
 }
 
 }  // namespace
 
-PserverMachine::PserverMachine(const PserverSettings& settings, const update::Shard& shard,
+PserverMachine::PserverMachine(const PserverSettings& settings, update::Shard& shard,
                                PserverLog& step_log, Trace& trace, protocol::Logger log)
     : Machine(settings.job, {.start = settings.start}, std::move(log)),
       index_(settings.index),
@@ -45,15 +40,27 @@ PserverMachine::PserverMachine(const PserverSettings& settings, const update::Sh
       trainer_layout_(map_),
       step_log_(step_log),
       trace_(trace),
+      store_(settings.store),
+      errands_(settings.errands),
+      take_request_(settings.take_request),
+      most_state_bytes_(MostStateBytes(map_)),
+      most_totals_(MostTotals(map_)),
+      has_frozen_tensors_(HasFrozenTensors(map_)),
       round_(shard, settings.slice_elements),
-      desk_(shard.compiled().stages) {
+      desk_(shard.compiled().stages, most_totals_) {
+  start_.is_done = store_ == nullptr;
+  // A trainer has one request for each block at a time, and the answers before it may still await
+  // their acknowledgement.
+  most_held_bytes_ = most_state_bytes_ + 4 * protocol::kMostRangeBytes;
+  for (const OwnedBlock& owned : shard.arena().blocks) most_held_bytes_ += 3 * owned.bytes();
   for (int rank = 0; rank < map_.trainers; ++rank)
     seats_.emplace_back(shard, trainer_layout_, rank);
 }
 
 bool PserverMachine::needs_coordinator() const {
   const auto is_shared = [](const update::Stage& stage) { return stage.participants > 0; };
-  return index_ != 0 && std::ranges::any_of(shard_.compiled().stages, is_shared);
+  return index_ != 0 &&
+         (links_all_pservers() || std::ranges::any_of(shard_.compiled().stages, is_shared));
 }
 
 void PserverMachine::OnOpened(Peer& peer) {
@@ -68,15 +75,31 @@ void PserverMachine::DialFailed(int pserver, const std::string& reason) {
   log_(absl::StrCat("cannot reach ", PserverName(map_, pserver), ": ", reason));
 }
 
+int64_t PserverMachine::MostPayloadBytes(const Peer& peer, const Header& header) const {
+  const std::vector<OwnedBlock>& blocks = shard_.arena().blocks;
+  if (peer.standing != Standing::kMember)
+    return peer.is_dialed ? kMostWelcomeBytes : kMostHelloBytes;
+  if (peer.is_pserver) return kMostHelloBytes + most_totals_ * int64_t{sizeof(PartialTotal)};
+  if (header.kind != Kind::kAskRows || header.index < 0 || header.index >= std::ssize(blocks)) {
+    return kMostHelloBytes;
+  }
+  return blocks[header.index].rows() * int64_t{sizeof(int64_t)};
+}
+
 absl::StatusOr<std::span<std::byte>> PserverMachine::Place(Peer& peer, const Header& header) {
-  if (peer.standing != Standing::kMember) {
-    return PlaceInScratch(peer, header, peer.is_pserver ? kMostMemberBytes : kMostHelloBytes);
+  const bool is_gradient = header.kind == Kind::kGradient || header.kind == Kind::kGradientRows;
+  if (peer.standing != Standing::kMember || !(is_gradient || header.kind == Kind::kState)) {
+    return PlaceInScratch(peer, header, MostPayloadBytes(peer, header));
   }
-  if (header.kind != Kind::kGradient && header.kind != Kind::kGradientRows) {
-    return PlaceInScratch(peer, header, kMostMemberBytes);
+  if (peer.is_pserver) return Unexpected(header);
+  Seat& seat = seats_[peer.index];
+  if (is_gradient && seat.state == Seat::State::kOpen) return seat.PlaceGradient(header);
+  if (is_gradient || store_ == nullptr || index_ != 0 || seat.state != Seat::State::kIdle ||
+      header.payload_bytes > most_state_bytes_) {
+    return Unexpected(header);
   }
-  if (peer.is_pserver || seats_[peer.index].state != Seat::State::kOpen) return Unexpected(header);
-  return seats_[peer.index].PlaceGradient(header);
+  seat.arriving_state.resize(header.payload_bytes);
+  return std::as_writable_bytes(std::span(seat.arriving_state));
 }
 
 absl::Status PserverMachine::OnRecord(Peer& peer, const Header& header, Bytes payload) {
@@ -87,7 +110,10 @@ absl::Status PserverMachine::OnRecord(Peer& peer, const Header& header, Bytes pa
     return absl::OkStatus();
   }
   if (peer.standing == Standing::kGuest) return OnGuestRecord(peer, header, payload);
-  if (header.kind == Kind::kPing) return absl::OkStatus();
+  if (header.kind == Kind::kPing) {
+    if (peer.is_pserver && !payload.empty()) waiting_since_ = now();  // It is saving.
+    return absl::OkStatus();
+  }
   return peer.is_pserver ? OnPserverRecord(peer, header, payload)
                          : OnTrainerRecord(seats_[peer.index], header, payload);
 }
@@ -119,11 +145,18 @@ absl::Status PserverMachine::OnHello(Peer& peer, const Header& header, Bytes pay
                            : index < 0 || index >= map_.trainers) {
     return BadInput("the pserver expects no ", name);
   }
-  if (hello.from_pserver() ? pservers_.contains(index)
+  RETURN_IF_ERROR(CheckTerms({hello.start(), hello.batches()}));
+  if (!hello.from_pserver()) {
+    MakeRoomFor(seats_[index]);
+  } else if (met_.contains(index) && pservers_.contains(index) && IsFaltering(*pservers_[index])) {
+    Fail(absl::AbortedError(absl::StrCat(name, " was started again alone, and has lost the job's ",
+                                         "values; start all processes again")));
+  }
+  if (outcome()) return absl::OkStatus();
+  if (hello.from_pserver() ? pservers_.contains(index) || met_.contains(index)
                            : seats_[index].state != Seat::State::kVacant) {
     return BadInput("the job has a ", name, " already; give each process an index of its own");
   }
-  RETURN_IF_ERROR(CheckTerms({hello.start(), hello.batches()}));
   if (hello.from_pserver()) {
     pservers_[index] = &peer;
   } else {
@@ -133,11 +166,13 @@ absl::Status PserverMachine::OnHello(Peer& peer, const Header& header, Bytes pay
   peer.name = hello.from_pserver() ? PserverName(map_, index) : name;
   peer.is_pserver = hello.from_pserver();
   peer.index = index;
+  peer.incarnation = hello.incarnation();
   peer.standing = Standing::kGuest;
   PingEvery(peer, hello.ping_milliseconds());
   proto::Welcome welcome;
   welcome.set_ping_milliseconds(wanted_ping_milliseconds());
   welcome.set_start(terms_.start);
+  welcome.set_keeps_checkpoints(store_ != nullptr);
   welcome.set_rate_is_settable(shard_.rate_is_settable());
   for (const std::string& scalar : shard_.compiled().received_scalars) welcome.add_scalars(scalar);
   To(peer).Add({Kind::kWelcome}, BytesOf(welcome.SerializeAsString()));
@@ -150,7 +185,7 @@ absl::Status PserverMachine::CheckTerms(const protocol::Terms& terms) const {
                     terms_.start, "; give every process the same");
   }
   const auto other = std::ranges::find_if(seats_, [](const Seat& seat) {
-    return seat.state != Seat::State::kVacant && !seat.batches.empty();
+    return (seat.state != Seat::State::kVacant || seat.has_ever_joined) && !seat.batches.empty();
   });
   if (terms.batches.empty() || other == seats_.end() || other->batches == terms.batches) {
     return absl::OkStatus();
@@ -171,37 +206,53 @@ absl::Status PserverMachine::OnGuestRecord(Peer& peer, const Header& header, Byt
         !welcome.ParseFromArray(payload.data(), static_cast<int>(payload.size()))) {
       return Unexpected(header);
     }
+    if (welcome.keeps_checkpoints() != (store_ != nullptr)) {
+      Fail(BadInput("only one of pserver 0 and pserver ", index_,
+                    " has --checkpoints; give it to every pserver"));
+      return absl::OkStatus();
+    }
     PingEvery(peer, welcome.ping_milliseconds());
     To(peer).Add({Kind::kJoin});
     pservers_[0] = &peer;
-    met_coordinator_ = true;
   } else if (header.kind != Kind::kJoin) {
     return Unexpected(header);
   } else if (!peer.is_pserver) {
-    seats_[peer.index].state = Seat::State::kDue;
-    unreached_.clear();
-    if (++joined_ == map_.trainers) {
-      log_("every trainer has joined");
-      for (const Seat& seat : seats_) {
-        if (index_ == 0 && seat.peer != nullptr) To(*seat.peer).Add({Kind::kJoin});
-      }
-    }
-    if (steps_ == 0) waiting_since_ = last_step_end_ = now();
+    OnJoin(seats_[peer.index]);
+  } else if (start_.has_begun) {
+    AskToLoad(peer);
   }
+  if (peer.is_pserver) met_.insert(peer.index);
   peer.standing = Standing::kMember;
   may_advance_ = true;
   return absl::OkStatus();
 }
 
-void PserverMachine::OnGone(Peer& peer) {
-  if (peer.is_pserver) {
-    pservers_.erase(peer.index);
-  } else if (peer.index >= 0) {
-    seats_[peer.index].Detach();
+void PserverMachine::OnJoin(Seat& seat) {
+  seat.state = Seat::State::kDue;
+  seat.is_new = true;
+  seat.may_repeat = seat.has_ever_joined;
+  seat.away_since.reset();
+  seat.mark = 0;
+  unreached_.clear();
+  if (std::exchange(seat.has_ever_joined, true)) {
+    log_(absl::StrCat(seat.peer->name, " is back, after ", Counted(seat.steps, "step")));
+  } else if (++joined_ == map_.trainers) {
+    log_("every trainer has joined");
+    for (const Seat& other : seats_) {
+      if (index_ == 0 && other.peer != nullptr && &other != &seat)
+        To(*other.peer).Add({Kind::kJoin});
+    }
   }
+  if (index_ == 0 && joined_ == map_.trainers) To(*seat.peer).Add({Kind::kJoin});
+  if (steps_ == start_.step) waiting_since_ = last_step_end_ = now();
 }
 
 std::string PserverMachine::Awaited() const {
+  if (!start_.is_done) {
+    std::string absent = AbsentPservers();
+    return absent.empty() ? "the pservers to load their values" : absent;
+  }
+  if (saves_.is_writing && saves_.is_paused) return std::string(protocol::kSavingNews);
   if (finished_ == map_.trainers || !takes_steps_) {
     return TrainersWhere(seats_, [&](const Seat& seat) {
       return joined_ < map_.trainers ? !seat.has_joined() : seat.state != Seat::State::kLeft;
@@ -216,11 +267,15 @@ std::string PserverMachine::Awaited() const {
     return !seat.finished && seat.state != Seat::State::kClosed &&
            (!holds_some_back || seat.steps == slowest);
   });
+  if (trainers.empty() && stepping_.empty() && store_ != nullptr) {
+    return std::string(protocol::kSavingNews);
+  }
   if (!trainers.empty() || round_.state() != update::Round::State::kNeedsTotals) return trainers;
   return index_ == 0 ? "the other pservers' sums" : "the totals from pserver 0";
 }
 
 std::string PserverMachine::News(const Peer& peer) const {
+  if (saves_.is_writing) return std::string(protocol::kSavingNews);
   if (peer.is_pserver) return "";
   const Seat::State state = seats_[peer.index].state;
   const bool is_kept_waiting = state == Seat::State::kClosed || state == Seat::State::kDue;
@@ -232,27 +287,22 @@ std::string PserverMachine::StatusLine() const {
   std::string stage = absl::StrCat("step ", steps_ + 1);
   if (!takes_steps_) stage = "idle, with no block";
   if (finished_ == map_.trainers) stage = absl::StrCat("done after ", Counted(steps_, "step"));
+  if (!start_.is_done) stage = "starting";
   if (awaited.empty()) return absl::StrCat(stage, ": updating");
   return absl::StrCat(stage, ": waiting ", SecondsText(now() - waiting_since_), " for ", awaited);
 }
 
 void PserverMachine::OnTick() {
-  if (now() >= options_.connect_timeout) {
-    const std::string absent =
-        needs_coordinator() && !met_coordinator_
-            ? PserverName(map_, 0)
-            : TrainersWhere(seats_, [](const Seat& seat) { return !seat.has_joined(); });
-    if (!absent.empty()) {
-      return Fail(absl::DeadlineExceededError(
-          absl::StrCat(absent, " did not join pserver ", index_, " within ",
-                       SecondsText(options_.connect_timeout), unreached_)));
-    }
-  }
+  const SaveRequest request = take_request_ ? take_request_() : SaveRequest::kNone;
+  if (request != SaveRequest::kNone) AskForSave(request == SaveRequest::kSaveAndStop);
+  if (!outcome()) CheckAbsences();
+  if (outcome()) return;
   if (!takes_steps_ && joined_ == map_.trainers) return;
   const protocol::Duration waited = now() - waiting_since_;
   if (options_.step_timeout && waited >= *options_.step_timeout && joined_ == map_.trainers &&
-      finished_ < map_.trainers) {
-    if (const std::string awaited = Awaited(); !awaited.empty()) {
+      finished_ < map_.trainers && start_.is_done && !saves_.is_writing) {
+    if (const std::string awaited = Awaited();
+        !awaited.empty() && awaited != protocol::kSavingNews) {
       return Fail(absl::DeadlineExceededError(
           absl::StrCat("step ", steps_ + 1, " timed out: pserver ", index_, " waited ",
                        SecondsText(waited), " for ", awaited)));

@@ -3,6 +3,7 @@
 #include <sched.h>
 
 #include "runtime/job.h"
+#include "runtime/server/errand_thread.h"
 #include "runtime/server/pserver_machine.h"
 #include "runtime/tensors/initial_values.h"
 #include "runtime/transport/network.h"
@@ -31,21 +32,65 @@ absl::Status CheckOptions(const PserverOptions& options, const BlockMap& map) {
   if (options.staleness.value_or(0) < 0 || options.threads < 0) {
     return BadInput("--staleness and --threads cannot be negative");
   }
+  const CheckpointOptions& saving = options.checkpoints;
+  if (saving.folder.empty() && (saving.every || saving.resume || !saving.continue_from.empty())) {
+    return BadInput("--checkpoint-every, --resume and --continue-from need --checkpoints FOLDER");
+  }
+  if (!saving.continue_from.empty() && !options.init.empty()) {
+    return BadInput("--continue-from replaces all that --init would give; leave one out");
+  }
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::unique_ptr<update::Shard>> LoadShard(
-    const PserverOptions& options, const BlockMap& map,
-    const std::optional<TensorFile>& initial_values, kernels::Device& device) {
-  const std::string stem = PserverStem(options.index);
-  ProgramPair programs;
-  ASSIGN_OR_RETURN(programs.main, ReadPlanProgram(options.job.plan, map, stem));
-  ASSIGN_OR_RETURN(programs.startup, ReadPlanProgram(options.job.plan, map, stem + kStartupSuffix));
-  return update::Shard::Create(map, options.index, programs,
-                               {.seed = options.seed,
-                                .shareable = options.job.transport == Transport::kAuto,
-                                .initial_values = initial_values ? &*initial_values : nullptr},
-                               device);
+absl::Status CheckIsGuarded(const JobOptions& job, const std::string& endpoint) {
+  if (job.insecure || !transport::CredentialsPath(job).empty() || transport::IsLoopback(endpoint)) {
+    return absl::OkStatus();
+  }
+  return BadInput("other machines could reach ", QuoteIfOdd(endpoint), "; make a file with ",
+                  "`blockmap credentials` and give it to every process as --credentials, or add ",
+                  "--insecure to let anyone in");
+}
+
+absl::StatusOr<std::unique_ptr<update::Shard>> MakeShard(const PserverOptions& options,
+                                                         const BlockMap& map,
+                                                         kernels::Device& device) {
+  ASSIGN_OR_RETURN(const Program main,
+                   ReadPlanProgram(options.job.plan, map, PserverStem(options.index)));
+  return update::Shard::Create(
+      map, options.index, main,
+      {.seed = options.seed, .shareable = options.job.transport == Transport::kAuto}, device);
+}
+
+absl::Status Serve(const PserverOptions& options, const std::string& endpoint,
+                   server::PserverSettings settings, update::Shard& shard,
+                   const protocol::Logger& log) {
+  const BlockMap& map = shard.map();
+  const std::string role = absl::StrCat("pserver ", options.index);
+  ASSIGN_OR_RETURN(const std::unique_ptr<PserverLog> step_log,
+                   PserverLog::Open(role, options.log_every, options.metrics));
+  ASSIGN_OR_RETURN(Trace trace, Trace::Open(options.job.trace, role, map.trainers + options.index,
+                                            server::PserverMachine::TrackNames(map.trainers)));
+  server::ErrandThread errands;
+  settings.errands = &errands;
+  server::PserverMachine machine(settings, shard, *step_log, trace, log);
+  ASSIGN_OR_RETURN(
+      std::unique_ptr<transport::Network> network,
+      transport::Network::Start(machine, shard.arena_memory().descriptor(), options.job));
+  errands.ReportTo(*network);
+  RETURN_IF_ERROR(network->Listen(endpoint));
+  log(absl::StrCat("listening on ", endpoint, " for ", Counted(map.trainers, "trainer")));
+  network->Call([&] { machine.Start(); });
+  if (machine.needs_coordinator()) network->Dial(0, map.pservers[0]);
+  network->WaitUntil([&] { return machine.is_over(); });
+  if (settings.store != nullptr) settings.store->Cancel();
+  errands.Finish();
+  network.reset();
+
+  step_log->Flush();
+  trace.Write(map);
+  RETURN_IF_ERROR(*machine.outcome());
+  log(absl::StrCat("every trainer has left after ", Counted(machine.steps(), "step")));
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -56,11 +101,16 @@ int UsableCores() {
 }
 
 absl::Status RunPserver(const PserverOptions& options) {
+  const bool saves = !options.checkpoints.folder.empty();
+  if (saves && options.watches_signals) WatchSaveSignals();
   ASSIGN_OR_RETURN(const BlockMap map, ReadJobMap(options.job));
   RETURN_IF_ERROR(CheckOptions(options, map));
-  const std::string role = absl::StrCat("pserver ", options.index);
-  const auto log = [&](const std::string& message) { Log(role, message); };
+  const std::string& endpoint =
+      options.listen.empty() ? map.pservers[options.index] : options.listen;
+  const protocol::Logger log = [role = absl::StrCat("pserver ", options.index)](
+                                   const std::string& message) { Log(role, message); };
   log(BlockMapLogLine(map));
+  RETURN_IF_ERROR(CheckIsGuarded(options.job, endpoint));
   const int threads = options.threads > 0 ? options.threads : UsableCores();
   const std::unique_ptr<kernels::Device> device =
       options.gpu ? kernels::MakeGpuDevice(*options.gpu) : kernels::MakeCpuDevice(threads);
@@ -68,33 +118,31 @@ absl::Status RunPserver(const PserverOptions& options) {
   if (!options.init.empty()) {
     ASSIGN_OR_RETURN(initial_values, OpenInitialValues(options.init, map));
   }
-  const std::string start = DescribeStart(options.seed, initial_values);
-  ASSIGN_OR_RETURN(const std::unique_ptr<update::Shard> shard,
-                   LoadShard(options, map, std::exchange(initial_values, {}), *device));
+  server::PserverSettings settings = {
+      options.job, options.index, options.staleness,
+      options.gpu ? kSliceElementsOfAGpu : kSliceElementsOfAThread * threads,
+      DescribeStart(options.seed, initial_values)};
+  ASSIGN_OR_RETURN(const std::unique_ptr<update::Shard> shard, MakeShard(options, map, *device));
   if (shard->arena().blocks.empty()) log("idle: this pserver owns no block");
-  ASSIGN_OR_RETURN(const std::unique_ptr<PserverLog> step_log,
-                   PserverLog::Open(role, options.log_every, options.metrics));
-  ASSIGN_OR_RETURN(Trace trace, Trace::Open(options.job.trace, role, map.trainers + options.index,
-                                            server::PserverMachine::TrackNames(map.trainers)));
-  const int64_t slice = options.gpu ? kSliceElementsOfAGpu : kSliceElementsOfAThread * threads;
-  server::PserverMachine machine({options.job, options.index, options.staleness, slice, start},
-                                 *shard, *step_log, trace, log);
-
-  ASSIGN_OR_RETURN(std::unique_ptr<transport::Network> network,
-                   transport::Network::Start(machine, shard->arena_memory().descriptor()));
-  const std::string& endpoint =
-      options.listen.empty() ? map.pservers[options.index] : options.listen;
-  RETURN_IF_ERROR(network->Listen(endpoint));
-  log(absl::StrCat("listening on ", endpoint, " for ", Counted(map.trainers, "trainer")));
-  if (machine.needs_coordinator()) network->Dial(0, map.pservers[0]);
-  network->WaitUntil([&] { return machine.is_over(); });
-  network.reset();
-
-  step_log->Flush();
-  trace.Write(map);
-  RETURN_IF_ERROR(*machine.outcome());
-  log(absl::StrCat("every trainer has left after ", Counted(machine.steps(), "step")));
-  return absl::OkStatus();
+  const auto initialize = [&]() -> absl::Status {
+    const std::optional<TensorFile> given = std::exchange(initial_values, {});
+    ASSIGN_OR_RETURN(
+        const Program startup,
+        ReadPlanProgram(options.job.plan, map, PserverStem(options.index) + kStartupSuffix));
+    return shard->Initialize(startup, given ? &*given : nullptr);
+  };
+  std::unique_ptr<server::ShardStore> store;
+  if (saves) {
+    ASSIGN_OR_RETURN(store, server::ShardStore::Open(
+                                {options.checkpoints, options.index, threads, initialize, log},
+                                *shard, FileSystem::Real()));
+    settings.store = store.get();
+    if (options.watches_signals) settings.take_request = TakeSaveRequest;
+  } else {
+    RETURN_IF_ERROR(initialize());
+    RETURN_IF_ERROR(shard->MoveToDevice());
+  }
+  return Serve(options, endpoint, settings, *shard, log);
 }
 
 absl::Status CheckPserverCanRun(const BlockMap& map, const Program& main, const Program& startup) {

@@ -9,6 +9,7 @@
 #include "absl/status/status.h"
 #include "blockmap/client.h"
 #include "runtime/kernels/gpu.h"
+#include "runtime/server/checkpoint_options.h"
 #include "transpiler/program/program.h"
 
 namespace blockmap {
@@ -18,11 +19,13 @@ struct PserverOptions {
   int index = 0;
   std::string listen;          // "HOST:PORT" to bind, if not this pserver's own endpoint.
   uint64_t seed = 0;           // For initializers whose own seed is 0.
-  std::filesystem::path init;  // If set, a safetensors file whose tensors replace initial values.
+  std::filesystem::path init;  // If set, a file or folder whose tensors replace initial values.
   // Async only: how many steps a trainer may be ahead of the slowest one.
   std::optional<int64_t> staleness;
   int threads = 0;                    // For updates. 0: as many as the process may run on.
   std::shared_ptr<kernels::Gpu> gpu;  // If set, holds and updates the blocks.
+  CheckpointOptions checkpoints;
+  bool watches_signals = false;  // With checkpoints: whether SIGUSR1 and SIGTERM ask for one.
   int64_t log_every = 10;
   std::filesystem::path metrics;  // If set, gets the log's figures as JSON Lines.
 };
@@ -39,6 +42,6 @@ absl::Status CheckPserverCanRun(const BlockMap& map, const Program& main, const 
 
 // Asks the live pserver at `endpoint` for a line on its step and whom it waits for.
 absl::StatusOr<std::string> AskStatus(const std::string& endpoint,
-                                      std::chrono::milliseconds timeout);
+                                      std::chrono::milliseconds timeout, const JobOptions& job);
 
 }  // namespace blockmap

@@ -1,14 +1,20 @@
-// A pserver's side of the protocol. Who may come in and who is waited for is in members.cc, and the
-// steps are in steps.cc.
+// A pserver's side of the protocol: who may come in (members.cc) and who may be missing
+// (absences.cc), the first values (start.cc), the steps (steps.cc) and checkpoints (saves.cc).
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "runtime/metrics/trace.h"
+#include "runtime/save_signals.h"
+#include "runtime/server/errands.h"
+#include "runtime/server/roll_call.h"
 #include "runtime/server/seat.h"
+#include "runtime/server/shard_store.h"
 #include "runtime/server/totals_desk.h"
 
 namespace blockmap::server {
@@ -19,16 +25,22 @@ struct PserverSettings {
   std::optional<int64_t> staleness;
   int64_t slice_elements = 0;  // How much to update before links are served again.
   std::string start;           // Of protocol::Terms.
+  // With checkpoints, and else null. The store then gives the shard its values.
+  ShardStore* store = nullptr;
+  Errands* errands = nullptr;
+  std::function<SaveRequest()> take_request;
 };
 
 class PserverMachine final : public protocol::Machine {
  public:
   // The references must outlive it. The shard's map has the job's endpoints and trainer count.
-  PserverMachine(const PserverSettings& settings, const update::Shard& shard, PserverLog& step_log,
+  PserverMachine(const PserverSettings& settings, update::Shard& shard, PserverLog& step_log,
                  Trace& trace, protocol::Logger log);
 
   static std::vector<std::string> TrackNames(int trainers);
 
+  // Once errands can report.
+  void Start();
   // Whether it must be connected to pserver 0.
   bool needs_coordinator() const;
   int64_t steps() const { return steps_; }
@@ -41,11 +53,49 @@ class PserverMachine final : public protocol::Machine {
   using Header = protocol::Header;
   using Peer = protocol::Peer;
 
+  struct Starting {
+    bool has_begun = false;
+    bool is_loading = false;
+    bool is_done = false;
+    Origin::Kind kind = Origin::kStartupProgram;
+    std::optional<Loaded> loaded;
+    int64_t step = 0;
+    // The rest is pserver 0's.
+    size_t attempt = 0;
+    RollCall round;
+    std::set<int64_t> identities;
+  };
+
+  // Saves are numbered from 1. Each is announced to trainers, ordered from pservers, taken from the
+  // shard and settled on the disk, and these numbers are of the last that has got so far.
+  struct Saves {
+    int64_t ordered = 0;
+    int64_t taken = 0;
+    int64_t token = 0;
+    bool ordered_is_last = false;  // No step follows it.
+    bool is_paused = false;
+    bool is_writing = false;
+    protocol::Duration taken_at{};
+    protocol::Duration pause{};
+    // The rest is pserver 0's.
+    int64_t announced = 0;
+    int64_t settled = 0;
+    int64_t least_trainer_steps = 0;  // For hearing of the announced one.
+    bool announced_is_last = false;
+    bool is_wanted = false;
+    bool stop_is_wanted = false;
+    bool has_ended = false;             // All trainers have finished, and that has been seen to.
+    std::optional<int64_t> saved_step;  // Absent once a trainer's state differs from what is saved.
+    TensorFile frozen;
+    checkpoint::JobRecord job;
+    RollCall round;
+    absl::Status failure;  // Of the last that was settled.
+  };
+
   // members.cc
   void OnOpened(Peer& peer) override;
   absl::StatusOr<std::span<std::byte>> Place(Peer& peer, const Header& header) override;
   absl::Status OnRecord(Peer& peer, const Header& header, protocol::Bytes payload) override;
-  void OnGone(Peer& peer) override;
   void OnTick() override;
   std::string News(const Peer& peer) const override;
   absl::Status OnHello(Peer& peer, const Header& header, protocol::Bytes payload);
@@ -55,13 +105,56 @@ class PserverMachine final : public protocol::Machine {
   std::string Awaited() const;
   std::string StatusLine() const;
 
+  // Whether every pserver has a link to pserver 0, and not only those that share totals.
+  bool links_all_pservers() const { return store_ != nullptr || map_.mode == Mode::kAsync; }
+  int64_t MostPayloadBytes(const Peer& peer, const Header& header) const;
+  void OnJoin(Seat& seat);
+
+  // absences.cc
+  bool CanLose(const Peer& peer) const override;
+  void OnGone(Peer& peer) override;
+  // Frees the seat for a new process if the one that has it is gone, or as good as gone.
+  void MakeRoomFor(Seat& seat);
+  std::string AbsentPservers() const;
+  void CheckAbsences();
+
+  // start.cc
+  const Origin& origin() const;
+  void TryOrigin();
+  void AskToLoad(Peer& pserver);
+  void Load(const Origin& origin);
+  void NoteLoaded(int pserver, const absl::Status& status, int64_t identity);
+  void Go();
+  absl::Status OnStartRecord(Peer& peer, const Header& header, protocol::Bytes payload);
+
+  // saves.cc
+  void SendResult(Header header, const absl::Status& result);
+  static absl::Status ResultIn(const Header& header, protocol::Bytes payload);
+  void AskForSave(bool and_stop);
+  absl::Status OnStateRecord(Seat& seat, const Header& header);
+  void SendKeptState(Seat& seat);
+  int64_t SaveToTell(const Seat& seat) const;
+  // Whether its next step must wait for a save.
+  bool IsHeld(const Seat& seat) const;
+  void Announce();
+  // Between steps.
+  void AdvanceSaves();
+  void TakeOrder(const Header& order);
+  void TakeShard();
+  void NoteSaved(int pserver, const absl::Status& status);
+  void OnSettled(const absl::StatusOr<std::filesystem::path>& saved);
+  absl::Status OnSaveRecord(Peer& peer, const Header& header, protocol::Bytes payload);
+  bool HasSavedLast() const;
+
   // steps.cc
   absl::Status OnTrainerRecord(Seat& seat, const Header& header, protocol::Bytes payload);
   absl::Status OnPserverRecord(Peer& peer, const Header& header, protocol::Bytes payload);
   void FailIfDeviceHas();
   void FailByItself(const absl::Status& status);
   absl::Status OnClose(Seat& seat);
+  absl::Status OnOpen(Seat& seat, const Header& header);
   void Finish(Seat& seat);
+  void Leave(Seat& seat);
   void BeginStepIfReady();
   void ExchangeTotals();
   void EndStep();
@@ -71,20 +164,28 @@ class PserverMachine final : public protocol::Machine {
 
   const int index_;
   const std::optional<int64_t> staleness_;
-  const update::Shard& shard_;
+  update::Shard& shard_;
   const BlockMap& map_;
   const bool takes_steps_;  // An idle pserver only waits for the job's end.
   const TrainerArena trainer_layout_;
   PserverLog& step_log_;
   Trace& trace_;
+  ShardStore* const store_;
+  Errands* const errands_;
+  const std::function<SaveRequest()> take_request_;
+  const int64_t most_state_bytes_;
+  const int64_t most_totals_;
+  const bool has_frozen_tensors_;  // That trainers keep.
+  Starting start_;
+  Saves saves_;
 
   std::vector<Seat> seats_;
-  int joined_ = 0;
+  int joined_ = 0;  // At some time.
   int finished_ = 0;
   int left_ = 0;
   // On pserver 0 the others that are connected, and on those pserver 0.
-  absl::flat_hash_map<int, Peer*> pservers_;
-  bool met_coordinator_ = false;
+  std::map<int, Peer*> pservers_;
+  std::set<int> met_;      // Those that have been connected.
   std::string unreached_;  // Which other pserver keeps a trainer from joining, for a message.
 
   update::Round round_;

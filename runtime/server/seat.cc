@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "absl/strings/str_join.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 
@@ -202,7 +203,7 @@ absl::Status Seat::SendRows(const Header& header, protocol::Bytes ids, protocol:
     uncounted_.bytes_out += bytes;
     outbox.Add(answer);
   }
-  shard_.device().GatherRows(shard_.values(header.index).data(), rows, owned->row_bytes(), out);
+  shard_.GatherRows(header.index, rows, out);
   return absl::OkStatus();
 }
 
@@ -223,6 +224,19 @@ void Seat::Detach() {
     uncounted_ = totals();
   }
   peer = nullptr;
+  arriving_state = {};
+}
+
+std::string TrainersWhere(const std::vector<Seat>& seats,
+                          absl::FunctionRef<bool(const Seat&)> wanted) {
+  std::vector<int> ranks;
+  for (const Seat& seat : seats) {
+    if (wanted(seat)) ranks.push_back(seat.contribution().rank);
+  }
+  if (ranks.empty()) return "";
+  // Few enough are each named in full, so that a search for "trainer 1" finds them.
+  if (ranks.size() > 4) return absl::StrCat("trainers ", IndexRanges(ranks));
+  return absl::StrCat("trainer ", absl::StrJoin(ranks, ", trainer "));
 }
 
 }  // namespace blockmap::server

@@ -41,6 +41,7 @@ class Seat {
   const update::Contribution& contribution() const { return contribution_; }
   bool has_joined() const { return state > State::kReserved; }
   bool is_stepping() const { return state == State::kOpen || state == State::kClosed; }
+  int track() const { return 1 + contribution_.rank; }  // In the trace.
   TrainerTotals totals() const;
   void Detach();
 
@@ -51,6 +52,19 @@ class Seat {
   bool finished = false;
   protocol::Duration free_since{};
   protocol::Duration waited{};
+
+  bool has_ever_joined = false;
+  bool is_new = false;  // This process has had no Done.
+  // An async trainer may have died when its step had reached only some pservers. It takes that step
+  // again, and those pservers pass over it.
+  bool may_repeat = false;
+  bool is_repeating = false;
+  std::optional<protocol::Duration> away_since;
+
+  int64_t mark = 0;  // The last save that its later steps are no part of.
+  TensorFile kept;   // On pserver 0: the trainer's own state.
+  bool kept_is_of_other_data = false;
+  std::string arriving_state;
 
  private:
   const OwnedBlock* FindBlock(int index) const;
@@ -71,5 +85,9 @@ class Seat {
   std::vector<std::vector<int64_t>> rows_;  // By block: ids, then values that are not shared.
   TrainerTotals uncounted_;                 // Bytes that the link does not know of.
 };
+
+// "trainer 1, trainer 3", "trainers 1, 4-7" or nothing.
+std::string TrainersWhere(const std::vector<Seat>& seats,
+                          absl::FunctionRef<bool(const Seat&)> wanted);
 
 }  // namespace blockmap::server

@@ -14,7 +14,6 @@ using update::Round;
 namespace {
 
 constexpr int kOwnTrack = 0;
-int TrackOf(const Seat& seat) { return 1 + seat.contribution().rank; }
 
 }  // namespace
 
@@ -24,23 +23,27 @@ std::vector<std::string> PserverMachine::TrackNames(int trainers) {
   return names;
 }
 
+absl::Status PserverMachine::OnOpen(Seat& seat, const Header& header) {
+  const double rate = protocol::FromField(header.offset);
+  seat.is_repeating = std::exchange(seat.may_repeat, false) && header.step == seat.steps;
+  if (seat.finished || !takes_steps_ || (header.step != seat.steps + 1 && !seat.is_repeating) ||
+      header.size < 0 || header.size > protocol::kMostSamples ||
+      !(std::isnan(rate) || (std::isfinite(rate) && shard_.rate_is_settable()))) {
+    return Unexpected(header);
+  }
+  seat.Open(header);
+  trace_.Begin(seat.track(), "receive", header.step);
+  ++opened_;
+  may_advance_ = true;
+  return absl::OkStatus();
+}
+
 absl::Status PserverMachine::OnTrainerRecord(Seat& seat, const Header& header, Bytes payload) {
   const bool is_idle = seat.state == Seat::State::kIdle;
   const bool is_open = seat.state == Seat::State::kOpen;
   switch (header.kind) {
-    case Kind::kOpen: {
-      const double rate = protocol::FromField(header.offset);
-      if (!is_idle || seat.finished || !takes_steps_ || header.step != seat.steps + 1 ||
-          header.size < 0 || header.size > protocol::kMostSamples ||
-          !(std::isnan(rate) || (std::isfinite(rate) && shard_.rate_is_settable()))) {
-        break;
-      }
-      seat.Open(header);
-      trace_.Begin(TrackOf(seat), "receive", header.step);
-      ++opened_;
-      may_advance_ = true;
-      return absl::OkStatus();
-    }
+    case Kind::kOpen:
+      return is_idle ? OnOpen(seat, header) : Unexpected(header);
     case Kind::kScalar:
       may_advance_ = true;
       return is_open ? seat.TakeScalar(header) : Unexpected(header);
@@ -59,21 +62,33 @@ absl::Status PserverMachine::OnTrainerRecord(Seat& seat, const Header& header, B
     case Kind::kAskRange: {
       ASSIGN_OR_RETURN(const Bytes values, shard_.Range(header.index, header.offset, header.size));
       if (!is_idle || std::ssize(values) > protocol::kMostRangeBytes) break;
-      shard_.device().Read(values,
-                           To(*seat.peer).Reserve({Kind::kRange}, std::ssize(values)).data());
+      shard_.Read(values, To(*seat.peer).Reserve({Kind::kRange}, std::ssize(values)).data());
       FailIfDeviceHas();
       return absl::OkStatus();
     }
     case Kind::kFinish:
       if (!is_idle || seat.finished) break;
-      if (header.size != 0) seat.state = Seat::State::kDue;
+      if (header.size != 0) {
+        seat.state = Seat::State::kDue;
+      } else {
+        To(*seat.peer).Add({Kind::kFinished});
+      }
       Finish(seat);
       return absl::OkStatus();
     case Kind::kBye:
       if (seat.is_stepping()) break;
-      seat.state = Seat::State::kLeft;
-      ++left_;
-      Finish(seat);
+      Leave(seat);
+      return absl::OkStatus();
+    case Kind::kState:
+      return OnStateRecord(seat, header);
+    case Kind::kMark:
+      if (!is_idle || store_ == nullptr || (index_ == 0 && header.size > saves_.announced)) break;
+      seat.mark = header.size;
+      may_advance_ = true;
+      return absl::OkStatus();
+    case Kind::kAskSave:
+      if (store_ == nullptr) break;
+      AskForSave(header.size != 0);
       return absl::OkStatus();
     default:
       break;
@@ -92,9 +107,14 @@ void PserverMachine::FailByItself(const absl::Status& status) {
 
 absl::Status PserverMachine::OnClose(Seat& seat) {
   RETURN_IF_ERROR(seat.Close());
-  trace_.End(TrackOf(seat));
+  trace_.End(seat.track());
   seat.waited += now() - seat.free_since;
   may_advance_ = true;
+  if (seat.is_repeating) {
+    --opened_;
+    seat.state = Seat::State::kDue;
+    return absl::OkStatus();
+  }
   if (map_.mode == Mode::kAsync) {
     closed_.push_back(&seat);
     return absl::OkStatus();
@@ -111,8 +131,20 @@ void PserverMachine::Finish(Seat& seat) {
   may_advance_ = true;
 }
 
+void PserverMachine::Leave(Seat& seat) {
+  seat.state = Seat::State::kLeft;
+  ++left_;
+  Finish(seat);
+}
+
 absl::Status PserverMachine::OnPserverRecord(Peer& peer, const Header& header, Bytes payload) {
-  if (header.kind == Kind::kBye) return absl::OkStatus();
+  if (header.kind == Kind::kBye) {
+    return index_ == 0 && !HasSavedLast() ? Unexpected(header) : absl::OkStatus();
+  }
+  if (store_ != nullptr && header.kind >= Kind::kLoad) {
+    return header.kind <= Kind::kGo ? OnStartRecord(peer, header, payload)
+                                    : OnSaveRecord(peer, header, payload);
+  }
   if (header.step != steps_ + 1) return Unexpected(header);
   may_advance_ = true;
   if (header.kind == Kind::kPartialTotals && index_ == 0) {
@@ -132,9 +164,13 @@ bool PserverMachine::HasWork() const { return !outcome() && (may_advance_ || rou
 
 void PserverMachine::Work() {
   may_advance_ = false;
+  if (!start_.is_done) return;
   if (stepping_.empty()) {
+    if (store_ != nullptr) AdvanceSaves();
     ReleaseDueTrainers();
-    if (left_ == map_.trainers) return Succeed();
+    if (left_ == map_.trainers && HasSavedLast()) {
+      return saves_.failure.ok() ? Succeed() : Fail(saves_.failure);
+    }
     BeginStepIfReady();
     if (stepping_.empty()) return;
     trace_.Begin(kOwnTrack, "step", steps_ + 1);
@@ -155,14 +191,18 @@ void PserverMachine::Work() {
 
 void PserverMachine::BeginStepIfReady() {
   if (map_.mode == Mode::kAsync) {
-    if (closed_.empty()) return;
-    stepping_.push_back(closed_.front());
-    closed_.erase(closed_.begin());
+    const auto next = std::ranges::find_if(closed_, [&](Seat* seat) { return !IsHeld(*seat); });
+    if (next == closed_.end()) return;
+    stepping_.push_back(*next);
+    closed_.erase(next);
   } else if (opened_ + finished_ == map_.trainers) {
     for (Seat& seat : seats_) {
-      if (seat.is_stepping()) stepping_.push_back(&seat);
+      if (!seat.is_stepping()) continue;
+      if (IsHeld(seat)) return stepping_.clear();
+      stepping_.push_back(&seat);
     }
   }
+  shard_.SetStepNumber(steps_ + 1);
   parts_.clear();
   for (const Seat* seat : stepping_) {
     if (seat->contribution().samples == 0) continue;
@@ -204,15 +244,21 @@ void PserverMachine::ExchangeTotals() {
 
 void PserverMachine::EndStep() {
   trace_.EndStep(++steps_, map_);
+  if (store_ != nullptr && index_ == 0) {
+    const std::optional<int64_t> every = store_->options().every;
+    saves_.is_wanted |= every && steps_ % *every == 0;
+    if (map_.mode == Mode::kSync) Announce();
+  }
   int64_t samples = 0;
   for (Seat* seat : stepping_) {
     ++seat->steps;
     --opened_;
     samples += seat->contribution().samples;
-    seat->state = Seat::State::kDue;
+    seat->state = seat->peer != nullptr ? Seat::State::kDue : Seat::State::kVacant;
     if (map_.mode == Mode::kSync) SendDone(*seat);
   }
   stepping_.clear();
+  if (store_ != nullptr) AdvanceSaves();
   ReleaseDueTrainers();
   may_advance_ = !closed_.empty();
   trainer_totals_.clear();
@@ -230,7 +276,9 @@ void PserverMachine::EndStep() {
 int64_t PserverMachine::SlowestSteps() const {
   int64_t slowest = std::numeric_limits<int64_t>::max();
   for (const Seat& seat : seats_) {
-    if (!seat.finished) slowest = std::min(slowest, seat.steps);
+    // One that a save holds back cannot catch up.
+    if (!seat.finished && !seat.away_since && seat.mark <= saves_.taken)
+      slowest = std::min(slowest, seat.steps);
   }
   return slowest;
 }
@@ -240,9 +288,10 @@ void PserverMachine::ReleaseDueTrainers() {
   for (Seat& seat : seats_) {
     if (seat.state != Seat::State::kDue) continue;
     if (seat.finished ? finished_ < map_.trainers
-                      : staleness_ && seat.steps - slowest > *staleness_) {
+                      : staleness_ && !seat.is_new && seat.steps - slowest > *staleness_) {
       continue;
     }
+    if (std::exchange(seat.is_new, false) && index_ == 0) SendKeptState(seat);
     for (int block = 0; block < std::ssize(shard_.arena().blocks); ++block) {
       seat.SendValues(block, 0, shard_.arena().blocks[block].block->size_elements, To(*seat.peer));
     }
@@ -252,7 +301,10 @@ void PserverMachine::ReleaseDueTrainers() {
 
 void PserverMachine::SendDone(Seat& seat) {
   To(*seat.peer)
-      .Add({.kind = Kind::kDone, .step = seat.steps, .offset = protocol::ToField(shard_.rate())});
+      .Add({.kind = Kind::kDone,
+            .step = seat.steps,
+            .offset = protocol::ToField(shard_.rate()),
+            .size = SaveToTell(seat)});
   seat.state = Seat::State::kIdle;
   seat.free_since = now();
 }

@@ -4,7 +4,8 @@
 
 namespace blockmap::server {
 
-TotalsDesk::TotalsDesk(const std::vector<update::Stage>& stages) {
+TotalsDesk::TotalsDesk(const std::vector<update::Stage>& stages, int64_t most_totals)
+    : most_totals_(most_totals) {
   for (const update::Stage& stage : stages) {
     if (stage.participants > 0) tables_[stage.number].participants = stage.participants;
   }
@@ -24,6 +25,7 @@ absl::Status TotalsDesk::Add(int pserver, int64_t stage, std::span<const Partial
     request.ids.push_back(part.id);
     table.sums[part.id].Merge(part.sum);
   }
+  if (std::ssize(table.sums) > most_totals_) return BadInput("its sums are more than the plan has");
   return absl::OkStatus();
 }
 

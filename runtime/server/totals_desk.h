@@ -21,7 +21,7 @@ struct PartialTotal {
 // A pserver that has no part in a stage goes on to the next, so several may be open at once.
 class TotalsDesk {
  public:
-  explicit TotalsDesk(const std::vector<update::Stage>& stages);
+  TotalsDesk(const std::vector<update::Stage>& stages, int64_t most_totals);
 
   absl::Status Add(int pserver, int64_t stage, std::span<const PartialTotal> parts);
   bool IsComplete(int64_t stage) const;
@@ -52,6 +52,7 @@ class TotalsDesk {
     absl::flat_hash_map<int64_t, kernels::ExactSum> sums;
   };
 
+  const int64_t most_totals_;  // In a stage.
   std::map<int64_t, Table> tables_;
   std::vector<double> values_;
 };

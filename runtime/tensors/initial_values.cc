@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "runtime/checkpoint/folder.h"
 #include "transpiler/base/hash.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
@@ -26,11 +27,38 @@ absl::Status CheckFits(const StoredTensor& tensor, const Persistable& persistabl
   return absl::OkStatus();
 }
 
+// A folder has files of other kinds too, so a missing one is the only sign of a wrong name.
+absl::StatusOr<TensorFile> OpenFolder(const std::filesystem::path& folder, const BlockMap& map) {
+  if (checkpoint::LooksLikeCheckpoints(folder)) {
+    return BadInput(Quote(folder.string()),
+                    " is a checkpoint; start from it with --continue-from, ",
+                    "or export it for --init");
+  }
+  std::vector<std::string> names;
+  for (const Persistable& each : map.persistables) {
+    if (!each.dtype.empty()) names.push_back(each.name);
+  }
+  ASSIGN_OR_RETURN(TensorFile file, TensorFile::OpenPaddleFolder(folder, names));
+  std::vector<std::string> absent;
+  for (const Persistable& each : map.persistables) {
+    const bool is_needed =
+        each.kind == PersistableClass::kParameter || each.kind == PersistableClass::kFrozen;
+    if (is_needed && !file.tensors().contains(each.name)) absent.push_back(each.name);
+  }
+  if (absent.empty()) return file;
+  return BadInput("the folder ", Quote(folder.string()), " has no file for ", QuoteSome(absent),
+                  "; give a safetensors file, or a folder that save_persistables has written for ",
+                  "this program, without `filename`");
+}
+
 }  // namespace
 
 absl::StatusOr<TensorFile> OpenInitialValues(const std::filesystem::path& path,
                                              const BlockMap& map) {
-  ASSIGN_OR_RETURN(TensorFile file, TensorFile::Open(path));
+  std::error_code no_folder;
+  ASSIGN_OR_RETURN(TensorFile file, std::filesystem::is_directory(path, no_folder)
+                                        ? OpenFolder(path, map)
+                                        : TensorFile::Open(path));
   const std::string context = "the initial values in " + Quote(path.string());
   if (file.tensors().empty()) return BadInput(context, ": the file has no tensors");
   absl::flat_hash_map<absl::string_view, const Persistable*> persistables;
@@ -56,18 +84,23 @@ absl::StatusOr<TensorFile> OpenInitialValues(const std::filesystem::path& path,
                   absent.empty() ? "" : ". Parameters that the file lacks: ", QuoteSome(absent));
 }
 
-std::string DescribeStart(uint64_t seed, const std::optional<TensorFile>& initial_values) {
-  if (!initial_values) return absl::StrCat("--seed ", seed, " and no --init");
+std::string SampledHash(const TensorFile& file) {
   constexpr size_t kSampleBytes = 4096;
   SequenceHash hash;
-  for (const auto& [name, tensor] : initial_values->tensors()) {
+  for (const auto& [name, tensor] : file.tensors()) {
     const absl::string_view bytes(reinterpret_cast<const char*>(tensor.bytes.data()),
                                   tensor.bytes.size());
     hash.Add(name)
         .Add(bytes.substr(0, kSampleBytes))
         .Add(bytes.substr(bytes.size() / 2, kSampleBytes));
   }
-  return absl::StrCat("--seed ", seed, " and an --init with the hash ", HashText(hash.value()));
+  return HashText(hash.value());
+}
+
+std::string DescribeStart(uint64_t seed, const std::optional<TensorFile>& initial_values) {
+  if (!initial_values) return absl::StrCat("--seed ", seed, " and no --init");
+  return absl::StrCat("--seed ", seed, " and an --init with the hash ",
+                      SampledHash(*initial_values));
 }
 
 }  // namespace blockmap

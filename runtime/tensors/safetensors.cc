@@ -1,21 +1,14 @@
 #include "runtime/tensors/safetensors.h"
 
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cerrno>
 #include <cstring>
 #include <nlohmann/json.hpp>
 #include <numeric>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
-#include "transpiler/base/files.h"
+#include "runtime/tensors/mapped_file.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 
@@ -28,9 +21,9 @@ using proto::VarType;
 static_assert(std::endian::native == std::endian::little, "safetensors are little-endian");
 
 constexpr size_t kLengthBytes = 8;
-constexpr uint64_t kMostHeaderBytes = 100'000'000;  // The format's own limit.
-constexpr int64_t kPieceBytes = 8 << 20;
+constexpr int64_t kPieceBytes = 4 << 20;
 constexpr absl::string_view kMetadataKey = "__metadata__";
+constexpr const char* kNotesKey = "notes";
 
 struct TypeCode {
   DataType dtype;
@@ -93,27 +86,32 @@ absl::StatusOr<StoredTensor> ParseEntry(const Json& entry, std::span<const std::
   return StoredTensor{type->dtype, *shape, data.subspan(range->front(), size)};
 }
 
-absl::StatusOr<std::map<std::string, StoredTensor>> Parse(std::span<const std::byte> file) {
-  const absl::string_view text(reinterpret_cast<const char*>(file.data()), file.size());
+}  // namespace
+
+absl::Status TensorFile::Parse(int64_t most_header_bytes) {
+  const absl::string_view text(reinterpret_cast<const char*>(bytes_.data()), bytes_.size());
   if (text.size() <= kLengthBytes || text[kLengthBytes] != '{') return NotSafetensors(text);
   uint64_t length = 0;
   std::memcpy(&length, text.data(), kLengthBytes);
-  if (length > kMostHeaderBytes) return NotSafetensors(text);
+  if (length > static_cast<uint64_t>(most_header_bytes)) return NotSafetensors(text);
   if (length > text.size() - kLengthBytes) {
     return BadInput("the file ends within its header; copy or save it again");
   }
   const Json header = Json::parse(text.substr(kLengthBytes, length), nullptr, false);
   if (!header.is_object()) return BadInput("its header is not JSON; save the file again");
 
-  const std::span<const std::byte> data = file.subspan(kLengthBytes + length);
-  std::map<std::string, StoredTensor> tensors;
+  const std::span<const std::byte> data = bytes_.subspan(kLengthBytes + length);
   std::vector<std::pair<const std::byte*, size_t>> ranges;
   for (const auto& entry : header.items()) {
-    if (entry.key() == kMetadataKey) continue;
+    if (entry.key() == kMetadataKey) {
+      const auto notes = entry.value().find(kNotesKey);
+      if (notes != entry.value().end() && notes->is_string()) notes_ = *notes;
+      continue;
+    }
     absl::StatusOr<StoredTensor> tensor = ParseEntry(entry.value(), data);
     if (!tensor.ok()) return InContext("tensor " + Quote(entry.key()), tensor.status());
     ranges.emplace_back(tensor->bytes.data(), tensor->bytes.size());
-    tensors[entry.key()] = *std::move(tensor);
+    tensors_[entry.key()] = *std::move(tensor);
   }
   // The format leaves no byte over, which catches a file whose line ends were converted.
   std::ranges::sort(ranges);
@@ -125,14 +123,39 @@ absl::StatusOr<std::map<std::string, StoredTensor>> Parse(std::span<const std::b
     }
     next += size;
   }
-  return tensors;
+  return absl::OkStatus();
 }
 
-absl::StatusOr<std::string> Header(const std::vector<TensorHeading>& headings,
-                                   const std::vector<size_t>& order) {
+absl::StatusOr<TensorFile> TensorFile::Open(const std::filesystem::path& path) {
+  ASSIGN_OR_RETURN(const MappedFile mapped, MapFile(path, "a safetensors file"));
+  TensorFile file;
+  file.path_ = path;
+  file.memory_ = {mapped.memory};
+  file.bytes_ = mapped.bytes;
+  RETURN_IF_ERROR(InContext("cannot read " + Quote(path.string()), file.Parse(kMostHeaderBytes)));
+  return file;
+}
+
+absl::StatusOr<TensorFile> TensorFile::FromBytes(std::string bytes, int64_t most_header_bytes) {
+  const auto kept = std::make_shared<const std::string>(std::move(bytes));
+  TensorFile file;
+  file.memory_ = {kept};
+  file.bytes_ = std::as_bytes(std::span(*kept));
+  RETURN_IF_ERROR(file.Parse(most_header_bytes));
+  return file;
+}
+
+absl::StatusOr<TensorLayout> LayOutTensors(const std::vector<TensorHeading>& headings,
+                                           const std::string& notes) {
+  TensorLayout layout = {.order = std::vector<size_t>(headings.size()),
+                         .positions = std::vector<int64_t>(headings.size())};
+  // With the widest types first, every tensor is aligned for its own.
+  std::iota(layout.order.begin(), layout.order.end(), 0);
+  std::ranges::stable_sort(layout.order, {},
+                           [&](size_t i) { return -DataTypeBytes(headings[i].dtype); });
   Json header = Json::object();
-  int64_t offset = 0;
-  for (const size_t index : order) {
+  if (!notes.empty()) header[std::string(kMetadataKey)] = {{kNotesKey, notes}};
+  for (const size_t index : layout.order) {
     const TensorHeading& heading = headings[index];
     const auto* type = std::ranges::find(kTypeCodes, heading.dtype, &TypeCode::dtype);
     const std::optional<int64_t> elements = ElementCount(heading.shape);
@@ -141,82 +164,44 @@ absl::StatusOr<std::string> Header(const std::vector<TensorHeading>& headings,
       return BadInput("a safetensors file cannot hold ", Quote(heading.name), ", which is ",
                       DataTypeName(heading.dtype), " ", ShapeText(heading.shape));
     }
-    const int64_t end = offset + *elements * DataTypeBytes(heading.dtype);
+    const int64_t start = layout.positions[index] = layout.bytes;
+    layout.bytes += *elements * DataTypeBytes(heading.dtype);
     header[heading.name] = {
-        {"dtype", type->code}, {"shape", heading.shape}, {"data_offsets", {offset, end}}};
-    offset = end;
+        {"dtype", type->code}, {"shape", heading.shape}, {"data_offsets", {start, layout.bytes}}};
   }
   std::string text = header.dump();
   text.append(-text.size() % kLengthBytes, ' ');
   const uint64_t length = text.size();
-  return std::string(reinterpret_cast<const char*>(&length), kLengthBytes) + text;
+  layout.header = std::string(reinterpret_cast<const char*>(&length), kLengthBytes) + text;
+  for (int64_t& position : layout.positions) position += std::ssize(layout.header);
+  layout.bytes += std::ssize(layout.header);
+  return layout;
 }
 
-absl::Status WriteAll(int file, std::span<const std::byte> bytes,
-                      const std::filesystem::path& path) {
-  while (!bytes.empty()) {
-    const ssize_t written = write(file, bytes.data(), bytes.size());
-    if (written < 0 && errno != EINTR) return FileError("write", path, errno);
-    bytes = bytes.subspan(std::max<ssize_t>(written, 0));
+absl::Status WriteTensorValues(const TensorHeading& heading, size_t index, TensorSource source,
+                               WritableFile& file) {
+  const int64_t element_bytes = DataTypeBytes(heading.dtype);
+  const int64_t size = ElementCount(heading.shape).value_or(0) * element_bytes;
+  std::vector<std::byte> piece;
+  for (int64_t done = 0; done < size; done += kPieceBytes) {
+    piece.resize(std::min(kPieceBytes, size - done));
+    RETURN_IF_ERROR(source(index, done / element_bytes, piece));
+    RETURN_IF_ERROR(file.Write(piece));
   }
   return absl::OkStatus();
-}
-
-}  // namespace
-
-absl::StatusOr<TensorFile> TensorFile::Open(const std::filesystem::path& path) {
-  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
-  const FileDescriptor descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
-  struct stat facts {};
-  if (descriptor.get() < 0 || fstat(descriptor.get(), &facts) != 0) {
-    return FileError("read", path, errno);
-  }
-  const std::string context = "cannot read " + Quote(path.string());
-  if (!S_ISREG(facts.st_mode)) {
-    return BadInput(context, ": it is a folder, pipe or device; give a safetensors file");
-  }
-  const auto size = static_cast<size_t>(facts.st_size);
-  if (size == 0) return InContext(context, NotSafetensors(""));
-  void* address = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, descriptor.get(), 0);
-  if (address == MAP_FAILED) return FileError("map", path, errno);
-
-  TensorFile file;
-  file.path_ = path;
-  file.mapping_.reset(static_cast<const std::byte*>(address),
-                      [address, size](const std::byte*) { munmap(address, size); });
-  auto tensors = Parse({file.mapping_.get(), size});
-  RETURN_IF_ERROR(InContext(context, tensors.status()));
-  file.tensors_ = *std::move(tensors);
-  return file;
 }
 
 absl::Status WriteTensorFile(const std::filesystem::path& path,
                              const std::vector<TensorHeading>& headings, TensorSource source) {
-  // With the widest types first, every tensor is aligned for its own.
-  std::vector<size_t> order(headings.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, [&](size_t i) { return -DataTypeBytes(headings[i].dtype); });
-  ASSIGN_OR_RETURN(const std::string header, Header(headings, order));
-
-  const std::string partial = absl::StrCat(path.string(), ".partial-", getpid());
-  const FileDescriptor file(open(partial.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
-  if (file.get() < 0) return FileError("write", path, errno);
-  const absl::Cleanup remove_partial = [&] { unlink(partial.c_str()); };
-  RETURN_IF_ERROR(WriteAll(file.get(), std::as_bytes(std::span(header)), path));
-  std::vector<std::byte> piece;
-  for (const size_t index : order) {
-    const int64_t element_bytes = DataTypeBytes(headings[index].dtype);
-    const int64_t size = ElementCount(headings[index].shape).value_or(0) * element_bytes;
-    for (int64_t done = 0; done < size; done += kPieceBytes) {
-      piece.resize(std::min(kPieceBytes, size - done));
-      RETURN_IF_ERROR(source(index, done / element_bytes, piece));
-      RETURN_IF_ERROR(WriteAll(file.get(), piece, path));
+  ASSIGN_OR_RETURN(const TensorLayout layout, LayOutTensors(headings));
+  return WriteWhole(path, [&](const std::filesystem::path& partial) -> absl::Status {
+    ASSIGN_OR_RETURN(const std::unique_ptr<WritableFile> file, FileSystem::Real().Create(partial));
+    RETURN_IF_ERROR(file->Write(std::as_bytes(std::span(layout.header))));
+    for (const size_t index : layout.order) {
+      RETURN_IF_ERROR(WriteTensorValues(headings[index], index, source, *file));
     }
-  }
-  if (fsync(file.get()) != 0 || rename(partial.c_str(), path.c_str()) != 0) {
-    return FileError("write", path, errno);
-  }
-  return absl::OkStatus();
+    return file->Close(/*sync=*/true);
+  });
 }
 
 bool SameButForOnes(std::span<const int64_t> a, std::span<const int64_t> b) {

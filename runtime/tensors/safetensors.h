@@ -11,6 +11,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "runtime/tensors/file_system.h"
 #include "transpiler/program/program.h"
 
 namespace blockmap {
@@ -21,18 +22,33 @@ struct StoredTensor {
   std::span<const std::byte> bytes;  // Not always aligned for the type.
 };
 
-// A file mapped read-only, so that only the ranges that are used are read.
+// Tensors whose bytes are mapped read-only, so that only the ranges that are used are read. Copies
+// share them.
 class TensorFile {
  public:
+  static constexpr int64_t kMostHeaderBytes = 100'000'000;  // The format's own limit.
+
   static absl::StatusOr<TensorFile> Open(const std::filesystem::path& path);
+  static absl::StatusOr<TensorFile> FromBytes(std::string bytes,
+                                              int64_t most_header_bytes = kMostHeaderBytes);
+  // Those of `names` that the folder of Paddle's save_persistables has. In paddle_files.cc.
+  static absl::StatusOr<TensorFile> OpenPaddleFolder(const std::filesystem::path& folder,
+                                                     std::span<const std::string> names);
 
   const std::filesystem::path& path() const { return path_; }
   const std::map<std::string, StoredTensor>& tensors() const { return tensors_; }
+  // These two are empty for a folder. The notes are an entry of the format's metadata.
+  std::span<const std::byte> bytes() const { return bytes_; }
+  const std::string& notes() const { return notes_; }
 
  private:
+  absl::Status Parse(int64_t most_header_bytes);
+
   std::filesystem::path path_;
-  std::shared_ptr<const std::byte> mapping_;
+  std::vector<std::shared_ptr<const void>> memory_;
+  std::span<const std::byte> bytes_;
   std::map<std::string, StoredTensor> tensors_;
+  std::string notes_;
 };
 
 struct TensorHeading {
@@ -41,12 +57,26 @@ struct TensorHeading {
   Shape shape;
 };
 
+struct TensorLayout {
+  std::string header;              // All that comes before the values.
+  std::vector<size_t> order;       // The headings' indexes, as their values follow.
+  std::vector<int64_t> positions;  // By heading: where in the file its values start.
+  int64_t bytes = 0;               // Of the whole file.
+};
+
+// `notes` must be UTF-8.
+absl::StatusOr<TensorLayout> LayOutTensors(const std::vector<TensorHeading>& headings,
+                                           const std::string& notes = "");
+
 // Fills `values` with a range of the tensor at `index` in the list of headings.
 using TensorSource = absl::FunctionRef<absl::Status(size_t index, int64_t offset_elements,
                                                     std::span<std::byte> values)>;
 
-// Asks `source` for a few megabytes at a time, so no tensor need fit in memory. The file appears
-// whole or not at all, and one that is there already stays until then.
+// Asks `source` for a few megabytes at a time, so no tensor need fit in memory.
+absl::Status WriteTensorValues(const TensorHeading& heading, size_t index, TensorSource source,
+                               WritableFile& file);
+
+// The file appears whole or not at all, and one that is there already stays until then.
 absl::Status WriteTensorFile(const std::filesystem::path& path,
                              const std::vector<TensorHeading>& headings, TensorSource source);
 

@@ -61,11 +61,16 @@ int64_t Batches::samples_used() const {
   return shuffle_key_ || steps_ >= steps_per_epoch_ ? samples_ : steps_ * batch_size_;
 }
 
+int64_t Batches::RowCount(int64_t step) const {
+  const int64_t batch_start = step % steps_per_epoch_ * batch_size_;
+  return PartSize(std::min(batch_size_, samples_ - batch_start), parts_, part_);
+}
+
 void Batches::Rows(int64_t step, std::vector<int64_t>& rows) const {
   const int64_t batch_start = step % steps_per_epoch_ * batch_size_;
   const int64_t size = std::min(batch_size_, samples_ - batch_start);
   int64_t place = batch_start + PartStart(size, parts_, part_);
-  rows.resize(PartSize(size, parts_, part_));
+  rows.resize(RowCount(step));
   const uint64_t key = RandomBits(shuffle_key_.value_or(0), step / steps_per_epoch_);
   for (int64_t& row : rows) {
     row = shuffle_key_ ? ShuffledIndex(place, samples_, key) : place;

@@ -22,6 +22,7 @@ class Batches {
   int64_t samples_used() const;
   // Steps count from 0.
   bool EndsEpoch(int64_t step) const { return (step + 1) % steps_per_epoch_ == 0; }
+  int64_t RowCount(int64_t step) const;
   void Rows(int64_t step, std::vector<int64_t>& rows) const;
 
  private:

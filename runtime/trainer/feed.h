@@ -21,6 +21,7 @@ class Feed {
                                    const std::vector<ProgramInput>& inputs);
 
   int64_t samples() const { return samples_; }
+  const TensorFile& file() const { return file_; }
 
   // Reads the ids and labels of the first `count` samples.
   absl::Status CheckRanges(int64_t count) const;

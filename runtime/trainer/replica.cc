@@ -87,21 +87,42 @@ absl::Status Replica::Start(Client& client, const TensorFile* initial_values) {
     }
   }
   RETURN_IF_ERROR(Run(startup_));
-  if (initial_values == nullptr) return absl::OkStatus();
   for (const Persistable& persistable : client.map().persistables) {
-    const auto stored = initial_values->tensors().find(persistable.name);
-    const auto own = scope_.find(persistable.name);
-    if (stored == initial_values->tensors().end() || own == scope_.end() ||
-        client.Find(persistable.name).ok()) {
-      continue;
+    if (!Keeps(persistable)) continue;
+    const auto set = [&](DataType dtype, const Shape& shape, std::span<const std::byte> bytes) {
+      Tensor& own = scope_[persistable.name];
+      own.Resize(dtype, shape);
+      std::ranges::copy(bytes, own.data<std::byte>());
+    };
+    const auto& restored = client.restored_state().tensors;
+    if (const auto saved = restored.find(persistable.name); saved != restored.end()) {
+      set(*DataTypeNamed(saved->second.dtype), saved->second.shape, saved->second.bytes);
+    } else if (initial_values != nullptr && initial_values->tensors().contains(persistable.name)) {
+      const StoredTensor& given = initial_values->tensors().at(persistable.name);
+      set(given.dtype, persistable.shape, given.bytes);
     }
-    own->second.Resize(stored->second.dtype, persistable.shape);
-    std::ranges::copy(stored->second.bytes, own->second.data<std::byte>());
   }
   return absl::OkStatus();
 }
 
-absl::Status Replica::Step(int64_t samples) {
+bool Replica::Keeps(const Persistable& persistable) const {
+  return scope_.contains(persistable.name) && !client_->Find(persistable.name).ok();
+}
+
+TrainerState Replica::State() const {
+  TrainerState state;
+  for (const Persistable& persistable : client_->map().persistables) {
+    if (!Keeps(persistable)) continue;
+    const Tensor& own = scope_.at(persistable.name);
+    // One whose size follows the batch is an output that was made persistable to be fetched.
+    if (!own.has_value() || own.is_sparse || !ElementCount(persistable.shape)) continue;
+    state.tensors[persistable.name] = {DataTypeName(own.dtype()), own.shape(), own.bytes()};
+  }
+  return state;
+}
+
+absl::Status Replica::Step(int64_t number, int64_t samples) {
+  step_number_->set_scalar(static_cast<double>(number));
   if (samples > 0) {
     for (const Tensor* total : totals_) total->SetToZero();
     RETURN_IF_ERROR(client_->BeginStep(samples));

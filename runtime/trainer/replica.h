@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "runtime/executor/executor.h"
 #include "runtime/tensors/safetensors.h"
 #include "runtime/trainer/programs.h"
 #include "runtime/trainer/transfers.h"
@@ -18,15 +19,19 @@ class Replica {
                                                        uint64_t seed, int rank);
 
   // Makes the client's buffers the parameters and gradients, and initialises what the trainer keeps
-  // for itself. `initial_values` may be null. The client must outlive every later call.
+  // for itself, or restores it. `initial_values` may be null. The client must outlive every later
+  // call.
   absl::Status Start(Client& client, const TensorFile* initial_values);
 
   // These need the inputs in scope(), unless there are no samples.
-  absl::Status Step(int64_t samples);
+  absl::Status Step(int64_t number, int64_t samples);
   absl::Status Evaluate();
 
   // Of the last step or evaluation: for each of its `samples`, even if the program sums them.
   double LossPerSample(int64_t samples);
+
+  // What the trainer keeps for itself. It points into the scope.
+  TrainerState State() const;
 
   Scope& scope() { return scope_; }
 
@@ -36,6 +41,7 @@ class Replica {
   absl::StatusOr<Pass> BindPass(const BlockMap& map, const Program& program, uint64_t seed,
                                 bool is_step);
   absl::Status Run(const Pass& pass);
+  bool Keeps(const Persistable& persistable) const;
 
   Scope scope_;
   Pass startup_;
@@ -43,6 +49,7 @@ class Replica {
   Pass idle_step_;
   Pass evaluation_;
   std::vector<Tensor*> totals_;
+  Tensor* step_number_ = &StepNumberIn(scope_);
   const Tensor* loss_ = nullptr;
   Tensor wide_loss_;
   Client* client_ = nullptr;

@@ -43,6 +43,7 @@ struct TrainerOptions {
   std::vector<RateChange> learning_rates;  // Empty: the program's own rate.
 
   std::filesystem::path weights;  // If set, rank 0 writes the trained parameters there.
+  bool watches_signals = false;   // With checkpoints: whether SIGUSR1 and SIGTERM ask for one.
   int64_t log_every = 10;
   std::filesystem::path metrics;  // If set, gets the log's figures as JSON Lines.
 };
@@ -55,5 +56,7 @@ absl::Status RunTrainer(const TrainerOptions& options);
 // Makes the checks of RunTrainer that need no pserver: the options, the plan's ops (all missing
 // ones are named), and the files `data`, `eval_data` and `init`. Connects to nothing.
 absl::Status CheckTrainerCanRun(const TrainerOptions& options);
+// Likewise, and that it could go on from the position that a checkpoint's `notes` give.
+absl::Status CheckTrainerCanResume(const TrainerOptions& options, const std::string& notes);
 
 }  // namespace blockmap

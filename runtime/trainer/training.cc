@@ -3,9 +3,12 @@
 #include <chrono>
 #include <new>
 
+#include "runtime/job.h"
+#include "runtime/save_signals.h"
 #include "runtime/tensors/initial_values.h"
 #include "runtime/trainer/evaluation.h"
 #include "runtime/trainer/weights.h"
+#include "transpiler/base/log.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 
@@ -19,10 +22,6 @@ double SecondsSince(Clock::time_point start) {
 }
 
 absl::Status CheckOptions(const TrainerOptions& options, int trainers) {
-  if (options.rank < 0 || options.rank >= trainers) {
-    return BadInput("the job has ", Counted(trainers, "trainer"), ", so none has rank ",
-                    options.rank, "; ranks count from 0");
-  }
   if (options.data.empty() && !options.own_data) {
     return BadInput("there is nothing to train on; give --data");
   }
@@ -57,6 +56,7 @@ absl::StatusOr<Training> Training::Prepare(const TrainerOptions& options) {
   if (own.rank != 0) own.eval_data = own.weights = "";
   ASSIGN_OR_RETURN(training.programs_, ReadTrainerPrograms(own.job));
   ASSIGN_OR_RETURN(training.replica_, Replica::Bind(training.programs_, own.seed, own.rank));
+  RETURN_IF_ERROR(CheckRank(training.programs_.map, own.rank));
   RETURN_IF_ERROR(CheckOptions(own, training.programs_.map.trainers));
   RETURN_IF_ERROR(training.OpenData());
   RETURN_IF_ERROR(training.OpenEvaluationData());
@@ -72,6 +72,45 @@ protocol::Terms Training::terms() const {
                             : absl::StrCat("--batch-size ", options_.batch_size,
                                            options_.shuffle ? " --shuffle" : "", " on ",
                                            Counted(data_.samples(), "sample"))};
+}
+
+// Checkpoints store it, so its words must not change between releases.
+std::string Training::Order() const {
+  const std::string share =
+      options_.own_data ? absl::StrCat(" --own-data --trainers ", programs_.map.trainers) : "";
+  return absl::StrCat("--batch-size ", options_.batch_size, options_.shuffle ? " --shuffle" : "",
+                      " --seed ", options_.seed, share, " on ", data_.samples(),
+                      " samples with the hash ", SampledHash(data_.file()));
+}
+
+absl::Status Training::FindPosition(const Client& client) {
+  ASSIGN_OR_RETURN(position_, ReadPosition(client.restored_state().notes, Order()));
+  // An async trainer that comes back has taken steps since it last gave its position.
+  const bool is_sync = programs_.map.mode == Mode::kSync;
+  for (; position_.steps < client.steps() && position_.batches < steps(); ++position_.batches) {
+    if (is_sync || batches_->RowCount(position_.batches) > 0) ++position_.steps;
+  }
+  if (position_.batches > 0) {
+    Log(absl::StrCat("trainer ", options_.rank),
+        absl::StrCat(
+            position_.batches < steps() ? "going on after step " : "no step is left after step ",
+            position_.batches));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Training::GiveState(Client& client) {
+  position_.steps = client.steps();
+  TrainerState state = replica_->State();
+  state.notes = PositionNotes(position_);
+  return client.GiveState(state);
+}
+
+absl::Status Training::SeeToCheckpoints(Client& client) {
+  if (const SaveRequest request = TakeSaveRequest(); request != SaveRequest::kNone) {
+    RETURN_IF_ERROR(client.AskForCheckpoint(request == SaveRequest::kSaveAndStop));
+  }
+  return client.wants_state() ? GiveState(client) : absl::OkStatus();
 }
 
 absl::Status Training::OpenData() {
@@ -107,7 +146,7 @@ absl::Status Training::EvaluateAfter(int64_t steps_done, TrainerLog& log) {
 absl::Status Training::TakeSteps(Client& client, TrainerLog& log) {
   std::vector<int64_t> rows;
   auto change = options_.learning_rates.begin();
-  for (int64_t step = 0; step < steps(); ++step) {
+  for (int64_t step = position_.batches; step < steps(); ++step) {
     const Clock::time_point start = Clock::now();
     batches_->Rows(step, rows);
     data_.Load(rows, replica_->scope());
@@ -116,7 +155,7 @@ absl::Status Training::TakeSteps(Client& client, TrainerLog& log) {
       RETURN_IF_ERROR(client.SetLearningRate(change->rate));
     }
     const int64_t samples = std::ssize(rows);
-    if (absl::Status status = replica_->Step(samples); !status.ok()) {
+    if (absl::Status status = replica_->Step(step + 1, samples); !status.ok()) {
       // The job's own failures say when they happened.
       const bool is_ours = absl::IsInvalidArgument(status) || absl::IsResourceExhausted(status);
       return is_ours ? InContext(absl::StrCat("step ", step + 1), status) : status;
@@ -128,6 +167,8 @@ absl::Status Training::TakeSteps(Client& client, TrainerLog& log) {
                 .reader_seconds = reader_seconds,
                 .samples = samples,
                 .traffic = client.traffic()});
+    position_.batches = step + 1;
+    RETURN_IF_ERROR(SeeToCheckpoints(client));
     if (batches_->EndsEpoch(step) && step + 1 < steps()) {
       RETURN_IF_ERROR(EvaluateAfter(step + 1, log));
     }
@@ -136,10 +177,14 @@ absl::Status Training::TakeSteps(Client& client, TrainerLog& log) {
 }
 
 absl::Status Training::RunToEnd(Client& client, TrainerLog& log) {
+  if (options_.watches_signals && client.wants_state()) WatchSaveSignals();
+  RETURN_IF_ERROR(FindPosition(client));
   RETURN_IF_ERROR(replica_->Start(client, initial_values_ ? &*initial_values_ : nullptr));
+  RETURN_IF_ERROR(SeeToCheckpoints(client));
   const absl::Status stepped = TakeSteps(client, log);
   log.Flush();
   RETURN_IF_ERROR(stepped);
+  RETURN_IF_ERROR(GiveState(client));
   if (!options_.weights.empty() || evaluation_data_.samples() > 0) {
     RETURN_IF_ERROR(client.Finish(/*await_others=*/true));
     RETURN_IF_ERROR(client.Wait());
@@ -165,6 +210,11 @@ absl::Status Training::Run(Client& client, TrainerLog& log) {
 
 absl::Status CheckTrainerCanRun(const TrainerOptions& options) {
   return Training::Prepare(options).status();
+}
+
+absl::Status CheckTrainerCanResume(const TrainerOptions& options, const std::string& notes) {
+  ASSIGN_OR_RETURN(const Training training, Training::Prepare(options));
+  return ReadPosition(notes, training.Order()).status();
 }
 
 }  // namespace blockmap

@@ -8,6 +8,7 @@
 #include "runtime/protocol/machine.h"
 #include "runtime/trainer/batches.h"
 #include "runtime/trainer/feed.h"
+#include "runtime/trainer/position.h"
 #include "runtime/trainer/replica.h"
 #include "runtime/trainer/trainer.h"
 
@@ -20,6 +21,8 @@ class Training {
 
   int64_t steps() const { return batches_->steps(); }
   protocol::Terms terms() const;
+  // Of Position.
+  std::string Order() const;
 
   // Once only. Ends with the client closed, or aborted with the failure.
   absl::Status Run(Client& client, TrainerLog& log);
@@ -27,6 +30,9 @@ class Training {
  private:
   absl::Status OpenData();
   absl::Status OpenEvaluationData();
+  absl::Status FindPosition(const Client& client);
+  absl::Status GiveState(Client& client);
+  absl::Status SeeToCheckpoints(Client& client);
   absl::Status TakeSteps(Client& client, TrainerLog& log);
   absl::Status EvaluateAfter(int64_t steps_done, TrainerLog& log);
   absl::Status RunToEnd(Client& client, TrainerLog& log);
@@ -38,6 +44,7 @@ class Training {
   Feed evaluation_data_;  // Without samples if this trainer does not evaluate.
   std::unique_ptr<Batches> batches_;
   std::optional<TensorFile> initial_values_;
+  Position position_;
 };
 
 }  // namespace blockmap

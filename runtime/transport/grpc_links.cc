@@ -1,5 +1,7 @@
 #include "runtime/transport/grpc_links.h"
 
+#include <grpc/support/log.h>
+#include <grpcpp/alarm.h>
 #include <grpcpp/generic/async_generic_service.h>
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/grpcpp.h>
@@ -9,6 +11,7 @@
 #include <thread>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/strings/match.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 
@@ -21,6 +24,10 @@ constexpr size_t kFrameBytes = size_t{1} << 20;
 constexpr size_t kMostFramePieces = 512;
 constexpr int kMostReceivedFrameBytes = 8 << 20;
 constexpr std::chrono::milliseconds kLongestShutdown(500);
+constexpr std::chrono::milliseconds kDialPause(25);
+constexpr int kHandshakeMilliseconds = 20'000;
+// A call that fails at once so many times in a row is worth a warning.
+constexpr int kSuspectDials = 40;
 
 // For both ends. Left to itself, gRPC widens the window until it buffers a whole gradient a second
 // time. This one carries 16 Gbit/s on a link whose round trip takes 2 ms.
@@ -37,7 +44,22 @@ void LetMallocKeepBuffers() {
   std::free(large);
 }
 
-grpc::ChannelArguments DialArguments() {
+// It would log each stranger's failed handshake.
+void SilenceGrpc() {
+  if (std::getenv("GRPC_VERBOSITY") == nullptr) gpr_set_log_function([](gpr_log_func_args*) {});
+}
+
+std::shared_ptr<grpc::ServerCredentials> ServerCredentials(const std::optional<Credentials>& job) {
+  if (!job) return grpc::InsecureServerCredentials();
+  grpc::SslServerCredentialsOptions options(
+      GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  options.pem_root_certs = job->certificate;
+  options.pem_key_cert_pairs = {{job->key, job->certificate}};
+  return grpc::SslServerCredentials(options);
+}
+
+std::shared_ptr<grpc::Channel> NewChannel(const std::string& endpoint,
+                                          const std::optional<Credentials>& job, bool is_redial) {
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
@@ -48,8 +70,24 @@ grpc::ChannelArguments DialArguments() {
   arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
   arguments.SetMaxReceiveMessageSize(kMostReceivedFrameBytes);
   for (const auto& [name, value] : kFlowArguments) arguments.SetInt(name, value);
-  return arguments;
+  // Despite its name this is how long one attempt may take, and a SYN that was lost is resent ever
+  // more slowly.
+  if (is_redial) arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, 2000);
+  if (job) arguments.SetSslTargetNameOverride(kCertifiedName);
+  return grpc::CreateCustomChannel(
+      "dns:///" + endpoint,
+      job ? grpc::SslCredentials({job->certificate, job->key, job->certificate})
+          : grpc::InsecureChannelCredentials(),
+      arguments);
 }
+
+struct Dialing {
+  int pserver = 0;
+  std::shared_ptr<grpc::Channel> channel;
+  bool is_patient = true;
+  bool is_redial = false;
+  int hang_ups = 0;  // In a row.
+};
 
 }  // namespace
 
@@ -60,6 +98,7 @@ struct GrpcLinks::State {
 
   std::shared_ptr<Hub> hub;
   Shortcut shortcut;
+  std::optional<Credentials> credentials;
   std::string local_name;
   grpc::AsyncGenericService service;
   grpc::ServerBuilder builder;
@@ -69,6 +108,7 @@ struct GrpcLinks::State {
 
   // Guarded by the hub's lock.
   absl::flat_hash_map<Stream*, std::shared_ptr<Stream>> streams;
+  absl::flat_hash_map<int, std::string> dialed;
 };
 
 class GrpcLinks::Stream final : public HubLink {
@@ -91,11 +131,10 @@ class GrpcLinks::Stream final : public HubLink {
                                state_.queue.get(), Then(setup_, &Stream::OnAccepted));
   }
 
-  void Dial(int pserver, std::shared_ptr<grpc::Channel> channel, bool patient) {
+  void Dial(Dialing dialing) {
     caller_ = std::make_unique<Caller>();
-    caller_->pserver = pserver;
-    caller_->context.set_wait_for_ready(patient);
-    caller_->call = grpc::GenericStub(std::move(channel))
+    caller_->dialing = std::move(dialing);
+    caller_->call = grpc::GenericStub(caller_->dialing.channel)
                         .PrepareCall(&caller_->context, kMethod, state_.queue.get());
     caller_->call->StartCall(Then(setup_, &Stream::OnStarted));
   }
@@ -109,6 +148,7 @@ class GrpcLinks::Stream final : public HubLink {
 
   std::string address() const override { return address_; }
   int peer_memory() const override { return -1; }
+  bool can_drop() const override { return true; }
 
   void Close() override {
     if (std::exchange(cancelled_, true)) return;
@@ -133,7 +173,8 @@ class GrpcLinks::Stream final : public HubLink {
 
  private:
   struct Caller {
-    int pserver = 0;
+    Dialing dialing;
+    grpc::Alarm pause;
     grpc::ClientContext context;
     std::unique_ptr<grpc::GenericClientAsyncReaderWriter> call;
     grpc::Status status;
@@ -174,22 +215,44 @@ class GrpcLinks::Stream final : public HubLink {
     if (ok) {
       const auto& metadata = caller_->context.GetServerInitialMetadata();
       if (const auto name = metadata.find(kLocalNameKey); name != metadata.end()) {
+        const Dialing& dialing = caller_->dialing;
         const bool is_local =
-            state_.shortcut({name->second.begin(), name->second.end()}, caller_->pserver);
-        return is_local ? Close() : Open(caller_->pserver);
+            !dialing.is_redial &&
+            state_.shortcut({name->second.begin(), name->second.end()}, dialing.pserver);
+        return is_local ? Close() : Open(dialing.pserver);
       }
       caller_->context.TryCancel();
     }
     caller_->call->Finish(&caller_->status, Then(setup_, &Stream::OnDialFailed));
   }
 
+  // gRPC tells the causes apart only in words.
   void OnDialFailed(bool /*ok*/) {
-    const bool is_down = caller_->status.error_code() == grpc::UNAVAILABLE;
-    state_.hub->machine().DialFailed(
-        caller_->pserver, is_down
-                              ? protocol::TextOf(protocol::BytesOf(caller_->status.error_message()))
-                              : "what answers there is not a blockmap pserver");
+    Dialing& dialing = caller_->dialing;
+    protocol::Machine& machine = state_.hub->machine();
+    const std::string reason = protocol::TextOf(protocol::BytesOf(caller_->status.error_message()));
+    if (caller_->status.error_code() != grpc::UNAVAILABLE) {
+      return machine.DialFailed(dialing.pserver, "what answers there is not a blockmap pserver");
+    }
+    if (absl::StrContains(reason, "Ssl handshake failed")) {
+      return machine.DialFailed(dialing.pserver,
+                                "it has other --credentials than this process, or none");
+    }
+    // A proxy whose pserver is not up yet does that too.
+    const bool hangs_up =
+        absl::StrContains(reason, "Socket closed") || absl::StrContains(reason, "reset by peer");
+    const std::string hint =
+        "it hangs up at once; if it has --credentials, give this process the same";
+    if (!dialing.is_patient) return machine.DialFailed(dialing.pserver, hangs_up ? hint : reason);
+    dialing.hang_ups = hangs_up ? dialing.hang_ups + 1 : 0;
+    if (dialing.hang_ups == kSuspectDials && !dialing.is_redial) {
+      machine.DialStalled(absl::StrCat("pserver ", dialing.pserver, ": ", hint));
+    }
+    caller_->pause.Set(state_.queue.get(), std::chrono::system_clock::now() + kDialPause,
+                       Then(setup_, &Stream::OnPaused));
   }
+
+  void OnPaused(bool /*ok*/) { New(state_).Dial(caller_->dialing); }
 
   void Open(std::optional<int> dialed) {
     state_.hub->Open(*this, dialed);
@@ -243,8 +306,11 @@ void GrpcLinks::State::Serve() {
   }
 }
 
-GrpcLinks::GrpcLinks(std::shared_ptr<Hub> hub, Shortcut shortcut)
+GrpcLinks::GrpcLinks(std::shared_ptr<Hub> hub, Shortcut shortcut,
+                     std::optional<Credentials> credentials)
     : state_(std::make_shared<State>()) {
+  SilenceGrpc();
+  state_->credentials = std::move(credentials);
   LetMallocKeepBuffers();
   state_->hub = std::move(hub);
   state_->shortcut = std::move(shortcut);
@@ -271,9 +337,12 @@ absl::Status GrpcLinks::Listen(const std::string& endpoint, const std::string& l
   grpc::ServerBuilder& builder = state_->builder;
   // Otherwise two jobs could listen on one port, and each get some of the trainers.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, kHandshakeMilliseconds);
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, kHandshakeMilliseconds);
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, 4);
   builder.SetMaxReceiveMessageSize(kMostReceivedFrameBytes);
   for (const auto& [name, value] : kFlowArguments) builder.AddChannelArgument(name, value);
-  builder.AddListeningPort("dns:///" + endpoint, grpc::InsecureServerCredentials());
+  builder.AddListeningPort("dns:///" + endpoint, ServerCredentials(state_->credentials));
   builder.RegisterAsyncGenericService(&state_->service);
   state_->server = builder.BuildAndStart();
   if (state_->server == nullptr) {
@@ -285,9 +354,15 @@ absl::Status GrpcLinks::Listen(const std::string& endpoint, const std::string& l
 }
 
 void GrpcLinks::Dial(int pserver, const std::string& endpoint, bool patient) {
-  std::shared_ptr<grpc::Channel> channel = grpc::CreateCustomChannel(
-      "dns:///" + endpoint, grpc::InsecureChannelCredentials(), DialArguments());
-  state_->hub->Call([&] { Stream::New(*state_).Dial(pserver, std::move(channel), patient); });
+  state_->dialed[pserver] = endpoint;
+  Stream::New(*state_).Dial({pserver, NewChannel(endpoint, state_->credentials, false), patient});
+}
+
+void GrpcLinks::Redial(int pserver) {
+  Stream::New(*state_).Dial(
+      {.pserver = pserver,
+       .channel = NewChannel(state_->dialed.at(pserver), state_->credentials, true),
+       .is_redial = true});
 }
 
 void GrpcLinks::CloseAll() {

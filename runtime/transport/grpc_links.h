@@ -3,8 +3,10 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
+#include "runtime/transport/credentials.h"
 #include "runtime/transport/hub.h"
 
 namespace blockmap::transport {
@@ -15,15 +17,16 @@ class GrpcLinks {
   // Offered the local name that a dialed pserver gives. True if it has opened a link there instead.
   using Shortcut = std::function<bool(const std::string& local_name, int pserver)>;
 
-  GrpcLinks(std::shared_ptr<Hub> hub, Shortcut shortcut);
+  GrpcLinks(std::shared_ptr<Hub> hub, Shortcut shortcut, std::optional<Credentials> credentials);
   // CloseAll must have been called.
   ~GrpcLinks();
 
   // Without the hub's lock. Callers are told `local_name`.
   absl::Status Listen(const std::string& endpoint, const std::string& local_name);
-  // Without the hub's lock. A patient call goes on until the pserver is up.
+  // The rest is for use within an event. A patient call goes on until the pserver is up.
   void Dial(int pserver, const std::string& endpoint, bool patient);
-  // Within an event.
+  // Patiently, and with no shortcut.
+  void Redial(int pserver);
   void CloseAll();
 
  private:

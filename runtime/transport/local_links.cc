@@ -19,6 +19,7 @@ namespace {
 constexpr size_t kBufferBytes = size_t{16} << 10;
 constexpr size_t kMostBytesInATurn = size_t{1} << 20;
 constexpr size_t kMostPieces = 64;
+constexpr int kMostCallersInATurn = 16;
 // The kernel grants no more than net.core.wmem_max.
 constexpr int kWantedSendBufferBytes = 4 << 20;
 
@@ -222,12 +223,19 @@ void LocalLinks::Serve() {
     if (const auto found = links_.find(descriptor); found != links_.end()) {
       found->second->Serve(event.events);
     } else if (listener_ && descriptor == listener_->get()) {
-      for (int caller = 0;
-           (caller = accept4(descriptor, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)) >= 0;) {
-        Adopt(FileDescriptor(caller), std::nullopt);
-      }
+      Accept();
     }
   }
+}
+
+// A few at a time, since any user of the host can call, and go on calling.
+void LocalLinks::Accept() {
+  for (int count = 0; count < kMostCallersInATurn; ++count) {
+    const int caller = accept4(listener_->get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    if (caller < 0) return;
+    Adopt(FileDescriptor(caller), std::nullopt);
+  }
+  Watch(EPOLL_CTL_MOD, listener_->get(), EPOLLIN | EPOLLET);
 }
 
 void LocalLinks::Wake() const { eventfd_write(waker_.get(), 1); }

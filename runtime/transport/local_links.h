@@ -38,6 +38,7 @@ class LocalLinks {
 
   LocalLinks(Hub& hub, int memory);
   void Watch(int operation, int descriptor, uint32_t events) const;
+  void Accept();
   void Adopt(FileDescriptor socket, std::optional<int> dialed);
 
   Hub& hub_;

@@ -17,16 +17,22 @@ void AllowManyFiles() {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Network>> Network::Start(protocol::Machine& machine, int memory) {
+absl::StatusOr<std::unique_ptr<Network>> Network::Start(protocol::Machine& machine, int memory,
+                                                        const JobOptions& job) {
+  std::optional<Credentials> credentials;
+  if (const std::filesystem::path path = CredentialsPath(job); !path.empty()) {
+    ASSIGN_OR_RETURN(credentials, ReadCredentials(path));
+  }
   AllowManyFiles();
   std::unique_ptr<Network> network(new Network);
   Network* const self = network.get();
   self->hub_ = std::make_shared<Hub>(machine, [self] { self->local_->Wake(); });
   ASSIGN_OR_RETURN(self->local_, LocalLinks::Create(*self->hub_, memory));
-  self->grpc_ =
-      std::make_unique<GrpcLinks>(self->hub_, [self](const std::string& name, int pserver) {
-        return self->local_->Connect(name, pserver);
-      });
+  self->grpc_ = std::make_unique<GrpcLinks>(
+      self->hub_,
+      [self](const std::string& name, int pserver) { return self->local_->Connect(name, pserver); },
+      std::move(credentials));
+  machine.set_redial([self](int pserver) { self->grpc_->Redial(pserver); });
   self->worker_ = std::thread(&Network::Work, self, machine.tick_period());
   return network;
 }
@@ -37,6 +43,7 @@ Network::~Network() {
   local_->Wake();
   worker_.join();
   hub_->Call([&] {
+    hub_->machine().set_redial(nullptr);
     local_->CloseAll();
     grpc_->CloseAll();
   });

@@ -14,15 +14,16 @@ namespace blockmap::transport {
 class Network {
  public:
   // `memory` is the descriptor to share with processes of this host. With -1, all links are TCP.
-  // Both must outlive the result.
-  static absl::StatusOr<std::unique_ptr<Network>> Start(protocol::Machine& machine, int memory);
+  // Both must outlive the result. `job` gives the credentials.
+  static absl::StatusOr<std::unique_ptr<Network>> Start(protocol::Machine& machine, int memory,
+                                                        const JobOptions& job);
   // Cuts whatever links are left.
   ~Network();
 
   absl::Status Listen(const std::string& endpoint);
   // A patient call goes on until the pserver is up.
   void Dial(int pserver, const std::string& endpoint, bool patient = true) {
-    grpc_->Dial(pserver, endpoint, patient);
+    Call([&] { grpc_->Dial(pserver, endpoint, patient); });
   }
 
   // The machine may be used only within these two.

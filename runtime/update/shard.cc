@@ -7,6 +7,8 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
+#include "runtime/memory/round_up.h"
+#include "runtime/tensors/mapped_file.h"
 #include "transpiler/analysis/op_traits.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
@@ -17,30 +19,55 @@ Shard::Shard(const BlockMap& map, int pserver, kernels::Device& device)
     : map_(map), device_(device), arena_(std::move(PserverArenas(map)[pserver])) {}
 
 absl::StatusOr<std::unique_ptr<Shard>> Shard::Create(const BlockMap& map, int pserver,
-                                                     const ProgramPair& programs,
+                                                     const Program& main,
                                                      const ShardOptions& options,
                                                      kernels::Device& device) {
   std::unique_ptr<Shard> shard(new Shard(map, pserver, device));
-  RETURN_IF_ERROR(shard->Allocate(programs.main, options.shareable));
+  shard->seed_ = options.seed;
+  RETURN_IF_ERROR(shard->Allocate(main, options.shareable));
   shard->FindPieces();
   ASSIGN_OR_RETURN(shard->compiled_,
-                   Compile(map, shard->arena_, programs.main, options.seed, true, shard->scope_));
-  RETURN_IF_ERROR(shard->Initialize(programs.startup, options));
+                   Compile(map, shard->arena_, main, options.seed, true, shard->scope_));
   for (const std::string& name : shard->compiled_.received_scalars) {
     shard->scalars_.push_back(&shard->scope_[name]);
   }
-  shard->FindRates(programs.main);
-  shard->MoveToDevice();
-  RETURN_IF_ERROR(shard->CheckDevice());
+  shard->FindRates(main);
+  shard->step_number_ = &StepNumberIn(shard->scope_);
   return shard;
 }
 
+std::vector<Holding> Shard::Holdings() const {
+  std::vector<Holding> holdings;
+  for (size_t index = 0; index < pieces_.size(); ++index) {
+    for (const Piece& piece : pieces_[index]) {
+      holdings.push_back({&map_.persistables[index], piece.offset_elements,
+                          DataTypeBytes(piece.tensor->dtype()), piece.tensor->bytes()});
+    }
+  }
+  return holdings;
+}
+
+std::unique_lock<std::mutex> Shard::LockForReading() const {
+  return is_on_host_ ? std::unique_lock<std::mutex>() : std::unique_lock(reading_);
+}
+
+void Shard::Read(std::span<const std::byte> values, std::byte* out) const {
+  const std::unique_lock lock = LockForReading();
+  device_.Read(values, out);
+}
+
+void Shard::GatherRows(int block, std::span<const int64_t> rows, std::byte* out) const {
+  const std::unique_lock lock = LockForReading();
+  device_.GatherRows(values_[block].data(), rows, arena_.blocks[block].row_bytes(), out);
+}
+
 absl::Status Shard::CheckDevice() const {
+  const std::unique_lock lock = LockForReading();
   const std::string failure = device_.failure();
   return failure.empty() ? absl::OkStatus() : absl::InternalError(failure);
 }
 
-void Shard::MoveToDevice() {
+absl::Status Shard::MoveToDevice() {
   std::vector<std::span<std::byte>> arrays;
   std::vector<std::span<std::byte>> unserved;
   for (size_t block = 0; block < values_.size(); ++block) {
@@ -55,9 +82,11 @@ void Shard::MoveToDevice() {
     }
     if (served != nullptr) arrays.push_back(values_[block]);
   }
-  if (!device_.Hold(arrays)) return;
+  is_on_host_ = !device_.Hold(arrays);
+  if (is_on_host_) return CheckDevice();
   for (const std::span<std::byte> array : unserved) ReleasePages(array);
   arena_pin_ = device_.Pin(arena_memory_.bytes(), false);
+  return CheckDevice();
 }
 
 absl::Status Shard::CheckCanRun(const BlockMap& map, const Program& main, const Program& startup) {
@@ -103,7 +132,7 @@ absl::Status Shard::Allocate(const Program& main, bool shareable) {
       places.push_back({&var, &arena_memory_, block.mapped()->arena_offset});
     } else {
       places.push_back({&var, &other_memory_, other_bytes});
-      other_bytes += (bytes + 63) / 64 * 64;
+      other_bytes += RoundUp(bytes, kCacheLineBytes);
     }
   }
   if (!blocks.empty()) return BadInput("the program lacks ", Quote(blocks.begin()->first));
@@ -137,7 +166,7 @@ void Shard::FindPieces() {
   }
 }
 
-absl::Status Shard::Initialize(const Program& startup, const ShardOptions& options) {
+absl::Status Shard::Initialize(const Program& startup, const TensorFile* initial_values) {
   // A scope of its own frees the startup's temporaries, and shows a tensor that has moved.
   Scope scope;
   for (const auto& [name, tensor] : scope_) {
@@ -145,7 +174,7 @@ absl::Status Shard::Initialize(const Program& startup, const ShardOptions& optio
     scope[name].Borrow(tensor.data<void>(), tensor.dtype(), tensor.shape());
   }
   for (const Op& op : startup.top().ops) {
-    ASSIGN_OR_RETURN(const BoundOp bound, BindOp(startup, op, options.seed, scope));
+    ASSIGN_OR_RETURN(const BoundOp bound, BindOp(startup, op, seed_, scope));
     RETURN_IF_ERROR(bound());
   }
   for (const auto& [name, tensor] : scope_) {
@@ -155,19 +184,15 @@ absl::Status Shard::Initialize(const Program& startup, const ShardOptions& optio
       return BadInput("the startup program gives ", Quote(name), " another type or size");
     }
   }
-  if (options.initial_values == nullptr) return absl::OkStatus();
-  const auto& given = options.initial_values->tensors();
-  for (size_t index = 0; index < pieces_.size(); ++index) {
-    const auto found = given.find(map_.persistables[index].name);
-    if (found == given.end()) continue;
-    for (const Piece& piece : pieces_[index]) {
-      const size_t start = piece.offset_elements * DataTypeBytes(piece.tensor->dtype());
-      const std::span<std::byte> values = piece.tensor->bytes();
-      if (start + values.size() > found->second.bytes.size()) {
-        return BadInput("the initial values of ", Quote(found->first), " are too few");
-      }
-      std::ranges::copy(found->second.bytes.subspan(start, values.size()), values.begin());
+  if (initial_values == nullptr) return absl::OkStatus();
+  for (const Holding& holding : Holdings()) {
+    const auto found = initial_values->tensors().find(holding.persistable->name);
+    if (found == initial_values->tensors().end()) continue;
+    const size_t start = holding.offset_elements * holding.element_bytes;
+    if (start + holding.values.size() > found->second.bytes.size()) {
+      return BadInput("the initial values of ", Quote(found->first), " are too few");
     }
+    CopyAndForget(found->second.bytes.subspan(start, holding.values.size()), holding.values.data());
   }
   return absl::OkStatus();
 }

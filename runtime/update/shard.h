@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
 #include <span>
 #include <vector>
 
@@ -15,16 +16,28 @@ namespace blockmap::update {
 struct ShardOptions {
   uint64_t seed = 0;
   bool shareable = false;  // Whether trainers may map the arena.
-  const TensorFile* initial_values = nullptr;
+};
+
+// A range of a persistable that a pserver has.
+struct Holding {
+  const Persistable* persistable;
+  int64_t offset_elements;
+  int64_t element_bytes;
+  std::span<std::byte> values;
 };
 
 class Shard {
  public:
-  // Runs the startup program. `map` and `device` must outlive the result.
+  // `map` and `device` must outlive the result. It gets its values from Initialize or through its
+  // Holdings, and is ready after MoveToDevice.
   static absl::StatusOr<std::unique_ptr<Shard>> Create(const BlockMap& map, int pserver,
-                                                       const ProgramPair& programs,
+                                                       const Program& main,
                                                        const ShardOptions& options,
                                                        kernels::Device& device);
+  // `initial_values` may be null.
+  absl::Status Initialize(const Program& startup, const TensorFile* initial_values);
+  std::vector<Holding> Holdings() const;
+  absl::Status MoveToDevice();
   static absl::Status CheckCanRun(const BlockMap& map, const Program& main, const Program& startup);
 
   const BlockMap& map() const { return map_; }
@@ -36,6 +49,10 @@ class Shard {
   // Up to date on the host if the block is in the arena. All else is read through the device.
   std::span<std::byte> values(int block) const { return values_[block]; }
 
+  // These copy true values. Two threads may call them at once while no step is being taken.
+  void Read(std::span<const std::byte> values, std::byte* out) const;
+  void GatherRows(int block, std::span<const int64_t> rows, std::byte* out) const;
+
   // A range of map().persistables[persistable] that lies within one block.
   absl::StatusOr<std::span<std::byte>> Range(int64_t persistable, int64_t offset_elements,
                                              int64_t size_elements) const;
@@ -45,6 +62,7 @@ class Shard {
   void SetRate(double rate) const;
   // The first of the map's rates, or NaN if this pserver does not have it.
   double rate() const;
+  void SetStepNumber(int64_t step) const { step_number_->set_scalar(static_cast<double>(step)); }
   // By the index in compiled().received_scalars.
   void SetScalar(size_t index, double value) const { scalars_[index]->set_scalar(value); }
 
@@ -54,11 +72,10 @@ class Shard {
     Tensor* tensor;
   };
 
+  std::unique_lock<std::mutex> LockForReading() const;
   Shard(const BlockMap& map, int pserver, kernels::Device& device);
   absl::Status Allocate(const Program& main, bool shareable);
   void FindPieces();
-  absl::Status Initialize(const Program& startup, const ShardOptions& options);
-  void MoveToDevice();
   void FindRates(const Program& main);
 
   const BlockMap& map_;
@@ -75,6 +92,10 @@ class Shard {
   std::vector<Tensor*> base_rates_;
   bool rate_is_settable_ = true;
   const Tensor* first_rate_ = nullptr;
+  Tensor* step_number_ = nullptr;
+  uint64_t seed_ = 0;
+  bool is_on_host_ = true;
+  mutable std::mutex reading_;
 };
 
 }  // namespace blockmap::update

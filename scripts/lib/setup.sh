@@ -9,7 +9,7 @@ export BLOCKMAP_CACHE=${BLOCKMAP_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/blockmap
 BUILD_PACKAGES=(
   g++ cmake ninja-build ccache libprotobuf-dev protobuf-compiler libabsl-dev nlohmann-json3-dev
   libcli11-dev libxxhash-dev libgtest-dev libgmock-dev libgrpc++-dev protobuf-compiler-grpc
-  libhwy-dev libeigen3-dev pkg-config
+  libhwy-dev libeigen3-dev libssl-dev pkg-config
 )
 
 is_debian_12() {
@@ -73,4 +73,10 @@ require_environment() {
     PIP_ROOT_USER_ACTION=ignore "$folder/bin/python" -m pip install --quiet "$@" >&2
     echo "$*" >"$folder/pins"
   ) 9>"$folder.lock"
+}
+
+create_python37() { micromamba create --yes --quiet -p "$1" -c conda-forge python=3.7 pip; }
+
+require_paddle18() {
+  require_environment "$BLOCKMAP_CACHE/paddle18" create_python37 paddlepaddle==1.8.5 protobuf==3.20.3
 }

@@ -55,6 +55,7 @@ const std::map<std::string, std::string>& Expected() {
       {"ema", "w split"},
       {"ema_thres_steps", "w split"},
       {"ema_v2", "w split" + rate},
+      {"every_state", ""},
       {"fed_rate", "w split; warning: the update reads 'rate', .* fed from outside the graph.*"},
       {"float16_master_v2", "w split" + rate},
       {"frozen_and_unused", "w split"},

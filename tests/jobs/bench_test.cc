@@ -5,6 +5,7 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
+#include "runtime/metrics/trace_file.h"
 #include "tests/support/process.h"
 #include "transpiler/base/files.h"
 
@@ -68,6 +69,20 @@ TEST(Bench, AnInterruptedJobLeavesAWholeTrace) {
   job.Signal(SIGINT);
   EXPECT_EQ(job.Wait().status, 128 + SIGINT);
   EXPECT_FALSE(Json::parse(ReadFile(file).value()).at("traceEvents").empty());
+}
+
+TEST(Bench, ATraceThatIsCutAtAnyByteIsMended) {
+  const ScratchFolder scratch;
+  const std::string file = scratch / "trace.json";
+  ASSERT_EQ(AddTraceLines(file, "\n{\"ts\":1},\n{\"ts\":2}"), absl::OkStatus());
+  const size_t first_write = ReadFile(file)->size();
+  ASSERT_EQ(AddTraceLines(file, "\n{\"ts\":3},\n{\"ts\":4}"), absl::OkStatus());
+  const std::string whole = ReadFile(file).value();
+  for (size_t size = first_write; size <= whole.size(); ++size) {
+    ASSERT_EQ(WriteFile(file, whole.substr(0, size)), absl::OkStatus());
+    ASSERT_EQ(MendTraceFile(file), absl::OkStatus());
+    EXPECT_GE(Json::parse(ReadFile(file).value()).at("traceEvents").size(), 2) << size;
+  }
 }
 
 TEST(Bench, CudaWithoutAGpuIsRefusedBeforeAnythingStarts) {

@@ -6,7 +6,6 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
-#include "absl/strings/str_split.h"
 #include "tests/support/line_job.h"
 #include "transpiler/base/files.h"
 
@@ -52,19 +51,8 @@ INSTANTIATE_TEST_SUITE_P(, LostProcess,
                                            Loss{"trainer 1", SIGKILL}, Loss{"pserver 0", SIGSTOP},
                                            Loss{"pserver 2", SIGSTOP}, Loss{"trainer 1", SIGSTOP},
                                            Loss{"pserver 1", SIGTERM, "async"},
-                                           Loss{"trainer 0", SIGSTOP, "async"}),
+                                           Loss{"pserver 0", SIGSTOP, "async"}),
                          LossName);
-
-// In the order in which they were started: pservers, then trainers.
-std::vector<pid_t> ChildrenOf(pid_t parent) {
-  const std::string list =
-      ReadFile(absl::StrCat("/proc/", parent, "/task/", parent, "/children")).value();
-  std::vector<pid_t> children;
-  for (const absl::string_view pid : absl::StrSplit(list, ' ', absl::SkipWhitespace())) {
-    children.push_back(std::stoi(std::string(pid)));
-  }
-  return children;
-}
 
 // An orphan stays a zombie if the container's first process collects none.
 bool AllAreGone(const std::vector<pid_t>& pids) {
@@ -79,7 +67,7 @@ using FailingJob = LineJob;
 TEST_F(FailingJob, ASignalToTheSupervisorLeavesNoProcessAndFreesTheFolder) {
   for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGKILL}) {
     SCOPED_TRACE(signal);
-    const std::unique_ptr<Process> train = StartEndlessTraining();
+    const std::unique_ptr<Process> train = StartEndlessTraining({{"--start-over", kOn}});
     const std::vector<pid_t> children = ChildrenOf(train->pid());
     ASSERT_EQ(children.size(), 4);
     train->Signal(signal);

@@ -64,13 +64,16 @@ class TwoHosts : public LineJob {
 };
 
 TEST_F(TwoHosts, TrainAsOneProcess) {
+  const std::string credentials = scratch_ / "job.pem";
+  ASSERT_EQ(RunBlockmap({"credentials", credentials}).status, 0);
+  const std::string variable = "BLOCKMAP_CREDENTIALS=" + credentials;
   On(0, [&] {
-    StartPserver(0, {{"--index", ""}}, {"POD_IP=192.0.2.1"});
-    StartTrainer(0);
+    StartPserver(0, {{"--index", ""}}, {"POD_IP=192.0.2.1", variable});
+    StartTrainer(0, {}, {variable});
   });
   On(1, [&] {
-    StartPserver(1, {{"--listen", "0.0.0.0:6170"}});
-    StartTrainer(1);
+    StartPserver(1, {{"--listen", "0.0.0.0:6170"}}, {variable});
+    StartTrainer(1, {}, {variable});
   });
   ExpectAllSucceed();
   ExpectWeightsOfOneProcess();
@@ -79,7 +82,7 @@ TEST_F(TwoHosts, TrainAsOneProcess) {
 TEST_F(TwoHosts, EachNameTheOtherWhenTheCableIsCut) {
   for (int host : {0, 1}) {
     On(host, [&] {
-      StartPserver(host, {{"--failure-timeout", "3s"}});
+      StartPserver(host, {{"--insecure", kOn}, {"--failure-timeout", "3s"}});
       StartTrainer(host, {{"--failure-timeout", "3s"}, {"--steps", kEndless}});
     });
   }

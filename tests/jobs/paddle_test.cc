@@ -71,6 +71,7 @@ class PaddleJob : public ::testing::Test {
                                  {"--init", reference_ / "initial.safetensors"},
                                  {"--batch-size", absl::StrCat(kReferenceBatch)},
                                  {"--log-every", "1"},
+                                 {"--start-over", kOn},
                                  {"--out", run_}}));
     ASSERT_EQ(outcome.status, 0) << outcome.err;
   }
@@ -214,7 +215,8 @@ TEST_P(Lookup, MovesEachTouchedRowOnceAndNoOther) {
       for (size_t step = 1; step < rows.size(); ++step) {
         overheads.insert(totals[step] - totals[step - 1] - rows[step] * bytes_a_row);
       }
-      EXPECT_THAT(overheads, ::testing::ElementsAre(DoubleNear(256, 256))) << key;
+      EXPECT_THAT(overheads, ::testing::Each(DoubleNear(256, 256))) << key;
+      EXPECT_LE(*overheads.rbegin() - *overheads.begin(), 40) << "only an Ack comes and goes";
       EXPECT_LT(totals[0], 200 * kRowBytes / 4) << key << " shows a pull of the whole table";
     }
   }

@@ -59,8 +59,9 @@ TEST_F(TrainJob, GoesOnFromItsOwnWeightsAndKeepsTheEarlierRun) {
   const std::span<const Sample> samples(samples_);
   ASSERT_EQ(Train({{"--steps", "4"}}).status, 0);
   const std::string first_weights = RunFile("weights.safetensors");
-  const Outcome outcome =
-      Train({{"--init", weights_}, {"--data", Feed("rest", samples.subspan(4 * kBatchSize))}});
+  const Outcome outcome = Train({{"--init", weights_},
+                                 {"--start-over", kOn},
+                                 {"--data", Feed("rest", samples.subspan(4 * kBatchSize))}});
   ASSERT_EQ(outcome.status, 0) << outcome.err;
   ExpectWeightsOfOneProcess();
   EXPECT_TRUE(RunFile("earlier/1/weights.safetensors") == first_weights);
@@ -72,6 +73,7 @@ TEST_F(TrainJob, EightPserversAndSixteenTrainersGiveTheBitsOfOnePserver) {
                                                      {"--trainers", "16"},
                                                      {"--min-block-size", "64"},
                                                      {"--steps", "25"},
+                                                     {"--start-over", kOn},
                                                      {"--shuffle", kOn},
                                                      {"--out", run_}}));
     EXPECT_EQ(outcome.status, 0) << outcome.err;

@@ -13,6 +13,7 @@
 #include <thread>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
 #include "transpiler/base/files.h"
 #include "transpiler/base/status.h"
 
@@ -28,8 +29,9 @@ std::vector<char*> Pointers(std::vector<std::string>& words) {
 }
 
 bool IsPaddleVariable(absl::string_view variable) {
-  return std::ranges::any_of(std::array{"PADDLE_", "POD_IP=", "TRAINERS=", "TRAINING_ROLE="},
-                             [&](const char* start) { return absl::StartsWith(variable, start); });
+  return std::ranges::any_of(
+      std::array{"PADDLE_", "BLOCKMAP_CREDENTIALS=", "POD_IP=", "TRAINERS=", "TRAINING_ROLE="},
+      [&](const char* start) { return absl::StartsWith(variable, start); });
 }
 
 FileDescriptor Open(const std::filesystem::path& path, int flags) {
@@ -90,6 +92,16 @@ Outcome Process::Wait() {
 }
 
 Outcome RunBlockmap(const std::vector<std::string>& arguments) { return Process(arguments).Wait(); }
+
+std::vector<pid_t> ChildrenOf(pid_t parent) {
+  const std::string list =
+      ReadFile(absl::StrCat("/proc/", parent, "/task/", parent, "/children")).value();
+  std::vector<pid_t> children;
+  for (const absl::string_view pid : absl::StrSplit(list, ' ', absl::SkipWhitespace())) {
+    children.push_back(std::stoi(std::string(pid)));
+  }
+  return children;
+}
 
 bool Eventually(const std::function<bool()>& condition) {
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(60);

@@ -41,6 +41,9 @@ class Process {
 
 Outcome RunBlockmap(const std::vector<std::string>& arguments);
 
+// Those of `train` are in the order in which they were started: pservers, then trainers.
+std::vector<pid_t> ChildrenOf(pid_t parent);
+
 // Whether `condition` came true within a deadline that only a hang should miss.
 bool Eventually(const std::function<bool()>& condition);
 

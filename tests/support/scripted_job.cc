@@ -41,11 +41,37 @@ ScriptedJob::ScriptedJob(const Plan& plan, std::vector<Script> scripts,
     : simulation_(plan, options) {
   BLOCKMAP_CHECK(std::ssize(scripts) == plan.map.trainers);
   for (int rank = 0; rank < plan.map.trainers; ++rank) {
-    const Trainer& trainer = trainers_.emplace_back(Trainer{std::move(scripts[rank])});
-    AddLook(rank);
-    for (const ScriptedStep& step : trainer.script.steps) AddStep(rank, step);
-    AddEnding(rank);
+    trainers_.push_back({std::move(scripts[rank])});
+    AddScript(rank);
   }
+}
+
+void ScriptedJob::Restart(int rank) {
+  simulation_.AddTrainer(rank);
+  trainers_[rank].calls.clear();
+  trainers_[rank].wakes.reset();
+  AddScript(rank);
+}
+
+void ScriptedJob::AddScript(int rank) {
+  const auto add = [this, rank] {
+    Trainer& trainer = trainers_[rank];
+    trainer.transcript.restored_notes = simulation_.client(rank).restored_state().notes;
+    AddLook(rank);
+    for (size_t step = simulation_.client(rank).step(); step < trainer.script.steps.size();
+         ++step) {
+      AddStep(rank, trainer.script.steps[step]);
+    }
+    AddEnding(rank);
+    return absl::OkStatus();
+  };
+  trainers_[rank].calls.push_back({add, true});
+}
+
+absl::Status ScriptedJob::GiveState(int rank) {
+  client::ClientMachine& client = simulation_.client(rank);
+  ASSIGN_OR_RETURN(auto packed, client.PackState({absl::StrCat("after ", client.step())}));
+  return client.GiveState(std::move(packed));
 }
 
 void ScriptedJob::AddLook(int rank) {
@@ -76,7 +102,7 @@ void ScriptedJob::AddLook(int rank) {
     if (trainer.transcript.seen.size() > 1) {
       trainer.transcript.rates.push_back(simulation_.client(rank).learning_rate());
     }
-    return absl::OkStatus();
+    return simulation_.client(rank).wants_state() ? GiveState(rank) : absl::OkStatus();
   };
   trainers_[rank].calls.push_back({ask, true});
   trainers_[rank].calls.push_back({look, true});
@@ -125,6 +151,7 @@ void ScriptedJob::AddStep(int rank, const ScriptedStep& step) {
 void ScriptedJob::AddEnding(int rank) {
   Trainer& trainer = trainers_[rank];
   client::ClientMachine& client = simulation_.client(rank);
+  trainer.calls.push_back({[this, rank] { return GiveState(rank); }});
   if (trainer.script.awaits_others || simulation_.dice().OneIn(2)) {
     trainer.calls.push_back({[&] { return client.Finish(trainer.script.awaits_others); }});
   }
@@ -140,6 +167,7 @@ void ScriptedJob::AddEnding(int rank) {
     trainer.calls.push_back({[&] { return client.Read(each.name, 0, bytes); }, true});
     trainer.calls.push_back({keep, true});
   }
+  trainer.calls.push_back({[&] { return client.PrepareToLeave(); }, true});
   trainer.calls.push_back({[&] { return client.Leave(); }, true});
 }
 

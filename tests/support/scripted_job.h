@@ -35,6 +35,7 @@ struct Script {
 struct Transcript {
   std::vector<Weights> seen;  // On joining, and after each step.
   std::vector<double> rates;  // Of each step.
+  std::string restored_notes;
   Weights last;  // If it awaits the others: all that pservers hold, optimizer state included.
 };
 
@@ -46,6 +47,8 @@ class ScriptedJob {
   Simulation& simulation() { return simulation_; }
   const Transcript& transcript(int rank) const { return trainers_[rank].transcript; }
 
+  // A new process takes up the script where the pservers say that its rank had got to.
+  void Restart(int rank);
   // Lets one thing happen, which may be that time passes. False once the job is over.
   bool Step();
   // To the end, which must come within `deadline` of simulated time.
@@ -67,6 +70,8 @@ class ScriptedJob {
     Transcript transcript;
   };
 
+  void AddScript(int rank);
+  absl::Status GiveState(int rank);
   void AddLook(int rank);
   void AddStep(int rank, const ScriptedStep& step);
   void AddEnding(int rank);

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "runtime/executor/executor.h"
 #include "runtime/executor/ops/ops.h"
 #include "transpiler/base/hash.h"
 
@@ -46,6 +47,23 @@ double NormalQuantile(double p) {
 
 double NormalProbability(double x) { return std::erfc(-x / std::numbers::sqrt2) / 2; }
 
+// As in Paddle, an op with a seed of its own draws the same numbers in every step.
+class RandomKey {
+ public:
+  RandomKey(const Binder& op, const std::string& variable, uint64_t own_seed)
+      : first_(StableHash(variable, own_seed != 0 ? own_seed : op.seed())),
+        step_(own_seed != 0 ? nullptr : &StepNumberIn(op.scope())) {}
+
+  uint64_t get() const {
+    const int64_t step = step_ == nullptr ? 0 : *step_->data<int64_t>();
+    return step == 0 ? first_ : SequenceHash().Add(first_).Add(step).value();
+  }
+
+ private:
+  uint64_t first_;
+  const Tensor* step_;
+};
+
 // `from_fraction` turns a uniform number between 0 and 1 into the distribution.
 template <typename Transform>
 Kernel Draw(Binder& op, Tensor* out, Transform from_fraction) {
@@ -54,15 +72,12 @@ Kernel Draw(Binder& op, Tensor* out, Transform from_fraction) {
   const auto own_seed = static_cast<uint64_t>(op.Int("seed", 0));
   const std::string whole = op.String("blockmap_variable");
   const auto offset = static_cast<uint64_t>(op.Int("blockmap_offset", 0));
-  const uint64_t first_key = StableHash(whole.empty() ? op.op().Output("Out") : whole,
-                                        own_seed != 0 ? own_seed : op.seed());
-  return [=, key = first_key, shape = Shape()]() mutable {
+  const RandomKey key(op, whole.empty() ? op.op().Output("Out") : whole, own_seed);
+  return [=, shape = Shape()]() mutable {
     RETURN_IF_ERROR(sizes.Get(shape));
     RETURN_IF_ERROR(CheckIsShape(shape));
     out->Resize(dtype, shape);
-    const uint64_t this_key = key;
-    // As in Paddle, an op with a seed of its own draws the same numbers every time.
-    if (own_seed == 0) key = StableHash("next run", key);
+    const uint64_t this_key = key.get();
     return VisitFloat(dtype, [&]<typename T>(T) {
       T* values = out->data<T>();
       for (int64_t i = 0, count = out->elements(); i < count; ++i) {
@@ -152,17 +167,16 @@ struct DropoutRule {
 Kernel Dropout(Binder& op) {
   const Tensor* x = op.Input("X");
   const DropoutRule rule(op);
-  const uint64_t first_key =
-      StableHash(op.op().Output("Out"), rule.own_seed != 0 ? rule.own_seed : op.seed());
+  const RandomKey random_key(op, op.op().Output("Out"), rule.own_seed);
   Tensor* out = op.Output("Out");
   Tensor* mask = op.Output("Mask");
-  return [=, key = first_key]() mutable {
+  return [=] {
+    const uint64_t key = random_key.get();
     mask->Resize(proto::VarType::UINT8, x->shape());
     auto* kept = mask->data<uint8_t>();
     for (int64_t i = 0, count = x->elements(); i < count; ++i) {
       kept[i] = rule.is_test || RandomFraction(key, i) >= rule.probability ? 1 : 0;
     }
-    if (rule.own_seed == 0) key = StableHash("next run", key);
     return rule.Apply(*x, *mask, *out);
   };
 }

@@ -130,7 +130,7 @@ TEST_F(Executor, PositiveWeightsActAsInTheProgramsRelease) {
          {-2.642391, -1.167378, 0.342391, 0.193176});
 }
 
-TEST_F(Executor, DropoutDrawsAnewAndItsGradientUsesTheSameMask) {
+TEST_F(Executor, DropoutDrawsAnewInEachStepAndItsGradientUsesTheSameMask) {
   Set("x", {4000}, std::vector<double>(4000, 3));
   const std::vector<Attr> attrs = {FloatAttr("dropout_prob", 0.25),
                                    StringAttr("dropout_implementation", "upscale_in_train")};
@@ -144,6 +144,9 @@ TEST_F(Executor, DropoutDrawsAnewAndItsGradientUsesTheSameMask) {
       Run({"dropout_grad", {{"Out@GRAD", {"x"}}, {"Mask", {"mask"}}}, {{"X@GRAD", {"dx"}}}, attrs}),
       "");
   EXPECT_EQ(Get("dx"), first);
+  ASSERT_TRUE(dropout().ok());
+  EXPECT_EQ(Get("y"), first);
+  StepNumberIn(scope_).set_scalar(1);
   ASSERT_TRUE(dropout().ok());
   EXPECT_NE(Get("y"), first);
 }

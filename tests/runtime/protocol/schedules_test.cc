@@ -3,123 +3,17 @@
 
 #include <cmath>
 
-#include "tests/support/plans.h"
-#include "tests/support/scripted_job.h"
+#include "tests/support/marked_scripts.h"
 
 namespace blockmap::test {
 namespace {
 
-using std::chrono::milliseconds;
-using std::chrono::seconds;
 using ::testing::AnyOf;
 using ::testing::HasSubstr;
 using Health = Simulation::Process::Health;
 
-constexpr int kMostTrainers = 4;
-constexpr int kMostSteps = 4;
-constexpr int kTableRows = 12;
-constexpr int kTableWidth = 2;
-
-// The values of `w` are large enough to be lent to a link rather than copied.
-ModelSpec Model(const std::string& optimizer = "sgd", Clip clip = Clip::kNone) {
-  return {{{.name = "w", .shape = {9, 64}, .optimizer = optimizer, .initial_value = 1},
-           {.name = "b", .shape = {3}, .initial_value = 1},
-           {.name = "t", .shape = {kTableRows, kTableWidth}, .is_table = true, .initial_value = 1}},
-          clip};
-}
-
-class Plans {
- public:
-  Plans(const ModelSpec& spec, Mode mode) : programs_(ModelPrograms(spec)), mode_(mode) {}
-
-  const Plan& For(int64_t pservers, int64_t trainers) {
-    auto [found, is_new] = plans_.try_emplace({pservers, trainers});
-    if (is_new) {
-      found->second = VerifiedPlan(programs_, {.pservers = absl::StrCat(pservers),
-                                               .trainers = static_cast<int>(trainers),
-                                               .mode = mode_,
-                                               .min_block_elements = trainers % 2 == 0 ? 4 : 8192,
-                                               .loss_reduction = LossReduction::kSum})
-                          .value();
-    }
-    return found->second;
-  }
-  const Plan& Any(Dice& dice) {
-    const int64_t pservers = 1 + dice.Below(4);
-    return For(pservers, 1 + dice.Below(kMostTrainers));
-  }
-
- private:
-  const ProgramPair programs_;
-  const Mode mode_;
-  std::map<std::pair<int64_t, int64_t>, Plan> plans_;
-};
-
-// Each push has a bit of its own, so that a weight shows which it holds, and how often.
-double Mark(int rank, size_t step) {
-  return std::ldexp(2, static_cast<int>(rank * kMostSteps + step));
-}
-
-std::vector<Script> RandomScripts(Dice& dice, int trainers) {
-  std::vector<Script> scripts(trainers);
-  for (int rank = 0; rank < trainers; ++rank) {
-    scripts[rank].awaits_others = rank == 0 || dice.OneIn(2);
-    scripts[rank].steps.resize(dice.Below(kMostSteps + 1));
-    for (size_t index = 0; ScriptedStep & step : scripts[rank].steps) {
-      const std::vector<double> gradient = {-Mark(rank, index++)};
-      step = {.gradients = {{"w", {gradient}}, {"b", {gradient}}, {"t", {gradient}}},
-              .samples = dice.Below(6),
-              .rate = 1,
-              .pause = dice.OneIn(30) ? seconds(3) : milliseconds(dice.OneIn(4) ? 50 : 0)};
-      for (int64_t id = 0; id < kTableRows; ++id) {
-        if (dice.OneIn(3)) step.gradients["t"].ids.push_back(id);
-      }
-    }
-  }
-  return scripts;
-}
-
-// The weights that hold the first `steps` steps of every trainer, once each.
-Weights WeightsAfter(const std::vector<Script>& scripts, size_t steps) {
-  double dense = 1;
-  std::vector<double> table(size_t{kTableRows} * kTableWidth, 1);
-  for (int rank = 0; rank < std::ssize(scripts); ++rank) {
-    for (size_t index = 0; index < std::min(steps, scripts[rank].steps.size()); ++index) {
-      const ScriptedStep& step = scripts[rank].steps[index];
-      if (step.samples == 0) continue;
-      dense += Mark(rank, index);
-      for (const int64_t id : step.gradients.at("t").ids) {
-        for (int column = 0; column < kTableWidth; ++column) {
-          table[id * kTableWidth + column] += Mark(rank, index);
-        }
-      }
-    }
-  }
-  return {{"w", std::vector(size_t{9} * 64, dense)}, {"b", std::vector(3, dense)}, {"t", table}};
-}
-
-void ExpectSyncSights(ScriptedJob& job, const std::vector<Script>& scripts) {
-  for (int rank = 0; rank < std::ssize(scripts); ++rank) {
-    const std::vector<Weights>& seen = job.transcript(rank).seen;
-    for (size_t step = 0; step < seen.size(); ++step) {
-      ASSERT_EQ(seen[step], WeightsAfter(scripts, step)) << "trainer " << rank << ", step " << step;
-    }
-  }
-}
-
-void ExpectAllApplied(ScriptedJob& job, const std::vector<Script>& scripts) {
-  ASSERT_EQ(job.Failures(), "");
-  for (int rank = 0; rank < std::ssize(scripts); ++rank) {
-    ASSERT_EQ(job.transcript(rank).seen.size(), scripts[rank].steps.size() + 1);
-    if (!scripts[rank].awaits_others) continue;
-    for (const auto& [name, values] : WeightsAfter(scripts, kMostSteps)) {
-      ASSERT_EQ(job.transcript(rank).last.at(name), values) << name;
-    }
-  }
-}
-
 TEST(Schedules, SyncTrainersSeeEveryGradientOfTheStepsSoFarExactlyOnce) {
-  Plans plans(Model(), Mode::kSync);
+  MarkedPlans plans(MarkedModel(), Mode::kSync);
   for (int seed = 0; seed < 700 && !HasFailure(); ++seed) {
     SCOPED_TRACE(absl::StrCat("seed ", seed));
     Dice dice(seed);
@@ -146,7 +40,7 @@ int64_t MarksDue(const std::vector<Script>& scripts, int rank, int64_t step,
 }
 
 TEST(Schedules, AsyncPushesAreAppliedOnceAndSeenWithinTheStaleness) {
-  Plans plans(Model(), Mode::kAsync);
+  MarkedPlans plans(MarkedModel(), Mode::kAsync);
   for (int seed = 0; seed < 600 && !HasFailure(); ++seed) {
     SCOPED_TRACE(absl::StrCat("seed ", seed));
     Dice dice(seed);
@@ -167,7 +61,7 @@ TEST(Schedules, AsyncPushesAreAppliedOnceAndSeenWithinTheStaleness) {
 }
 
 TEST(Schedules, TotalsOverPserversGiveTheBitsOfOnePserver) {
-  Plans plans(Model("lamb", Clip::kByGlobalNorm), Mode::kSync);
+  MarkedPlans plans(MarkedModel("lamb", Clip::kByGlobalNorm), Mode::kSync);
   for (int seed = 0; seed < 300 && !HasFailure(); ++seed) {
     SCOPED_TRACE(absl::StrCat("seed ", seed));
     Dice dice(seed);
@@ -196,9 +90,9 @@ const Simulation::Process* Strike(ScriptedJob& job, Dice& dice) {
 }
 
 TEST(Schedules, ALostProcessIsNamedByAllWhoFailAndNothingWaitsForever) {
-  Plans plain(Model(), Mode::kSync);
-  Plans clipped(Model("lamb", Clip::kByGlobalNorm), Mode::kSync);
-  Plans async(Model(), Mode::kAsync);
+  MarkedPlans plain(MarkedModel(), Mode::kSync);
+  MarkedPlans clipped(MarkedModel("lamb", Clip::kByGlobalNorm), Mode::kSync);
+  MarkedPlans async(MarkedModel(), Mode::kAsync);
   int failed_jobs = 0;
   for (int seed = 0; seed < 1200 && !HasFailure(); ++seed) {
     SCOPED_TRACE(absl::StrCat("seed ", seed));
@@ -228,7 +122,7 @@ TEST(Schedules, ALostProcessIsNamedByAllWhoFailAndNothingWaitsForever) {
 }
 
 TEST(Schedules, ARunningJobEndsWithinTheFailureTimeoutOfALoss) {
-  Plans plans(Model("lamb", Clip::kByGlobalNorm), Mode::kSync);
+  MarkedPlans plans(MarkedModel("lamb", Clip::kByGlobalNorm), Mode::kSync);
   const std::vector<ScriptedStep> steps(1000, {.gradients = {{"w", {{1}}}}});
   for (int seed = 0; seed < 100 && !HasFailure(); ++seed) {
     SCOPED_TRACE(absl::StrCat("seed ", seed));

@@ -126,9 +126,12 @@ Header RandomHeader(Dice& dice) {
     if (dice.OneIn(8)) return std::numeric_limits<int64_t>::max();
     return dice.OneIn(8) ? std::numeric_limits<int64_t>::min() : dice.Below(7) - 1;
   };
-  return {
-      static_cast<Kind>(dice.Below(25)), static_cast<int32_t>(field()), field(), field(), field(),
-      dice.OneIn(8) ? field() : 0};
+  return {static_cast<Kind>(dice.Below(static_cast<int>(Kind::kSaved) + 2)),
+          static_cast<int32_t>(field()),
+          field(),
+          field(),
+          field(),
+          dice.OneIn(8) ? field() : 0};
 }
 
 std::string RandomRecords(Dice& dice) {
@@ -162,6 +165,35 @@ TEST_F(Strangers, OneThatSaysNothingOrGoesAwayAfterHelloFreesItsPlace) {
 TEST_F(Strangers, AnyoneMayAskWhomThePserverWaitsFor) {
   EXPECT_THAT(Say(StartWithoutTrainerOne(), Record({Kind::kAskStatus})),
               HasSubstr("step 1: waiting 0 s for trainer 0, trainer 1"));
+  ExpectTheJobIsUnharmed();
+}
+
+TEST_F(Strangers, AMemberCannotMakeThePserverHoldMoreThanThePlanAllows) {
+  const auto fault = [&](const std::string& records) {
+    Simulation& simulation = StartWithoutTrainerOne();
+    Simulation::Link& link = simulation.Intrude(0);
+    link.other->incoming = Hello() + Record({Kind::kJoin});
+    simulation.Settle();
+    simulation.pserver(0).Received(*link.other, protocol::BytesOf(records));
+    return std::string(simulation.pserver(0).outcome().value_or(absl::OkStatus()).message());
+  };
+  EXPECT_THAT(fault(Record({.kind = Kind::kAskRows, .payload_bytes = 1 << 20})),
+              HasSubstr("may have"));
+  EXPECT_THAT(fault(Record({.kind = Kind::kState, .payload_bytes = 1 << 30})),
+              HasSubstr("malformed"));
+  std::string requests;
+  const std::string request = Record({.kind = Kind::kAskRows});
+  for (int count = 0; count < 2'200'000; ++count) requests += request;
+  EXPECT_THAT(fault(requests), HasSubstr("does not take the answers"));
+}
+
+TEST_F(Strangers, CannotTakeOverAStreamWithoutItsIncarnation) {
+  Simulation& simulation = StartWithoutTrainerOne();
+  for (const int64_t guess : {0, 1}) {
+    EXPECT_THAT(
+        Say(simulation, Record({.kind = Kind::kRejoin, .step = protocol::kVersion, .size = guess})),
+        HasSubstr("given up on this process"));
+  }
   ExpectTheJobIsUnharmed();
 }
 

@@ -24,7 +24,7 @@ class BuiltInTrainer : public testing::Test {
                  {"train", FixturePath(fixture + "/main.pb"), "--startup",
                   FixturePath(fixture + "/startup.pb"), "--pservers", "2", "--trainers",
                   std::to_string(trainers), "--data", WriteArrays(data_, feed_), "--batch-size",
-                  "5", "--epochs", "3", "--out", scratch_ / "run"});
+                  "5", "--epochs", "3", "--no-checkpoints", "--out", scratch_ / "run"});
     return RunBlockmap(words);
   }
 

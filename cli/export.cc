@@ -1,0 +1,35 @@
+#include "runtime/checkpoint/export.h"
+
+#include <iostream>
+#include <memory>
+
+#include "cli/command.h"
+#include "transpiler/base/status.h"
+
+namespace blockmap::cli {
+
+Run ExportCommand(Flags& flags) {
+  struct Arguments {
+    std::string checkpoint;
+    std::string out;
+    std::string format = "safetensors";
+    bool with_state = false;
+  };
+  const auto arguments = std::make_shared<Arguments>();
+  flags.Text("CHECKPOINT", arguments->checkpoint, "A checkpoint, or a run's folder for its newest",
+             Flags::kRequired);
+  flags.Text("--out", arguments->out, "The file, or for Paddle the folder", Flags::kRequired);
+  flags.Choice("--format", arguments->format, {"safetensors", "paddle"},
+               "paddle: a folder for load_persistables");
+  flags.Switch("--with-state", arguments->with_state,
+               "Add optimizer state, rates and counters, as Paddle's folder always does");
+  return [arguments]() -> absl::Status {
+    ASSIGN_OR_RETURN(const std::string summary,
+                     checkpoint::Export({arguments->checkpoint, arguments->out,
+                                         arguments->format == "paddle", arguments->with_state}));
+    std::cout << summary;
+    return absl::OkStatus();
+  };
+}
+
+}  // namespace blockmap::cli

@@ -1,0 +1,23 @@
+#include "runtime/transport/credentials.h"
+
+#include <iostream>
+#include <memory>
+
+#include "cli/command.h"
+#include "transpiler/base/status.h"
+#include "transpiler/base/text.h"
+
+namespace blockmap::cli {
+
+Run CredentialsCommand(Flags& flags) {
+  const auto file = std::make_shared<std::string>();
+  flags.Text("FILE", *file, "The new file", Flags::kRequired);
+  return [file]() -> absl::Status {
+    RETURN_IF_ERROR(transport::CreateCredentials(*file));
+    std::cout << "Wrote " << QuoteIfOdd(*file)
+              << ". Keep it secret, and give it to every process of the job as --credentials.\n";
+    return absl::OkStatus();
+  };
+}
+
+}  // namespace blockmap::cli

@@ -1,0 +1,206 @@
+#include "runtime/checkpoint/manifest.h"
+
+#include <algorithm>
+#include <charconv>
+#include <nlohmann/json.hpp>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_join.h"
+#include "transpiler/base/hash.h"
+#include "transpiler/base/status.h"
+#include "transpiler/base/text.h"
+#include "transpiler/plan/plan.h"
+
+namespace blockmap::checkpoint {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr const char* kFormat = "blockmap-checkpoint";
+constexpr size_t kHashDigits = 16;
+constexpr int64_t kMostCount = int64_t{1} << 58;
+constexpr size_t kMostDifferences = 8;
+
+// Keys come out sorted and nothing is spaced, so that equal manifests give equal text.
+Json ToJson(const Manifest& manifest) {
+  Json json = {{"format", kFormat},
+               {"format_version", kFormatVersion},
+               {"model_fingerprint", manifest.model_fingerprint},
+               {"step", manifest.step},
+               {"frozen_file", manifest.frozen_file},
+               {"trainers", Json::array()},
+               {"files", Json::array()},
+               {"tensors", Json::object()}};
+  for (const SavedTrainer& trainer : manifest.trainers) {
+    json["trainers"].push_back({{"steps", trainer.steps}, {"file", trainer.file}});
+  }
+  for (const SavedFile& file : manifest.files) {
+    std::string checksums;
+    for (const uint64_t checksum : file.checksums) checksums += HashText(checksum);
+    json["files"].push_back({{"name", file.name}, {"bytes", file.bytes}, {"checksums", checksums}});
+  }
+  for (const auto& [name, tensor] : manifest.tensors) {
+    Json pieces = Json::array();
+    for (const Piece& piece : tensor.pieces) {
+      pieces.push_back({{"file", piece.file},
+                        {"position", piece.position},
+                        {"offset", piece.offset_elements},
+                        {"size", piece.size_elements}});
+    }
+    json["tensors"][name] = {{"class", Name(tensor.kind)},
+                             {"dtype", DataTypeName(tensor.dtype)},
+                             {"shape", tensor.shape},
+                             {"pieces", std::move(pieces)}};
+  }
+  return json;
+}
+
+void Require(bool holds, const char* field) {
+  if (!holds) throw std::invalid_argument(absl::StrCat("a wrong ", field));
+}
+
+int64_t Count(const Json& number, const char* field, int64_t least = 0, int64_t most = kMostCount) {
+  Require(number.is_number_integer(), field);
+  const auto count = number.get<int64_t>();
+  Require(count >= least && count <= most, field);
+  return count;
+}
+
+const Json::array_t& List(const Json& json, const char* key) {
+  return json.at(key).get_ref<const Json::array_t&>();
+}
+
+int FileIndex(const Json& number, const Manifest& manifest, int least) {
+  return static_cast<int>(Count(number, "file", least, std::ssize(manifest.files) - 1));
+}
+
+SavedFile ReadFileEntry(const Json& json) {
+  SavedFile file = {json.at("name"), Count(json.at("bytes"), "file size")};
+  // A manifest must not lead outside its folder.
+  const auto is_plain = [](char c) { return absl::ascii_isalnum(c) || c == '_' || c == '.'; };
+  Require(!file.name.empty() && file.name[0] != '.' && std::ranges::all_of(file.name, is_plain),
+          "file name");
+  const auto& digits = json.at("checksums").get_ref<const std::string&>();
+  const auto chunks = static_cast<size_t>((file.bytes + kChunkBytes - 1) / kChunkBytes);
+  Require(digits.size() == chunks * kHashDigits, "count of checksums");
+  for (size_t chunk = 0; chunk < chunks; ++chunk) {
+    const char* start = &digits[chunk * kHashDigits];
+    const char* end = start + kHashDigits;
+    Require(std::from_chars(start, end, file.checksums.emplace_back(), 16).ptr == end, "checksum");
+  }
+  return file;
+}
+
+SavedTensor ReadTensorEntry(const Json& json, const Manifest& manifest) {
+  SavedTensor tensor;
+  while (json.at("class") != Name(tensor.kind)) {
+    Require(tensor.kind != PersistableClass::kTrainer, "class");
+    tensor.kind = static_cast<PersistableClass>(static_cast<int>(tensor.kind) + 1);
+  }
+  tensor.dtype = DataTypeNamed(json.at("dtype").get<std::string>()).value_or(proto::VarType::RAW);
+  for (const Json& size : List(json, "shape")) tensor.shape.push_back(Count(size, "shape"));
+  const int64_t unit = DataTypeBytes(tensor.dtype);
+  Require(unit > 0 && ElementCount(tensor.shape).has_value(), "type or shape");
+  for (const Json& each : List(json, "pieces")) {
+    const int file = FileIndex(each.at("file"), manifest, 0);
+    const int64_t bytes = manifest.files[file].bytes;
+    const int64_t position = Count(each.at("position"), "position", 0, bytes);
+    tensor.pieces.push_back({file, position, Count(each.at("offset"), "offset"),
+                             Count(each.at("size"), "size", 0, (bytes - position) / unit)});
+  }
+  return tensor;
+}
+
+Manifest FromJson(const Json& json) {
+  Manifest manifest = {.model_fingerprint = json.at("model_fingerprint"),
+                       .step = Count(json.at("step"), "step"),
+                       .stated_checksum = json.at("checksum")};
+  for (const Json& file : List(json, "files")) manifest.files.push_back(ReadFileEntry(file));
+  manifest.frozen_file = FileIndex(json.at("frozen_file"), manifest, kNoFile);
+  for (const Json& trainer : List(json, "trainers")) {
+    manifest.trainers.push_back(
+        {Count(trainer.at("steps"), "step"), FileIndex(trainer.at("file"), manifest, kNoFile)});
+  }
+  for (const auto& [name, tensor] : json.at("tensors").get_ref<const Json::object_t&>()) {
+    manifest.tensors[name] = ReadTensorEntry(tensor, manifest);
+  }
+  return manifest;
+}
+
+std::string TypeText(const std::string& dtype, const Shape& shape) {
+  return absl::StrCat(dtype, " ", ShapeText(shape));
+}
+
+}  // namespace
+
+uint64_t Manifest::Checksum() const { return StableHash(ToJson(*this).dump()); }
+
+std::string ManifestJson(const Manifest& manifest) {
+  Json json = ToJson(manifest);
+  json["checksum"] = HashText(StableHash(json.dump()));
+  return json.dump(1) + "\n";
+}
+
+absl::StatusOr<Manifest> ParseManifest(absl::string_view text) {
+  const Json json = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+  if (!json.is_object()) return absl::DataLossError("its manifest is cut short or is not JSON");
+  try {
+    Require(json.at("format") == kFormat, "format");
+    if (const int64_t version = Count(json.at("format_version"), "version", 1);
+        version > kFormatVersion) {
+      return BadInput("it has format version ", version, " and this blockmap reads up to ",
+                      kFormatVersion, "; use a later release");
+    }
+    return FromJson(json);
+  } catch (const Json::exception&) {
+    return absl::DataLossError("its manifest lacks a field, or has one of the wrong type");
+  } catch (const std::invalid_argument& fault) {
+    return absl::DataLossError(absl::StrCat("its manifest has ", fault.what()));
+  }
+}
+
+absl::Status CheckTiling(const Manifest& manifest) {
+  for (const auto& [name, tensor] : manifest.tensors) {
+    int64_t end = 0;
+    const auto follows = [&](const Piece& piece) {
+      return std::exchange(end, piece.offset_elements + piece.size_elements) ==
+             piece.offset_elements;
+    };
+    if (!std::ranges::all_of(tensor.pieces, follows) || end != ElementCount(tensor.shape)) {
+      return absl::DataLossError(absl::StrCat("its pieces of ", Quote(name), " do not add up"));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckSameModel(const Manifest& manifest, const BlockMap& map) {
+  if (manifest.model_fingerprint == map.model_fingerprint) return absl::OkStatus();
+  std::vector<std::string> differences;
+  std::map<std::string, SavedTensor> left = manifest.tensors;
+  for (const Persistable& each : map.persistables) {
+    if (each.dtype.empty()) continue;
+    const auto saved = left.extract(each.name);
+    const std::string wanted = TypeText(each.dtype, each.shape);
+    if (saved.empty()) {
+      differences.push_back(absl::StrCat("only the program has ", Quote(each.name)));
+    } else if (const SavedTensor& tensor = saved.mapped();
+               TypeText(DataTypeName(tensor.dtype), tensor.shape) != wanted) {
+      differences.push_back(absl::StrCat(Quote(each.name), " is ",
+                                         TypeText(DataTypeName(tensor.dtype), tensor.shape),
+                                         " there and ", wanted, " in the program"));
+    }
+  }
+  for (const auto& each : left) {
+    differences.push_back(absl::StrCat("only the checkpoint has ", Quote(each.first)));
+  }
+  if (differences.empty()) {
+    differences.emplace_back("the variables are alike, but an op or an attribute differs");
+  } else if (const size_t count = differences.size(); count > kMostDifferences) {
+    differences.resize(kMostDifferences);
+    differences.push_back(absl::StrCat("and ", count - kMostDifferences, " more"));
+  }
+  return BadInput("it is of another model: ", absl::StrJoin(differences, "; "),
+                  ". To start from its values, give its export to --init");
+}
+
+}  // namespace blockmap::checkpoint

@@ -1,0 +1,183 @@
+#include "runtime/checkpoint/writer.h"
+
+#include <algorithm>
+
+#include "transpiler/base/files.h"
+#include "transpiler/base/hash.h"
+#include "transpiler/base/status.h"
+#include "transpiler/base/text.h"
+
+namespace blockmap::checkpoint {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string ShardName(int pserver) { return absl::StrCat("pserver_", pserver, ".safetensors"); }
+// A manifest of one shard. That pserver 0 can read it shows that both see the same folder.
+std::string IndexName(int pserver) { return absl::StrCat("pserver_", pserver, ".json"); }
+
+// Gathers whole chunks, and hashes each while it is in cache.
+class ChunkedFile {
+ public:
+  ChunkedFile(std::unique_ptr<WritableFile> file, std::string name)
+      : file_(std::move(file)), saved_{std::move(name)} {}
+
+  // `fill` is given how many of the `bytes` are done, and room for the next.
+  absl::Status Add(int64_t bytes,
+                   absl::FunctionRef<absl::Status(int64_t done, std::span<std::byte>)> fill) {
+    for (int64_t done = 0; done < bytes;) {
+      const int64_t size = std::min(bytes - done, kChunkBytes - used_);
+      if (std::ssize(chunk_) < used_ + size) chunk_.resize(used_ + size);
+      RETURN_IF_ERROR(fill(done, std::span(chunk_).subspan(used_, size)));
+      done += size;
+      if ((used_ += size) == kChunkBytes) RETURN_IF_ERROR(WriteChunk());
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Add(std::span<const std::byte> bytes) {
+    return Add(std::ssize(bytes), [&](int64_t done, std::span<std::byte> room) {
+      std::copy_n(&bytes[done], room.size(), room.data());
+      return absl::OkStatus();
+    });
+  }
+
+  absl::StatusOr<SavedFile> Close() {
+    if (used_ > 0) RETURN_IF_ERROR(WriteChunk());
+    RETURN_IF_ERROR(file_->Close(/*sync=*/true));
+    return saved_;
+  }
+
+ private:
+  absl::Status WriteChunk() {
+    const std::span<const std::byte> bytes = std::span(chunk_).first(std::exchange(used_, 0));
+    saved_.bytes += std::ssize(bytes);
+    saved_.checksums.push_back(
+        StableHash({reinterpret_cast<const char*>(bytes.data()), bytes.size()}));
+    return file_->Write(bytes);
+  }
+
+  std::unique_ptr<WritableFile> file_;
+  SavedFile saved_;
+  std::vector<std::byte> chunk_;
+  int64_t used_ = 0;
+};
+
+absl::Status WriteManifest(FileSystem& disk, const fs::path& path, const Manifest& manifest,
+                           bool sync) {
+  const std::string text = ManifestJson(manifest);
+  ASSIGN_OR_RETURN(const std::unique_ptr<WritableFile> file, disk.Create(path));
+  RETURN_IF_ERROR(file->Write(std::as_bytes(std::span(text))));
+  return file->Close(sync);
+}
+
+absl::Status AddShard(const fs::path& staging, int pserver, Manifest& manifest) {
+  const absl::StatusOr<std::string> text = ReadFile(staging / IndexName(pserver));
+  const absl::StatusOr<Manifest> index = text.ok() ? ParseManifest(*text) : text.status();
+  std::error_code absent;
+  if (!index.ok() || index->files.size() != 1 ||
+      !std::cmp_equal(fs::file_size(staging / ShardName(pserver), absent), index->files[0].bytes)) {
+    return absl::UnavailableError(
+        absl::StrCat("the shard ", ShardName(pserver), " is missing from ",
+                     Quote(staging.parent_path().string()),
+                     " as pserver 0 sees it; give all pservers a folder that they share"));
+  }
+  for (const auto& [name, part] : index->tensors) {
+    SavedTensor& whole =
+        manifest.tensors.try_emplace(name, SavedTensor{part.kind, part.dtype, part.shape})
+            .first->second;
+    for (const Piece& piece : part.pieces) {
+      whole.pieces.emplace_back(piece).file = static_cast<int>(manifest.files.size());
+    }
+  }
+  manifest.files.push_back(index->files[0]);
+  return absl::OkStatus();
+}
+
+// Returns the file's index. The first trainer to have a persistable gives the checkpoint's value.
+absl::StatusOr<int> AddState(FileSystem& disk, const fs::path& path, const TensorFile& state,
+                             const BlockMap& map, Manifest& manifest) {
+  if (state.bytes().empty()) return kNoFile;
+  ASSIGN_OR_RETURN(std::unique_ptr<WritableFile> created, disk.Create(path));
+  ChunkedFile file(std::move(created), path.filename());
+  RETURN_IF_ERROR(file.Add(state.bytes()));
+  const int index = static_cast<int>(manifest.files.size());
+  ASSIGN_OR_RETURN(manifest.files.emplace_back(), file.Close());
+  for (const Persistable& each : map.persistables) {
+    const auto found = state.tensors().find(each.name);
+    if (found == state.tensors().end()) continue;
+    const StoredTensor& tensor = found->second;
+    const Piece piece = {index, tensor.bytes.data() - state.bytes().data(), 0,
+                         *ElementCount(tensor.shape)};
+    manifest.tensors.try_emplace(each.name,
+                                 SavedTensor{each.kind, tensor.dtype, tensor.shape, {piece}});
+  }
+  return index;
+}
+
+}  // namespace
+
+absl::Status WriteShard(FileSystem& disk, const fs::path& staging, int pserver,
+                        std::span<const Range> ranges, TensorSource source) {
+  std::vector<TensorHeading> headings;
+  for (const Range& range : ranges) {
+    headings.push_back({absl::StrCat(range.persistable->name, ":", range.offset_elements),
+                        DataTypeNamed(range.persistable->dtype).value_or(proto::VarType::RAW),
+                        {range.size_elements}});
+  }
+  ASSIGN_OR_RETURN(const TensorLayout layout, LayOutTensors(headings));
+  RETURN_IF_ERROR(disk.CreateFolder(staging));
+  ASSIGN_OR_RETURN(std::unique_ptr<WritableFile> created,
+                   disk.Create(staging / ShardName(pserver)));
+  ChunkedFile file(std::move(created), ShardName(pserver));
+  RETURN_IF_ERROR(file.Add(std::as_bytes(std::span(layout.header))));
+  Manifest index;
+  for (const size_t i : layout.order) {
+    const Range& range = ranges[i];
+    const int64_t unit = DataTypeBytes(headings[i].dtype);
+    const auto fill = [&](int64_t done, std::span<std::byte> room) {
+      return source(i, done / unit, room);
+    };
+    RETURN_IF_ERROR(file.Add(range.size_elements * unit, fill));
+    const Persistable& whole = *range.persistable;
+    index.tensors.try_emplace(whole.name, SavedTensor{whole.kind, headings[i].dtype, whole.shape})
+        .first->second.pieces.push_back(
+            {0, layout.positions[i], range.offset_elements, range.size_elements});
+  }
+  ASSIGN_OR_RETURN(index.files.emplace_back(), file.Close());
+  return WriteManifest(disk, staging / IndexName(pserver), index, /*sync=*/false);
+}
+
+absl::StatusOr<fs::path> Commit(FileSystem& disk, const fs::path& staging, const BlockMap& map,
+                                const JobRecord& job) {
+  Manifest manifest = {.model_fingerprint = map.model_fingerprint, .step = job.step};
+  for (int pserver = 0; pserver < std::ssize(map.pservers); ++pserver) {
+    RETURN_IF_ERROR(AddShard(staging, pserver, manifest));
+    RETURN_IF_ERROR(disk.Remove(staging / IndexName(pserver)));
+  }
+  for (auto& each : manifest.tensors) {
+    std::ranges::sort(each.second.pieces, {}, &Piece::offset_elements);
+  }
+  RETURN_IF_ERROR(CheckTiling(manifest));
+  ASSIGN_OR_RETURN(manifest.frozen_file,
+                   AddState(disk, staging / "frozen.safetensors", job.frozen, map, manifest));
+  for (const TrainerRecord& trainer : job.trainers) {
+    const std::string name = absl::StrCat("trainer_", manifest.trainers.size(), ".safetensors");
+    ASSIGN_OR_RETURN(const int file, AddState(disk, staging / name, trainer.state, map, manifest));
+    manifest.trainers.push_back({trainer.steps, file});
+  }
+  RETURN_IF_ERROR(WriteManifest(disk, staging / kManifestFile, manifest, /*sync=*/true));
+  RETURN_IF_ERROR(disk.SyncFolder(staging));
+
+  const fs::path folder = staging.parent_path();
+  ASSIGN_OR_RETURN(const std::vector<Label> earlier, List(folder));
+  Label label = {job.step};
+  for (const Label& each : earlier) {
+    if (each.step == job.step) label.revision = std::max(label.revision, each.revision + 1);
+  }
+  RETURN_IF_ERROR(disk.Rename(staging, folder / label.Text()));
+  RETURN_IF_ERROR(disk.SyncFolder(folder));
+  return folder / label.Text();
+}
+
+}  // namespace blockmap::checkpoint

@@ -1,0 +1,41 @@
+// A save. Each pserver writes its shard into one hidden folder, and pserver 0 then adds the rest
+// and gives that folder its name. Until then there is no checkpoint.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <vector>
+
+#include "runtime/checkpoint/folder.h"
+#include "runtime/checkpoint/manifest.h"
+#include "runtime/tensors/safetensors.h"
+
+namespace blockmap::checkpoint {
+
+struct Range {
+  const Persistable* persistable = nullptr;
+  int64_t offset_elements = 0;
+  int64_t size_elements = 0;
+};
+
+// `source` is asked for parts of `ranges`, by index and counted from the range's start.
+absl::Status WriteShard(FileSystem& disk, const std::filesystem::path& staging, int pserver,
+                        std::span<const Range> ranges, TensorSource source);
+
+struct TrainerRecord {
+  int64_t steps = 0;
+  TensorFile state;  // Without bytes if it has given none.
+};
+
+// All of a checkpoint but its shards.
+struct JobRecord {
+  int64_t step = 0;
+  std::vector<TrainerRecord> trainers;
+  TensorFile frozen;
+};
+
+// Once every pserver's WriteShard has succeeded. Returns the checkpoint's path, beside `staging`.
+absl::StatusOr<std::filesystem::path> Commit(FileSystem& disk, const std::filesystem::path& staging,
+                                             const BlockMap& map, const JobRecord& job);
+
+}  // namespace blockmap::checkpoint

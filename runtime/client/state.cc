@@ -1,0 +1,111 @@
+// A trainer's part in checkpoints. Its state travels as safetensors, to and from pserver 0.
+#include <algorithm>
+
+#include "runtime/client/client_machine.h"
+#include "transpiler/base/status.h"
+#include "transpiler/base/text.h"
+
+namespace blockmap::client {
+namespace {
+
+using protocol::Kind;
+
+constexpr size_t kMostNotesBytes = size_t{1} << 20;
+
+}  // namespace
+
+absl::StatusOr<std::string> ClientMachine::Pack(const TrainerState& state, bool frozen) const {
+  if (!IsUtf8(state.notes) || state.notes.size() > kMostNotesBytes) {
+    return BadInput("a state's notes must be UTF-8, of at most ", BytesText(kMostNotesBytes));
+  }
+  std::vector<TensorHeading> headings;
+  std::vector<protocol::Bytes> values;
+  for (const auto& [name, tensor] : state.tensors) {
+    const auto known = persistables_.find(name);
+    if (frozen != (known != persistables_.end() &&
+                   map_.persistables[known->second].kind == PersistableClass::kFrozen)) {
+      continue;
+    }
+    const std::optional<DataType> dtype = DataTypeNamed(tensor.dtype);
+    const std::optional<int64_t> elements = ElementCount(tensor.shape);
+    if (!dtype || !elements || *elements * DataTypeBytes(*dtype) != std::ssize(tensor.bytes)) {
+      return BadInput(Quote(name), " has ", tensor.bytes.size(), " bytes, so it is not ",
+                      QuoteIfOdd(tensor.dtype), " ", ShapeText(tensor.shape));
+    }
+    headings.push_back({name, *dtype, tensor.shape});
+    values.push_back(tensor.bytes);
+  }
+  ASSIGN_OR_RETURN(TensorLayout layout, LayOutTensors(headings, frozen ? "" : state.notes));
+  if (layout.bytes > most_state_bytes_) {
+    return BadInput("the state has ", BytesText(layout.bytes), ", and with this plan may have ",
+                    BytesText(most_state_bytes_));
+  }
+  std::string packed = std::move(layout.header);
+  packed.reserve(layout.bytes);
+  for (const size_t index : layout.order) {
+    packed.append(reinterpret_cast<const char*>(values[index].data()), values[index].size());
+  }
+  return packed;
+}
+
+absl::StatusOr<ClientMachine::PackedState> ClientMachine::PackState(
+    const TrainerState& state) const {
+  PackedState packed;
+  if (!keeps_checkpoints_) return packed;
+  ASSIGN_OR_RETURN(packed.own, Pack(state, false));
+  if (owes_frozen()) {
+    ASSIGN_OR_RETURN(packed.frozen, Pack(state, true));
+  }
+  return packed;
+}
+
+absl::Status ClientMachine::GiveState(PackedState packed) {
+  RETURN_IF_ERROR(CheckBetweenSteps("GiveState"));
+  if (finished_) return BadInput("a trainer gives its state before Finish");
+  if (!keeps_checkpoints_) return absl::OkStatus();
+  protocol::Outbox& outbox = To(*pservers_[0].peer);
+  if (!packed.frozen.empty()) {
+    sent_frozen_ = std::move(packed.frozen);
+    outbox.Lend({.kind = Kind::kState, .index = protocol::kFrozenState},
+                protocol::BytesOf(sent_frozen_));
+  }
+  outbox.Add({.kind = Kind::kState, .index = protocol::kOwnState}, protocol::BytesOf(packed.own));
+  has_given_state_ = true;
+  MarkIfDue();
+  return absl::OkStatus();
+}
+
+void ClientMachine::MarkIfDue() {
+  // Pserver 0 puts off every save until it has these, even if there are none.
+  if (owes_frozen()) {
+    sent_frozen_ = Pack({}, true).value();
+    To(*pservers_[0].peer)
+        .Add({.kind = Kind::kState, .index = protocol::kFrozenState},
+             protocol::BytesOf(sent_frozen_));
+  }
+  has_given_state_ = true;
+  if (mark_ == announced_save_) return;
+  mark_ = announced_save_;
+  for (const Pserver& pserver : pservers_) {
+    if (pserver.takes_steps) To(*pserver.peer).Add({.kind = Kind::kMark, .size = mark_});
+  }
+}
+
+absl::Status ClientMachine::AskForCheckpoint(bool and_stop) {
+  if (!keeps_checkpoints_) return BadInput("the pservers have no --checkpoints to save to");
+  To(*pservers_[0].peer).Add({.kind = Kind::kAskSave, .size = and_stop ? 1 : 0});
+  return absl::OkStatus();
+}
+
+absl::Status ClientMachine::OnState(const Header& header) {
+  TensorFile& file = header.index == protocol::kFrozenState ? restored_frozen_ : restored_own_;
+  if (!file.bytes().empty()) return Unexpected(header);
+  ASSIGN_OR_RETURN(file, TensorFile::FromBytes(std::exchange(arriving_state_, {})));
+  for (const auto& [name, tensor] : file.tensors()) {
+    restored_.tensors[name] = {DataTypeName(tensor.dtype), tensor.shape, tensor.bytes};
+  }
+  if (header.index == protocol::kOwnState && header.size == 0) restored_.notes = file.notes();
+  return absl::OkStatus();
+}
+
+}  // namespace blockmap::client

@@ -1,0 +1,13 @@
+// SIGUSR1 asks for a checkpoint, and SIGTERM for a last one.
+#pragma once
+
+namespace blockmap {
+
+enum class SaveRequest { kNone, kSave, kSaveAndStop };
+
+// From here on those signals no longer end the process.
+void WatchSaveSignals();
+// What they have asked for since the last call.
+SaveRequest TakeSaveRequest();
+
+}  // namespace blockmap

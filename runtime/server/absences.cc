@@ -1,0 +1,90 @@
+// Whom a job can do without, and for how long. An async trainer may be away and come back; the
+// process that comes back has another incarnation, so the earlier one is never heard again.
+#include <algorithm>
+
+#include "runtime/server/pserver_machine.h"
+#include "transpiler/base/status.h"
+
+namespace blockmap::server {
+
+using protocol::PserverName;
+using protocol::SecondsText;
+
+bool PserverMachine::CanLose(const Peer& peer) const {
+  if (!peer.is_pserver) return map_.mode == Mode::kAsync || seats_[peer.index].finished;
+  // What is left to lose is the other's Bye.
+  if (finished_ < map_.trainers) return false;
+  if (store_ == nullptr) return true;
+  return index_ == 0 ? HasSavedLast() : saves_.ordered == saves_.taken && !saves_.is_writing;
+}
+
+void PserverMachine::OnGone(Peer& peer) {
+  may_advance_ = true;
+  if (peer.is_pserver) {
+    const auto found = pservers_.find(peer.index);
+    if (found != pservers_.end() && found->second == &peer) pservers_.erase(found);
+    return;
+  }
+  if (peer.index < 0) return;
+  Seat& seat = seats_[peer.index];
+  seat.Detach();
+  if (!seat.has_joined() || seat.state == Seat::State::kLeft || outcome()) return;
+  if (seat.finished) return Leave(seat);
+  seat.away_since = now();
+  // A step that is being applied is completed. One that is not, its trainer will take again.
+  if (std::ranges::count(stepping_, &seat) > 0) return;
+  if (seat.state == Seat::State::kOpen) trace_.End(seat.track());
+  if (seat.is_stepping()) --opened_;
+  std::erase(closed_, &seat);
+  seat.state = Seat::State::kVacant;
+}
+
+void PserverMachine::MakeRoomFor(Seat& seat) {
+  if (seat.peer != nullptr && IsFaltering(*seat.peer) && !seat.finished &&
+      (map_.mode == Mode::kAsync || !seat.has_joined())) {
+    log_(absl::StrCat("a new process takes the place of ", seat.peer->name, ", which is silent"));
+    Cut(*seat.peer);
+  }
+  // The step still reads the earlier process's memory.
+  while (seat.peer == nullptr && seat.is_stepping() && !outcome()) Work();
+}
+
+std::string PserverMachine::AbsentPservers() const {
+  if (index_ != 0) return needs_coordinator() && met_.empty() ? PserverName(map_, 0) : "";
+  for (int index = 1; links_all_pservers() && index < std::ssize(map_.pservers); ++index) {
+    if (!met_.contains(index)) return PserverName(map_, index);
+  }
+  return "";
+}
+
+void PserverMachine::CheckAbsences() {
+  const std::string timeout = SecondsText(options_.connect_timeout);
+  if (now() < options_.connect_timeout) return;
+  std::string absent = AbsentPservers();
+  if (absent.empty() && (map_.mode == Mode::kSync || joined_ == 0)) {
+    absent = TrainersWhere(seats_, [](const Seat& seat) { return !seat.has_ever_joined; });
+  }
+  if (!absent.empty()) {
+    return Fail(absl::DeadlineExceededError(absl::StrCat(
+        absent, " did not join pserver ", index_, " within ", timeout, unreached_, dial_hint_)));
+  }
+  bool may_come = finished_ == map_.trainers;
+  for (Seat& seat : seats_) {
+    if (!seat.has_ever_joined && !seat.away_since) {
+      seat.away_since.emplace();
+      may_advance_ = true;
+    }
+    may_come |= !seat.finished && (seat.state != Seat::State::kVacant || !seat.away_since ||
+                                   now() - *seat.away_since < options_.connect_timeout);
+  }
+  if (may_come) return;
+  absent = TrainersWhere(seats_, [](const Seat& seat) { return !seat.finished; });
+  const std::string message = absl::StrCat("there has been no sign of ", absent, " for ", timeout);
+  if (finished_ == 0) return Fail(absl::DeadlineExceededError(message));
+  log_(absl::StrCat("warning: ", message, "; the job ends without the steps that are left there"));
+  for (Seat& seat : seats_) {
+    if (!seat.finished) Leave(seat);
+  }
+}
+
+}  // namespace blockmap::server

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+
+namespace blockmap {
+
+// Pserver 0's `every`, `keep` and `resume` count for the whole job.
+struct CheckpointOptions {
+  std::filesystem::path folder;  // That all pservers share. Empty: the job saves nothing.
+  std::optional<int64_t> every;  // Steps.
+  int64_t keep = 3;
+  bool resume = false;
+  std::filesystem::path continue_from;
+  std::optional<int64_t> memory_bytes;  // What this pserver may use, a snapshot included.
+};
+
+}  // namespace blockmap

@@ -1,0 +1,210 @@
+// How a checkpoint comes to hold one moment of the job. Pserver 0 announces a save in its Done
+// records. Each trainer then sends a Mark to every pserver, between two of its steps. A pserver
+// puts off the steps that follow a Mark, and takes its shard once it has all Marks. So every shard
+// holds the same pushes, in async mode too.
+#include <algorithm>
+
+#include "absl/strings/str_format.h"
+#include "runtime/server/pserver_machine.h"
+#include "transpiler/base/status.h"
+#include "transpiler/base/text.h"
+
+namespace blockmap::server {
+
+using protocol::Bytes;
+using protocol::Kind;
+
+namespace {
+
+constexpr size_t kMostResultBytes = 4096;
+constexpr int64_t kMostStateHeaderBytes = int64_t{16} << 20;
+
+}  // namespace
+
+void PserverMachine::SendResult(Header header, const absl::Status& result) {
+  header.index = static_cast<int32_t>(result.code());
+  if (!pservers_.contains(0)) return;
+  To(*pservers_[0]).Add(header, protocol::BytesOf(result.message().substr(0, kMostResultBytes)));
+}
+
+absl::Status PserverMachine::ResultIn(const Header& header, Bytes payload) {
+  return {static_cast<absl::StatusCode>(std::clamp(header.index, 0, 16)),
+          protocol::TextOf(payload)};
+}
+
+void PserverMachine::AskForSave(bool and_stop) {
+  if (finished_ == map_.trainers) return;  // The last save is coming anyway.
+  if (index_ != 0 && pservers_.contains(0) && start_.is_done) {
+    return To(*pservers_[0]).Add({.kind = Kind::kAskSave, .size = and_stop ? 1 : 0});
+  }
+  // Processes that have yet to start could keep it waiting, and there is nothing to lose.
+  if (and_stop && (index_ != 0 || steps_ == start_.step)) {
+    return Fail(absl::CancelledError("the job was told to stop before it had taken a step"));
+  }
+  saves_.is_wanted = may_advance_ = true;
+  saves_.stop_is_wanted |= and_stop;
+}
+
+absl::Status PserverMachine::OnStateRecord(Seat& seat, const Header& header) {
+  ASSIGN_OR_RETURN(TensorFile state, TensorFile::FromBytes(std::exchange(seat.arriving_state, {}),
+                                                           kMostStateHeaderBytes));
+  may_advance_ = true;
+  if (header.index == protocol::kFrozenState) {
+    // Never replaced, since links borrow it.
+    if (saves_.frozen.bytes().empty()) saves_.frozen = std::move(state);
+    return absl::OkStatus();
+  }
+  if (!std::ranges::equal(state.bytes(), seat.kept.bytes())) saves_.saved_step.reset();
+  seat.kept = std::move(state);
+  seat.kept_is_of_other_data = false;
+  return absl::OkStatus();
+}
+
+void PserverMachine::SendKeptState(Seat& seat) {
+  if (const Bytes frozen = saves_.frozen.bytes(); !frozen.empty()) {
+    To(*seat.peer).Lend({.kind = Kind::kState, .index = protocol::kFrozenState}, frozen);
+  }
+  if (seat.kept.bytes().empty()) return;
+  To(*seat.peer)
+      .Add({.kind = Kind::kState,
+            .index = protocol::kOwnState,
+            .size = seat.kept_is_of_other_data ? 1 : 0},
+           seat.kept.bytes());
+}
+
+// A trainer that joins late learns from any pserver of a save that it is not part of.
+int64_t PserverMachine::SaveToTell(const Seat& seat) const {
+  return seat.steps >= saves_.least_trainer_steps ? std::max(saves_.announced, saves_.taken)
+                                                  : saves_.taken;
+}
+
+bool PserverMachine::IsHeld(const Seat& seat) const {
+  return saves_.is_paused || seat.mark > saves_.taken;
+}
+
+void PserverMachine::Announce() {
+  const Seat& first = seats_.front();
+  const bool has_frozen = !saves_.frozen.bytes().empty() || first.finished || !has_frozen_tensors_;
+  if (!saves_.is_wanted || saves_.announced > saves_.taken || !has_frozen) return;
+  saves_.is_wanted = false;
+  ++saves_.announced;
+  saves_.announced_is_last = saves_.stop_is_wanted || finished_ == map_.trainers;
+  // A trainer that waits for slower ones can send no Mark, so those first catch up with it.
+  for (const Seat& seat : seats_) {
+    if (!staleness_ || seat.finished) continue;
+    saves_.least_trainer_steps = std::max(saves_.least_trainer_steps, seat.steps + 1);
+  }
+}
+
+void PserverMachine::AdvanceSaves() {
+  const bool is_quiet = saves_.announced == saves_.settled;
+  if (index_ == 0 && finished_ == map_.trainers && is_quiet &&
+      !std::exchange(saves_.has_ended, true)) {
+    saves_.is_wanted = saves_.saved_step != steps_;
+  }
+  // Sync trainers must all hear of a save after the same step, so EndStep announces theirs.
+  if (index_ == 0 && (finished_ == map_.trainers ? saves_.has_ended : map_.mode == Mode::kAsync)) {
+    Announce();
+  }
+  if (index_ == 0 && saves_.announced > saves_.ordered && saves_.ordered == saves_.settled) {
+    const Header order = {.kind = Kind::kSave,
+                          .index = saves_.announced_is_last ? 1 : 0,
+                          .offset = protocol::RandomToken(),
+                          .size = saves_.announced};
+    for (const auto& each : pservers_) To(*each.second).Add(order);
+    saves_.round.Open(std::ssize(map_.pservers));
+    TakeOrder(order);
+  }
+  const auto owes_mark = [&](const Seat& seat) {
+    return takes_steps_ && seat.has_joined() && !seat.finished && seat.mark < saves_.ordered;
+  };
+  if (saves_.ordered > saves_.taken && std::ranges::none_of(seats_, owes_mark)) TakeShard();
+}
+
+void PserverMachine::TakeOrder(const Header& order) {
+  saves_.ordered = order.size;
+  saves_.token = order.offset;
+  saves_.ordered_is_last = order.index != 0;
+  may_advance_ = true;
+}
+
+void PserverMachine::TakeShard() {
+  saves_.taken = saves_.ordered;
+  saves_.is_paused = saves_.is_writing = true;
+  saves_.taken_at = now();
+  saves_.saved_step = steps_;
+  saves_.job = {.step = steps_, .frozen = saves_.frozen};
+  for (const Seat& seat : seats_) saves_.job.trainers.push_back({seat.steps, seat.kept});
+  const auto release = [this] {
+    if (!saves_.is_paused || saves_.ordered_is_last) return;
+    saves_.is_paused = false;
+    saves_.pause = now() - saves_.taken_at;
+    may_advance_ = true;
+  };
+  errands_->Run([this, release, token = saves_.token, is_last = saves_.ordered_is_last] {
+    const absl::Status status = store_->Save(token, is_last, [&] { errands_->Report(release); });
+    errands_->Report([this, release, status] {
+      if (outcome()) return;
+      release();
+      if (index_ == 0) return NoteSaved(0, status);
+      saves_.is_writing = false;
+      SendResult({Kind::kSaved}, status);
+    });
+  });
+}
+
+void PserverMachine::NoteSaved(int pserver, const absl::Status& status) {
+  if (!saves_.round.Add(pserver, status)) return;
+  errands_->Run([this, token = saves_.token, shards = saves_.round.failure(), job = saves_.job] {
+    errands_->Report([this, saved = store_->Settle(token, shards, job)] { OnSettled(saved); });
+  });
+}
+
+void PserverMachine::OnSettled(const absl::StatusOr<std::filesystem::path>& saved) {
+  saves_.settled = saves_.ordered;
+  saves_.is_writing = false;
+  may_advance_ = true;
+  const int64_t step = std::exchange(saves_.job, {}).step;
+  saves_.failure = absl::OkStatus();
+  if (saved.ok()) {
+    const auto seconds = [](protocol::Duration time) {
+      return absl::StrFormat("%.3f s", std::chrono::duration<double>(time).count());
+    };
+    log_(absl::StrCat("saved the checkpoint ", Quote(saved->string()), " in ",
+                      seconds(now() - saves_.taken_at),
+                      saves_.ordered_is_last ? "" : ", with a pause of " + seconds(saves_.pause)));
+  } else {
+    saves_.saved_step.reset();
+    saves_.failure = absl::AbortedError(absl::StrCat("the checkpoint of step ", step,
+                                                     " was not saved: ", saved.status().message()));
+    log_(absl::StrCat("warning: ", saves_.failure.message()));
+  }
+  if (!saves_.ordered_is_last || finished_ == map_.trainers) return;
+  Fail(saved.ok()
+           ? absl::CancelledError(absl::StrCat("the job was told to stop, and has saved step ",
+                                               step, "; --resume goes on from there"))
+           : saves_.failure);
+}
+
+absl::Status PserverMachine::OnSaveRecord(Peer& peer, const Header& header, Bytes payload) {
+  if (!start_.is_done) return Unexpected(header);
+  if (header.kind == Kind::kAskSave && index_ == 0) {
+    AskForSave(header.size != 0);
+  } else if (header.kind == Kind::kSaved && index_ == 0 && saves_.round.Awaits(peer.index)) {
+    NoteSaved(peer.index, ResultIn(header, payload));
+  } else if (header.kind == Kind::kSave && index_ != 0 && !saves_.is_writing &&
+             saves_.ordered == saves_.taken && header.size == saves_.taken + 1) {
+    TakeOrder(header);
+  } else {
+    return Unexpected(header);
+  }
+  return absl::OkStatus();
+}
+
+bool PserverMachine::HasSavedLast() const {
+  if (store_ == nullptr) return true;
+  if (index_ != 0) return !pservers_.contains(0);  // Pserver 0 says Bye when it has.
+  return saves_.has_ended && !saves_.is_wanted && saves_.announced == saves_.settled;
+}
+
+}  // namespace blockmap::server

@@ -1,0 +1,277 @@
+#include "runtime/server/shard_store.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <future>
+
+#include "runtime/checkpoint/reader.h"
+#include "runtime/metrics/memory.h"
+#include "transpiler/base/status.h"
+#include "transpiler/base/text.h"
+
+namespace blockmap::server {
+namespace {
+
+namespace fs = std::filesystem;
+using checkpoint::Manifest;
+using update::Holding;
+
+constexpr int64_t kShareBytes = int64_t{32} << 20;
+// What a pserver takes beside the plan's estimate.
+constexpr int64_t kProcessBytes = int64_t{64} << 20;
+
+struct Part {
+  size_t holding;
+  int64_t start;  // In bytes.
+  int64_t bytes;
+};
+
+// Threads take about kShareBytes of neighbouring parts at a time.
+absl::Status InShares(std::span<const Holding> holdings, int threads,
+                      absl::FunctionRef<absl::Status(std::span<const Part>)> work) {
+  std::vector<std::vector<Part>> shares;
+  int64_t room = 0;
+  for (size_t index = 0; index < holdings.size(); ++index) {
+    const int64_t bytes = std::ssize(holdings[index].values);
+    for (int64_t start = 0; start < bytes; start += kShareBytes) {
+      if (room <= 0) {
+        shares.emplace_back();
+        room = kShareBytes;
+      }
+      shares.back().push_back({index, start, std::min(kShareBytes, bytes - start)});
+      room -= shares.back().back().bytes;
+    }
+  }
+  std::atomic<size_t> next = 0;
+  const auto take_shares = [&] {
+    absl::Status status;
+    for (size_t share = 0; status.ok() && (share = next++) < shares.size();) {
+      status = work(shares[share]);
+    }
+    next = shares.size();
+    return status;
+  };
+  std::vector<std::future<absl::Status>> helpers(
+      std::clamp<int64_t>(std::ssize(shares) - 1, 0, threads - 1));
+  for (auto& helper : helpers) helper = std::async(std::launch::async, take_shares);
+  absl::Status status = take_shares();
+  for (auto& helper : helpers) status.Update(helper.get());
+  return status;
+}
+
+// With another count, ranks mean something else, so all go on from the one that was furthest
+// behind.
+absl::StatusOr<checkpoint::JobRecord> ReadJob(const fs::path& path, const Manifest& manifest,
+                                              int trainers, bool with_state) {
+  if (manifest.trainers.empty()) return absl::DataLossError("its manifest has no trainer");
+  checkpoint::Reader reader(path, manifest);
+  const auto read = [&](int file) -> absl::StatusOr<TensorFile> {
+    return with_state && file != checkpoint::kNoFile ? reader.ReadTensors(file) : TensorFile();
+  };
+  checkpoint::JobRecord job = {manifest.step};
+  ASSIGN_OR_RETURN(job.frozen, read(manifest.frozen_file));
+  std::span<const checkpoint::SavedTrainer> saved = manifest.trainers;
+  if (std::ssize(saved) != trainers) {
+    saved = {std::ranges::min_element(saved, {}, &checkpoint::SavedTrainer::steps), 1};
+  }
+  for (const checkpoint::SavedTrainer& each : saved) {
+    ASSIGN_OR_RETURN(TensorFile state, read(each.file));
+    job.trainers.push_back({each.steps, std::move(state)});
+  }
+  job.trainers.resize(trainers, checkpoint::TrainerRecord(job.trainers.front()));
+  return job;
+}
+
+int CountOnSameHost(const BlockMap& map, int index) {
+  const auto host = [](const std::string& endpoint) {
+    return endpoint.substr(0, endpoint.rfind(':'));
+  };
+  return static_cast<int>(std::ranges::count(map.pservers, host(map.pservers[index]), host));
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<ShardStore>> ShardStore::Open(Settings settings,
+                                                             update::Shard& shard,
+                                                             FileSystem& disk) {
+  std::unique_ptr<ShardStore> store(new ShardStore(std::move(settings), shard, disk));
+  if (store->settings_.index == 0) RETURN_IF_ERROR(store->Claim());
+  return store;
+}
+
+absl::Status ShardStore::Claim() {
+  const fs::path& folder = options().folder;
+  const std::string name = Quote(folder.string());
+  RETURN_IF_ERROR(disk_.CreateFolder(folder));
+  const fs::path lock_file = folder / ".lock";
+  lock_.emplace(open(lock_file.c_str(), O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666));
+  if (lock_->get() < 0) return FileError("write", lock_file, errno);
+  // Any other failure means a file system without locks, where one job at a time still works.
+  if (flock(lock_->get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    return BadInput("another job is saving to ", name, "; wait for it, or give another folder");
+  }
+  RETURN_IF_ERROR(disk_.SyncFolder(folder / ".."));
+  ASSIGN_OR_RETURN(const std::vector<checkpoint::Label> labels, checkpoint::List(folder));
+  if (!labels.empty() && !options().resume) {
+    return BadInput(name, " holds checkpoints, up to ", labels.front().Text(),
+                    "; add --resume to go on from there, or give another folder");
+  }
+  RETURN_IF_ERROR(checkpoint::RemoveLeftovers(disk_, folder));
+  for (const checkpoint::Label& label : labels) origins_.push_back({Origin::kOwnCheckpoint, label});
+  if (!labels.empty()) return absl::OkStatus();
+  const bool is_fresh = options().continue_from.empty();
+  origins_.push_back({is_fresh ? Origin::kStartupProgram : Origin::kContinued});
+  if (options().resume && is_fresh) {
+    settings_.log(absl::StrCat("there is no checkpoint in ", name, " yet; starting afresh"));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ShardStore::CheckCancelled() const {
+  return is_cancelled_ ? absl::CancelledError("the job has ended") : absl::OkStatus();
+}
+
+absl::StatusOr<Loaded> ShardStore::Load(const Origin& origin) {
+  if (origin.kind == Origin::kStartupProgram) {
+    RETURN_IF_ERROR(settings_.initialize());
+    return Loaded{
+        .job = {.trainers = std::vector<checkpoint::TrainerRecord>(shard_.map().trainers)}};
+  }
+  fs::path path = options().folder / origin.label.Text();
+  if (origin.kind == Origin::kContinued) {
+    if (options().continue_from.empty()) return BadInput("it lacks pserver 0's --continue-from");
+    ASSIGN_OR_RETURN(path, checkpoint::Locate(options().continue_from));
+  }
+  passed_over_.clear();
+  for (const Origin& each : origins_) {
+    if (origin.label < each.label) passed_over_.push_back(each.label);
+  }
+  absl::StatusOr<Loaded> loaded = LoadFrom(path, origin.kind == Origin::kContinued);
+  RETURN_IF_ERROR(checkpoint::NamingCheckpoint(path, loaded.status()));
+  return loaded;
+}
+
+absl::StatusOr<Loaded> ShardStore::LoadFrom(const fs::path& path, bool is_new_data) {
+  ASSIGN_OR_RETURN(const Manifest manifest, checkpoint::ReadManifest(path));
+  RETURN_IF_ERROR(checkpoint::CheckSameModel(manifest, shard_.map()));
+  Loaded loaded = {static_cast<int64_t>(manifest.Checksum())};
+  ASSIGN_OR_RETURN(loaded.job,
+                   ReadJob(path, manifest, shard_.map().trainers, settings_.index == 0));
+  RETURN_IF_ERROR(LoadValues(path, manifest));
+  if (is_new_data) {
+    loaded.job.step = 0;
+    for (checkpoint::TrainerRecord& trainer : loaded.job.trainers) trainer.steps = 0;
+  }
+  return loaded;
+}
+
+absl::Status ShardStore::LoadValues(const fs::path& path, const Manifest& manifest) {
+  const std::vector<Holding> holdings = shard_.Holdings();
+  for (const Holding& holding : holdings) {
+    const Persistable& wanted = *holding.persistable;
+    const auto saved = manifest.tensors.find(wanted.name);
+    if (saved == manifest.tensors.end() || DataTypeName(saved->second.dtype) != wanted.dtype ||
+        holding.offset_elements * holding.element_bytes + std::ssize(holding.values) >
+            saved->second.bytes()) {
+      return BadInput("it lacks ", Quote(wanted.name), " as this plan has it");
+    }
+  }
+  return InShares(holdings, settings_.threads, [&](std::span<const Part> parts) {
+    checkpoint::Reader reader(path, manifest);
+    for (const Part& part : parts) {
+      const Holding& holding = holdings[part.holding];
+      RETURN_IF_ERROR(reader.Read(manifest.tensors.at(holding.persistable->name),
+                                  holding.offset_elements + part.start / holding.element_bytes,
+                                  holding.values.subspan(part.start, part.bytes)));
+    }
+    return CheckCancelled();
+  });
+}
+
+std::optional<Mapping> ShardStore::TakeSnapshot(std::span<const Holding> holdings,
+                                                std::span<const int64_t> starts) {
+  const BlockMap& map = shard_.map();
+  const int64_t bytes = starts.back();
+  const int64_t used =
+      std::max(map.pserver_memory_bytes.at(settings_.index) + kProcessBytes, ResidentBytes());
+  // Without a cap, the pservers of this host may take half of what is free between them.
+  const int64_t room = options().memory_bytes
+                           ? *options().memory_bytes - used
+                           : AvailableBytes() / 2 / CountOnSameHost(map, settings_.index);
+  absl::StatusOr<Mapping> snapshot =
+      bytes <= room ? Mapping::Private(bytes) : absl::ResourceExhaustedError("");
+  if (!snapshot.ok()) {
+    if (!std::exchange(has_explained_pause_, true)) {
+      settings_.log(absl::StrCat("there is no room for a snapshot of ", BytesText(bytes),
+                                 ", so training pauses while a checkpoint is written"));
+    }
+    return std::nullopt;
+  }
+  InShares(holdings, settings_.threads, [&](std::span<const Part> parts) {
+    for (const Part& part : parts) {
+      shard_.Read(holdings[part.holding].values.subspan(part.start, part.bytes),
+                  snapshot->data() + starts[part.holding] + part.start);
+    }
+    return absl::OkStatus();
+  }).IgnoreError();
+  return *std::move(snapshot);
+}
+
+absl::Status ShardStore::Save(int64_t token, bool is_last, absl::FunctionRef<void()> release) {
+  std::vector<Holding> holdings = shard_.Holdings();
+  std::erase_if(holdings, [&](const Holding& each) {
+    return each.persistable->kind == PersistableClass::kReplicated &&
+           each.persistable->pserver != settings_.index;
+  });
+  std::vector<checkpoint::Range> ranges;
+  std::vector<int64_t> starts = {0};
+  for (const Holding& each : holdings) {
+    const int64_t bytes = std::ssize(each.values);
+    ranges.push_back({each.persistable, each.offset_elements, bytes / each.element_bytes});
+    starts.push_back(starts.back() + bytes);
+  }
+  const std::optional<Mapping> snapshot = is_last ? std::nullopt : TakeSnapshot(holdings, starts);
+  if (snapshot) release();
+  // It is still there only if this pserver's folder is not the one that pserver 0 sees.
+  if (!last_staging_.empty()) disk_.Remove(last_staging_).IgnoreError();
+  last_staging_ = checkpoint::StagingPath(options().folder, token);
+  const auto source = [&](size_t index, int64_t offset_elements, std::span<std::byte> out) {
+    const int64_t start = offset_elements * holdings[index].element_bytes;
+    if (snapshot) {
+      std::copy_n(snapshot->data() + starts[index] + start, out.size(), out.data());
+    } else {
+      shard_.Read(holdings[index].values.subspan(start, out.size()), out.data());
+    }
+    return CheckCancelled();
+  };
+  RETURN_IF_ERROR(checkpoint::WriteShard(disk_, last_staging_, settings_.index, ranges, source));
+  return shard_.CheckDevice();
+}
+
+absl::StatusOr<fs::path> ShardStore::Settle(int64_t token, const absl::Status& shards,
+                                            const checkpoint::JobRecord& job) {
+  const fs::path& folder = options().folder;
+  const auto commit = [&]() -> absl::StatusOr<fs::path> {
+    RETURN_IF_ERROR(shards);
+    // They would count as newer than all that follows, and push whole ones out.
+    for (; !passed_over_.empty(); passed_over_.pop_back()) {
+      if (std::error_code absent; !fs::exists(folder / passed_over_.back().Text(), absent))
+        continue;
+      ASSIGN_OR_RETURN(const fs::path aside,
+                       checkpoint::SetAside(disk_, folder, passed_over_.back()));
+      settings_.log("the damaged checkpoint is now " + Quote(aside.string()));
+    }
+    return checkpoint::Commit(disk_, checkpoint::StagingPath(folder, token), shard_.map(), job);
+  };
+  absl::StatusOr<fs::path> saved = commit();
+  const absl::Status tidied = saved.ok() ? checkpoint::Prune(disk_, folder, options().keep)
+                                         : checkpoint::RemoveLeftovers(disk_, folder);
+  if (!tidied.ok())
+    settings_.log(absl::StrCat("warning: an old checkpoint stays: ", tidied.message()));
+  return saved;
+}
+
+}  // namespace blockmap::server

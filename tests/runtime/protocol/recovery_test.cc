@@ -1,0 +1,152 @@
+// Seeded schedules in which links drop, and async trainers are lost and come back.
+#include <gmock/gmock.h>
+
+#include "absl/strings/match.h"
+#include "tests/support/marked_scripts.h"
+
+namespace blockmap::test {
+namespace {
+
+using ::testing::HasSubstr;
+using Health = Simulation::Process::Health;
+
+void RunUntilAllHaveJoined(ScriptedJob& job) {
+  for (int rank = 0; rank < job.simulation().map().trainers; ++rank) {
+    while (job.transcript(rank).seen.empty()) ASSERT_TRUE(job.Step());
+  }
+  const auto has_met_pserver_0 = [&] {
+    return std::ranges::none_of(job.simulation().links(), [](const Simulation::Link& link) {
+      return link.is_sending || !link.incoming.empty();
+    });
+  };
+  job.simulation().Settle();
+  ASSERT_TRUE(has_met_pserver_0());
+}
+
+void RunAWhile(ScriptedJob& job, Dice& dice, int bits) {
+  for (int64_t left = dice.Size(bits); left > 0 && job.Step(); --left) {
+  }
+}
+
+int CountLogs(ScriptedJob& job, const std::string& text) {
+  return static_cast<int>(std::ranges::count_if(
+      job.simulation().processes(),
+      [&](const Simulation::Process& process) { return absl::StrContains(process.log, text); }));
+}
+
+void DropLinks(ScriptedJob& job, Dice& dice) {
+  RunUntilAllHaveJoined(job);
+  // A silent drop is found only by waiting, which two in a row would take too long for.
+  for (int drop = 0; drop < 5; ++drop) {
+    RunAWhile(job, dice, 7);
+    job.simulation().DropALink(drop == 0 && dice.OneIn(2));
+  }
+  job.Run();
+}
+
+TEST(Recovery, DroppedLinksLoseNoGradientAndRepeatNone) {
+  MarkedPlans sync(MarkedModel(), Mode::kSync);
+  MarkedPlans async(MarkedModel(), Mode::kAsync);
+  int mended = 0;
+  for (int seed = 0; seed < 600 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(absl::StrCat("seed ", seed));
+    Dice dice(seed);
+    const Plan& plan = (seed % 2 == 0 ? sync : async).Any(dice);
+    const std::vector<Script> scripts = RandomScripts(dice, plan.map.trainers);
+    ScriptedJob job(plan, scripts, {seed});
+    DropLinks(job, dice);
+    if (seed % 2 == 0) ExpectSyncSights(job, scripts);
+    ExpectAllApplied(job, scripts);
+    mended += CountLogs(job, " is back");
+  }
+  EXPECT_GT(mended, 600);
+}
+
+TEST(Recovery, DroppedLinksBetweenPserversChangeNoBit) {
+  MarkedPlans plans(MarkedModel("lamb", Clip::kByGlobalNorm), Mode::kSync);
+  for (int seed = 0; seed < 100 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(absl::StrCat("seed ", seed));
+    Dice dice(seed);
+    const std::vector<Script> scripts = RandomScripts(dice, 2);
+    ScriptedJob job(plans.For(3, 2), scripts, {seed});
+    DropLinks(job, dice);
+    ASSERT_EQ(job.Failures(), "");
+    EXPECT_EQ(job.transcript(0).last, RunScripts(plans.For(1, 2), scripts).last);
+  }
+}
+
+// Trainer 1 is far from its end, which it must not reach before it is struck.
+std::vector<Script> ScriptsWithASlowEnd(Dice& dice) {
+  std::vector<Script> scripts;
+  while (scripts.empty() || scripts[1].steps.size() < kMostSteps) scripts = RandomScripts(dice, 3);
+  scripts[1].steps.back().pause = std::chrono::seconds(2);
+  return scripts;
+}
+
+bool Strike(ScriptedJob& job, Dice& dice) {
+  for (int64_t left = dice.Size(9); left > 0; --left) {
+    if (job.transcript(1).seen.size() == kMostSteps || !job.Step()) break;
+  }
+  return job.simulation().trainer_process(1).health == Health::kRunning;
+}
+
+void WaitFor(ScriptedJob& job, protocol::Duration time) {
+  for (time += job.simulation().now(); job.simulation().now() < time && job.Step();) {
+  }
+}
+
+TEST(Recovery, AnAsyncTrainerThatComesBackHasEachPushAppliedOnceOnEveryPserver) {
+  MarkedPlans plans(MarkedModel(), Mode::kAsync);
+  for (int seed = 0; seed < 400 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(absl::StrCat("seed ", seed));
+    Dice dice(seed);
+    const std::vector<Script> scripts = ScriptsWithASlowEnd(dice);
+    ScriptedJob job(plans.For(3, 3), scripts,
+                    {seed, dice.OneIn(2) ? std::optional(dice.Below(2)) : std::nullopt});
+    if (!Strike(job, dice)) continue;
+    job.simulation().Kill(job.simulation().trainer_process(1));
+    WaitFor(job, std::chrono::milliseconds(dice.OneIn(2) ? 100 : 1500));
+    job.Restart(1);
+    job.Run();
+    ASSERT_EQ(job.Failures(), "");
+    ExpectLastWeights(job, scripts);
+  }
+}
+
+TEST(Recovery, AStaleProcessThatWakesAfterItsRankWasReusedIsFencedOff) {
+  MarkedPlans plans(MarkedModel(), Mode::kAsync);
+  for (int seed = 0; seed < 200 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(absl::StrCat("seed ", seed));
+    Dice dice(seed);
+    const std::vector<Script> scripts = ScriptsWithASlowEnd(dice);
+    ScriptedJob job(plans.For(2, 3), scripts, {seed});
+    RunUntilAllHaveJoined(job);
+    ASSERT_TRUE(Strike(job, dice));
+    Simulation::Process& stale = job.simulation().trainer_process(1);
+    stale.health = Health::kStopped;
+    WaitFor(job, std::chrono::milliseconds(dice.OneIn(2) ? 550 : 1500));
+    job.Restart(1);
+    WaitFor(job, std::chrono::milliseconds(100));
+    stale.health = Health::kRunning;
+    job.Run();
+    ASSERT_FALSE(stale.machine->outcome()->ok());
+    ASSERT_EQ(std::ranges::count(job.Failures(), '\n'), 1) << job.Failures();
+    ExpectLastWeights(job, scripts);
+  }
+}
+
+TEST(Recovery, AsyncTrainersGoOnWithoutOneThatNeverComesAndThenEnd) {
+  MarkedPlans plans(MarkedModel(), Mode::kAsync);
+  Dice dice(1);
+  std::vector<Script> scripts = ScriptsWithASlowEnd(dice);
+  scripts[2] = {.awaits_others = false};
+  ScriptedJob job(plans.For(2, 3), scripts, {.staleness = 1});
+  job.simulation().trainer_process(2).health = Health::kStopped;
+  job.Run();
+  ASSERT_EQ(job.Failures(), "");
+  ExpectLastWeights(job, scripts);
+  EXPECT_THAT(job.simulation().processes()[0].log, HasSubstr("no sign of trainer 2 for 8 s"));
+}
+
+}  // namespace
+}  // namespace blockmap::test

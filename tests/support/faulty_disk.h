@@ -1,0 +1,44 @@
+// A file system that fails when it is told to, and knows what a crash would take away.
+#pragma once
+
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "runtime/tensors/file_system.h"
+
+namespace blockmap::test {
+
+// The files are real, and no sync is, so it is quick.
+class FaultyDisk final : public FileSystem {
+ public:
+  // Fails the operation that is so many from now, and with `for_good` all that follow.
+  void FailAfter(int64_t operations, bool for_good);
+  bool has_failed() const { return has_failed_; }
+  // Undoes what was not synced. A real disk may keep a rename and lose what came before it.
+  void Crash(bool keeps_renames);
+
+  absl::Status CreateFolder(const Path& path) override;
+  absl::StatusOr<std::unique_ptr<WritableFile>> Create(const Path& path) override;
+  absl::Status SyncFolder(const Path& path) override;
+  absl::Status Rename(const Path& from, const Path& to) override;
+  absl::Status Remove(const Path& path) override;
+
+ private:
+  class File;
+  struct Change {
+    enum Kind { kName, kBytes, kRename } kind;
+    Path path;
+    Path from;
+  };
+
+  absl::Status Count(const Path& path);
+  void Move(const Path& from, const Path& to);
+
+  std::optional<int64_t> left_;
+  bool is_for_good_ = false;
+  bool has_failed_ = false;
+  std::vector<Change> unsynced_;
+};
+
+}  // namespace blockmap::test
