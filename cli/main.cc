@@ -2,6 +2,7 @@
 
 #include <CLI/CLI.hpp>
 #include <cerrno>
+#include <csignal>
 #include <cstdio>
 #include <filesystem>
 #include <iostream>
@@ -103,6 +104,8 @@ absl::Status HandOverToRuntime(char** argv) {
 }
 
 int Main(int argc, char** argv) {
+  // It asks for a checkpoint, and must kill no process that has none to save, or none yet.
+  std::signal(SIGUSR1, SIG_IGN);
   CLI::App app("A parameter-server transpiler and runtime for Paddle programs.", "blockmap");
   app.set_version_flag("--version", "blockmap " BLOCKMAP_VERSION);
   app.require_subcommand(0, 1);

@@ -29,7 +29,9 @@ absl::Status VerifyAndReport(const std::string& folder) {
             << " is sound: " << Counted(std::ssize(map.variables), "variable") << " in "
             << Counted(blocks, "block") << " on " << Counted(std::ssize(map.pservers), "pserver")
             << ", " << Counted(std::ssize(map.programs), "program") << ".\n";
-  return absl::OkStatus();
+  const auto saved = std::filesystem::path(folder) / checkpoint::kFolderOfARun;
+  return checkpoint::LooksLikeCheckpoints(saved) ? checkpoint::Verify(saved, std::cout)
+                                                 : absl::OkStatus();
 }
 
 }  // namespace

@@ -137,7 +137,7 @@ absl::StatusOr<RunFolder> PrepareRun(LocalTraining& training, const ReservedPort
   if (from_own_checkpoint) saving.continue_from = fs::canonical(saving.continue_from, absent);
   ASSIGN_OR_RETURN(const fs::path aside, run.SetEarlierRunAside(training.starts_over));
   if (from_own_checkpoint) {
-    saving.continue_from = aside / checkpoint::kFolderOfARun / saving.continue_from.filename();
+    saving.continue_from = run.CheckpointsOf(aside) / saving.continue_from.filename();
   }
   if (!aside.empty()) Log("train", "the earlier run's results are now in " + Quote(aside.string()));
   if (from_own_weights) {
@@ -168,6 +168,7 @@ absl::StatusOr<LocalResult> TrainLocally(LocalTraining training) {
   ASSIGN_OR_RETURN(const RunFolder run, PrepareRun(training, ports));
   ASSIGN_OR_RETURN(const JobCredentials credentials,
                    JobCredentials::Provide(run.path(), training.pserver.job));
+  const bool resumes = checkpoint::Locate(run.checkpoints()).ok();
   const std::vector<Command> commands = JobCommands(training, run);
   training.pserver.checkpoints.resume = training.saves;
   const std::vector<Command> restart_commands = JobCommands(training, run);
@@ -191,8 +192,14 @@ absl::StatusOr<LocalResult> TrainLocally(LocalTraining training) {
   progress.Finish();
   run.RemovePartialWeights();
   if (result.end.exit_status == 0) {
-    result.summary = RunSummary(run, static_cast<int>(ports.endpoints.size()),
-                                training.transpile.trainers, elapsed.count());
+    result.summary =
+        RunSummary(run, static_cast<int>(ports.endpoints.size()), training.transpile.trainers,
+                   elapsed.count(), !resumes && result.end.restarts == 0);
+  } else if (result.end.interruption != 0 && training.saves) {
+    const absl::StatusOr<fs::path> newest = checkpoint::Locate(run.checkpoints());
+    absl::StrAppend(&result.end.cause, newest.ok()
+                                           ? "; --resume goes on from " + Quote(newest->string())
+                                           : ", and has no checkpoint");
   }
   return result;
 }

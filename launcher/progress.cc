@@ -134,7 +134,8 @@ std::optional<int> TerminalColumns(int descriptor) {
   return size.ws_col > 0 ? size.ws_col : 80;
 }
 
-std::string RunSummary(const RunFolder& run, int pservers, int trainers, double seconds) {
+std::string RunSummary(const RunFolder& run, int pservers, int trainers, double seconds,
+                       bool was_unbroken) {
   int64_t steps = 0;
   int64_t samples = 0;
   Averager loss;
@@ -154,8 +155,12 @@ std::string RunSummary(const RunFolder& run, int pservers, int trainers, double 
                             value);
     }
   }
-  std::string summary = absl::StrFormat("Trained %s (%s) in %.2f s on %s and %s.\n",
-                                        Counted(steps, "step"), Counted(samples, "sample"), seconds,
+  // Otherwise the logs lack some steps, or have them twice.
+  std::string done =
+      absl::StrFormat("Trained %s (%s)", Counted(steps, "step"), Counted(samples, "sample"));
+  if (!was_unbroken)
+    done = steps > 0 ? absl::StrCat("Trained up to step ", steps) : "Found no step left";
+  std::string summary = absl::StrFormat("%s in %.2f s on %s and %s.\n", done, seconds,
                                         Counted(pservers, "pserver"), Counted(trainers, "trainer"));
   if (samples > 0) absl::StrAppendFormat(&summary, "Last training loss: %.6f\n", loss.Mean());
   if (!evaluation.empty()) absl::StrAppend(&summary, evaluation, "\n");

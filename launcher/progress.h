@@ -60,6 +60,7 @@ class Progress {
 std::optional<int> TerminalColumns(int descriptor);
 
 // Some lines on the steps, samples, loss, evaluation and files of a run that has succeeded.
-std::string RunSummary(const RunFolder& run, int pservers, int trainers, double seconds);
+std::string RunSummary(const RunFolder& run, int pservers, int trainers, double seconds,
+                       bool was_unbroken = true);
 
 }  // namespace blockmap::launcher

@@ -71,11 +71,21 @@ absl::StatusOr<RunFolder> RunFolder::Claim(const fs::path& path) {
 absl::StatusOr<fs::path> RunFolder::SetEarlierRunAside(bool with_checkpoints) const {
   RETURN_IF_ERROR(MakeFolder(path_ / kLogs));
   RETURN_IF_ERROR(MakeFolder(path_ / kMetrics));
-  ASSIGN_OR_RETURN(std::vector<fs::path> results, ListResults(path_));
-  if (with_checkpoints && Exists(checkpoints())) results.emplace_back(checkpoint::kFolderOfARun);
-  if (results.empty()) return fs::path();
+  ASSIGN_OR_RETURN(const std::vector<fs::path> results, ListResults(path_));
+  std::vector<checkpoint::Label> labels;
+  if (with_checkpoints) {
+    ASSIGN_OR_RETURN(labels, checkpoint::List(checkpoints()));
+  }
+  if (results.empty() && labels.empty()) return fs::path();
   fs::path aside;
-  for (int n = 1; aside.empty() || Exists(aside); ++n) aside = path_ / "earlier" / absl::StrCat(n);
+  for (int n = 1; aside.empty() || Exists(aside) || Exists(CheckpointsOf(aside)); ++n)
+    aside = path_ / "earlier" / absl::StrCat(n);
+  // They stay within their folder, which may be a link to another disk.
+  for (const checkpoint::Label& label : labels) {
+    RETURN_IF_ERROR(MakeFolder(CheckpointsOf(aside)));
+    RETURN_IF_ERROR(FileSystem::Real().Rename(checkpoints() / label.Text(),
+                                              CheckpointsOf(aside) / label.Text()));
+  }
   for (const fs::path& result : results) {
     RETURN_IF_ERROR(MakeFolder((aside / result).parent_path()));
     std::error_code error;
@@ -95,6 +105,10 @@ void RunFolder::RemovePartialWeights() const {
 }
 
 fs::path RunFolder::checkpoints() const { return path_ / checkpoint::kFolderOfARun; }
+
+fs::path RunFolder::CheckpointsOf(const fs::path& earlier) const {
+  return checkpoints() / "earlier" / earlier.filename();
+}
 
 fs::path RunFolder::weights() const { return path_ / kWeights; }
 

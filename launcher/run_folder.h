@@ -18,6 +18,8 @@ class RunFolder {
   // Makes room for a new run. An earlier one's weights, logs and metrics move to earlier/<n>, which
   // is returned; the path is empty if there were none. Nothing is deleted.
   absl::StatusOr<std::filesystem::path> SetEarlierRunAside(bool with_checkpoints = false) const;
+  // Where the checkpoints of the run in that folder have moved to.
+  std::filesystem::path CheckpointsOf(const std::filesystem::path& earlier) const;
   // What killed trainers have left of the weights.
   void RemovePartialWeights() const;
 

@@ -111,7 +111,7 @@ class Job {
       is_saving_ = false;
       deadline_ = std::min(deadline_, now + supervision_.grace);
     }
-    if (phase_ == Phase::kRunning) CheckReturned(now);
+    if (phase_ != Phase::kEnding) CheckReturned(now);
     // The others have nothing to say that is worth waiting for.
     if (phase_ != Phase::kEnding && WantsRestart()) {
       phase_ = Phase::kEnding;
@@ -143,24 +143,24 @@ class Job {
     return absl::OkStatus();
   }
 
-  // One that was lost after its last step comes back to a job that is over.
+  // One that was lost after its last step comes back to a job that has succeeded without it.
   void CheckReturned(Clock::time_point now) {
-    const auto is_needed = [](const Member& m) {
-      return !m.command->can_return && m.child.alive();
+    const auto is_past_needing = [](const Member& m) {
+      return m.command->can_return ||
+             (!m.child.alive() && m.child.exit_status() == 0 && m.child.fatal_signal() == 0);
     };
-    if (std::ranges::any_of(members_, is_needed)) return;
+    if (!std::ranges::all_of(members_, is_past_needing)) return;
     if (!unneeded_since_) unneeded_since_ = now;
     for (const Member& member : members_) {
-      if (member.has_returned && member.child.alive() &&
-          now - *unneeded_since_ >= supervision_.grace) {
-        AccuseOfComingLate(member);
-      }
+      const bool is_late = member.child.alive() ? now - *unneeded_since_ >= supervision_.grace
+                                                : member.child.exit_status() != 0;
+      if (member.has_returned && is_late) AccuseOfComingLate(member);
     }
   }
 
   // The restart that it has used is then one of the whole job.
   void AccuseOfComingLate(const Member& member) {
-    if (blame_ != Blame::kNone) return;
+    if (blame_ == Blame::kKilled) return;
     --restarts_;
     Accuse(member, Blame::kKilled, 1, "came back too late");
   }
@@ -244,6 +244,7 @@ absl::StatusOr<JobEnd> Supervise(std::span<const Command> commands,
       if (supervision.refresh) supervision.refresh();
     }
     JobEnd end = job.Finish();
+    end.restarts = restarts;
     if (!job.WantsRestart()) {
       if (end.exit_status != 0 && end.interruption == 0 && restarts > 0) {
         absl::StrAppend(&end.cause, ", after ", Counted(restarts, "restart"));

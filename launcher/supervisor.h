@@ -39,6 +39,7 @@ struct JobEnd {
   std::string cause;     // "trainer 1 was killed by SIGKILL"
   std::filesystem::path log;  // Of the process at fault.
   std::vector<std::string> log_end;
+  int64_t restarts = 0;
 };
 
 // Returns once every process has ended. SIGINT, SIGTERM and SIGHUP end them meanwhile, and a second

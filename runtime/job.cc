@@ -43,17 +43,19 @@ absl::Status CheckRank(const BlockMap& map, int rank) {
                   "; ranks count from 0");
 }
 
-int64_t MostStateBytes(const BlockMap& map) {
-  constexpr int64_t kOwnBytes = int64_t{64} << 20;
+StateLimits StateLimitsOf(const BlockMap& map) {
+  constexpr int64_t kEntryBytes = 128;
   absl::flat_hash_set<absl::string_view> served;
   for (const Variable& variable : map.variables) served.insert(variable.name);
-  int64_t bytes = kOwnBytes;
+  StateLimits limits;
   for (const Persistable& each : map.persistables) {
     if (each.kind < PersistableClass::kReplicated || served.contains(each.name)) continue;
-    bytes += ElementCount(each.shape).value_or(0) *
-             DataTypeBytes(DataTypeNamed(each.dtype).value_or(proto::VarType::RAW));
+    limits.header_bytes += kEntryBytes + std::ssize(each.name);
+    limits.bytes += ElementCount(each.shape).value_or(0) *
+                    DataTypeBytes(DataTypeNamed(each.dtype).value_or(proto::VarType::RAW));
   }
-  return bytes;
+  limits.bytes += limits.header_bytes;
+  return limits;
 }
 
 }  // namespace blockmap

@@ -12,6 +12,10 @@ absl::StatusOr<BlockMap> ReadJobMap(const JobOptions& options);
 absl::Status CheckRank(const BlockMap& map, int rank);
 
 // The most that a trainer may put in a checkpoint: what the plan has it keep, and some of its own.
-int64_t MostStateBytes(const BlockMap& map);
+struct StateLimits {
+  int64_t bytes = int64_t{64} << 20;
+  int64_t header_bytes = int64_t{512} << 10;  // Parsed, it may take many times as much.
+};
+StateLimits StateLimitsOf(const BlockMap& map);
 
 }  // namespace blockmap

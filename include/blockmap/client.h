@@ -50,7 +50,10 @@ struct TrainerState {
     std::span<const std::byte> bytes;  // Not always aligned for the type.
   };
 
-  std::string notes;  // The position in the data, as UTF-8 of at most 1 MiB.
+  std::string notes;  // Where it is in the data, as UTF-8 of at most 64 KiB.
+  // The same as a number. A job that resumes with another trainer count gives every trainer the
+  // state that has the least.
+  int64_t position = 0;
   // The map's persistables that no pserver serves, and up to 64 MiB under any other names. Frozen
   // ones are taken from trainer 0 alone, the first time.
   std::map<std::string, Tensor> tensors;
@@ -127,7 +130,7 @@ class Client {
   // The steps that this rank has begun, those before a restart included.
   virtual int64_t steps() const = 0;
   // What this rank had given when the job was saved or the rank was lost; else empty. After
-  // --continue-from it has no notes. Its bytes live as long as the client.
+  // --continue-from it has no notes or position. Its bytes live as long as the client.
   virtual const TrainerState& restored_state() const = 0;
   // True after connecting to a job with checkpoints, and after each step that one is to follow.
   virtual bool wants_state() const = 0;

@@ -61,7 +61,9 @@ absl::StatusOr<std::vector<Label>> List(const fs::path& folder) {
   ASSIGN_OR_RETURN(const std::vector<std::string> names, Names(folder));
   std::vector<Label> labels;
   for (const std::string& name : names) {
-    if (const std::optional<Label> label = ParseLabel(name)) labels.push_back(*label);
+    const std::optional<Label> label = ParseLabel(name);
+    if (std::error_code gone; label && fs::is_directory(folder / name, gone))
+      labels.push_back(*label);
   }
   std::sort(labels.rbegin(), labels.rend());
   return labels;
@@ -69,7 +71,7 @@ absl::StatusOr<std::vector<Label>> List(const fs::path& folder) {
 
 bool LooksLikeCheckpoints(const fs::path& path) {
   if (Exists(path / "block_map.json")) return false;
-  return path.filename() == kManifestFile || IsOneCheckpoint(path) ||
+  return path.filename() == kManifestFile || IsOneCheckpoint(path) || ParseLabel(path.filename()) ||
          !List(path).value_or(std::vector<Label>()).empty();
 }
 

@@ -32,7 +32,8 @@ Json ToJson(const Manifest& manifest) {
                {"files", Json::array()},
                {"tensors", Json::object()}};
   for (const SavedTrainer& trainer : manifest.trainers) {
-    json["trainers"].push_back({{"steps", trainer.steps}, {"file", trainer.file}});
+    json["trainers"].push_back(
+        {{"steps", trainer.steps}, {"file", trainer.file}, {"position", trainer.position}});
   }
   for (const SavedFile& file : manifest.files) {
     std::string checksums;
@@ -118,8 +119,9 @@ Manifest FromJson(const Json& json) {
   for (const Json& file : List(json, "files")) manifest.files.push_back(ReadFileEntry(file));
   manifest.frozen_file = FileIndex(json.at("frozen_file"), manifest, kNoFile);
   for (const Json& trainer : List(json, "trainers")) {
-    manifest.trainers.push_back(
-        {Count(trainer.at("steps"), "step"), FileIndex(trainer.at("file"), manifest, kNoFile)});
+    manifest.trainers.push_back({Count(trainer.at("steps"), "step"),
+                                 FileIndex(trainer.at("file"), manifest, kNoFile),
+                                 Count(trainer.at("position"), "position")});
   }
   for (const auto& [name, tensor] : json.at("tensors").get_ref<const Json::object_t&>()) {
     manifest.tensors[name] = ReadTensorEntry(tensor, manifest);

@@ -44,6 +44,7 @@ struct SavedTensor {
 struct SavedTrainer {
   int64_t steps = 0;
   int file = kNoFile;
+  int64_t position = 0;  // In its data.
 };
 
 struct Manifest {

@@ -164,7 +164,7 @@ absl::StatusOr<fs::path> Commit(FileSystem& disk, const fs::path& staging, const
   for (const TrainerRecord& trainer : job.trainers) {
     const std::string name = absl::StrCat("trainer_", manifest.trainers.size(), ".safetensors");
     ASSIGN_OR_RETURN(const int file, AddState(disk, staging / name, trainer.state, map, manifest));
-    manifest.trainers.push_back({trainer.steps, file});
+    manifest.trainers.push_back({trainer.steps, file, trainer.position});
   }
   RETURN_IF_ERROR(WriteManifest(disk, staging / kManifestFile, manifest, /*sync=*/true));
   RETURN_IF_ERROR(disk.SyncFolder(staging));
@@ -175,6 +175,7 @@ absl::StatusOr<fs::path> Commit(FileSystem& disk, const fs::path& staging, const
   for (const Label& each : earlier) {
     if (each.step == job.step) label.revision = std::max(label.revision, each.revision + 1);
   }
+  for (std::error_code absent; fs::exists(folder / label.Text(), absent);) ++label.revision;
   RETURN_IF_ERROR(disk.Rename(staging, folder / label.Text()));
   RETURN_IF_ERROR(disk.SyncFolder(folder));
   return folder / label.Text();

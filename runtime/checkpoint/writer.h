@@ -25,6 +25,7 @@ absl::Status WriteShard(FileSystem& disk, const std::filesystem::path& staging, 
 struct TrainerRecord {
   int64_t steps = 0;
   TensorFile state;  // Without bytes if it has given none.
+  int64_t position = 0;
 };
 
 // All of a checkpoint but its shards.

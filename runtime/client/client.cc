@@ -34,6 +34,7 @@ class ConnectedClient final : public Client {
     ASSIGN_OR_RETURN(buffers_,
                      client::Buffers::Create(map_, options.transport == Transport::kAuto));
     machine_.emplace(options, map_, rank, *buffers_, log, terms);
+    machine_->PassOn(TakeSaveRequest);
     ASSIGN_OR_RETURN(network_,
                      transport::Network::Start(*machine_, buffers_->descriptor(), options));
     for (int index = 0; index < std::ssize(map_.pservers); ++index) {

@@ -8,7 +8,9 @@
 
 #include "runtime/client/buffers.h"
 #include "runtime/client/row_batch.h"
+#include "runtime/job.h"
 #include "runtime/protocol/machine.h"
+#include "runtime/save_signals.h"
 #include "runtime/tensors/safetensors.h"
 
 namespace blockmap::client {
@@ -50,16 +52,21 @@ class ClientMachine final : public protocol::Machine {
   struct PackedState {
     std::string own;
     std::string frozen;
+    int64_t position = 0;
   };
   // These three need no lock either.
   int64_t step() const { return step_; }
   const TrainerState& restored_state() const { return restored_; }
   absl::StatusOr<PackedState> PackState(const TrainerState& state) const;
   bool wants_state() const {
-    return keeps_checkpoints_ && !finished_ && (!has_given_state_ || mark_ != announced_save_);
+    return keeps_checkpoints_ && !finished_ && (!has_given_state_ || is_mark_due());
   }
   absl::Status GiveState(PackedState packed);
   absl::Status AskForCheckpoint(bool and_stop);
+  // It is asked at every tick, so a request gets through whatever the trainer is doing.
+  void PassOn(std::function<SaveRequest()> take_request) {
+    take_request_ = std::move(take_request);
+  }
 
   double learning_rate() const;
   Traffic traffic() const;
@@ -122,6 +129,8 @@ class ClientMachine final : public protocol::Machine {
     return keeps_checkpoints_ && rank_ == 0 && sent_frozen_.empty() &&
            restored_frozen_.bytes().empty();
   }
+  // A step that only some pservers have is first completed, so that all save it.
+  bool is_mark_due() const { return mark_ != announced_save_ && step_ >= latest_first_step_; }
   void MarkIfDue();
   absl::Status OnState(const Header& header);
 
@@ -160,7 +169,9 @@ class ClientMachine final : public protocol::Machine {
   Reading reading_;
   std::vector<int> undelivered_;
 
-  const int64_t most_state_bytes_;
+  const StateLimits limits_;
+  std::function<SaveRequest()> take_request_;
+  int64_t latest_first_step_ = 0;
   bool keeps_checkpoints_ = false;
   bool has_given_state_ = false;
   int64_t announced_save_ = 0;

@@ -4,7 +4,6 @@
 #include "absl/strings/match.h"
 #include "proto/wire.pb.h"
 #include "runtime/client/client_machine.h"
-#include "runtime/job.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 
@@ -28,7 +27,7 @@ ClientMachine::ClientMachine(const JobOptions& options, const BlockMap& map, int
       buffers_(buffers),
       pservers_(map.pservers.size()),
       variables_(map.variables.size()),
-      most_state_bytes_(MostStateBytes(map)),
+      limits_(StateLimitsOf(map)),
       awaited_(std::ssize(pservers_)),
       owed_dones_(awaited_) {
   std::vector<int> block_counts(pservers_.size());
@@ -83,7 +82,7 @@ absl::StatusOr<std::span<std::byte>> ClientMachine::Place(Peer& peer, const Head
       return std::span<std::byte>();
     case Kind::kState:
       if (peer.index != 0 || !pserver.owes_done || has_started_ ||
-          header.payload_bytes > most_state_bytes_) {
+          header.payload_bytes > limits_.bytes) {
         break;
       }
       arriving_state_.resize(header.payload_bytes);
@@ -191,9 +190,9 @@ absl::Status ClientMachine::OnWelcome(Peer& peer, const Header& header, Bytes pa
 
 absl::Status ClientMachine::OnDone(int index, const Header& header) {
   Pserver& pserver = pservers_[index];
-  if (!std::exchange(pserver.owes_done, false) || (has_started_ && header.step != step_) ||
-      header.step < 0 || header.step > protocol::kMostSamples ||
-      welcomes_ < std::ssize(pservers_)) {
+  if (!std::exchange(pserver.owes_done, false) ||
+      (has_started_ && pserver.takes_steps && header.step != step_) || header.step < 0 ||
+      header.step > protocol::kMostSamples || welcomes_ < std::ssize(pservers_)) {
     return Unexpected(header);
   }
   if (pserver.shares_memory) {
@@ -211,7 +210,7 @@ absl::Status ClientMachine::OnDone(int index, const Header& header) {
 
 // The step in which an earlier process of this rank died may have reached only some pservers.
 void ClientMachine::AgreeOnFirstStep() {
-  int64_t latest = step_ = pservers_[0].first_step;
+  int64_t& latest = latest_first_step_ = step_ = pservers_[0].first_step;
   for (const Pserver& pserver : pservers_) {
     if (!pserver.takes_steps) continue;
     step_ = std::min(step_, pserver.first_step);
@@ -245,6 +244,9 @@ std::string ClientMachine::News(const Peer& /*peer*/) const {
 }
 
 void ClientMachine::OnTick() {
+  const SaveRequest request = take_request_ && has_started_ ? take_request_() : SaveRequest::kNone;
+  if (request != SaveRequest::kNone)
+    AskForCheckpoint(request == SaveRequest::kSaveAndStop).IgnoreError();
   if (awaited_ == 0) return;
   const protocol::Duration waited = now() - waiting_since_;
   const bool is_connecting = welcomes_ < std::ssize(pservers_);

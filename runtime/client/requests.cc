@@ -216,10 +216,9 @@ absl::Status ClientMachine::Finish(bool await_others) {
   RETURN_IF_ERROR(CheckBetweenSteps("Finish"));
   if (std::exchange(finished_, true)) return BadInput("this trainer has finished already");
   for (Pserver& pserver : pservers_) {
-    const bool awaits = await_others && pserver.takes_steps;
-    To(*pserver.peer).Add({.kind = Kind::kFinish, .size = awaits ? 1 : 0});
-    (awaits ? pserver.owes_done : pserver.owes_finished) = true;
-    ++(awaits ? owed_dones_ : pserver.owed_answers);
+    To(*pserver.peer).Add({.kind = Kind::kFinish, .size = await_others ? 1 : 0});
+    (await_others ? pserver.owes_done : pserver.owes_finished) = true;
+    ++(await_others ? owed_dones_ : pserver.owed_answers);
     Await();
   }
   return absl::OkStatus();

@@ -1,5 +1,5 @@
 // A trainer's part in checkpoints. Its state travels as safetensors, to and from pserver 0.
-#include <algorithm>
+#include <cstring>
 
 #include "runtime/client/client_machine.h"
 #include "transpiler/base/status.h"
@@ -10,7 +10,7 @@ namespace {
 
 using protocol::Kind;
 
-constexpr size_t kMostNotesBytes = size_t{1} << 20;
+constexpr size_t kMostNotesBytes = size_t{64} << 10;
 
 }  // namespace
 
@@ -18,8 +18,7 @@ absl::StatusOr<std::string> ClientMachine::Pack(const TrainerState& state, bool 
   if (!IsUtf8(state.notes) || state.notes.size() > kMostNotesBytes) {
     return BadInput("a state's notes must be UTF-8, of at most ", BytesText(kMostNotesBytes));
   }
-  std::vector<TensorHeading> headings;
-  std::vector<protocol::Bytes> values;
+  std::map<std::string, StoredTensor> tensors;
   for (const auto& [name, tensor] : state.tensors) {
     const auto known = persistables_.find(name);
     if (frozen != (known != persistables_.end() &&
@@ -32,25 +31,23 @@ absl::StatusOr<std::string> ClientMachine::Pack(const TrainerState& state, bool 
       return BadInput(Quote(name), " has ", tensor.bytes.size(), " bytes, so it is not ",
                       QuoteIfOdd(tensor.dtype), " ", ShapeText(tensor.shape));
     }
-    headings.push_back({name, *dtype, tensor.shape});
-    values.push_back(tensor.bytes);
+    tensors[name] = {*dtype, tensor.shape, tensor.bytes};
   }
-  ASSIGN_OR_RETURN(TensorLayout layout, LayOutTensors(headings, frozen ? "" : state.notes));
-  if (layout.bytes > most_state_bytes_) {
-    return BadInput("the state has ", BytesText(layout.bytes), ", and with this plan may have ",
-                    BytesText(most_state_bytes_));
-  }
-  std::string packed = std::move(layout.header);
-  packed.reserve(layout.bytes);
-  for (const size_t index : layout.order) {
-    packed.append(reinterpret_cast<const char*>(values[index].data()), values[index].size());
-  }
-  return packed;
+  ASSIGN_OR_RETURN(std::string packed, TensorFileBytes(tensors, frozen ? "" : state.notes));
+  int64_t header_bytes = 0;
+  std::memcpy(&header_bytes, packed.data(), sizeof header_bytes);
+  if (std::ssize(packed) <= limits_.bytes && header_bytes <= limits_.header_bytes) return packed;
+  return BadInput("the state has ", BytesText(std::ssize(packed)), " in ",
+                  Counted(std::ssize(tensors), "tensor"),
+                  "; beside the plan's persistables it may have 64 MiB, in about 1,000");
 }
 
 absl::StatusOr<ClientMachine::PackedState> ClientMachine::PackState(
     const TrainerState& state) const {
-  PackedState packed;
+  PackedState packed = {.position = state.position};
+  if (state.position < 0 || state.position > protocol::kMostSamples) {
+    return BadInput("a position is 0 to ", protocol::kMostSamples, ", not ", state.position);
+  }
   if (!keeps_checkpoints_) return packed;
   ASSIGN_OR_RETURN(packed.own, Pack(state, false));
   if (owes_frozen()) {
@@ -69,7 +66,8 @@ absl::Status ClientMachine::GiveState(PackedState packed) {
     outbox.Lend({.kind = Kind::kState, .index = protocol::kFrozenState},
                 protocol::BytesOf(sent_frozen_));
   }
-  outbox.Add({.kind = Kind::kState, .index = protocol::kOwnState}, protocol::BytesOf(packed.own));
+  outbox.Add({.kind = Kind::kState, .index = protocol::kOwnState, .offset = packed.position},
+             protocol::BytesOf(packed.own));
   has_given_state_ = true;
   MarkIfDue();
   return absl::OkStatus();
@@ -84,7 +82,7 @@ void ClientMachine::MarkIfDue() {
              protocol::BytesOf(sent_frozen_));
   }
   has_given_state_ = true;
-  if (mark_ == announced_save_) return;
+  if (!is_mark_due()) return;
   mark_ = announced_save_;
   for (const Pserver& pserver : pservers_) {
     if (pserver.takes_steps) To(*pserver.peer).Add({.kind = Kind::kMark, .size = mark_});
@@ -104,7 +102,9 @@ absl::Status ClientMachine::OnState(const Header& header) {
   for (const auto& [name, tensor] : file.tensors()) {
     restored_.tensors[name] = {DataTypeName(tensor.dtype), tensor.shape, tensor.bytes};
   }
-  if (header.index == protocol::kOwnState && header.size == 0) restored_.notes = file.notes();
+  if (header.index == protocol::kFrozenState) return absl::OkStatus();
+  restored_.notes = file.notes();
+  restored_.position = header.offset;
   return absl::OkStatus();
 }
 

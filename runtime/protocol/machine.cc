@@ -104,7 +104,7 @@ void Machine::Tick(Peer& peer, Duration elapsed) {
                     absl::StrCat(peer.name, " has been silent for ", SecondsText(peer.silence),
                                  ": it is stopped, dead or cut off"));
   }
-  if (peer.is_dialed && CanRejoin(peer)) TryToReach(peer);
+  if (CanRejoin(peer)) TryToReach(peer);
   if (peer.ping_every > Duration::zero() && (peer.since_ping += elapsed) >= peer.ping_every) {
     peer.since_ping = {};
     To(peer).Add({Kind::kPing}, BytesOf(News(peer)));

@@ -73,7 +73,8 @@ struct Peer {
   int64_t acknowledged_bytes = 0;  // Of those received.
   std::unique_ptr<Link> stand_in;  // Keeps the outbox while there is no link.
   bool wants_dial = false;
-  bool is_doubted = false;    // Its link was closed for being silent, to try another.
+  bool is_doubted = false;  // Its link was closed for being silent, to try another.
+  bool has_started_over = false;
   bool is_rejoining = false;  // A new link, which has asked to go on with an old one's stream.
 };
 

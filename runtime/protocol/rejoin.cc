@@ -48,7 +48,8 @@ void Machine::Suspend(Peer& peer) {
 
 void Machine::TryToReach(Peer& peer) {
   if (std::exchange(peer.wants_dial, false) && redial_ != nullptr) redial_(peer.index);
-  // A firewall that has forgotten a connection says nothing, and may let a new one through.
+  // A firewall that has forgotten a connection says nothing, and may let a new one through. Either
+  // side closes, since only one direction may be silent.
   if (peer.stand_in == nullptr && IsFaltering(peer) && !std::exchange(peer.is_doubted, true)) {
     peer.link->Close();
   }
@@ -76,6 +77,13 @@ absl::Status Machine::OnRejoin(Peer& fresh, const Header& header) {
   const auto known = std::ranges::find_if(peers_, [&](const std::unique_ptr<Peer>& peer) {
     return !peer->is_dialed && CanRejoin(*peer) && peer->incarnation == header.size;
   });
+  // Its link dropped before its Hello came. It sends that again, and is a stranger until then.
+  if (known == peers_.end() && header.offset == 0 && !std::exchange(fresh.has_started_over, true)) {
+    To(fresh).Add({Kind::kRejoined});
+    fresh.received_bytes = 0;
+    fresh.link->outbox.Continue({}, 0);
+    return absl::OkStatus();
+  }
   if (known == peers_.end() || header.step != kVersion || !fresh.link->can_drop()) {
     return BadInput("the pserver was started again, or has given up on this process");
   }

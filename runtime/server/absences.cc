@@ -18,6 +18,12 @@ bool PserverMachine::CanLose(const Peer& peer) const {
   return index_ == 0 ? HasSavedLast() : saves_.ordered == saves_.taken && !saves_.is_writing;
 }
 
+// One that waits for the others has yet to read the result.
+bool PserverMachine::MayReturn(const Seat& seat) const {
+  return map_.mode == Mode::kAsync &&
+         (!seat.finished || (seat.state == Seat::State::kDue && finished_ < map_.trainers));
+}
+
 void PserverMachine::OnGone(Peer& peer) {
   may_advance_ = true;
   if (peer.is_pserver) {
@@ -29,7 +35,8 @@ void PserverMachine::OnGone(Peer& peer) {
   Seat& seat = seats_[peer.index];
   seat.Detach();
   if (!seat.has_joined() || seat.state == Seat::State::kLeft || outcome()) return;
-  if (seat.finished) return Leave(seat);
+  if (!MayReturn(seat)) return Leave(seat);
+  if (std::exchange(seat.finished, false)) --finished_;
   seat.away_since = now();
   // A step that is being applied is completed. One that is not, its trainer will take again.
   if (std::ranges::count(stepping_, &seat) > 0) return;
@@ -40,8 +47,7 @@ void PserverMachine::OnGone(Peer& peer) {
 }
 
 void PserverMachine::MakeRoomFor(Seat& seat) {
-  if (seat.peer != nullptr && IsFaltering(*seat.peer) && !seat.finished &&
-      (map_.mode == Mode::kAsync || !seat.has_joined())) {
+  if (seat.peer != nullptr && IsFaltering(*seat.peer) && (MayReturn(seat) || !seat.has_joined())) {
     log_(absl::StrCat("a new process takes the place of ", seat.peer->name, ", which is silent"));
     Cut(*seat.peer);
   }

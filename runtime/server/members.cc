@@ -1,7 +1,6 @@
 #include <algorithm>
 
 #include "proto/wire.pb.h"
-#include "runtime/job.h"
 #include "runtime/server/pserver_machine.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
@@ -43,7 +42,7 @@ PserverMachine::PserverMachine(const PserverSettings& settings, update::Shard& s
       store_(settings.store),
       errands_(settings.errands),
       take_request_(settings.take_request),
-      most_state_bytes_(MostStateBytes(map_)),
+      state_limits_(StateLimitsOf(map_)),
       most_totals_(MostTotals(map_)),
       has_frozen_tensors_(HasFrozenTensors(map_)),
       round_(shard, settings.slice_elements),
@@ -51,7 +50,7 @@ PserverMachine::PserverMachine(const PserverSettings& settings, update::Shard& s
   start_.is_done = store_ == nullptr;
   // A trainer has one request for each block at a time, and the answers before it may still await
   // their acknowledgement.
-  most_held_bytes_ = most_state_bytes_ + 4 * protocol::kMostRangeBytes;
+  most_held_bytes_ = state_limits_.bytes + 4 * protocol::kMostRangeBytes;
   for (const OwnedBlock& owned : shard.arena().blocks) most_held_bytes_ += 3 * owned.bytes();
   for (int rank = 0; rank < map_.trainers; ++rank)
     seats_.emplace_back(shard, trainer_layout_, rank);
@@ -95,7 +94,7 @@ absl::StatusOr<std::span<std::byte>> PserverMachine::Place(Peer& peer, const Hea
   Seat& seat = seats_[peer.index];
   if (is_gradient && seat.state == Seat::State::kOpen) return seat.PlaceGradient(header);
   if (is_gradient || store_ == nullptr || index_ != 0 || seat.state != Seat::State::kIdle ||
-      header.payload_bytes > most_state_bytes_) {
+      header.payload_bytes > state_limits_.bytes) {
     return Unexpected(header);
   }
   seat.arriving_state.resize(header.payload_bytes);
@@ -248,10 +247,9 @@ void PserverMachine::OnJoin(Seat& seat) {
 }
 
 std::string PserverMachine::Awaited() const {
-  if (!start_.is_done) {
-    std::string absent = AbsentPservers();
-    return absent.empty() ? "the pservers to load their values" : absent;
-  }
+  if (std::string absent = links_all_pservers() ? AbsentPservers() : ""; !absent.empty())
+    return absent;
+  if (!start_.is_done) return "the pservers to load their values";
   if (saves_.is_writing && saves_.is_paused) return std::string(protocol::kSavingNews);
   if (finished_ == map_.trainers || !takes_steps_) {
     return TrainersWhere(seats_, [&](const Seat& seat) {

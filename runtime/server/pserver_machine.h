@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "runtime/job.h"
 #include "runtime/metrics/trace.h"
 #include "runtime/save_signals.h"
 #include "runtime/server/errands.h"
@@ -113,6 +114,7 @@ class PserverMachine final : public protocol::Machine {
   // absences.cc
   bool CanLose(const Peer& peer) const override;
   void OnGone(Peer& peer) override;
+  bool MayReturn(const Seat& seat) const;
   // Frees the seat for a new process if the one that has it is gone, or as good as gone.
   void MakeRoomFor(Seat& seat);
   std::string AbsentPservers() const;
@@ -173,7 +175,7 @@ class PserverMachine final : public protocol::Machine {
   ShardStore* const store_;
   Errands* const errands_;
   const std::function<SaveRequest()> take_request_;
-  const int64_t most_state_bytes_;
+  const StateLimits state_limits_;
   const int64_t most_totals_;
   const bool has_frozen_tensors_;  // That trainers keep.
   Starting start_;

@@ -17,7 +17,6 @@ using protocol::Kind;
 namespace {
 
 constexpr size_t kMostResultBytes = 4096;
-constexpr int64_t kMostStateHeaderBytes = int64_t{16} << 20;
 
 }  // namespace
 
@@ -47,16 +46,19 @@ void PserverMachine::AskForSave(bool and_stop) {
 
 absl::Status PserverMachine::OnStateRecord(Seat& seat, const Header& header) {
   ASSIGN_OR_RETURN(TensorFile state, TensorFile::FromBytes(std::exchange(seat.arriving_state, {}),
-                                                           kMostStateHeaderBytes));
+                                                           state_limits_.header_bytes));
   may_advance_ = true;
   if (header.index == protocol::kFrozenState) {
     // Never replaced, since links borrow it.
     if (saves_.frozen.bytes().empty()) saves_.frozen = std::move(state);
     return absl::OkStatus();
   }
-  if (!std::ranges::equal(state.bytes(), seat.kept.bytes())) saves_.saved_step.reset();
+  if (header.offset < 0 || header.offset > protocol::kMostSamples) return Unexpected(header);
+  if (header.offset != seat.position || !std::ranges::equal(state.bytes(), seat.kept.bytes())) {
+    saves_.saved_step.reset();
+  }
   seat.kept = std::move(state);
-  seat.kept_is_of_other_data = false;
+  seat.position = header.offset;
   return absl::OkStatus();
 }
 
@@ -66,9 +68,7 @@ void PserverMachine::SendKeptState(Seat& seat) {
   }
   if (seat.kept.bytes().empty()) return;
   To(*seat.peer)
-      .Add({.kind = Kind::kState,
-            .index = protocol::kOwnState,
-            .size = seat.kept_is_of_other_data ? 1 : 0},
+      .Add({.kind = Kind::kState, .index = protocol::kOwnState, .offset = seat.position},
            seat.kept.bytes());
 }
 
@@ -89,11 +89,13 @@ void PserverMachine::Announce() {
   saves_.is_wanted = false;
   ++saves_.announced;
   saves_.announced_is_last = saves_.stop_is_wanted || finished_ == map_.trainers;
-  // A trainer that waits for slower ones can send no Mark, so those first catch up with it.
-  for (const Seat& seat : seats_) {
-    if (!staleness_ || seat.finished) continue;
-    saves_.least_trainer_steps = std::max(saves_.least_trainer_steps, seat.steps + 1);
-  }
+  if (!staleness_) return;
+  // A trainer that waits for slower ones can send no Mark, so those first catch up with it: unless
+  // they came late, and are further behind than the staleness.
+  int64_t fastest = 0;
+  for (const Seat& seat : seats_) fastest = std::max(fastest, seat.finished ? 0 : seat.steps);
+  const int64_t slowest = std::min(SlowestSteps(), fastest);
+  saves_.least_trainer_steps = slowest + std::min(*staleness_, fastest - slowest) + 1;
 }
 
 void PserverMachine::AdvanceSaves() {
@@ -134,7 +136,8 @@ void PserverMachine::TakeShard() {
   saves_.taken_at = now();
   saves_.saved_step = steps_;
   saves_.job = {.step = steps_, .frozen = saves_.frozen};
-  for (const Seat& seat : seats_) saves_.job.trainers.push_back({seat.steps, seat.kept});
+  for (const Seat& seat : seats_)
+    saves_.job.trainers.push_back({seat.steps, seat.kept, seat.position});
   const auto release = [this] {
     if (!saves_.is_paused || saves_.ordered_is_last) return;
     saves_.is_paused = false;
@@ -142,7 +145,8 @@ void PserverMachine::TakeShard() {
     may_advance_ = true;
   };
   errands_->Run([this, release, token = saves_.token, is_last = saves_.ordered_is_last] {
-    const absl::Status status = store_->Save(token, is_last, [&] { errands_->Report(release); });
+    const absl::Status status =
+        Catching([&] { return store_->Save(token, is_last, [&] { errands_->Report(release); }); });
     errands_->Report([this, release, status] {
       if (outcome()) return;
       release();
@@ -156,7 +160,9 @@ void PserverMachine::TakeShard() {
 void PserverMachine::NoteSaved(int pserver, const absl::Status& status) {
   if (!saves_.round.Add(pserver, status)) return;
   errands_->Run([this, token = saves_.token, shards = saves_.round.failure(), job = saves_.job] {
-    errands_->Report([this, saved = store_->Settle(token, shards, job)] { OnSettled(saved); });
+    errands_->Report([this, saved = Catching([&] { return store_->Settle(token, shards, job); })] {
+      OnSettled(saved);
+    });
   });
 }
 

@@ -33,9 +33,8 @@ const OwnedBlock* Seat::FindBlock(int index) const {
 }
 
 std::byte* Seat::PlaceOf(const OwnedBlock& owned) const {
-  return memory_.data() + (shares_memory_
-                               ? layout_.offsets[owned.variable_index] + owned.offset_bytes()
-                               : owned.arena_offset);
+  return memory_ + (shares_memory_ ? layout_.offsets[owned.variable_index] + owned.offset_bytes()
+                                   : owned.arena_offset);
 }
 
 absl::StatusOr<std::byte*> Seat::SharedRows(const OwnedBlock& owned, int64_t place,
@@ -45,7 +44,7 @@ absl::StatusOr<std::byte*> Seat::SharedRows(const OwnedBlock& owned, int64_t pla
       place - 1 - room.offset > 2 * room.bytes - rows * owned.row_bytes()) {
     return BadInput("its rows of ", Quote(owned.block->name), " lie outside their room");
   }
-  return memory_.data() + place - 1;
+  return memory_ + place - 1;
 }
 
 // In runs of whole pages, since a page can be pinned only once.
@@ -54,13 +53,12 @@ void Seat::PinGradients(bool read_only) {
   std::vector<std::pair<int64_t, int64_t>> runs;
   for (const OwnedBlock& owned : shard_.arena().blocks) {
     if (owned.variable->push_rows || owned.variable->pull_rows) continue;
-    const int64_t start = PlaceOf(owned) - memory_.data();
+    const int64_t start = PlaceOf(owned) - memory_;
     if (runs.empty() || runs.back().second < start / page) runs.emplace_back(start / page, 0);
     runs.back().second = (start + owned.bytes() + page - 1) / page;
   }
   for (const auto& [first, end] : runs) {
-    pins_.push_back(shard_.device().Pin(
-        {memory_.data() + first * page, memory_.data() + end * page}, read_only));
+    pins_.push_back(shard_.device().Pin({memory_ + first * page, memory_ + end * page}, read_only));
   }
 }
 
@@ -70,9 +68,13 @@ absl::Status Seat::Reserve(protocol::Peer& trainer) {
   const bool only_reads = shares_memory_ && layout_.shared_bytes == layout_.bytes;
   const auto access = only_reads ? Mapping::Access::kRead : Mapping::Access::kWrite;
   pins_.clear();
-  ASSIGN_OR_RETURN(memory_, shares_memory_
-                                ? Mapping::OfPeer(descriptor, layout_.shared_bytes, access)
-                                : Mapping::Private(shard_.arena().bytes));
+  peers_memory_ = {};
+  if (shares_memory_) {
+    ASSIGN_OR_RETURN(peers_memory_, Mapping::OfPeer(descriptor, layout_.shared_bytes, access));
+  } else if (own_memory_.data() == nullptr) {
+    ASSIGN_OR_RETURN(own_memory_, Mapping::Private(shard_.arena().bytes));
+  }
+  memory_ = (shares_memory_ ? peers_memory_ : own_memory_).data();
   PinGradients(only_reads);
   contribution_.gradients.clear();
   for (const OwnedBlock& owned : shard_.arena().blocks) {

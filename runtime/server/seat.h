@@ -63,7 +63,7 @@ class Seat {
 
   int64_t mark = 0;  // The last save that its later steps are no part of.
   TensorFile kept;   // On pserver 0: the trainer's own state.
-  bool kept_is_of_other_data = false;
+  int64_t position = 0;
   std::string arriving_state;
 
  private:
@@ -79,8 +79,11 @@ class Seat {
   std::vector<bool> has_scalar_;
   size_t missing_scalars_ = 0;
   bool shares_memory_ = false;
-  // The trainer's own memory, or else ours for what it sends, laid out like the shard's arena.
-  Mapping memory_;
+  Mapping peers_memory_;
+  // For what comes over a link, laid out like the shard's arena. A later process of the rank gets
+  // the same, since a stuck write to the earlier one may still read it.
+  Mapping own_memory_;
+  std::byte* memory_ = nullptr;  // One of the two.
   std::vector<std::shared_ptr<void>> pins_;
   std::vector<std::vector<int64_t>> rows_;  // By block: ids, then values that are not shared.
   TrainerTotals uncounted_;                 // Bytes that the link does not know of.

@@ -75,11 +75,11 @@ absl::StatusOr<checkpoint::JobRecord> ReadJob(const fs::path& path, const Manife
   ASSIGN_OR_RETURN(job.frozen, read(manifest.frozen_file));
   std::span<const checkpoint::SavedTrainer> saved = manifest.trainers;
   if (std::ssize(saved) != trainers) {
-    saved = {std::ranges::min_element(saved, {}, &checkpoint::SavedTrainer::steps), 1};
+    saved = {std::ranges::min_element(saved, {}, &checkpoint::SavedTrainer::position), 1};
   }
   for (const checkpoint::SavedTrainer& each : saved) {
     ASSIGN_OR_RETURN(TensorFile state, read(each.file));
-    job.trainers.push_back({each.steps, std::move(state)});
+    job.trainers.push_back({each.steps, std::move(state), each.position});
   }
   job.trainers.resize(trainers, checkpoint::TrainerRecord(job.trainers.front()));
   return job;
@@ -105,6 +105,10 @@ absl::StatusOr<std::unique_ptr<ShardStore>> ShardStore::Open(Settings settings,
 absl::Status ShardStore::Claim() {
   const fs::path& folder = options().folder;
   const std::string name = Quote(folder.string());
+  if (const fs::path inner = folder / checkpoint::kFolderOfARun;
+      checkpoint::LooksLikeCheckpoints(inner)) {
+    return BadInput(name, " is a run's folder; give --checkpoints ", Quote(inner.string()));
+  }
   RETURN_IF_ERROR(disk_.CreateFolder(folder));
   const fs::path lock_file = folder / ".lock";
   lock_.emplace(open(lock_file.c_str(), O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666));
@@ -136,6 +140,8 @@ absl::Status ShardStore::CheckCancelled() const {
 
 absl::StatusOr<Loaded> ShardStore::Load(const Origin& origin) {
   if (origin.kind == Origin::kStartupProgram) {
+    if (!options().continue_from.empty())
+      return BadInput("it has --continue-from, and pserver 0 none");
     RETURN_IF_ERROR(settings_.initialize());
     return Loaded{
         .job = {.trainers = std::vector<checkpoint::TrainerRecord>(shard_.map().trainers)}};
@@ -163,7 +169,10 @@ absl::StatusOr<Loaded> ShardStore::LoadFrom(const fs::path& path, bool is_new_da
   RETURN_IF_ERROR(LoadValues(path, manifest));
   if (is_new_data) {
     loaded.job.step = 0;
-    for (checkpoint::TrainerRecord& trainer : loaded.job.trainers) trainer.steps = 0;
+    for (checkpoint::TrainerRecord& trainer : loaded.job.trainers) {
+      ASSIGN_OR_RETURN(std::string bytes, TensorFileBytes(trainer.state.tensors(), /*notes=*/""));
+      trainer = {.state = TensorFile::FromBytes(std::move(bytes)).value()};
+    }
   }
   return loaded;
 }
@@ -234,6 +243,7 @@ absl::Status ShardStore::Save(int64_t token, bool is_last, absl::FunctionRef<voi
     starts.push_back(starts.back() + bytes);
   }
   const std::optional<Mapping> snapshot = is_last ? std::nullopt : TakeSnapshot(holdings, starts);
+  RETURN_IF_ERROR(shard_.CheckDevice());
   if (snapshot) release();
   // It is still there only if this pserver's folder is not the one that pserver 0 sees.
   if (!last_staging_.empty()) disk_.Remove(last_staging_).IgnoreError();
@@ -248,7 +258,7 @@ absl::Status ShardStore::Save(int64_t token, bool is_last, absl::FunctionRef<voi
     return CheckCancelled();
   };
   RETURN_IF_ERROR(checkpoint::WriteShard(disk_, last_staging_, settings_.index, ranges, source));
-  return shard_.CheckDevice();
+  return snapshot ? absl::OkStatus() : shard_.CheckDevice();
 }
 
 absl::StatusOr<fs::path> ShardStore::Settle(int64_t token, const absl::Status& shards,

@@ -37,7 +37,7 @@ void PserverMachine::Load(const Origin& origin) {
   start_.loaded.reset();
   start_.kind = origin.kind;
   errands_->Run([this, origin] {
-    errands_->Report([this, loaded = store_->Load(origin)] {
+    errands_->Report([this, loaded = Catching([&] { return store_->Load(origin); })] {
       if (outcome()) return;
       start_.is_loading = false;
       if (loaded.ok()) start_.loaded = *loaded;
@@ -82,7 +82,7 @@ void PserverMachine::Go() {
     const checkpoint::TrainerRecord& trainer = job.trainers[seat.contribution().rank];
     seat.steps = trainer.steps;
     seat.kept = trainer.state;
-    seat.kept_is_of_other_data = start_.kind == Origin::kContinued;
+    seat.position = trainer.position;
   }
   saves_.frozen = job.frozen;
   if (start_.kind == Origin::kOwnCheckpoint) saves_.saved_step = steps_;

@@ -164,7 +164,10 @@ bool PserverMachine::HasWork() const { return !outcome() && (may_advance_ || rou
 
 void PserverMachine::Work() {
   may_advance_ = false;
-  if (!start_.is_done) return;
+  // Async trainers leave quietly when they lose a pserver, so pserver 0 must see that for itself.
+  if (!start_.is_done ||
+      (index_ == 0 && links_all_pservers() && met_.size() + 1 < map_.pservers.size()))
+    return;
   if (stepping_.empty()) {
     if (store_ != nullptr) AdvanceSaves();
     ReleaseDueTrainers();

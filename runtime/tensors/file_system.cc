@@ -9,6 +9,7 @@
 #include "absl/strings/str_replace.h"
 #include "transpiler/base/files.h"
 #include "transpiler/base/status.h"
+#include "transpiler/base/text.h"
 
 namespace blockmap {
 namespace {
@@ -90,14 +91,24 @@ FileSystem& FileSystem::Real() {
   return real;
 }
 
-absl::Status WriteWhole(const fs::path& path,
+absl::Status WriteWhole(const fs::path& named,
                         absl::FunctionRef<absl::Status(const fs::path&)> write) {
+  std::error_code error;
+  fs::path path = fs::weakly_canonical(fs::absolute(named), error);
+  if (error) return FileError("write", named, error.value());
+  if (!path.has_filename()) path = path.parent_path();
+  if (fs::is_other(path, error)) {
+    return BadInput(Quote(named.string()), " is a pipe or a device; name a file");
+  }
+  if (path == fs::current_path(error)) {
+    return BadInput("the current folder cannot be replaced; name a new one");
+  }
   FileSystem& disk = FileSystem::Real();
   const std::string suffix = absl::StrCat(kPartialInfix, getpid());
   const fs::path partial = path.string() + suffix;
   absl::Status status = write(partial);
   if (status.ok()) status = disk.Rename(partial, path);
-  if (status.ok()) return disk.SyncFolder(path.parent_path() / ".");
+  if (status.ok()) return disk.SyncFolder(path.parent_path());
   disk.Remove(partial).IgnoreError();
   return {status.code(), absl::StrReplaceAll(status.message(), {{suffix, ""}})};
 }

@@ -108,9 +108,7 @@ absl::Status WritePaddleFolder(const fs::path& folder, const std::vector<TensorH
     return BadInput(Quote(folder.string()), " is there already; name a new or empty folder");
   }
   FileSystem& disk = FileSystem::Real();
-  // Without a slash at its end, so that what is written beside it is not inside it.
-  const fs::path target = (fs::absolute(folder) / "").lexically_normal().parent_path();
-  return WriteWhole(target, [&](const fs::path& partial) -> absl::Status {
+  return WriteWhole(folder, [&](const fs::path& partial) -> absl::Status {
     RETURN_IF_ERROR(disk.CreateFolder(partial));
     for (size_t index = 0; index < headings.size(); ++index) {
       const fs::path path = partial / headings[index].name;

@@ -178,6 +178,21 @@ absl::StatusOr<TensorLayout> LayOutTensors(const std::vector<TensorHeading>& hea
   return layout;
 }
 
+absl::StatusOr<std::string> TensorFileBytes(const std::map<std::string, StoredTensor>& tensors,
+                                            const std::string& notes) {
+  std::vector<TensorHeading> headings;
+  headings.reserve(tensors.size());
+  for (const auto& [name, tensor] : tensors) headings.push_back({name, tensor.dtype, tensor.shape});
+  ASSIGN_OR_RETURN(TensorLayout layout, LayOutTensors(headings, notes));
+  std::string file = std::move(layout.header);
+  file.reserve(layout.bytes);
+  for (const size_t index : layout.order) {
+    const std::span<const std::byte> bytes = tensors.at(headings[index].name).bytes;
+    file.append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  }
+  return file;
+}
+
 absl::Status WriteTensorValues(const TensorHeading& heading, size_t index, TensorSource source,
                                WritableFile& file) {
   const int64_t element_bytes = DataTypeBytes(heading.dtype);

@@ -68,6 +68,10 @@ struct TensorLayout {
 absl::StatusOr<TensorLayout> LayOutTensors(const std::vector<TensorHeading>& headings,
                                            const std::string& notes = "");
 
+// A whole file, in memory.
+absl::StatusOr<std::string> TensorFileBytes(const std::map<std::string, StoredTensor>& tensors,
+                                            const std::string& notes);
+
 // Fills `values` with a range of the tensor at `index` in the list of headings.
 using TensorSource = absl::FunctionRef<absl::Status(size_t index, int64_t offset_elements,
                                                     std::span<std::byte> values)>;

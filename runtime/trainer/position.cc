@@ -10,7 +10,10 @@ namespace blockmap {
 using Json = nlohmann::json;
 
 std::string PositionNotes(const Position& position) {
-  return Json{{"batches", position.batches}, {"steps", position.steps}, {"order", position.order}}
+  return Json{{"batches", position.batches},
+              {"steps", position.steps},
+              {"trainers", position.trainers},
+              {"order", position.order}}
       .dump();
 }
 
@@ -22,11 +25,11 @@ absl::StatusOr<Position> ReadPosition(const std::string& notes, const std::strin
   const auto is_count = [&](const char* key) {
     return json[key].is_number_unsigned() && json[key].get<int64_t>() >= 0;
   };
-  if (!json.is_object() || !is_count("batches") || !is_count("steps") ||
+  if (!json.is_object() || !is_count("batches") || !is_count("steps") || !is_count("trainers") ||
       !json["order"].is_string()) {
     return BadInput("the checkpoint is from another kind of trainer", kRemedy);
   }
-  Position position = {json["batches"], json["steps"], json["order"]};
+  Position position = {json["batches"], json["steps"], json["trainers"], json["order"]};
   if (position.order == order) return position;
   return BadInput("the checkpoint was trained with ", Quote(position.order), ", and this job has ",
                   Quote(order), ". Give the same", kRemedy);

@@ -11,7 +11,8 @@ namespace blockmap {
 struct Position {
   int64_t batches = 0;  // That are done, over all epochs.
   int64_t steps = 0;    // That those took. An async trainer takes none for an empty share.
-  std::string order;    // All that decides which samples a batch has, in words.
+  int64_t trainers = 0;
+  std::string order;  // All that decides which samples a batch has, in words.
 };
 
 std::string PositionNotes(const Position& position);

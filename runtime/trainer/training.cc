@@ -86,6 +86,8 @@ std::string Training::Order() const {
 absl::Status Training::FindPosition(const Client& client) {
   ASSIGN_OR_RETURN(position_, ReadPosition(client.restored_state().notes, Order()));
   // An async trainer that comes back has taken steps since it last gave its position.
+  if (position_.trainers != 0 && position_.trainers != client.trainers())
+    position_.steps = client.steps();
   const bool is_sync = programs_.map.mode == Mode::kSync;
   for (; position_.steps < client.steps() && position_.batches < steps(); ++position_.batches) {
     if (is_sync || batches_->RowCount(position_.batches) > 0) ++position_.steps;
@@ -101,16 +103,11 @@ absl::Status Training::FindPosition(const Client& client) {
 
 absl::Status Training::GiveState(Client& client) {
   position_.steps = client.steps();
+  position_.trainers = client.trainers();
   TrainerState state = replica_->State();
+  state.position = position_.batches;
   state.notes = PositionNotes(position_);
   return client.GiveState(state);
-}
-
-absl::Status Training::SeeToCheckpoints(Client& client) {
-  if (const SaveRequest request = TakeSaveRequest(); request != SaveRequest::kNone) {
-    RETURN_IF_ERROR(client.AskForCheckpoint(request == SaveRequest::kSaveAndStop));
-  }
-  return client.wants_state() ? GiveState(client) : absl::OkStatus();
 }
 
 absl::Status Training::OpenData() {
@@ -168,7 +165,7 @@ absl::Status Training::TakeSteps(Client& client, TrainerLog& log) {
                 .samples = samples,
                 .traffic = client.traffic()});
     position_.batches = step + 1;
-    RETURN_IF_ERROR(SeeToCheckpoints(client));
+    if (client.wants_state()) RETURN_IF_ERROR(GiveState(client));
     if (batches_->EndsEpoch(step) && step + 1 < steps()) {
       RETURN_IF_ERROR(EvaluateAfter(step + 1, log));
     }
@@ -180,7 +177,7 @@ absl::Status Training::RunToEnd(Client& client, TrainerLog& log) {
   if (options_.watches_signals && client.wants_state()) WatchSaveSignals();
   RETURN_IF_ERROR(FindPosition(client));
   RETURN_IF_ERROR(replica_->Start(client, initial_values_ ? &*initial_values_ : nullptr));
-  RETURN_IF_ERROR(SeeToCheckpoints(client));
+  RETURN_IF_ERROR(GiveState(client));
   const absl::Status stepped = TakeSteps(client, log);
   log.Flush();
   RETURN_IF_ERROR(stepped);

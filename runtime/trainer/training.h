@@ -32,7 +32,6 @@ class Training {
   absl::Status OpenEvaluationData();
   absl::Status FindPosition(const Client& client);
   absl::Status GiveState(Client& client);
-  absl::Status SeeToCheckpoints(Client& client);
   absl::Status TakeSteps(Client& client, TrainerLog& log);
   absl::Status EvaluateAfter(int64_t steps_done, TrainerLog& log);
   absl::Status RunToEnd(Client& client, TrainerLog& log);

@@ -231,16 +231,18 @@ class GrpcLinks::Stream final : public HubLink {
     Dialing& dialing = caller_->dialing;
     protocol::Machine& machine = state_.hub->machine();
     const std::string reason = protocol::TextOf(protocol::BytesOf(caller_->status.error_message()));
-    if (caller_->status.error_code() != grpc::UNAVAILABLE) {
+    const grpc::StatusCode code = caller_->status.error_code();
+    if (!dialing.is_redial &&
+        (code == grpc::UNIMPLEMENTED || (code != grpc::UNAVAILABLE && !dialing.is_patient))) {
       return machine.DialFailed(dialing.pserver, "what answers there is not a blockmap pserver");
     }
-    if (absl::StrContains(reason, "Ssl handshake failed")) {
+    if (!dialing.is_redial && absl::StrContains(reason, "Ssl handshake failed")) {
       return machine.DialFailed(dialing.pserver,
                                 "it has other --credentials than this process, or none");
     }
     // A proxy whose pserver is not up yet does that too.
-    const bool hangs_up =
-        absl::StrContains(reason, "Socket closed") || absl::StrContains(reason, "reset by peer");
+    const bool hangs_up = code != grpc::UNAVAILABLE || absl::StrContains(reason, "Socket closed") ||
+                          absl::StrContains(reason, "reset by peer");
     const std::string hint =
         "it hangs up at once; if it has --credentials, give this process the same";
     if (!dialing.is_patient) return machine.DialFailed(dialing.pserver, hangs_up ? hint : reason);

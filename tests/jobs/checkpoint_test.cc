@@ -1,12 +1,16 @@
 // Saving, resuming and exporting, through the commands.
 
+#include <sys/stat.h>
+
 #include <csignal>
 #include <fstream>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "tests/support/arrays.h"
 #include "tests/support/plans.h"
 #include "tests/support/state_job.h"
+#include "transpiler/base/files.h"
 
 namespace blockmap::test {
 namespace {
@@ -59,7 +63,7 @@ TEST_F(Checkpoints, ADamagedOneIsNamedAndTheOneBeforeIsUsed) {
   std::fstream(scratch_ / "run/checkpoints/step-8/pserver_1.safetensors").seekp(-2, std::ios::end)
       << "!";
   fs::remove(scratch_ / "run/checkpoints/step-6/manifest.json");
-  EXPECT_EQ(RunBlockmap({"verify", scratch_ / "run/checkpoints"}).status, 1);
+  EXPECT_EQ(RunBlockmap({"verify", scratch_ / "run"}).status, 1);
   EXPECT_THAT(Train("run", {{"--resume", kOn}, {"--steps", "5"}, {"--keep", "1"}}),
               AllOf(HasSubstr("step-8' is damaged: bytes 0 to "), HasSubstr("step-6' is damaged"),
                     HasSubstr("going on after step 4")));
@@ -92,7 +96,7 @@ TEST_F(Checkpoints, WhatCannotGoOnIsRefusedBeforeTheFolderIsTouched) {
 
   Train("run", {{"--start-over", kOn}, {"--steps", "2"}});
   EXPECT_THAT(SavedSteps("run"), ElementsAre(2));
-  EXPECT_THAT(SavedSteps("run/earlier/1"), ElementsAre(12));
+  EXPECT_EQ(RunBlockmap({"verify", scratch_ / "run/checkpoints/earlier/1/step-12"}).status, 0);
 }
 
 TEST_F(Checkpoints, ContinuingKeepsStateAndCountersAndStartsTheDataAnew) {
@@ -144,6 +148,24 @@ TEST_F(Checkpoints, AWarmStartFromPaddlesFolderKeepsItsValuesAndMissesNoParamete
   EXPECT_THAT(Refused("other", {{"--init", folder}}), HasSubstr("has no file for 'out_w'"));
 }
 
+TEST_F(Checkpoints, LinksAreFollowedAndNothingButAFileIsReplaced) {
+  fs::create_directories(scratch_ / "disk");
+  fs::create_directories(scratch_ / "run");
+  fs::create_directory_symlink("../disk", scratch_ / "run/checkpoints");
+  Train("run", {{"--steps", "3"}});
+  Train("run", {{"--steps", "2"}, {"--start-over", kOn}, {"--continue-from", scratch_ / "run"}});
+  EXPECT_TRUE(fs::exists(scratch_ / "disk/step-2") &&
+              fs::exists(scratch_ / "disk/earlier/1/step-3"));
+
+  std::ofstream(scratch_ / "target") << "old";
+  fs::create_symlink("target", scratch_ / "link");
+  EXPECT_EQ(RunBlockmap({"export", scratch_ / "run", "--out", scratch_ / "link"}).status, 0);
+  EXPECT_TRUE(ReadArrays(scratch_ / "target").contains("w"));
+  ASSERT_EQ(mkfifo((scratch_ / "pipe").c_str(), 0600), 0);
+  EXPECT_EQ(RunBlockmap({"export", scratch_ / "run", "--out", scratch_ / "pipe"}).status, 2);
+  EXPECT_TRUE(fs::is_fifo(scratch_ / "pipe"));
+}
+
 TEST_F(Checkpoints, Sigusr1SavesAndSigtermSavesAndStops) {
   const std::unique_ptr<Process> train = StartEndless("run");
   train->Signal(SIGUSR1);
@@ -154,6 +176,24 @@ TEST_F(Checkpoints, Sigusr1SavesAndSigtermSavesAndStops) {
   ASSERT_EQ(steps.size(), 2);
   Train("run", {{"--resume", kOn}, {"--steps", absl::StrCat(steps[0] + 3)}});
   EXPECT_EQ(WeightBytes("run"), WeightBytesAfter(steps[0] + 3));
+}
+
+TEST_F(Checkpoints, FewerAsyncTrainersGoOnFromTheOneFurthestBehindInTheData) {
+  // The third never has a sample, and so is at the end of the data without having taken a step.
+  FlagValues flags = {{"--mode", "async"},
+                      {"--batch-size", "2"},
+                      {"--trainers", "3"},
+                      {"--steps", "200000"},
+                      {"--resume", kOn}};
+  const std::unique_ptr<Process> first = StartEndless("run", flags);
+  ASSERT_TRUE(Eventually([&] {
+    return absl::StrContains(ReadFile(scratch_ / "run/log/workerlog.2").value_or(""),
+                             "step: 200000/");
+  }));
+  first->Signal(SIGTERM);
+  first->Wait();
+  flags["--trainers"] = "2";
+  EXPECT_THAT(StartEndless("run", flags)->ErrSoFar(), HasSubstr("going on after step"));
 }
 
 TEST_F(Checkpoints, TrainGoesOnByItselfAfterKillsUntilItsRestartsAreUsedUp) {

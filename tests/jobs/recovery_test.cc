@@ -92,8 +92,10 @@ TEST_F(RecoveryByHand, APserverWithoutTheFolderIsTold) {
   StartPserver(0, {{"--checkpoints", folder_}});
   StartPserver(1);
   EXPECT_THAT(WaitFor("pserver 1").err, HasSubstr("has --checkpoints; give it to every pserver"));
+  const Process& waiting = StartTrainer(0);
+  ASSERT_TRUE(Logs(waiting, "block map: "));
+  waiting.Signal(SIGUSR1);  // A scheduler's warning, before there is anything to save.
   StartPserver(1, {{"--checkpoints", folder_}});
-  StartTrainer(0);
   ExpectAllSucceed();
 }
 

@@ -104,5 +104,23 @@ TEST(LineFollower, GivesEachLineOnceAndOnlyWhole) {
   EXPECT_THAT(follower.NewLines(), ElementsAre("two"));
 }
 
+TEST(Restarts, OneThatComesBackTooLateMakesTheWholeJobStartAgain) {
+  const test::ScratchFolder scratch;
+  // The second is killed, then fails after the first has succeeded, and then succeeds.
+  const std::vector<Command> commands = {
+      {"server",
+       {"/bin/sh", "-c", "echo >>$0/servers; until [ -e $0/2 ]; do sleep 0.01; done",
+        scratch.path()},
+       scratch / "log"},
+      {"trainer",
+       {"/bin/sh", "-c", "mkdir $0/1 && kill -KILL $$; mkdir $0/2 && exit 1; exit 0",
+        scratch.path()},
+       scratch / "log",
+       /*can_return=*/true}};
+  const JobEnd end = Supervise(commands, {.grace = 30s, .most_restarts = 1}).value();
+  EXPECT_EQ(end.exit_status, 0) << end.cause;
+  EXPECT_EQ(ReadFile(scratch / "servers").value(), "\n\n");
+}
+
 }  // namespace
 }  // namespace blockmap::launcher

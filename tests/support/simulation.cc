@@ -86,10 +86,12 @@ void Simulation::LetRedial(Process& process) {
 bool Simulation::DropALink(bool is_silent) {
   std::vector<Link*> whole;
   for (Link& link : links_) {
-    if (link.can_drop() && !link.is_closed && !link.is_severed) whole.push_back(&link);
+    if (link.can_drop() && !link.is_closed && !link.is_severed && !link.other->is_severed)
+      whole.push_back(&link);
   }
   if (whole.empty()) return false;
   Link* const chosen = whole[dice_.Below(std::ssize(whole))];
+  if (is_silent && dice_.OneIn(2)) return chosen->is_severed = true;
   for (Link* end : {chosen, chosen->other}) {
     end->is_severed = true;
     end->incoming.resize(dice_.Below(std::ssize(end->incoming) + 1));
@@ -124,7 +126,7 @@ void Simulation::ListEvents() {
       if (link.is_sending) events_.push_back({Kind::kSend, index});
       if (!link.incoming.empty()) {
         events_.push_back({Kind::kReceive, index});
-      } else if (link.is_severed ? link.is_reset : link.other->is_closed) {
+      } else if (link.other->is_severed ? link.is_reset : link.other->is_closed) {
         events_.push_back({Kind::kHangUp, index});
       }
     }

@@ -55,8 +55,8 @@ class Simulation {
     bool is_sending = false;
     bool is_closing = false;
     bool is_closed = false;
-    bool is_severed = false;  // Nothing more arrives, not even that the other end has closed.
-    bool is_reset = false;    // It is then told so.
+    bool is_severed = false;  // Nothing more from this end arrives, not even that it has closed.
+    bool is_reset = false;    // It is told that the other end is severed.
     std::string incoming;     // Sent by the other end, and not yet read.
   };
 

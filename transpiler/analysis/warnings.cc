@@ -55,10 +55,10 @@ void WarnOfOutsideRates(const Model& model, std::vector<std::string>& warnings) 
     const std::string why =
         initializer == nullptr ? "" : WhyRateIsSetOutside(rate, *initializer, paddle2);
     if (why.empty()) continue;
-    warnings.push_back(absl::StrCat("learning rate ", Quote(rate), " ", why,
-                                    "; a rate that is set from outside the graph stays at ",
-                                    initializer->GetFloat("value"),
-                                    " on pservers unless trainers set it each step"));
+    warnings.push_back(absl::StrCat(
+        "learning rate ", Quote(rate), " ", why,
+        "; a rate that is set from outside the graph stays at ", initializer->GetFloat("value"),
+        " on pservers unless trainers set it, as --learning-rate does"));
   }
   for (const std::string& name : model.pushed_scalars) {
     warnings.push_back(absl::StrCat("the update reads ", Quote(name),

@@ -113,6 +113,32 @@ TEST_F(Moments, AJobThatIsStoppedGoesOnWithOtherPserversAndMissesNoPush) {
   EXPECT_GT(stopped, 50);
 }
 
+TEST_F(Moments, ATrainerThatComesLatePutsOffNoSaveAndKeepsNoNotesOfOtherData) {
+  const Plan& plan = async_.For(2, 2);
+  const ScriptedStep step = {.gradients = {{"w", {{1}}}}, .pause = std::chrono::milliseconds(100)};
+  const std::vector<Script> scripts(2, {std::vector(150, step)});
+  const SimulationOptions monday = Options(1, std::nullopt);
+  RunScripts(plan, {{{step}}, {{step}}}, monday);
+
+  SimulationOptions options = Options(2, 50);
+  options.checkpoints.continue_from = monday.checkpoints.folder;
+  options.staleness = 1;
+  ScriptedJob job(plan, scripts, options);
+  Simulation& simulation = job.simulation();
+  simulation.trainer_process(1).health = Simulation::Process::Health::kStopped;
+  while (job.transcript(0).seen.size() < 60) ASSERT_TRUE(job.Step());
+  const std::filesystem::path first = checkpoint::Locate(options.checkpoints.folder).value();
+  const checkpoint::Manifest manifest = checkpoint::ReadManifest(first).value();
+  EXPECT_EQ(checkpoint::Reader(first, manifest).ReadTensors(manifest.trainers[1].file)->notes(),
+            "");
+
+  job.Restart(1);
+  while (job.transcript(1).seen.size() < 3) ASSERT_TRUE(job.Step());
+  simulation.Request(0, SaveRequest::kSaveAndStop);
+  job.Run(std::chrono::seconds(1));
+  EXPECT_THAT(job.Failures(), HasSubstr("has saved step"));
+}
+
 TEST_F(Moments, AFailedSaveIsReportedAndOnlyTheLastOneFailsTheJob) {
   const std::vector<Script> scripts = {
       {std::vector<ScriptedStep>(3, {.gradients = {{"w", {{1}}}}})}};

@@ -14,13 +14,7 @@ void RunUntilAllHaveJoined(ScriptedJob& job) {
   for (int rank = 0; rank < job.simulation().map().trainers; ++rank) {
     while (job.transcript(rank).seen.empty()) ASSERT_TRUE(job.Step());
   }
-  const auto has_met_pserver_0 = [&] {
-    return std::ranges::none_of(job.simulation().links(), [](const Simulation::Link& link) {
-      return link.is_sending || !link.incoming.empty();
-    });
-  };
   job.simulation().Settle();
-  ASSERT_TRUE(has_met_pserver_0());
 }
 
 void RunAWhile(ScriptedJob& job, Dice& dice, int bits) {
@@ -35,7 +29,7 @@ int CountLogs(ScriptedJob& job, const std::string& text) {
 }
 
 void DropLinks(ScriptedJob& job, Dice& dice) {
-  RunUntilAllHaveJoined(job);
+  if (dice.OneIn(2)) RunUntilAllHaveJoined(job);
   // A silent drop is found only by waiting, which two in a row would take too long for.
   for (int drop = 0; drop < 5; ++drop) {
     RunAWhile(job, dice, 7);
@@ -132,6 +126,35 @@ TEST(Recovery, AStaleProcessThatWakesAfterItsRankWasReusedIsFencedOff) {
     ASSERT_FALSE(stale.machine->outcome()->ok());
     ASSERT_EQ(std::ranges::count(job.Failures(), '\n'), 1) << job.Failures();
     ExpectLastWeights(job, scripts);
+  }
+}
+
+TEST(Recovery, AnAsyncTrainerThatIsLostWhileItAwaitsTheOthersComesBackForTheResult) {
+  MarkedPlans plans(MarkedModel(), Mode::kAsync);
+  for (int seed = 0; seed < 20 && !HasFailure(); ++seed) {
+    Dice dice(seed);
+    std::vector<Script> scripts = ScriptsWithASlowEnd(dice);
+    scripts[0].steps.clear();
+    ScriptedJob job(plans.For(4, 3), scripts, {seed});
+    WaitFor(job, std::chrono::milliseconds(300));
+    job.simulation().Kill(job.simulation().trainer_process(0));
+    WaitFor(job, std::chrono::seconds(1));
+    job.Restart(0);
+    job.Run();
+    ASSERT_EQ(job.Failures(), "");
+    ExpectLastWeights(job, scripts);
+  }
+}
+
+TEST(Recovery, AnAsyncJobThatLosesAPserverOnceATrainerHasValuesEndsInTime) {
+  MarkedPlans plans(MarkedModel(), Mode::kAsync);
+  const std::vector<ScriptedStep> steps(100, {.gradients = {{"w", {{1}}}}});
+  for (int seed = 0; seed < 200 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(absl::StrCat("seed ", seed));
+    ScriptedJob job(plans.For(3, 1), {{steps}}, {seed});
+    while (job.transcript(0).seen.empty()) ASSERT_TRUE(job.Step());
+    job.simulation().Kill(job.simulation().processes()[2]);
+    job.Run(std::chrono::milliseconds(1100));
   }
 }
 

@@ -191,7 +191,9 @@ TEST_F(Strangers, CannotTakeOverAStreamWithoutItsIncarnation) {
   Simulation& simulation = StartWithoutTrainerOne();
   for (const int64_t guess : {0, 1}) {
     EXPECT_THAT(
-        Say(simulation, Record({.kind = Kind::kRejoin, .step = protocol::kVersion, .size = guess})),
+        Say(simulation,
+            Record(
+                {.kind = Kind::kRejoin, .step = protocol::kVersion, .offset = 40, .size = guess})),
         HasSubstr("given up on this process"));
   }
   ExpectTheJobIsUnharmed();
