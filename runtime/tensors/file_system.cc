@@ -17,6 +17,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int64_t kWriteBackBytes = int64_t{16} << 20;
+// How far back pages are looked at, since the disk may lag.
+constexpr int64_t kCachedBytes = 16 * kWriteBackBytes;
 
 class RealFile final : public WritableFile {
  public:
@@ -29,10 +31,13 @@ class RealFile final : public WritableFile {
       if (written < 0 && errno != EINTR) return FileError("write", path_, errno);
       bytes = bytes.subspan(std::max<ssize_t>(written, 0));
     }
-    // The disk then works while we do, and not only in the sync.
+    // The disk then works while we do, and not only in the sync. What it has taken leaves the page
+    // cache, whose pages are used again, and do not count against a container's memory.
     if (unsynced_bytes_ >= kWriteBackBytes) {
       sync_file_range(file_.get(), position_, unsynced_bytes_, SYNC_FILE_RANGE_WRITE);
       position_ += std::exchange(unsynced_bytes_, 0);
+      const int64_t first = std::max<int64_t>(position_ - kCachedBytes, 0);
+      posix_fadvise(file_.get(), first, position_ - first, POSIX_FADV_DONTNEED);
     }
     return absl::OkStatus();
   }
