@@ -96,24 +96,24 @@ FileSystem& FileSystem::Real() {
   return real;
 }
 
-absl::Status WriteWhole(const fs::path& named,
+absl::Status WriteWhole(const fs::path& path,
                         absl::FunctionRef<absl::Status(const fs::path&)> write) {
   std::error_code error;
-  fs::path path = fs::weakly_canonical(fs::absolute(named), error);
-  if (error) return FileError("write", named, error.value());
-  if (!path.has_filename()) path = path.parent_path();
-  if (fs::is_other(path, error)) {
-    return BadInput(Quote(named.string()), " is a pipe or a device; name a file");
+  fs::path target = fs::weakly_canonical(fs::absolute(path), error);
+  if (error) return FileError("write", path, error.value());
+  if (!target.has_filename()) target = target.parent_path();
+  if (fs::is_other(target, error)) {
+    return BadInput(Quote(path.string()), " is a pipe or a device; name a file");
   }
-  if (path == fs::current_path(error)) {
+  if (target == fs::current_path(error)) {
     return BadInput("the current folder cannot be replaced; name a new one");
   }
   FileSystem& disk = FileSystem::Real();
   const std::string suffix = absl::StrCat(kPartialInfix, getpid());
-  const fs::path partial = path.string() + suffix;
+  const fs::path partial = target.string() + suffix;
   absl::Status status = write(partial);
-  if (status.ok()) status = disk.Rename(partial, path);
-  if (status.ok()) return disk.SyncFolder(path.parent_path());
+  if (status.ok()) status = disk.Rename(partial, target);
+  if (status.ok()) return disk.SyncFolder(target.parent_path());
   disk.Remove(partial).IgnoreError();
   return {status.code(), absl::StrReplaceAll(status.message(), {{suffix, ""}})};
 }
