@@ -153,8 +153,13 @@ TEST_F(RecoveryByHand, ASaveStaysWithinTheMemoryCapByPausing) {
     ASSERT_EQ(client->Close(), absl::OkStatus());
     const std::string log = ExpectAllSucceed().at("pserver 0").err;
     EXPECT_EQ(absl::StrContains(log, "no room for a snapshot of 96"), cap == 230) << log;
-    const int64_t peak = ReadEvents(run_, absl::StrCat(cap)).back().at("max_mem_allocated_mb");
-    EXPECT_EQ(peak, cap == 230 ? 96 : 192);
+    const nlohmann::json last = ReadEvents(run_, absl::StrCat(cap)).back();
+    EXPECT_EQ(last.at("max_mem_allocated_mb"), cap == 230 ? 96 : 192);
+#ifndef __SANITIZE_ADDRESS__
+    EXPECT_LE(last.at("max_mem_reserved_mb"), cap);
+    EXPECT_EQ(last.at("max_mem_reserved_mb") > 230, cap == 400)
+        << "a snapshot would pass the lower cap";
+#endif
   }
 }
 
