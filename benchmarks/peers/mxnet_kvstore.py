@@ -8,30 +8,24 @@ with "median_step_ms".
 from __future__ import annotations
 
 import argparse
-import json
 import os
-import socket
-import statistics
 import subprocess
 import sys
 import time
 
 import mxnet as mx  # In a scheduler or server process this import serves, then exits.
 import numpy as np
-
-DENSE_SHAPES = {"big": (16, 1 << 20), "small": (200, 1 << 10)}  # Tensors, floats in each.
-TABLE_ROWS, TABLE_WIDTH, IDS_PER_STEP, ZIPF_EXPONENT = 1_000_000, 16, 26_624, 1.1
-LEARNING_RATE = 2.0**-10  # A power of two, so that sums of updates are exact.
-WARMUP_STEPS = 5
-
-
-def zipf_ids(rank: int, steps: int) -> np.ndarray:
-    """Returns one row of ids a step, with the popular ids scattered over the table."""
-    weights = np.arange(1, TABLE_ROWS + 1) ** -ZIPF_EXPONENT
-    rows = np.random.RandomState(0).permutation(TABLE_ROWS)
-    return np.random.RandomState(rank + 1).choice(
-        rows, (steps, IDS_PER_STEP), p=weights / weights.sum()
-    )
+from common import (
+    DENSE_SHAPES,
+    LEARNING_RATE,
+    TABLE_ROWS,
+    TABLE_WIDTH,
+    WARMUP_STEPS,
+    check_updates,
+    free_port,
+    result_line,
+    zipf_ids,
+)
 
 
 class DenseJob:
@@ -90,17 +84,6 @@ def make_job(store: mx.kv.KVStore, args: argparse.Namespace, steps: int) -> Dens
     return DenseJob(store, 1, count * size) if args.flat else DenseJob(store, count, size)
 
 
-def check_updates(weights: list[np.ndarray], args: argparse.Namespace, steps: int) -> None:
-    """Fails unless every gradient of every worker was applied exactly once."""
-    per_step = (
-        IDS_PER_STEP * TABLE_WIDTH if args.workload == "sparse" else sum(w.size for w in weights)
-    )
-    expected = -LEARNING_RATE * per_step * steps * args.workers
-    actual = sum(weight.sum(dtype=np.float64) for weight in weights)
-    if actual != expected:
-        raise RuntimeError(f"the weights sum to {actual}, expected {expected}")
-
-
 def run_worker(args: argparse.Namespace) -> None:
     store = mx.kv.create("dist_sync")
     store.set_optimizer(mx.optimizer.SGD(learning_rate=LEARNING_RATE, lazy_update=True))
@@ -114,24 +97,11 @@ def run_worker(args: argparse.Namespace) -> None:
         job.exchange()
         mx.nd.waitall()
         seconds.append(time.perf_counter() - start)
-    check_updates(job.weights(), args, steps)
+    weights = job.weights()
+    total = sum(weight.sum(dtype=np.float64) for weight in weights)
+    check_updates(total, sum(weight.size for weight in weights), args, steps)
     if store.rank == 0:
-        median_ms = 1e3 * statistics.median(seconds[WARMUP_STEPS:])
-        print(
-            json.dumps(
-                {
-                    "peer": f"mxnet {mx.__version__}",
-                    **vars(args),
-                    "median_step_ms": round(median_ms, 3),
-                }
-            )
-        )
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+        print(result_line(f"mxnet {mx.__version__}", args, seconds))
 
 
 def launch(workers: int) -> None:

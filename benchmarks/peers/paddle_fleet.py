@@ -13,29 +13,22 @@ import argparse
 import json
 import multiprocessing
 import os
-import socket
 import statistics
-import sys
 import time
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 from multiprocessing.synchronize import Barrier
 
-import numpy as np
 import paddle
+from common import (
+    LEARNING_RATE,
+    TABLE_ROWS,
+    TABLE_WIDTH,
+    WARMUP_STEPS,
+    free_port,
+    run_job,
+    zipf_ids,
+)
 from paddle.distributed import fleet
-
-TABLE_ROWS, TABLE_WIDTH, IDS_PER_STEP, ZIPF_EXPONENT = 1_000_000, 16, 26_624, 1.1
-LEARNING_RATE = 2.0**-10
-WARMUP_STEPS = 5
-
-
-def zipf_ids(rank: int, steps: int) -> np.ndarray:
-    """Returns one row of ids a step, with the popular ids scattered over the table."""
-    weights = np.arange(1, TABLE_ROWS + 1) ** -ZIPF_EXPONENT
-    rows = np.random.RandomState(0).permutation(TABLE_ROWS)
-    return np.random.RandomState(rank + 1).choice(
-        rows, (steps, IDS_PER_STEP), p=weights / weights.sum()
-    )
 
 
 def build(role: str, rank: int, workers: int, port: int) -> paddle.static.Variable:
@@ -101,12 +94,6 @@ def run_worker(
         )
 
 
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", choices=["big", "small", "sparse"], required=True)
@@ -126,18 +113,7 @@ def main() -> None:
         context.Process(target=run_worker, args=(args, rank, port, barrier, results))
         for rank in range(args.workers)
     ]
-    processes = [server, *workers]
-    for process in processes:
-        process.start()
-    try:
-        while any(worker.exitcode != 0 for worker in workers):
-            if any(process.exitcode for process in processes):
-                sys.exit("a process of the job failed")
-            wait([process.sentinel for process in processes if process.is_alive()], timeout=1)
-    finally:
-        for process in processes:
-            process.kill()
-            process.join()
+    run_job(server, workers)
     print(json.dumps(receiver.recv()))  # Printed here so that it follows all that Paddle prints.
 
 

@@ -7,31 +7,24 @@ JSON object with "median_step_ms".
 from __future__ import annotations
 
 import argparse
-import json
 import multiprocessing
-import socket
-import statistics
-import sys
 import time
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 
 import numpy as np
 import paddle
+from common import (
+    DENSE_SHAPES,
+    LEARNING_RATE,
+    TABLE_ROWS,
+    TABLE_WIDTH,
+    WARMUP_STEPS,
+    free_port,
+    result_line,
+    run_job,
+    zipf_ids,
+)
 from paddle import fluid
-
-DENSE_SHAPES = {"big": (16, 1 << 20), "small": (200, 1 << 10)}  # Tensors, floats in each.
-TABLE_ROWS, TABLE_WIDTH, IDS_PER_STEP, ZIPF_EXPONENT = 1_000_000, 16, 26_624, 1.1
-LEARNING_RATE = 2.0**-10  # A power of two, so that sums of updates are exact.
-WARMUP_STEPS = 5
-
-
-def zipf_ids(rank: int, steps: int) -> np.ndarray:
-    """Returns one row of ids a step, with the popular ids scattered over the table."""
-    weights = np.arange(1, TABLE_ROWS + 1) ** -ZIPF_EXPONENT
-    rows = np.random.RandomState(0).permutation(TABLE_ROWS)
-    return np.random.RandomState(rank + 1).choice(
-        rows, (steps, IDS_PER_STEP), p=weights / weights.sum()
-    )
 
 
 def transpile(
@@ -93,20 +86,7 @@ def run_worker(args: argparse.Namespace, rank: int, endpoint: str, results: Conn
     if any((weight != -LEARNING_RATE * updates).any() for weight in weights):
         raise RuntimeError("the weights differ from the sum of the updates")
     if rank == 0:
-        median_ms = 1e3 * statistics.median(seconds[WARMUP_STEPS:])
-        results.send(
-            {
-                "peer": f"fluid {paddle.__version__}",
-                **vars(args),
-                "median_step_ms": round(median_ms, 3),
-            }
-        )
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+        results.send(result_line(f"fluid {paddle.__version__}", args, seconds))
 
 
 def main() -> None:
@@ -123,19 +103,8 @@ def main() -> None:
         context.Process(target=run_worker, args=(args, rank, endpoint, results))
         for rank in range(args.workers)
     ]
-    processes = [server, *workers]
-    for process in processes:
-        process.start()
-    try:
-        while any(worker.exitcode != 0 for worker in workers):
-            if any(process.exitcode for process in processes):
-                sys.exit("a process of the job failed")
-            wait([process.sentinel for process in processes if process.is_alive()], timeout=1)
-    finally:
-        for process in processes:
-            process.kill()
-            process.join()
-    print(json.dumps(receiver.recv()))  # Printed here so that it follows all that Paddle prints.
+    run_job(server, workers)
+    print(receiver.recv())  # Printed here so that it follows all that Paddle prints.
 
 
 if __name__ == "__main__":

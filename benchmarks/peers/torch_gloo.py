@@ -7,35 +7,29 @@ model. The last line printed is a JSON object with "median_step_ms".
 from __future__ import annotations
 
 import argparse
-import json
 import os
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
 
-import numpy as np
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
+from common import (
+    DENSE_SHAPES,
+    IDS_PER_STEP,
+    LEARNING_RATE,
+    TABLE_ROWS,
+    TABLE_WIDTH,
+    WARMUP_STEPS,
+    check_updates,
+    result_line,
+    zipf_ids,
+)
 from torch.nn.parallel import DistributedDataParallel
-
-DENSE_SHAPES = {"big": (16, 1 << 20), "small": (200, 1 << 10)}  # Tensors, floats in each.
-TABLE_ROWS, TABLE_WIDTH, IDS_PER_STEP, ZIPF_EXPONENT = 1_000_000, 16, 26_624, 1.1
-LEARNING_RATE = 2.0**-10  # A power of two, so that sums of updates are exact.
-WARMUP_STEPS = 5
 
 # One training step, given its index, and the weights that it updates.
 Job = tuple[Callable[[int], None], list[torch.Tensor]]
-
-
-def zipf_ids(rank: int, steps: int) -> np.ndarray:
-    """Returns one row of ids a step, with the popular ids scattered over the table."""
-    weights = np.arange(1, TABLE_ROWS + 1) ** -ZIPF_EXPONENT
-    rows = np.random.RandomState(0).permutation(TABLE_ROWS)
-    return np.random.RandomState(rank + 1).choice(
-        rows, (steps, IDS_PER_STEP), p=weights / weights.sum()
-    )
 
 
 class SumOfWeights(torch.nn.Module):  # type: ignore[misc]  # CI has no PyTorch.
@@ -103,17 +97,6 @@ def make_job(args: argparse.Namespace, rank: int, steps: int) -> Job:
     )
 
 
-def check_updates(weights: list[torch.Tensor], args: argparse.Namespace, steps: int) -> None:
-    """Fails unless every gradient of every worker was applied exactly once."""
-    per_step = (
-        IDS_PER_STEP * TABLE_WIDTH if args.workload == "sparse" else sum(w.numel() for w in weights)
-    )
-    expected = -LEARNING_RATE * per_step * steps * args.workers
-    actual = sum(weight.detach().sum(dtype=torch.float64).item() for weight in weights)
-    if actual != expected:
-        raise RuntimeError(f"the weights sum to {actual}, expected {expected}")
-
-
 def run_worker(rank: int, args: argparse.Namespace, rendezvous: str) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=rendezvous, rank=rank, world_size=args.workers)
@@ -125,20 +108,12 @@ def run_worker(rank: int, args: argparse.Namespace, rendezvous: str) -> None:
         start = time.perf_counter()
         step(index)
         seconds.append(time.perf_counter() - start)
-    check_updates(weights, args, steps)
+    total = sum(weight.detach().sum(dtype=torch.float64).item() for weight in weights)
+    check_updates(total, sum(weight.numel() for weight in weights), args, steps)
     dist.barrier()
     dist.destroy_process_group()
     if rank == 0:
-        median_ms = 1e3 * statistics.median(seconds[WARMUP_STEPS:])
-        print(
-            json.dumps(
-                {
-                    "peer": f"torch {torch.__version__}",
-                    **vars(args),
-                    "median_step_ms": round(median_ms, 3),
-                }
-            )
-        )
+        print(result_line(f"torch {torch.__version__}", args, seconds))
 
 
 def main() -> None:
