@@ -1,15 +1,12 @@
 #include "launcher/run_folder.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-
 #include <algorithm>
-#include <cerrno>
 #include <vector>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/strip.h"
 #include "runtime/checkpoint/folder.h"
+#include "runtime/checkpoint/job_lock.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 
@@ -56,15 +53,9 @@ absl::StatusOr<std::vector<fs::path>> ListResults(const fs::path& run) {
 
 absl::StatusOr<RunFolder> RunFolder::Claim(const fs::path& path) {
   RETURN_IF_ERROR(MakeFolder(path));
-  // The file stays, since removing it would let two jobs lock two files of that name.
-  const fs::path lock_file = path / ".blockmap-run-lock";
-  FileDescriptor lock(open(lock_file.c_str(), O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666));
-  if (lock.get() < 0) return FileError("write", lock_file, errno);
-  // Any other failure means a file system without locks, where one job at a time still works.
-  if (flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    return BadInput("another job is running in ", Quote(path.string()),
-                    "; wait for it, or give another --out");
-  }
+  const absl::Status taken = BadInput("another job is running in ", Quote(path.string()),
+                                      "; wait for it, or give another --out");
+  ASSIGN_OR_RETURN(FileDescriptor lock, LockForJob(path / ".blockmap-run-lock", taken));
   return RunFolder(path, std::move(lock));
 }
 

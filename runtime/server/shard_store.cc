@@ -1,12 +1,9 @@
 #include "runtime/server/shard_store.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-
 #include <algorithm>
-#include <cerrno>
 #include <future>
 
+#include "runtime/checkpoint/job_lock.h"
 #include "runtime/checkpoint/reader.h"
 #include "runtime/metrics/memory.h"
 #include "transpiler/base/status.h"
@@ -110,13 +107,10 @@ absl::Status ShardStore::Claim() {
     return BadInput(name, " is a run's folder; give --checkpoints ", Quote(inner.string()));
   }
   RETURN_IF_ERROR(disk_.CreateFolder(folder));
-  const fs::path lock_file = folder / ".lock";
-  lock_.emplace(open(lock_file.c_str(), O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666));
-  if (lock_->get() < 0) return FileError("write", lock_file, errno);
-  // Any other failure means a file system without locks, where one job at a time still works.
-  if (flock(lock_->get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    return BadInput("another job is saving to ", name, "; wait for it, or give another folder");
-  }
+  const absl::Status taken =
+      BadInput("another job is saving to ", name, "; wait for it, or give another folder");
+  ASSIGN_OR_RETURN(FileDescriptor lock, LockForJob(folder / ".lock", taken));
+  lock_.emplace(std::move(lock));
   RETURN_IF_ERROR(disk_.SyncFolder(folder / ".."));
   ASSIGN_OR_RETURN(const std::vector<checkpoint::Label> labels, checkpoint::List(folder));
   if (!labels.empty() && !options().resume) {
@@ -163,7 +157,7 @@ absl::StatusOr<Loaded> ShardStore::Load(const Origin& origin) {
 absl::StatusOr<Loaded> ShardStore::LoadFrom(const fs::path& path, bool is_new_data) {
   ASSIGN_OR_RETURN(const Manifest manifest, checkpoint::ReadManifest(path));
   RETURN_IF_ERROR(checkpoint::CheckSameModel(manifest, shard_.map()));
-  Loaded loaded = {static_cast<int64_t>(manifest.Checksum())};
+  Loaded loaded = {static_cast<int64_t>(std::stoull(manifest.stated_checksum, nullptr, 16))};
   ASSIGN_OR_RETURN(loaded.job,
                    ReadJob(path, manifest, shard_.map().trainers, settings_.index == 0));
   RETURN_IF_ERROR(LoadValues(path, manifest));

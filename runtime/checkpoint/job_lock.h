@@ -1,0 +1,15 @@
+// Keeps a second job out of a folder.
+#pragma once
+
+#include <filesystem>
+
+#include "absl/status/statusor.h"
+#include "transpiler/base/files.h"
+
+namespace blockmap {
+
+// The lock is held until the result is closed. Gives `if_taken` if another job has it.
+absl::StatusOr<FileDescriptor> LockForJob(const std::filesystem::path& lock_file,
+                                          const absl::Status& if_taken);
+
+}  // namespace blockmap
