@@ -68,7 +68,6 @@ absl::Status ClientMachine::GiveState(PackedState packed) {
   }
   outbox.Add({.kind = Kind::kState, .index = protocol::kOwnState, .offset = packed.position},
              protocol::BytesOf(packed.own));
-  has_given_state_ = true;
   MarkIfDue();
   return absl::OkStatus();
 }

@@ -64,8 +64,8 @@ std::string PserverMachine::AbsentPservers() const {
 }
 
 void PserverMachine::CheckAbsences() {
-  const std::string timeout = SecondsText(options_.connect_timeout);
   if (now() < options_.connect_timeout) return;
+  const std::string timeout = SecondsText(options_.connect_timeout);
   std::string absent = AbsentPservers();
   if (absent.empty() && (map_.mode == Mode::kSync || joined_ == 0)) {
     absent = TrainersWhere(seats_, [](const Seat& seat) { return !seat.has_ever_joined; });

@@ -85,9 +85,10 @@ std::string Training::Order() const {
 
 absl::Status Training::FindPosition(const Client& client) {
   ASSIGN_OR_RETURN(position_, ReadPosition(client.restored_state().notes, Order()));
-  // An async trainer that comes back has taken steps since it last gave its position.
+  // With another trainer count, the steps were counted by another rank.
   if (position_.trainers != 0 && position_.trainers != client.trainers())
     position_.steps = client.steps();
+  // An async trainer that comes back has taken steps since it last gave its position.
   const bool is_sync = programs_.map.mode == Mode::kSync;
   for (; position_.steps < client.steps() && position_.batches < steps(); ++position_.batches) {
     if (is_sync || batches_->RowCount(position_.batches) > 0) ++position_.steps;
