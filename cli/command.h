@@ -42,6 +42,7 @@ Run ExportCommand(Flags& flags);
 
 // Those of jobs/. They are linked into blockmap-runtime alone, and are null in blockmap.
 [[gnu::weak]] Run TrainCommand(Flags& flags);
+[[gnu::weak]] Run TuneCommand(Flags& flags);
 [[gnu::weak]] Run PserverCommand(Flags& flags);
 [[gnu::weak]] Run TrainerCommand(Flags& flags);
 [[gnu::weak]] Run StatusCommand(Flags& flags);

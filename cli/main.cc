@@ -33,6 +33,7 @@ constexpr std::array kCommands = {
     Command{"inspect", "Show a plan, map, program or checkpoint, or compare logs", InspectCommand},
     Command{"diff", "List what moves between two block maps", DiffCommand},
     Command{"train", "Transpile, and run the whole job on this machine", TrainCommand},
+    Command{"tune", "Find the fastest layout that fits, by short trials", TuneCommand},
     Command{"pserver", "Run one pserver of a plan", PserverCommand},
     Command{"trainer", "Run one built-in trainer of a plan", TrainerCommand},
     Command{"status", "Ask a running job for its step and whom it waits for", StatusCommand},
