@@ -15,6 +15,10 @@ absl::StatusOr<BlockMap> ReadJobMap(const JobOptions& options) {
     return BadInput("the plan in ", Quote(options.plan.string()),
                     " is for stock Paddle; transpile again without --target to run it here");
   }
+  return MapOfJob(std::move(map), options);
+}
+
+absl::StatusOr<BlockMap> MapOfJob(BlockMap map, const JobOptions& options) {
   if (!options.pservers.empty()) {
     if (options.pservers.size() != map.pservers.size()) {
       return BadInput("the plan is for ", Counted(std::ssize(map.pservers), "pserver"), " but ",

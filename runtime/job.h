@@ -8,6 +8,7 @@ namespace blockmap {
 
 // The plan's map, with the endpoints and the trainer count of `options` where it gives them.
 absl::StatusOr<BlockMap> ReadJobMap(const JobOptions& options);
+absl::StatusOr<BlockMap> MapOfJob(BlockMap map, const JobOptions& options);
 
 absl::Status CheckRank(const BlockMap& map, int rank);
 

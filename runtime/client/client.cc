@@ -5,6 +5,7 @@
 #include "runtime/client/connect.h"
 #include "runtime/job.h"
 #include "runtime/metrics/trace.h"
+#include "runtime/server/lobby.h"
 #include "runtime/transport/network.h"
 #include "transpiler/base/log.h"
 #include "transpiler/base/status.h"
@@ -40,6 +41,7 @@ class ConnectedClient final : public Client {
     for (int index = 0; index < std::ssize(map_.pservers); ++index) {
       network_->Dial(index, map_.pservers[index]);
     }
+    if (rank == 0) RETURN_IF_ERROR(SendPlanToThoseWithout(options));
     return Wait();
   }
 
@@ -149,6 +151,18 @@ class ConnectedClient final : public Client {
   }
 
  private:
+  absl::Status SendPlanToThoseWithout(const JobOptions& options) {
+    for (size_t served = 0;; ++served) {
+      std::optional<int> next;
+      network_->WaitUntil([&] {
+        if (served < network_->planless().size()) next = network_->planless()[served];
+        return next.has_value() || !machine_->is_waiting();
+      });
+      if (!next) return absl::OkStatus();
+      RETURN_IF_ERROR(server::SendPlan(options, map_, *next));
+    }
+  }
+
   absl::Status Call(absl::FunctionRef<absl::Status()> call) {
     if (closed_) return BadInput("the client is closed");
     absl::Status status;

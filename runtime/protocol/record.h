@@ -55,6 +55,8 @@ enum class Kind : uint32_t {
   kMark,
   kSave,
   kSaved,
+
+  kPlan,  // For a pserver that has none.
 };
 
 // The `index` of a State record. Frozen tensors are the same on all trainers, and travel once.

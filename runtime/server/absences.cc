@@ -2,6 +2,7 @@
 // process that comes back has another incarnation, so the earlier one is never heard again.
 #include <algorithm>
 
+#include "runtime/server/dismissal.h"
 #include "runtime/server/pserver_machine.h"
 #include "transpiler/base/status.h"
 
@@ -64,15 +65,18 @@ std::string PserverMachine::AbsentPservers() const {
 }
 
 void PserverMachine::CheckAbsences() {
-  if (now() < options_.connect_timeout) return;
+  const bool is_dismissed = IsDismissed();
+  const bool is_overdue = now() >= options_.connect_timeout;
+  if (!is_overdue && !is_dismissed) return;
   const std::string timeout = SecondsText(options_.connect_timeout);
-  std::string absent = AbsentPservers();
+  std::string absent = is_overdue ? AbsentPservers() : "";
   if (absent.empty() && (map_.mode == Mode::kSync || joined_ == 0)) {
     absent = TrainersWhere(seats_, [](const Seat& seat) { return !seat.has_ever_joined; });
   }
   if (!absent.empty()) {
     return Fail(absl::DeadlineExceededError(absl::StrCat(
-        absent, " did not join pserver ", index_, " within ", timeout, unreached_, dial_hint_)));
+        absent, " did not join pserver ", index_,
+        is_overdue ? " within " + timeout : " before it exited", unreached_, dial_hint_)));
   }
   bool may_come = finished_ == map_.trainers;
   for (Seat& seat : seats_) {
@@ -80,12 +84,15 @@ void PserverMachine::CheckAbsences() {
       seat.away_since.emplace();
       may_advance_ = true;
     }
-    may_come |= !seat.finished && (seat.state != Seat::State::kVacant || !seat.away_since ||
-                                   now() - *seat.away_since < options_.connect_timeout);
+    may_come |=
+        !seat.finished && (seat.state != Seat::State::kVacant || !seat.away_since ||
+                           (!is_dismissed && now() - *seat.away_since < options_.connect_timeout));
   }
   if (may_come) return;
   absent = TrainersWhere(seats_, [](const Seat& seat) { return !seat.finished; });
-  const std::string message = absl::StrCat("there has been no sign of ", absent, " for ", timeout);
+  const std::string message =
+      is_dismissed ? absent + " exited without finishing"
+                   : absl::StrCat("there has been no sign of ", absent, " for ", timeout);
   if (finished_ == 0) return Fail(absl::DeadlineExceededError(message));
   log_(absl::StrCat("warning: ", message, "; the job ends without the steps that are left there"));
   for (Seat& seat : seats_) {

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "proto/wire.pb.h"
+#include "runtime/server/dismissal.h"
 #include "runtime/server/pserver_machine.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
@@ -42,6 +43,7 @@ PserverMachine::PserverMachine(const PserverSettings& settings, update::Shard& s
       store_(settings.store),
       errands_(settings.errands),
       take_request_(settings.take_request),
+      watches_dismissal_(settings.watches_dismissal),
       state_limits_(StateLimitsOf(map_)),
       most_totals_(MostTotals(map_)),
       has_frozen_tensors_(HasFrozenTensors(map_)),
@@ -227,6 +229,7 @@ absl::Status PserverMachine::OnGuestRecord(Peer& peer, const Header& header, Byt
 }
 
 void PserverMachine::OnJoin(Seat& seat) {
+  if (watches_dismissal_ && joined_ == 0) WatchDismissal();
   seat.state = Seat::State::kDue;
   seat.is_new = true;
   seat.may_repeat = seat.has_ever_joined;

@@ -4,6 +4,7 @@
 
 #include "runtime/job.h"
 #include "runtime/server/errand_thread.h"
+#include "runtime/server/lobby.h"
 #include "runtime/server/pserver_machine.h"
 #include "runtime/tensors/initial_values.h"
 #include "runtime/transport/network.h"
@@ -21,27 +22,6 @@ constexpr int64_t kSliceElementsOfAThread = int64_t{1} << 20;
 // Enough batches to keep a GPU's lanes busy.
 constexpr int64_t kSliceElementsOfAGpu = int64_t{1} << 23;
 
-absl::Status CheckOptions(const PserverOptions& options, const BlockMap& map) {
-  if (options.index < 0 || options.index >= std::ssize(map.pservers)) {
-    return BadInput("the plan has ", Counted(std::ssize(map.pservers), "pserver"),
-                    ", so none has index ", options.index, "; indexes count from 0");
-  }
-  if (options.staleness && map.mode != Mode::kAsync) {
-    return BadInput("--staleness needs a plan made with --mode async");
-  }
-  if (options.staleness.value_or(0) < 0 || options.threads < 0) {
-    return BadInput("--staleness and --threads cannot be negative");
-  }
-  const CheckpointOptions& saving = options.checkpoints;
-  if (saving.folder.empty() && (saving.every || saving.resume || !saving.continue_from.empty())) {
-    return BadInput("--checkpoint-every, --resume and --continue-from need --checkpoints FOLDER");
-  }
-  if (!saving.continue_from.empty() && !options.init.empty()) {
-    return BadInput("--continue-from replaces all that --init would give; leave one out");
-  }
-  return absl::OkStatus();
-}
-
 absl::Status CheckIsGuarded(const JobOptions& job, const std::string& endpoint) {
   if (job.insecure || !transport::CredentialsPath(job).empty() || transport::IsLoopback(endpoint)) {
     return absl::OkStatus();
@@ -51,14 +31,28 @@ absl::Status CheckIsGuarded(const JobOptions& job, const std::string& endpoint) 
                   "--insecure to let anyone in");
 }
 
-absl::StatusOr<std::unique_ptr<update::Shard>> MakeShard(const PserverOptions& options,
-                                                         const BlockMap& map,
-                                                         kernels::Device& device) {
-  ASSIGN_OR_RETURN(const Program main,
-                   ReadPlanProgram(options.job.plan, map, PserverStem(options.index)));
-  return update::Shard::Create(
-      map, options.index, main,
-      {.seed = options.seed, .shareable = options.job.transport == Transport::kAuto}, device);
+// From the plan's folder, or from trainer 0 if there is none.
+absl::StatusOr<server::PlanShare> GetPlan(const PserverOptions& options,
+                                          const protocol::Logger& log) {
+  const JobOptions& job = options.job;
+  server::PlanShare share;
+  if (job.plan.empty()) {
+    const std::string& endpoint =
+        options.listen.empty() ? job.pservers.at(options.index) : options.listen;
+    RETURN_IF_ERROR(CheckIsGuarded(job, endpoint));
+    ASSIGN_OR_RETURN(share, server::AwaitPlan(job, options.index, endpoint, log));
+    ASSIGN_OR_RETURN(share.map, MapOfJob(std::move(share.map), job));
+  } else {
+    ASSIGN_OR_RETURN(share.map, ReadJobMap(job));
+  }
+  RETURN_IF_ERROR(CheckPserverOptions(options, share.map));
+  log(BlockMapLogLine(share.map));
+  if (job.plan.empty()) return share;
+  const std::string stem = PserverStem(options.index);
+  ASSIGN_OR_RETURN(share.programs.main, ReadPlanProgram(job.plan, share.map, stem));
+  ASSIGN_OR_RETURN(share.programs.startup,
+                   ReadPlanProgram(job.plan, share.map, stem + kStartupSuffix));
+  return share;
 }
 
 absl::Status Serve(const PserverOptions& options, const std::string& endpoint,
@@ -95,6 +89,27 @@ absl::Status Serve(const PserverOptions& options, const std::string& endpoint,
 
 }  // namespace
 
+absl::Status CheckPserverOptions(const PserverOptions& options, const BlockMap& map) {
+  if (options.index < 0 || options.index >= std::ssize(map.pservers)) {
+    return BadInput("the plan has ", Counted(std::ssize(map.pservers), "pserver"),
+                    ", so none has index ", options.index, "; indexes count from 0");
+  }
+  if (options.staleness && map.mode != Mode::kAsync) {
+    return BadInput("--staleness needs a plan made with --mode async");
+  }
+  if (options.staleness.value_or(0) < 0 || options.threads < 0) {
+    return BadInput("--staleness and --threads cannot be negative");
+  }
+  const CheckpointOptions& saving = options.checkpoints;
+  if (saving.folder.empty() && (saving.every || saving.resume || !saving.continue_from.empty())) {
+    return BadInput("--checkpoint-every, --resume and --continue-from need --checkpoints FOLDER");
+  }
+  if (!saving.continue_from.empty() && !options.init.empty()) {
+    return BadInput("--continue-from replaces all that --init would give; leave one out");
+  }
+  return absl::OkStatus();
+}
+
 int UsableCores() {
   cpu_set_t cores;
   return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
@@ -102,14 +117,16 @@ int UsableCores() {
 
 absl::Status RunPserver(const PserverOptions& options) {
   const bool saves = !options.checkpoints.folder.empty();
-  if (saves && options.watches_signals) WatchSaveSignals();
-  ASSIGN_OR_RETURN(const BlockMap map, ReadJobMap(options.job));
-  RETURN_IF_ERROR(CheckOptions(options, map));
-  const std::string& endpoint =
-      options.listen.empty() ? map.pservers[options.index] : options.listen;
+  const bool watches_save_signals = saves && options.watches_signals;
+  // One that waits for its plan has nothing to save, and may just die of SIGTERM.
+  if (watches_save_signals && !options.job.plan.empty()) WatchSaveSignals();
   const protocol::Logger log = [role = absl::StrCat("pserver ", options.index)](
                                    const std::string& message) { Log(role, message); };
-  log(BlockMapLogLine(map));
+  ASSIGN_OR_RETURN(server::PlanShare plan, GetPlan(options, log));
+  if (watches_save_signals) WatchSaveSignals();
+  const BlockMap& map = plan.map;
+  const std::string& endpoint =
+      options.listen.empty() ? map.pservers[options.index] : options.listen;
   RETURN_IF_ERROR(CheckIsGuarded(options.job, endpoint));
   const int threads = options.threads > 0 ? options.threads : UsableCores();
   const std::unique_ptr<kernels::Device> device =
@@ -122,14 +139,16 @@ absl::Status RunPserver(const PserverOptions& options) {
       options.job, options.index, options.staleness,
       options.gpu ? kSliceElementsOfAGpu : kSliceElementsOfAThread * threads,
       DescribeStart(options.seed, initial_values)};
-  ASSIGN_OR_RETURN(const std::unique_ptr<update::Shard> shard, MakeShard(options, map, *device));
+  settings.watches_dismissal = options.watches_signals;
+  ASSIGN_OR_RETURN(
+      const std::unique_ptr<update::Shard> shard,
+      update::Shard::Create(
+          map, options.index, std::exchange(plan.programs.main, {}),
+          {.seed = options.seed, .shareable = options.job.transport == Transport::kAuto}, *device));
   if (shard->arena().blocks.empty()) log("idle: this pserver owns no block");
   const auto initialize = [&]() -> absl::Status {
     const std::optional<TensorFile> given = std::exchange(initial_values, {});
-    ASSIGN_OR_RETURN(
-        const Program startup,
-        ReadPlanProgram(options.job.plan, map, PserverStem(options.index) + kStartupSuffix));
-    return shard->Initialize(startup, given ? &*given : nullptr);
+    return shard->Initialize(plan.programs.startup, given ? &*given : nullptr);
   };
   std::unique_ptr<server::ShardStore> store;
   if (saves) {

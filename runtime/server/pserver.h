@@ -15,7 +15,7 @@
 namespace blockmap {
 
 struct PserverOptions {
-  JobOptions job;
+  JobOptions job;  // Without a plan it must list the pservers, and trainer 0 sends the plan.
   int index = 0;
   std::string listen;          // "HOST:PORT" to bind, if not this pserver's own endpoint.
   uint64_t seed = 0;           // For initializers whose own seed is 0.
@@ -25,13 +25,15 @@ struct PserverOptions {
   int threads = 0;                    // For updates. 0: as many as the process may run on.
   std::shared_ptr<kernels::Gpu> gpu;  // If set, holds and updates the blocks.
   CheckpointOptions checkpoints;
-  bool watches_signals = false;  // With checkpoints: whether SIGUSR1 and SIGTERM ask for one.
+  bool watches_signals = false;  // Those of save_signals.h, with checkpoints, and dismissal.h.
   int64_t log_every = 10;
   std::filesystem::path metrics;  // If set, gets the log's figures as JSON Lines.
 };
 
 // The cores that this process may run on.
 int UsableCores();
+
+absl::Status CheckPserverOptions(const PserverOptions& options, const BlockMap& map);
 
 // Serves until every trainer has left, or the job fails.
 absl::Status RunPserver(const PserverOptions& options);

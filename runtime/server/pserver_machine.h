@@ -30,6 +30,7 @@ struct PserverSettings {
   ShardStore* store = nullptr;
   Errands* errands = nullptr;
   std::function<SaveRequest()> take_request;
+  bool watches_dismissal = false;
 };
 
 class PserverMachine final : public protocol::Machine {
@@ -175,6 +176,7 @@ class PserverMachine final : public protocol::Machine {
   ShardStore* const store_;
   Errands* const errands_;
   const std::function<SaveRequest()> take_request_;
+  const bool watches_dismissal_;
   const StateLimits state_limits_;
   const int64_t most_totals_;
   const bool has_frozen_tensors_;  // That trainers keep.

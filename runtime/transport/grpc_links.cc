@@ -7,6 +7,7 @@
 #include <grpcpp/grpcpp.h>
 #include <grpcpp/health_check_service_interface.h>
 
+#include <algorithm>
 #include <future>
 #include <thread>
 
@@ -18,7 +19,9 @@
 namespace blockmap::transport {
 namespace {
 
-constexpr const char* kMethod = "/blockmap.Pserver/Records";
+constexpr absl::string_view kJobMethod = "/blockmap.Pserver/Records";
+constexpr absl::string_view kLobbyMethod = "/blockmap.Pserver/Plan";
+constexpr const char* kHasNoPlan = "it waits for trainer 0 to send the plan";
 constexpr const char* kLocalNameKey = "blockmap-local";
 constexpr size_t kFrameBytes = size_t{1} << 20;
 constexpr size_t kMostFramePieces = 512;
@@ -99,6 +102,7 @@ struct GrpcLinks::State {
   std::shared_ptr<Hub> hub;
   Shortcut shortcut;
   std::optional<Credentials> credentials;
+  std::string method;
   std::string local_name;
   grpc::AsyncGenericService service;
   grpc::ServerBuilder builder;
@@ -109,6 +113,7 @@ struct GrpcLinks::State {
   // Guarded by the hub's lock.
   absl::flat_hash_map<Stream*, std::shared_ptr<Stream>> streams;
   absl::flat_hash_map<int, std::string> dialed;
+  std::vector<int> planless;
 };
 
 class GrpcLinks::Stream final : public HubLink {
@@ -135,7 +140,7 @@ class GrpcLinks::Stream final : public HubLink {
     caller_ = std::make_unique<Caller>();
     caller_->dialing = std::move(dialing);
     caller_->call = grpc::GenericStub(caller_->dialing.channel)
-                        .PrepareCall(&caller_->context, kMethod, state_.queue.get());
+                        .PrepareCall(&caller_->context, state_.method, state_.queue.get());
     caller_->call->StartCall(Then(setup_, &Stream::OnStarted));
   }
 
@@ -194,9 +199,11 @@ class GrpcLinks::Stream final : public HubLink {
     if (!ok) return;
     state_.Accept();
     address_ = callee_->context.peer();
-    if (callee_->context.method() != kMethod) {
-      return callee_->call.Finish({grpc::UNIMPLEMENTED, "this is a blockmap pserver"},
-                                  Then(setup_, &Stream::OnRefused));
+    if (const std::string& method = callee_->context.method(); method != state_.method) {
+      return callee_->call.Finish(
+          method == kJobMethod ? grpc::Status(grpc::UNAVAILABLE, kHasNoPlan)
+                               : grpc::Status(grpc::UNIMPLEMENTED, "this is a blockmap pserver"),
+          Then(setup_, &Stream::OnRefused));
     }
     callee_->context.AddInitialMetadata(kLocalNameKey, state_.local_name);
     callee_->call.SendInitialMetadata(Then(setup_, &Stream::OnAnswered));
@@ -239,6 +246,9 @@ class GrpcLinks::Stream final : public HubLink {
     if (!dialing.is_redial && absl::StrContains(reason, "Ssl handshake failed")) {
       return machine.DialFailed(dialing.pserver,
                                 "it has other --credentials than this process, or none");
+    }
+    if (reason == kHasNoPlan && std::ranges::count(state_.planless, dialing.pserver) == 0) {
+      state_.planless.push_back(dialing.pserver);
     }
     // A proxy whose pserver is not up yet does that too.
     const bool hangs_up = code != grpc::UNAVAILABLE || absl::StrContains(reason, "Socket closed") ||
@@ -309,10 +319,11 @@ void GrpcLinks::State::Serve() {
 }
 
 GrpcLinks::GrpcLinks(std::shared_ptr<Hub> hub, Shortcut shortcut,
-                     std::optional<Credentials> credentials)
+                     std::optional<Credentials> credentials, Service service)
     : state_(std::make_shared<State>()) {
   SilenceGrpc();
   state_->credentials = std::move(credentials);
+  state_->method = std::string(service == Service::kJob ? kJobMethod : kLobbyMethod);
   LetMallocKeepBuffers();
   state_->hub = std::move(hub);
   state_->shortcut = std::move(shortcut);
@@ -366,6 +377,8 @@ void GrpcLinks::Redial(int pserver) {
        .channel = NewChannel(state_->dialed.at(pserver), state_->credentials, true),
        .is_redial = true});
 }
+
+const std::vector<int>& GrpcLinks::planless() const { return state_->planless; }
 
 void GrpcLinks::CloseAll() {
   for (const auto& each : state_->streams) each.second->Close();

@@ -5,11 +5,15 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "runtime/transport/credentials.h"
 #include "runtime/transport/hub.h"
 
 namespace blockmap::transport {
+
+// What a pserver answers: a job's records, or before that only the one that brings its plan.
+enum class Service { kJob, kLobby };
 
 // It has a thread of its own, which takes the hub's lock for each event.
 class GrpcLinks {
@@ -17,7 +21,8 @@ class GrpcLinks {
   // Offered the local name that a dialed pserver gives. True if it has opened a link there instead.
   using Shortcut = std::function<bool(const std::string& local_name, int pserver)>;
 
-  GrpcLinks(std::shared_ptr<Hub> hub, Shortcut shortcut, std::optional<Credentials> credentials);
+  GrpcLinks(std::shared_ptr<Hub> hub, Shortcut shortcut, std::optional<Credentials> credentials,
+            Service service);
   // CloseAll must have been called.
   ~GrpcLinks();
 
@@ -28,6 +33,8 @@ class GrpcLinks {
   // Patiently, and with no shortcut.
   void Redial(int pserver);
   void CloseAll();
+  // Those that have turned a dial away for want of a plan, in the order in which they first did.
+  const std::vector<int>& planless() const;
 
  private:
   struct State;

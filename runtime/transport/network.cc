@@ -18,7 +18,7 @@ void AllowManyFiles() {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Network>> Network::Start(protocol::Machine& machine, int memory,
-                                                        const JobOptions& job) {
+                                                        const JobOptions& job, Service service) {
   std::optional<Credentials> credentials;
   if (const std::filesystem::path path = CredentialsPath(job); !path.empty()) {
     ASSIGN_OR_RETURN(credentials, ReadCredentials(path));
@@ -31,7 +31,7 @@ absl::StatusOr<std::unique_ptr<Network>> Network::Start(protocol::Machine& machi
   self->grpc_ = std::make_unique<GrpcLinks>(
       self->hub_,
       [self](const std::string& name, int pserver) { return self->local_->Connect(name, pserver); },
-      std::move(credentials));
+      std::move(credentials), service);
   machine.set_redial([self](int pserver) { self->grpc_->Redial(pserver); });
   self->worker_ = std::thread(&Network::Work, self, machine.tick_period());
   return network;

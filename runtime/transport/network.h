@@ -16,7 +16,8 @@ class Network {
   // `memory` is the descriptor to share with processes of this host. With -1, all links are TCP.
   // Both must outlive the result. `job` gives the credentials.
   static absl::StatusOr<std::unique_ptr<Network>> Start(protocol::Machine& machine, int memory,
-                                                        const JobOptions& job);
+                                                        const JobOptions& job,
+                                                        Service service = Service::kJob);
   // Cuts whatever links are left.
   ~Network();
 
@@ -29,6 +30,8 @@ class Network {
   // The machine may be used only within these two.
   void Call(absl::FunctionRef<void()> event) { hub_->Call(event); }
   void WaitUntil(absl::FunctionRef<bool()> condition) { hub_->WaitUntil(condition); }
+  // Likewise only within them.
+  const std::vector<int>& planless() const { return grpc_->planless(); }
 
  private:
   Network() = default;
