@@ -28,6 +28,12 @@ class Flags {
   virtual void Choice(const char* name, std::string& target, std::vector<std::string> choices,
                       const char* help) = 0;
   virtual void Switch(const char* name, bool& target, const char* help) = 0;
+  // One value each time that it is given.
+  virtual void Repeated(const char* name, std::vector<std::string>& target, const char* help) = 0;
+  // The words after "--", untouched.
+  virtual void Rest(const char* name, std::vector<std::string>& target, const char* help) = 0;
+  // Gets each flag that was given: its name, and then its value if it takes one.
+  virtual void Record(std::vector<std::vector<std::string>>& target) = 0;
 };
 
 // Runs a subcommand once its flags are parsed. kInvalidArgument exits with 2, other failures
@@ -42,6 +48,8 @@ Run ExportCommand(Flags& flags);
 
 // Those of jobs/. They are linked into blockmap-runtime alone, and are null in blockmap.
 [[gnu::weak]] Run TrainCommand(Flags& flags);
+[[gnu::weak]] Run LaunchCommand(Flags& flags);
+[[gnu::weak]] Run AgentCommand(Flags& flags);
 [[gnu::weak]] Run TuneCommand(Flags& flags);
 [[gnu::weak]] Run PserverCommand(Flags& flags);
 [[gnu::weak]] Run TrainerCommand(Flags& flags);

@@ -1,19 +1,23 @@
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <cerrno>
 #include <csignal>
 #include <cstdio>
 #include <filesystem>
 #include <iostream>
 #include <new>
+#include <span>
 #include <utility>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "cli/command.h"
 #include "transpiler/base/files.h"
 #include "transpiler/base/status.h"
+#include "transpiler/base/text.h"
 
 namespace blockmap::cli {
 namespace {
@@ -33,6 +37,7 @@ constexpr std::array kCommands = {
     Command{"inspect", "Show a plan, map, program or checkpoint, or compare logs", InspectCommand},
     Command{"diff", "List what moves between two block maps", DiffCommand},
     Command{"train", "Transpile, and run the whole job on this machine", TrainCommand},
+    Command{"launch", "Start pservers and your trainers, here or on a cluster", LaunchCommand},
     Command{"tune", "Find the fastest layout that fits, by short trials", TuneCommand},
     Command{"pserver", "Run one pserver of a plan", PserverCommand},
     Command{"trainer", "Run one built-in trainer of a plan", TrainerCommand},
@@ -41,6 +46,7 @@ constexpr std::array kCommands = {
     Command{"credentials", "Make the file that lets a job's processes in", CredentialsCommand},
     Command{"bench", "Time the steps of a standard workload on this machine", BenchCommand},
     Command{"bench-trainer", "", BenchTrainerCommand},
+    Command{"agent", "", AgentCommand},
 };
 
 class SubcommandFlags final : public Flags {
@@ -78,9 +84,49 @@ class SubcommandFlags final : public Flags {
   void Switch(const char* name, bool& target, const char* help) override {
     app_.add_flag(name, target, help);
   }
+  void Repeated(const char* name, std::vector<std::string>& target, const char* help) override {
+    const auto take = [&target](const CLI::results_t& values) {
+      target = values;
+      return true;
+    };
+    app_.add_option(name, CLI::callback_t(take), help)->type_name("TEXT")->take_all();
+  }
+  void Rest(const char* name, std::vector<std::string>& target, const char* help) override {
+    // CLI11 would cut up a word in brackets. It only gets those that lack their "--".
+    const auto refuse = [name](const std::vector<std::string>& words) {
+      throw CLI::ValidationError(name, "write -- before it; " + Quote(words[0]) + " has none");
+    };
+    app_.add_option_function<std::vector<std::string>>(name, refuse, help);
+    rest_ = &target;
+  }
+  void Record(std::vector<std::vector<std::string>>& target) override {
+    app_.final_callback([&app = app_, &target] {
+      for (const CLI::Option* option : app.get_options()) {
+        for (const std::string& value : option->results()) {
+          target.push_back({option->get_name()});
+          if (option->get_expected_min() > 0) target.back().push_back(value);
+        }
+      }
+    });
+  }
+
+  // Leaves the words that are for CLI11, with dashes in place of underscores in flags' names.
+  void Prepare(std::vector<std::string>& words) const {
+    const auto end = std::ranges::find(words, "--");
+    for (std::string& word : std::span(words.begin(), end)) {
+      const std::string name = absl::StrReplaceAll(word.substr(0, word.find('=')), {{"_", "-"}});
+      if (word.starts_with("--") && app_.get_option_no_throw(name) != nullptr) {
+        word.replace(0, name.size(), name);
+      }
+    }
+    if (rest_ == nullptr || end == words.end()) return;
+    rest_->assign(end + 1, words.end());
+    words.erase(end, words.end());
+  }
 
  private:
   CLI::App& app_;
+  std::vector<std::string>* rest_ = nullptr;
 };
 
 int Report(const absl::Status& status) {
@@ -111,18 +157,21 @@ int Main(int argc, char** argv) {
   app.set_version_flag("--version", "blockmap " BLOCKMAP_VERSION);
   app.require_subcommand(0, 1);
   std::vector<std::pair<CLI::App*, Run>> runs;
+  std::vector<std::string> words(argv + std::min(argc, 1), argv + argc);
   for (const Command& command : kCommands) {
     CLI::App* subcommand = app.add_subcommand(command.name, command.summary);
     if (*command.summary == '\0') subcommand->group("");
+    const bool is_chosen = argc > 1 && subcommand->check_name(argv[1]);
     if (command.declare == nullptr) {
-      if (argc > 1 && subcommand->check_name(argv[1])) return Report(HandOverToRuntime(argv));
+      if (is_chosen) return Report(HandOverToRuntime(argv));
       continue;
     }
     SubcommandFlags flags(*subcommand);
     runs.emplace_back(subcommand, command.declare(flags));
+    if (is_chosen) flags.Prepare(words);
   }
   try {
-    app.parse(argc, argv);
+    app.parse(std::vector<std::string>(words.rbegin(), words.rend()));
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kBadInput;
   }

@@ -2,33 +2,80 @@
 
 #include <fcntl.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
+#include <chrono>
 #include <csignal>
 #include <system_error>
 #include <utility>
 
-#include "transpiler/base/files.h"
+#include "absl/strings/match.h"
 #include "transpiler/base/status.h"
 
 namespace blockmap::launcher {
 namespace {
 
+// Above those that shell scripts use.
+constexpr int kLeastLifeline = 64;
+
+// What exec takes.
+class WordList {
+ public:
+  explicit WordList(std::vector<std::string> words) : words_(std::move(words)) {
+    for (std::string& word : words_) pointers_.push_back(word.data());
+    pointers_.push_back(nullptr);
+  }
+  char** get() { return pointers_.data(); }
+
+ private:
+  std::vector<std::string> words_;
+  std::vector<char*> pointers_;
+};
+
+std::vector<std::string> EnvironmentWith(const std::vector<std::string>& changes) {
+  std::vector<std::string> variables;
+  for (char** each = environ; *each != nullptr; ++each) variables.emplace_back(*each);
+  for (const std::string& change : changes) {
+    const std::string start = change.substr(0, change.find('=')) + "=";
+    std::erase_if(variables, [&](const std::string& old) { return absl::StartsWith(old, start); });
+    if (absl::StrContains(change, '=')) variables.push_back(change);
+  }
+  return variables;
+}
+
+// The parent holds the pipe's only writing end. When that closes, the kernel signals the owner of
+// the reading end, which is the child's group.
+bool HoldLifeline(int reader) {
+  const int held = fcntl(reader, F_DUPFD, kLeastLifeline);
+  return held >= 0 && fcntl(held, F_SETOWN, -getpid()) == 0 &&
+         fcntl(held, F_SETSIG, SIGKILL) == 0 && fcntl(held, F_SETFL, O_ASYNC) == 0;
+}
+
+// If the parent had closed `target`, `source` may be that one, and dup2 then leaves its flag set.
+bool Redirect(int source, int target) {
+  return dup2(source, target) >= 0 && fcntl(target, F_SETFD, 0) == 0;
+}
+
 // Runs between fork and exec, so it must not allocate or lock. Returns an errno value.
-int Become(char* const* arguments, int log, pid_t parent) {
+int Become(char** arguments, char** variables, Child::Streams streams, int lifeline, pid_t parent) {
   if (setpgid(0, 0) != 0 || prctl(PR_SET_PDEATHSIG, SIGKILL) != 0) return errno;
   if (getppid() != parent) return ESRCH;  // It died before the line above.
-  if (dup2(log, STDOUT_FILENO) < 0 || dup2(log, STDERR_FILENO) < 0) return errno;
-  // If the parent had closed one of the two, `log` is that one, and dup2 has left its flag set.
-  if (fcntl(STDOUT_FILENO, F_SETFD, 0) != 0 || fcntl(STDERR_FILENO, F_SETFD, 0) != 0) return errno;
+  if (!HoldLifeline(lifeline) || !Redirect(streams.log, STDERR_FILENO) ||
+      !Redirect(streams.talk >= 0 ? streams.talk : streams.log, STDOUT_FILENO)) {
+    return errno;
+  }
   // A request for a checkpoint must not kill a process that is still starting.
-  if (std::signal(SIGUSR1, SIG_IGN) == SIG_ERR) return errno;
-  close(STDIN_FILENO);
-  if (open("/dev/null", O_RDONLY) != STDIN_FILENO) return errno;
-  execv(arguments[0], arguments);
+  std::signal(SIGUSR1, SIG_IGN);
+  for (const int signal : {SIGUSR2, SIGPIPE}) std::signal(signal, SIG_DFL);
+  const int input = streams.talk >= 0 ? streams.talk : open("/dev/null", O_RDONLY | O_CLOEXEC);
+  if (!Redirect(input, STDIN_FILENO)) return errno;
+  environ = variables;  // execvpe would search the parent's PATH.
+  execvp(arguments[0], arguments);
   return errno;
 }
 
@@ -43,37 +90,43 @@ absl::StatusOr<Child> Child::Start(const Command& command) {
   const FileDescriptor log(
       open(command.log.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
   if (log.get() < 0) return FileError("write", command.log, errno);
-  std::vector<std::string> words = command.arguments;
-  std::vector<char*> arguments;
-  arguments.reserve(words.size() + 1);
-  for (std::string& word : words) arguments.push_back(word.data());
-  arguments.push_back(nullptr);
+  return Start(command, {.log = log.get()});
+}
+
+absl::StatusOr<Child> Child::Start(const Command& command, Streams streams) {
+  WordList arguments(command.arguments);
+  WordList variables(EnvironmentWith(command.variables));
+  std::array<int, 2> ends{};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) return CannotStart(command, errno);
+  const FileDescriptor childs_lifeline(ends[0]);
+  FileDescriptor lifeline(ends[1]);
 
   // A successful exec closes the pipe. A failed one writes its errno there.
-  std::array<int, 2> ends{};
   if (pipe2(ends.data(), O_CLOEXEC) != 0) return CannotStart(command, errno);
   const FileDescriptor reader(ends[0]);
   const pid_t parent = getpid();
   const pid_t pid = fork();
   int error = errno;
   if (pid == 0) {
-    error = Become(arguments.data(), log.get(), parent);
+    error = Become(arguments.get(), variables.get(), streams, childs_lifeline.get(), parent);
     _exit(write(ends[1], &error, sizeof error) < 0 ? 126 : 127);
   }
   close(ends[1]);
   if (pid < 0) return CannotStart(command, error);
-  Child child(pid);
+  Child child(pid, std::move(lifeline));
   if (TEMP_FAILURE_RETRY(read(reader.get(), &error, sizeof error)) > 0) {
     return InContext(command.name, FileError("run", command.arguments[0], error));
   }
   return child;
 }
 
+Child::Child(pid_t pid, FileDescriptor lifeline)
+    : pid_(pid), lifeline_(std::move(lifeline)), memory_(pid) {}
+
 Child::Child(Child&& other) noexcept
-    : pid_(std::exchange(other.pid_, 0)),
-      stopped_(other.stopped_),
-      fatal_signal_(other.fatal_signal_),
-      exit_status_(other.exit_status_) {}
+    : pid_(other.pid_), lifeline_(std::move(other.lifeline_)), memory_(other.memory_) {
+  state_ = std::exchange(other.state_, {.is_alive = false});
+}
 
 Child::~Child() {
   if (alive()) Reap();
@@ -83,10 +136,13 @@ void Child::Poll() {
   if (!alive()) return;
   siginfo_t change{};
   if (waitid(P_PID, pid_, &change, WSTOPPED | WCONTINUED | WNOHANG) == 0 && change.si_pid != 0) {
-    stopped_ = change.si_code == CLD_STOPPED;
+    state_.is_stopped = change.si_code == CLD_STOPPED;
   }
   change = {};
-  if (waitid(P_PID, pid_, &change, WEXITED | WNOHANG | WNOWAIT) == 0 && change.si_pid != 0) Reap();
+  if (waitid(P_PID, pid_, &change, WEXITED | WNOHANG | WNOWAIT) == 0 && change.si_pid != 0) {
+    return Reap();
+  }
+  state_.peak_bytes = memory_.Update();
 }
 
 void Child::Signal(int signal) const {
@@ -100,10 +156,23 @@ void Child::Reap() {
   kill(-pid_, SIGKILL);
   kill(pid_, SIGKILL);  // It may have left the group.
   int status = 0;
-  TEMP_FAILURE_RETRY(waitpid(pid_, &status, 0));
-  if (WIFSIGNALED(status)) fatal_signal_ = WTERMSIG(status);
-  if (WIFEXITED(status)) exit_status_ = WEXITSTATUS(status);
-  pid_ = 0;
+  rusage usage{};
+  TEMP_FAILURE_RETRY(wait4(pid_, &status, 0, &usage));
+  if (WIFSIGNALED(status)) state_.fatal_signal = WTERMSIG(status);
+  if (WIFEXITED(status)) state_.exit_status = WEXITSTATUS(status);
+  state_.peak_bytes = memory_.Finish(usage.ru_maxrss << 10);
+  state_.end_microseconds =
+      std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);
+  state_.is_alive = false;
+}
+
+void AllowFilesForAJob() {
+  // Children inherit it, and some programs close every possible descriptor.
+  constexpr rlim_t kEnough = 1 << 16;
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = std::clamp(kEnough, limit.rlim_cur, limit.rlim_max);
+  setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 }  // namespace blockmap::launcher

@@ -23,7 +23,8 @@ struct Words {
 };
 
 Words JobWords(const std::filesystem::path& executable, const char* role, const JobOptions& job) {
-  Words line = {{executable, role, std::filesystem::absolute(job.plan)}};
+  Words line = {{executable, role}};
+  if (!job.plan.empty()) line.words.push_back("." / job.plan);  // It may start with a dash.
   line.Add("--pservers", absl::StrJoin(job.pservers, ","));
   line.AddIfSet("--trainers", job.trainers);
   line.Add("--transport", job.transport == Transport::kTcp ? "tcp" : "auto");

@@ -41,7 +41,7 @@ absl::StatusOr<ReservedPorts> ReservePservers(TranspileOptions& options) {
 
 absl::StatusOr<JobOptions> PrepareJob(JobOptions job, const RunFolder& run,
                                       const ReservedPorts& ports, const TranspileOptions& options) {
-  job.plan = run.path();
+  job.plan = std::filesystem::absolute(run.path());
   job.pservers = ports.endpoints;
   job.trainers = options.trainers;
   if (!job.trace.empty()) RETURN_IF_ERROR(StartTraceFile(job.trace));

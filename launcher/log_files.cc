@@ -20,13 +20,38 @@ std::vector<std::string> LineFollower::NewLines() {
 
 bool IsBlockMapLine(absl::string_view line) { return absl::StrContains(line, "block map: {"); }
 
-std::vector<std::string> LastLines(const std::filesystem::path& log, int count) {
+LogEcho::LogEcho(std::filesystem::path log) : log_(std::move(log)), offset_(LogSize(log_)) {}
+
+void LogEcho::CopyNewsTo(std::ostream& out) {
+  const int64_t size = LogSize(log_);
+  if (size < offset_) offset_ = 0;  // A script's `> /dev/stderr` empties it.
+  std::ifstream file(log_);
+  file.seekg(offset_);
+  for (std::string piece; offset_ < size && std::getline(file, piece);) {
+    if (!file.eof()) piece += '\n';
+    offset_ += std::ssize(piece);
+    is_within_map_ = is_within_map_ || IsBlockMapLine(piece);
+    if (!is_within_map_) out << piece;
+    if (piece.back() == '\n') is_within_map_ = false;
+  }
+  out.flush();
+}
+
+int64_t LogSize(const std::filesystem::path& log) {
+  std::error_code absent;
+  const auto size = static_cast<int64_t>(std::filesystem::file_size(log, absent));
+  return absent ? 0 : size;
+}
+
+std::vector<std::string> LastLines(const std::filesystem::path& log, int count, int64_t skipped) {
   constexpr int64_t kMostBytes = 64 << 10;
-  std::ifstream file(log, std::ios::ate);
-  const int64_t start = std::max<int64_t>(static_cast<int64_t>(file.tellg()) - kMostBytes, 0);
+  const int64_t size = LogSize(log);
+  if (size < skipped) skipped = 0;
+  const int64_t start = std::max(size - kMostBytes, skipped);
+  std::ifstream file(log);
   file.seekg(start);
   std::string line;
-  if (start > 0) std::getline(file, line);  // It lacks its beginning.
+  if (start > skipped) std::getline(file, line);  // It lacks its beginning.
   std::vector<std::string> lines;
   while (std::getline(file, line)) {
     if (!line.empty() && !IsBlockMapLine(line)) lines.push_back(line);

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <ostream>
 #include <string>
 #include <utility>
 #include <vector>
@@ -26,7 +27,24 @@ class LineFollower {
 // It may be megabytes long, and is the same in every log of a job.
 bool IsBlockMapLine(absl::string_view line);
 
-// Up to `count` lines from the end of a log, less its block map line.
-std::vector<std::string> LastLines(const std::filesystem::path& log, int count);
+// Passes on what is added to a log from now on, less its block map line. It does not wait for the
+// end of a line, so a progress bar moves.
+class LogEcho {
+ public:
+  explicit LogEcho(std::filesystem::path log);
+  void CopyNewsTo(std::ostream& out);
+
+ private:
+  std::filesystem::path log_;
+  int64_t offset_;
+  bool is_within_map_ = false;
+};
+
+// 0 if there is none yet.
+int64_t LogSize(const std::filesystem::path& log);
+
+// Up to `count` lines from the end of a log, less its block map line and its first `skipped` bytes.
+std::vector<std::string> LastLines(const std::filesystem::path& log, int count,
+                                   int64_t skipped = 0);
 
 }  // namespace blockmap::launcher

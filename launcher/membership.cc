@@ -7,7 +7,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "launcher/ports.h"
+#include "launcher/addresses.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 #include "transpiler/planning/endpoints.h"
@@ -171,6 +171,9 @@ absl::StatusOr<Membership> FindMembership(Role role, const MembershipFlags& flag
   if (!flags.index) RETURN_IF_ERROR(CheckRole(role, environment));
   Membership membership;
   ASSIGN_OR_RETURN(membership.pservers, FindPservers(flags.pservers, environment, map));
+  if (membership.pservers.empty()) {
+    return BadInput("without a plan, give --pservers or set PADDLE_PSERVERS_IP_PORT_LIST");
+  }
   ASSIGN_OR_RETURN(membership.trainers, FindTrainers(flags.trainers, environment, map));
   ASSIGN_OR_RETURN(membership.index, FindIndex(role, flags.index, environment, membership));
   return membership;

@@ -12,6 +12,8 @@
 
 namespace blockmap::launcher {
 
+inline constexpr const char* kPlanVariable = "BLOCKMAP_PLAN";
+
 enum class Role { kPserver, kTrainer };
 
 // Where one is given, the variables of the same meaning are not read.

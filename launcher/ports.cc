@@ -1,14 +1,11 @@
 #include "launcher/ports.h"
 
-#include <arpa/inet.h>
 #include <netdb.h>
 #include <sys/socket.h>
 
 #include <cerrno>
-#include <memory>
 #include <system_error>
 
-#include "absl/strings/strip.h"
 #include "transpiler/base/status.h"
 
 namespace blockmap::launcher {
@@ -27,16 +24,10 @@ int Bind(const sockaddr* address, socklen_t size, std::vector<FileDescriptor>& s
 }
 
 absl::Status Reserve(const std::string& endpoint, std::vector<FileDescriptor>& sockets) {
-  const HostAndPort parts = SplitEndpoint(endpoint);
-  const addrinfo hints = {.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  if (const int error = getaddrinfo(parts.host.c_str(), parts.port.c_str(), &hints, &found)) {
-    return BadInput("cannot look up the host of ", endpoint, ": ", gai_strerror(error));
-  }
-  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> addresses(found, freeaddrinfo);
+  ASSIGN_OR_RETURN(const Addresses addresses, LookUp(endpoint));
   const size_t before = sockets.size();
   int error = 0;
-  for (const addrinfo* address = found; address != nullptr && error != EADDRINUSE;
+  for (const addrinfo* address = addresses.get(); address != nullptr && error != EADDRINUSE;
        address = address->ai_next) {
     error = Bind(address->ai_addr, address->ai_addrlen, sockets);
   }
@@ -48,27 +39,11 @@ absl::Status Reserve(const std::string& endpoint, std::vector<FileDescriptor>& s
 
 }  // namespace
 
-HostAndPort SplitEndpoint(absl::string_view endpoint) {
-  const size_t colon = endpoint.rfind(':');
-  return {std::string(absl::StripSuffix(absl::StripPrefix(endpoint.substr(0, colon), "["), "]")),
-          std::string(endpoint.substr(colon + 1))};
-}
-
-absl::StatusOr<ReservedPorts> ReserveFreePorts(int count) {
+absl::StatusOr<ReservedPorts> ReserveFreePorts(int count, const std::string& address) {
   ReservedPorts reserved;
   for (int j = 0; j < count; ++j) {
-    sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
-    auto* generic = reinterpret_cast<sockaddr*>(&address);
-    socklen_t size = sizeof address;
-    int error = Bind(generic, size, reserved.sockets);
-    if (error == 0 && getsockname(reserved.sockets.back().get(), generic, &size) != 0) {
-      error = errno;
-    }
-    if (error != 0) {
-      return absl::UnavailableError("cannot get a free port on 127.0.0.1: " +
-                                    std::generic_category().message(error));
-    }
-    reserved.endpoints.push_back(absl::StrCat("127.0.0.1:", ntohs(address.sin_port)));
+    RETURN_IF_ERROR(Reserve(JoinEndpoint({address, "0"}), reserved.sockets));
+    reserved.endpoints.push_back(JoinEndpoint(OwnEndOf(reserved.sockets.back().get())));
   }
   return reserved;
 }

@@ -5,18 +5,10 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "absl/strings/string_view.h"
+#include "launcher/addresses.h"
 #include "transpiler/base/files.h"
 
 namespace blockmap::launcher {
-
-struct HostAndPort {
-  std::string host;  // Without the brackets of an IPv6 address.
-  std::string port;
-};
-
-// For an endpoint that ParseEndpoints has accepted.
-HostAndPort SplitEndpoint(absl::string_view endpoint);
 
 // The sockets are bound with SO_REUSEADDR and do not listen. While they live, the kernel gives
 // their ports to no one who asks for a free one, yet a pserver can bind and listen on them.
@@ -25,7 +17,7 @@ struct ReservedPorts {
   std::vector<FileDescriptor> sockets;
 };
 
-absl::StatusOr<ReservedPorts> ReserveFreePorts(int count);
+absl::StatusOr<ReservedPorts> ReserveFreePorts(int count, const std::string& address = kLoopback);
 
 // Refuses an endpoint that is in use, or is not of this machine.
 absl::StatusOr<ReservedPorts> ReserveEndpoints(const std::vector<std::string>& endpoints);

@@ -51,6 +51,10 @@ absl::StatusOr<std::vector<fs::path>> ListResults(const fs::path& run) {
 
 }  // namespace
 
+std::string LogName(Role role, int index) {
+  return absl::StrCat(role == Role::kPserver ? "serverlog." : "workerlog.", index);
+}
+
 absl::StatusOr<RunFolder> RunFolder::Claim(const fs::path& path) {
   RETURN_IF_ERROR(MakeFolder(path));
   const absl::Status taken = BadInput("another job is running in ", Quote(path.string()),
@@ -103,9 +107,7 @@ fs::path RunFolder::CheckpointsOf(const fs::path& earlier) const {
 
 fs::path RunFolder::weights() const { return path_ / kWeights; }
 
-fs::path RunFolder::log(Role role, int index) const {
-  return path_ / kLogs / absl::StrCat(role == Role::kPserver ? "serverlog." : "workerlog.", index);
-}
+fs::path RunFolder::log(Role role, int index) const { return path_ / kLogs / LogName(role, index); }
 
 fs::path RunFolder::metrics(Role role, int index) const {
   return path_ / kMetrics /

@@ -10,6 +10,9 @@
 
 namespace blockmap::launcher {
 
+// "serverlog.0", as Paddle names them.
+std::string LogName(Role role, int index);
+
 class RunFolder {
  public:
   // Makes the folder if need be, and keeps other jobs out of it for as long as this lives.

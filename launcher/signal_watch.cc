@@ -1,6 +1,5 @@
 #include "launcher/signal_watch.h"
 
-#include <poll.h>
 #include <sys/eventfd.h>
 
 #include <atomic>
@@ -54,9 +53,9 @@ SignalWatch::~SignalWatch() {
 }
 
 // NOLINTNEXTLINE(readability-convert-member-functions-to-static): it needs the handlers.
-int SignalWatch::Wait(std::chrono::milliseconds most) {
-  pollfd watched = {.fd = wakeups, .events = POLLIN};
-  poll(&watched, 1, static_cast<int>(most.count()));
+int SignalWatch::Wait(std::chrono::milliseconds most, std::vector<pollfd> descriptors) {
+  descriptors.push_back({.fd = wakeups, .events = POLLIN});
+  poll(descriptors.data(), descriptors.size(), static_cast<int>(most.count()));
   eventfd_t count = 0;
   eventfd_read(wakeups, &count);
   if (const int signal = interruption.exchange(0)) return signal;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <poll.h>
+
 #include <chrono>
 #include <csignal>
 #include <utility>
@@ -17,8 +19,8 @@ class SignalWatch {
   ~SignalWatch();
 
   // Sleeps until a child changes state, one of those signals comes or `most` has passed. Returns
-  // the signal, or 0.
-  int Wait(std::chrono::milliseconds most);
+  // the signal, or 0. An event of `descriptors` also ends the sleep.
+  int Wait(std::chrono::milliseconds most, std::vector<pollfd> descriptors = {});
 
  private:
   std::vector<std::pair<int, struct sigaction>> replaced_;

@@ -7,8 +7,10 @@
 #include <list>
 #include <optional>
 
+#include "launcher/child.h"
 #include "launcher/log_files.h"
 #include "launcher/signal_watch.h"
+#include "runtime/server/dismissal.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 
@@ -19,7 +21,6 @@ using Clock = std::chrono::steady_clock;
 
 constexpr std::chrono::milliseconds kRefreshPeriod(100);
 constexpr int kLogEndLines = 10;
-constexpr int kSignalStatus = 128;
 
 std::string SignalName(int signal) {
   const char* name = sigabbrev_np(signal);
@@ -28,29 +29,43 @@ std::string SignalName(int signal) {
 
 // A failure makes the peers fail too, and they may well exit first. So the process at fault is the
 // first with the strongest kind of failure.
-enum class Blame { kNone, kFailed, kStopped, kBadInput, kKilled };
+enum class Blame { kNone, kOursFailed, kFailed, kStopped, kBadInput, kKilled, kLost, kOutOfMemory };
+
+absl::StatusOr<std::unique_ptr<Process>> StartProcess(const Command& command) {
+  if (command.host != nullptr) return command.host->Start(command);
+  ASSIGN_OR_RETURN(Child child, Child::Start(command));
+  return std::make_unique<Child>(std::move(child));
+}
 
 class Job {
  public:
-  // `restarts` counts those of the whole job's life.
-  Job(const Supervision& supervision, int64_t& restarts)
-      : supervision_(supervision), restarts_(restarts) {}
+  // `life` has the restarts and peaks of the job's earlier starts, and gets this one's.
+  Job(const Supervision& supervision, JobEnd& life) : supervision_(supervision), life_(life) {}
 
   absl::Status Start(const Command& command) {
-    ASSIGN_OR_RETURN(Child child, Child::Start(command));
-    members_.push_back({&command, std::move(child)});
+    const int64_t log_start = LogSize(command.log);
+    ASSIGN_OR_RETURN(std::unique_ptr<Process> process, StartProcess(command));
+    members_.push_back({&command, std::move(process), log_start});
     return absl::OkStatus();
   }
 
   // Whether starting all processes again could mend the failure.
   bool WantsRestart() const {
-    return end_.interruption == 0 && restarts_ < supervision_.most_restarts &&
-           (blame_ == Blame::kKilled || blame_ == Blame::kStopped);
+    return end_.interruption == 0 && life_.restarts < supervision_.most_restarts &&
+           (blame_ == Blame::kKilled || blame_ == Blame::kStopped || blame_ == Blame::kLost);
   }
 
-  void AskForSave() const {
-    if (!supervision_.saves) return Say("SIGUSR1 is ignored, since the job has no checkpoints");
-    members_.front().child.Signal(SIGUSR1);
+  void OnSignal(int signal, Clock::time_point now) {
+    if (signal != SIGUSR1) return Interrupt(signal, now);
+    if (supervision_.stops_on_usr1) {
+      if (phase_ == Phase::kRunning) Interrupt(signal, now);
+      return;
+    }
+    if (supervision_.saves) return members_.front().process->Signal(SIGUSR1);
+    if (std::ranges::all_of(members_, [](const Member& m) { return m.command->is_ours; })) {
+      Say("SIGUSR1 is ignored, since the job has no checkpoints");
+    }
+    for (const Member& member : members_) member.process->Signal(SIGUSR1);
   }
 
   void Say(const std::string& message) const {
@@ -58,25 +73,19 @@ class Job {
   }
 
   bool Over() const {
-    return std::ranges::none_of(members_, [](const Member& m) { return m.child.alive(); });
-  }
-
-  void Interrupt(int signal, Clock::time_point now) {
-    if (end_.interruption == 0) end_.interruption = signal;
-    const bool was_running = phase_ == Phase::kRunning;
-    if (was_running) {
-      end_.exit_status = kSignalStatus + signal;
-      end_.cause = "the job was ended by " + SignalName(signal);
-    }
-    Escalate(now);
-    if (!was_running || !supervision_.saves) return;
-    Say("saving a checkpoint before the job stops; a second signal ends it at once");
-    is_saving_ = true;
-    deadline_ = Clock::time_point::max();
+    return std::ranges::none_of(members_, [](const Member& m) { return m.process->alive(); });
   }
 
   absl::Status Advance(Clock::time_point now) {
-    for (Member& member : members_) Observe(member, now);
+    std::vector<Member*> living;
+    for (Member& member : members_) {
+      if (!member.process->alive()) continue;
+      member.process->Poll();
+      living.push_back(&member);
+    }
+    std::ranges::stable_sort(living, {},
+                             [](const Member* m) { return m->process->state().end_microseconds; });
+    for (Member* member : living) Observe(*member, now);
     RETURN_IF_ERROR(ReplaceLost());
     Decide(now);
     return absl::OkStatus();
@@ -84,12 +93,17 @@ class Job {
 
   // Tells the logs of those that were ended why they break off.
   JobEnd Finish() {
-    if (!end_.log.empty()) end_.log_end = LastLines(end_.log, kLogEndLines);
+    if (!end_.log.empty()) end_.log_end = LastLines(end_.log, kLogEndLines, log_start_);
     for (const Member& member : members_) {
       if (!member.signalled) continue;
       std::ofstream(member.command->log, std::ios::app)
-          << "supervisor: ended this process because " << end_.cause << '\n';
+          << "supervisor: ended this process because "
+          << (end_.cause.empty() ? "every trainer has succeeded" : end_.cause) << '\n';
     }
+    end_.restarts = life_.restarts;
+    end_.peak_bytes = life_.peak_bytes;
+    end_.is_out_of_memory = blame_ == Blame::kOutOfMemory;
+    end_.has_lost_a_host = blame_ == Blame::kLost;
     return end_;
   }
 
@@ -98,33 +112,76 @@ class Job {
 
   struct Member {
     const Command* command;
-    Child child;
+    std::unique_ptr<Process> process;
+    int64_t log_start = 0;
     std::optional<Clock::time_point> stopped_since;
     bool signalled = false;
     bool has_returned = false;
     std::string loss;  // If set, how it was lost, and it is to be started again.
   };
 
+  void Interrupt(int signal, Clock::time_point now) {
+    if (end_.interruption == 0) end_.interruption = signal;
+    if (end_.cause.empty()) {
+      end_.exit_status = kSignalStatus + signal;
+      end_.cause = "the job was ended by " + SignalName(signal);
+    }
+    is_saving_ = phase_ == Phase::kRunning && supervision_.saves;
+    Escalate(now);
+    if (!is_saving_) return;
+    Say("saving a checkpoint before the job stops; a second signal ends it at once");
+    deadline_ = Clock::time_point::max();
+  }
+
   void Decide(Clock::time_point now) {
     // Only the first process can complete a save.
-    if (is_saving_ && !members_.front().child.alive()) {
+    if (is_saving_ && !members_.front().process->alive()) {
       is_saving_ = false;
-      deadline_ = std::min(deadline_, now + supervision_.grace);
+      deadline_ = now + supervision_.grace;
+      for (Member& member : members_) {
+        if (!member.command->is_ours) AskToEnd(member);
+      }
     }
     if (phase_ != Phase::kEnding) CheckReturned(now);
     // The others have nothing to say that is worth waiting for.
-    if (phase_ != Phase::kEnding && WantsRestart()) {
+    if (phase_ != Phase::kEnding && (WantsRestart() || blame_ == Blame::kOutOfMemory)) {
       phase_ = Phase::kEnding;
       return Escalate(now);
     }
     if (phase_ == Phase::kRunning) {
-      if (blame_ == Blame::kNone) return;
+      if (blame_ == Blame::kNone) return DismissUnneeded(now);
       phase_ = Phase::kGrace;
       deadline_ = now + supervision_.grace;
     }
     const bool nobody_can_speak = std::ranges::all_of(
-        members_, [](const Member& m) { return !m.child.alive() || m.child.stopped(); });
+        members_, [](const Member& m) { return !m.process->alive() || m.process->stopped(); });
     if (now >= deadline_ || (phase_ == Phase::kGrace && nobody_can_speak)) Escalate(now);
+  }
+
+  // Ours end by themselves, however long their last save takes. Others may serve for ever.
+  void DismissUnneeded(Clock::time_point now) {
+    const auto is_needed = [](const Member& m) {
+      return m.process->alive() && !m.command->is_dismissible;
+    };
+    if (std::ranges::any_of(members_, is_needed)) return;
+    for (const Member& member : members_) {
+      if (!member.process->alive()) continue;
+      if (member.command->is_ours) {
+        if (!dismissed_at_) member.process->Signal(server::kDismissalSignal);
+      } else if (dismissed_at_ && now - *dismissed_at_ >= supervision_.grace) {
+        return Escalate(now);
+      }
+    }
+    if (!dismissed_at_) dismissed_at_ = now;
+  }
+
+  // The other pservers have nothing to finish either, and may have taken this one's end amiss.
+  void EndUnusedPservers(Clock::time_point now) {
+    Say("no trainer has used the pservers");
+    blame_ = Blame::kNone;
+    end_ = {};
+    phase_ = Phase::kEnding;
+    deadline_ = now;
   }
 
   absl::Status ReplaceLost() {
@@ -146,14 +203,14 @@ class Job {
   // One that was lost after its last step comes back to a job that has succeeded without it.
   void CheckReturned(Clock::time_point now) {
     const auto is_past_needing = [](const Member& m) {
-      return m.command->can_return ||
-             (!m.child.alive() && m.child.exit_status() == 0 && m.child.fatal_signal() == 0);
+      return m.command->can_return || (!m.process->alive() && m.process->exit_status() == 0 &&
+                                       m.process->fatal_signal() == 0);
     };
     if (!std::ranges::all_of(members_, is_past_needing)) return;
     if (!unneeded_since_) unneeded_since_ = now;
     for (const Member& member : members_) {
-      const bool is_late = member.child.alive() ? now - *unneeded_since_ >= supervision_.grace
-                                                : member.child.exit_status() != 0;
+      const bool is_late = member.process->alive() ? now - *unneeded_since_ >= supervision_.grace
+                                                   : member.process->exit_status() != 0;
       if (member.has_returned && is_late) AccuseOfComingLate(member);
     }
   }
@@ -161,36 +218,61 @@ class Job {
   // The restart that it has used is then one of the whole job.
   void AccuseOfComingLate(const Member& member) {
     if (blame_ == Blame::kKilled) return;
-    --restarts_;
+    --life_.restarts;
     Accuse(member, Blame::kKilled, 1, "came back too late");
   }
 
   void Lose(Member& member, Blame blame, int exit_status, const std::string& how) {
     if (!member.command->can_return || blame_ != Blame::kNone ||
-        restarts_ >= supervision_.most_restarts) {
+        life_.restarts >= supervision_.most_restarts) {
       return Accuse(member, blame, exit_status, how);
     }
-    ++restarts_;
+    ++life_.restarts;
     member.loss = how;
   }
 
   void Observe(Member& member, Clock::time_point now) {
-    Child& child = member.child;
-    if (!child.alive()) return;
-    child.Poll();
-    if (phase_ == Phase::kEnding) return;  // From here on, the failures are our own doing.
-    member.stopped_since =
-        child.stopped() ? member.stopped_since.value_or(now) : std::optional<Clock::time_point>();
-    if (member.stopped_since && now - *member.stopped_since >= supervision_.stop_timeout) {
-      Lose(member, Blame::kStopped, 1, "was stopped by a signal");
-    } else if (const int signal = child.fatal_signal()) {
-      Lose(member, Blame::kKilled, kSignalStatus + signal, "was killed by " + SignalName(signal));
-    } else if (member.has_returned && child.exit_status() == kBadInputStatus) {
-      AccuseOfComingLate(member);
-    } else if (const int status = child.exit_status()) {
-      Accuse(member, status == kBadInputStatus ? Blame::kBadInput : Blame::kFailed, status,
-             absl::StrCat("exited with status ", status));
+    const ProcessState& state = member.process->state();
+    int64_t& peak = life_.peak_bytes[member.command->name];
+    peak = std::max(peak, state.peak_bytes);
+    // Peers may well miss a host before its connection is given up.
+    if (!state.host_loss.empty() && end_.interruption == 0) {
+      return Accuse(member, Blame::kLost, 1, "was lost: " + state.host_loss);
     }
+    if (phase_ == Phase::kEnding) return;  // From here on, the failures are our own doing.
+    member.stopped_since = member.process->stopped() ? member.stopped_since.value_or(now)
+                                                     : std::optional<Clock::time_point>();
+    if (supervision_.most_bytes && peak > *supervision_.most_bytes) {
+      Accuse(member, Blame::kOutOfMemory, 1,
+             absl::StrCat("used ", BytesText(peak), ", more than --max-memory allows"));
+    } else if (member.stopped_since && now - *member.stopped_since >= supervision_.stop_timeout) {
+      Lose(member, Blame::kStopped, 1, "was stopped by a signal");
+    } else if (dismissed_at_ && state.fatal_signal == server::kDismissalSignal) {
+      EndUnusedPservers(now);
+    } else if (state.fatal_signal != 0) {
+      ObserveDeath(member, state.fatal_signal);
+    } else if (state.exit_status != 0) {
+      ObserveFailure(member, state.exit_status);
+    }
+  }
+
+  void ObserveDeath(Member& member, int signal) {
+    const std::string how = "was killed by " + SignalName(signal);
+    // That is how many programs report an error, stock Paddle that of a peer among them.
+    if (signal == SIGABRT && !member.command->is_ours) {
+      return Accuse(member, Blame::kFailed, kSignalStatus + signal, how);
+    }
+    Lose(member, Blame::kKilled, kSignalStatus + signal, how);
+  }
+
+  void ObserveFailure(Member& member, int status) {
+    const std::string how = absl::StrCat("exited with status ", status);
+    // A wrapping script says so that its command was killed.
+    if (status == kSignalStatus + SIGKILL) return Lose(member, Blame::kKilled, status, how);
+    if (!member.command->is_ours) return Accuse(member, Blame::kFailed, status, how);
+    if (status != kBadInputStatus) return Accuse(member, Blame::kOursFailed, status, how);
+    if (member.has_returned) return AccuseOfComingLate(member);
+    Accuse(member, Blame::kBadInput, status, how);
   }
 
   void Accuse(const Member& member, Blame blame, int exit_status, const std::string& what) {
@@ -199,60 +281,86 @@ class Job {
     end_.exit_status = exit_status;
     end_.cause = absl::StrCat(member.command->name, " ", what);
     end_.log = member.command->log;
+    log_start_ = member.log_start;
+  }
+
+  void AskToEnd(Member& member) const {
+    if (!member.process->alive()) return;
+    const int given = end_.interruption;
+    member.process->Signal(member.command->is_ours || given == 0 || given == SIGUSR1 ? SIGTERM
+                                                                                     : given);
+    member.signalled = true;
   }
 
   void Escalate(Clock::time_point now) {
     for (Member& member : members_) {
-      if (!member.child.alive()) continue;
+      if (!member.process->alive()) continue;
       // Its peers give up on a stopped process somewhat before we would.
-      if (phase_ == Phase::kGrace && member.child.stopped()) {
+      if (phase_ == Phase::kGrace && member.process->stopped()) {
         Accuse(member, Blame::kStopped, 1, "was stopped by a signal");
       }
-      member.child.Signal(phase_ == Phase::kEnding ? SIGKILL : SIGTERM);
-      member.signalled = true;
+      if (phase_ == Phase::kEnding) {
+        member.process->Signal(SIGKILL);
+        member.signalled = true;
+      } else if (member.command->is_ours || !is_saving_) {  // A save needs the user's trainers.
+        AskToEnd(member);
+      }
     }
     phase_ = Phase::kEnding;
     deadline_ = now + supervision_.grace;
   }
 
   const Supervision& supervision_;
-  int64_t& restarts_;
+  JobEnd& life_;
   std::list<Member> members_;
   bool is_saving_ = false;
   std::optional<Clock::time_point> unneeded_since_;
+  std::optional<Clock::time_point> dismissed_at_;
   Phase phase_ = Phase::kRunning;
   Clock::time_point deadline_;
   Blame blame_ = Blame::kNone;
   JobEnd end_;
+  int64_t log_start_ = 0;  // Where the process at fault began in its log.
 };
 
 }  // namespace
 
+std::string FailureText(const JobEnd& end) {
+  std::string text = end.cause;
+  if (!end.log.empty()) {
+    absl::StrAppend(&text, ". Its log is ", Quote(end.log.string()),
+                    end.log_end.empty() ? "" : ", which ends:");
+  }
+  for (const std::string& line : end.log_end) absl::StrAppend(&text, "\n  ", line);
+  return text;
+}
+
+std::string RestartNotice(const JobEnd& end, int64_t most_restarts) {
+  return absl::StrCat(end.cause, "; starting the job again (restart ", end.restarts + 1, " of ",
+                      most_restarts, ")");
+}
+
 absl::StatusOr<JobEnd> Supervise(std::span<const Command> commands,
                                  const Supervision& supervision) {
   SignalWatch signals;
-  for (int64_t restarts = 0;; ++restarts) {
-    Job job(supervision, restarts);
+  AllowFilesForAJob();
+  for (JobEnd life = {.restarts = supervision.earlier_restarts};; ++life.restarts) {
+    Job job(supervision, life);
     for (const Command& command : commands) RETURN_IF_ERROR(job.Start(command));
     while (!job.Over()) {
-      if (const int signal = signals.Wait(kRefreshPeriod); signal == SIGUSR1) {
-        job.AskForSave();
-      } else if (signal != 0) {
-        job.Interrupt(signal, Clock::now());
-      }
+      if (const int signal = signals.Wait(kRefreshPeriod)) job.OnSignal(signal, Clock::now());
       RETURN_IF_ERROR(job.Advance(Clock::now()));
       if (supervision.refresh) supervision.refresh();
     }
     JobEnd end = job.Finish();
-    end.restarts = restarts;
     if (!job.WantsRestart()) {
-      if (end.exit_status != 0 && end.interruption == 0 && restarts > 0) {
-        absl::StrAppend(&end.cause, ", after ", Counted(restarts, "restart"));
+      if (end.exit_status != 0 && end.interruption == 0 && end.restarts > 0) {
+        absl::StrAppend(&end.cause, ", after ", Counted(end.restarts, "restart"));
       }
       return end;
     }
-    job.Say(absl::StrCat(end.cause, "; starting the job again (restart ", restarts + 1, " of ",
-                         supervision.most_restarts, ")"));
+    if (end.has_lost_a_host) return end;
+    job.Say(RestartNotice(end, supervision.most_restarts));
     if (supervision.before_restart) supervision.before_restart();
     if (!supervision.restart_commands.empty()) commands = supervision.restart_commands;
   }

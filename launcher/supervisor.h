@@ -1,18 +1,21 @@
-// Runs the processes of a job on this machine, and leaves none behind.
+// Runs the processes of a job and leaves none behind.
 #pragma once
 
 #include <chrono>
 #include <functional>
+#include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "launcher/child.h"
+#include "launcher/process.h"
 
 namespace blockmap::launcher {
 
 inline constexpr int kBadInputStatus = 2;  // The exit status of a process that refuses its input.
+inline constexpr int kSignalStatus = 128;  // Plus the signal, as a shell reports a death.
 
 struct Supervision {
   // A process that stays stopped for so long has failed.
@@ -21,11 +24,14 @@ struct Supervision {
   std::chrono::milliseconds grace = std::chrono::seconds(2);
   // If set, is called about ten times a second, and once after the last process has ended.
   std::function<void()> refresh;
-  // The first process saves a checkpoint on SIGUSR1, and all of them stop by themselves on SIGTERM,
-  // once they have. They are given as long as that takes.
+  // The first process saves a checkpoint on SIGUSR1, and ours stop by themselves on SIGTERM, once
+  // it has. They are given as long as that takes.
   bool saves = false;
+  bool stops_on_usr1 = false;
+  std::optional<int64_t> most_bytes;  // Of one process's peak.
   // How often in all processes that are killed or stay stopped are started again.
   int64_t most_restarts = 0;
+  int64_t earlier_restarts = 0;
   // What takes the place of the commands when all are started again. Empty: the same.
   std::span<const Command> restart_commands;
   std::function<void()> before_restart;
@@ -40,10 +46,19 @@ struct JobEnd {
   std::filesystem::path log;  // Of the process at fault.
   std::vector<std::string> log_end;
   int64_t restarts = 0;
+  bool is_out_of_memory = false;
+  bool has_lost_a_host = false;  // Starting again is then for the caller, who has to find one.
+  std::map<std::string, int64_t> peak_bytes;  // By the commands' names.
 };
 
 // Returns once every process has ended. SIGINT, SIGTERM and SIGHUP end them meanwhile, and a second
 // such signal does so at once. Fails only if a process cannot be started.
 absl::StatusOr<JobEnd> Supervise(std::span<const Command> commands, const Supervision& supervision);
+
+// Its cause, and the end of the log at fault.
+std::string FailureText(const JobEnd& end);
+
+// "...; starting the job again (restart 1 of 3)", for one that has ended so.
+std::string RestartNotice(const JobEnd& end, int64_t most_restarts);
 
 }  // namespace blockmap::launcher

@@ -5,6 +5,7 @@
 #include "runtime/job.h"
 #include "runtime/kernels/cuda/cuda_gpu.h"
 #include "transpiler/base/status.h"
+#include "transpiler/base/text.h"
 
 namespace blockmap::cli {
 namespace {
@@ -28,6 +29,13 @@ absl::StatusOr<std::chrono::milliseconds> DurationFlag(const char* name, const s
   absl::StatusOr<std::chrono::milliseconds> duration = launcher::ParseDuration(text);
   if (!duration.ok()) return InContext(name, duration.status());
   return duration;
+}
+
+absl::StatusOr<std::optional<int64_t>> BytesFlag(const char* name, const std::string& text) {
+  if (text.empty()) return std::nullopt;
+  const absl::StatusOr<int64_t> bytes = ParseBytes(text);
+  if (!bytes.ok()) return InContext(name, bytes.status());
+  return *bytes;
 }
 
 void JobFlags::Declare(Flags& flags) {
@@ -102,6 +110,19 @@ absl::StatusOr<PserverOptions> PserverFlags::Options(const JobFlags& job) const 
   return options;
 }
 
+void SavingFlags::Declare(Flags& flags) {
+  flags.Text("--checkpoints", checkpoints, "The folder to save in, which all pservers must share",
+             Flags::kOptional);
+  flags.Text("--pserver-memory", memory,
+             "Such as 16GiB. A save pauses training if a snapshot would not fit", Flags::kOptional);
+}
+
+absl::Status SavingFlags::AddTo(CheckpointOptions& options) const {
+  options.folder = checkpoints;
+  ASSIGN_OR_RETURN(options.memory_bytes, BytesFlag("--pserver-memory", memory));
+  return absl::OkStatus();
+}
+
 void TrainerFlags::Declare(Flags& flags, Flags::Need need_data) {
   flags.Text("--data", data, "A safetensors file with a tensor for each input, samples on axis 0",
              need_data);
@@ -134,11 +155,13 @@ absl::StatusOr<TrainerOptions> TrainerFlags::Options(const JobFlags& job) const 
 }
 
 void ProcessFlags::Declare(Flags& flags) {
-  flags.Text("PLAN", plan, "The plan's folder", Flags::kRequired);
   if (role == launcher::Role::kPserver) {
+    flags.Text("PLAN", plan, "The plan's folder; else $BLOCKMAP_PLAN, else trainer 0 sends its own",
+               Flags::kOptional);
     flags.Number("--index", membership.index, 0,
                  "Which pserver this is; else the one at POD_IP and PADDLE_PORT", Flags::kOptional);
   } else {
+    flags.Text("PLAN", plan, "The plan's folder; else $BLOCKMAP_PLAN", Flags::kOptional);
     flags.Number("--rank", membership.index, 0, "Which trainer this is; else PADDLE_TRAINER_ID",
                  Flags::kOptional);
   }
@@ -152,8 +175,13 @@ void ProcessFlags::Declare(Flags& flags) {
 }
 
 absl::StatusOr<int> ProcessFlags::TakePlace(JobOptions& job) const {
-  job.plan = plan;
-  ASSIGN_OR_RETURN(const BlockMap map, ReadJobMap(job));
+  job.plan = plan.empty()
+                 ? absl::StrCat(absl::NullSafeStringView(std::getenv(launcher::kPlanVariable)))
+                 : plan;
+  if (job.plan.empty() && role == launcher::Role::kTrainer) {
+    return BadInput("name the plan's folder, or give `blockmap launch` a --plan");
+  }
+  ASSIGN_OR_RETURN(const BlockMap map, job.plan.empty() ? BlockMap() : ReadJobMap(job));
   ASSIGN_OR_RETURN(const launcher::Membership found,
                    launcher::FindMembership(role, membership, std::getenv, map));
   job.pservers = found.pservers;

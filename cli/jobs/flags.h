@@ -1,4 +1,5 @@
-// The flags that `train` shares with `pserver` and `trainer`. Their defaults are the runtime's.
+// The flags that `train` and `launch` share with `pserver` and `trainer`. Their defaults are the
+// runtime's.
 #pragma once
 
 #include <chrono>
@@ -15,6 +16,8 @@
 namespace blockmap::cli {
 
 absl::StatusOr<std::chrono::milliseconds> DurationFlag(const char* name, const std::string& text);
+// Absent for an empty text.
+absl::StatusOr<std::optional<int64_t>> BytesFlag(const char* name, const std::string& text);
 
 // For both roles.
 struct JobFlags {
@@ -46,6 +49,15 @@ struct PserverFlags {
   void Declare(Flags& flags);
   void DeclareDevice(Flags& flags);  // A part of the above.
   absl::StatusOr<PserverOptions> Options(const JobFlags& job) const;
+};
+
+// For pservers whose job has no folder of a run.
+struct SavingFlags {
+  std::string checkpoints;
+  std::string memory;
+
+  void Declare(Flags& flags);
+  absl::Status AddTo(CheckpointOptions& options) const;
 };
 
 struct TrainerFlags {

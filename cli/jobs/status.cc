@@ -7,6 +7,7 @@
 #include "absl/strings/match.h"
 #include "cli/jobs/flags.h"
 #include "launcher/job_credentials.h"
+#include "launcher/launch/job_record.h"
 #include "transpiler/base/text.h"
 #include "transpiler/planning/endpoints.h"
 
@@ -17,6 +18,14 @@ absl::StatusOr<std::vector<std::string>> EndpointsOf(const std::string& job) {
   std::error_code absent;
   if (absl::StrContains(job, ':') && !std::filesystem::exists(job, absent)) {
     return ParseEndpoints(job);
+  }
+  if (const std::filesystem::path record = launcher::JobRecordPath(job);
+      std::filesystem::exists(record, absent)) {
+    ASSIGN_OR_RETURN(const launcher::JobRecord launched, launcher::ReadJobRecord(record));
+    if (!launched.end) return launched.pservers;
+    return absl::UnavailableError(launched.end->exit_status == 0
+                                      ? "the job is over, and has succeeded"
+                                      : "the job is over: " + launched.end->cause);
   }
   ASSIGN_OR_RETURN(const BlockMap map, ReadBlockMap(job));
   return map.pservers;
@@ -59,7 +68,8 @@ Run StatusCommand(Flags& flags) {
     std::string credentials;
   };
   const auto arguments = std::make_shared<Arguments>();
-  flags.Text("JOB", arguments->job, "The folder of a run or a plan, or HOST:PORT,HOST:PORT,...",
+  flags.Text("JOB", arguments->job,
+             "The folder of a run, a plan or the logs of `launch`, or HOST:PORT,HOST:PORT,...",
              Flags::kRequired);
   flags.Text("--timeout", arguments->timeout, "How long to wait for an answer", Flags::kOptional);
   flags.Text("--credentials", arguments->credentials,

@@ -1,0 +1,139 @@
+#include "launcher/launch/job.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "launcher/launch/params.h"
+#include "launcher/launch/role_command.h"
+#include "launcher/shell.h"
+#include "runtime/transport/credentials.h"
+#include "transpiler/base/log.h"
+#include "transpiler/base/status.h"
+#include "transpiler/base/text.h"
+#include "transpiler/plan/bind.h"
+#include "transpiler/plan/folder.h"
+#include "transpiler/planning/endpoints.h"
+
+namespace blockmap::launcher {
+namespace {
+
+absl::StatusOr<Params> ParseAll(const char* flag, const std::vector<std::string>& texts) {
+  Params all;
+  for (const std::string& text : texts) {
+    const absl::StatusOr<Params> params = ParseParams(text);
+    RETURN_IF_ERROR(InContext(flag, params.status()));
+    all.insert(all.end(), params->begin(), params->end());
+  }
+  return all;
+}
+
+absl::Status TakeCommands(LaunchJob& job) {
+  const LaunchOptions& options = job.options;
+  if (options.command.empty() || options.command[0].empty()) {
+    return BadInput("give the trainers' command after --, as in: -- python train.py");
+  }
+  ASSIGN_OR_RETURN(const Params common, ParseAll("--params", options.params));
+  ASSIGN_OR_RETURN(const Params trainers, ParseAll("--trainer-params", options.trainer_params));
+  ASSIGN_OR_RETURN(const Params pservers, ParseAll("--pserver-params", options.pserver_params));
+  job.trainer_words = options.command;
+  std::ranges::copy(ParamWords(OverrideParams(common, trainers)),
+                    std::back_inserter(job.trainer_words));
+  if (!options.pserver_command.empty()) {
+    job.pserver_words =
+        ShellCommand(options.pserver_command, ParamWords(OverrideParams(common, pservers)));
+  } else if (!pservers.empty()) {
+    Log("launch", "warning: --pserver-params is unused, since there is no --pserver-command");
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<UserVariable> ParseVariable(const std::string& text) {
+  const std::string name = text.substr(0, text.find('='));
+  const auto is_in_name = [](char c) { return absl::ascii_isalnum(c) || c == '_'; };
+  if (name.empty() || absl::ascii_isdigit(name[0]) || !std::ranges::all_of(name, is_in_name)) {
+    return BadInput("--env: ", Quote(name), " is not a variable's name; write NAME=VALUE or NAME");
+  }
+  if (IsSetByLaunch(name)) return BadInput("--env: launch sets ", name, " itself; leave it out");
+  if (name != text) return UserVariable{name, text.substr(name.size() + 1)};
+  const char* const value = std::getenv(name.c_str());
+  if (value == nullptr)
+    return BadInput("--env: ", name, " is not set here; write ", name, "=VALUE");
+  return UserVariable{name, value, true};
+}
+
+absl::Status TakeCounts(LaunchJob& job) {
+  const LaunchOptions& options = job.options;
+  if (!options.plan.empty()) {
+    ASSIGN_OR_RETURN(job.plan, ReadPlan(options.plan));
+    job.pservers = static_cast<int>(job.plan->map.pservers.size());
+    job.trainers = job.plan->map.trainers;
+  } else if (options.pservers.empty() || !options.trainers) {
+    return BadInput("give --pservers and --trainers, or a --plan to take them from");
+  }
+  if (!options.pservers.empty()) {
+    ASSIGN_OR_RETURN(job.endpoints, ParseEndpoints(options.pservers));
+    job.pservers = static_cast<int>(job.endpoints.size());
+    if (!absl::StrContains(options.pservers, ':')) job.endpoints.clear();
+  }
+  if (options.trainers > kMostTrainers) return BadInput("--trainers: give at most ", kMostTrainers);
+  job.trainers = static_cast<int>(options.trainers.value_or(job.trainers));
+  return job.plan ? BindCounts(job.plan->map, job.pservers, job.trainers) : absl::OkStatus();
+}
+
+absl::Status CheckPservers(const LaunchJob& job) {
+  const LaunchOptions& options = job.options;
+  if (options.stops_on_usr1 && !job.saves()) return BadInput("--stop-on-usr1 needs --checkpoints");
+  if (!transport::CredentialsPath(options.pserver.job).empty()) {
+    RETURN_IF_ERROR(
+        transport::ReadCredentials(transport::CredentialsPath(options.pserver.job)).status());
+  }
+  if (!job.has_our_pservers()) return absl::OkStatus();
+  if (!job.plan) {
+    return CheckPserverOptions(options.pserver, {.mode = Mode::kAsync, .pservers = {""}});
+  }
+  if (job.plan->map.target != Target::kNative) {
+    return BadInput("the plan in ", Quote(options.plan.string()), " is for stock Paddle; give a ",
+                    "--pserver-command that runs it, or transpile again without --target");
+  }
+  return CheckPserverOptions(options.pserver, job.plan->map);
+}
+
+absl::Status CheckPart(const LaunchJob& job) {
+  const LaunchOptions& options = job.options;
+  if (options.only.empty()) return absl::OkStatus();
+  if (job.endpoints.empty()) {
+    return BadInput("with --only, all launchers must be given the same --pservers HOST:PORT,...");
+  }
+  if (options.most_restarts > 0) {
+    return BadInput(
+        "a launcher with --only cannot restart the whole job; leave out --max-restarts");
+  }
+  const JobOptions& ours = options.pserver.job;
+  if (job.has_our_pservers() && !ours.insecure && transport::CredentialsPath(ours).empty()) {
+    return BadInput("with --only, all launchers need the same --credentials; make a file with ",
+                    "`blockmap credentials`, or add --insecure to let anyone in");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<LaunchJob> CheckLaunch(LaunchOptions options) {
+  LaunchJob job = {std::move(options)};
+  if (job.options.log_dir.empty()) return BadInput("--log-dir is empty; write . for this folder");
+  RETURN_IF_ERROR(TakeCommands(job));
+  for (const std::string& text : job.options.env) {
+    ASSIGN_OR_RETURN(UserVariable variable, ParseVariable(text));
+    std::erase_if(job.variables,
+                  [&](const UserVariable& old) { return old.name == variable.name; });
+    job.variables.push_back(std::move(variable));
+  }
+  RETURN_IF_ERROR(TakeCounts(job));
+  RETURN_IF_ERROR(CheckPservers(job));
+  RETURN_IF_ERROR(CheckPart(job));
+  return job;
+}
+
+}  // namespace blockmap::launcher

@@ -1,0 +1,65 @@
+// What `blockmap launch` is asked to run, before and after it is checked.
+#pragma once
+
+#include <chrono>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "runtime/server/pserver.h"
+#include "transpiler/plan/plan.h"
+
+namespace blockmap::launcher {
+
+// docs/launch.md and docs/clusters.md have the flags of the same names.
+struct LaunchOptions {
+  std::string pservers;
+  std::optional<int64_t> trainers;
+  std::filesystem::path plan;
+  std::vector<std::string> command;
+  std::string pserver_command;
+  std::vector<std::string> params;
+  std::vector<std::string> trainer_params;
+  std::vector<std::string> pserver_params;
+  std::vector<std::string> env;
+  PserverOptions pserver;  // Less its place in the job.
+  bool pservers_use_gpus = false;
+
+  std::filesystem::path log_dir;
+  int64_t most_restarts = 0;
+  std::optional<int64_t> most_bytes;
+  std::chrono::milliseconds grace;
+  bool stops_on_usr1 = false;
+
+  std::filesystem::path hosts;
+  std::string ssh;
+  std::string interface;
+  std::string only;
+};
+
+struct UserVariable {
+  std::string name;
+  std::string value;
+  bool is_from_shell = false;  // Such a value may be a secret.
+};
+
+struct LaunchJob {
+  LaunchOptions options;
+  int pservers = 0;
+  int trainers = 0;
+  std::vector<std::string> endpoints;  // Empty if they are ours to choose.
+  std::optional<Plan> plan;            // For that trainer count.
+  std::vector<std::string> trainer_words;
+  std::vector<std::string> pserver_words;  // Empty for our own.
+  std::vector<UserVariable> variables;
+
+  bool has_our_pservers() const { return pserver_words.empty(); }
+  bool saves() const { return !options.pserver.checkpoints.folder.empty(); }
+};
+
+// Changes nothing on disk.
+absl::StatusOr<LaunchJob> CheckLaunch(LaunchOptions options);
+
+}  // namespace blockmap::launcher

@@ -1,0 +1,92 @@
+#include "launcher/launch/role_command.h"
+
+#include <algorithm>
+#include <array>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "launcher/commands.h"
+#include "launcher/remote/workplace.h"
+
+namespace blockmap::launcher {
+namespace {
+
+// Left over from another job, Paddle's older names would contradict ours. Stock Paddle's gRPC would
+// send its traffic to the proxies.
+constexpr std::array kRemoved = {
+    "PADDLE_TRAINING_ROLE",   "PADDLE_INIT_PSERVERS", "PADDLE_PSERVER_IPS", "PADDLE_INIT_PORT",
+    "PADDLE_PSERVER_PORT",    "PADDLE_CURRENT_IP",    "TRAINERS",           "PADDLE_TRAINERS",
+    "PADDLE_INIT_TRAINER_ID", "http_proxy",           "https_proxy"};
+
+// An empty value removes the variable.
+std::vector<std::pair<const char*, std::string>> JobVariables(int trainers, const JobStart& start,
+                                                              const Post& post) {
+  const bool is_pserver = post.role == Role::kPserver;
+  return {{"TRAINING_ROLE", is_pserver ? "PSERVER" : "TRAINER"},
+          {"PADDLE_PSERVERS_IP_PORT_LIST", absl::StrJoin(start.endpoints, ",")},
+          {"PADDLE_TRAINERS_NUM", absl::StrCat(trainers)},
+          {"POD_IP", post.address},
+          {"PADDLE_PORT", post.port},
+          {"PADDLE_TRAINER_ID", is_pserver ? "" : post.index},
+          {"BLOCKMAP_PSERVER_ID", is_pserver ? post.index : ""},
+          {"LOCAL_RANK", post.local_rank},
+          {kPlanVariable, post.files.plan},
+          {"BLOCKMAP_CREDENTIALS", post.files.credentials},
+          {"BLOCKMAP_LOG_DIR", post.files.log_dir},
+          {kJobIdVariable, start.id}};
+}
+
+std::vector<std::string> OurPserverWords(const LaunchJob& job, const JobStart& start,
+                                         const Post& post) {
+  PserverOptions options = job.options.pserver;
+  options.job.plan = post.files.plan;
+  options.job.credentials = post.files.credentials;
+  options.job.pservers = start.endpoints;
+  options.job.trainers = job.trainers;
+  options.listen = post.listen;
+  options.checkpoints.resume |= start.resumes && job.saves();
+  if (options.threads == 0) options.threads = post.threads;
+  std::vector<std::string> words = PserverArguments(post.files.executable, options);
+  *std::ranges::find(words, "--index=0") = "--index=" + post.index;
+  if (job.options.pservers_use_gpus) words.emplace_back("--device=cuda");
+  return words;
+}
+
+bool IsOurTrainer(const std::vector<std::string>& words) {
+  return words.size() > 1 && std::filesystem::path(words[0]).filename() == "blockmap" &&
+         words[1] == "trainer";
+}
+
+}  // namespace
+
+Command RoleCommand(const LaunchJob& job, const JobStart& start, const Post& post) {
+  Command command;
+  if (post.role == Role::kPserver) {
+    command.name = "pserver " + post.index;
+    command.is_ours = job.has_our_pservers();
+    command.arguments = command.is_ours ? OurPserverWords(job, start, post) : job.pserver_words;
+  } else {
+    command.name = "trainer " + post.index;
+    command.is_ours = IsOurTrainer(job.trainer_words);
+    command.arguments = job.trainer_words;
+  }
+  command.variables.assign(kRemoved.begin(), kRemoved.end());
+  for (const auto& [name, value] : JobVariables(job.trainers, start, post)) {
+    command.variables.push_back(value.empty() ? name : absl::StrCat(name, "=", value));
+  }
+  command.variables.emplace_back("PYTHONUNBUFFERED=1");
+  for (const UserVariable& variable : job.variables) {
+    std::erase_if(command.variables, [&](const std::string& old) {
+      return old.substr(0, old.find('=')) == variable.name;
+    });
+    command.variables.push_back(variable.name + "=" + variable.value);
+  }
+  return command;
+}
+
+bool IsSetByLaunch(absl::string_view variable) {
+  return std::ranges::any_of(JobVariables(0, {}, {}),
+                             [&](const auto& each) { return variable == each.first; });
+}
+
+}  // namespace blockmap::launcher

@@ -1,0 +1,253 @@
+#include "launcher/manifests/kubernetes.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "launcher/launch/role_command.h"
+#include "launcher/local_job.h"
+#include "launcher/manifests/own_file.h"
+#include "runtime/transport/credentials.h"
+#include "transpiler/base/status.h"
+#include "transpiler/base/text.h"
+
+namespace blockmap::launcher {
+namespace {
+
+namespace fs = std::filesystem;
+using Json = nlohmann::ordered_json;
+
+constexpr int kPort = 6170;
+constexpr const char* kSecretFolder = "/run/secrets/blockmap";
+constexpr const char* kCredentialsKey = "credentials.pem";
+// Given to every process of a pod, so that any user of the image can read the credentials.
+constexpr int kSecretGroup = 6170;
+// Stands for the pod's index. No argument or variable can have it.
+constexpr absl::string_view kIndexMark("\0", 1);
+
+// Kubernetes would expand a user's $(NAME), and reads $$ as $.
+absl::StatusOr<std::string> PodText(const std::string& text) {
+  if (!IsUtf8(text)) return BadInput("Kubernetes takes only UTF-8, which ", Quote(text), " is not");
+  return absl::StrReplaceAll(text, {{"$", "$$"}, {kIndexMark, "$(JOB_COMPLETION_INDEX)"}});
+}
+
+class Manifests {
+ public:
+  Manifests(const LaunchJob& job, const ClusterRequest& request, const KubernetesOptions& options)
+      : job_(job), request_(request), options_(options) {
+    start_.resumes = job.options.most_restarts > 0;
+    for (int j = 0; j < job.pservers; ++j) {
+      start_.endpoints.push_back(absl::StrCat(HostOf(Role::kPserver, absl::StrCat(j)), ":", kPort));
+    }
+  }
+
+  absl::Status Check() const {
+    if (options_.image.empty()) return BadInput("--kubernetes needs an --image");
+    if (!std::ranges::all_of(options_.image, absl::ascii_isgraph)) {
+      return BadInput("--image: ", Quote(options_.image), " is not an image's name");
+    }
+    if (!job_.endpoints.empty()) {
+      return BadInput("Kubernetes names the pservers itself; give --pservers a count");
+    }
+    for (const Resources* resources : {&request_.pserver, &request_.trainer}) {
+      if (resources->slurm.empty()) continue;
+      return BadInput(resources->slurm[0].flag.substr(2), " is for Slurm; leave it out");
+    }
+    if (job_.saves() && options_.volumes.empty()) {
+      return BadInput("checkpoints would go with their pod; put them on a --volume CLAIM:/PATH");
+    }
+    if (!job_.plan || job_.plan->map.target == Target::kNative ||
+        job_.plan->map.pservers == start_.endpoints) {
+      return absl::OkStatus();
+    }
+    return BadInput("pods read the plan as it is, and its programs name their pservers; transpile ",
+                    "it with --pservers ", absl::StrJoin(start_.endpoints, ","));
+  }
+
+  absl::StatusOr<Json> Secret() const {
+    Json secret = Object("v1", "Secret", request_.name);
+    Json& data = secret["data"] = Json::object();
+    for (const UserVariable& variable : job_.variables) {
+      if (variable.is_from_shell) data[variable.name] = absl::Base64Escape(variable.value);
+    }
+    if (!HasCredentials()) return secret;
+    ASSIGN_OR_RETURN(const TemporaryFolder scratch, TemporaryFolder::Create());
+    fs::path file = transport::CredentialsPath(job_.options.pserver.job);
+    if (file.empty()) {
+      file = scratch.path() / kCredentialsKey;
+      RETURN_IF_ERROR(transport::CreateCredentials(file));
+    }
+    ASSIGN_OR_RETURN(const std::string credentials, ReadFile(file));
+    data[kCredentialsKey] = absl::Base64Escape(credentials);
+    return secret;
+  }
+
+  absl::StatusOr<Json> List() const {
+    Json service = Object("v1", "Service", request_.name);
+    service["spec"] = {{"clusterIP", "None"},
+                       {"publishNotReadyAddresses", true},
+                       {"selector", Labels()},
+                       {"ports", Json::array({{{"name", "pserver"}, {"port", kPort}}})}};
+    ASSIGN_OR_RETURN(const Json pservers, IndexedJob(Role::kPserver));
+    ASSIGN_OR_RETURN(const Json trainers, IndexedJob(Role::kTrainer));
+    return Json{{"apiVersion", "v1"},
+                {"kind", "List"},
+                {"items", Json::array({service, pservers, trainers})}};
+  }
+
+ private:
+  bool HasCredentials() const {
+    const JobOptions& given = job_.options.pserver.job;
+    return !given.insecure || !given.credentials.empty();
+  }
+  std::string NameOf(Role role) const {
+    return request_.name + (role == Role::kPserver ? "-pserver" : "-trainer");
+  }
+  std::string HostOf(Role role, absl::string_view index) const {
+    return absl::StrCat(NameOf(role), "-", index, ".", request_.name);
+  }
+  Json Labels() const {
+    return {{"app.kubernetes.io/name", "blockmap"}, {"app.kubernetes.io/instance", request_.name}};
+  }
+  Json Object(const char* version, const char* kind, const std::string& name) const {
+    const Json notes = {{"kubernetes.io/description", kOwnFileMark}};
+    return {{"apiVersion", version},
+            {"kind", kind},
+            {"metadata", {{"name", name}, {"labels", Labels()}, {"annotations", notes}}}};
+  }
+
+  Command CommandOf(Role role, const Resources& resources) const {
+    Post post = {.role = role,
+                 .index = std::string(kIndexMark),
+                 .local_rank = "0",
+                 .address = HostOf(role, kIndexMark),
+                 .threads = resources.cpus.value_or(0),
+                 .files = {.executable = "blockmap", .plan = job_.options.plan}};
+    if (HasCredentials()) post.files.credentials = fs::path(kSecretFolder) / kCredentialsKey;
+    if (role == Role::kPserver) {
+      post.port = absl::StrCat(kPort);
+      post.listen = JoinEndpoint({kEveryInterface, post.port});
+    }
+    return RoleCommand(job_, start_, post);
+  }
+
+  absl::StatusOr<Json> Variables(const Command& command) const {
+    // A variable can refer only to those before it, and the Job controller would add this one last.
+    const Json index = {
+        {"fieldPath", "metadata.annotations['batch.kubernetes.io/job-completion-index']"}};
+    Json variables =
+        Json::array({{{"name", "JOB_COMPLETION_INDEX"}, {"valueFrom", {{"fieldRef", index}}}}});
+    for (const std::string& variable : command.variables) {
+      const size_t equals = variable.find('=');
+      if (equals == std::string::npos) continue;
+      const std::string name = variable.substr(0, equals);
+      Json& entry = variables.emplace_back(Json{{"name", name}});
+      const auto given = std::ranges::find(job_.variables, name, &UserVariable::name);
+      if (given != job_.variables.end() && given->is_from_shell) {
+        entry["valueFrom"]["secretKeyRef"] = {{"name", request_.name}, {"key", name}};
+      } else {
+        ASSIGN_OR_RETURN(entry["value"], PodText(variable.substr(equals + 1)));
+      }
+    }
+    return variables;
+  }
+
+  absl::StatusOr<Json> Container(Role role) const {
+    const Resources& resources = role == Role::kPserver ? request_.pserver : request_.trainer;
+    const Command command = CommandOf(role, resources);
+    Json container = {{"name", role == Role::kPserver ? "pserver" : "trainer"},
+                      {"image", options_.image}};
+    for (const std::string& word : command.arguments) {
+      ASSIGN_OR_RETURN(container["command"].emplace_back(), PodText(word));
+    }
+    ASSIGN_OR_RETURN(container["env"], Variables(command));
+    if (resources.cpus) container["resources"]["requests"]["cpu"] = absl::StrCat(*resources.cpus);
+    if (resources.memory_mib) {
+      container["resources"]["requests"]["memory"] = absl::StrCat(*resources.memory_mib, "Mi");
+    }
+    if (resources.gpus > 0) {
+      container["resources"]["limits"]["nvidia.com/gpu"] = absl::StrCat(resources.gpus);
+    }
+    container["terminationMessagePolicy"] = "FallbackToLogsOnError";
+    return container;
+  }
+
+  absl::Status Mount(Json& pod) const {
+    const auto add = [&](const std::string& name, const std::string& path, const char* kind,
+                         const Json& source) {
+      pod["volumes"].push_back({{"name", name}, {kind, source}});
+      pod["containers"][0]["volumeMounts"].push_back({{"name", name}, {"mountPath", path}});
+    };
+    if (HasCredentials()) {
+      const Json item = {{"key", kCredentialsKey}, {"path", kCredentialsKey}};
+      add("credentials", kSecretFolder, "secret",
+          {{"secretName", request_.name}, {"defaultMode", 0440}, {"items", Json::array({item})}});
+    }
+    const auto is_in_claim = [](char c) {
+      return absl::ascii_islower(c) || absl::ascii_isdigit(c) || c == '-' || c == '.';
+    };
+    for (size_t n = 0; n < options_.volumes.size(); ++n) {
+      const std::string& volume = options_.volumes[n];
+      const size_t colon = volume.find(":/");
+      const std::string claim = volume.substr(0, colon);
+      if (colon == std::string::npos || claim.empty() || !std::ranges::all_of(claim, is_in_claim) ||
+          !IsUtf8(volume)) {
+        return BadInput("--volume: ", Quote(volume), " is not CLAIM:/PATH");
+      }
+      add(absl::StrCat("volume-", n), volume.substr(colon + 1), "persistentVolumeClaim",
+          {{"claimName", claim}});
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<Json> IndexedJob(Role role) const {
+    ASSIGN_OR_RETURN(const Json container, Container(role));
+    Json pod = {
+        {"restartPolicy", "Never"},
+        {"subdomain", request_.name},
+        {"enableServiceLinks", false},
+        {"automountServiceAccountToken", false},
+        // As process 1, a command without a handler would not die of SIGTERM.
+        {"shareProcessNamespace", true},
+        {"securityContext", {{"fsGroup", kSecretGroup}, {"fsGroupChangePolicy", "OnRootMismatch"}}},
+        {"containers", Json::array({container})}};
+    if (job_.saves()) pod["terminationGracePeriodSeconds"] = 300;
+    RETURN_IF_ERROR(Mount(pod));
+    const int pods = role == Role::kPserver ? job_.pservers : job_.trainers;
+    Json job = Object("batch/v1", "Job", NameOf(role));
+    job["spec"] = {{"completionMode", "Indexed"},
+                   {"completions", pods},
+                   {"parallelism", pods},
+                   // A restart of the job fails each of its pods once.
+                   {"backoffLimit", std::min<int64_t>(job_.options.most_restarts, 10'000) * pods},
+                   // Or two pods could hold one index.
+                   {"podReplacementPolicy", "Failed"},
+                   {"template", {{"metadata", {{"labels", Labels()}}}, {"spec", pod}}}};
+    return job;
+  }
+
+  const LaunchJob& job_;
+  const ClusterRequest& request_;
+  const KubernetesOptions& options_;
+  JobStart start_;
+};
+
+}  // namespace
+
+absl::Status WriteManifests(const LaunchJob& job, const ClusterRequest& request,
+                            const KubernetesOptions& options, const fs::path& folder) {
+  const Manifests manifests(job, request, options);
+  RETURN_IF_ERROR(manifests.Check());
+  ASSIGN_OR_RETURN(const Json list, manifests.List());
+  ASSIGN_OR_RETURN(const Json secret, manifests.Secret());
+  const fs::path list_file = folder / "manifests.json";
+  RETURN_IF_ERROR(CheckIsOursToWrite(list_file));
+  RETURN_IF_ERROR(WriteOwnFile(folder / "secret.json", secret.dump(2) + "\n", fs::perms{0600}));
+  return WriteOwnFile(list_file, list.dump(2) + "\n", fs::perms{0666});
+}
+
+}  // namespace blockmap::launcher

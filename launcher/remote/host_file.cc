@@ -1,0 +1,148 @@
+#include "launcher/remote/host_file.h"
+
+#include <algorithm>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
+#include "launcher/addresses.h"
+#include "transpiler/base/status.h"
+#include "transpiler/base/text.h"
+#include "transpiler/planning/endpoints.h"
+
+namespace blockmap::launcher {
+namespace {
+
+constexpr int64_t kMostHostFileBytes = 4 << 20;
+constexpr size_t kMostHosts = 4096;
+constexpr int kLastPort = 65'535;
+
+// Double or single quotes keep spaces in a word, and a word that starts with # ends the line.
+absl::StatusOr<std::vector<std::string>> WordsOf(absl::string_view line) {
+  std::vector<std::string> words;
+  char quote = 0;
+  bool is_in_word = false;
+  for (const char c : line) {
+    if (quote == 0 && absl::ascii_isspace(c)) {
+      is_in_word = false;
+      continue;
+    }
+    if (!is_in_word && c == '#') break;
+    if (!std::exchange(is_in_word, true)) words.emplace_back();
+    if (quote == 0 ? c == '"' || c == '\'' : c == quote) {
+      quote = quote == 0 ? c : '\0';
+    } else {
+      words.back() += c;
+    }
+  }
+  if (quote != 0) return BadInput("a quote is not closed");
+  return words;
+}
+
+bool IsHost(const std::string& host) {
+  return !absl::StrContains(host, ',') && ParseEndpoints(JoinEndpoint({host, "1"})).ok();
+}
+
+absl::Status CheckDestination(const std::string& destination) {
+  const size_t host_start = destination.rfind('@') + 1;
+  const absl::string_view user = absl::string_view(destination).substr(0, host_start);
+  const auto is_plain = [](char c) {
+    return absl::ascii_isalnum(c) || absl::StrContains("._-@\\", c);
+  };
+  if (IsHost(destination.substr(host_start)) && std::ranges::all_of(user, is_plain) &&
+      user != "@" && !absl::StartsWith(user, "-")) {
+    return absl::OkStatus();
+  }
+  return BadInput(
+      Quote(destination), " is no host; write one [USER@]HOST a line",
+      absl::StrContains(destination, ':') ? ", and numbers as in port=2222 or trainers=4" : "");
+}
+
+absl::Status ReadNumber(const std::string& word, absl::string_view value, int least, int most,
+                        std::optional<int>& target) {
+  if (absl::SimpleAtoi(value, &target.emplace()) && target >= least && target <= most) {
+    return absl::OkStatus();
+  }
+  return BadInput(Quote(word), " needs a whole number from ", least, " to ", most);
+}
+
+absl::Status ReadSetting(const std::string& word, absl::flat_hash_set<std::string>& seen,
+                         HostEntry& host) {
+  auto [key, value] =
+      std::pair<std::string, std::string>(absl::StrSplit(word, absl::MaxSplits('=', 1)));
+  absl::AsciiStrToLower(&key);
+  if (key == "slots" || key == "workers") key = "trainers";
+  if (value.empty()) {
+    return BadInput(Quote(word), " is no setting; write NAME=VALUE, without spaces");
+  }
+  if (!seen.insert(key).second) return BadInput(QuoteIfOdd(key), " is given twice");
+  if (key == "pservers") return ReadNumber(word, value, 0, kMostPservers, host.wish.pservers);
+  if (key == "trainers") return ReadNumber(word, value, 0, kMostTrainers, host.wish.trainers);
+  if (key == "port") return ReadNumber(word, value, 1, kLastPort, host.port);
+  const std::string path =
+      absl::StartsWith(value, "~/") || value == "~" ? "." + value.substr(1) : value;
+  if (key == "address") {
+    if (!IsHost(value)) return BadInput(Quote(word), " needs a host name or an address alone");
+    host.address = value;
+  } else if (key == "dir") {
+    host.folder = path;
+  } else if (key == "blockmap") {
+    host.executable = path;
+  } else if (key != "max_slots" && key != "max-slots") {  // Open MPI's.
+    return BadInput("there is no setting ", Quote(key),
+                    "; there are pservers, trainers, port, address, dir and blockmap");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ReadLine(absl::string_view line, std::vector<HostEntry>& hosts) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> words, WordsOf(line));
+  if (words.empty()) return absl::OkStatus();
+  if (hosts.size() == kMostHosts) return BadInput("a job has at most ", kMostHosts, " hosts");
+  RETURN_IF_ERROR(CheckDestination(words[0]));
+  HostEntry host = {.destination = words[0]};
+  absl::flat_hash_set<std::string> seen;
+  for (const std::string& word : std::span(words).subspan(1)) {
+    RETURN_IF_ERROR(ReadSetting(word, seen, host));
+  }
+  const auto is_same = [&](const HostEntry& other) {
+    return absl::EqualsIgnoreCase(other.destination, host.destination) && other.port == host.port;
+  };
+  if (std::ranges::any_of(hosts, is_same)) {
+    return BadInput(host.destination, " is listed already; list it once, as with trainers=4");
+  }
+  hosts.push_back(host);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<HostEntry>> ParseHostFile(absl::string_view text) {
+  if (absl::StrContains(text, '\0')) return BadInput("it is UTF-16 or no text; save it as UTF-8");
+  // The last two come with lines that were copied from a web page.
+  const std::string clean = absl::StrReplaceAll(
+      text, {{"\r\n", "\n"}, {"\r", "\n"}, {"\uFEFF", ""}, {"\u00A0", " "}, {"\u200B", ""}});
+  std::vector<HostEntry> hosts;
+  int number = 0;
+  for (const absl::string_view line : absl::StrSplit(clean, '\n')) {
+    ++number;
+    RETURN_IF_ERROR(InContext(absl::StrCat("line ", number), ReadLine(line, hosts)));
+  }
+  if (hosts.empty()) return BadInput("it lists no host");
+  return hosts;
+}
+
+absl::StatusOr<std::vector<HostEntry>> ReadHostFile(const std::filesystem::path& path) {
+  ASSIGN_OR_RETURN(const std::string text, ReadFileStart(path, kMostHostFileBytes + 1));
+  absl::StatusOr<std::vector<HostEntry>> hosts =
+      std::ssize(text) > kMostHostFileBytes
+          ? BadInput("a host file has at most ", BytesText(kMostHostFileBytes))
+          : ParseHostFile(text);
+  if (!hosts.ok()) return InContext(Quote(path.string()), hosts.status());
+  return hosts;
+}
+
+}  // namespace blockmap::launcher

@@ -1,0 +1,27 @@
+// How the tasks of srun or mpirun find rank 0: it leaves its address and a key in a shared folder.
+#pragma once
+
+#include <chrono>
+#include <filesystem>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "launcher/remote/engine.h"
+#include "launcher/remote/team.h"
+
+namespace blockmap::launcher {
+
+struct Rendezvous {
+  EngineTask task;
+  std::filesystem::path folder;
+  std::string interface;  // Empty: any.
+  std::chrono::milliseconds timeout;
+};
+
+// For rank 0. Gives a site for each rank, without its share.
+absl::StatusOr<Team> GatherTasks(const Rendezvous& rendezvous);
+
+// For the others: serves as an agent, and returns the job's exit status.
+absl::StatusOr<int> ServeRankZero(const Rendezvous& rendezvous);
+
+}  // namespace blockmap::launcher

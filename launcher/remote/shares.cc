@@ -1,0 +1,81 @@
+#include "launcher/remote/shares.h"
+
+#include <set>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "transpiler/base/status.h"
+#include "transpiler/base/text.h"
+
+namespace blockmap::launcher {
+namespace {
+
+absl::Status ShareRole(std::span<const Wish> wishes, bool is_pserver, int total,
+                       std::vector<Share>& shares) {
+  const auto wish_of = is_pserver ? &Wish::pservers : &Wish::trainers;
+  const char* const role = is_pserver ? "pserver" : "trainer";
+  int64_t wished = 0;
+  int open = 0;
+  for (const Wish& wish : wishes) {
+    wished += (wish.*wish_of).value_or(0);
+    if (!(wish.*wish_of)) ++open;
+  }
+  if (wished > total || (wished < total && open == 0)) {
+    return BadInput("it places ", Counted(wished, role), ", but the job has ", total);
+  }
+  const int64_t left = total - wished;
+  int next = 0;
+  int seen = 0;
+  for (size_t place = 0; place < wishes.size(); ++place) {
+    int64_t count = (wishes[place].*wish_of).value_or(0);
+    if (!(wishes[place].*wish_of)) {
+      count = left / open + ((is_pserver ? seen : open - 1 - seen) < left % open ? 1 : 0);
+      ++seen;
+    }
+    std::vector<int>& indexes = is_pserver ? shares[place].pservers : shares[place].trainers;
+    while (count-- > 0) indexes.push_back(next++);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<Share>> ShareOut(std::span<const Wish> wishes, int pservers,
+                                            int trainers) {
+  std::vector<Share> shares(wishes.size());
+  RETURN_IF_ERROR(ShareRole(wishes, /*is_pserver=*/true, pservers, shares));
+  RETURN_IF_ERROR(ShareRole(wishes, /*is_pserver=*/false, trainers, shares));
+  return shares;
+}
+
+absl::StatusOr<Share> ParseShare(absl::string_view text, int pservers, int trainers) {
+  using Two = std::pair<absl::string_view, absl::string_view>;
+  std::set<int> own_pservers;
+  std::set<int> own_trainers;
+  for (const absl::string_view piece : absl::StrSplit(text, ',', absl::SkipWhitespace())) {
+    const Two named = absl::StrSplit(piece, absl::MaxSplits(':', 1));
+    const std::string role(absl::StripSuffix(absl::StripAsciiWhitespace(named.first), "s"));
+    const bool is_pserver = role == "pserver" || role == "server";
+    const size_t dash = named.second.find('-');
+    int first = 0;
+    int last = 0;
+    if ((!is_pserver && role != "trainer" && role != "worker") ||
+        !absl::SimpleAtoi(named.second.substr(0, dash), &first) ||
+        !absl::SimpleAtoi(named.second.substr(dash + 1), &last) || last < first) {
+      return BadInput(Quote(piece), " names no process; write as in pserver:0,trainer:2-3");
+    }
+    if (const int count = is_pserver ? pservers : trainers; last >= count) {
+      return BadInput("the job has ", Counted(count, role), ", so none has index ", last,
+                      "; indexes count from 0");
+    }
+    while (first <= last) (is_pserver ? own_pservers : own_trainers).insert(first++);
+  }
+  Share share = {{own_pservers.begin(), own_pservers.end()},
+                 {own_trainers.begin(), own_trainers.end()}};
+  if (share.empty()) return BadInput("name a process, as in pserver:0,trainer:2-3");
+  return share;
+}
+
+}  // namespace blockmap::launcher

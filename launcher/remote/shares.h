@@ -1,0 +1,30 @@
+// Which processes of a job run where.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "launcher/remote/team.h"
+
+namespace blockmap::launcher {
+
+// How many a place takes. Absent: its part of what is left.
+struct Wish {
+  std::optional<int> pservers;
+  std::optional<int> trainers;
+
+  bool operator==(const Wish&) const = default;
+};
+
+// Numbers the processes in the order of the places. Odd pservers go to the first places and odd
+// trainers to the last, so that with a place for each process the pservers come first.
+absl::StatusOr<std::vector<Share>> ShareOut(std::span<const Wish> wishes, int pservers,
+                                            int trainers);
+
+// Reads "pserver:0,trainer:0-1".
+absl::StatusOr<Share> ParseShare(absl::string_view text, int pservers, int trainers);
+
+}  // namespace blockmap::launcher

@@ -1,0 +1,39 @@
+// Starts an agent on each host of a host file.
+#pragma once
+
+#include <chrono>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "launcher/remote/host_file.h"
+#include "launcher/remote/team.h"
+
+namespace blockmap::launcher {
+
+class SshHosts {
+ public:
+  struct Options {
+    std::string command = "ssh";  // Shell text.
+    std::chrono::milliseconds connect_timeout;
+    std::chrono::milliseconds failure_timeout;
+  };
+
+  static absl::StatusOr<SshHosts> Read(const std::filesystem::path& host_file, int pservers,
+                                       int trainers, Options options);
+
+  // Those that have processes to run, with no agents.
+  const Team& sites() const { return sites_; }
+  // A patient call keeps trying hosts that are down, for the connect timeout.
+  absl::StatusOr<Team> Connect(bool is_patient) const;
+
+ private:
+  absl::StatusOr<std::shared_ptr<RemoteHost>> Call(const HostEntry& host) const;
+
+  Options options_;
+  std::vector<HostEntry> entries_;  // One for each site.
+  Team sites_;
+};
+
+}  // namespace blockmap::launcher

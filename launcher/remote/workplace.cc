@@ -1,0 +1,115 @@
+#include "launcher/remote/workplace.h"
+
+#include <sched.h>
+#include <sys/utsname.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <csignal>
+#include <fstream>
+
+#include "absl/strings/numbers.h"
+#include "transpiler/base/status.h"
+#include "transpiler/base/text.h"
+
+namespace blockmap::launcher {
+namespace {
+
+namespace fs = std::filesystem;
+
+// A daemon has left its process group, but not its environment. Returns whether there was any.
+bool KillProcessesWith(const std::string& variable) {
+  bool has_found = false;
+  std::error_code error;
+  for (fs::directory_iterator entry("/proc", error); !error && entry != fs::directory_iterator();
+       entry.increment(error)) {
+    pid_t process = 0;
+    if (!absl::SimpleAtoi(entry->path().filename().string(), &process)) continue;
+    std::ifstream variables(entry->path() / "environ");
+    for (std::string each; std::getline(variables, each, '\0');) {
+      if (each == variable) has_found |= kill(process, SIGKILL) == 0;
+    }
+  }
+  return has_found;
+}
+
+}  // namespace
+
+std::string HostName() {
+  utsname system{};
+  uname(&system);
+  return system.nodename;
+}
+
+std::string MachineIdentity() {
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  std::error_code unknown;
+  return absl::StrCat(HostName(), "/", boot, "/",
+                      fs::read_symlink("/proc/self/ns/net", unknown).string());
+}
+
+Workplace::~Workplace() {
+  if (job_id_.empty()) return;
+  // One of them may be forking meanwhile.
+  constexpr int kMostRounds = 100;
+  const std::string mark = absl::StrCat(kJobIdVariable, "=", job_id_);
+  for (int round = 0; round < kMostRounds && KillProcessesWith(mark); ++round) usleep(1000);
+}
+
+absl::StatusOr<proto::Report::Done> Workplace::Obey(const proto::Order& order) {
+  proto::Report::Done done;
+  if (order.has_setup()) {
+    RETURN_IF_ERROR(SetUp(order.setup(), *done.mutable_facts()));
+  } else if (order.has_reserve()) {
+    const proto::Order::Reserve& wanted = order.reserve();
+    ASSIGN_OR_RETURN(ports_, wanted.has_count() ? ReserveFreePorts(wanted.count(), wanted.address())
+                                                : ReserveEndpoints({wanted.endpoints().begin(),
+                                                                    wanted.endpoints().end()}));
+    done.mutable_endpoints()->Add(ports_.endpoints.begin(), ports_.endpoints.end());
+  } else {
+    RETURN_IF_ERROR(Append(order.append()));
+    done.set_folder(folder_->path());
+  }
+  return done;
+}
+
+absl::Status Workplace::SetUp(const proto::Order::Setup& setup, proto::MachineFacts& facts) {
+  job_id_ = setup.job_id();
+  if (!setup.folder().empty() && chdir(setup.folder().c_str()) != 0) {
+    return BadInput(FileError("work in", setup.folder(), errno).message(),
+                    "; make it, or give the host a dir=");
+  }
+  if (!setup.interface().empty()) {
+    const std::vector<std::string> addresses = AddressesOfInterface(setup.interface());
+    if (addresses.empty()) {
+      return BadInput("no interface ", Quote(setup.interface()), " is up and has an address");
+    }
+    facts.set_address(addresses.front());
+  }
+  facts.set_host_name(HostName());
+  facts.set_identity(MachineIdentity());
+  facts.set_executable(fs::read_symlink("/proc/self/exe"));
+  cpu_set_t cores{};
+  sched_getaffinity(0, sizeof cores, &cores);
+  facts.set_core_set(&cores, sizeof cores);
+  facts.set_cores(UsableCores());
+  return absl::OkStatus();
+}
+
+absl::Status Workplace::Append(const proto::Order::Append& append) {
+  if (!folder_) {
+    ASSIGN_OR_RETURN(TemporaryFolder folder, TemporaryFolder::Create());
+    folder_.emplace(std::move(folder));
+  }
+  const fs::path path = folder_->path() / append.name();
+  std::error_code error;
+  fs::create_directories(path.parent_path(), error);
+  std::ofstream file(path, std::ios::app);
+  file << append.contents() << std::flush;
+  if (!file) return FileError("write", path, errno);
+  fs::permissions(path, fs::perms::owner_read | fs::perms::owner_write, error);
+  return absl::OkStatus();
+}
+
+}  // namespace blockmap::launcher

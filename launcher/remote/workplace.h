@@ -1,0 +1,40 @@
+// What a job needs of each machine, besides its processes.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "launcher/local_job.h"
+#include "launcher/ports.h"
+#include "proto/launch.pb.h"
+
+namespace blockmap::launcher {
+
+inline constexpr const char* kJobIdVariable = "BLOCKMAP_JOB_ID";
+
+// The host name, and what tells this machine from another of that name.
+std::string MachineIdentity();
+std::string HostName();
+
+// When it goes, so do its ports and files, and all processes that have its job's id.
+class Workplace {
+ public:
+  Workplace() = default;
+  Workplace(const Workplace&) = delete;
+  Workplace& operator=(const Workplace&) = delete;
+  ~Workplace();
+
+  // A Setup, Reserve or Append.
+  absl::StatusOr<proto::Report::Done> Obey(const proto::Order& order);
+
+ private:
+  absl::Status SetUp(const proto::Order::Setup& setup, proto::MachineFacts& facts);
+  absl::Status Append(const proto::Order::Append& append);
+
+  std::string job_id_;
+  ReservedPorts ports_;
+  std::optional<TemporaryFolder> folder_;
+};
+
+}  // namespace blockmap::launcher
