@@ -131,8 +131,12 @@ class Race {
 
   std::optional<Pace> LeadersPace() const {
     if (!problem_.rules.drops_early || !standings_.leader()) return std::nullopt;
-    return Pace{problem_.rules.direction, Leader().metric.value(), Leader().curve,
-                std::max(kLeastDropMargin, 2 * standings_.noise)};
+    const Direction direction = problem_.rules.direction;
+    // Scores are logarithms, and a margin of the whole metric would never drop a speed.
+    const double worse = direction == Direction::kMaximize ? -1 : 1;
+    const double doubt = std::abs(std::expm1(2 * worse * standings_.noise));
+    return Pace{direction, Leader().metric.value(), Leader().curve,
+                std::max(kLeastDropMargin, doubt)};
   }
 
   std::vector<Observation> Scores() const {

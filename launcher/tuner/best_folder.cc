@@ -1,0 +1,45 @@
+#include "launcher/tuner/best_folder.h"
+
+#include <unistd.h>
+
+#include <cerrno>
+
+#include "launcher/shell.h"
+#include "runtime/tensors/file_system.h"
+#include "transpiler/base/files.h"
+#include "transpiler/base/status.h"
+
+namespace blockmap::tuner {
+
+namespace fs = std::filesystem;
+
+absl::Status CheckBestFolder(const fs::path& folder) {
+  std::error_code absent;
+  fs::path nearest = fs::absolute(folder);
+  while (!fs::exists(nearest, absent)) nearest = nearest.parent_path();
+  if (access((nearest / ".").c_str(), W_OK) == 0) return absl::OkStatus();
+  return InContext("best_cfg_dir", FileError("write", folder, errno));
+}
+
+absl::StatusOr<Words> WriteBestFolder(const Config& config, Setting winner, Runner& runner,
+                                      const fs::path& scratch_log) {
+  const fs::path& folder = config.best_folder;
+  RETURN_IF_ERROR(FileSystem::Real().CreateFolder(folder));
+  const fs::path plan = config.program.empty() ? "" : folder / "plan";
+  if (!plan.empty()) {
+    RETURN_IF_ERROR(runner.RunToSuccess(TranspileWords(config, winner, plan), scratch_log));
+  }
+  Words words = LaunchWords(config, config.best_stage, winner, plan, folder);
+  words.insert(words.begin(), runner.executable());
+
+  const fs::path script = folder / kBestScript;
+  RETURN_IF_ERROR(WriteFile(
+      script, absl::StrCat("#!/usr/bin/env bash\n# The best setting: ", config.space.Text(winner),
+                           "\ncd ", launcher::ShellWord(fs::current_path().string()),
+                           " || exit\nexec ", launcher::ShellLine(words), " \"$@\"\n")));
+  std::error_code unsupported;  // `bash command.sh` works all the same.
+  fs::permissions(script, fs::perms::owner_exec, fs::perm_options::add, unsupported);
+  return words;
+}
+
+}  // namespace blockmap::tuner

@@ -1,0 +1,21 @@
+// The winner's folder: its plan, and the command that runs it.
+#pragma once
+
+#include <filesystem>
+
+#include "absl/status/statusor.h"
+#include "launcher/tuner/config.h"
+#include "launcher/tuner/runner.h"
+
+namespace blockmap::tuner {
+
+inline constexpr const char* kBestScript = "command.sh";
+
+// Whether `folder` could be written, without making it. Hours of search should not end in a typo.
+absl::Status CheckBestFolder(const std::filesystem::path& folder);
+
+// Returns the winner's command, which logs to `config.best_folder`. Other files there stay.
+absl::StatusOr<Words> WriteBestFolder(const Config& config, Setting winner, Runner& runner,
+                                      const std::filesystem::path& scratch_log);
+
+}  // namespace blockmap::tuner

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string>
+
+#include "launcher/tuner/findings.h"
+
+namespace blockmap::tuner {
+
+// A row for each trial, those of the best setting first, with the column names of Paddle's tuner.
+std::string HistoryCsv(const Findings& findings);
+
+}  // namespace blockmap::tuner

@@ -1,0 +1,62 @@
+#include "launcher/tuner/report.h"
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "launcher/tuner/chart.h"
+#include "launcher/tuner/markup.h"
+#include "launcher/tuner/metric.h"
+
+namespace blockmap::tuner {
+namespace {
+
+constexpr const char* kPage =
+#include "launcher/tuner/report.html.inc"
+    ;
+
+std::string Cells(const char* tag, const std::vector<std::string>& texts) {
+  std::string html;
+  for (const std::string& text : texts)
+    absl::StrAppend(&html, "<", tag, ">", Escaped(text), "</", tag, ">");
+  return html;
+}
+
+std::string Table(const Findings& findings) {
+  const Space& space = findings.problem.space;
+  std::vector<std::vector<int>> ids(space.size());
+  std::vector<std::string> errors(space.size());
+  for (const Trial& trial : findings.trials) {
+    const Setting setting = SettingOf(findings.problem, trial).value();
+    ids[setting].push_back(trial.id);
+    if (!trial.error.empty()) errors[setting] = ": " + trial.error;
+  }
+  std::vector<std::string> header;
+  for (const Dimension& dimension : space.dimensions()) header.push_back(dimension.key);
+  header.insert(header.end(), {findings.metric, "peak MB", "trials", "outcome"});
+  std::string html = absl::StrCat("<tr><th></th>", Cells("th", header), "</tr>\n");
+  for (const Setting setting : findings.tried) {
+    const Standing& standing = findings.standings.settings[setting];
+    std::vector<std::string> cells;
+    for (int d = 0; d < space.dimension_count(); ++d) {
+      cells.push_back(space.dimensions()[d].values[space.Choice(setting, d)]);
+    }
+    cells.insert(cells.end(), {standing.metric ? MetricText(*standing.metric) : "",
+                               standing.peak_bytes > 0 ? MegabytesText(standing.peak_bytes) : "",
+                               absl::StrJoin(ids[setting], ", "),
+                               VerdictText(standing.verdict) + errors[setting]});
+    absl::StrAppend(&html, "<tr id='s", setting, "'><td><i class='", StyleOf(findings, setting),
+                    "'></i></td>", Cells("td", cells), "</tr>\n");
+  }
+  return html;
+}
+
+}  // namespace
+
+std::string ReportHtml(const Findings& findings) {
+  std::vector<std::string> lines = SummaryLines(findings);
+  if (!findings.standings.leader()) lines.insert(lines.begin(), "No setting has won.");
+  return absl::StrReplaceAll(kPage, {{"@SUMMARY@", Cells("p", lines)},
+                                     {"@CHART@", ChartSvg(findings)},
+                                     {"@TABLE@", Table(findings)}});
+}
+
+}  // namespace blockmap::tuner

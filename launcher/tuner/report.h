@@ -1,0 +1,13 @@
+#pragma once
+
+#include <string>
+
+#include "launcher/tuner/findings.h"
+
+namespace blockmap::tuner {
+
+// One page with the summary, the chart and a table of the tried settings. It has no script and
+// loads nothing.
+std::string ReportHtml(const Findings& findings);
+
+}  // namespace blockmap::tuner

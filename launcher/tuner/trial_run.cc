@@ -1,0 +1,156 @@
+#include "launcher/tuner/trial_run.h"
+
+#include <chrono>
+#include <csignal>
+
+#include "absl/strings/ascii.h"
+#include "launcher/log_files.h"
+#include "launcher/supervisor.h"
+#include "launcher/tuner/metric.h"
+#include "launcher/tuner/trial_logs.h"
+#include "runtime/tensors/file_system.h"
+#include "transpiler/base/status.h"
+#include "transpiler/base/text.h"
+
+namespace blockmap::tuner {
+namespace {
+
+constexpr const char* kLaunchLog = "launch.log";
+constexpr size_t kMostQuotedBytes = 300;
+
+enum class Stop { kNone, kMeasuredEnough, kBehind, kOverdue };
+
+// Follows the metric of a running trial, and says when to stop it.
+class Watch {
+ public:
+  Watch(const Config& config, const TrialOrder& order)
+      : config_(config), order_(order), log_(order.folder / config.metric_log) {}
+
+  bool ShouldStop() {
+    const size_t known = values_.size();
+    log_.ReadNews([&](absl::string_view line) { Take(line); });
+    const double now = Seconds();
+    order_.show(now, values_.empty() ? std::nullopt : std::optional(values_.back()));
+    if (known == 0) first_value_seconds_ = now;
+    // Only a fresh value ends a measurement, so that a trial that hangs is never taken for done.
+    if (values_.size() > known && values_.size() >= kFirstCurvePoint) {
+      if (config_.measure_seconds && now - first_value_seconds_ >= *config_.measure_seconds) {
+        stop_ = Stop::kMeasuredEnough;
+      } else if (IsBehind()) {
+        stop_ = Stop::kBehind;
+      }
+    }
+    if (stop_ == Stop::kNone && now >= order_.most_seconds) stop_ = Stop::kOverdue;
+    return stop_ != Stop::kNone;
+  }
+
+  // What a job logs while it is being stopped is no measure of it.
+  const std::vector<double>& FinalValues() {
+    if (stop_ == Stop::kNone) log_.ReadRest([&](absl::string_view line) { Take(line); });
+    return values_;
+  }
+
+  Stop stop() const { return stop_; }
+  double Seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  void Take(absl::string_view line) {
+    if (const auto value = MetricValue(line, config_.metric)) values_.push_back(*value);
+  }
+
+  // Each look costs a sort and is a chance to err, so they grow rarer.
+  bool IsBehind() {
+    if (!order_.pick.pace || values_.size() < next_look_) return false;
+    next_look_ = values_.size() + values_.size() / 4;
+    return FallsBehind(*order_.pick.pace, values_);
+  }
+
+  const Config& config_;
+  const TrialOrder& order_;
+  const Clock::time_point start_ = Clock::now();
+  LogReader log_;
+  std::vector<double> values_;
+  double first_value_seconds_ = 0;
+  size_t next_look_ = 0;
+  Stop stop_ = Stop::kNone;
+};
+
+// `launch` ends with its own complaint, or with the indented end of the log at fault.
+std::string WithLastWords(const std::string& cause, const std::filesystem::path& folder,
+                          bool only_of_a_process) {
+  const std::vector<std::string> lines = launcher::LastLines(folder / kLaunchLog, 1);
+  if (lines.empty() || (only_of_a_process && !lines[0].starts_with("  "))) return cause;
+  return absl::StrCat(cause, ": ",
+                      Quote(absl::StripAsciiWhitespace(lines[0]).substr(0, kMostQuotedBytes)));
+}
+
+void JudgeMetric(const Config& config, const std::vector<double>& values, Stop stop, Trial& trial) {
+  trial.metric = Summary(values);
+  if (trial.metric) {
+    trial.outcome = stop == Stop::kBehind ? Outcome::kDropped : Outcome::kMeasured;
+    trial.curve = MetricCurve(values);
+  } else if (values.empty()) {
+    trial.error = absl::StrCat(QuoteIfOdd(config.metric_log.string()), " has no value of ",
+                               Quote(config.metric), "; see metric_cfg");
+  } else {
+    trial.error = absl::StrCat(Quote(config.metric),
+                               " was NaN or infinite, or was written with a decimal comma");
+  }
+}
+
+void Judge(const Config& config, const TrialOrder& order, int status, Watch& watch, Trial& trial) {
+  const absl::StatusOr<TrialEnd> job = ReadTrialEnd(order.folder);
+  if (job.ok()) {
+    trial.peak_bytes = job->peak_bytes;
+    trial.peak_is_pservers = job->peak_is_pservers;
+  }
+  const std::vector<double>& values = watch.FinalValues();
+  // If a process had failed before, the job's status is that one's.
+  const bool was_stopped = watch.stop() != Stop::kNone && job.ok() &&
+                           job->exit_status == launcher::kSignalStatus + SIGTERM;
+  if (watch.stop() == Stop::kOverdue) {
+    trial.outcome = Outcome::kTimedOut;
+    trial.error = absl::StrCat("it had not ended after ", order.most_seconds, " s, with ",
+                               Counted(std::ssize(values), "value"), " of ", Quote(config.metric));
+    if (!values.empty() && !config.measure_seconds) {
+      trial.error += "; a command that runs on needs measure_time";
+    }
+  } else if (!job.ok()) {
+    trial.error = WithLastWords(absl::StrCat("launch ended with status ", status), order.folder,
+                                /*only_of_a_process=*/false);
+  } else if (job->exit_status == 0 || was_stopped) {
+    JudgeMetric(config, values, watch.stop(), trial);
+  } else if (job->passed_the_cap) {
+    trial.outcome = Outcome::kOutOfMemory;
+    trial.killed_above_bytes = config.capacity_bytes.value_or(0);
+    trial.error = absl::StrCat(job->peak_is_pservers ? "a pserver" : "a trainer",
+                               " used more than max_mem_usage");
+  } else {
+    if (job->lacked_memory) trial.outcome = Outcome::kOutOfMemory;
+    trial.error = WithLastWords(job->cause, order.folder, /*only_of_a_process=*/true);
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<Trial> RunTrial(const Config& config, const TrialOrder& order, Runner& runner) {
+  RETURN_IF_ERROR(FileSystem::Real().Remove(order.folder));
+  RETURN_IF_ERROR(FileSystem::Real().CreateFolder(order.folder));
+  Stage stage = config.search_stage;
+  if (config.capacity_bytes) {
+    stage.launch_args.push_back(absl::StrCat("--max-memory=", *config.capacity_bytes));
+  }
+  const Words words = LaunchWords(config, stage, order.pick.setting, order.plan, order.folder);
+  Watch watch(config, order);
+  ASSIGN_OR_RETURN(const int status, runner.Run(words, order.folder / kLaunchLog,
+                                                [&] { return watch.ShouldStop(); }));
+  Trial trial = {.id = order.id,
+                 .values = config.space.ValuesOf(order.pick.setting),
+                 .seconds = watch.Seconds()};
+  Judge(config, order, status, watch, trial);
+  return trial;
+}
+
+}  // namespace blockmap::tuner

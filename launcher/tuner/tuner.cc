@@ -1,0 +1,100 @@
+#include "launcher/tuner/tuner.h"
+
+#include "absl/strings/str_join.h"
+#include "launcher/local_job.h"
+#include "launcher/shell.h"
+#include "launcher/tuner/best_folder.h"
+#include "launcher/tuner/plans.h"
+#include "launcher/tuner/session.h"
+#include "runtime/checkpoint/job_lock.h"
+#include "runtime/tensors/file_system.h"
+#include "transpiler/base/status.h"
+#include "transpiler/base/text.h"
+
+namespace blockmap::tuner {
+namespace {
+
+absl::StatusOr<Config> ReadConfig(const TuneOptions& options) {
+  ASSIGN_OR_RETURN(const std::string text, ReadFileStart(options.config, kMostConfigBytes + 1));
+  absl::StatusOr<Config> config = ParseConfig(text);
+  if (!config.ok()) return InContext(QuoteIfOdd(options.config.string()), config.status());
+  if (config->best_folder.empty()) {
+    config->best_folder = Workspace(options.config, options.out).default_best();
+  }
+  RETURN_IF_ERROR(CheckBestFolder(config->best_folder));
+  return config;
+}
+
+// Only `transpile` and `launch` can judge their own flags, so they do before the first trial.
+absl::StatusOr<Plans> Prepare(const Config& config, const Workspace& workspace, Runner& runner) {
+  ASSIGN_OR_RETURN(Plans plans, MakePlans(config, workspace, runner));
+  for (const Stage* stage : {&config.search_stage, &config.best_stage}) {
+    Words words = LaunchWords(config, *stage, 0, plans.folders[0], workspace.trial(0));
+    words.insert(words.begin() + 1, "--dry-run");
+    RETURN_IF_ERROR(runner.RunToSuccess(words, workspace.scratch_log()));
+  }
+  return plans;
+}
+
+absl::Status DryRun(const Config& config, Runner& runner, std::ostream& out) {
+  ASSIGN_OR_RETURN(const auto scratch, launcher::TemporaryFolder::Create());
+  const Workspace workspace("dry_run", scratch.path());
+  RETURN_IF_ERROR(FileSystem::Real().CreateFolder(workspace.folder()));
+  ASSIGN_OR_RETURN(const Plans plans, Prepare(config, workspace, runner));
+  const Problem problem = {config.space, config.rules, plans.forecasts};
+  const Standings standings = Rank(problem, {});
+  for (Setting setting = 0; setting < config.space.size(); ++setting) {
+    out << config.space.Text(setting) << ": " << VerdictText(standings.settings[setting].verdict)
+        << '\n';
+  }
+  const Words words =
+      LaunchWords(config, config.search_stage, 0, config.program.empty() ? "" : "PLAN", "LOG_DIR");
+  out << "A trial of the first: blockmap " << launcher::ShellLine(words) << '\n';
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Words> SearchAndConclude(const Config& config, const TuneOptions& options,
+                                        Runner& runner, std::ostream& out) {
+  const Workspace workspace(options.config, options.out);
+  RETURN_IF_ERROR(FileSystem::Real().CreateFolder(workspace.folder()));
+  ASSIGN_OR_RETURN(const FileDescriptor lock,
+                   LockForJob(workspace.lock(), BadInput("another search is running in ",
+                                                         Quote(workspace.folder().string()),
+                                                         "; wait for it, or give another --out")));
+  ASSIGN_OR_RETURN(const Plans plans, Prepare(config, workspace, runner));
+  Session session(config, plans, workspace, runner);
+  RETURN_IF_ERROR(options.starts_over ? session.StartOver()
+                                      : session.Resume(options.retries_failed));
+  const absl::Status searched = session.Search();
+
+  const Findings findings = session.findings();
+  out << absl::StrJoin(SummaryLines(findings), "\n")
+      << "\nHistory: " << QuoteIfOdd(workspace.history().string())
+      << "\nReport: " << QuoteIfOdd(workspace.report().string())
+      << "\nTrials' logs: " << QuoteIfOdd(workspace.trials().string()) << '\n';
+  RETURN_IF_ERROR(searched);
+  const std::optional<Setting> winner = findings.standings.leader();
+  if (!winner) return WhyNoWinner(findings);
+  ASSIGN_OR_RETURN(Words command,
+                   WriteBestFolder(config, *winner, runner, workspace.scratch_log()));
+  out << "Command: " << QuoteIfOdd((config.best_folder / kBestScript).string()) << '\n';
+  return config.runs_best ? command : Words();
+}
+
+}  // namespace
+
+absl::StatusOr<TuneEnd> Tune(const TuneOptions& options, std::ostream& out) {
+  ASSIGN_OR_RETURN(const Config config, ReadConfig(options));
+  Runner runner(options.executable);
+  absl::StatusOr<Words> command = Words();
+  if (!options.is_dry_run) {
+    command = SearchAndConclude(config, options, runner, out);
+  } else if (const absl::Status status = DryRun(config, runner, out); !status.ok()) {
+    command = status;
+  }
+  if (const int signal = runner.Interruption()) return TuneEnd{.interruption = signal};
+  RETURN_IF_ERROR(command.status());
+  return TuneEnd{.best_command = *command};
+}
+
+}  // namespace blockmap::tuner
