@@ -165,4 +165,13 @@ absl::StatusOr<Config> ParseConfig(absl::string_view text) {
   return config;
 }
 
+std::string GoalText(const Config& config) {
+  const Rules& rules = config.rules;
+  return absl::StrCat(
+      Counted(config.space.size(), "setting"), ", for the ",
+      rules.direction == Direction::kMaximize ? "highest " : "lowest ", QuoteIfOdd(config.metric),
+      " in ", QuoteIfOdd(config.metric_log.string()),
+      rules.limit_bytes ? absl::StrCat(" below ", MegabytesText(*rules.limit_bytes), " MB") : "");
+}
+
 }  // namespace blockmap::tuner

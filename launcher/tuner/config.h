@@ -47,4 +47,7 @@ struct Config {
 // Reports all faults at once, a line each.
 absl::StatusOr<Config> ParseConfig(absl::string_view text);
 
+// "36 settings, for the highest ips in serverlog.0 below 192 MB".
+std::string GoalText(const Config& config);
+
 }  // namespace blockmap::tuner

@@ -61,6 +61,7 @@ struct ConfigValue::File {
 };
 
 absl::StatusOr<ConfigValue> ConfigValue::Parse(absl::string_view text) {
+  if (absl::StripAsciiWhitespace(text).empty()) return BadInput("the file is empty");
   // The parser would take a NUL for the end of the file.
   if (absl::StrContains(text, '\0') || !IsUtf8(text)) {
     return BadInput("the file is not UTF-8 text; save it as UTF-8");
@@ -94,7 +95,10 @@ bool ConfigValue::is_given() const { return !json_->is_null(); }
 bool ConfigValue::is_object() const { return json_->is_object(); }
 bool ConfigValue::is_list() const { return json_->is_array(); }
 bool ConfigValue::is_number() const { return json_->is_number(); }
-bool ConfigValue::is_text(absl::string_view text) const { return *json_ == std::string(text); }
+
+bool ConfigValue::is_text(absl::string_view text) const {
+  return json_->is_string() && absl::EqualsIgnoreCase(json_->get<std::string>(), text);
+}
 
 void ConfigValue::AllowOnly(const std::vector<absl::string_view>& keys) const {
   for (const auto& member : Members()) {
@@ -166,9 +170,7 @@ std::optional<std::string> ConfigValue::Text() const {
 
 std::optional<std::string> ConfigValue::OneOf(const std::vector<absl::string_view>& choices) const {
   for (const absl::string_view choice : choices) {
-    if (json_->is_string() && absl::EqualsIgnoreCase(json_->get<std::string>(), choice)) {
-      return std::string(choice);
-    }
+    if (is_text(choice)) return std::string(choice);
   }
   return Expected(absl::StrCat("\"", absl::StrJoin(choices, "\" or \""), "\""));
 }

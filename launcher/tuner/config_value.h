@@ -27,7 +27,7 @@ class ConfigValue {
   bool is_given() const;
   bool is_object() const;
   bool is_list() const;
-  bool is_text(absl::string_view text) const;
+  bool is_text(absl::string_view text) const;  // In any case.
   bool is_number() const;
 
   // Notes a fault for each member that is none of `keys`.

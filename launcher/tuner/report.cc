@@ -31,7 +31,7 @@ std::string Table(const Findings& findings) {
   }
   std::vector<std::string> header;
   for (const Dimension& dimension : space.dimensions()) header.push_back(dimension.key);
-  header.insert(header.end(), {findings.metric, "peak MB", "trials", "outcome"});
+  header.insert(header.end(), {findings.metric, "peak MB", "trial ids", "outcome"});
   std::string html = absl::StrCat("<tr><th></th>", Cells("th", header), "</tr>\n");
   for (const Setting setting : findings.tried) {
     const Standing& standing = findings.standings.settings[setting];

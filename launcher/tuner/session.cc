@@ -91,10 +91,7 @@ absl::Status Session::StartOver() {
 }
 
 absl::Status Session::Search() {
-  display_.Say(
-      absl::StrCat("searching ", Counted(problem_.space.size(), "setting"), " for the ",
-                   config_.rules.direction == Direction::kMaximize ? "highest " : "lowest ",
-                   QuoteIfOdd(config_.metric), " in ", QuoteIfOdd(config_.metric_log.string())));
+  display_.Say("searching " + GoalText(config_));
   while (true) {
     RETURN_IF_ERROR(Save());
     const Findings so_far = findings();

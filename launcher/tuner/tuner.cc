@@ -43,6 +43,7 @@ absl::Status DryRun(const Config& config, Runner& runner, std::ostream& out) {
   ASSIGN_OR_RETURN(const Plans plans, Prepare(config, workspace, runner));
   const Problem problem = {config.space, config.rules, plans.forecasts};
   const Standings standings = Rank(problem, {});
+  out << GoalText(config) << ":\n";
   for (Setting setting = 0; setting < config.space.size(); ++setting) {
     out << config.space.Text(setting) << ": " << VerdictText(standings.settings[setting].verdict)
         << '\n';

@@ -31,7 +31,7 @@ TEST(TunerConfig, ADimensionIsAutoAValueAListOrARange) {
   const absl::StatusOr<Config> config = ConfigWith(R"(
       "program": "m.pb", "startup": "s.pb", // A comment.
       "pservers": {"min": 2, "max": 4}, "min_block_size": 64, "threads": [4, 1],
-      "batch_size": {"min": 16, "max": 100}, "transport": "auto",
+      "batch_size": {"min": 16, "max": 100}, "transport": "Auto",
       "custom_search_dim": {"lr": {"value": [0.1, "1e-3"]}, "amp": true, "k": {"min": -1, "max": 1}})");
   ASSERT_TRUE(config.ok()) << config.status();
   std::string listed;
@@ -100,6 +100,7 @@ TEST(TunerConfig, NamesEachFault) {
   }
   EXPECT_THAT(Refusal(ParseConfig(R"({"command": "python train.py"})")),
               HasSubstr("a list of words"));
+  EXPECT_THAT(Refusal(ParseConfig("\n")), HasSubstr("the file is empty"));
   EXPECT_THAT(Refusal(ParseConfig("{}")), HasSubstr("command is missing"));
 }
 
