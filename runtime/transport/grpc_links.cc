@@ -22,6 +22,7 @@ namespace {
 constexpr absl::string_view kJobMethod = "/blockmap.Pserver/Records";
 constexpr absl::string_view kLobbyMethod = "/blockmap.Pserver/Plan";
 constexpr const char* kHasNoPlan = "it waits for trainer 0 to send the plan";
+constexpr const char* kNoPlanKey = "blockmap-no-plan";
 constexpr const char* kLocalNameKey = "blockmap-local";
 constexpr size_t kFrameBytes = size_t{1} << 20;
 constexpr size_t kMostFramePieces = 512;
@@ -200,6 +201,7 @@ class GrpcLinks::Stream final : public HubLink {
     state_.Accept();
     address_ = callee_->context.peer();
     if (const std::string& method = callee_->context.method(); method != state_.method) {
+      if (method == kJobMethod) callee_->context.AddInitialMetadata(kNoPlanKey, "1");
       return callee_->call.Finish(
           method == kJobMethod ? grpc::Status(grpc::UNAVAILABLE, kHasNoPlan)
                                : grpc::Status(grpc::UNIMPLEMENTED, "this is a blockmap pserver"),
@@ -228,7 +230,8 @@ class GrpcLinks::Stream final : public HubLink {
             state_.shortcut({name->second.begin(), name->second.end()}, dialing.pserver);
         return is_local ? Close() : Open(dialing.pserver);
       }
-      caller_->context.TryCancel();
+      // Anything else may never end the call. Cancelling replaces its status.
+      if (metadata.count(kNoPlanKey) == 0) caller_->context.TryCancel();
     }
     caller_->call->Finish(&caller_->status, Then(setup_, &Stream::OnDialFailed));
   }
