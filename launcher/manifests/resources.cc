@@ -86,6 +86,7 @@ absl::StatusOr<ClusterRequest> ParseClusterRequest(const LaunchJob& job, const s
   ClusterRequest request = {name};
   ASSIGN_OR_RETURN(request.pserver, ParseResources("--pserver-resources", pserver));
   ASSIGN_OR_RETURN(request.trainer, ParseResources("--trainer-resources", trainer));
+  request.is_pserver_memory_given = request.pserver.memory_mib.has_value();
   if (job.options.pservers_use_gpus) request.pserver.gpus = std::max(request.pserver.gpus, 1);
   if (!job.plan || job.plan->map.pserver_memory_bytes.empty()) return request;
   const int64_t estimate = Mib(std::ranges::max(job.plan->map.pserver_memory_bytes));

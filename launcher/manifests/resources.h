@@ -22,6 +22,7 @@ struct ClusterRequest {
   std::string name;
   Resources pserver;
   Resources trainer;
+  bool is_pserver_memory_given = false;
 };
 
 // From --name, --pserver-resources and --trainer-resources. The plan fills in a pserver's memory.

@@ -23,6 +23,8 @@ using namespace std::chrono_literals;
 // Slurm may send its signal so much sooner than it was asked to.
 constexpr std::chrono::seconds kSignalSlack = 60s;
 constexpr std::chrono::seconds kLongestWarning(65'535);
+// We take every partition to give a task that much unasked.
+constexpr int64_t kLeastDefaultMib = 256;
 
 absl::Status Check(const LaunchJob& job, const BatchOptions& options) {
   if (std::ranges::count(job.options.command, ":") > 0) {
@@ -38,34 +40,58 @@ absl::Status Check(const LaunchJob& job, const BatchOptions& options) {
   return absl::OkStatus();
 }
 
-std::string Component(const LaunchJob& job, const std::string& name, int tasks,
-                      const Resources& resources, const BatchOptions& options) {
-  std::string text;
-  const auto add = [&](const auto&... pieces) {
-    absl::StrAppend(&text, "#SBATCH ", pieces..., "\n");
-  };
-  const int cpus = resources.cpus.value_or(1);
-  add("--job-name=", name);
-  add("--ntasks=", tasks);
-  add("--cpus-per-task=", cpus);
-  if (resources.memory_mib) add("--mem-per-cpu=", (*resources.memory_mib + cpus - 1) / cpus, "M");
-  if (resources.gpus > 0) add("--gpus-per-task=", resources.gpus);
-  for (const Param& param : resources.slurm) add(param.flag, "=", param.value);
+template <typename... Pieces>
+std::string Directive(const Pieces&... pieces) {
+  return absl::StrCat("#SBATCH ", pieces..., "\n");
+}
+
+// A second component inherits these.
+std::string JobDirectives(const LaunchJob& job, const std::string& name,
+                          const BatchOptions& options) {
+  std::string text = Directive("--job-name=", name) + Directive("--open-mode=append");
   if (options.time) {
     const auto minutes = std::chrono::ceil<std::chrono::minutes>(*options.time).count();
-    add(absl::StrFormat("--time=%d:%02d:00", minutes / 60, minutes % 60));
+    text += Directive(absl::StrFormat("--time=%d:%02d:00", minutes / 60, minutes % 60));
   }
-  if (job.saves()) {
-    add("--requeue");
-    add("--signal=USR1@", options.save_before.count());
+  if (!job.saves()) return text;
+  return text + Directive("--requeue") + Directive("--signal=USR1@", options.save_before.count());
+}
+
+std::string TaskDirectives(int tasks, const Resources& resources) {
+  const int cpus = resources.cpus.value_or(1);
+  std::string text = Directive("--ntasks=", tasks) + Directive("--cpus-per-task=", cpus);
+  if (resources.memory_mib) {
+    text += Directive("--mem-per-cpu=", (*resources.memory_mib + cpus - 1) / cpus, "M");
   }
+  if (resources.gpus > 0) text += Directive("--gpus-per-task=", resources.gpus);
+  for (const Param& param : resources.slurm) text += Directive(param.flag, "=", param.value);
   return text;
 }
 
-std::string Step(const LaunchJob& job, const BatchOptions& options) {
+// The components of a heterogeneous job never share a node, and start only by backfill. So a plain
+// job is better wherever what a trainer asks for suits a pserver too.
+bool NeedsTwoComponents(const ClusterRequest& request) {
+  Resources pserver = request.pserver;
+  if (!request.is_pserver_memory_given &&
+      pserver.memory_mib <= request.trainer.memory_mib.value_or(kLeastDefaultMib)) {
+    pserver.memory_mib = request.trainer.memory_mib;
+  }
+  return TaskDirectives(1, pserver) != TaskDirectives(1, request.trainer);
+}
+
+std::string SrunWords(const ClusterRequest& request) {
+  const bool has_gpus = request.pserver.gpus + request.trainer.gpus > 0;
+  // A plain step does not inherit its job's CPUs for each task.
+  return absl::StrCat(request.pserver.gpus > 0 ? "unset CUDA_VISIBLE_DEVICES\n" : "", "srun ",
+                      NeedsTwoComponents(request)
+                          ? "--het-group=0,1"
+                          : absl::StrCat("--cpus-per-task=", request.trainer.cpus.value_or(1)),
+                      has_gpus ? " --gpu-bind=none" : "", " --kill-on-bad-exit=0");
+}
+
+std::string LaunchWords(const LaunchJob& job, const BatchOptions& options) {
   const fs::path executable = fs::read_symlink("/proc/self/exe").replace_filename("blockmap");
-  std::string text = absl::StrCat("srun --het-group=0,1 --gpu-bind=none --kill-on-bad-exit=0 ",
-                                  ShellLine({executable, "launch"}), " \\\n");
+  std::string text = ShellLine({executable, "launch"}) + " \\\n";
   for (const std::vector<std::string>& flag : options.flags) {
     absl::StrAppend(&text, "    ", ShellLine(flag), " \\\n");
   }
@@ -97,10 +123,13 @@ absl::Status WriteBatchScript(const LaunchJob& job, const ClusterRequest& reques
   RETURN_IF_ERROR(Check(job, options));
   std::string script = absl::StrCat(
       "#!/bin/bash\n# ", kOwnFileMark, ". The pservers come first, and then the trainers.\n",
-      Component(job, request.name, job.pservers, request.pserver, options),
-      "#SBATCH --open-mode=append\n#SBATCH hetjob\n",
-      Component(job, request.name, job.trainers, request.trainer, options), "\n",
-      ShellLine({"cd", fs::current_path()}), " || exit\n", Step(job, options));
+      JobDirectives(job, request.name, options),
+      NeedsTwoComponents(request)
+          ? TaskDirectives(job.pservers, request.pserver) + Directive("hetjob") +
+                TaskDirectives(job.trainers, request.trainer)
+          : TaskDirectives(job.pservers + job.trainers, request.trainer),
+      "\n", ShellLine({"cd", fs::current_path()}), " || exit\n", SrunWords(request), " ",
+      LaunchWords(job, options));
   if (job.saves()) {
     absl::StrAppend(
         &script, "status=$?\n",
