@@ -31,6 +31,15 @@ add_test(NAME Install.OutsideProgramsTranspileAndTrain COMMAND ${CMAKE_COMMAND}
   -P ${CMAKE_CURRENT_SOURCE_DIR}/install/check.cmake)
 set_tests_properties(Install.OutsideProgramsTranspileAndTrain PROPERTIES TIMEOUT 300)
 
+# These need root and start daemons, so ctest sees them only with -C clusters.
+file(GLOB cluster_tests CONFIGURE_DEPENDS clusters/*_test.py)
+foreach(file ${cluster_tests})
+  string(REGEX REPLACE ".*/(.+)_test.py" "Clusters.\\1" name ${file})
+  add_test(NAME ${name} CONFIGURATIONS clusters COMMAND ${file} --failfast)
+  set_tests_properties(${name} PROPERTIES LABELS clusters SKIP_RETURN_CODE 77 TIMEOUT 600
+    ENVIRONMENT BLOCKMAP_EXECUTABLE=${PROJECT_BINARY_DIR}/blockmap)
+endforeach()
+
 if(BLOCKMAP_FUZZ)
   add_executable(fuzz_transpile fuzz/fuzz_transpile.cc support/damage.cc support/locations.cc
     support/plans.cc)

@@ -16,14 +16,16 @@ is_debian_12() {
   grep -qsx 'ID=debian' /etc/os-release && grep -qsx 'VERSION_ID="12"' /etc/os-release
 }
 
+is_installed() {
+  [[ $(dpkg-query -W -f '${db:Status-Status}' "$1" 2>/dev/null) == installed* ]]
+}
+
 # Installs those of the given packages that are missing. On another system it only names them and
 # goes on, since they may be there under other names.
 require_packages() {
   local package missing=() as_root=()
   for package in "$@"; do
-    if [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) != installed* ]]; then
-      missing+=("$package")
-    fi
+    if ! is_installed "$package"; then missing+=("$package"); fi
   done
   if ((${#missing[@]} == 0)); then return; fi
   if ! is_debian_12; then
@@ -44,6 +46,25 @@ require_packages() {
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
     apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
 }
+
+# require_idle_servers PACKAGE:SERVICE...: as root, installs those that are missing so that their
+# services start neither now nor at the next boot. Those that were there are left as they are.
+require_idle_servers() (
+  local server policy=/usr/sbin/policy-rc.d packages=() services=()
+  for server in "$@"; do
+    if ! is_installed "${server%:*}"; then packages+=("${server%:*}") services+=("${server#*:}"); fi
+  done
+  if ((${#packages[@]} == 0)); then exit; fi
+  if is_debian_12 && [[ ! -e $policy ]]; then
+    trap 'rm -f "$policy"' EXIT
+    printf '#!/bin/sh\nexit 101\n' >"$policy"
+    chmod +x "$policy"
+  fi
+  require_packages "${packages[@]}"
+  if is_debian_12 && command -v systemctl >/dev/null; then
+    systemctl --quiet disable "${services[@]}" >&2
+  fi
+)
 
 # Builds the given CMake targets in build/.
 build_targets() {
@@ -80,3 +101,16 @@ create_python37() { micromamba create --yes --quiet -p "$1" -c conda-forge pytho
 require_paddle18() {
   require_environment "$BLOCKMAP_CACHE/paddle18" create_python37 paddlepaddle==1.8.5 protobuf==3.20.3
 }
+
+require_kubernetes() (
+  local folder=$BLOCKMAP_CACHE/kubernetes
+  local pins=(kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16)
+  mkdir -p "$BLOCKMAP_CACHE"
+  exec 9>"$folder.lock"
+  flock 9
+  if [[ $(cat "$folder/pins" 2>/dev/null) == "${pins[*]}" ]]; then exit; fi
+  echo "Installing ${pins[*]} in $folder" >&2
+  rm -rf "$folder"
+  micromamba create --yes --quiet -p "$folder" -c conda-forge "${pins[@]}" >&2
+  echo "${pins[*]}" >"$folder/pins"
+)

@@ -1,0 +1,96 @@
+#!/usr/bin/env python3
+"""`launch --hosts` on hosts that run OpenSSH, and see nothing of the user's folder."""
+
+import signal
+
+from cluster_case import JOB, ClusterCase
+from every_back_end import EverySupervisedBackEnd
+from prerequisites import run_tests
+from sshd import SSH_PROGRAMS, start_sshd
+
+HOST_FILE = """# The roles apart, as on a cluster with GPUs.
+ps1        pservers=2 trainers=0
+root@gpu1  pservers=0 slots=2 port=2222
+gpu2       pservers=0
+"""
+
+
+class Ssh(EverySupervisedBackEnd, ClusterCase):
+    shares_home = False
+    pserver_hosts = ("ps1", "ps1")
+    trainer_hosts = ("gpu1", "gpu1", "gpu2")
+
+    @classmethod
+    def start_cluster(cls, network):
+        head, ps1, gpu1, cls.gpu2 = map(network.add_host, ("head", "ps1", "gpu1", "gpu2"))
+        cls.servers = {ps1: 22, gpu1: 2222, cls.gpu2: 22}
+        cls.ssh = start_sshd(head, cls.servers)
+        return head
+
+    def setUp(self):
+        super().setUp()
+        self.addCleanup(self.at_home, "rm", "-rf", "log", "plan")
+        (self.head.disk / "hosts.txt").write_text(HOST_FILE)
+
+    def launch(self, *flags):
+        command = ["blockmap", "launch", "--hosts", "hosts.txt", "--ssh", self.ssh, *flags]
+        environment = self.network.environment | {"PASSED": "on", "KEPT": "at home"}
+        return self.head.start(*command, folder=self.home, environment=environment)
+
+    def files_on_the_servers(self):
+        return {path for server in self.servers for path in server.disk.rglob("*")}
+
+    def test_the_plan_and_the_credentials_are_there_only_while_the_job_runs(self):
+        before = self.files_on_the_servers()
+        job = self.launch_and_hold()
+        names = {path.name for path in self.files_on_the_servers() - before}
+        self.assertLessEqual({"block_map.json", "credentials.pem"}, names)
+        self.brake.release()
+        self.finish(job)
+        self.assertEqual(self.files_on_the_servers(), before)
+
+    def test_only_the_variables_that_are_named_travel(self):
+        pservers, trainers = self.record("--env", "PASSED")
+        for record in pservers + trainers:
+            self.assertEqual(record.variables["PASSED"], "on")
+            self.assertNotIn("KEPT", record.variables)
+
+    def test_without_a_plan_the_pservers_get_the_first_trainers(self):
+        self.at_home("cp", "-r", "plan", self.shared)
+        trainer = [*self.trainer, self.shared / "plan"]
+        self.finish(self.launch("--pservers", 2, "--trainers", 3, "--", *trainer))
+        self.assert_local_bits()
+
+    def test_sigterm_saves_and_a_second_launch_resumes(self):
+        job = self.launch_and_hold()
+        job.signal(signal.SIGTERM)
+        job.wait_for(self.brake.creep_until(lambda: job.status() is not None), "the stop")
+        self.finish(job, 128 + signal.SIGTERM)
+        self.assert_its_last_step_is_saved()
+        again = self.launch(*JOB, *self.saving, "--resume", "--", *self.trainer)
+        self.assert_resumes_to_local_bits(again)
+
+    def test_a_host_that_crashes_is_called_again(self):
+        job = self.launch_and_hold("--max-restarts", 1)
+        for process in self.network.leftovers():
+            if process.host == "ps1":
+                process.kill()
+        self.assert_resumes_to_local_bits(job)
+
+    def test_a_host_that_is_cut_off_is_waited_for(self):
+        job = self.launch_and_hold("--max-restarts", 1, "--failure-timeout", "10s")
+        self.gpu2.check("ip", "link", "set", "eth0", "down")
+        self.addCleanup(self.gpu2.check, "ip", "link", "set", "eth0", "up")
+        self.brake.release()
+        job.wait_for(lambda: "restart 1 of 1" in job.output(), "the restart")
+        self.gpu2.check("ip", "link", "set", "eth0", "up")
+        self.assert_resumes_to_local_bits(job)
+
+    def test_a_host_that_refuses_is_named(self):
+        (self.head.disk / "hosts.txt").write_text(HOST_FILE.replace("port=2222", "port=2223"))
+        output = self.finish(self.launch(*JOB, "--", *self.trainer), 1)
+        self.assertRegex(output, "root@gpu1: .*Connection refused")
+
+
+if __name__ == "__main__":
+    run_tests(SSH_PROGRAMS)
