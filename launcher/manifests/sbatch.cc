@@ -79,14 +79,15 @@ bool NeedsTwoComponents(const ClusterRequest& request) {
   return TaskDirectives(1, pserver) != TaskDirectives(1, request.trainer);
 }
 
+// A step that knew of its GPUs by task would show each task only its own, all as device 0. A plain
+// step does not inherit its job's CPUs for each task.
 std::string SrunWords(const ClusterRequest& request) {
   const bool has_gpus = request.pserver.gpus + request.trainer.gpus > 0;
-  // A plain step does not inherit its job's CPUs for each task.
-  return absl::StrCat(request.pserver.gpus > 0 ? "unset CUDA_VISIBLE_DEVICES\n" : "", "srun ",
+  return absl::StrCat(has_gpus ? "unset CUDA_VISIBLE_DEVICES \"${!SLURM_GPUS_PER_TASK@}\"\n" : "",
+                      "srun --kill-on-bad-exit=0 ",
                       NeedsTwoComponents(request)
                           ? "--het-group=0,1"
-                          : absl::StrCat("--cpus-per-task=", request.trainer.cpus.value_or(1)),
-                      has_gpus ? " --gpu-bind=none" : "", " --kill-on-bad-exit=0");
+                          : absl::StrCat("--cpus-per-task=", request.trainer.cpus.value_or(1)));
 }
 
 std::string LaunchWords(const LaunchJob& job, const BatchOptions& options) {
