@@ -11,11 +11,6 @@ from prerequisites import run_tests
 from slurm import SLURM_PROGRAMS, start_slurm
 from waiting import Running
 
-RESOURCES = (
-    *("--pserver-resources", "partition:cpu,cpus:4"),
-    *("--trainer-resources", "partition:gpu,cpus:2,gpus:1,memory:1GiB"),
-)
-
 
 class BatchJob(Running):
     poll_seconds = 0.2
@@ -49,6 +44,8 @@ class BatchJob(Running):
 
 class Sbatch(EverySupervisedBackEnd, ClusterCase):
     rank_variable = "SLURM_PROCID"
+    pserver_resources = "partition:cpu,cpus:4"
+    trainer_resources = "partition:gpu,cpus:2,gpus:1,memory:1GiB"
     pserver_hosts = ("cpu1",) * PSERVERS
     trainer_hosts = ("gpu1",) * TRAINERS
 
@@ -57,12 +54,14 @@ class Sbatch(EverySupervisedBackEnd, ClusterCase):
         return start_slurm(network)
 
     def launch(self, *flags):
-        self.at_home("blockmap", "launch", "--sbatch", "job.sh", *RESOURCES, *flags)
+        resources = ["--pserver-resources", self.pserver_resources]
+        resources += ["--trainer-resources", self.trainer_resources]
+        self.at_home("blockmap", "launch", "--sbatch", "job.sh", *resources, *flags)
         job = BatchJob(self.head, self.home)
         self.addCleanup(self.head.run, "scancel", "--quiet", job.id)
         return job
 
-    def test_each_role_has_its_own_partition_memory_and_gpus(self):
+    def test_each_role_has_its_own_partition_cpus_and_memory(self):
         job = self.launch(*JOB, "--name", "digits", "--time", "90m", "--", *self.trainer)
         self.finish(job)
         loads = json.loads((self.home / "plan/block_map.json").read_text())["loads"]
@@ -89,6 +88,20 @@ class Sbatch(EverySupervisedBackEnd, ClusterCase):
             other.wait()
         self.assertEqual([p.variables.get("CUDA_VISIBLE_DEVICES") for p in pservers], [None] * 2)
         self.assertEqual([t.variables.get("CUDA_VISIBLE_DEVICES") for t in trainers], ["1,2,3"] * 3)
+
+    def test_roles_that_ask_for_the_same_fit_on_one_node(self):
+        self.pserver_resources = self.trainer_resources = "partition:cpu,cpus:2"
+        job = self.launch(*JOB, "--", *self.trainer)
+        self.finish(job)
+        self.assertEqual([each["NodeList"] for each in job.components()], ["cpu1"])
+        self.assert_local_bits()
+
+    def test_scancel_lets_it_save(self):
+        job = self.launch_and_hold(wrapper=[self.shared / "with_daemon"])
+        self.head.check("scancel", job.id)
+        job.wait_for(self.brake.creep_until(lambda: job.status() is not None), "the stop")
+        self.assert_nothing_is_left()
+        self.assert_its_last_step_is_saved()
 
     def test_it_saves_before_the_time_limit_and_is_requeued_and_resumes(self):
         job = self.launch_and_hold("--time", "1h", "--save-before", "10m")

@@ -61,6 +61,24 @@ class Ssh(EverySupervisedBackEnd, ClusterCase):
         self.finish(self.launch("--pservers", 2, "--trainers", 3, "--", *trainer))
         self.assert_local_bits()
 
+    def test_a_launcher_on_each_machine_needs_no_ssh(self):
+        self.at_home("cp", "-r", "plan", self.shared)
+        self.at_home("blockmap", "credentials", self.shared / "job.pem")
+        job = ["--pservers", "ps1:6170,gpu1:6170", "--plan", "plan", "--credentials", "job.pem"]
+        shares = ["pserver:0", "pserver:1,trainer:0", "trainer:1-2"]
+        launchers = [
+            host.start(
+                *("blockmap", "launch", *job, "--only", share, "--log-dir", f"log-{host.name}"),
+                *("--", *self.trainer),
+                folder=self.shared,
+            )
+            for host, share in zip(self.servers, shares, strict=True)
+        ]
+        for status, output in [launcher.wait() for launcher in launchers]:
+            self.assertEqual(status, 0, output)
+        self.assert_nothing_is_left()
+        self.assert_local_bits()
+
     def test_sigterm_saves_and_a_second_launch_resumes(self):
         job = self.launch_and_hold()
         job.signal(signal.SIGTERM)
