@@ -109,7 +109,7 @@ def compare(args: argparse.Namespace) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1600, help="of a trial; at least 32")
+    parser.add_argument("--steps", type=int, default=640, help="of a trial; at least 32")
     parser.add_argument("--searches", type=int, default=5)
     parser.add_argument("--rounds", type=int, default=7, help="of measuring again; at least 2")
     parser.add_argument("--build", type=Path, default=ROOT / "build", help="the build folder")

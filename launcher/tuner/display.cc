@@ -4,6 +4,7 @@
 
 #include <iostream>
 
+#include "absl/strings/str_cat.h"
 #include "launcher/progress.h"
 #include "transpiler/base/log.h"
 
@@ -18,7 +19,7 @@ void Display::Show(const std::vector<std::string>& parts) {
   const int columns = launcher::TerminalColumns(STDERR_FILENO).value_or(0);
   std::string line;
   for (const std::string& part : parts) {
-    const std::string longer = line.empty() ? part : line + "  " + part;
+    const std::string longer = line.empty() ? part : absl::StrCat(line, "  ", part);
     if (std::ssize(longer) < columns) line = longer;
   }
   if (line != drawn_) std::cerr << "\r\x1b[K" + line;

@@ -7,7 +7,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
 #include "launcher/tuner/metric.h"
 #include "transpiler/base/text.h"
 
@@ -25,15 +24,14 @@ std::string SettingLine(const Findings& findings, Setting setting) {
 std::string FatesLine(const Findings& findings) {
   std::map<Verdict, int> counts;
   for (const Standing& standing : findings.standings.settings) ++counts[standing.verdict];
-  std::vector<std::string> fates;
+  std::string fates;
   for (const auto& [verdict, count] : counts) {
-    fates.push_back(absl::StrCat(count, " ", VerdictText(verdict)));
+    absl::StrAppend(&fates, fates.empty() ? "" : ", ", count, " ", VerdictText(verdict));
   }
   double seconds = 0;
   for (const Trial& trial : findings.trials) seconds += trial.seconds;
   return absl::StrFormat("%s in %.1f s. Of %s: %s.", Counted(std::ssize(findings.trials), "trial"),
-                         seconds, Counted(findings.problem.space.size(), "setting"),
-                         absl::StrJoin(fates, ", "));
+                         seconds, Counted(findings.problem.space.size(), "setting"), fates);
 }
 
 // Among the settings that are known to be past the limit, the one that is least so.
@@ -109,17 +107,18 @@ std::vector<std::string> SummaryLines(const Findings& findings) {
 }
 
 absl::Status WhyNoWinner(const Findings& findings) {
-  std::vector<std::string> reasons;
-  if (std::string need = LeastNeed(findings); !need.empty()) reasons.push_back(std::move(need));
-  for (auto trial = findings.trials.rbegin(); trial != findings.trials.rend(); ++trial) {
-    if (trial->metric || (!trial->has_failed() && !reasons.empty())) continue;
-    reasons.push_back(absl::StrCat(reasons.empty() ? "no setting ran well; " : "", "trial ",
-                                   trial->id, " ended as ", Quote(trial->outcome_name()), ": ",
-                                   trial->error));
-    break;
+  const std::string need = LeastNeed(findings);
+  const auto last = std::find_if(
+      findings.trials.rbegin(), findings.trials.rend(),
+      [&](const Trial& trial) { return need.empty() ? !trial.metric : trial.has_failed(); });
+  if (last == findings.trials.rend()) {
+    return absl::AbortedError(need.empty() ? "the search ended before a setting had a whole trial"
+                                           : need);
   }
-  if (reasons.empty()) reasons.emplace_back("the search ended before a setting had a whole trial");
-  return absl::AbortedError(absl::StrJoin(reasons, "; "));
+  return absl::AbortedError(absl::StrCat(need.empty() ? "no setting ran well" : need, "; trial ",
+                                         last->id, " ",
+                                         last->outcome == Outcome::kOutOfMemory ? "ran " : "",
+                                         last->outcome_name(), ": ", last->error));
 }
 
 }  // namespace blockmap::tuner

@@ -36,6 +36,7 @@ std::string Table(const Findings& findings) {
   for (const Setting setting : findings.tried) {
     const Standing& standing = findings.standings.settings[setting];
     std::vector<std::string> cells;
+    cells.reserve(header.size());
     for (int d = 0; d < space.dimension_count(); ++d) {
       cells.push_back(space.dimensions()[d].values[space.Choice(setting, d)]);
     }
