@@ -5,6 +5,7 @@ import itertools
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -18,12 +19,15 @@ INIT = """set -e
 echo "$1" >/proc/sys/kernel/hostname
 mount --bind "$2" "$3"
 mount --bind "$4" /etc/hosts
-mount --bind /dev/null /etc/resolv.conf
+mount --bind "$5" /etc/resolv.conf
 mount -t tmpfs none /run
 mount -t tmpfs none /dev/shm
 ip link set lo up
 echo && read -r _
 """
+SWITCH_ADDRESS = "192.0.2.254"
+# A bridge would otherwise borrow that of a port, and change it as hosts come and go.
+SWITCH_MAC = "02:00:00:00:00:01"
 NAMESPACES = ["--net", "--uts", "--ipc", "--mount", "--pid"]
 
 
@@ -83,7 +87,8 @@ class Host:
         self.commands = []
         self.daemons = set()
         unshare = ["unshare", *NAMESPACES, "--fork", "--mount-proc", "bash", "-c", INIT, "init"]
-        arguments = words(*unshare, name, self.disk, network.local, network.hosts_file)
+        files = [network.hosts_file, network.resolver_file]
+        arguments = words(*unshare, name, self.disk, network.local, *files)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.unshare = subprocess.Popen(arguments, env={"PATH": PATH}, **pipes)
         assert self.unshare.stdout.readline(), f"could not make the host {name}"
@@ -150,10 +155,18 @@ class Network(contextlib.ExitStack):
         self.hosts, self.names = [], {"localhost": "127.0.0.1"}
         self.hosts_file = self.folder / "hosts"
         self.publish({})
+        self.resolver_file = self.folder / "resolv.conf"
+        self.resolver_file.write_text(f"nameserver {SWITCH_ADDRESS}\n")
         self.host_numbers, self.log_numbers = itertools.count(1), itertools.count()
-        self.switch = Host(self, "switch", "switch")
+        self.switch = Host(self, "switch", SWITCH_ADDRESS)
         self.callback(self.switch.close)
-        self.switch.check("ip", "link", "add", "name", "switch", "up", "type", "bridge")
+        self.switch.check(
+            "ip", *f"link add name switch up address {SWITCH_MAC} type bridge".split()
+        )
+        self.switch.check("ip", "address", "add", f"{SWITCH_ADDRESS}/24", "dev", "switch")
+        script = Path(__file__).with_name("name_server.py")
+        name_server = self.switch.start(sys.executable, script, SWITCH_ADDRESS)
+        name_server.wait_for(lambda: "listening" in name_server.output(), "the name server")
 
     def add_host(self, name, published=True):
         number = next(self.host_numbers)
