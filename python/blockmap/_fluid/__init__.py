@@ -1,0 +1,1 @@
+"""Fluid's DistributeTranspiler, for scripts on stock Paddle 1.8."""

@@ -1,0 +1,212 @@
+"""A live model in a job: its first values, its steps, and what its script writes to it."""
+
+from __future__ import annotations
+
+import math
+import operator
+import os
+import zlib
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._errors import BadInput
+from .._native import Reduction, ValueOrigin
+from .description import Description, Travel, Value
+from .served import Held, Rows, Served
+from .session import Session, describe
+from .table import Table
+
+_PIECE_ELEMENTS = 1 << 20
+
+Writes = Mapping[Value, NDArray[Any]]
+
+
+def _squared_norm(gradient: NDArray[Any] | Rows | None) -> float:
+    if isinstance(gradient, Rows):
+        ids, places = np.unique(gradient.ids, return_inverse=True)
+        merged = np.zeros((len(ids), *gradient.values.shape[1:]), gradient.values.dtype)
+        np.add.at(merged, places, gradient.values)
+        gradient = merged
+    return 0.0 if gradient is None else float(np.square(gradient).sum(dtype="float64"))
+
+
+class Replica(Session):
+    def __init__(
+        self,
+        description: Description,
+        served: Sequence[Served],
+        loss_reduction: Literal["mean", "sum"],
+    ) -> None:
+        """`start` must follow."""
+        self._description = description
+        self._served = served
+        self._held: list[Held] = []  # Once they are bound.
+        self._has_stepped = False
+        super().__init__(*description.programs(), loss_reduction)
+
+    def start(self, optimizer_state: Callable[[], Writes]) -> None:
+        """Unless the job resumes, trainer 0's model and that state become the job's."""
+        try:
+            origin = self.client.origin()
+            if origin == ValueOrigin.init_file:
+                raise BadInput("--init is not for a live model; load the values in the script")
+            if origin == ValueOrigin.startup_program:
+                self._overwrite("the start", lambda: self._write_first_values(optimizer_state()))
+            for each in self._served:
+                each.index = self.client.find(each.value.name)
+                if isinstance(each, Held):
+                    self._bind(each)
+                    self._held.append(each)
+                elif isinstance(each, Table):
+                    each.join(self)
+        except BaseException as error:
+            self.abort(describe(error))
+            raise
+
+    def _values_of(self, held: Held) -> NDArray[Any]:
+        return self.client.parameter(held.index).view(held.value.dtype).reshape(held.value.shape)
+
+    def _bind(self, held: Held) -> None:
+        gradient = None
+        if held.travel is Travel.DENSE:
+            buffer = self.client.gradient(held.index)
+            gradient = buffer.view(held.value.dtype).reshape(held.value.shape)
+        held.bind(self._values_of(held), gradient)
+
+    def _write(self, value: Value, values: NDArray[Any], first_row: int = 0) -> None:
+        """A piece at a time, since `values` may be a file that is larger than memory."""
+        rows = np.atleast_1d(values)
+        width = math.prod(rows.shape[1:])
+        step = max(_PIECE_ELEMENTS // width, 1)
+        for row in range(0, len(rows), step):
+            piece = np.ascontiguousarray(rows[row : row + step], value.dtype)
+            self.client.write(value.name, (first_row + row) * width, piece.reshape(-1).view("u1"))
+
+    def _write_first_values(self, optimizer_state: Writes) -> None:
+        for each in self._served:
+            if isinstance(each, Held):
+                self._write(each.value, each.values())
+            elif isinstance(each, Table) and (first := each.first_values()) is not None:
+                self._write(each.value, first[1], first[0])
+        self._write_all(optimizer_state)
+
+    def _write_all(self, writes: Writes) -> None:
+        for value, values in writes.items():
+            self._write(value, values)
+
+    def _overwrite(self, purpose: str, write: Callable[[], None]) -> None:
+        """The lowest rank writes, while the others wait."""
+        lowest = np.array([float(self.place.rank)])
+        if not self.client.all_reduce(purpose, Reduction.min, lowest):
+            raise BadInput(f"this trainer alone is in {purpose}; all must make such a change")
+        if lowest[0] == self.place.rank:
+            write()
+        self.client.all_reduce(f"the end of {purpose}", Reduction.min, lowest)
+        self.client.refresh()
+
+    def _assign(self, writes: Writes) -> None:
+        if self.settings.mode == "async" and self._has_stepped:
+            raise BadInput(
+                "in async mode a trainer's values are stale, so parameters and optimizer state can "
+                "be changed only before the first step"
+            )
+        names = [value.name for value in writes]
+        purpose = f"a change of {names[0][:100]!r}"
+        if len(names) > 1:
+            purpose += f" and {len(names) - 1} more ({zlib.crc32(repr(names).encode()):08x})"
+        self._overwrite(purpose, lambda: self._write_all(writes))
+
+    def assign(self, writes: Writes) -> None:
+        """All trainers must call it."""
+        self.check_is_open("loading")
+        if writes:
+            self.settle_edits()
+            self._assign(writes)
+            self.note_new_values()
+
+    def read(self, value: Value) -> NDArray[Any]:
+        self.check_is_open("state_dict()")
+        size = math.prod(value.shape) * np.dtype(value.dtype).itemsize
+        if size > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 4:
+            raise BadInput(
+                f"{value.name!r} has {size / 2**30:.1f} GiB, over a quarter of this machine's "
+                "memory; save a checkpoint, which `blockmap export` writes out a piece at a time"
+            )
+        values = np.empty(value.shape, value.dtype)
+        self.client.read(value.name, 0, values.reshape(-1))
+        return values
+
+    def settle_edits(self) -> None:
+        is_written = self.client.is_edited()
+        suspects = [held for held in self._held if held.may_be_edited() or is_written]
+        if not suspects:
+            return
+        scripts = [np.array(held.values()) for held in suspects]
+        # Async pservers have moved on, so there the script's values cannot be told from an edit.
+        if is_written:
+            self.client.refresh()
+        writes = {}
+        for held, values in zip(suspects, scripts, strict=True):
+            if values.tobytes() != self._values_of(held).tobytes():
+                held.check_may_be_edited()
+                writes[held.value] = values
+        if writes:
+            self._assign(writes)
+        for held in suspects:
+            self._bind(held)
+
+    def note_new_values(self) -> None:
+        for held in self._held:
+            held.note_new_values()
+
+    def release(self) -> None:
+        for held in self._held:
+            held.release()
+
+    def step(
+        self, chosen: Collection[Served], settings: Mapping[str, float], samples: int | None
+    ) -> None:
+        """Updates the `chosen`. `settings` has at least the description's, by their short names."""
+        self.check_is_open("step()")
+        samples = 1 if samples is None else operator.index(samples)
+        self.prepare_for_step()
+        gradients = {
+            each.value.name: each.gradient() if samples and each in chosen else None
+            for each in self._served
+        }
+        numbers = {"blockmap.no_rate": 0.0} | {f"blockmap.{k}": v for k, v in settings.items()}
+        for name, members in self._description.own_norms.items():
+            numbers[name] = sum(_squared_norm(gradients[member]) for member in members)
+        for name in self._description.settings:
+            if not math.isfinite(numbers[name]):
+                raise BadInput(f"the optimizer's {name.partition('.')[2]} is {numbers[name]}")
+        self.client.begin_step(samples)
+        self._has_stepped = True
+        try:
+            if samples:
+                self._push(numbers, gradients)
+        except BaseException as error:
+            self.abort(describe(error))
+            raise
+        try:
+            self.client.end_step()
+        finally:
+            self.note_new_values()
+
+    def _push(
+        self, numbers: Mapping[str, float], gradients: Mapping[str, NDArray[Any] | Rows | None]
+    ) -> None:
+        client = self.client
+        for name in self._description.settings:
+            client.push_scalar(name, numbers[name])
+        for each in self._served:
+            gradient = gradients[each.value.name]
+            if gradient is None:
+                client.skip(each.index)
+            elif isinstance(gradient, Rows):
+                client.push_rows(each.index, gradient.ids, gradient.values)
+            else:
+                client.push(each.index)

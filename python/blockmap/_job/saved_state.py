@@ -1,0 +1,107 @@
+"""A script's own state as tensors of a checkpoint, without pickle. docs/frameworks.md has the form."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._errors import BadInput
+
+Raw = tuple[str, list[int], NDArray[Any]]
+"""A tensor: its type's name, its shape and its bytes."""
+
+_DOCUMENT = "blockmap.state"
+_VERSION = 1
+_MOST_NESTING = 64
+_SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set}
+_ARRAY_TYPES = "bool uint8 int8 int16 int32 int64 float16 float32 float64".split()  # noqa: SIM905
+
+
+class Tensors(Protocol):
+    """How a framework's tensors are stored."""
+
+    def to_raw(self, value: Any) -> Raw | None:
+        """None for what is not one."""
+
+    def from_raw(self, raw: Raw) -> Any: ...
+
+
+def raw_of(array: NDArray[Any]) -> Raw:
+    return array.dtype.name, list(array.shape), np.ascontiguousarray(array).reshape(-1).view("u1")
+
+
+def array_of(raw: Raw) -> NDArray[Any]:
+    return raw[2].copy().view(raw[0]).reshape(raw[1])
+
+
+def pack(state: Mapping[str, Any], framework: Tensors) -> dict[str, Raw]:
+    tensors: dict[str, Raw] = {}
+
+    def store(raw: Raw) -> str:
+        name = f"{_DOCUMENT}.{len(tensors)}"
+        tensors[name] = raw
+        return name
+
+    def encode(value: Any, path: str, depth: int) -> Any:
+        if depth > _MOST_NESTING:
+            raise BadInput(f"the state is nested more than {_MOST_NESTING} deep, or holds itself")
+        if isinstance(value, np.generic):
+            value = value.item()
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"float": repr(value)}
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if isinstance(value, Mapping):
+            pairs = [
+                [encode(key, path, depth + 1), encode(item, f"{path}[{key!r}]", depth + 1)]
+                for key, item in value.items()
+            ]
+            return {"counter" if isinstance(value, Counter) else "dict": pairs}
+        for tag, kind in _SEQUENCES.items():
+            if isinstance(value, kind):
+                return {tag: [encode(item, path, depth + 1) for item in value]}  # type: ignore[attr-defined]
+        if isinstance(value, np.ndarray):
+            if value.dtype.name in _ARRAY_TYPES:
+                return {"array": store(raw_of(value))}
+            if value.dtype.kind == "u":  # As in the state of NumPy's generators.
+                return {"bytes": [value.dtype.name, value.shape, store(raw_of(raw_of(value)[2]))]}
+        elif (raw := framework.to_raw(value)) is not None:
+            return {"tensor": store(raw)}
+        raise BadInput(
+            f"{path} is a {type(value).__name__}, which a checkpoint cannot hold; use numbers, "
+            "text, tensors, arrays, and lists and dicts of those"
+        )
+
+    document = {"format_version": _VERSION, "state": encode(state, "state", 0)}
+    return {**tensors, _DOCUMENT: raw_of(np.frombuffer(json.dumps(document).encode(), "u1"))}
+
+
+def unpack(tensors: Mapping[str, Raw], framework: Tensors) -> dict[str, Any]:
+    if _DOCUMENT not in tensors:
+        return {}
+    document = json.loads(tensors[_DOCUMENT][2].tobytes())
+    if document["format_version"] > _VERSION:
+        raise BadInput("a newer blockmap wrote the checkpoint's trainer state; upgrade this one")
+
+    def decode(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        ((tag, content),) = value.items()
+        if tag in ("dict", "counter"):
+            pairs = {decode(key): decode(item) for key, item in content}
+            return pairs if tag == "dict" else Counter(pairs)
+        if tag in _SEQUENCES:
+            return _SEQUENCES[tag](map(decode, content))
+        if tag == "float":
+            return float(content)
+        if tag == "bytes":
+            return array_of((content[0], content[1], tensors[content[2]][2]))
+        return (array_of if tag == "array" else framework.from_raw)(tensors[content])
+
+    return dict(decode(document["state"]))

@@ -1,0 +1,56 @@
+"""A model's parameter as the job sees it, whichever framework has it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from .description import Initializer, Travel, Value
+
+
+class Rows(NamedTuple):
+    """A sparse gradient. Both are contiguous, and ids may repeat."""
+
+    ids: NDArray[Any]
+    values: NDArray[Any]
+
+
+class Served(ABC):
+    def __init__(self, value: Value, travel: Travel) -> None:
+        self.value = value
+        self.travel = travel
+        self.initializer = Initializer()
+        self.index = -1
+        """In the client, once the job has begun."""
+
+    @abstractmethod
+    def gradient(self) -> NDArray[Any] | Rows | None:
+        """For the step that is beginning. A dense one must be in the client's buffer."""
+
+
+class Held(Served):
+    """One that the trainer holds whole."""
+
+    @abstractmethod
+    def values(self) -> NDArray[Any]:
+        """What the framework has now. It need not be a copy."""
+
+    @abstractmethod
+    def bind(self, values: NDArray[Any], gradient: NDArray[Any] | None) -> None:
+        """Makes the framework use the client's buffers, or copies of them if it cannot."""
+
+    @abstractmethod
+    def note_new_values(self) -> None: ...
+
+    @abstractmethod
+    def may_be_edited(self) -> bool:
+        """Other than by a write to the client's buffer, which the client notices."""
+
+    def check_may_be_edited(self) -> None:  # noqa: B027
+        """Raises if the script's change to it should not become the job's."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """Gives it memory of its own again."""

@@ -1,0 +1,170 @@
+"""`blockmap transpile` as a function."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ._block_map import BlockMap, parse_block_map
+from ._command import executable
+from ._errors import BadInput, JobFailed
+
+if TYPE_CHECKING:
+    from typing import Literal  # Not in Python 3.7.
+
+_BAD_INPUT_STATUS = 2
+_LOG_LINE = re.compile(r"\d{4}-\d\d-\d\dT\S+Z transpile: ")
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """What `transpile` makes. It is shown as its block map is."""
+
+    block_map: BlockMap
+    files: Mapping[str, bytes]
+    """What a plan's folder holds, by name: "block_map.json", "pserver_0.pb" and so on."""
+
+    def __str__(self) -> str:
+        return str(self.block_map)
+
+    def __repr__(self) -> str:
+        return f"<Plan of {self.block_map!r}>"
+
+    def _repr_html_(self) -> str:
+        return self.block_map._repr_html_()
+
+
+def transpile(
+    program: Any,
+    startup: Any = None,
+    *,
+    pservers: int | str | Iterable[str],
+    trainers: int,
+    out: str | os.PathLike[str] | None = None,
+    mode: Literal["sync", "async"] = "sync",
+    policy: Literal["balanced", "round-robin"] = "balanced",
+    target: Literal["native", "fluid-1.8"] = "native",
+    min_block_size: int | None = None,
+    pserver_memory: int | str | None = None,
+    loss_reduction: Literal["mean", "sum"] | None = None,
+    dump_dir: str | os.PathLike[str] | None = None,
+) -> Plan:
+    """Turns a one-process training program into a plan, and logs its block map.
+
+    `program` and `startup` are each a Paddle program, its serialized bytes or a path. They are not
+    changed. `pservers` is a count or the endpoints. The plan is also written to the folder `out`,
+    if there is one. The other keywords are the flags of `blockmap transpile`.
+
+    Raises `BadInput` for what the command refuses, and `JobFailed` if it fails otherwise.
+    """
+    if isinstance(pservers, Iterable) and not isinstance(pservers, str):
+        pservers = ",".join(map(str, pservers))
+    with tempfile.TemporaryDirectory(prefix="blockmap-") as name:
+        scratch = Path(name)
+        main = _as_file(program, scratch / "program")
+        folder = scratch / "plan" if out is None else os.fsdecode(out)
+        flags = {
+            "--startup": None if startup is None else _as_file(startup, scratch / "startup"),
+            "--pservers": pservers,
+            "--trainers": trainers,
+            "--out": folder,
+            "--mode": mode,
+            "--policy": policy,
+            "--target": target,
+            "--min-block-size": min_block_size,
+            "--pserver-memory": pserver_memory,
+            "--loss-reduction": loss_reduction,
+            "--dump-dir": None if dump_dir is None else os.fsdecode(dump_dir),
+        }
+        words = [str(word) for flag in flags.items() if flag[1] is not None for word in flag]
+        _run(["transpile", *words, "--", main], scratch, writes_outside=out is not None)
+        return _read_plan(Path(folder))
+
+
+def _as_file(program: Any, spare: Path) -> str:
+    """The path of `program`, which is written to `spare` unless it is a path already."""
+    if isinstance(program, (str, os.PathLike)):
+        return os.fsdecode(program)
+    desc = getattr(program, "desc", program)
+    if isinstance(program, (bytes, bytearray, memoryview)):
+        spare.write_bytes(program)
+    elif hasattr(desc, "serialize_to_string") and hasattr(desc, "num_blocks"):
+        spare.write_bytes(desc.serialize_to_string())
+    elif _is_pir(program):
+        # The command knows what to tell its owner.
+        sys.modules["paddle"].base.core.serialize_pir_program(program, str(spare))
+    else:
+        raise BadInput(
+            f"'{spare.name}' must be a Paddle program, its serialized bytes or a path, "
+            f"not {type(program).__name__}"
+        )
+    return str(spare)
+
+
+def _is_pir(program: Any) -> bool:
+    pir = getattr(sys.modules.get("paddle"), "pir", None)
+    return pir is not None and isinstance(program, pir.Program)
+
+
+def _run(words: list[str], scratch: Path, *, writes_outside: bool) -> None:
+    """Runs the command, passes on its log, and raises its complaint."""
+    log = scratch / "log"
+    with log.open("wb") as stream:
+        try:
+            # In a session of its own, so that what Ctrl-C does to it is decided below.
+            process = subprocess.Popen(
+                [executable(), *words],
+                stdout=subprocess.DEVNULL,
+                stderr=stream,
+                start_new_session=True,
+            )
+        except ValueError as error:
+            raise BadInput(f"a path or an option cannot be passed on: {error}") from None
+        except OSError as error:
+            raise JobFailed(f"cannot run the blockmap command: {error}") from error
+        status = _wait(process, may_finish=writes_outside)
+
+    complaint = []
+    for line in log.read_text("utf-8", "backslashreplace").split("\n"):
+        if _LOG_LINE.match(line):
+            # Through sys.stderr, which a notebook shows.
+            print(line, file=sys.stderr, flush=True)
+        elif not line.startswith("Run with --help"):
+            complaint.append(line)
+    if status == 0:
+        return
+    message = re.sub("^blockmap: ", "", "\n".join(complaint).strip()).replace(f"{scratch}/", "")
+    if status == _BAD_INPUT_STATUS:
+        raise BadInput(message)
+    ending = f"was killed by signal {-status}" if status < 0 else f"exited with {status}"
+    raise JobFailed(message or f"blockmap transpile {ending}")
+
+
+def _wait(process: subprocess.Popen[bytes], *, may_finish: bool) -> int:
+    try:
+        return process.wait()
+    except KeyboardInterrupt:
+        # Killed while it writes, it would leave hidden files in the user's folder. A second Ctrl-C
+        # does not wait.
+        if may_finish:
+            process.wait()
+        raise
+    finally:
+        process.kill()
+        process.wait()
+
+
+def _read_plan(folder: Path) -> Plan:
+    files = {name: (folder / name).read_bytes() for name in ("block_map.json", "block_map.txt")}
+    document = json.loads(files["block_map.json"])
+    for program in document["programs"]:
+        files[program["name"]] = (folder / program["name"]).read_bytes()
+    return Plan(parse_block_map(document, files["block_map.txt"].decode()), files)

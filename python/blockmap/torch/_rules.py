@@ -1,0 +1,216 @@
+"""PyTorch's optimizers, as ops for pservers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from .._errors import BadInput
+from .._job.description import Description, Slots, Value
+
+# These may change from step to step. One that is 0 at first leaves its ops out, and must stay 0.
+_SETTINGS = ("lr", "weight_decay", "momentum", "dampening", "alpha", "lr_decay")
+_FIXED = ("eps", "maximize", "nesterov", "amsgrad", "centered", "decoupled_weight_decay")
+
+
+def _settings_of(group: Mapping[str, Any]) -> dict[str, float]:
+    settings = {name: float(group[name]) for name in _SETTINGS if name in group}
+    if "betas" in group:
+        settings["beta1"], settings["beta2"] = map(float, group["betas"])
+    return settings
+
+
+class Group:
+    """One of an optimizer's `param_groups`."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, position: int, number: int) -> None:
+        self._kind = type(optimizer)
+        if self._kind not in _RULES:
+            known = ", ".join(kind.__name__ for kind in _RULES)
+            raise BadInput(
+                f"pservers cannot reproduce {self._kind.__module__}.{self._kind.__name__}; they "
+                f"have torch.optim's {known}"
+            )
+        self.optimizer, self._position, self._number = optimizer, position, number
+        self.first = dict(self.options)
+        self._size = len(self.options["params"])
+        self._left_out: set[str] = set()
+        if self.first.get("differentiable"):
+            raise BadInput(f"pservers cannot reproduce {self._kind.__name__}(differentiable=True)")
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Loading a state replaces the dict."""
+        options: dict[str, Any] = self.optimizer.param_groups[self._position]
+        return options
+
+    def uses(self, name: str) -> bool:
+        if not self.first[name]:
+            self._left_out.add(name)
+        return name not in self._left_out
+
+    def setting(self, program: Description, name: str) -> Value:
+        return program.setting(f"{name}.{self._number}")
+
+    def describe(self, program: Description, parameter: Value, gradient: Value) -> dict[str, Value]:
+        """Returns the optimizer's state, under PyTorch's keys."""
+        update = _Update(program, self, parameter)
+        _RULES[self._kind](
+            update, program.affine(gradient, -1) if self.first.get("maximize") else gradient
+        )
+        return update.state
+
+    def settings(self) -> dict[str, float]:
+        options = self.options
+        changed = [name for name in _FIXED if options.get(name) != self.first.get(name)]
+        changed += [name for name in self._left_out if options[name]]
+        if changed:
+            raise BadInput(
+                f"{self._kind.__name__}'s {changed[0]} was {self.first.get(changed[0])!r} when the "
+                f"optimizer was wrapped, and pservers cannot make it {options.get(changed[0])!r}; "
+                "set it before wrapping"
+            )
+        if len(options["params"]) != self._size:
+            raise BadInput("a group's parameters cannot change once the optimizer is wrapped")
+        return {f"{name}.{self._number}": value for name, value in _settings_of(options).items()}
+
+
+class _Update:
+    """One parameter's, while it is being written."""
+
+    def __init__(self, program: Description, group: Group, parameter: Value) -> None:
+        self.program, self.group, self.parameter = program, group, parameter
+        self.state: dict[str, Value] = {}
+
+    def setting(self, name: str) -> Value:
+        return self.group.setting(self.program, name)
+
+    def tensor(self, key: str, start: float = 0) -> Value:
+        self.state[key] = self.program.state(self.parameter, key, start)
+        return self.state[key]
+
+    def step(self) -> Value:
+        """This step's number, from 1, among those in which the parameter had a gradient."""
+        count = self.state["step"] = self.program.counter(self.parameter, "step", 0, "float64")
+        return self.program.affine(count, 1, 1, out=count)
+
+    def with_decay(self, gradient: Value) -> Value:
+        if not self.group.uses("weight_decay"):
+            return gradient
+        decay = self.program.times(self.parameter, self.setting("weight_decay"))
+        return self.program.add(decay, gradient)
+
+    def apply(
+        self,
+        op: str,
+        gradient: Value,
+        rate: Value | None = None,
+        updated: Mapping[str, Value] | None = None,
+        read: Mapping[str, Value] | None = None,
+        **attributes: Any,
+    ) -> None:
+        written = {"Param": self.parameter, **(updated or {})}
+        inputs: Slots = {**written, **(read or {})}
+        inputs |= {"Grad": gradient, "LearningRate": rate or self.setting("lr")}
+        if "step" in self.state:
+            inputs["Counter"] = self.state["step"]
+        self.program.op(op, inputs, {f"{k}Out": v for k, v in written.items()}, **attributes)
+
+
+def _sgd(update: _Update, gradient: Value) -> None:
+    program, group = update.program, update.group
+    direction = gradient = update.with_decay(gradient)
+    if group.uses("momentum"):
+        momentum, added = update.setting("momentum"), gradient
+        if group.uses("dampening"):
+            # The first gradient is taken whole.
+            is_later = program.compute("sign", program.affine(update.step(), 1, -1))
+            loss = program.times(is_later, update.setting("dampening"))
+            added = program.times(gradient, program.affine(loss, -1, 1))
+        buffer = update.tensor("momentum_buffer")
+        direction = program.add(program.times(buffer, momentum), added, out=buffer)
+        if group.first["nesterov"]:
+            direction = program.add(program.times(buffer, momentum), gradient)
+    update.apply("sgd", direction)
+
+
+def _adam_inputs(update: _Update) -> dict[str, Value]:
+    # Not running products, since a scheduler may change the betas.
+    step, inputs = update.step(), {}
+    for n in (1, 2):
+        beta = inputs[f"Beta{n}Tensor"] = update.setting(f"beta{n}")
+        inputs[f"Beta{n}Pow"] = update.program.compute("elementwise_pow", beta, step)
+    return inputs
+
+
+def _moments(update: _Update) -> dict[str, Value]:
+    return {"Moment1": update.tensor("exp_avg"), "Moment2": update.tensor("exp_avg_sq")}
+
+
+def _adam(update: _Update, gradient: Value) -> None:
+    program, options, parameter = update.program, update.group.first, update.parameter
+    gradient = program.dense(gradient, parameter)
+    if options.get("decoupled_weight_decay") or type(update.group.optimizer) is torch.optim.AdamW:
+        decay = program.times(update.setting("lr"), update.setting("weight_decay"))
+        program.times(parameter, program.affine(decay, -1, 1), out=parameter)
+    else:
+        gradient = update.with_decay(gradient)
+    read, moments = _adam_inputs(update), _moments(update)
+    if amsgrad := bool(options["amsgrad"]):
+        moments["Moment2Max"] = update.tensor("max_exp_avg_sq")
+    epsilon = float(options["eps"])
+    update.apply("adam", gradient, None, moments, read, epsilon=epsilon, amsgrad=amsgrad)
+
+
+def _sparse_adam(update: _Update, gradient: Value) -> None:
+    program, read = update.program, _adam_inputs(update)
+    # The op multiplies epsilon by this root, as Adam does and SparseAdam does not.
+    inverse_root = program.compute("rsqrt", program.affine(read["Beta2Pow"], -1, 1))
+    read["EpsilonTensor"] = program.affine(inverse_root, update.group.first["eps"])
+    update.apply("adam", gradient, None, _moments(update), read, lazy_mode=True)
+
+
+def _adagrad(update: _Update, gradient: Value) -> None:
+    program, options = update.program, update.group.first
+    slowing = program.times(program.affine(update.step(), 1, -1), update.setting("lr_decay"))
+    rate = program.over(update.setting("lr"), program.affine(slowing, 1, 1))
+    # PyTorch takes it from the optimizer, whatever the group says.
+    start = update.group.optimizer.defaults["initial_accumulator_value"]
+    sums = {"Moment": update.tensor("sum", start)}
+    update.apply("adagrad", update.with_decay(gradient), rate, sums, epsilon=float(options["eps"]))
+
+
+def _rmsprop(update: _Update, gradient: Value) -> None:
+    program, group = update.program, update.group
+    gradient = update.with_decay(program.dense(gradient, update.parameter))
+    update.step()
+    old = update.setting("alpha")
+    new = program.affine(old, -1, 1)
+
+    def average(key: str, value: Value) -> Value:
+        mean = update.tensor(key)
+        return program.add(program.times(mean, old), program.times(value, new), out=mean)
+
+    variance = average("square_avg", program.compute("square", gradient))
+    if group.first["centered"]:
+        squared_mean = program.compute("square", average("grad_avg", gradient))
+        variance = program.compute("elementwise_sub", variance, squared_mean)
+    spread = program.affine(program.compute("sqrt", variance), 1, group.first["eps"])
+    direction = program.over(gradient, spread)
+    if group.uses("momentum"):
+        buffer = update.tensor("momentum_buffer")
+        kept = program.times(buffer, update.setting("momentum"))
+        direction = program.add(kept, direction, out=buffer)
+    update.apply("sgd", direction)
+
+
+_RULES: dict[type, Callable[[_Update, Value], None]] = {
+    torch.optim.SGD: _sgd,
+    torch.optim.Adam: _adam,
+    torch.optim.AdamW: _adam,
+    torch.optim.SparseAdam: _sparse_adam,
+    torch.optim.Adagrad: _adagrad,
+    torch.optim.RMSprop: _rmsprop,
+}

@@ -1,0 +1,34 @@
+"""PyTorch's tensors to and from NumPy's arrays and plain bytes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from .._job.saved_state import Raw
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def to_array(tensor: torch.Tensor) -> NDArray[Any]:
+    """Without a copy where that is possible."""
+    tensor = tensor.detach().cpu()
+    if tensor.is_sparse:
+        tensor = tensor.to_dense()
+    array: NDArray[Any] = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+    return array
+
+
+def to_raw(tensor: torch.Tensor) -> Raw:
+    flat = tensor.detach().cpu().contiguous().reshape(-1)
+    return type_name(tensor.dtype), list(tensor.shape), flat.view(torch.uint8).numpy()
+
+
+def from_raw(raw: Raw) -> torch.Tensor:
+    tensor = torch.empty(raw[1], dtype=getattr(torch, raw[0]))
+    tensor.reshape(-1).view(torch.uint8).numpy()[:] = raw[2]
+    return tensor

@@ -1,0 +1,237 @@
+// blockmap::Client for Python. _native.pyi has the signatures.
+#include <nanobind/stl/chrono.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+#include <unistd.h>
+
+#include <mutex>
+
+#include "python/native/conversions.h"
+#include "python/native/edit_watch.h"
+#include "runtime/client/connect.h"
+#include "transpiler/base/status.h"
+
+namespace blockmap::python {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using Milliseconds = std::chrono::milliseconds;
+using Ids = ArrayOf<const int64_t>;
+using RawTensors =
+    std::map<std::string, std::tuple<std::string, std::vector<int64_t>, AnyConstArray>>;
+
+// A wait that ends so soon after Ctrl-C leaves the job whole.
+constexpr Milliseconds kInterruptionGrace(1000);
+
+class PythonClient {
+ public:
+  PythonClient(const JobOptions& options, int rank) {
+    if (EditWatch::IsInUse()) Check(BadInput("this process is in a job already; close that first"));
+    Call([&]() -> absl::Status {
+      ASSIGN_OR_RETURN(client_,
+                       ConnectOnTerms(options, rank, {}, [this] { return IsInterrupted(); }));
+      watch_.emplace(client_->Pages());
+      return absl::OkStatus();
+    });
+  }
+  PythonClient(const PythonClient&) = delete;
+  PythonClient& operator=(const PythonClient&) = delete;
+  // A forked worker has none of the client's threads to wait for.
+  ~PythonClient() {
+    if (getpid() != process_) std::ignore = client_.release();
+  }
+
+  InnerClient& get() const { return *client_; }
+  bool is_edited() const { return watch_ && watch_->has_seen_a_write(); }
+
+  // Without the GIL. Hooks may call from the framework's own threads, hence the lock.
+  void Call(absl::FunctionRef<absl::Status()> call) {
+    if (getpid() != process_) {
+      Check(BadInput("a forked process, such as a DataLoader's worker, cannot use the pservers"));
+    }
+    absl::Status status;
+    {
+      const nb::gil_scoped_release unlocked;
+      const std::lock_guard lock(mutex_);
+      status = call();
+    }
+    if (interruption_) throw *std::exchange(interruption_, std::nullopt);
+    Check(status);
+  }
+
+  // For a call after which the parameters are the pservers' again.
+  void Receive(absl::FunctionRef<absl::Status()> call) {
+    Call([&] {
+      if (watch_) watch_->Suspend();
+      absl::Status status = call();
+      if (watch_) watch_->Resume();
+      return status;
+    });
+  }
+
+  void Leave(absl::FunctionRef<absl::Status()> call) {
+    Call([&] {
+      if (watch_) watch_->Suspend();
+      absl::Status status = call();
+      watch_.reset();
+      return status;
+    });
+  }
+
+ private:
+  bool IsInterrupted() {
+    if (interruption_) return Clock::now() > interrupted_at_ + kInterruptionGrace;
+    const nb::gil_scoped_acquire locked;
+    if (PyErr_CheckSignals() == 0) return false;
+    interruption_.emplace();
+    interrupted_at_ = Clock::now();
+    return false;
+  }
+
+  const pid_t process_ = getpid();
+  std::mutex mutex_;
+  std::optional<nb::python_error> interruption_;
+  Clock::time_point interrupted_at_;
+  std::unique_ptr<InnerClient> client_;
+  std::optional<EditWatch> watch_;
+};
+
+// Binds a method that returns a status, and whose arguments need no conversion.
+template <typename... Arguments>
+auto Plain(absl::Status (Client::*method)(Arguments...)) {
+  return [method](PythonClient& self, Arguments... arguments) {
+    self.Call([&] { return (self.get().*method)(arguments...); });
+  };
+}
+
+void Connect(PythonClient* self, const std::filesystem::path& plan, int rank,
+             const std::filesystem::path& credentials, Milliseconds connect_timeout,
+             Milliseconds failure_timeout) {
+  new (self) PythonClient({.plan = plan,
+                           .connect_timeout = connect_timeout,
+                           .failure_timeout = failure_timeout,
+                           .credentials = credentials},
+                          rank);
+}
+
+void PullRows(PythonClient& self, int variable, const Ids& ids, const AnyArray& rows) {
+  self.Call([&]() -> absl::Status {
+    RETURN_IF_ERROR(self.get().PullRows(variable, {ids.data(), ids.size()}, BytesOf(rows)));
+    return self.get().Wait();
+  });
+}
+
+void PushRows(PythonClient& self, int variable, const Ids& ids, const AnyConstArray& rows) {
+  self.Call([&] { return self.get().PushRows(variable, {ids.data(), ids.size()}, BytesOf(rows)); });
+}
+
+void EndStep(PythonClient& self) {
+  self.Receive([&]() -> absl::Status {
+    RETURN_IF_ERROR(self.get().Pull());
+    return self.get().Wait();
+  });
+}
+
+bool AllReduce(PythonClient& self, const std::string& purpose, Reduction reduction,
+               const ArrayOf<double>& values) {
+  absl::StatusOr<bool> is_done;
+  self.Call([&] {
+    return (is_done = self.get().AllReduce(purpose, reduction, {values.data(), values.size()}))
+        .status();
+  });
+  return *is_done;
+}
+
+void GiveState(PythonClient& self, int64_t position, const RawTensors& tensors) {
+  TrainerState state = {.position = position};
+  for (const auto& [name, tensor] : tensors) {
+    state.tensors[name] = {std::get<0>(tensor), std::get<1>(tensor), BytesOf(std::get<2>(tensor))};
+  }
+  self.Call([&] { return self.get().GiveState(state); });
+}
+
+nb::dict RestoredState(PythonClient& self) {
+  nb::dict tensors;
+  for (const auto& [name, tensor] : self.get().restored_state().tensors) {
+    tensors[nb::cast(name)] = nb::make_tuple(tensor.dtype, tensor.shape,
+                                             ViewOf<const uint8_t>(tensor.bytes, nb::find(self)));
+  }
+  return tensors;
+}
+
+void Close(PythonClient& self) {
+  self.Leave([&]() -> absl::Status {
+    RETURN_IF_ERROR(self.get().Finish(/*await_others=*/true));
+    return self.get().Close();
+  });
+}
+
+}  // namespace
+
+void AddClient(nb::module_& module) {
+  using Self = PythonClient&;
+  nb::enum_<Reduction>(module, "Reduction")
+      .value("sum", Reduction::kSum)
+      .value("min", Reduction::kMin)
+      .value("max", Reduction::kMax);
+  nb::enum_<ValueOrigin>(module, "ValueOrigin")
+      .value("startup_program", ValueOrigin::kStartupProgram)
+      .value("init_file", ValueOrigin::kInitFile)
+      .value("training", ValueOrigin::kTraining);
+  nb::class_<PythonClient>(module, "Client")
+      .def("__init__", Connect)
+      .def("find", [](Self self, const std::string& name) { return Take(self.get().Find(name)); })
+      .def("parameter",
+           [](Self self, int variable) {
+             return ViewOf<uint8_t>(self.get().Parameter(variable), nb::find(self));
+           })
+      .def("gradient",
+           [](Self self, int variable) {
+             return ViewOf<uint8_t>(self.get().Gradient(variable), nb::find(self));
+           })
+      .def("is_edited", &PythonClient::is_edited)
+      .def("pull_rows", PullRows)
+      .def("set_learning_rate", Plain(&Client::SetLearningRate))
+      .def("offer", Plain(&Client::Offer))
+      .def("begin_step", Plain(&Client::BeginStep))
+      .def("push", Plain(&Client::Push))
+      .def("push_rows", PushRows)
+      .def("skip", Plain(&Client::Skip))
+      .def("push_scalar", Plain(&Client::PushScalar))
+      .def("end_step", EndStep)
+      .def("refresh", [](Self self) { self.Receive([&] { return self.get().Refresh(); }); })
+      .def("read",
+           [](Self self, const std::string& name, int64_t offset, const AnyArray& values) {
+             self.Call([&] { return self.get().Read(name, offset, BytesOf(values)); });
+           })
+      .def("write",
+           [](Self self, const std::string& name, int64_t offset, const AnyConstArray& values) {
+             self.Receive([&] { return self.get().Write(name, offset, BytesOf(values)); });
+           })
+      .def("all_reduce", AllReduce)
+      .def("steps", [](Self self) { return self.get().steps(); })
+      .def("origin", [](Self self) { return self.get().origin(); })
+      .def("learning_rate", [](Self self) { return self.get().learning_rate(); })
+      .def("traffic",
+           [](Self self) {
+             const Traffic traffic = self.get().traffic();
+             return std::tuple(traffic.sent_bytes, traffic.received_bytes);
+           })
+      .def("restored_state", RestoredState)
+      .def("wants_state", [](Self self) { return self.get().wants_state(); })
+      .def("give_state", GiveState)
+      .def("ask_for_checkpoint", Plain(&Client::AskForCheckpoint))
+      .def("close", Close)
+      .def("abort", [](Self self, const std::string& reason) {
+        self.Leave([&] {
+          self.get().Abort(reason);
+          return absl::OkStatus();
+        });
+      });
+}
+
+}  // namespace blockmap::python

@@ -1,0 +1,42 @@
+// The extension `blockmap._native`. _native.pyi has the signatures.
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstdlib>
+
+#include "launcher/membership.h"
+#include "python/native/conversions.h"
+#include "runtime/tensors/safetensors.h"
+
+namespace blockmap::python {
+namespace {
+
+std::tuple<std::vector<std::string>, int, int> FindPlace() {
+  const launcher::Membership place =
+      Take(launcher::FindMembership(launcher::Role::kTrainer, {}, std::getenv, BlockMap()));
+  return {place.pservers, place.trainers, place.index};
+}
+
+nb::dict MapTensors(const std::filesystem::path& path) {
+  auto* const file = new TensorFile(Take(TensorFile::Open(path)));
+  const nb::capsule owner(file, [](void* held) noexcept { delete static_cast<TensorFile*>(held); });
+  nb::dict tensors;
+  for (const auto& [name, tensor] : file->tensors()) {
+    tensors[nb::cast(name)] = nb::make_tuple(std::string(DataTypeName(tensor.dtype)), tensor.shape,
+                                             ViewOf<const uint8_t>(tensor.bytes, owner));
+  }
+  return tensors;
+}
+
+}  // namespace
+}  // namespace blockmap::python
+
+NB_MODULE(_native, module) {
+  // A framework's tensors may keep a client alive until the interpreter is gone.
+  nanobind::set_leak_warnings(false);
+  module.def("find_place", blockmap::python::FindPlace);
+  module.def("map_tensors", blockmap::python::MapTensors);
+  blockmap::python::AddClient(module);
+}

@@ -1,0 +1,69 @@
+"""Runs a test's own functions as the trainers of a job, and compares what they end with."""
+
+import inspect
+import os
+import pickle
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from blockmap._command import executable
+
+_SECONDS = 120
+
+
+class Launcher:
+    def __init__(self, folder):
+        self._folder = folder
+        self._count = 0
+
+    def run(self, function, *arguments, pservers=1, trainers=2, flags=()):
+        """The finished `blockmap launch`, with each trainer's return value in `results`."""
+        self._count += 1
+        folder = self._folder / f"job{self._count}"
+        folder.mkdir()
+        call = (inspect.getfile(function), function.__name__, arguments)
+        (folder / "call").write_bytes(pickle.dumps(call))
+        layout = [f"--pservers={pservers}", f"--trainers={trainers}", f"--log-dir={folder}/log"]
+        job = subprocess.run(
+            [executable(), "launch", *layout, *flags, "--", sys.executable, __file__, folder],
+            env={**os.environ, "OMP_NUM_THREADS": "1"},
+            capture_output=True,
+            text=True,
+            timeout=_SECONDS,
+            check=False,
+        )
+        job.results = [pickle.loads(path.read_bytes()) for path in sorted(folder.glob("result*"))]
+        return job
+
+    def results(self, function, *arguments, **options):
+        job = self.run(function, *arguments, **options)
+        assert job.returncode == 0, job.stdout + job.stderr
+        return job.results
+
+
+def assert_close(got, want):
+    """Two dicts of arrays, within the tolerance that docs/frameworks.md states."""
+    assert got.keys() == want.keys()
+    for name, wanted in want.items():
+        atol, rtol = (1e-10, 1e-9) if wanted.dtype == np.float64 else (1e-5, 1e-4)
+        np.testing.assert_allclose(got[name], wanted, rtol, atol, equal_nan=False, err_msg=name)
+
+
+def assert_same_bits(got, want):
+    assert got.keys() == want.keys()
+    assert [name for name in want if got[name].tobytes() != want[name].tobytes()] == []
+
+
+def _be_a_trainer(folder):
+    path, name, arguments = pickle.loads((folder / "call").read_bytes())
+    sys.path.insert(0, str(Path(path).parent))
+    result = runpy.run_path(path)[name](*arguments)
+    (folder / f"result{os.environ['PADDLE_TRAINER_ID']}").write_bytes(pickle.dumps(result))
+
+
+if __name__ == "__main__":
+    _be_a_trainer(Path(sys.argv[1]))
