@@ -65,7 +65,16 @@ struct Traffic {
   int64_t received_bytes = 0;
 };
 
-// A step is BeginStep, one Push or PushRows for each updated variable, Pull and Wait.
+enum class Reduction { kSum, kMin, kMax };
+
+// Where the values came from that a trainer found when it connected.
+enum class ValueOrigin {
+  kStartupProgram,
+  kInitFile,  // The same, less what the pservers' --init has replaced.
+  kTraining,  // A checkpoint, or this job's own steps.
+};
+
+// A step is BeginStep, one Push, PushRows or Skip for each updated variable, Pull and Wait.
 //
 // Variables are named by their index in map().variables. Values are in the variable's own dtype,
 // row-major. One thread at a time may call a client. A call that is out of turn or has a bad
@@ -101,6 +110,10 @@ class Client {
   // sync trainers differ, the lowest rank counts. A program with a schedule of its own refuses it.
   virtual absl::Status SetLearningRate(double rate) = 0;
 
+  // Between steps: starts sending Gradient(variable), which may still change. Its next Push sends
+  // it again only if it has. No pserver acts on an offer, and on one host it costs nothing.
+  virtual absl::Status Offer(int variable) = 0;
+
   // `samples` weighs this trainer's gradient in a mean. With none, it pushes nothing.
   virtual absl::Status BeginStep(int64_t samples) = 0;
   // Starts sending Gradient(variable).
@@ -108,6 +121,9 @@ class Client {
   // Sends a gradient of the rows `ids`, with the rows of a repeated id added up. Copies both.
   virtual absl::Status PushRows(int variable, std::span<const int64_t> ids,
                                 std::span<const std::byte> rows) = 0;
+  // Says that this trainer has no gradient of it. That counts as zero if another has one. If none
+  // has, the variable, its state and its optimizer's counters stay as they are.
+  virtual absl::Status Skip(int variable) = 0;
   // Sends an input of the trainer program's blockmap_push_scalars.
   virtual absl::Status PushScalar(const std::string& name, double value) = 0;
   // Ends the step's pushes, and asks for the updated parameters.
@@ -122,6 +138,17 @@ class Client {
   // Between steps, copies a range of any persistable that pservers hold, optimizer state included.
   virtual absl::Status Read(const std::string& persistable, int64_t offset_elements,
                             std::span<std::byte> values) = 0;
+  // The reverse of Read. No other trainer may use the persistable meanwhile, so they meet in an
+  // AllReduce before and after, and then all call Refresh.
+  virtual absl::Status Write(const std::string& persistable, int64_t offset_elements,
+                             std::span<const std::byte> values) = 0;
+  // Between steps, fetches the parameters again.
+  virtual absl::Status Refresh() = 0;
+  // Between steps, waits for all trainers that have not finished, and combines up to 65,536 values
+  // in rank order. The job ends unless all give the same `purpose`, reduction and count. False if
+  // others cannot come until this trainer takes a step: take one without samples, and call again.
+  virtual absl::StatusOr<bool> AllReduce(const std::string& purpose, Reduction reduction,
+                                         std::span<double> values) = 0;
   // Finishes if need be, and leaves the job. Pservers exit when every trainer has left.
   virtual absl::Status Close() = 0;
   // Ends the job, and tells every other process why.
@@ -129,6 +156,7 @@ class Client {
 
   // The steps that this rank has begun, those before a restart included.
   virtual int64_t steps() const = 0;
+  virtual ValueOrigin origin() const = 0;
   // What this rank had given when the job was saved or the rank was lost; else empty. After
   // --continue-from it has no notes or position. Its bytes live as long as the client.
   virtual const TrainerState& restored_state() const = 0;
@@ -137,7 +165,8 @@ class Client {
   // Between steps: copies what checkpoints hold of this trainer from now on. Call it whenever
   // wants_state(), and before Finish. A checkpoint does not wait for it past the next BeginStep.
   virtual absl::Status GiveState(const TrainerState& state) = 0;
-  // For one after a step soon to come. With `and_stop` the job then ends, with kAborted.
+  // For one after a step or an AllReduce soon to come. With `and_stop` the job then ends, with
+  // kAborted.
   virtual absl::Status AskForCheckpoint(bool and_stop) = 0;
 
   // The rate of the last step: the first in map().learning_rates. 0 before that, or without one.

@@ -1,5 +1,9 @@
 #include "runtime/client/buffers.h"
 
+#include <fcntl.h>
+
+#include <algorithm>
+#include <cerrno>
 #include <cstring>
 
 #include "transpiler/base/status.h"
@@ -58,6 +62,9 @@ absl::Status Buffers::ShareWith(int pserver, int descriptor) {
   View& view = views_[pserver];
   ASSIGN_OR_RETURN(view.memory,
                    Mapping::OfPeer(descriptor, arenas_[pserver].bytes, Mapping::Access::kRead));
+  // A link may close while its pages are still mapped.
+  view.file.emplace(fcntl(descriptor, F_DUPFD_CLOEXEC, 0));
+  if (view.file->get() < 0) return FileError("keep", "a pserver's memory", errno);
   const int64_t page = PageBytes();
   for (const OwnedBlock& owned : arenas_[pserver].blocks) {
     if (owned.variable->pull_rows) continue;
@@ -72,6 +79,8 @@ absl::Status Buffers::ShareWith(int pserver, int descriptor) {
       const int64_t pages = (owned.bytes() - head) / page * page;
       RETURN_IF_ERROR(
           own_values_.Overlay(to + head - values_, descriptor, owned.arena_offset + head, pages));
+      overlays_.push_back(
+          {{to + head, static_cast<size_t>(pages)}, view.file->get(), owned.arena_offset + head});
       view.copies.push_back({from, to, head});
       view.copies.push_back({from + head + pages, to + head + pages, owned.bytes() - head - pages});
     }
@@ -81,6 +90,23 @@ absl::Status Buffers::ShareWith(int pserver, int descriptor) {
 
 void Buffers::Refresh(int pserver) const {
   for (const Copy& copy : views_[pserver].copies) std::memcpy(copy.to, copy.from, copy.bytes);
+}
+
+std::vector<ParameterPages> Buffers::Pages() const {
+  std::vector<ParameterPages> all = overlays_;
+  std::ranges::sort(all, {}, [](const ParameterPages& each) { return each.pages.data(); });
+  std::byte* own = values_;
+  for (size_t i = 0; i < overlays_.size(); ++i) {
+    const std::span<std::byte> overlay = all[i].pages;
+    all.push_back({{own, overlay.data()}});
+    own = overlay.data() + overlay.size();
+  }
+  all.push_back({{own, values_ + layout_.bytes}});
+  for (const View& view : views_) {
+    if (view.file) all.push_back({view.memory.bytes(), view.file->get()});
+  }
+  std::erase_if(all, [](const ParameterPages& each) { return each.pages.empty(); });
+  return all;
 }
 
 }  // namespace blockmap::client

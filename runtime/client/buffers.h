@@ -1,6 +1,7 @@
 // The parameters and gradients that a client lends to its caller.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -8,6 +9,14 @@
 #include "runtime/memory/mapping.h"
 
 namespace blockmap::client {
+
+// Whole pages that hold parameters.
+struct ParameterPages {
+  std::span<std::byte> pages;
+  // If they are a view of a pserver's memory, which is read-only. Else -1: the client writes them.
+  int descriptor = -1;
+  int64_t offset = 0;
+};
 
 class Buffers {
  public:
@@ -29,6 +38,7 @@ class Buffers {
   absl::Status ShareWith(int pserver, int descriptor);
   // Copies the rest of them, once the pserver has ended a step.
   void Refresh(int pserver) const;
+  std::vector<ParameterPages> Pages() const;
 
  private:
   struct Copy {
@@ -39,6 +49,7 @@ class Buffers {
   struct View {
     Mapping memory;
     std::vector<Copy> copies;
+    std::optional<FileDescriptor> file;
   };
 
   explicit Buffers(const BlockMap& map);
@@ -51,6 +62,7 @@ class Buffers {
   std::byte* values_ = nullptr;  // Laid out by `layout_`.
   std::vector<std::span<const std::byte>> parameters_;
   std::vector<View> views_;  // By pserver.
+  std::vector<ParameterPages> overlays_;
 };
 
 }  // namespace blockmap::client

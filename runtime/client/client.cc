@@ -7,6 +7,7 @@
 #include "runtime/metrics/trace.h"
 #include "runtime/server/lobby.h"
 #include "runtime/transport/network.h"
+#include "transpiler/base/hash.h"
 #include "transpiler/base/log.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
@@ -15,9 +16,10 @@
 namespace blockmap {
 namespace {
 
-class ConnectedClient final : public Client {
+class ConnectedClient final : public InnerClient {
  public:
-  explicit ConnectedClient(BlockMap map) : map_(std::move(map)) {
+  ConnectedClient(BlockMap map, std::function<bool()> is_interrupted)
+      : map_(std::move(map)), is_interrupted_(std::move(is_interrupted)) {
     for (int index = 0; index < std::ssize(map_.variables); ++index) {
       indexes_[map_.variables[index].name] = index;
     }
@@ -56,6 +58,8 @@ class ConnectedClient final : public Client {
   }
   std::span<std::byte> Gradient(int variable) override { return buffers_->Gradient(variable); }
 
+  std::vector<client::ParameterPages> Pages() const override { return buffers_->Pages(); }
+
   // Ids are sorted without the lock, since the pings that prove us alive need it.
   absl::Status PullRows(int variable, std::span<const int64_t> ids,
                         std::span<std::byte> rows) override {
@@ -84,7 +88,19 @@ class ConnectedClient final : public Client {
   absl::Status Push(int variable) override {
     RETURN_IF_ERROR(machine_->VariableAt(variable).status());
     const Trace::Span span(trace_, "push", steps(), variable);
-    return Call([&] { return machine_->Push(variable); });
+    const std::optional<uint64_t> offered = machine_->offered_hash(variable);
+    const bool is_as_offered =
+        offered && machine_->travels_over_a_link(variable) && *offered == HashOfGradient(variable);
+    return Call([&] { return machine_->Push(variable, is_as_offered); });
+  }
+  absl::Status Offer(int variable) override {
+    RETURN_IF_ERROR(machine_->VariableAt(variable).status());
+    const Trace::Span span(trace_, "offer", steps() + 1, variable);
+    const uint64_t hash = machine_->travels_over_a_link(variable) ? HashOfGradient(variable) : 0;
+    return Call([&] { return machine_->Offer(variable, hash); });
+  }
+  absl::Status Skip(int variable) override {
+    return Call([&] { return machine_->Skip(variable); });
   }
   absl::Status PushScalar(const std::string& name, double value) override {
     return Call([&] { return machine_->PushScalar(name, value); });
@@ -96,7 +112,7 @@ class ConnectedClient final : public Client {
   }
   absl::Status Wait() override {
     trace_.Begin(0, "wait", steps());
-    network_->WaitUntil([&] { return !machine_->is_waiting(); });
+    WaitUntil([&] { return !machine_->is_waiting(); });
     trace_.End(0);
     RETURN_IF_ERROR(Call(absl::OkStatus));
     machine_->DeliverRows();
@@ -110,6 +126,27 @@ class ConnectedClient final : public Client {
                     std::span<std::byte> values) override {
     RETURN_IF_ERROR(Call([&] { return machine_->Read(persistable, offset_elements, values); }));
     return Wait();
+  }
+  absl::Status Write(const std::string& persistable, int64_t offset_elements,
+                     std::span<const std::byte> values) override {
+    RETURN_IF_ERROR(Call([&] { return machine_->AskLeaveToWrite(); }));
+    RETURN_IF_ERROR(Wait());
+    while (!values.empty()) {
+      RETURN_IF_ERROR(
+          Call([&] { return machine_->WriteSome(persistable, offset_elements, values); }));
+      RETURN_IF_ERROR(Wait());
+    }
+    return absl::OkStatus();
+  }
+  absl::Status Refresh() override {
+    RETURN_IF_ERROR(Call([&] { return machine_->Refresh(); }));
+    return Wait();
+  }
+  absl::StatusOr<bool> AllReduce(const std::string& purpose, Reduction reduction,
+                                 std::span<double> values) override {
+    RETURN_IF_ERROR(Call([&] { return machine_->AllReduce(purpose, reduction, values); }));
+    RETURN_IF_ERROR(Wait());
+    return machine_->has_reduced();
   }
   absl::Status Close() override {
     if (closed_) return absl::OkStatus();
@@ -125,6 +162,7 @@ class ConnectedClient final : public Client {
   void Abort(const std::string& reason) override { End(reason); }
 
   int64_t steps() const override { return machine_->step(); }
+  ValueOrigin origin() const override { return machine_->origin(); }
   const TrainerState& restored_state() const override { return machine_->restored_state(); }
   bool wants_state() const override {
     bool wants = false;
@@ -151,10 +189,22 @@ class ConnectedClient final : public Client {
   }
 
  private:
+  uint64_t HashOfGradient(int variable) const {
+    const std::span<std::byte> gradient = buffers_->Gradient(variable);
+    return StableHash({reinterpret_cast<const char*>(gradient.data()), gradient.size()});
+  }
+
+  void WaitUntil(absl::FunctionRef<bool()> condition) {
+    if (!is_interrupted_) return network_->WaitUntil(condition);
+    while (!network_->WaitFor(std::chrono::milliseconds(100), condition)) {
+      if (is_interrupted_()) network_->Call([&] { machine_->Abort("it was interrupted"); });
+    }
+  }
+
   absl::Status SendPlanToThoseWithout(const JobOptions& options) {
     for (size_t served = 0;; ++served) {
       std::optional<int> next;
-      network_->WaitUntil([&] {
+      WaitUntil([&] {
         if (served < network_->planless().size()) next = network_->planless()[served];
         return next.has_value() || !machine_->is_waiting();
       });
@@ -177,6 +227,7 @@ class ConnectedClient final : public Client {
   }
 
   const BlockMap map_;
+  const std::function<bool()> is_interrupted_;
   absl::flat_hash_map<std::string, int> indexes_;
   std::optional<client::Buffers> buffers_;
   std::optional<client::ClientMachine> machine_;
@@ -194,11 +245,12 @@ absl::StatusOr<std::unique_ptr<Client>> Client::Connect(const JobOptions& option
   return ConnectOnTerms(options, rank, {});
 }
 
-absl::StatusOr<std::unique_ptr<Client>> ConnectOnTerms(const JobOptions& options, int rank,
-                                                       const protocol::Terms& terms) {
+absl::StatusOr<std::unique_ptr<InnerClient>> ConnectOnTerms(const JobOptions& options, int rank,
+                                                            const protocol::Terms& terms,
+                                                            std::function<bool()> is_interrupted) {
   ASSIGN_OR_RETURN(BlockMap map, ReadJobMap(options));
   RETURN_IF_ERROR(CheckRank(map, rank));
-  auto client = std::make_unique<ConnectedClient>(std::move(map));
+  auto client = std::make_unique<ConnectedClient>(std::move(map), std::move(is_interrupted));
   RETURN_IF_ERROR(client->Join(options, rank, terms));
   return client;
 }

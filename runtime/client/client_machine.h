@@ -1,5 +1,6 @@
 // A trainer's side of the protocol. What it sends is in requests.cc, what it hears or waits for
-// in replies.cc, and its part in checkpoints in state.cc.
+// in replies.cc, what it does between steps in interludes.cc, and its part in checkpoints in
+// state.cc.
 #pragma once
 
 #include <limits>
@@ -33,17 +34,32 @@ class ClientMachine final : public protocol::Machine {
   // Once the answers are in, writes the rows that were pulled to where they were asked for.
   void DeliverRows();
 
+  // Nor do these two, once it has connected.
+  bool travels_over_a_link(int variable) const;
+  std::optional<uint64_t> offered_hash(int variable) const { return variables_[variable].offered; }
+
   // These two swap `batch` for an old one, whose memory the caller can use again.
   absl::Status PullRows(int variable, RowBatch& batch, std::span<std::byte> rows);
   absl::Status PushRows(int variable, RowBatch& batch);
   absl::Status SetLearningRate(double rate);
   absl::Status BeginStep(int64_t samples);
-  absl::Status Push(int variable);
+  absl::Status Offer(int variable, uint64_t hash);
+  absl::Status Push(int variable, bool is_as_offered = false);
+  absl::Status Skip(int variable);
   absl::Status PushScalar(const std::string& name, double value);
   absl::Status Pull();
   absl::Status Finish(bool await_others);
   absl::Status Read(const std::string& persistable, int64_t offset_elements,
                     std::span<std::byte> values);
+  absl::Status Refresh();
+  // No checkpoint may be reading what is written.
+  absl::Status AskLeaveToWrite();
+  // Sends as much as one record takes, and drops that from the arguments.
+  absl::Status WriteSome(const std::string& persistable, int64_t& offset_elements,
+                         protocol::Bytes& values);
+  absl::Status AllReduce(const std::string& purpose, Reduction reduction, std::span<double> values);
+  bool has_reduced() const { return has_reduced_; }
+  ValueOrigin origin() const { return origin_; }
   // Bye may be lost with a link, so pservers first hear that there are no more steps, and answer.
   absl::Status PrepareToLeave();
   absl::Status Leave();
@@ -83,16 +99,18 @@ class ClientMachine final : public protocol::Machine {
     bool welcomed = false;
     bool owes_done = true;
     bool owes_finished = false;
-    int64_t first_step = 0;    // Of this rank's that it had applied when we joined.
-    int64_t owed_answers = 0;  // Rows and ranges.
-    int64_t held_bytes = 0;    // Of gradients that it has not been told of.
-    int64_t value_bytes = 0;   // Of the blocks that trainers hold.
+    int64_t first_step = 0;     // Of this rank's that it had applied when we joined.
+    int64_t owed_answers = 0;   // All but Done.
+    int64_t owed_receipts = 0;  // Those of them that answer an Assign.
+    int64_t held_bytes = 0;     // Of gradients that it has not been told of.
+    int64_t value_bytes = 0;    // Of the blocks that trainers hold.
     double rate = kNoRate;
     std::string news;
   };
   struct Served {
     std::vector<int> arena_indexes;  // By block.
     int64_t pushed_step = 0;
+    std::optional<uint64_t> offered;
     RowBatch pushed;
     RowBatch pulled;
     std::byte* pulled_rows = nullptr;
@@ -121,7 +139,17 @@ class ClientMachine final : public protocol::Machine {
   // What a record says of where a part's values lie: 0 if they travel with it.
   int64_t PlaceOf(const RowBatch& batch, const RowBatch::Part& part, int pserver) const;
   void Await();
+  void SendGradient(int variable, protocol::Kind kind, bool is_as_offered);
+  void ForgetOffers();
+
+  // interludes.cc
+  absl::StatusOr<Reading> FindRange(const std::string& persistable, int64_t offset_elements,
+                                    int64_t bytes) const;
+  // Sets the pserver and the size of the range's first record.
+  static void PlaceNextPiece(Reading& range, int64_t bytes);
   void AskNextRange();
+  absl::Status AskForDone(absl::string_view call, bool with_values);
+  void OnReduced(const Header& header);
 
   // state.cc
   absl::StatusOr<std::string> Pack(const TrainerState& state, bool frozen) const;
@@ -167,6 +195,10 @@ class ClientMachine final : public protocol::Machine {
   bool in_step_ = false;
   bool finished_ = false;
   Reading reading_;
+  bool may_write_ = false;
+  std::optional<std::span<double>> reducing_;
+  bool has_reduced_ = false;
+  ValueOrigin origin_ = ValueOrigin::kStartupProgram;
   std::vector<int> undelivered_;
 
   const StateLimits limits_;

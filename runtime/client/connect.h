@@ -1,13 +1,23 @@
-// Client::Connect, for the built-in trainer.
+// Client::Connect, for the built-in trainer and for Python.
 #pragma once
 
+#include <functional>
+
 #include "blockmap/client.h"
+#include "runtime/client/buffers.h"
 #include "runtime/protocol/machine.h"
 
 namespace blockmap {
 
-// Pservers refuse a trainer whose terms are not the job's.
-absl::StatusOr<std::unique_ptr<Client>> ConnectOnTerms(const JobOptions& options, int rank,
-                                                       const protocol::Terms& terms);
+class InnerClient : public Client {
+ public:
+  virtual std::vector<client::ParameterPages> Pages() const = 0;
+};
+
+// Pservers refuse a trainer whose terms are not the job's. While a call waits it asks
+// `is_interrupted` ten times a second, and ends the job if that says so.
+absl::StatusOr<std::unique_ptr<InnerClient>> ConnectOnTerms(
+    const JobOptions& options, int rank, const protocol::Terms& terms,
+    std::function<bool()> is_interrupted = nullptr);
 
 }  // namespace blockmap

@@ -79,7 +79,12 @@ absl::StatusOr<std::span<std::byte>> ClientMachine::Place(Peer& peer, const Head
     case Kind::kJoin:
     case Kind::kDone:
     case Kind::kFinished:
+    case Kind::kAssigned:
       return std::span<std::byte>();
+    case Kind::kReduced:
+      if (peer.index != 0 || !reducing_) break;
+      return std::as_writable_bytes(
+          reducing_->first(header.index == protocol::kReducedAll ? reducing_->size() : 0));
     case Kind::kState:
       if (peer.index != 0 || !pserver.owes_done || has_started_ ||
           header.payload_bytes > limits_.bytes) {
@@ -135,6 +140,12 @@ absl::Status ClientMachine::OnRecord(Peer& peer, const Header& header, Bytes pay
       return OnState(header);
     case Kind::kFinished:
       if (!std::exchange(pserver.owes_finished, false)) return Unexpected(header);
+      break;
+    case Kind::kAssigned:
+      if (pserver.owed_receipts-- == 0) return Unexpected(header);
+      break;
+    case Kind::kReduced:
+      OnReduced(header);
       break;
     case Kind::kRows:
       --variables_[FindBlock(peer.index, header.index)->variable_index].owed_parts;
@@ -201,6 +212,8 @@ absl::Status ClientMachine::OnDone(int index, const Header& header) {
   }
   if (has_stepped_ && !finished_) pserver.rate = protocol::FromField(header.offset);
   if (!has_started_) pserver.first_step = header.step;
+  if (!has_started_ && index == 0)
+    origin_ = static_cast<ValueOrigin>(std::clamp(header.index, 0, 2));
   announced_save_ = std::max(announced_save_, header.size);
   pserver.news.clear();
   --awaited_;

@@ -4,7 +4,6 @@
 #include "runtime/client/client_machine.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
-#include "transpiler/program/program.h"
 
 namespace blockmap::client {
 namespace {
@@ -109,6 +108,7 @@ absl::Status ClientMachine::BeginStep(int64_t samples) {
   MarkIfDue();
   ++step_;
   in_step_ = has_stepped_ = true;
+  may_write_ = false;
   samples_ = samples;
   for (int index = 0; index < std::ssize(pservers_); ++index) {
     if (!pservers_[index].takes_steps) continue;
@@ -132,18 +132,26 @@ absl::Status ClientMachine::NotePush(int variable, bool by_rows) {
   return absl::OkStatus();
 }
 
-absl::Status ClientMachine::Push(int variable) {
-  RETURN_IF_ERROR(NotePush(variable, false));
+bool ClientMachine::travels_over_a_link(int variable) const {
+  return std::ranges::any_of(map_.variables[variable].blocks, [&](const Block& block) {
+    return !pservers_[block.pserver].shares_memory;
+  });
+}
+
+void ClientMachine::SendGradient(int variable, Kind kind, bool is_as_offered) {
   const std::vector<Block>& blocks = map_.variables[variable].blocks;
   const protocol::Bytes gradient = buffers_.Gradient(variable);
   for (size_t i = 0; i < blocks.size(); ++i) {
     const Block& block = blocks[i];
-    Header header = {.kind = Kind::kGradient, .index = variables_[variable].arena_indexes[i]};
+    Header header = {.kind = kind, .index = variables_[variable].arena_indexes[i]};
     const int64_t unit = FindBlock(block.pserver, header.index)->element_bytes;
-    if (pservers_[block.pserver].shares_memory) {
+    const bool is_shared = pservers_[block.pserver].shares_memory;
+    if (is_shared && kind == Kind::kOffer) continue;
+    if (is_shared || is_as_offered) {
+      header.step = is_shared ? 0 : 1;
       header.size = block.size_elements;
       Batched(block.pserver, header.size * unit).Add(header);
-      uncounted_.sent_bytes += header.size * unit;
+      if (is_shared) uncounted_.sent_bytes += header.size * unit;
       continue;
     }
     for (; header.offset < block.size_elements; header.offset += header.size) {
@@ -152,6 +160,37 @@ absl::Status ClientMachine::Push(int variable) {
       Batched(block.pserver, header.size * unit)
           .Lend(header, gradient.subspan(start, header.size * unit));
     }
+  }
+}
+
+absl::Status ClientMachine::Offer(int variable, uint64_t hash) {
+  RETURN_IF_ERROR(CheckBetweenSteps("Offer"));
+  const Variable& offered = map_.variables[variable];
+  if (offered.frozen() || offered.push_rows || finished_) {
+    return BadInput("no dense gradient of ", Quote(offered.name), " is to come");
+  }
+  variables_[variable].offered = hash;
+  SendGradient(variable, Kind::kOffer, false);
+  return absl::OkStatus();
+}
+
+// An async pserver answers from the memory that held them.
+void ClientMachine::ForgetOffers() {
+  for (Served& served : variables_) served.offered.reset();
+}
+
+absl::Status ClientMachine::Push(int variable, bool is_as_offered) {
+  RETURN_IF_ERROR(NotePush(variable, false));
+  SendGradient(variable, Kind::kGradient, is_as_offered);
+  return absl::OkStatus();
+}
+
+absl::Status ClientMachine::Skip(int variable) {
+  ASSIGN_OR_RETURN(const Variable* skipped, VariableAt(variable));
+  RETURN_IF_ERROR(NotePush(variable, skipped->push_rows));
+  for (size_t i = 0; i < skipped->blocks.size(); ++i) {
+    Batched(skipped->blocks[i].pserver, 0)
+        .Add({.kind = Kind::kAbsent, .index = variables_[variable].arena_indexes[i]});
   }
   return absl::OkStatus();
 }
@@ -201,6 +240,7 @@ absl::Status ClientMachine::Pull() {
     }
   }
   in_step_ = false;
+  ForgetOffers();
   for (Pserver& pserver : pservers_) {
     if (!pserver.takes_steps) continue;
     To(*pserver.peer).Add({Kind::kClose});
@@ -227,58 +267,6 @@ absl::Status ClientMachine::Finish(bool await_others) {
 absl::Status ClientMachine::PrepareToLeave() {
   RETURN_IF_ERROR(CheckBetweenSteps("Close"));
   return finished_ ? absl::OkStatus() : Finish(false);
-}
-
-absl::Status ClientMachine::Read(const std::string& persistable, int64_t offset_elements,
-                                 std::span<std::byte> values) {
-  RETURN_IF_ERROR(CheckBetweenSteps("Read"));
-  const auto found = persistables_.find(persistable);
-  if (found == persistables_.end()) return BadInput("the map has no ", Quote(persistable));
-  const Persistable& wanted = map_.persistables[found->second];
-  const std::string& follows =
-      wanted.kind == PersistableClass::kState ? wanted.parameter : wanted.name;
-  const auto variable = std::ranges::find(map_.variables, follows, &Variable::name);
-  const bool is_cut = variable != map_.variables.end();
-  const std::optional<DataType> dtype = DataTypeNamed(wanted.dtype);
-  if (!dtype || (!is_cut && wanted.pserver < 0)) {
-    return BadInput("no pserver holds ", Quote(persistable));
-  }
-  const int64_t unit = DataTypeBytes(*dtype);
-  const int64_t elements = ElementCount(wanted.shape).value_or(0);
-  if (offset_elements < 0 || std::ssize(values) % unit != 0 ||
-      std::ssize(values) / unit > elements - offset_elements) {
-    return BadInput(Quote(persistable), " has ", Counted(elements, "element"), " of ", wanted.dtype,
-                    ", so ", values.size(), " bytes from element ", offset_elements,
-                    " are not a range of it");
-  }
-  reading_ = {found->second, is_cut ? &*variable : nullptr, unit, offset_elements, values,
-              wanted.pserver};
-  AskNextRange();
-  return absl::OkStatus();
-}
-
-// One at a time, so that a pserver never queues a copy of a whole table.
-void ClientMachine::AskNextRange() {
-  Reading& reading = reading_;
-  reading.asked_bytes = std::min(std::ssize(reading.rest), protocol::kMostRangeBytes);
-  if (reading.rest.empty()) return;
-  if (reading.variable != nullptr) {
-    const Block& block =
-        *(std::ranges::upper_bound(reading.variable->blocks, reading.offset_elements, {},
-                                   &Block::offset_elements) -
-          1);
-    const int64_t left = block.offset_elements + block.size_elements - reading.offset_elements;
-    reading.asked_bytes = std::min(reading.asked_bytes, left * reading.element_bytes);
-    reading.pserver = block.pserver;
-  }
-  Pserver& owner = pservers_[reading.pserver];
-  To(*owner.peer)
-      .Add({.kind = Kind::kAskRange,
-            .index = reading.persistable,
-            .offset = reading.offset_elements,
-            .size = reading.asked_bytes / reading.element_bytes});
-  ++owner.owed_answers;
-  Await();
 }
 
 absl::Status ClientMachine::Leave() {

@@ -83,6 +83,7 @@ void ClientMachine::MarkIfDue() {
   has_given_state_ = true;
   if (!is_mark_due()) return;
   mark_ = announced_save_;
+  may_write_ = false;
   for (const Pserver& pserver : pservers_) {
     if (pserver.takes_steps) To(*pserver.peer).Add({.kind = Kind::kMark, .size = mark_});
   }

@@ -38,6 +38,9 @@ class Device {
   virtual void GatherRows(const std::byte* table, std::span<const int64_t> rows, int64_t row_bytes,
                           std::byte* out);
 
+  // Sets the true values and the host's.
+  virtual void Write(std::span<std::byte> values, const std::byte* from);
+
   // Once it is not empty, no result may be used.
   virtual std::string failure() const { return ""; }
   // Of its own memory.

@@ -53,6 +53,14 @@ class GpuDevice final : public Device {
     gpu_.Finish(0);
   }
 
+  void Write(std::span<std::byte> values, const std::byte* from) override {
+    Device::Write(values, from);
+    std::byte* held = arrays_.Find(values.data());
+    if (held == nullptr) return;
+    gpu_.CopyIn(0, held, {from, values.size()});
+    gpu_.Finish(0);
+  }
+
   void GatherRows(const std::byte* table, std::span<const int64_t> rows, int64_t row_bytes,
                   std::byte* out) override {
     const std::byte* held = arrays_.Find(table);

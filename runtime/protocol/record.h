@@ -11,7 +11,7 @@
 
 namespace blockmap::protocol {
 
-inline constexpr int64_t kVersion = 2;
+inline constexpr int64_t kVersion = 3;
 
 enum class Kind : uint32_t {
   // The numbers and layout of these five hold in every version.
@@ -57,10 +57,22 @@ enum class Kind : uint32_t {
   kSaved,
 
   kPlan,  // For a pserver that has none.
+
+  // For trainers whose loop is the user's.
+  kOffer,
+  kAbsent,
+  kAskValues,
+  kAssign,
+  kAssigned,
+  kReduce,
+  kReduced,
 };
 
 // The `index` of a State record. Frozen tensors are the same on all trainers, and travel once.
 enum StatePart : int32_t { kOwnState, kFrozenState };
+
+// The `index` of a Reduced record.
+enum ReductionResult : int32_t { kOthersAreStepping, kReducedAll };
 
 struct Header {
   Kind kind = Kind::kPing;
@@ -75,6 +87,8 @@ static_assert(sizeof(Header) == 40 && std::endian::native == std::endian::little
 // Dense values travel in records of at most this size, so that the receiver can start on the first.
 inline constexpr int64_t kChunkBytes = int64_t{1} << 20;
 inline constexpr int64_t kMostRangeBytes = int64_t{4} << 20;
+inline constexpr int64_t kMostReducedValues = int64_t{1} << 16;
+inline constexpr int64_t kMostPurposeBytes = 256;
 inline constexpr int64_t kMostSamples = int64_t{1} << 40;
 
 // What a ping says while its sender writes a checkpoint. No step times out meanwhile.

@@ -44,6 +44,7 @@ PserverMachine::PserverMachine(const PserverSettings& settings, update::Shard& s
       errands_(settings.errands),
       take_request_(settings.take_request),
       watches_dismissal_(settings.watches_dismissal),
+      has_init_file_(settings.has_init_file),
       state_limits_(StateLimitsOf(map_)),
       most_totals_(MostTotals(map_)),
       has_frozen_tensors_(HasFrozenTensors(map_)),
@@ -81,6 +82,10 @@ int64_t PserverMachine::MostPayloadBytes(const Peer& peer, const Header& header)
   if (peer.standing != Standing::kMember)
     return peer.is_dialed ? kMostWelcomeBytes : kMostHelloBytes;
   if (peer.is_pserver) return kMostHelloBytes + most_totals_ * int64_t{sizeof(PartialTotal)};
+  if (header.kind == Kind::kAssign) return protocol::kMostRangeBytes;
+  if (header.kind == Kind::kReduce) {
+    return protocol::kMostReducedValues * int64_t{sizeof(double)} + protocol::kMostPurposeBytes;
+  }
   if (header.kind != Kind::kAskRows || header.index < 0 || header.index >= std::ssize(blocks)) {
     return kMostHelloBytes;
   }
@@ -89,12 +94,15 @@ int64_t PserverMachine::MostPayloadBytes(const Peer& peer, const Header& header)
 
 absl::StatusOr<std::span<std::byte>> PserverMachine::Place(Peer& peer, const Header& header) {
   const bool is_gradient = header.kind == Kind::kGradient || header.kind == Kind::kGradientRows;
-  if (peer.standing != Standing::kMember || !(is_gradient || header.kind == Kind::kState)) {
+  const bool is_offer = header.kind == Kind::kOffer;
+  if (peer.standing != Standing::kMember ||
+      !(is_gradient || is_offer || header.kind == Kind::kState)) {
     return PlaceInScratch(peer, header, MostPayloadBytes(peer, header));
   }
   if (peer.is_pserver) return Unexpected(header);
   Seat& seat = seats_[peer.index];
   if (is_gradient && seat.state == Seat::State::kOpen) return seat.PlaceGradient(header);
+  if (is_offer && seat.state == Seat::State::kIdle) return seat.PlaceOffer(header);
   if (is_gradient || store_ == nullptr || index_ != 0 || seat.state != Seat::State::kIdle ||
       header.payload_bytes > state_limits_.bytes) {
     return Unexpected(header);
@@ -265,7 +273,7 @@ std::string PserverMachine::Awaited() const {
       });
   const int64_t slowest = SlowestSteps();
   std::string trainers = TrainersWhere(seats_, [&](const Seat& seat) {
-    return !seat.finished && seat.state != Seat::State::kClosed &&
+    return !seat.finished && seat.state != Seat::State::kClosed && !seat.meeting &&
            (!holds_some_back || seat.steps == slowest);
   });
   if (trainers.empty() && stepping_.empty() && store_ != nullptr) {
@@ -279,7 +287,8 @@ std::string PserverMachine::News(const Peer& peer) const {
   if (saves_.is_writing) return std::string(protocol::kSavingNews);
   if (peer.is_pserver) return "";
   const Seat::State state = seats_[peer.index].state;
-  const bool is_kept_waiting = state == Seat::State::kClosed || state == Seat::State::kDue;
+  const bool is_kept_waiting =
+      seats_[peer.index].meeting || state == Seat::State::kClosed || state == Seat::State::kDue;
   return is_kept_waiting && now() - waiting_since_ >= peer.ping_every / 2 ? Awaited() : "";
 }
 

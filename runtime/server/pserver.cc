@@ -139,6 +139,7 @@ absl::Status RunPserver(const PserverOptions& options) {
       options.job, options.index, options.staleness,
       options.gpu ? kSliceElementsOfAGpu : kSliceElementsOfAThread * threads,
       DescribeStart(options.seed, initial_values)};
+  settings.has_init_file = initial_values.has_value();
   settings.watches_dismissal = options.watches_signals;
   ASSIGN_OR_RETURN(
       const std::unique_ptr<update::Shard> shard,

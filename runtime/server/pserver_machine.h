@@ -1,5 +1,6 @@
 // A pserver's side of the protocol: who may come in (members.cc) and who may be missing
-// (absences.cc), the first values (start.cc), the steps (steps.cc) and checkpoints (saves.cc).
+// (absences.cc), the first values (start.cc), the steps (steps.cc), what trainers do between them
+// (interludes.cc) and checkpoints (saves.cc).
 #pragma once
 
 #include <map>
@@ -31,6 +32,7 @@ struct PserverSettings {
   Errands* errands = nullptr;
   std::function<SaveRequest()> take_request;
   bool watches_dismissal = false;
+  bool has_init_file = false;
 };
 
 class PserverMachine final : public protocol::Machine {
@@ -149,6 +151,14 @@ class PserverMachine final : public protocol::Machine {
   absl::Status OnSaveRecord(Peer& peer, const Header& header, protocol::Bytes payload);
   bool HasSavedLast() const;
 
+  // interludes.cc
+  absl::Status OnInterludeRecord(Seat& seat, const Header& header, protocol::Bytes payload);
+  absl::Status Assign(Seat& seat, const Header& header, protocol::Bytes payload);
+  absl::Status JoinMeeting(Seat& seat, const Header& header, protocol::Bytes payload);
+  void SettleMeeting();
+  void EndMeeting(const Seat& first);
+  ValueOrigin OriginOfValues() const;
+
   // steps.cc
   absl::Status OnTrainerRecord(Seat& seat, const Header& header, protocol::Bytes payload);
   absl::Status OnPserverRecord(Peer& peer, const Header& header, protocol::Bytes payload);
@@ -177,6 +187,7 @@ class PserverMachine final : public protocol::Machine {
   Errands* const errands_;
   const std::function<SaveRequest()> take_request_;
   const bool watches_dismissal_;
+  const bool has_init_file_;
   const StateLimits state_limits_;
   const int64_t most_totals_;
   const bool has_frozen_tensors_;  // That trainers keep.

@@ -93,6 +93,7 @@ void Seat::Open(const Header& header) {
   contribution_.rate = protocol::FromField(header.offset);
   contribution_.closed = false;
   contribution_.arrived_elements.assign(rows_.size(), 0);
+  contribution_.is_absent.assign(rows_.size(), false);
   for (kernels::Source& source : contribution_.gradients) source.row_count = 0;
   has_scalar_.assign(contribution_.scalars.size(), false);
   missing_scalars_ = has_scalar_.size();
@@ -122,8 +123,9 @@ absl::StatusOr<std::span<std::byte>> Seat::PlaceGradient(const Header& header) {
     return BadInput("its gradient of ", Quote(owned->block->name), " is repeated or out of range");
   }
   if (!by_rows) {
+    const bool is_in_place = shares_memory_ || header.step != 0;
     return std::span(PlaceOf(*owned) + header.offset * owned->element_bytes,
-                     shares_memory_ ? 0 : header.size * owned->element_bytes);
+                     is_in_place ? 0 : header.size * owned->element_bytes);
   }
   const size_t bytes =
       header.size * (sizeof(int64_t) + (header.offset != 0 ? 0 : owned->row_bytes()));
@@ -149,6 +151,27 @@ absl::Status Seat::TakeGradient(const Header& header) {
   }
   contribution_.gradients[header.index] = {values, ids, header.size};
   arrived = owned.block->size_elements;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::span<std::byte>> Seat::PlaceOffer(const Header& header) {
+  const OwnedBlock* owned = FindBlock(header.index);
+  if (owned == nullptr || owned->variable->frozen() || owned->variable->push_rows ||
+      shares_memory_ || header.offset < 0 || header.size <= 0 ||
+      header.size > owned->block->size_elements - header.offset) {
+    return BadInput("block ", header.index, " takes no such offer");
+  }
+  return std::span(PlaceOf(*owned) + header.offset * owned->element_bytes,
+                   header.size * owned->element_bytes);
+}
+
+absl::Status Seat::TakeAbsence(const Header& header) {
+  const OwnedBlock* owned = FindBlock(header.index);
+  if (owned == nullptr || contribution_.arrived_elements[header.index] != 0) {
+    return BadInput("block ", header.index, " is unknown, or has a gradient already");
+  }
+  contribution_.arrived_elements[header.index] = owned->block->size_elements;
+  contribution_.is_absent[header.index] = true;
   return absl::OkStatus();
 }
 
@@ -227,6 +250,8 @@ void Seat::Detach() {
   }
   peer = nullptr;
   arriving_state = {};
+  wish = Wish::kNone;
+  meeting.reset();
 }
 
 std::string TrainersWhere(const std::vector<Seat>& seats,

@@ -32,6 +32,8 @@ class Seat {
   // For kGradient and kGradientRows: first the one, and the other once the payload has come.
   absl::StatusOr<std::span<std::byte>> PlaceGradient(const protocol::Header& header);
   absl::Status TakeGradient(const protocol::Header& header);
+  absl::StatusOr<std::span<std::byte>> PlaceOffer(const protocol::Header& header);
+  absl::Status TakeAbsence(const protocol::Header& header);
   absl::Status Close();
 
   void SendValues(int block, int64_t begin, int64_t end, protocol::Outbox& outbox);
@@ -60,6 +62,16 @@ class Seat {
   bool may_repeat = false;
   bool is_repeating = false;
   std::optional<protocol::Duration> away_since;
+
+  // What it has asked for between steps, if it is due for that reason.
+  enum class Wish { kNone, kValues, kLeaveToWrite };
+  Wish wish = Wish::kNone;
+  struct Meeting {
+    std::string purpose;
+    Reduction reduction;
+    std::vector<double> values;
+  };
+  std::optional<Meeting> meeting;  // On pserver 0: the AllReduce that it waits in.
 
   int64_t mark = 0;  // The last save that its later steps are no part of.
   TensorFile kept;   // On pserver 0: the trainer's own state.

@@ -39,7 +39,7 @@ absl::Status PserverMachine::OnOpen(Seat& seat, const Header& header) {
 }
 
 absl::Status PserverMachine::OnTrainerRecord(Seat& seat, const Header& header, Bytes payload) {
-  const bool is_idle = seat.state == Seat::State::kIdle;
+  const bool is_idle = seat.state == Seat::State::kIdle && !seat.meeting;
   const bool is_open = seat.state == Seat::State::kOpen;
   switch (header.kind) {
     case Kind::kOpen:
@@ -52,6 +52,18 @@ absl::Status PserverMachine::OnTrainerRecord(Seat& seat, const Header& header, B
       RETURN_IF_ERROR(seat.TakeGradient(header));
       round_.NoteArrival(header.index);
       return absl::OkStatus();
+    case Kind::kAbsent:
+      if (!is_open) break;
+      RETURN_IF_ERROR(seat.TakeAbsence(header));
+      round_.NoteArrival(header.index);
+      return absl::OkStatus();
+    case Kind::kOffer:
+      return absl::OkStatus();
+    case Kind::kAskValues:
+    case Kind::kAssign:
+    case Kind::kReduce:
+      return is_idle && !seat.finished ? OnInterludeRecord(seat, header, payload)
+                                       : Unexpected(header);
     case Kind::kClose:
       return is_open ? OnClose(seat) : Unexpected(header);
     case Kind::kAskRows:
@@ -171,6 +183,7 @@ void PserverMachine::Work() {
   if (stepping_.empty()) {
     if (store_ != nullptr) AdvanceSaves();
     ReleaseDueTrainers();
+    SettleMeeting();
     if (left_ == map_.trainers && HasSavedLast()) {
       return saves_.failure.ok() ? Succeed() : Fail(saves_.failure);
     }
@@ -264,6 +277,7 @@ void PserverMachine::EndStep() {
   if (store_ != nullptr) AdvanceSaves();
   ReleaseDueTrainers();
   may_advance_ = !closed_.empty();
+  SettleMeeting();
   trainer_totals_.clear();
   for (const Seat& seat : seats_) trainer_totals_.push_back(seat.totals());
   const double rate = shard_.rate();
@@ -290,8 +304,15 @@ void PserverMachine::ReleaseDueTrainers() {
   const int64_t slowest = SlowestSteps();
   for (Seat& seat : seats_) {
     if (seat.state != Seat::State::kDue) continue;
+    if (seat.wish == Seat::Wish::kLeaveToWrite) {
+      if (IsHeld(seat)) continue;
+      saves_.saved_step.reset();
+      SendDone(seat);
+      continue;
+    }
+    const bool is_paced = staleness_ && !seat.is_new && seat.wish == Seat::Wish::kNone;
     if (seat.finished ? finished_ < map_.trainers
-                      : staleness_ && !seat.is_new && seat.steps - slowest > *staleness_) {
+                      : is_paced && seat.steps - slowest > *staleness_) {
       continue;
     }
     if (std::exchange(seat.is_new, false) && index_ == 0) SendKeptState(seat);
@@ -305,10 +326,12 @@ void PserverMachine::ReleaseDueTrainers() {
 void PserverMachine::SendDone(Seat& seat) {
   To(*seat.peer)
       .Add({.kind = Kind::kDone,
+            .index = static_cast<int32_t>(OriginOfValues()),
             .step = seat.steps,
             .offset = protocol::ToField(shard_.rate()),
             .size = SaveToTell(seat)});
   seat.state = Seat::State::kIdle;
+  seat.wish = Seat::Wish::kNone;
   seat.free_since = now();
 }
 

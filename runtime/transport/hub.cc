@@ -46,6 +46,14 @@ void Hub::WaitUntil(absl::FunctionRef<bool()> condition) {
   condition_ = nullptr;
 }
 
+bool Hub::WaitFor(std::chrono::milliseconds most, absl::FunctionRef<bool()> condition) {
+  std::unique_lock lock(lock_);
+  condition_ = &condition;
+  const bool holds = condition_holds_.wait_for(lock, most, condition);
+  condition_ = nullptr;
+  return holds;
+}
+
 void Hub::Open(HubLink& link, std::optional<int> dialed) {
   link.self_ = link.shared_from_this();
   machine_->Opened(link, dialed);

@@ -38,6 +38,8 @@ class Hub {
   bool CallAndWork(absl::FunctionRef<void()> event);
   // Checks with the lock held. One thread at a time may wait.
   void WaitUntil(absl::FunctionRef<bool()> condition);
+  // Returns whether the condition holds.
+  bool WaitFor(std::chrono::milliseconds most, absl::FunctionRef<bool()> condition);
 
   // The rest is for use within an event.
   protocol::Machine& machine() const { return *machine_; }

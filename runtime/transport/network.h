@@ -27,9 +27,12 @@ class Network {
     Call([&] { grpc_->Dial(pserver, endpoint, patient); });
   }
 
-  // The machine may be used only within these two.
+  // The machine may be used only within these three.
   void Call(absl::FunctionRef<void()> event) { hub_->Call(event); }
   void WaitUntil(absl::FunctionRef<bool()> condition) { hub_->WaitUntil(condition); }
+  bool WaitFor(std::chrono::milliseconds most, absl::FunctionRef<bool()> condition) {
+    return hub_->WaitFor(most, condition);
+  }
   // Likewise only within them.
   const std::vector<int>& planless() const { return grpc_->planless(); }
 

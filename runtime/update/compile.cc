@@ -41,6 +41,7 @@ class Compiler final : public Lowering {
     RETURN_IF_ERROR(CheckOpsAreKnown());
     RETURN_IF_ERROR(StartBlocks());
     result_.stages.emplace_back();
+    result_.counters.resize(builders_.size());
     for (size_t index = 0; index < program_.top().ops.size(); ++index) {
       op_ = &program_.top().ops[index];
       block_ = members_.block_of_op[index];
@@ -54,6 +55,7 @@ class Compiler final : public Lowering {
                        ReachOf(x), SumNamed(op().Output("Out")));
       } else {
         Lowerings().at(op().type)(*this);
+        NoteCounters();
       }
       if (!refusal_.empty()) {
         const std::string place =
@@ -188,6 +190,16 @@ class Compiler final : public Lowering {
       return nullptr;
     }
     return &var;
+  }
+
+  void NoteCounters() {
+    if (op().GetBool("use_global_beta_pow")) return;
+    for (const char* slot : {"Beta1Pow", "Beta2Pow", "Counter"}) {
+      const std::string& name = op().Input(slot);
+      if (IsNumber(name) && declared_[name]->persistable()) {
+        result_.counters[block_].push_back(&scope_[name]);
+      }
+    }
   }
 
   int SumNamed(const std::string& name) {

@@ -37,6 +37,8 @@ struct Stage {
 struct Compiled {
   std::vector<Stage> stages;
   std::vector<std::vector<BlockPass>> passes;  // By block, in order of stage.
+  // By block: the numbers that count its own optimizer's steps, such as beta powers.
+  std::vector<std::vector<Tensor*>> counters;
   int sum_count = 0;
   std::vector<std::string> received_scalars;
   Mapping spills;

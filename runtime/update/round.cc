@@ -17,6 +17,10 @@ bool AllFinite(const void* values, int64_t count) {
                              [](T value) { return std::isfinite(value); });
 }
 
+bool Lacks(const Contribution& part, int block) {
+  return !part.is_absent.empty() && part.is_absent[block];
+}
+
 }  // namespace
 
 Round::Round(const Shard& shard, int64_t slice_elements)
@@ -41,9 +45,14 @@ void Round::Begin(std::span<const Contribution* const> parts) {
   for (size_t i = 0; i < parts.front()->scalars.size(); ++i) {
     shard_.SetScalar(i, parts.front()->scalars[i]);
   }
-  for (Progress& each : progress_) {
+  for (size_t block = 0; block < progress_.size(); ++block) {
+    Progress& each = progress_[block];
     each.pass = 0;
     each.has_sources = false;
+    each.counts_before.clear();
+    for (const Tensor* counter : shard_.compiled().counters[block]) {
+      each.counts_before.push_back(counter->scalar());
+    }
   }
   state_ = State::kRunning;
   stage_ = 0;
@@ -91,6 +100,7 @@ void Round::GatherSources(int block, const kernels::Kernel& kernel) {
   progress.has_sources = true;
   progress.sources.clear();
   for (size_t i = 0; i < parts_.size(); ++i) {
+    if (Lacks(*parts_[i], block)) continue;
     progress.sources.emplace_back(parts_[i]->gradients[block]).weight = weights_[i];
   }
   if (kernel.domain == Domain::kTouchedRows)
@@ -106,6 +116,11 @@ bool Round::AddTask(int block, int64_t& budget) {
     arrived = std::min(arrived, part->arrived_elements[block]);
   if (arrived == 0) return false;
   if (!progress.has_sources) GatherSources(block, kernel);
+  if (progress.sources.empty()) {
+    ++progress.pass;
+    --unfinished_blocks_;
+    return false;
+  }
   const int64_t positions = kernel.domain == Domain::kTouchedRows
                                 ? std::ssize(progress.touched_rows) * kernel.row_elements
                                 : elements;
@@ -159,8 +174,19 @@ absl::Status Round::Work(OnFinal on_final) {
   return absl::OkStatus();
 }
 
+// Counters advance when a stage begins, before it is known whether a gradient will come.
+void Round::RewindSkippedBlocks() {
+  for (size_t block = 0; block < progress_.size(); ++block) {
+    const Progress& progress = progress_[block];
+    for (size_t i = 0; progress.sources.empty() && i < progress.counts_before.size(); ++i) {
+      shard_.compiled().counters[block][i]->set_scalar(progress.counts_before[i]);
+    }
+  }
+}
+
 void Round::EndStage() {
   if (stage_ + 1 == std::ssize(shard_.compiled().stages)) {
+    RewindSkippedBlocks();
     state_ = State::kIdle;
   } else if (stage().participants > 0) {
     state_ = State::kNeedsTotals;
@@ -186,6 +212,7 @@ absl::Status Round::BlameGradient(int block) const {
   const OwnedBlock& owned = shard_.arena().blocks[block];
   const std::string name = Quote(owned.variable->name);
   for (const Contribution* part : parts_) {
+    if (Lacks(*part, block)) continue;
     const kernels::Source& source = part->gradients[block];
     const int64_t count = owned.variable->push_rows ? source.row_count * owned.row_elements
                                                     : part->arrived_elements[block];

@@ -21,6 +21,7 @@ struct Contribution {
   // By block. Rows arrive all at once, and then count as the whole block.
   std::vector<kernels::Source> gradients;
   std::vector<int64_t> arrived_elements;
+  std::vector<bool> is_absent;  // It then counts as having arrived. May be empty.
 };
 
 class Round {
@@ -53,6 +54,7 @@ class Round {
     bool has_sources = false;
     std::vector<kernels::Source> sources;
     std::vector<int64_t> touched_rows;
+    std::vector<double> counts_before;
   };
   struct Slice {
     int block;
@@ -64,6 +66,7 @@ class Round {
   bool PartsAreClosed() const;
   absl::Status EnterStage();
   void EndStage();
+  void RewindSkippedBlocks();
   void GatherSources(int block, const kernels::Kernel& kernel);
   // Returns whether the block has more that could be done now.
   bool AddTask(int block, int64_t& budget);

@@ -56,6 +56,11 @@ void Shard::Read(std::span<const std::byte> values, std::byte* out) const {
   device_.Read(values, out);
 }
 
+void Shard::Write(std::span<std::byte> values, const std::byte* from) const {
+  const std::unique_lock lock = LockForReading();
+  device_.Write(values, from);
+}
+
 void Shard::GatherRows(int block, std::span<const int64_t> rows, std::byte* out) const {
   const std::unique_lock lock = LockForReading();
   device_.GatherRows(values_[block].data(), rows, arena_.blocks[block].row_bytes(), out);

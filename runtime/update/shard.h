@@ -52,6 +52,7 @@ class Shard {
   // These copy true values. Two threads may call them at once while no step is being taken.
   void Read(std::span<const std::byte> values, std::byte* out) const;
   void GatherRows(int block, std::span<const int64_t> rows, std::byte* out) const;
+  void Write(std::span<std::byte> values, const std::byte* from) const;
 
   // A range of map().persistables[persistable] that lies within one block.
   absl::StatusOr<std::span<std::byte>> Range(int64_t persistable, int64_t offset_elements,

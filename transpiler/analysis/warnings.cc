@@ -61,6 +61,7 @@ void WarnOfOutsideRates(const Model& model, std::vector<std::string>& warnings) 
         " on pservers unless trainers set it, as --learning-rate does"));
   }
   for (const std::string& name : model.pushed_scalars) {
+    if (name.starts_with("blockmap.")) continue;  // The Python adapters feed these themselves.
     warnings.push_back(absl::StrCat("the update reads ", Quote(name),
                                     ", a learning rate or other setting that is fed from outside "
                                     "the graph; all trainers must feed the same value each step"));

@@ -126,7 +126,7 @@ Header RandomHeader(Dice& dice) {
     if (dice.OneIn(8)) return std::numeric_limits<int64_t>::max();
     return dice.OneIn(8) ? std::numeric_limits<int64_t>::min() : dice.Below(7) - 1;
   };
-  return {static_cast<Kind>(dice.Below(static_cast<int>(Kind::kPlan) + 2)),
+  return {static_cast<Kind>(dice.Below(static_cast<int>(Kind::kReduced) + 2)),
           static_cast<int32_t>(field()),
           field(),
           field(),
