@@ -11,6 +11,8 @@ BUILD_PACKAGES=(
   libcli11-dev libxxhash-dev libgtest-dev libgmock-dev libgrpc++-dev protobuf-compiler-grpc
   libhwy-dev libeigen3-dev libssl-dev pkg-config
 )
+PYTEST=pytest==9.2.0
+PYTHON_TOOLS=$BLOCKMAP_CACHE/python/bin
 
 is_debian_12() {
   grep -qsx 'ID=debian' /etc/os-release && grep -qsx 'VERSION_ID="12"' /etc/os-release
@@ -66,14 +68,24 @@ require_idle_servers() (
   fi
 )
 
+configure() { CMAKE_GENERATOR=Ninja cmake -S . -B build --log-level=WARNING "$@" >&2; }
+
+builds_python() { grep -qsF "=$PYTHON_TOOLS/python" build/CMakeCache.txt; }
+
+# From now on build/ has the Python package too.
+enable_python() {
+  require_packages "${BUILD_PACKAGES[@]}"
+  require_python_tools
+  builds_python || configure -DBLOCKMAP_PYTHON=ON "-DPython_EXECUTABLE=$PYTHON_TOOLS/python"
+}
+
 # Builds the given CMake targets in build/.
 build_targets() {
   local options
   require_packages "${BUILD_PACKAGES[@]}"
   read -ra options <<<"${BLOCKMAP_CMAKE_OPTIONS:-}"
-  if [[ ! -f build/build.ninja ]] || ((${#options[@]} > 0)); then
-    CMAKE_GENERATOR=Ninja cmake -S . -B build --log-level=WARNING "${options[@]}" >&2
-  fi
+  if builds_python; then require_python_tools; fi # The cache may have been deleted.
+  if [[ ! -f build/build.ninja ]] || ((${#options[@]} > 0)); then configure "${options[@]}"; fi
   cmake --build build --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" --target "$@" >&2
 }
 
@@ -91,15 +103,39 @@ require_environment() {
     echo "Installing $* in $folder" >&2
     rm -rf "$folder"
     "$create" "$folder" >&2
-    PIP_ROOT_USER_ACTION=ignore "$folder/bin/python" -m pip install --quiet "$@" >&2
+    # Python compiles what it imports, which is a small part of a framework.
+    PIP_ROOT_USER_ACTION=ignore "$folder/bin/python" -m pip install --quiet --no-compile "$@" >&2
     echo "$*" >"$folder/pins"
   ) 9>"$folder.lock"
 }
 
-create_python37() { micromamba create --yes --quiet -p "$1" -c conda-forge python=3.7 pip; }
+# What builds, tests and lints the Python package.
+require_python_tools() {
+  require_packages python3 python3-dev python3-venv
+  require_environment "${PYTHON_TOOLS%/bin}" create_venv nanobind==3.1.0 numpy==2.4.6 "$PYTEST" \
+    ruff==0.17.8 mypy==2.5.0 scikit-build-core==1.2.1 auditwheel==6.8.2 patchelf==0.19.3.0
+}
+
+# require_paddle VERSION
+require_paddle() {
+  require_environment "$BLOCKMAP_CACHE/paddle$1" create_venv "paddlepaddle==$1" numpy==2.4.6 \
+    safetensors==0.8.0 setuptools "$PYTEST"
+}
+
+# create_conda FOLDER PACKAGE...
+create_conda() { micromamba create --yes --quiet -p "$1" -c conda-forge pip "${@:2}"; }
+create_python37() { create_conda "$1" python=3.7; }
+# A third of the size of PyPI's, which comes with CUDA. Its Python must be the extension's.
+create_torch() {
+  create_conda "$1" "python=$(python3 -c 'import sysconfig as s; print(s.get_python_version())')" \
+    pytorch-cpu=2.13
+}
+
+require_torch() { require_environment "$BLOCKMAP_CACHE/torch" create_torch numpy "$PYTEST"; }
 
 require_paddle18() {
-  require_environment "$BLOCKMAP_CACHE/paddle18" create_python37 paddlepaddle==1.8.5 protobuf==3.20.3
+  require_environment "$BLOCKMAP_CACHE/paddle18" create_python37 paddlepaddle==1.8.5 \
+    protobuf==3.20.3 pytest==7.4.4
 }
 
 require_kubernetes() (
