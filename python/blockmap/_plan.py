@@ -70,7 +70,7 @@ def transpile(
     with tempfile.TemporaryDirectory(prefix="blockmap-") as name:
         scratch = Path(name)
         main = _as_file(program, scratch / "program")
-        folder = scratch / "plan" if out is None else os.fsdecode(out)
+        folder = scratch / "plan" if out is None else _as_word(out)
         flags = {
             "--startup": None if startup is None else _as_file(startup, scratch / "startup"),
             "--pservers": pservers,
@@ -82,17 +82,23 @@ def transpile(
             "--min-block-size": min_block_size,
             "--pserver-memory": pserver_memory,
             "--loss-reduction": loss_reduction,
-            "--dump-dir": None if dump_dir is None else os.fsdecode(dump_dir),
+            "--dump-dir": None if dump_dir is None else _as_word(dump_dir),
         }
         words = [str(word) for flag in flags.items() if flag[1] is not None for word in flag]
-        _run(["transpile", *words, "--", main], scratch, writes_outside=out is not None)
+        _run(["transpile", main, *words], scratch, writes_outside=out is not None)
         return _read_plan(Path(folder))
+
+
+def _as_word(path: str | os.PathLike[str]) -> str:
+    """So that the command does not take it for a flag."""
+    text = os.fsdecode(path)
+    return f"./{text}" if text.startswith("-") else text
 
 
 def _as_file(program: Any, spare: Path) -> str:
     """The path of `program`, which is written to `spare` unless it is a path already."""
     if isinstance(program, (str, os.PathLike)):
-        return os.fsdecode(program)
+        return _as_word(program)
     desc = getattr(program, "desc", program)
     if isinstance(program, (bytes, bytearray, memoryview)):
         spare.write_bytes(program)

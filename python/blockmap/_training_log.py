@@ -25,8 +25,9 @@ class Averager:
         self.reset()
 
     def add(self, amount: float, per: float = 1) -> None:
-        self._amount += _number(amount, "amount")
-        self._per += _number(per, "per")
+        amount, per = _number(amount, "amount"), _number(per, "per")
+        self._amount += amount
+        self._per += per
 
     def mean(self) -> float:
         """0 if there is nothing to divide by."""
@@ -76,6 +77,7 @@ class TrainingLog:
             raise BadInput(failure)
         self._window = _Window()
         self._lr: float | None = None
+        self._reader_seconds: float | None
         self._start_step()
 
     def __enter__(self) -> TrainingLog:
@@ -162,7 +164,7 @@ class TrainingLog:
 
     def _start_step(self) -> None:
         self._started = time.perf_counter()
-        self._reader_seconds: float | None = None
+        self._reader_seconds = None
 
     def _write(self, event: str, texts: list[str], figures: dict[str, float]) -> None:
         self._log(", ".join(texts))

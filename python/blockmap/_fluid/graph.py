@@ -21,7 +21,7 @@ _ANCHOR = "transfers.block@blockmap"
 
 
 def trainer_program(plan: Plan, rank: int) -> bytes:
-    """The plan's program for that trainer, with the order and the places of its transfers spelt out."""
+    """That trainer's program, with the order and the places of its transfers spelt out."""
     from paddle.fluid import core
 
     gradients = {each["gradient"] for each in json.loads(plan.files["block_map.json"])["variables"]}

@@ -24,7 +24,9 @@ def rewrite_in_place(program: Any, serialized: bytes) -> None:
 
 def _take_over(block: Any, new: Any, program: Any) -> Any:
     # In the old order, which all_parameters() and list_vars() go by.
-    variables = type(new.vars)((name, each) for name, each in block.vars.items() if name in new.vars)
+    variables = type(new.vars)(
+        (name, each) for name, each in block.vars.items() if name in new.vars
+    )
     for name, fresh in new.vars.items():
         variable = variables.setdefault(name, fresh)
         variable.block, variable.desc = block, fresh.desc

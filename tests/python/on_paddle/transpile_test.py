@@ -1,0 +1,35 @@
+"""blockmap.transpile and its kin, given Paddle's own objects."""
+
+import paddle
+import pytest
+from samples import programs
+
+import blockmap
+
+LAYOUT = {"pservers": 2, "trainers": 2}
+
+
+def test_programs_give_the_plan_of_their_files_and_are_not_changed():
+    paths = programs("sgd_v2")
+    given = [paddle.base.framework.Program.parse_from_string(p.read_bytes()) for p in paths]
+    before = [program.desc.serialize_to_string() for program in given]
+    plan = blockmap.transpile(*given, **LAYOUT)
+    assert plan.block_map == blockmap.transpile(*paths, **LAYOUT).block_map
+    assert plan == blockmap.transpile(*(program.desc for program in given), **LAYOUT)
+    assert [program.desc.serialize_to_string() for program in given] == before
+
+
+@pytest.mark.skipif(paddle.__version__ < "3", reason="PIR is the default from Paddle 3")
+def test_a_pir_program_is_refused_with_the_remedy():
+    with pytest.raises(blockmap.BadInput, match=r"PIR.*Paddle 2\.6"):
+        blockmap.transpile(paddle.pir.Program(), paddle.pir.Program(), **LAYOUT)
+
+
+def test_fluids_transpiler_is_refused_with_the_remedy():
+    with pytest.raises(blockmap.BadInput, match=rf"is Paddle {paddle.__version__}; train with"):
+        blockmap.DistributeTranspiler().transpile(0)
+
+
+def test_the_training_log_takes_a_tensor(capsys):
+    blockmap.TrainingLog(1).step(paddle.to_tensor(0.25, stop_gradient=False), 4)
+    assert "step: 1/1, loss: 0.250000," in capsys.readouterr().err
