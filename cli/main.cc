@@ -5,6 +5,7 @@
 #include <cerrno>
 #include <csignal>
 #include <cstdio>
+#include <cstring>
 #include <filesystem>
 #include <iostream>
 #include <new>
@@ -16,6 +17,7 @@
 #include "absl/strings/str_replace.h"
 #include "cli/command.h"
 #include "transpiler/base/files.h"
+#include "transpiler/base/nearest.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 
@@ -63,10 +65,12 @@ class SubcommandFlags final : public Flags {
   void Number(const char* name, std::optional<int64_t>& target, int64_t least, const char* help,
               Need need) override {
     // CLI11's own conversion would read 010 as eight.
-    const auto parse = [name, least, &target](const std::string& text) {
+    const std::string first_name(name, std::strcspn(name, ","));
+    const auto parse = [first_name, least, &target](const std::string& text) {
       int64_t number = 0;
       if (!absl::SimpleAtoi(text, &number) || number < least) {
-        throw CLI::ValidationError(name, absl::StrCat("give a whole number of at least ", least));
+        throw CLI::ValidationError(first_name,
+                                   absl::StrCat("give a whole number of at least ", least));
       }
       target = number;
     };
@@ -102,29 +106,55 @@ class SubcommandFlags final : public Flags {
   void Record(std::vector<std::vector<std::string>>& target) override {
     app_.final_callback([&app = app_, &target] {
       for (const CLI::Option* option : app.get_options()) {
-        for (const std::string& value : option->results()) {
+        if (option->get_expected_min() > 0) {
+          for (const std::string& value : option->results()) {
+            target.push_back({option->get_name(), value});
+          }
+        } else if (option->count() > 0 && option->as<bool>()) {
           target.push_back({option->get_name()});
-          if (option->get_expected_min() > 0) target.back().push_back(value);
         }
       }
     });
   }
 
-  // Leaves the words that are for CLI11, with dashes in place of underscores in flags' names.
-  void Prepare(std::vector<std::string>& words) const {
+  // Leaves the words that are for CLI11, with dashes in place of underscores in flags' names. It
+  // would take the value of an unknown flag for a positional, and complain of that.
+  absl::Status Prepare(std::vector<std::string>& words) const {
     const auto end = std::ranges::find(words, "--");
-    for (std::string& word : std::span(words.begin(), end)) {
-      const std::string name = absl::StrReplaceAll(word.substr(0, word.find('=')), {{"_", "-"}});
-      if (word.starts_with("--") && app_.get_option_no_throw(name) != nullptr) {
-        word.replace(0, name.size(), name);
+    bool is_value = false;
+    for (std::string& word : std::span(words.begin() + 1, end)) {
+      if (std::exchange(is_value, false)) continue;
+      if (!word.starts_with('-') || word == "-") {
+        if (rest_ != nullptr) break;  // A command that lacks its "--", with flags of its own.
+        continue;
       }
+      const std::string typed = word.substr(0, word.find('='));
+      const std::string name = absl::StrReplaceAll(typed, {{"_", "-"}});
+      const CLI::Option* option = app_.get_option_no_throw(name);
+      if (option == nullptr) {
+        return BadInput(app_.get_name(), " has no flag ", Quote(typed), "; the nearest is ",
+                        NearestFlag(name));
+      }
+      word.replace(0, name.size(), name);
+      is_value = option->get_expected_min() > 0 && word == name;
     }
-    if (rest_ == nullptr || end == words.end()) return;
-    rest_->assign(end + 1, words.end());
-    words.erase(end, words.end());
+    if (rest_ != nullptr && end != words.end()) {
+      rest_->assign(end + 1, words.end());
+      words.erase(end, words.end());
+    }
+    return absl::OkStatus();
   }
 
  private:
+  std::string NearestFlag(absl::string_view name) const {
+    std::vector<absl::string_view> known;
+    for (const CLI::Option* option : app_.get_options()) {
+      known.insert(known.end(), option->get_lnames().begin(), option->get_lnames().end());
+    }
+    name.remove_prefix(std::min(name.find_first_not_of('-'), name.size()));
+    return absl::StrCat("--", Nearest(name, known));
+  }
+
   CLI::App& app_;
   std::vector<std::string>* rest_ = nullptr;
 };
@@ -168,7 +198,8 @@ int Main(int argc, char** argv) {
     }
     SubcommandFlags flags(*subcommand);
     runs.emplace_back(subcommand, command.declare(flags));
-    if (is_chosen) flags.Prepare(words);
+    if (!is_chosen) continue;
+    if (const absl::Status status = flags.Prepare(words); !status.ok()) return Report(status);
   }
   try {
     app.parse(std::vector<std::string>(words.rbegin(), words.rend()));

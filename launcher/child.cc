@@ -15,6 +15,7 @@
 #include <utility>
 
 #include "absl/strings/match.h"
+#include "launcher/process_list.h"
 #include "transpiler/base/status.h"
 
 namespace blockmap::launcher {
@@ -87,10 +88,13 @@ absl::Status CannotStart(const Command& command, int error) {
 }  // namespace
 
 absl::StatusOr<Child> Child::Start(const Command& command) {
-  const FileDescriptor log(
-      open(command.log.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
+  FileDescriptor log(open(command.log.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
   if (log.get() < 0) return FileError("write", command.log, errno);
-  return Start(command, {.log = log.get()});
+  if (command.is_ours) return Start(command, {.log = log.get()});
+  ASSIGN_OR_RETURN(Pipe pipe, MakeOutputPipe());
+  ASSIGN_OR_RETURN(Child child, Start(command, {.log = pipe.writer.get()}));
+  child.log_pipe_.emplace(std::move(pipe.reader), std::move(log));
+  return child;
 }
 
 absl::StatusOr<Child> Child::Start(const Command& command, Streams streams) {
@@ -124,7 +128,11 @@ Child::Child(pid_t pid, FileDescriptor lifeline)
     : pid_(pid), lifeline_(std::move(lifeline)), memory_(pid) {}
 
 Child::Child(Child&& other) noexcept
-    : pid_(other.pid_), lifeline_(std::move(other.lifeline_)), memory_(other.memory_) {
+    : pid_(other.pid_),
+      lifeline_(std::move(other.lifeline_)),
+      memory_(other.memory_),
+      log_pipe_(std::move(other.log_pipe_)),
+      waits_for_group_(other.waits_for_group_) {
   state_ = std::exchange(other.state_, {.is_alive = false});
 }
 
@@ -134,19 +142,23 @@ Child::~Child() {
 
 void Child::Poll() {
   if (!alive()) return;
+  if (log_pipe_) log_pipe_->Drain();
   siginfo_t change{};
   if (waitid(P_PID, pid_, &change, WSTOPPED | WCONTINUED | WNOHANG) == 0 && change.si_pid != 0) {
     state_.is_stopped = change.si_code == CLD_STOPPED;
   }
   change = {};
   if (waitid(P_PID, pid_, &change, WEXITED | WNOHANG | WNOWAIT) == 0 && change.si_pid != 0) {
-    return Reap();
+    // A wrapping shell dies of the signal at once, while its command may still be saving.
+    if (!waits_for_group_ || !GroupHasLivingMember(pid_)) Reap();
+    return;
   }
   state_.peak_bytes = memory_.Update();
 }
 
-void Child::Signal(int signal) const {
+void Child::Signal(int signal) {
   if (!alive()) return;
+  if (signal != SIGUSR1 && signal != SIGUSR2) waits_for_group_ = signal != SIGKILL;
   kill(-pid_, signal);
   kill(-pid_, SIGCONT);
 }
@@ -158,12 +170,21 @@ void Child::Reap() {
   int status = 0;
   rusage usage{};
   TEMP_FAILURE_RETRY(wait4(pid_, &status, 0, &usage));
+  if (log_pipe_) log_pipe_->Drain();
+  log_pipe_.reset();
   if (WIFSIGNALED(status)) state_.fatal_signal = WTERMSIG(status);
   if (WIFEXITED(status)) state_.exit_status = WEXITSTATUS(status);
   state_.peak_bytes = memory_.Finish(usage.ru_maxrss << 10);
   state_.end_microseconds =
       std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);
   state_.is_alive = false;
+}
+
+absl::StatusOr<Pipe> MakeOutputPipe() {
+  std::array<int, 2> ends{};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) return FileError("make", "a pipe", errno);
+  fcntl(ends[0], F_SETFL, O_NONBLOCK);
+  return Pipe{FileDescriptor(ends[0]), FileDescriptor(ends[1])};
 }
 
 void AllowFilesForAJob() {

@@ -3,7 +3,10 @@
 
 #include <sys/types.h>
 
+#include <optional>
+
 #include "absl/status/statusor.h"
+#include "launcher/log_pipe.h"
 #include "launcher/memory_watch.h"
 #include "launcher/process.h"
 #include "transpiler/base/files.h"
@@ -30,7 +33,8 @@ class Child final : public Process {
   ~Child() override;  // Kills it, and waits.
 
   void Poll() override;
-  void Signal(int signal) const override;
+  int awaited() const override { return log_pipe_ ? log_pipe_->awaited() : -1; }
+  void Signal(int signal) override;
 
  private:
   Child(pid_t pid, FileDescriptor lifeline);
@@ -39,7 +43,15 @@ class Child final : public Process {
   pid_t pid_;
   FileDescriptor lifeline_;
   MemoryWatch memory_;
+  std::optional<LogPipe> log_pipe_;  // For a command that is not ours.
+  bool waits_for_group_ = false;
 };
+
+struct Pipe {
+  FileDescriptor reader;  // It does not block.
+  FileDescriptor writer;
+};
+absl::StatusOr<Pipe> MakeOutputPipe();
 
 // Lets this process hold a few descriptors for each of a job's processes or hosts.
 void AllowFilesForAJob();

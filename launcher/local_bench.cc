@@ -7,6 +7,7 @@
 #include "launcher/commands.h"
 #include "launcher/job_credentials.h"
 #include "launcher/log_files.h"
+#include "launcher/signal_watch.h"
 #include "transpiler/base/status.h"
 #include "transpiler/pipeline.h"
 #include "transpiler/plan/folder.h"
@@ -65,6 +66,7 @@ absl::StatusOr<std::string> Summary(const LocalBench& bench, const RunFolder& ru
 absl::StatusOr<LocalResult> BenchLocally(LocalBench bench) {
   RETURN_IF_ERROR(CheckWorkload(bench.workload));
   ASSIGN_OR_RETURN(const ReservedPorts ports, ReservePservers(bench.transpile));
+  const SignalWatch signals;  // So that no signal leaves the folder behind.
   ASSIGN_OR_RETURN(const TemporaryFolder folder, TemporaryFolder::Create());
   ASSIGN_OR_RETURN(const RunFolder run, RunFolder::Claim(folder.path()));
   RETURN_IF_ERROR(run.SetEarlierRunAside().status());

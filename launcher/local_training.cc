@@ -8,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "launcher/commands.h"
 #include "launcher/job_credentials.h"
+#include "launcher/narrator.h"
 #include "launcher/progress.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/reader.h"
@@ -166,6 +167,7 @@ absl::StatusOr<LocalResult> TrainLocally(LocalTraining training) {
   RETURN_IF_ERROR(CheckOptions(training));
   ASSIGN_OR_RETURN(const ReservedPorts ports, ReservePservers(training.transpile));
   ASSIGN_OR_RETURN(const RunFolder run, PrepareRun(training, ports));
+  const SignalWatch signals;  // So that no signal leaves the credentials behind.
   ASSIGN_OR_RETURN(const JobCredentials credentials,
                    JobCredentials::Provide(run.path(), training.pserver.job));
   const bool resumes = checkpoint::Locate(run.checkpoints()).ok();
@@ -174,21 +176,23 @@ absl::StatusOr<LocalResult> TrainLocally(LocalTraining training) {
   const std::vector<Command> restart_commands = JobCommands(training, run);
 
   Progress progress(run, std::cerr);
+  std::optional<Narrator> narrator;
+  narrator.emplace([&] { progress.Refresh(TerminalColumns(STDERR_FILENO)); },
+                   [&](const std::string& message) {
+                     progress.Finish();
+                     Log("train", message);
+                   });
   const Supervision supervision = {
       .stop_timeout = training.pserver.job.failure_timeout,
-      .refresh = [&] { progress.Refresh(TerminalColumns(STDERR_FILENO)); },
       .saves = training.saves,
       .most_restarts = training.most_restarts,
       .restart_commands = restart_commands,
-      .log =
-          [&](const std::string& message) {
-            progress.Finish();
-            Log("train", message);
-          }};
+      .log = [&](const std::string& message) { narrator->Say(message); }};
   const auto start = std::chrono::steady_clock::now();
   LocalResult result;
   ASSIGN_OR_RETURN(result.end, SuperviseJob(commands, training.pserver.job, supervision));
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+  narrator.reset();
   progress.Finish();
   run.RemovePartialWeights();
   if (result.end.exit_status == 0) {

@@ -24,7 +24,7 @@ LogEcho::LogEcho(std::filesystem::path log) : log_(std::move(log)), offset_(LogS
 
 void LogEcho::CopyNewsTo(std::ostream& out) {
   const int64_t size = LogSize(log_);
-  if (size < offset_) offset_ = 0;  // A script's `> /dev/stderr` empties it.
+  if (size < offset_) offset_ = 0;  // It was emptied, as by logrotate.
   std::ifstream file(log_);
   file.seekg(offset_);
   for (std::string piece; offset_ < size && std::getline(file, piece);) {

@@ -14,14 +14,15 @@ namespace blockmap::launcher {
 
 class LineFollower {
  public:
-  explicit LineFollower(std::filesystem::path path) : path_(std::move(path)) {}
+  explicit LineFollower(std::filesystem::path path, int64_t skipped = 0)
+      : path_(std::move(path)), offset_(skipped) {}
 
   // The lines that were completed since the last call. None while the file does not exist.
   std::vector<std::string> NewLines();
 
  private:
   std::filesystem::path path_;
-  int64_t offset_ = 0;
+  int64_t offset_;
 };
 
 // It may be megabytes long, and is the same in every log of a job.

@@ -41,10 +41,13 @@ class Process {
  public:
   virtual ~Process() = default;
 
-  // Learns without waiting whether it has stopped, gone on or ended. Its group ends with it.
+  // Learns without waiting whether it has stopped, gone on or ended. Its group ends with it, unless
+  // a signal has asked them all to end: it then counts as alive until they have, or until SIGKILL.
   virtual void Poll() = 0;
+  // If not negative, Poll is due whenever this can be read.
+  virtual int awaited() const { return -1; }
   // To its whole group. Also wakes a stopped process, which would not act on the signal otherwise.
-  virtual void Signal(int signal) const = 0;
+  virtual void Signal(int signal) = 0;
 
   const ProcessState& state() const { return state_; }
   bool alive() const { return state_.is_alive; }

@@ -12,14 +12,18 @@ namespace {
 
 // Never closed, since a handler may still be running on another thread.
 std::atomic<int> wakeups = -1;
+std::atomic<int> first_interruption = 0;
 std::atomic<int> interruption = 0;
 std::atomic<bool> wants_save = false;
+int watches = 0;
 
 void Note(int signal) {
   const int saved = errno;
   if (signal == SIGUSR1) {
     wants_save = true;
   } else if (signal != SIGCHLD) {
+    int none = 0;
+    first_interruption.compare_exchange_strong(none, signal);
     interruption = signal;
   }
   eventfd_write(wakeups, 1);
@@ -31,10 +35,13 @@ void Note(int signal) {
 SignalWatch::SignalWatch() {
   if (wakeups < 0) wakeups = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
   BLOCKMAP_CHECK(wakeups >= 0);
-  interruption = 0;
+  if (watches++ == 0) {
+    interruption = 0;
+    wants_save = false;
+  }
   sigset_t watched;
   sigemptyset(&watched);
-  for (const int signal : {SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGUSR1}) {
+  for (const int signal : {SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1}) {
     struct sigaction action {};
     sigaction(signal, nullptr, &action);
     if (signal == SIGHUP && action.sa_handler == SIG_IGN) continue;  // Under nohup.
@@ -50,7 +57,10 @@ SignalWatch::SignalWatch() {
 SignalWatch::~SignalWatch() {
   pthread_sigmask(SIG_SETMASK, &mask_, nullptr);
   for (const auto& [signal, action] : replaced_) sigaction(signal, &action, nullptr);
+  if (--watches == 0) first_interruption = 0;
 }
+
+int SignalWatch::Interruption() { return first_interruption; }
 
 // NOLINTNEXTLINE(readability-convert-member-functions-to-static): it needs the handlers.
 int SignalWatch::Wait(std::chrono::milliseconds most, std::vector<pollfd> descriptors) {

@@ -9,8 +9,9 @@
 
 namespace blockmap::launcher {
 
-// While one lives, SIGINT, SIGTERM, SIGHUP and SIGUSR1 are noted instead of ending the process. One
-// at a time. It works with handlers, not a mask, so other threads may be running.
+// While one lives, SIGINT, SIGTERM, SIGHUP, SIGQUIT and SIGUSR1 are noted instead of ending the
+// process. Watches of one thread may nest. They work with handlers, not a mask, so other threads
+// may be running.
 class SignalWatch {
  public:
   SignalWatch();
@@ -21,6 +22,9 @@ class SignalWatch {
   // Sleeps until a child changes state, one of those signals comes or `most` has passed. Returns
   // the signal, or 0. An event of `descriptors` also ends the sleep.
   int Wait(std::chrono::milliseconds most, std::vector<pollfd> descriptors = {});
+
+  // The first signal but SIGUSR1 that has come since the outermost watch began, or 0.
+  static int Interruption();
 
  private:
   std::vector<std::pair<int, struct sigaction>> replaced_;

@@ -19,8 +19,20 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr std::chrono::milliseconds kRefreshPeriod(100);
+constexpr std::chrono::milliseconds kPollPeriod(100);
+// `timeout` signals its command and then its group, and a shell passes on its terminal's signals.
+constexpr std::chrono::seconds kSignalEcho(1);
+// A kill that is seen so long after a failure did not cause it.
+constexpr std::chrono::seconds kKillWindow(1);
+// So that the pserver's log has arrived from its host.
+constexpr std::chrono::seconds kJoinNoticeDelay(1);
 constexpr int kLogEndLines = 10;
+// A wrapping script says so that its command was killed.
+constexpr int kKilledStatus = kSignalStatus + SIGKILL;
+
+bool IsKilled(const ProcessState& state) {
+  return state.fatal_signal != 0 || state.exit_status == kKilledStatus;
+}
 
 std::string SignalName(int signal) {
   const char* name = sigabbrev_np(signal);
@@ -28,8 +40,9 @@ std::string SignalName(int signal) {
 }
 
 // A failure makes the peers fail too, and they may well exit first. So the process at fault is the
-// first with the strongest kind of failure.
-enum class Blame { kNone, kOursFailed, kFailed, kStopped, kBadInput, kKilled, kLost, kOutOfMemory };
+// first with the strongest kind of failure. Nothing else brings about bad input, and no restart
+// mends it.
+enum class Blame { kNone, kOursFailed, kFailed, kStopped, kKilled, kLost, kBadInput, kOutOfMemory };
 
 absl::StatusOr<std::unique_ptr<Process>> StartProcess(const Command& command) {
   if (command.host != nullptr) return command.host->Start(command);
@@ -56,7 +69,12 @@ class Job {
   }
 
   void OnSignal(int signal, Clock::time_point now) {
-    if (signal != SIGUSR1) return Interrupt(signal, now);
+    if (signal != SIGUSR1) {
+      const bool is_echo = end_.interruption != 0 && signal != SIGQUIT &&
+                           (signal == SIGHUP || now - interrupted_at_ < kSignalEcho);
+      if (!is_echo) Interrupt(signal, now);
+      return;
+    }
     if (supervision_.stops_on_usr1) {
       if (phase_ == Phase::kRunning) Interrupt(signal, now);
       return;
@@ -76,6 +94,15 @@ class Job {
     return std::ranges::none_of(members_, [](const Member& m) { return m.process->alive(); });
   }
 
+  std::vector<pollfd> Awaited() const {
+    std::vector<pollfd> events;
+    for (const Member& member : members_) {
+      const int descriptor = member.process->awaited();
+      if (descriptor >= 0) events.push_back({.fd = descriptor, .events = POLLIN});
+    }
+    return events;
+  }
+
   absl::Status Advance(Clock::time_point now) {
     std::vector<Member*> living;
     for (Member& member : members_) {
@@ -86,6 +113,7 @@ class Job {
     std::ranges::stable_sort(living, {},
                              [](const Member* m) { return m->process->state().end_microseconds; });
     for (Member* member : living) Observe(*member, now);
+    if (blame_ != Blame::kNone && !failed_at_) failed_at_ = now;
     RETURN_IF_ERROR(ReplaceLost());
     Decide(now);
     return absl::OkStatus();
@@ -121,11 +149,12 @@ class Job {
   };
 
   void Interrupt(int signal, Clock::time_point now) {
-    if (end_.interruption == 0) end_.interruption = signal;
-    if (end_.cause.empty()) {
-      end_.exit_status = kSignalStatus + signal;
-      end_.cause = "the job was ended by " + SignalName(signal);
+    if (end_.interruption == 0) {
+      if (end_.cause.empty()) end_ = EndBySignal(signal);
+      end_.interruption = signal;
+      interrupted_at_ = now;
     }
+    if (signal == SIGQUIT) phase_ = Phase::kEnding;
     is_saving_ = phase_ == Phase::kRunning && supervision_.saves;
     Escalate(now);
     if (!is_saving_) return;
@@ -149,6 +178,7 @@ class Job {
       return Escalate(now);
     }
     if (phase_ == Phase::kRunning) {
+      NoteEarlyExit(now);
       if (blame_ == Blame::kNone) return DismissUnneeded(now);
       phase_ = Phase::kGrace;
       deadline_ = now + supervision_.grace;
@@ -156,6 +186,25 @@ class Job {
     const bool nobody_can_speak = std::ranges::all_of(
         members_, [](const Member& m) { return !m.process->alive() || m.process->stopped(); });
     if (now >= deadline_ || (phase_ == Phase::kGrace && nobody_can_speak)) Escalate(now);
+  }
+
+  // Ours would wait in silence for a trainer that has succeeded at something else.
+  void NoteEarlyExit(Clock::time_point now) {
+    const Member& first = members_.front();
+    const auto left = std::ranges::find_if(
+        members_, [](const Member& m) { return !m.command->is_ours && !m.process->alive(); });
+    if (has_checked_joins_ || blame_ != Blame::kNone || dismissed_at_ || !first.command->is_ours ||
+        left == members_.end()) {
+      return;
+    }
+    if (!first_exit_at_) first_exit_at_ = now;
+    if (now - *first_exit_at_ < kJoinNoticeDelay) return;
+    has_checked_joins_ = true;
+    for (const std::string& line : LineFollower(first.command->log, first.log_start).NewLines()) {
+      if (line.ends_with("every trainer has joined")) return;
+    }
+    Say(absl::StrCat(left->command->name, " has exited with status 0, but not every trainer has ",
+                     "joined the job; the pservers wait for them until --connect-timeout"));
   }
 
   // Ours end by themselves, however long their last save takes. Others may serve for ever.
@@ -217,7 +266,7 @@ class Job {
 
   // The restart that it has used is then one of the whole job.
   void AccuseOfComingLate(const Member& member) {
-    if (blame_ == Blame::kKilled) return;
+    if (blame_ >= Blame::kKilled) return;
     --life_.restarts;
     Accuse(member, Blame::kKilled, 1, "came back too late");
   }
@@ -249,6 +298,8 @@ class Job {
       Lose(member, Blame::kStopped, 1, "was stopped by a signal");
     } else if (dismissed_at_ && state.fatal_signal == server::kDismissalSignal) {
       EndUnusedPservers(now);
+    } else if (IsKilled(state) && failed_at_ && now - *failed_at_ > kKillWindow) {
+      return;
     } else if (state.fatal_signal != 0) {
       ObserveDeath(member, state.fatal_signal);
     } else if (state.exit_status != 0) {
@@ -267,8 +318,7 @@ class Job {
 
   void ObserveFailure(Member& member, int status) {
     const std::string how = absl::StrCat("exited with status ", status);
-    // A wrapping script says so that its command was killed.
-    if (status == kSignalStatus + SIGKILL) return Lose(member, Blame::kKilled, status, how);
+    if (status == kKilledStatus) return Lose(member, Blame::kKilled, status, how);
     if (!member.command->is_ours) return Accuse(member, Blame::kFailed, status, how);
     if (status != kBadInputStatus) return Accuse(member, Blame::kOursFailed, status, how);
     if (member.has_returned) return AccuseOfComingLate(member);
@@ -314,6 +364,10 @@ class Job {
   JobEnd& life_;
   std::list<Member> members_;
   bool is_saving_ = false;
+  bool has_checked_joins_ = false;
+  Clock::time_point interrupted_at_;
+  std::optional<Clock::time_point> failed_at_;
+  std::optional<Clock::time_point> first_exit_at_;
   std::optional<Clock::time_point> unneeded_since_;
   std::optional<Clock::time_point> dismissed_at_;
   Phase phase_ = Phase::kRunning;
@@ -324,6 +378,12 @@ class Job {
 };
 
 }  // namespace
+
+JobEnd EndBySignal(int signal) {
+  return {.exit_status = kSignalStatus + signal,
+          .interruption = signal,
+          .cause = "the job was ended by " + SignalName(signal)};
+}
 
 std::string FailureText(const JobEnd& end) {
   std::string text = end.cause;
@@ -348,9 +408,9 @@ absl::StatusOr<JobEnd> Supervise(std::span<const Command> commands,
     Job job(supervision, life);
     for (const Command& command : commands) RETURN_IF_ERROR(job.Start(command));
     while (!job.Over()) {
-      if (const int signal = signals.Wait(kRefreshPeriod)) job.OnSignal(signal, Clock::now());
+      const int signal = signals.Wait(kPollPeriod, job.Awaited());
+      if (signal != 0) job.OnSignal(signal, Clock::now());
       RETURN_IF_ERROR(job.Advance(Clock::now()));
-      if (supervision.refresh) supervision.refresh();
     }
     JobEnd end = job.Finish();
     if (!job.WantsRestart()) {
@@ -362,6 +422,7 @@ absl::StatusOr<JobEnd> Supervise(std::span<const Command> commands,
     if (end.has_lost_a_host) return end;
     job.Say(RestartNotice(end, supervision.most_restarts));
     if (supervision.before_restart) supervision.before_restart();
+    if (supervision.before_job_restart) supervision.before_job_restart();
     if (!supervision.restart_commands.empty()) commands = supervision.restart_commands;
   }
 }

@@ -22,8 +22,6 @@ struct Supervision {
   std::chrono::milliseconds stop_timeout = std::chrono::seconds(20);
   // After a failure the others have so long to say why and exit, and so long again after SIGTERM.
   std::chrono::milliseconds grace = std::chrono::seconds(2);
-  // If set, is called about ten times a second, and once after the last process has ended.
-  std::function<void()> refresh;
   // The first process saves a checkpoint on SIGUSR1, and ours stop by themselves on SIGTERM, once
   // it has. They are given as long as that takes.
   bool saves = false;
@@ -34,8 +32,9 @@ struct Supervision {
   int64_t earlier_restarts = 0;
   // What takes the place of the commands when all are started again. Empty: the same.
   std::span<const Command> restart_commands;
-  std::function<void()> before_restart;
-  // If set, is told of restarts and signals.
+  std::function<void()> before_restart;  // Of one process, or of all.
+  std::function<void()> before_job_restart;
+  // If set, is told of restarts and signals. It must not wait.
   std::function<void(const std::string& message)> log;
 };
 
@@ -51,9 +50,12 @@ struct JobEnd {
   std::map<std::string, int64_t> peak_bytes;  // By the commands' names.
 };
 
-// Returns once every process has ended. SIGINT, SIGTERM and SIGHUP end them meanwhile, and a second
-// such signal does so at once. Fails only if a process cannot be started.
+// Returns once every process has ended. SIGINT, SIGTERM and SIGHUP end them meanwhile, and SIGQUIT
+// or a later SIGINT or SIGTERM does so at once. Fails only if a process cannot be started.
 absl::StatusOr<JobEnd> Supervise(std::span<const Command> commands, const Supervision& supervision);
+
+// Of a job that this signal has ended.
+JobEnd EndBySignal(int signal);
 
 // Its cause, and the end of the log at fault.
 std::string FailureText(const JobEnd& end);

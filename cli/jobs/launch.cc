@@ -57,9 +57,10 @@ struct LaunchArguments {
 
 void LaunchArguments::DeclareJob(Flags& flags) {
   flags.Rest("COMMAND", options.command, "After --, what each trainer runs");
-  flags.Text("--pservers", options.pservers, "A count, or HOST:PORT,...; else the plan's count",
-             Flags::kOptional);
-  flags.Number("--trainers", options.trainers, 1, "Else the plan's count", Flags::kOptional);
+  flags.Text("--pservers,--servers,--server-num", options.pservers,
+             "A count, or HOST:PORT,...; else the plan's count", Flags::kOptional);
+  flags.Number("--trainers,--workers,--trainer-num,--worker-num", options.trainers, 1,
+               "Else the plan's count", Flags::kOptional);
   flags.Text("--plan", plan, "Its folder. Without one, trainer 0 sends the pservers its own",
              Flags::kOptional);
   flags.Repeated("--params", options.params, "KEY:VALUE,... for your commands, as --KEY VALUE");

@@ -197,6 +197,25 @@ absl::Status Deployment::Distribute(const JobFiles& files) {
   return absl::OkStatus();
 }
 
+void Deployment::Sweep() {
+  proto::Order order;
+  order.mutable_sweep();
+  // The start that follows reports a host that is lost.
+  AskAll([&](size_t /*site*/) { return order; }).IgnoreError();
+}
+
+std::optional<checkpoint::Label> Deployment::NewestCheckpoint() {
+  const auto site =
+      std::ranges::find_if(team_, [](const Site& each) { return !each.share.pservers.empty(); });
+  if (!job_.saves() || site == team_.end()) return std::nullopt;
+  proto::Order order;
+  order.mutable_survey()->set_folder(job_.options.pserver.checkpoints.folder);
+  if (site->remote != nullptr) site->remote->Tell(order);
+  const auto answer = site->remote != nullptr ? site->remote->Settle() : here_.Obey(order);
+  if (!answer.ok() || !answer->has_step()) return std::nullopt;
+  return checkpoint::Label{answer->step(), answer->revision()};
+}
+
 // Pservers that may run on the same cores divide them.
 int Deployment::ThreadsAt(size_t site) const {
   const proto::MachineFacts& facts = stations_[site].facts;

@@ -9,6 +9,7 @@
 #include "launcher/launch/role_command.h"
 #include "launcher/remote/team.h"
 #include "launcher/remote/workplace.h"
+#include "runtime/checkpoint/folder.h"
 
 namespace blockmap::launcher {
 
@@ -28,6 +29,11 @@ class Deployment {
 
   // The pservers in order, and then the trainers.
   std::vector<Command> Commands(bool resumes) const;
+
+  // Between two starts of the job: kills the daemons that its commands have left.
+  void Sweep();
+  // As the first pserver's machine sees the folder. Nothing if there is none, or no answer.
+  std::optional<checkpoint::Label> NewestCheckpoint();
 
  private:
   struct Station {

@@ -10,11 +10,13 @@
 #include "launcher/launch/deployment.h"
 #include "launcher/launch/log_folder.h"
 #include "launcher/log_files.h"
+#include "launcher/narrator.h"
 #include "launcher/remote/agent.h"
 #include "launcher/remote/engine.h"
 #include "launcher/remote/rendezvous.h"
 #include "launcher/remote/shares.h"
 #include "launcher/remote/ssh.h"
+#include "launcher/run_folder.h"
 #include "launcher/shell.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/metrics/trace_file.h"
@@ -26,9 +28,8 @@
 namespace blockmap::launcher {
 namespace {
 
-void Say(const std::string& message) { Log("launch", message); }
-
 JobEnd EndOf(const absl::Status& failure) {
+  if (const int signal = SignalWatch::Interruption()) return EndBySignal(signal);
   return {.exit_status = absl::IsInvalidArgument(failure) ? kBadInputStatus : 1,
           .cause = std::string(failure.message())};
 }
@@ -67,10 +68,12 @@ absl::Status GiveShares(const LaunchJob& job, Team& team) {
   return absl::OkStatus();
 }
 
-std::optional<checkpoint::Label> NewestCheckpoint(const LaunchJob& job) {
-  if (!job.saves()) return std::nullopt;
-  const auto labels = checkpoint::List(job.options.pserver.checkpoints.folder);
-  return labels.ok() && !labels->empty() ? std::optional(labels->front()) : std::nullopt;
+// The first trainer's, or the first pserver's for a launcher that has no trainer.
+std::string ShownLog(const Team& team) {
+  for (const Site& site : team) {
+    if (!site.share.trainers.empty()) return LogName(Role::kTrainer, site.share.trainers[0]);
+  }
+  return LogName(Role::kPserver, team[0].share.pservers[0]);
 }
 
 class Launcher {
@@ -86,75 +89,94 @@ class Launcher {
     }
     RETURN_IF_ERROR(CheckSizes(team_));
     ASSIGN_OR_RETURN(LogFolder folder, LogFolder::Claim(job_, team_[0].share));
-    const std::optional<checkpoint::Label> before = NewestCheckpoint(job_);
-    const absl::StatusOr<JobEnd> result = RunOnEveryTeam(folder);
+    LogEcho echo(job_.options.log_dir / ShownLog(team_));
+    Narrator narrator([&] { echo.CopyNewsTo(std::cout); },
+                      [](const std::string& message) { Log("launch", message); });
+    const absl::StatusOr<JobEnd> result = RunOnEveryTeam(folder, narrator);
     JobEnd end = result.ok() ? *result : EndOf(result.status());
-    ExplainStop(before, end);
     if (const absl::Status status = folder.End(end); !status.ok()) {
-      Say(absl::StrCat("warning: ", status.message()));
+      narrator.Say(absl::StrCat("warning: ", status.message()));
     }
     return end;
   }
 
  private:
   // A lost host needs a new connection, and with it new ports.
-  absl::StatusOr<JobEnd> RunOnEveryTeam(LogFolder& folder) {
+  absl::StatusOr<JobEnd> RunOnEveryTeam(LogFolder& folder, Narrator& narrator) {
     const std::filesystem::path& trace = job_.options.pserver.job.trace;
     if (!trace.empty()) RETURN_IF_ERROR(StartTraceFile(trace));
     for (int64_t restarts = 0;;) {
       if (hosts_) {
         ASSIGN_OR_RETURN(team_, hosts_->Connect(/*is_patient=*/restarts > 0));
       }
-      ASSIGN_OR_RETURN(const JobEnd end, RunOnTeam(folder, restarts));
+      ASSIGN_OR_RETURN(const JobEnd end, RunOnTeam(folder, narrator, restarts));
       if (!hosts_ || !end.has_lost_a_host || end.interruption != 0 ||
           end.restarts >= job_.options.most_restarts) {
         return end;
       }
-      Say(RestartNotice(end, job_.options.most_restarts));
+      narrator.Say(RestartNotice(end, job_.options.most_restarts));
       DismissTeam(team_, end.exit_status);
       restarts = end.restarts + 1;
     }
   }
 
-  absl::StatusOr<JobEnd> RunOnTeam(LogFolder& folder, int64_t restarts) {
+  absl::StatusOr<JobEnd> RunOnTeam(LogFolder& folder, Narrator& narrator, int64_t restarts) {
     const LaunchOptions& options = job_.options;
     Deployment deployment(job_, team_);
     std::random_device random;
     RETURN_IF_ERROR(deployment.Reserve(HashText(uint64_t{random()} << 32 | random())));
+    const bool resumes = restarts > 0 || IsRequeued(std::getenv);
+    if (restarts == 0) earlier_checkpoint_ = deployment.NewestCheckpoint();
+    if (!resumes) RETURN_IF_ERROR(CheckCheckpointsAreOwn());
     RETURN_IF_ERROR(folder.Begin(job_, deployment.endpoints()));
     RETURN_IF_ERROR(deployment.Distribute(folder.files()));
-    const std::vector<Command> commands =
-        deployment.Commands(restarts > 0 || IsRequeued(std::getenv));
+    const std::vector<Command> commands = deployment.Commands(resumes);
     const std::vector<Command> restart_commands = deployment.Commands(true);
     const auto is_pserver = [](const Command& each) { return each.name.starts_with("pserver"); };
     const auto trainer = std::ranges::find_if_not(commands, is_pserver);
-    LogEcho echo((trainer == commands.end() ? commands.front() : *trainer).log);
-    const Supervision supervision = {.stop_timeout = options.pserver.job.failure_timeout,
-                                     .grace = options.grace,
-                                     .refresh = [&] { echo.CopyNewsTo(std::cout); },
-                                     .saves = job_.saves() && is_pserver(commands.front()),
-                                     .stops_on_usr1 = options.stops_on_usr1,
-                                     .most_bytes = options.most_bytes,
-                                     .most_restarts = options.most_restarts,
-                                     .earlier_restarts = restarts,
-                                     .restart_commands = restart_commands,
-                                     .log = Say};
-    Say(absl::StrCat("starting ", Counted(trainer - commands.begin(), "pserver"), " and ",
-                     Counted(commands.end() - trainer, "trainer"), ", with logs in ",
-                     Quote(options.log_dir.string())));
-    return SuperviseJob(commands, options.pserver.job, supervision);
+    const Supervision supervision = {
+        .stop_timeout = options.pserver.job.failure_timeout,
+        .grace = options.grace,
+        .saves = job_.saves() && is_pserver(commands.front()),
+        .stops_on_usr1 = options.stops_on_usr1,
+        .most_bytes = options.most_bytes,
+        .most_restarts = options.most_restarts,
+        .earlier_restarts = restarts,
+        .restart_commands = restart_commands,
+        .before_job_restart = [&] { deployment.Sweep(); },
+        .log = [&](const std::string& message) { narrator.Say(message); }};
+    narrator.Say(absl::StrCat("starting ", Counted(trainer - commands.begin(), "pserver"), " and ",
+                              Counted(commands.end() - trainer, "trainer"), ", with logs in ",
+                              Quote(options.log_dir.string())));
+    ASSIGN_OR_RETURN(JobEnd end, SuperviseJob(commands, options.pserver.job, supervision));
+    ExplainStop(deployment, end);
+    return end;
+  }
+
+  // Pserver 0 refuses them too, but a restart before it has done so would resume from them. With
+  // --only they may be from the launchers that started earlier.
+  absl::Status CheckCheckpointsAreOwn() const {
+    const CheckpointOptions& saving = job_.options.pserver.checkpoints;
+    if (!earlier_checkpoint_ || saving.resume || !job_.options.only.empty()) {
+      return absl::OkStatus();
+    }
+    return BadInput(Quote(saving.folder.string()), " holds checkpoints, up to ",
+                    earlier_checkpoint_->Text(),
+                    "; add --resume to go on from there, or give another folder");
   }
 
   // A batch script requeues on SIGUSR1's status, and would do so for ever if the job got nowhere.
-  void ExplainStop(const std::optional<checkpoint::Label>& before, JobEnd& end) const {
+  void ExplainStop(Deployment& deployment, JobEnd& end) const {
     if (job_.options.stops_on_usr1 && end.exit_status == kSignalStatus + SIGUSR1 &&
         end.interruption == 0) {
       end.exit_status = 1;
     }
-    const bool sees_checkpoints = !hosts_ && job_.options.only.empty();
-    if (end.interruption == 0 || !job_.saves() || !sees_checkpoints) return;
-    const std::optional<checkpoint::Label> newest = NewestCheckpoint(job_);
-    if (newest && (!before || before->step != newest->step)) {
+    // Only the launcher of pserver 0 knows when the save is over.
+    const std::vector<int>& own = team_[0].share.pservers;
+    const bool sees_save = job_.options.only.empty() || (!own.empty() && own[0] == 0);
+    if (end.interruption == 0 || !job_.saves() || !sees_save) return;
+    const std::optional<checkpoint::Label> newest = deployment.NewestCheckpoint();
+    if (newest && (!earlier_checkpoint_ || earlier_checkpoint_->step != newest->step)) {
       absl::StrAppend(&end.cause, "; --resume goes on from ", newest->Text());
       return;
     }
@@ -165,25 +187,35 @@ class Launcher {
   LaunchJob job_;
   Team& team_;
   std::optional<SshHosts> hosts_;
+  std::optional<checkpoint::Label> earlier_checkpoint_;
 };
 
 // Only rank 0 checks the job, so that one task speaks of a fault.
-absl::StatusOr<JobEnd> TakePart(LaunchOptions options, Team& team) {
-  std::optional<EngineTask> task;
-  if (options.hosts.empty() && options.only.empty()) task = FindEngineTask(std::getenv);
-  if (task && task->is_bound_by_default) UnbindFromCores();
-  if (task && task->tasks > 1) {
-    const Rendezvous rendezvous = {*task, options.log_dir, options.interface,
-                                   options.pserver.job.connect_timeout};
-    if (task->rank != 0) {
-      ASSIGN_OR_RETURN(const int exit_status, ServeRankZero(rendezvous));
-      return JobEnd{.exit_status = exit_status};
-    }
-    ASSIGN_OR_RETURN(team, GatherTasks(rendezvous));
+absl::StatusOr<JobEnd> Lead(LaunchOptions options, const std::optional<Rendezvous>& rendezvous,
+                            Team& team) {
+  if (rendezvous) {
+    ASSIGN_OR_RETURN(team, GatherTasks(*rendezvous));
   }
   AddOwnFolderToPath();
   ASSIGN_OR_RETURN(LaunchJob job, CheckLaunch(std::move(options)));
   return Launcher(std::move(job), team).Run();
+}
+
+JobEnd TakePart(LaunchOptions options, Team& team) {
+  std::optional<EngineTask> task;
+  if (options.hosts.empty() && options.only.empty()) task = FindEngineTask(std::getenv);
+  if (task && task->is_bound_by_default) UnbindFromCores();
+  std::optional<Rendezvous> rendezvous;
+  if (task && task->tasks > 1) {
+    rendezvous = {*task, options.log_dir, options.interface, options.pserver.job.connect_timeout};
+  }
+  if (rendezvous && task->rank != 0) {
+    const absl::StatusOr<int> status = ServeRankZero(*rendezvous);
+    return status.ok() ? JobEnd{.exit_status = *status} : EndOf(status.status());
+  }
+  const SignalWatch signals;  // So that no signal leaves keys or daemons behind.
+  const absl::StatusOr<JobEnd> end = Lead(std::move(options), rendezvous, team);
+  return end.ok() ? *end : EndOf(end.status());
 }
 
 }  // namespace
@@ -191,8 +223,7 @@ absl::StatusOr<JobEnd> TakePart(LaunchOptions options, Team& team) {
 JobEnd Launch(LaunchOptions options) {
   std::signal(SIGPIPE, SIG_IGN);  // The job goes on if the reader of its log has left.
   Team team(1);
-  const absl::StatusOr<JobEnd> result = TakePart(std::move(options), team);
-  JobEnd end = result.ok() ? *result : EndOf(result.status());
+  JobEnd end = TakePart(std::move(options), team);
   if (!end.cause.empty()) std::cerr << "blockmap: " + FailureText(end) + "\n";
   DismissTeam(team, end.exit_status);
   return end;

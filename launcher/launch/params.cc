@@ -59,6 +59,26 @@ absl::StatusOr<Params> ParseParams(absl::string_view text) {
   return params;
 }
 
+std::string ParamsText(const Params& params) {
+  std::string text;
+  const auto add_comma = [&](const char* comma) {
+    const size_t backslashes = text.size() - (text.find_last_not_of('\\') + 1);
+    text.append(backslashes, '\\').append(comma);
+  };
+  for (const Param& param : params) {
+    if (!text.empty()) add_comma(",");
+    text += param.flag + ":";
+    for (const char c : param.value) {
+      if (c == ',') {
+        add_comma("\\,");
+      } else {
+        text += c;
+      }
+    }
+  }
+  return text;
+}
+
 Params OverrideParams(const Params& common, const Params& role) {
   Params merged;
   std::set<std::string> replaced;

@@ -16,6 +16,8 @@ struct Param {
 using Params = std::vector<Param>;
 
 absl::StatusOr<Params> ParseParams(absl::string_view text);
+// The reverse. A flag may lack its two dashes here, as in the text.
+std::string ParamsText(const Params& params);
 
 // Those of `role` take the place of the first with their flag, and the others with it go.
 Params OverrideParams(const Params& common, const Params& role);

@@ -57,8 +57,10 @@ class Manifests {
       if (resources->slurm.empty()) continue;
       return BadInput(resources->slurm[0].flag.substr(2), " is for Slurm; leave it out");
     }
-    if (job_.saves() && options_.volumes.empty()) {
-      return BadInput("checkpoints would go with their pod; put them on a --volume CLAIM:/PATH");
+    if (const fs::path& folder = job_.options.pserver.checkpoints.folder;
+        job_.saves() && !IsOnVolume(folder)) {
+      return BadInput("checkpoints in ", Quote(folder.string()), " would go with their pod; give ",
+                      "a --volume CLAIM:/PATH, and a folder that starts with that /PATH");
     }
     if (!job_.plan || job_.plan->map.target == Target::kNative ||
         job_.plan->map.pservers == start_.endpoints) {
@@ -100,6 +102,14 @@ class Manifests {
   }
 
  private:
+  // A relative path is not, since only the image knows where it starts.
+  bool IsOnVolume(const fs::path& path) const {
+    return std::ranges::any_of(options_.volumes, [&](const std::string& volume) {
+      const fs::path mount = volume.substr(volume.find(':') + 1);
+      const fs::path inner = path.lexically_normal().lexically_relative(mount.lexically_normal());
+      return !inner.empty() && *inner.begin() != "..";
+    });
+  }
   bool HasCredentials() const {
     const JobOptions& given = job_.options.pserver.job;
     return !given.insecure || !given.credentials.empty();

@@ -3,8 +3,6 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include <array>
-#include <cerrno>
 #include <cstdlib>
 #include <map>
 #include <sstream>
@@ -93,16 +91,12 @@ class Agent {
   }
 
   absl::Status Start(const proto::Order::Start& start) {
-    std::array<int, 2> ends{};
-    if (pipe2(ends.data(), O_CLOEXEC) != 0) return FileError("make", "a pipe", errno);
-    FileDescriptor reader(ends[0]);
-    const FileDescriptor writer(ends[1]);
-    fcntl(reader.get(), F_SETFL, O_NONBLOCK);
+    ASSIGN_OR_RETURN(Pipe pipe, MakeOutputPipe());
     const Command command = {.name = start.name(),
                              .arguments = {start.arguments().begin(), start.arguments().end()},
                              .variables = {start.variables().begin(), start.variables().end()}};
-    ASSIGN_OR_RETURN(Child child, Child::Start(command, {.log = writer.get()}));
-    running_.emplace(start.process(), Running{std::move(child), std::move(reader)});
+    ASSIGN_OR_RETURN(Child child, Child::Start(command, {.log = pipe.writer.get()}));
+    running_.emplace(start.process(), Running{std::move(child), std::move(pipe.reader)});
     return absl::OkStatus();
   }
 

@@ -8,7 +8,7 @@
 
 namespace blockmap::launcher {
 
-inline constexpr int kAgentVersion = 1;
+inline constexpr int kAgentVersion = 2;
 
 struct AgentOptions {
   int rank = 0;

@@ -5,6 +5,7 @@
 #include <fstream>
 
 #include "launcher/remote/agent.h"
+#include "launcher/signal_watch.h"
 #include "transpiler/base/status.h"
 
 namespace blockmap::launcher {
@@ -14,6 +15,7 @@ using Clock = std::chrono::steady_clock;
 
 // An agent answers at once. Even a very large process is gone so long after SIGKILL.
 constexpr std::chrono::seconds kLongestSilence(60);
+constexpr std::chrono::seconds kLongestSilenceOnceInterrupted(5);
 // So that one talkative host cannot keep the supervisor from the others.
 constexpr std::chrono::milliseconds kLongestPump(50);
 
@@ -32,7 +34,7 @@ class RemoteHost::RemoteProcess final : public Process {
     state_ = host_.processes_[id_].state;
   }
 
-  void Signal(int signal) const override {
+  void Signal(int signal) override {
     if (!alive()) return;
     if (signal == SIGKILL && !killed_at_) killed_at_ = Clock::now();
     proto::Order order;
@@ -44,7 +46,7 @@ class RemoteHost::RemoteProcess final : public Process {
  private:
   RemoteHost& host_;
   const int id_;
-  mutable std::optional<Clock::time_point> killed_at_;
+  std::optional<Clock::time_point> killed_at_;
 };
 
 RemoteHost::RemoteHost(Channel channel, std::function<std::string()> explain_loss)
@@ -108,7 +110,9 @@ absl::StatusOr<proto::Report::Done> RemoteHost::Settle() {
     Pump();
     if (unanswered_ == 0) return std::exchange(answer_, proto::Report::Done());
     if (unanswered_ < before) last_answer = Clock::now();
-    if (Clock::now() - last_answer > kLongestSilence) Lose("its agent does not answer");
+    const auto patience =
+        SignalWatch::Interruption() == 0 ? kLongestSilence : kLongestSilenceOnceInterrupted;
+    if (Clock::now() - last_answer > patience) Lose("its agent does not answer");
     if (!channel_) return absl::UnavailableError(loss_);
     Wait(std::chrono::milliseconds(100));
   }

@@ -15,6 +15,7 @@
 #include "launcher/ports.h"
 #include "launcher/remote/agent.h"
 #include "launcher/remote/workplace.h"
+#include "launcher/signal_watch.h"
 #include "runtime/tensors/file_system.h"
 #include "runtime/transport/credentials.h"
 #include "transpiler/base/status.h"
@@ -138,6 +139,7 @@ absl::StatusOr<Team> GatherTasks(const Rendezvous& rendezvous) {
       if (team[rank].remote == nullptr) absent.push_back(rank);
     }
     if (absent.empty()) return team;
+    if (SignalWatch::Interruption() != 0) return absl::CancelledError("interrupted");
     if (Clock::now() > deadline) {
       return absl::DeadlineExceededError(absl::StrCat(
           absent.size() == 1 ? "task " : "tasks ", IndexRanges(absent),

@@ -14,6 +14,7 @@
 #include "launcher/child.h"
 #include "launcher/log_files.h"
 #include "launcher/shell.h"
+#include "launcher/signal_watch.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 
@@ -117,6 +118,7 @@ absl::StatusOr<Team> SshHosts::Connect(bool is_patient) const {
   for (size_t index = 0; index < team.size(); ++index) {
     std::shared_ptr<RemoteHost>& remote = team[index].remote;
     for (remote->Pump(); !remote->rank(); remote->Pump()) {
+      if (SignalWatch::Interruption() != 0) return absl::CancelledError("interrupted");
       const bool is_lost = !remote->loss().empty();
       if ((is_lost && !is_patient) || Clock::now() > deadline) {
         return absl::UnavailableError(

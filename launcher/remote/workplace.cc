@@ -5,35 +5,16 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <csignal>
 #include <fstream>
 
-#include "absl/strings/numbers.h"
+#include "launcher/process_list.h"
+#include "runtime/checkpoint/folder.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 
 namespace blockmap::launcher {
-namespace {
 
 namespace fs = std::filesystem;
-
-// A daemon has left its process group, but not its environment. Returns whether there was any.
-bool KillProcessesWith(const std::string& variable) {
-  bool has_found = false;
-  std::error_code error;
-  for (fs::directory_iterator entry("/proc", error); !error && entry != fs::directory_iterator();
-       entry.increment(error)) {
-    pid_t process = 0;
-    if (!absl::SimpleAtoi(entry->path().filename().string(), &process)) continue;
-    std::ifstream variables(entry->path() / "environ");
-    for (std::string each; std::getline(variables, each, '\0');) {
-      if (each == variable) has_found |= kill(process, SIGKILL) == 0;
-    }
-  }
-  return has_found;
-}
-
-}  // namespace
 
 std::string HostName() {
   utsname system{};
@@ -49,12 +30,10 @@ std::string MachineIdentity() {
                       fs::read_symlink("/proc/self/ns/net", unknown).string());
 }
 
-Workplace::~Workplace() {
-  if (job_id_.empty()) return;
-  // One of them may be forking meanwhile.
-  constexpr int kMostRounds = 100;
-  const std::string mark = absl::StrCat(kJobIdVariable, "=", job_id_);
-  for (int round = 0; round < kMostRounds && KillProcessesWith(mark); ++round) usleep(1000);
+Workplace::~Workplace() { Sweep(); }
+
+void Workplace::Sweep() const {
+  if (!job_id_.empty()) KillProcessesWith(absl::StrCat(kJobIdVariable, "=", job_id_));
 }
 
 absl::StatusOr<proto::Report::Done> Workplace::Obey(const proto::Order& order) {
@@ -67,6 +46,13 @@ absl::StatusOr<proto::Report::Done> Workplace::Obey(const proto::Order& order) {
                                                 : ReserveEndpoints({wanted.endpoints().begin(),
                                                                     wanted.endpoints().end()}));
     done.mutable_endpoints()->Add(ports_.endpoints.begin(), ports_.endpoints.end());
+  } else if (order.has_sweep()) {
+    Sweep();
+  } else if (order.has_survey()) {
+    ASSIGN_OR_RETURN(const auto labels, checkpoint::List(order.survey().folder()));
+    if (labels.empty()) return done;
+    done.set_step(labels.front().step);
+    done.set_revision(labels.front().revision);
   } else {
     RETURN_IF_ERROR(Append(order.append()));
     done.set_folder(folder_->path());

@@ -25,10 +25,11 @@ class Workplace {
   Workplace& operator=(const Workplace&) = delete;
   ~Workplace();
 
-  // A Setup, Reserve or Append.
+  // Any order that is not about one process.
   absl::StatusOr<proto::Report::Done> Obey(const proto::Order& order);
 
  private:
+  void Sweep() const;
   absl::Status SetUp(const proto::Order::Setup& setup, proto::MachineFacts& facts);
   absl::Status Append(const proto::Order::Append& append);
 

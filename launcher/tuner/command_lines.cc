@@ -2,29 +2,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "launcher/launch/params.h"
 
 namespace blockmap::tuner {
 namespace {
-
-// In the syntax of --params, where backslashes are special only before a comma.
-std::string ParamsText(const std::vector<std::pair<std::string, std::string>>& params) {
-  std::string text;
-  const auto add_comma = [&](const char* comma) {
-    text.append(text.size() - (text.find_last_not_of('\\') + 1), '\\').append(comma);
-  };
-  for (const auto& [key, value] : params) {
-    if (!text.empty()) add_comma(",");
-    absl::StrAppend(&text, key, ":");
-    for (const char letter : value) {
-      if (letter == ',') {
-        add_comma("\\,");
-      } else {
-        text += letter;
-      }
-    }
-  }
-  return text;
-}
 
 // Cannot be taken for a flag.
 std::string PathWord(const std::filesystem::path& path) {
@@ -65,12 +46,13 @@ Words LaunchWords(const Config& config, const Stage& stage, Setting setting,
     if (values.contains(key)) words.insert(words.end(), {absl::StrCat("--", key), values.at(key)});
   }
 
-  auto params = stage.params;
+  launcher::Params params;
+  for (const auto& [key, value] : stage.params) params.push_back({key, filled(value)});
   for (const Dimension& dimension : config.space.dimensions()) {
-    if (IsParameter(dimension.key)) params.emplace_back(dimension.key, values.at(dimension.key));
+    const std::string& key = dimension.key;
+    if (IsParameter(key)) params.push_back({key, filled(values.at(key))});
   }
-  for (auto& param : params) param.second = filled(param.second);
-  if (!params.empty()) words.push_back("--params=" + ParamsText(params));
+  if (!params.empty()) words.push_back("--params=" + launcher::ParamsText(params));
 
   for (const std::string& word : stage.launch_args) words.push_back(filled(word));
   words.emplace_back("--");

@@ -8,6 +8,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
+#include "transpiler/base/nearest.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 
@@ -35,22 +36,6 @@ std::string Reason(const Json::exception& error) {
   absl::string_view reason = error.what();
   reason.remove_prefix(reason.find("] ") + 2);
   return std::string(reason.substr(0, std::min(reason.find("; last read"), size_t{200})));
-}
-
-std::set<std::string> LetterPairs(absl::string_view key) {
-  const std::string padded = absl::StrCat(" ", absl::AsciiStrToLower(key), " ");
-  std::set<std::string> pairs;
-  for (size_t at = 0; at + 1 < padded.size(); ++at) pairs.insert(padded.substr(at, 2));
-  return pairs;
-}
-
-// Unlike a count of edits, this also finds a key that has lost or gained a whole word.
-double Resemblance(absl::string_view a, absl::string_view b) {
-  const std::set<std::string> ours = LetterPairs(a);
-  const std::set<std::string> theirs = LetterPairs(b);
-  const auto shared =
-      std::ranges::count_if(ours, [&](auto& pair) { return theirs.contains(pair); });
-  return static_cast<double>(shared) / static_cast<double>(ours.size() + theirs.size());
 }
 
 }  // namespace
@@ -104,10 +89,8 @@ void ConfigValue::AllowOnly(const std::vector<absl::string_view>& keys) const {
   for (const auto& member : Members()) {
     const std::string& key = member.first;
     if (std::ranges::find(keys, key) != keys.end()) continue;
-    const absl::string_view nearest = std::ranges::max(
-        keys, {}, [&](absl::string_view known) { return Resemblance(key, known); });
     Fault(absl::StrCat("has the unknown key ", Quote(key), "; the nearest known one is ",
-                       Quote(nearest)));
+                       Quote(Nearest(key, keys))));
   }
 }
 

@@ -92,6 +92,56 @@ TEST_F(BackEnd, ALostHostIsCalledAgain) {
   ExpectWeightsOfOneProcess();
 }
 
+TEST_F(BackEnd, ARestartFindsNoDaemonOfTheStartBefore) {
+  for (FlagValues flags : {FlagValues(), OverSsh()}) {
+    std::filesystem::remove(scratch_ / "daemon");
+    flags.insert({{"--max-restarts", "1"}, {"--trainers", "1"}});
+    const Outcome outcome = Launch(Script(R"sh(
+        if [ -s $0/daemon ]; then ! grep -qs BLOCKMAP /proc/$(cat $0/daemon)/environ; exit; fi
+        setsid sh -c 'echo $$ >$0/daemon; exec sleep 1000' $0 &
+        until [ -s $0/daemon ]; do sleep 0.01; done
+        kill -KILL $$)sh"),
+                                   flags);
+    EXPECT_EQ(outcome.status, 0) << outcome.err;
+    EXPECT_THAT(outcome.err, HasSubstr("(restart 1 of 1)"));
+  }
+}
+
+TEST_F(BackEnd, AStopOverSshFailsWithoutANewCheckpoint) {
+  Process launch(LaunchWords(
+      Script("echo $$ >$0/trainer; exec sleep 1000"),
+      OverSsh(
+          {{"--checkpoints", scratch_ / "saves"}, {"--stop-on-usr1", kOn}, {"--trainers", "1"}})));
+  ProcessIn("trainer");
+  launch.Signal(SIGUSR1);
+  const Outcome outcome = launch.Wait();
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_THAT(outcome.err, HasSubstr("has no new checkpoint"));
+}
+
+TEST_F(BackEnd, ASignalBeforeTheJobHasStartedLeavesNoKey) {
+  const auto keys = [&] {
+    std::error_code absent;
+    return std::ranges::count_if(
+        std::filesystem::directory_iterator(logs_, absent),
+        [](const auto& file) { return file.path().extension() == ".pem"; });
+  };
+  const auto interrupt = [&](Process launch) {
+    ASSERT_TRUE(Eventually([&] { return keys() > 0; }));
+    launch.Signal(SIGTERM);
+    const Outcome outcome = launch.Wait();
+    EXPECT_EQ(outcome.status, 128 + SIGTERM);
+    EXPECT_THAT(outcome.err, HasSubstr("the job was ended by SIGTERM"));
+    EXPECT_EQ(keys(), 0);
+  };
+  interrupt(Process(LaunchWords({"true"}), {"OMPI_COMM_WORLD_RANK=0", "OMPI_COMM_WORLD_SIZE=2",
+                                            "OMPI_COMM_WORLD_LOCAL_SIZE=2"}));
+  FlagValues flags = OverSsh();
+  flags["--ssh"] = WriteScript("ssh", "exec sleep 1000");
+  interrupt(Process(LaunchWords({"true"}, flags)));
+  EXPECT_THAT(Text("log/job.json"), HasSubstr("the job was ended by SIGTERM"));
+}
+
 TEST_F(BackEnd, SshsOwnErrorIsPassedOn) {
   FlagValues flags = OverSsh();
   flags["--ssh"] = WriteScript("ssh", "echo Permission denied >&2; exit 255");
@@ -135,6 +185,23 @@ TEST_F(BackEnd, TheBatchScriptHasAComponentForEachRoleOnlyIfTheyDiffer) {
   ASSERT_TRUE(WriteFile(scratch_ / "job.sh", "mine").ok());
   EXPECT_THAT(BatchScript({}), HasSubstr("is not from blockmap"));
   EXPECT_EQ(Text("job.sh"), "mine");
+}
+
+TEST_F(BackEnd, TheBatchScriptLeavesOutASwitchThatIsOff) {
+  EXPECT_THAT(BatchScript({{"--insecure=false", kOn}, {"--resume=false", kOn}}),
+              AllOf(HasSubstr("srun"), Not(HasSubstr("--insecure")), Not(HasSubstr("--resume"))));
+  EXPECT_THAT(BatchScript({{"--insecure=true", kOn}}), HasSubstr("--insecure \\\n"));
+}
+
+TEST_F(BackEnd, ManifestsNeedCheckpointsToLieOnAVolume) {
+  for (const auto& [folder, status] : {std::pair("/work", 0),
+                                       {"/work/a/../saves/", 0},
+                                       {"/workshop", 2},
+                                       {"/work/../saves", 2},
+                                       {"work/saves", 2}}) {
+    EXPECT_EQ(WriteManifests({{"--checkpoints", folder}, {"--volume", "v:/work/"}}).status, status)
+        << folder;
+  }
 }
 
 TEST_F(BackEnd, TheBatchScriptPassesAnyParamsAndRequeuesOnlyAfterASave) {

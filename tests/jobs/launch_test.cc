@@ -118,6 +118,41 @@ TEST_F(Launching, FailsIfOneTrainerSucceedsWithoutHavingJoined) {
   EXPECT_THAT(outcome.err, HasSubstr("within 1 s"));
 }
 
+TEST_F(Launching, NamesATrainerThatHasLeftBeforeAllHaveJoined) {
+  Process launch(LaunchWords(Script("[ $PADDLE_TRAINER_ID = 1 ] || exec sleep 1000")));
+  EXPECT_TRUE(Eventually([&] {
+    return absl::StrContains(launch.ErrSoFar(), "trainer 1 has exited with status 0, but not");
+  }));
+  Words command = Script(R"("$@" && { [ $PADDLE_TRAINER_ID = 1 ] || sleep 1.5; })");
+  for (const std::string& word : Trainer()) command.push_back(word);
+  const Outcome joined = Launch(command, {{"--log-dir", scratch_ / "other"}});
+  EXPECT_EQ(joined.status, 0);
+  EXPECT_THAT(joined.err, Not(HasSubstr("has exited")));
+}
+
+TEST_F(Launching, SupervisesAndCanBeEndedWhileNobodyReadsItsOutput) {
+  Words command = Script(R"(mkfifo $0/unread; echo $$ >$0/inner; exec "$@" 1<>$0/unread 2>&1)");
+  command.push_back(BlockmapBinary());
+  for (const std::string& word :
+       LaunchWords(Script("[ $LOCAL_RANK = 1 ] && exec sleep 1000; seq 100000; sleep 0.3; exit 5"),
+                   {{"--grace", "10ms"}})) {
+    command.push_back(word);
+  }
+  Process outer(LaunchWords(command, {{"--trainers", "1"}, {"--log-dir", scratch_ / "outer"}}));
+  ASSERT_TRUE(ComesToHold("log/job.json", "trainer 0 exited with status 5"));
+  kill(ProcessIn("inner"), SIGTERM);
+  EXPECT_EQ(outer.Wait().status, 5);
+}
+
+TEST_F(Launching, AShellScriptCanTrapUsr1ThroughEnv) {
+  Words command = Script("trap 'echo warned; exit' USR1; echo ready; while :; do sleep 0.01; done");
+  command.insert(command.begin(), {"env", "--default-signal=USR1"});
+  Process launch(LaunchWords(command, {{"--trainers", "1"}}));
+  ASSERT_TRUE(ComesToHold("log/workerlog.0", "ready"));
+  launch.Signal(SIGUSR1);
+  EXPECT_THAT(launch.Wait().out, HasSubstr("warned"));
+}
+
 TEST_F(Launching, ForwardsTheSignalThatItGot) {
   Process launch(LaunchWords(Script(R"(
       trap 'echo interrupted; exit' INT
@@ -147,13 +182,15 @@ TEST_F(Launching, StopsOnUsr1AndRestartsAfterAKillToTheSameBits) {
   const size_t label = stopped.err.find("--resume goes on from step-");
   ASSERT_NE(label, std::string::npos) << stopped.err;
   const std::string last = absl::StrCat(std::stoi(stopped.err.substr(label + 27)) + 30);
-  EXPECT_EQ(Launch(Trainer(), flags).status, 2) << "without --resume";
+  flags["--max-restarts"] = "1";
+  const Outcome refused = Launch(Script("kill -KILL $$"), flags);
+  EXPECT_EQ(refused.status, 2);
+  EXPECT_THAT(refused.err, AllOf(HasSubstr("add --resume"), Not(HasSubstr("starting"))));
 
   Words command = Script(R"(
       if [ $PADDLE_TRAINER_ID = 1 ] && mkdir $0/killed; then kill -KILL $$; fi
       exec "$@")");
   for (const std::string& word : Trainer({{"--steps", last}})) command.push_back(word);
-  flags["--max-restarts"] = "1";
   const Outcome resumed = Process(LaunchWords(command, flags), {"SLURM_RESTART_COUNT=1"}).Wait();
   ASSERT_EQ(resumed.status, 0) << resumed.err;
   EXPECT_EQ(Record().end.value().restarts, 1);
@@ -208,9 +245,20 @@ TEST_F(Launching, DryRunPrintsWhatAShellRunsAndWritesNothing) {
   EXPECT_EQ(ArgumentsOf("TRAINER.1"), params.words);
 }
 
+TEST_F(Launching, AValueThatLooksLikeAFlagIsLeftAlone) {
+  EXPECT_THAT(
+      RunBlockmap({"launch", "--dry-run", "--plan", run_, "--params", "--log_dir:x", "--", "true"})
+          .out,
+      HasSubstr("true --log_dir x\n"));
+}
+
 TEST_F(Launching, RefusesBadInputBeforeItStartsAnything) {
   const std::vector<std::pair<FlagValues, std::string>> faults = {
       {{{"--pservers", "3"}}, "the plan is for 2 pservers, not 3"},
+      {{{"--server_num", "3"}}, "the plan is for 2 pservers, not 3"},
+      {{{"--workers", "600"}}, "at most 512 processes"},
+      {{{"--worker_num", "0"}}, "--trainers: give a whole number"},
+      {{{"--max_restart", "3"}}, "has no flag '--max_restart'; the nearest is --max-restarts"},
       {{{"--plan", ""}}, "give --pservers and --trainers"},
       {{{"--trainers", "600"}}, "at most 512 processes"},
       {{{"--trainer_params", "a:0,1"}}, "--trainer-params: '1' is not KEY:VALUE"},
@@ -227,7 +275,8 @@ TEST_F(Launching, RefusesBadInputBeforeItStartsAnything) {
     EXPECT_THAT(outcome.err, HasSubstr(fault));
   }
   EXPECT_THAT(Launch({}).err, HasSubstr("give the trainers' command after --"));
-  EXPECT_THAT(RunBlockmap({"launch", "python", "x.py"}).err, HasSubstr("write -- before it"));
+  EXPECT_THAT(RunBlockmap({"launch", "python", "x.py", "--lr", "1"}).err,
+              HasSubstr("write -- before it"));
   EXPECT_FALSE(std::filesystem::exists(logs_));
   std::filesystem::create_directory(logs_);
   ASSERT_TRUE(WriteFile(logs_ / "job.json", "{}").ok());

@@ -87,6 +87,57 @@ TEST_F(Supervisor, AnInterruptionEndsTheJob) {
   EXPECT_EQ(end.cause, "the job was ended by SIGTERM");
 }
 
+TEST_F(Supervisor, AKillLongAfterAFailureNeitherHidesItNorRestartsTheJob) {
+  // The first is gone only once the supervisor has seen it fail.
+  const JobEnd end = RunScripts({"echo $$ >$0/pid; exit 3", R"sh(
+      until [ -s $0/pid ] && [ ! -e /proc/$(cat $0/pid) ]; do sleep 0.01; done
+      sleep 1.2; kill -KILL $$)sh"},
+                                {.grace = 1h, .most_restarts = 1});
+  EXPECT_EQ(end.cause, "p0 exited with status 3");
+  EXPECT_EQ(end.restarts, 0);
+}
+
+TEST_F(Supervisor, BadInputIsNeverFollowedByARestart) {
+  const JobEnd end = RunScripts({"echo $$ >$0/pid; exit 2", R"sh(
+      until [ -s $0/pid ] && [ ! -e /proc/$(cat $0/pid) ]; do sleep 0.01; done
+      kill -KILL $$)sh"},
+                                {.grace = 1h, .most_restarts = 1});
+  EXPECT_EQ(end.cause, "p0 exited with status 2");
+  EXPECT_EQ(end.restarts, 0);
+}
+
+TEST_F(Supervisor, OnlyASecondSignalThatIsMeantEndsASave) {
+  const auto saves_despite = [&](const std::string& signals) {
+    std::filesystem::remove(scratch_ / "p0");
+    RunScripts({"trap '" + signals + "; sleep 0.3; echo saved; exit' TERM; kill -TERM $PPID\n" +
+                "while :; do sleep 0.01; done"},
+               {.saves = true});
+    return absl::StrContains(Text("p0"), "saved\n");
+  };
+  EXPECT_TRUE(saves_despite("kill -TERM $PPID; sleep 1.1; kill -HUP $PPID"));
+  EXPECT_FALSE(saves_despite("sleep 1.1; kill -INT $PPID; sleep 1000"));
+  EXPECT_FALSE(saves_despite("kill -QUIT $PPID; sleep 1000"));
+}
+
+TEST_F(Supervisor, ACommandBehindAWrapperHasItsGraceAndNoMore) {
+  const auto wrapped = [](const std::string& on_term) {
+    return "(trap '" + on_term + "' TERM; kill -TERM $PPID; while :; do sleep 0.01; done); true";
+  };
+  RunScripts({wrapped("sleep 0.2; echo saved; exit")}, {.grace = 1h});
+  EXPECT_THAT(Text("p0"), HasSubstr("saved\n"));
+  EXPECT_EQ(RunScripts({wrapped("")}, {.grace = 50ms}).interruption, SIGTERM);
+}
+
+TEST_F(Supervisor, AScriptCannotEmptyItsLogOrOverfillItsPipe) {
+  const std::vector<Command> commands = {
+      {.name = "p0",
+       .arguments = {"/bin/sh", "-c", "echo one; head -c 3000000 /dev/zero; echo two >/dev/stderr"},
+       .log = scratch_ / "p0",
+       .is_ours = false}};
+  EXPECT_EQ(Supervise(commands, {}).value().exit_status, 0);
+  EXPECT_TRUE(Text("p0") == "one\n" + std::string(3'000'000, '\0') + "two\n");
+}
+
 TEST_F(Supervisor, WhatAProcessStartedEndsWithIt) {
   EXPECT_EQ(RunScripts({"sleep 1000 & printf $!"}, {}).exit_status, 0);
   EXPECT_TRUE(test::Eventually([&] {
