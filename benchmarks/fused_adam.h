@@ -41,7 +41,7 @@ inline bool CompareWithCopy(kernels::Device& device, float* memory, int gradient
   device.Hold(arrays);
   const std::array<kernels::Instruction, 2> instructions = {
       {{kernels::Opcode::kCombine, {0}},
-       {kernels::Opcode::kAdam, {1, 0, 2, 3}, 0, {kRate, 0.9, 0.999, 1e-8}}}};
+       {kernels::Opcode::kAdam, {1, 0, 2, 3}, 0, {kRate, 0.9, 0.999, 1e-8, 1e-8, 0.001}}}};
   const kernels::Kernel kernel = {instructions.data(), 2, operands.data(), 1 + kStateArrays};
   const kernels::Task task = {&kernel, sources.data(), gradients, nullptr, 0, kElements};
 

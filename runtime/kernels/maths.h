@@ -139,12 +139,13 @@ struct Lars : Step<3, 0b101> {
   }
 };
 
-// c: the corrected rate, beta1, beta2, epsilon, and the epsilon of rows without a gradient.
+// c: the corrected rate, beta1, beta2, epsilon, the epsilon of rows without a gradient, and
+// 1 - beta2. PyTorch subtracts that before it rounds, which changes its fifth digit.
 struct Adam : Step<4, 0b1101> {
   template <typename T>
   static BLOCKMAP_INLINE void Moments(const T* c, T g, T& m, T& v) {
     m = Decayed(m, g, c[1]);
-    v = Decayed(v, g * g, c[2]);
+    v = c[2] * v + c[5] * (g * g);
   }
   template <typename T>
   static BLOCKMAP_INLINE T Change(const T* c, T m, T v, T epsilon) {
@@ -187,7 +188,8 @@ struct AmsgradAllRows : Step<6, 0b011101> {
 struct LambDirection : Step<5, 0b11001> {
   template <typename T>
   static BLOCKMAP_INLINE void Apply(const T* c, T& direction, T p, T g, T& m, T& v) {
-    Adam::Moments(c, g, m, v);
+    m = Decayed(m, g, c[1]);
+    v = Decayed(v, g * g, c[2]);
     direction = m / c[4] / (std::sqrt(v / c[5]) + c[3]) + c[0] * p;
   }
 };

@@ -19,6 +19,10 @@ double Combine(Reduction reduction, double x, double y) {
   return reduction == Reduction::kMin ? std::min(x, y) : std::max(x, y);
 }
 
+bool IsTheSameCall(const Seat::Meeting& a, const Seat::Meeting& b) {
+  return a.purpose == b.purpose && a.reduction == b.reduction && a.values.size() == b.values.size();
+}
+
 std::string CallOf(const Seat& seat) {
   constexpr std::array kNames = {"sum", "min", "max"};
   const Seat::Meeting& meeting = *seat.meeting;
@@ -101,7 +105,7 @@ void PserverMachine::EndMeeting(const Seat& first) {
     least_mark = std::min(least_mark, seat.mark);
     most_mark = std::max(most_mark, seat.mark);
     if (&seat == &first) continue;
-    if (CallOf(seat) != CallOf(first)) {
+    if (!IsTheSameCall(*seat.meeting, *first.meeting)) {
       return Fail(absl::AbortedError(absl::StrCat(
           CallOf(first), ", but ", CallOf(seat), "; all must make these calls in the same order")));
     }

@@ -115,8 +115,8 @@ void Adam(Lowering& op) {
                              power2 = op.Scalar("Beta2Pow"),
                              scales_epsilon = op.op().GetBool("blockmap_scale_epsilon")] {
     const double root = std::sqrt(1 - power2());
-    return Constants{rate() * rate_ratio * root / (1 - power1()), is.beta1(), is.beta2(),
-                     is.epsilon() * (scales_epsilon ? root : 1), is.epsilon()};
+    return Constants{rate() * rate_ratio * root / (1 - power1()), is.beta1(),   is.beta2(),
+                     is.epsilon() * (scales_epsilon ? root : 1),  is.epsilon(), 1 - is.beta2()};
   };
   const Value g = op.Input("Grad");
   const Value m = State(op, "Moment1");
