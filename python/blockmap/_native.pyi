@@ -2,6 +2,7 @@
 
 import enum
 import os
+from collections.abc import Callable
 from typing import Any
 
 from numpy.typing import NDArray
@@ -30,8 +31,10 @@ class Client:
         credentials: str | os.PathLike[str],
         connect_seconds: float,
         failure_seconds: float,
+        is_hopeless: Callable[[], bool],
         /,
-    ) -> None: ...
+    ) -> None:
+        """Stops waiting for the pservers once `is_hopeless()`."""
     def find(self, variable: str, /) -> int: ...
     def parameter(self, variable: int, /) -> NDArray[Any]:
         """Its bytes. A write stays in this process until `end_step`, `refresh` or `write`."""

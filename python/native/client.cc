@@ -29,7 +29,8 @@ constexpr Milliseconds kInterruptionGrace(1000);
 
 class PythonClient {
  public:
-  PythonClient(const JobOptions& options, int rank) {
+  PythonClient(const JobOptions& options, int rank, nb::callable is_hopeless)
+      : is_hopeless_(std::move(is_hopeless)) {
     if (EditWatch::IsInUse()) Check(BadInput("this process is in a job already; close that first"));
     Call([&]() -> absl::Status {
       ASSIGN_OR_RETURN(client_,
@@ -37,6 +38,7 @@ class PythonClient {
       watch_.emplace(client_->Pages());
       return absl::OkStatus();
     });
+    is_hopeless_.reset();
   }
   PythonClient(const PythonClient&) = delete;
   PythonClient& operator=(const PythonClient&) = delete;
@@ -86,13 +88,18 @@ class PythonClient {
   bool IsInterrupted() {
     if (interruption_) return Clock::now() > interrupted_at_ + kInterruptionGrace;
     const nb::gil_scoped_acquire locked;
-    if (PyErr_CheckSignals() == 0) return false;
-    interruption_.emplace();
+    try {
+      if (PyErr_CheckSignals() != 0) throw nb::python_error();
+      return is_hopeless_.is_valid() && nb::cast<bool>(is_hopeless_());
+    } catch (nb::python_error& error) {
+      interruption_.emplace(std::move(error));
+    }
     interrupted_at_ = Clock::now();
     return false;
   }
 
   const pid_t process_ = getpid();
+  nb::callable is_hopeless_;  // Asked while connecting.
   std::mutex mutex_;
   std::optional<nb::python_error> interruption_;
   Clock::time_point interrupted_at_;
@@ -110,12 +117,12 @@ auto Plain(absl::Status (Client::*method)(Arguments...)) {
 
 void Connect(PythonClient* self, const std::filesystem::path& plan, int rank,
              const std::filesystem::path& credentials, Milliseconds connect_timeout,
-             Milliseconds failure_timeout) {
+             Milliseconds failure_timeout, nb::callable is_hopeless) {
   new (self) PythonClient({.plan = plan,
                            .connect_timeout = connect_timeout,
                            .failure_timeout = failure_timeout,
                            .credentials = credentials},
-                          rank);
+                          rank, std::move(is_hopeless));
 }
 
 void PullRows(PythonClient& self, int variable, const Ids& ids, const AnyArray& rows) {

@@ -96,6 +96,9 @@ class OwnPservers:
             pserver.is_up_or_over.wait()
             self.raise_failure()
 
+    def has_failed(self) -> bool:
+        return any(pserver.process.poll() for pserver in self._pservers)
+
     def raise_failure(self) -> None:
         for pserver in self._pservers:
             if (failure := pserver.failure()) is not None:

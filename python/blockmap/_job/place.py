@@ -20,8 +20,8 @@ class Settings:
     checkpoint_every: int | None = None
     pservers: int = 1
     min_block_size: int | None = None
-    connect_timeout: float = 300
-    failure_timeout: float = 20
+    connect_timeout: float = 300.0
+    failure_timeout: float = 20.0
 
 
 @dataclass(frozen=True)

@@ -23,9 +23,6 @@ from .own_pservers import OwnPservers
 from .place import find_place, settings
 from .saved_state import Raw
 
-# Our own pservers listen by then, so one that does not answer has exited.
-_OWN_CONNECT_SECONDS = 10.0
-
 
 class Session(ABC):
     """A subclass for each kind of model says how that takes part."""
@@ -97,17 +94,15 @@ class Session(ABC):
         """The job is over, and the model must do without the client."""
 
     def _connect(self) -> _native.Client:
-        plan, failure_timeout = self._folder / "plan", self.settings.failure_timeout
-        if self._own is None:
-            timeout = self.settings.connect_timeout
-            return _native.Client(plan, self.place.rank, "", timeout, failure_timeout)
-        self._own.start(plan)
+        plan, own = self._folder / "plan", self._own
+        timeouts = self.settings.connect_timeout, self.settings.failure_timeout
+        if own is None:
+            return _native.Client(plan, self.place.rank, "", *timeouts, lambda: False)
+        own.start(plan)
         try:
-            return _native.Client(
-                plan, 0, self._own.credentials, _OWN_CONNECT_SECONDS, failure_timeout
-            )
+            return _native.Client(plan, 0, own.credentials, *timeouts, own.has_failed)
         except Error:
-            self._own.raise_failure()
+            own.raise_failure()
             raise
 
     @property

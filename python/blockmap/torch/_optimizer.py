@@ -84,11 +84,17 @@ class DistributedOptimizer(Optimizer):
         return self._step(self._inner, closure, samples)
 
     def _step(self, optimizers: list[Optimizer], closure: Any, samples: int | None) -> Any:
+        for each in optimizers:
+            for before in each._optimizer_step_pre_hooks.values():
+                before(each, (each,), {})
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         self._replica.step_optimizers(optimizers, samples)
+        for each in optimizers:
+            for after in each._optimizer_step_post_hooks.values():
+                after(each, (each,), {})
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:

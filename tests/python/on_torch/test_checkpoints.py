@@ -1,0 +1,137 @@
+"""Saving, resuming and exporting a live model."""
+
+import os
+import signal
+import subprocess
+import time
+
+import numpy as np
+import pytest
+import torch
+from jobs import assert_close, assert_same_bits
+from torch import nn, optim
+from torch_cases import Net, loss_of, own_batch, seeded, train, values_of, wrapped
+
+import blockmap
+from blockmap._command import executable
+from blockmap.torch import convert_embeddings, load_export
+
+
+def noisy_net():
+    model = Net(sparse=True)
+    model.hidden = nn.Sequential(model.hidden, nn.BatchNorm1d(40), nn.Dropout(0.3))
+    return model
+
+
+def resumable(last_step, after_step=lambda _: None):
+    """Depends on a table, buffers, a scheduler, the random generator and a state of its own."""
+    model = convert_embeddings(seeded(noisy_net))
+    optimizer = wrapped(optim.Adagrad(model.parameters(), lr=0.1), model)
+    scheduler = optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+    state = optimizer.resume(step=0, losses=[], scheduler=scheduler)
+    first = state["step"]
+    while state["step"] < last_step:
+        optimizer.zero_grad()
+        loss = loss_of(model, *own_batch(state["step"]))
+        loss.backward()
+        optimizer.step()
+        scheduler.step()
+        state["step"] += 1
+        state["losses"].append(loss.item())
+        after_step(optimizer)
+    values = values_of(model) | {"losses": np.array(state["losses"])}
+    optimizer.close()
+    return first, values
+
+
+def test_a_script_alone_resumes_with_the_same_bits_on_another_layout(tmp_path):
+    _, want = resumable(7)
+    blockmap.configure(checkpoints=tmp_path)
+    resumable(3)
+    blockmap.configure(checkpoints=tmp_path, pservers=3, min_block_size=16)
+    first, got = resumable(7)
+    assert first == 3
+    assert_same_bits(got, want)
+
+
+def killed_once(folder):
+    def after_step(optimizer):
+        if optimizer.steps == 3:
+            optimizer.save_checkpoint()
+        if optimizer.steps == 5 and blockmap.rank() == 1 and not (folder / "killed").exists():
+            (folder / "killed").touch()
+            while not list((folder / "checkpoints").glob("step*")):
+                time.sleep(0.01)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    return resumable(7, after_step)
+
+
+def test_a_launched_job_that_is_killed_ends_with_the_same_bits(launcher, tmp_path):
+    flags = [f"--checkpoints={tmp_path}/checkpoints", "--max-restarts=1"]
+    restarted = launcher.results(killed_once, tmp_path, pservers=2, flags=flags)
+    for (first, got), (_, want) in zip(restarted, launcher.results(resumable, 7), strict=True):
+        assert first == 3
+        assert_same_bits(got, want)
+
+
+def test_a_periodic_checkpoint_has_the_state_of_its_own_step(tmp_path):
+    def fail_late(optimizer):
+        if optimizer.steps == 6:
+            while not list(tmp_path.glob("step*")):
+                time.sleep(0.01)
+            optimizer._replica.abort("a test")
+
+    _, want = resumable(7)
+    blockmap.configure(checkpoints=tmp_path, checkpoint_every=4)
+    with pytest.raises(blockmap.BadInput, match="the job is over"):
+        resumable(7, fail_late)
+    first, got = resumable(7)
+    assert first == 4
+    assert_same_bits(got, want)
+
+
+def test_an_export_loads_into_the_plain_model(tmp_path):
+    blockmap.configure(checkpoints=tmp_path / "checkpoints", pservers=2)
+    _, want = resumable(3)
+    del want["losses"]
+    path = tmp_path / "model.safetensors"
+    subprocess.run([executable(), "export", tmp_path / "checkpoints", "--out", path], check=True)
+    model = noisy_net()
+    load_export(model, path)
+    assert_same_bits(values_of(model), want)
+    assert blockmap._native.map_tensors(path).keys() == want.keys()
+    with pytest.raises(blockmap.BadInput, match="is of another model"):
+        load_export(Net(), path)
+
+
+def test_a_checkpoint_of_another_model_is_refused_and_kept(tmp_path):
+    blockmap.configure(checkpoints=tmp_path)
+    resumable(2)
+    model = Net()
+    with pytest.raises(blockmap.BadInput, match="checkpoint"):
+        wrapped(optim.SGD(model.parameters()), model)
+    assert resumable(2)[0] == 2
+
+
+def test_a_state_that_cannot_be_saved_is_refused_at_once(tmp_path):
+    blockmap.configure(checkpoints=tmp_path)
+    model = Net()
+    optimizer = wrapped(optim.SGD(model.parameters()), model)
+    with pytest.raises(blockmap.BadInput, match=r"\['log'\] is a PosixPath"):
+        optimizer.resume(log=tmp_path)
+
+
+def test_torch_save_and_load_work_as_ever(tmp_path):
+    def start():
+        model = convert_embeddings(seeded(Net, sparse=True))
+        return model, wrapped(optim.Adagrad(model.parameters(), lr=0.1), model)
+
+    want = train(*start(), range(6))
+    model, optimizer = start()
+    train(model, optimizer, range(3))
+    torch.save([model.state_dict(), optimizer.state_dict()], tmp_path / "saved.pt")
+    model, optimizer = start()
+    for each, state in zip((model, optimizer), torch.load(tmp_path / "saved.pt"), strict=True):
+        each.load_state_dict(state)
+    assert_close(train(model, optimizer, range(3, 6)), want)

@@ -1,0 +1,183 @@
+"""Embeddings whose tables only the pservers hold."""
+
+import copy
+import resource
+
+import numpy as np
+import pytest
+import torch
+from jobs import assert_close, assert_same_bits
+from torch import nn, optim
+from torch_cases import ROWS, Net, batch, loss_of, plain, seeded, train, values_of, wrapped
+
+import blockmap
+from blockmap._job.session import Session
+from blockmap.torch import Embedding, EmbeddingBag, convert_embeddings
+
+
+def converted(wrap, model):
+    return convert_embeddings(model) if wrap is wrapped else model
+
+
+def train_bags(wrap, options, call):
+    bag = converted(wrap, nn.EmbeddingBag(10, 4, sparse=options["mode"] != "max", **options))
+    if wrap is wrapped and not isinstance(bag, EmbeddingBag):
+        values, bag = bag.state_dict(), EmbeddingBag(10, 4, **options)
+        bag.load_state_dict(values)
+    model = nn.ParameterDict({"bag": bag, "weights": nn.Parameter(torch.rand(8))})
+    optimizer = wrap(optim.SGD(model.parameters(), lr=0.1), model)
+    for _ in range(4):
+        optimizer.zero_grad()
+        call(bag, torch.randint(10, (8,)), model["weights"]).sin().sum().backward()
+        optimizer.step()
+    return values_of(model)
+
+
+OFFSETS = torch.tensor([0, 3, 3, 8])
+
+
+@pytest.mark.parametrize("padding_idx", [None, 2, -1])
+@pytest.mark.parametrize(
+    ("options", "call"),
+    [
+        ({"mode": "mean"}, lambda bag, ids, _: bag(ids.reshape(2, 4))),
+        ({"mode": "mean"}, lambda bag, ids, _: bag(ids.int(), OFFSETS.int())),
+        ({"mode": "max"}, lambda bag, ids, _: bag(ids, OFFSETS)),
+        ({"mode": "sum"}, lambda bag, ids, weights: bag(ids, OFFSETS, weights)),
+        ({"mode": "sum", "include_last_offset": True}, lambda bag, ids, _: bag(ids, OFFSETS)),
+        ({"mode": "sum"}, lambda bag, ids, _: bag(ids[:0], OFFSETS[:1])),
+    ],
+)
+def test_bags_equal_pytorchs(options, call, padding_idx):
+    blockmap.configure(pservers=2, min_block_size=4)
+    options = {**options, "padding_idx": padding_idx}
+    got = seeded(train_bags, wrapped, options, call)
+    assert_close(got, seeded(train_bags, plain, options, call))
+
+
+def train_with_many_lookups(wrap):
+    model = Net()
+    model.table = nn.Embedding(ROWS, 8, padding_idx=7, sparse=True)
+    model = converted(wrap, model)
+    optimizer = wrap(optim.Adagrad(model.parameters(), lr=0.1), model)
+    for step in range(6):
+        for part in range(2):
+            ids, target = batch(2 * step + part)
+            (loss_of(model, ids % 20, target) + model.table(ids[0]).sum()).backward()
+        with torch.no_grad():
+            model(batch(99)[0])
+        optimizer.step()
+        (optimizer if step % 2 else model).zero_grad(set_to_none=step < 3)
+    return values_of(model)
+
+
+def test_lookups_add_up_until_zero_grad():
+    assert_close(seeded(train_with_many_lookups, wrapped), seeded(train_with_many_lookups, plain))
+
+
+@pytest.mark.parametrize("kind", [optim.Adam, optim.AdamW, optim.RMSprop])
+def test_a_dense_optimizer_moves_every_row_as_it_does_in_pytorch(kind):
+    model = seeded(Net)
+    want = train(model, kind(model.parameters(), lr=0.003))
+    model = convert_embeddings(seeded(Net, sparse=True))
+    assert_close(train(model, wrapped(kind(model.parameters(), lr=0.003), model)), want)
+
+
+def first_values(pservers, **options):
+    blockmap.configure(pservers=pservers)
+    table = Embedding(5000, 8, **options)
+    wrapped(optim.SGD(table.parameters()), table)
+    return values_of(table)
+
+
+@pytest.mark.parametrize(
+    ("initializer", "mean", "deviation"),
+    [(("normal", 1, 2), 1, 2), (("uniform", 0, 6), 3, 3**0.5), (("constant", 0.25), 0.25, 0)],
+)
+def test_pservers_fill_a_table_whatever_their_count(initializer, mean, deviation):
+    values = first_values(1, initializer=initializer, padding_idx=3)
+    assert_same_bits(first_values(3, initializer=initializer, padding_idx=3), values)
+    assert not values["weight"][3].any()
+    assert values["weight"][4:].mean() == pytest.approx(mean, abs=0.05)
+    assert values["weight"][4:].std() == pytest.approx(deviation, abs=0.05)
+
+
+def test_a_file_fills_a_table(tmp_path):
+    want = np.random.default_rng(0).random((5000, 8), "float32")
+    np.save(tmp_path / "rows.npy", want)
+    assert_same_bits(first_values(3, file=tmp_path / "rows.npy"), {"weight": want})
+    np.save(tmp_path / "short.npy", want[:10])
+    with pytest.raises(blockmap.BadInput, match=r"short.npy' has float32 \[10, 8\]"):
+        first_values(1, file=tmp_path / "short.npy")
+    with pytest.raises(blockmap.BadInput, match=r"absent\.safetensors"):
+        first_values(1, file=tmp_path / "absent.safetensors")
+
+
+def test_a_table_from_the_meta_device_is_never_on_the_trainer():
+    rows, width = 1_000_000, 128
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Embedding(rows, width), nn.Linear(width, 1))
+    model = convert_embeddings(model, ("constant", 1)).to_empty(device="cpu")
+    nn.init.ones_(model[1].weight)
+    optimizer = wrapped(optim.SGD(model[0].parameters(), lr=0.25), model)
+    ids = torch.tensor([5, rows - 1, 5])
+    model(ids).sum().backward()
+    optimizer.step()
+    assert model[0](torch.tensor([5, 6, rows - 1]))[:, 0].tolist() == [0.5, 1, 0.75]
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before < rows * width
+    assert sum(Session.current.client.traffic()) < 50_000
+
+
+def test_a_sparse_embedding_that_the_trainer_holds_sends_only_its_rows():
+    table = nn.Embedding(100_000, 16, sparse=True)
+    optimizer = wrapped(optim.SparseAdam(table.parameters()), table)
+    before = Session.current.client.traffic()[0]
+    table(torch.arange(100)).sum().backward()
+    optimizer.step()
+    assert 100 * 64 < Session.current.client.traffic()[0] - before < 100 * 64 * 2
+
+
+def test_a_bad_id_is_named_and_the_job_goes_on():
+    table = Embedding(10, 2, initializer=("constant", 3))
+    wrapped(optim.SGD(table.parameters()), table)
+    for bad in (10, -1):
+        with pytest.raises(blockmap.BadInput, match=f"{bad}"):
+            table(torch.tensor([1, bad]))
+    assert table(torch.tensor(9)).tolist() == [3, 3]
+
+
+def test_a_table_is_never_left_out_in_silence():
+    table = Embedding(10, 2)
+    with pytest.raises(blockmap.BadInput, match="wrap the model's optimizer first"):
+        table.state_dict()
+    optimizer = wrapped(optim.SGD(table.parameters()), table)
+    assert table.state_dict()["weight"].shape == (10, 2)
+    with pytest.raises(blockmap.BadInput, match="the pservers hold"):
+        copy.deepcopy(table)
+    optimizer.close()
+    with pytest.raises(blockmap.BadInput, match="the job is over"):
+        table.state_dict()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_norm": 1.0}, "max_norm"),
+        ({"scale_grad_by_freq": True}, "scale_grad_by_freq"),
+        ({"initializer": ("xavier",)}, "xavier"),
+        ({"padding_idx": 10}, "padding_idx 10"),
+    ],
+)
+def test_options_that_pservers_lack_are_refused(options, message):
+    with pytest.raises(blockmap.BadInput, match=message):
+        Embedding(10, 2, **options)
+
+
+def test_pytorchs_clipping_cannot_miss_a_table():
+    table = Embedding(10, 2)
+    optimizer = wrapped(optim.SGD(table.parameters()), table)
+    table(torch.tensor([1])).sum().backward()
+    nn.utils.clip_grad_value_(table.parameters(), 0.1)
+    with pytest.raises(blockmap.BadInput, match="was changed after backward"):
+        optimizer.step()
