@@ -18,22 +18,24 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--steps", type=int, nargs=2, required=True, help="the first, and the end")
 parser.add_argument("--load")
 parser.add_argument("--save", required=True)
-parser.add_argument("--dtype", default="float32")
+parser.add_argument("--reader", action="store_true", help="ops of the program read the data")
 parser.add_argument("--no-sync", action="store_true")
 parser.add_argument("--compiled", type=int, default=0, help="the number of places")
 parser.add_argument("--reduce", action="store_true", help="each gradient to one place")
 args = parser.parse_args()
 
 words = fluid.data("words", [None, 1], "int64", lod_level=1)
-x = fluid.data("x", [None, 64], args.dtype)
-y = fluid.data("y", [None, 1], args.dtype)
-embedded = fluid.layers.embedding(words, [WORDS, 8], is_sparse=True, dtype=args.dtype)
+x = fluid.data("x", [None, 64], "float32")
+y = fluid.data("y", [None, 1], "float32")
+if args.reader:
+    loader = fluid.io.DataLoader.from_generator([words, x, y], capacity=2, iterable=False)
+embedded = fluid.layers.embedding(words, [WORDS, 8], is_sparse=True)
 hidden = fluid.layers.fc([x, fluid.layers.sequence_pool(embedded, "sum")], 320, act="tanh")
 prediction = fluid.layers.fc(hidden, 1)
 loss = fluid.layers.mean(fluid.layers.square_error_cost(prediction, y))
 feeder = fluid.DataFeeder([words, x, y], fluid.CPUPlace())
 rate = fluid.layers.exponential_decay(0.01, decay_steps=2, decay_rate=0.5, staircase=True)
-fluid.optimizer.Adam(fluid.layers.cast(rate, args.dtype), epsilon=1e-3).minimize(loss)
+fluid.optimizer.Adam(rate, epsilon=1e-3).minimize(loss)
 executor = fluid.Executor(fluid.CPUPlace())
 
 
@@ -57,9 +59,15 @@ def train(program, trainer_id=0, trainers=1):
         runnable = fluid.CompiledProgram(program).with_data_parallel(
             loss.name, strategy, places=fluid.cpu_places(args.compiled)
         )
-    for step in range(*args.steps):
-        feed = feeder.feed(batch(step)[trainer_id::trainers])
+    batches = [batch(step)[trainer_id::trainers] for step in range(*args.steps)]
+    if args.reader:
+        loader.set_sample_list_generator(lambda: batches)
+        loader.start()
+    for samples in batches:
+        feed = None if args.reader else feeder.feed(samples)
         print("loss", executor.run(runnable, feed=feed, fetch_list=[loss])[0].mean())
+    if args.reader:
+        loader.reset()
     if trainer_id == 0:
         fluid.io.save_persistables(executor, args.save, program)
     executor.close()
@@ -74,7 +82,7 @@ else:
     pservers = os.environ["PADDLE_PSERVERS_IP_PORT_LIST"]
     endpoint = os.environ["POD_IP"] + ":" + os.environ["PADDLE_PORT"]
     config = DistributeTranspilerConfig()
-    config.min_block_size = 8192
+    config.min_block_size = 4096
     t = DistributeTranspiler(config=config)
     t.transpile(trainer_id, pservers=pservers, trainers=trainers, sync_mode=not args.no_sync)
     if role == "PSERVER":

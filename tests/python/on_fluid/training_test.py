@@ -66,6 +66,6 @@ def test_a_job_that_is_saved_and_resumed_on_other_pservers_equals_one_process(
     assert_same(train(half, (3, 6), tmp_path / "end", layout=(3, 1)), alone)
 
 
-@pytest.mark.parametrize("flags", [["--no-sync"], ["--compiled=2"], ["--compiled=2", "--reduce"]])
+@pytest.mark.parametrize("flags", ["--no-sync --reader", "--compiled=2", "--compiled=2 --reduce"])
 def test_one_trainer_equals_one_process(flags, start, alone, tmp_path):
-    assert_same(train(start, (0, 6), tmp_path / "end", *flags, layout=(2, 1)), alone)
+    assert_same(train(start, (0, 6), tmp_path / "end", *flags.split(), layout=(2, 1)), alone)
