@@ -98,6 +98,30 @@ def peers(args: argparse.Namespace) -> None:
     print_table(["ms a step", *WORKLOADS], rows)
 
 
+def pytorch(args: argparse.Namespace) -> None:
+    os.environ["PYTHONPATH"] = str(BUILD / "python")
+    script = [args.environments / "torch/bin/python", BENCHMARKS / "peers/torch_models.py"]
+    sides = {OURS: "blockmap", "DDP": "ddp", "DDP, fused Adam": "ddp-fused"}
+    rows: dict[str, list[str]] = {}
+    for model in ("mlp", "sparse"):
+        with tempfile.TemporaryDirectory() as logs:
+            commands: dict[str, Command] = {
+                name: [*script, "--model", model, "--on", side] for name, side in sides.items()
+            }
+            layout = ["--pservers=1", "--trainers=2", f"--log-dir={logs}", "--"]
+            commands[OURS] = [BUILD / "blockmap", "launch", *layout, *commands[OURS]]
+            runs = take_turns(commands, args.rounds)
+        losses = [figures["loss"] for each in runs.values() for figures in each]
+        if max(losses) > min(losses) * 1.001:
+            sys.exit(f"the sides do not train alike: their last losses are {losses}")
+        for name in sides:
+            rows.setdefault(name, []).append(with_range(runs[name]))
+        for name in list(sides)[1:]:
+            ratio = median(runs[name]) / median(runs[OURS])
+            rows.setdefault(f"**{name} / blockmap**", []).append(f"**{ratio:.2f}**")
+    print_table(["ms a step", "MLP", "Sparse"], rows)
+
+
 def update(args: argparse.Namespace) -> None:
     counts = sorted({1, len(os.sched_getaffinity(0))})
     commands: dict[str, Command] = {
@@ -176,7 +200,8 @@ def checkpoint(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    tables = {table.__name__: table for table in (peers, update, memory, growth, tls, checkpoint)}
+    makers = (peers, pytorch, update, memory, growth, tls, checkpoint)
+    tables = {table.__name__: table for table in makers}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", help=f"some of {', '.join(tables)}; by default all")
     parser.add_argument("--rounds", type=int, default=5)
