@@ -1,0 +1,15 @@
+"""Trains a Paddle model on pservers. docs/paddle.md is the manual."""
+
+from ._embedding import Embedding, EmbeddingBag, convert_embeddings
+from ._executor import DistributedExecutor
+from ._export import load_export
+from ._optimizer import DistributedOptimizer
+
+__all__ = [
+    "DistributedExecutor",
+    "DistributedOptimizer",
+    "Embedding",
+    "EmbeddingBag",
+    "convert_embeddings",
+    "load_export",
+]

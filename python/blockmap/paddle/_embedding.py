@@ -1,0 +1,335 @@
+"""Embedding layers whose tables only the pservers hold."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections import Counter
+from typing import Any, TypeVar
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle.base.framework import EagerParamBase
+from paddle.nn import initializer as initializers
+
+from .._errors import BadInput
+from .._job.served import Rows
+from .._job.table import Table
+from ._tensors import CPU, to_array, type_name
+
+_Model = TypeVar("_Model")
+_MODES = ("sum", "mean", "max")
+
+
+def _declared(initializer: Any, rows: int, width: int) -> Any:
+    """One of Paddle's initializers, as the tuple that `Table` takes."""
+    if not isinstance(initializer, initializers.Initializer):
+        return initializer
+    options = {name.lstrip("_"): value for name, value in vars(initializer).items()}
+    kind = type(initializer)
+    if kind is initializers.Constant:
+        return "constant", options["value"]
+    if kind is initializers.Uniform:
+        return "uniform", options["low"], options["high"]
+    if kind is initializers.Normal:
+        return "normal", options["mean"], options["std_dev"]
+    if kind is initializers.TruncatedNormal:
+        mean, deviation = options["mean"], options["std_dev"]
+        if (options.get("a", -2), options.get("b", 2)) == (-2, 2):
+            return "truncated_normal", mean, deviation
+    if kind in (initializers.XavierUniform, initializers.XavierNormal):
+        fans = (options["fan_in"] or rows) + (options["fan_out"] or width)
+        spread = options.get("gain", 1) * math.sqrt((6 if options["uniform"] else 2) / fans)
+        return ("uniform", -spread, spread) if options["uniform"] else ("normal", 0, spread)
+    raise BadInput(
+        f"pservers cannot run this {kind.__name__} initializer; they have Constant, Uniform, "
+        "Normal, XavierUniform, XavierNormal, and TruncatedNormal with its usual bounds"
+    )
+
+
+class _PaddleTable(Table):
+    def add_gradient(self, ids: NDArray[Any], values: NDArray[Any]) -> None:
+        """Paddle's sparse gradient keeps the padding's row, and so does this."""
+        self._gradients.append(Rows(ids, np.ascontiguousarray(values, self.value.dtype)))
+
+
+class TableWeight(EagerParamBase):
+    """Stands for a table among a model's parameters, and has no memory."""
+
+    table: Table
+
+    def _is_initialized(self) -> bool:
+        """Paddle 2.6's `set_state_dict` would pass over it otherwise."""
+        return True
+
+    def initialize(self) -> None:
+        """The pservers do."""
+
+    def check_is_unwritten(self) -> None:
+        if super()._is_initialized():
+            raise BadInput(
+                "a table on pservers was written in place, which they cannot see; give it an "
+                "initializer or a file, or call set_value"
+            )
+
+    def set_value(self, value: Any) -> None:
+        self.table.assign(np.array(to_array(value)))
+
+    def numpy(self, *_: Any) -> NDArray[Any]:
+        self.check_is_unwritten()
+        return self.table.read()
+
+    def cpu(self) -> Any:
+        """A copy, which `paddle.save` asks for."""
+        return paddle.Tensor(value=self.numpy(), place=CPU, zero_copy=True, name=self.name)
+
+    def clear_gradient(self, set_to_zero: bool = True) -> None:
+        """Either way it then has none, like any sparse weight."""
+        self.table.clear_gradient()
+
+    clear_grad = clear_gradient
+
+    def __deepcopy__(self, _: Any) -> Any:
+        raise BadInput("the pservers hold this layer's table; copy or save its state_dict()")
+
+    def __str__(self) -> str:
+        return f"Parameter({self.table.value.dtype} {list(self.table.value.shape)}, on pservers)"
+
+    __repr__ = __str__
+
+
+class _Lookup(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, _weight: Any, table: Table, ids: NDArray[Any], padding: Any) -> Any:
+        ctx.table, ctx.ids = table, ids.reshape(-1)
+        rows = table.look_up(ctx.ids)
+        if padding is not None:
+            rows[ctx.ids == padding] = 0
+        return paddle.to_tensor(rows.reshape(*ids.shape, table.value.shape[1]))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> None:
+        values = to_array(gradient).reshape(len(ctx.ids), ctx.table.value.shape[1])
+        ctx.table.add_gradient(ctx.ids, values)
+
+
+def _integers(tensor: Any, name: str) -> NDArray[Any]:
+    if not paddle.in_dynamic_mode():
+        raise BadInput(
+            "a table on pservers is looked up in dynamic mode; to save a static graph, load its "
+            "state_dict() into a model with paddle.nn.Embedding"
+        )
+    values = np.asarray(tensor)
+    if values.dtype.name not in ("int32", "int64"):
+        raise BadInput(f"{name} must be int32 or int64, not {values.dtype}")
+    return values.astype("int64", order="C")
+
+
+class _TableLayer(paddle.nn.Layer):
+    def __init__(
+        self,
+        shape: tuple[int, int],
+        padding_idx: int | None,
+        weight_attr: Any,
+        name: str | None,
+        dtype: Any,
+        initializer: Any,
+        file: str | os.PathLike[str] | None,
+        others: dict[str, Any],
+    ) -> None:
+        # Named as Paddle's layer is, since an optimizer's state goes by these names.
+        super().__init__(name_scope="embedding")
+        for option, value in others.items():
+            if option not in ("sparse", "device", "norm_type") and value not in (None, False):
+                raise BadInput(f"a table on pservers cannot have {option}={value!r}")
+        dtype = type_name(dtype or paddle.get_default_dtype())
+        if dtype not in ("float32", "float64"):
+            raise BadInput(f"a table on pservers is float32 or float64, not {dtype}")
+        if not all(0 < size < 2**31 for size in shape):
+            raise BadInput(f"a Paddle parameter's sizes are from 1 to 2^31 - 1, unlike {shape}")
+        attribute = paddle.ParamAttr._to_attr(weight_attr)
+        initializer = initializer or attribute.initializer or initializers.XavierUniform()
+        table = _PaddleTable(shape, dtype, padding_idx, _declared(initializer, *shape), file)
+        options = attribute._to_kwargs()
+        options["name"] = options["name"] or f"{self.full_name()}.w_0"
+        self.weight = TableWeight(list(shape), dtype, **options)
+        self.weight.table = table
+
+    def _rows(self, ids: NDArray[Any]) -> Any:
+        self.weight.check_is_unwritten()
+        table = self.weight.table
+        return _Lookup.apply(self.weight, table, ids, table.padding_idx)
+
+    def _apply(self, func: Any, device: Any, dtype: Any, *_: Any) -> None:
+        """A move to another device leaves it where it is."""
+        if dtype is not None and type_name(dtype) != self.weight.table.value.dtype:
+            raise BadInput("a table on pservers keeps the dtype that it was made with")
+
+    def _state_dict_impl(
+        self,
+        destination: Any = None,
+        include_sublayers: bool = True,
+        structured_name_prefix: str = "",
+        include_non_persistable_buffer: bool = False,
+        use_hook: bool = True,
+        keep_vars: bool = True,
+    ) -> Any:
+        """Loading asks without hooks, and gets the weight to call `set_value` on."""
+        destination = {} if destination is None else destination
+        is_fetched = use_hook and not include_non_persistable_buffer
+        weight = self.weight.cpu() if is_fetched else self.weight
+        destination[f"{structured_name_prefix}weight"] = weight
+        return destination
+
+    def extra_repr(self) -> str:
+        return "{}, {}, on pservers".format(*self.weight.table.value.shape)
+
+
+class Embedding(_TableLayer):
+    """Like `paddle.nn.Embedding(sparse=True)`, but the table is never allocated on a trainer.
+
+    Pservers fill it by `initializer` or that of `weight_attr`: one of Paddle's, or a tuple such as
+    ("normal", mean, std). A `file`, .npy or safetensors, replaces that.
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        weight_attr: Any = None,
+        name: str | None = None,
+        dtype: Any = None,
+        initializer: Any = None,
+        file: str | os.PathLike[str] | None = None,
+        **others: Any,
+    ) -> None:
+        shape = (num_embeddings, embedding_dim)
+        super().__init__(shape, padding_idx, weight_attr, name, dtype, initializer, file, others)
+
+    def forward(self, x: Any) -> Any:
+        return self._rows(_integers(x, "ids"))
+
+
+def _bag_sizes(ids: NDArray[Any], offsets: Any, include_last_offset: bool) -> NDArray[Any]:
+    if ids.ndim != (2 if offsets is None else 1):
+        raise BadInput("give ids of two dimensions, or of one together with offsets")
+    if offsets is None:
+        return np.full(len(ids), ids.shape[1])
+    bounds = _integers(offsets, "offsets")
+    if bounds.ndim == 1 and not include_last_offset:
+        bounds = np.append(bounds, len(ids))
+    is_framed = bounds.ndim == 1 and len(bounds) > 0 and (bounds[0], bounds[-1]) == (0, len(ids))
+    if not is_framed or (np.diff(bounds) < 0).any():
+        raise BadInput(f"offsets must rise from 0, and their bags must hold all {len(ids)} ids")
+    return np.diff(bounds)
+
+
+class EmbeddingBag(_TableLayer):
+    """The sum, mean or maximum of the rows of each bag of ids, from a table like `Embedding`'s.
+
+    A bag is a row of `x`, or a range of a flat `x` that starts at one of `offsets`. Padding is left
+    out, and an empty bag gives zeros.
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        *,
+        mode: str = "mean",
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        weight_attr: Any = None,
+        name: str | None = None,
+        dtype: Any = None,
+        initializer: Any = None,
+        file: str | os.PathLike[str] | None = None,
+        **others: Any,
+    ) -> None:
+        if mode not in _MODES:
+            raise BadInput(f"mode must be 'sum', 'mean' or 'max', not {mode!r}")
+        shape = (num_embeddings, embedding_dim)
+        super().__init__(shape, padding_idx, weight_attr, name, dtype, initializer, file, others)
+        self.mode, self.include_last_offset = mode, include_last_offset
+
+    def forward(self, x: Any, offsets: Any = None, per_sample_weights: Any = None) -> Any:
+        ids = _integers(x, "ids")
+        sizes = _bag_sizes(ids, offsets, self.include_last_offset)
+        if per_sample_weights is not None and (
+            self.mode != "sum" or tuple(per_sample_weights.shape) != ids.shape
+        ):
+            raise BadInput("per_sample_weights need mode='sum', and the shape of the ids")
+        table = self.weight.table
+        places = np.flatnonzero(ids != table.padding_idx)
+        if len(places) == 0:
+            zeros = paddle.zeros([len(sizes), table.value.shape[1]], table.value.dtype)
+            zeros.stop_gradient = self.weight.stop_gradient
+            return zeros
+        rows = self._rows(ids.reshape(-1)[places])
+        if per_sample_weights is not None:
+            weights = paddle.gather(per_sample_weights.reshape([-1, 1]), paddle.to_tensor(places))
+            rows = rows * weights
+        bags = np.repeat(np.arange(len(sizes)), sizes)[places]
+        sources, targets = paddle.arange(len(places)), paddle.to_tensor(bags)
+        return paddle.geometric.send_u_recv(rows, sources, targets, self.mode, len(sizes))
+
+
+def count_holders(model: Any) -> Counter[int]:
+    """For the id of each parameter, how many layers have it."""
+    layers = model.sublayers(include_self=True)
+    return Counter(id(tensor) for layer in layers for tensor in layer.parameters(False))
+
+
+def _converted(layer: Any) -> Embedding:
+    weight = layer.weight
+    is_lazy = not weight._is_initialized()
+    attribute = paddle.ParamAttr(
+        name=weight.name,
+        initializer=weight._init_func.func.__self__ if is_lazy else None,
+        learning_rate=weight.optimize_attr["learning_rate"],
+        regularizer=weight.regularizer,
+        trainable=not weight.stop_gradient,
+        need_clip=weight.need_clip,
+    )
+    remote = Embedding(
+        weight.shape[0],
+        weight.shape[1],
+        layer._padding_idx,
+        weight_attr=attribute,
+        dtype=weight.dtype,
+        max_norm=getattr(layer, "_max_norm", None),
+        scale_grad_by_freq=getattr(layer, "_scale_grad_by_freq", None),
+    )
+    if not is_lazy:
+        remote.weight.table.assign(weight.numpy())
+    return remote
+
+
+def convert_embeddings(model: _Model) -> _Model:
+    """Replaces each `Embedding` that is sparse, or was made under `paddle.LazyGuard`, by ours.
+
+    Call it before the optimizer is made. A table keeps its values, or if lazy its initializer.
+    Returns the model, or its replacement if it is such a layer itself.
+    """
+    holders = count_holders(model)
+    done: dict[int, Any] = {}
+
+    def convert(layer: Any, name: str) -> Any:
+        if id(layer) in done:
+            return done[id(layer)]
+        is_table = type(layer) is paddle.nn.Embedding
+        if not (is_table and (layer._sparse or not layer.weight._is_initialized())):
+            for child_name, child in layer._sub_layers.items():
+                if child is not None:
+                    layer._sub_layers[child_name] = convert(child, f"{name}{child_name}.")
+            return layer
+        if holders[id(layer.weight)] > 1:
+            raise BadInput(f"{name}weight is tied to another layer, so trainers must hold it")
+        with paddle.utils.unique_name.guard():  # Later layers keep the names they would have had.
+            return done.setdefault(id(layer), _converted(layer))
+
+    converted: _Model = convert(model, "")
+    return converted

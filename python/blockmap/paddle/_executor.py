@@ -1,0 +1,108 @@
+"""The executor that a script in static mode sees."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import paddle
+import paddle.pir_utils
+from numpy.typing import NDArray
+
+from .._errors import BadInput
+from ._member import Member
+from ._program_replica import ProgramReplica
+from ._scope import Scope
+from ._tensors import CPU
+
+# Paddle 3 runs a ProgramDesc only inside this.
+_old_ir = getattr(paddle.pir_utils, "OldIrGuard", contextlib.nullcontext)
+
+
+def _names(fetch_list: Any) -> list[str]:
+    listed = fetch_list if isinstance(fetch_list, list | tuple) else [fetch_list]
+    return [str(getattr(each, "name", each)) for each in listed if each is not None]
+
+
+def _feed(feed: Any) -> Mapping[str, Any]:
+    # A DataLoader gives a list with one dict for each device.
+    if isinstance(feed, list | tuple) and len(feed) == 1:
+        (feed,) = feed
+    if not isinstance(feed, Mapping | None):
+        raise BadInput(
+            f"the feed must be a dict, not {type(feed).__name__}; this executor has its program "
+            "already"
+        )
+    return feed or {}
+
+
+def _results(values: Sequence[Any], return_numpy: bool) -> list[Any]:
+    return [np.array(each) for each in values] if return_numpy else list(values)
+
+
+class DistributedExecutor(Member):
+    """Runs the forward and backward ops of a static program, and leaves its update to pservers.
+
+    It joins the job of `blockmap launch`, or else starts a pserver. `program` and `startup` are
+    each a ProgramDesc program after `minimize`, its bytes or a path, and default to Paddle's. They
+    are not changed. What trainer 0's scope holds already replaces the startup program's values.
+    """
+
+    _replica: ProgramReplica
+
+    def __init__(
+        self,
+        program: Any = None,
+        startup: Any = None,
+        *,
+        place: Any = None,
+        scope: Any = None,
+        loss_reduction: Literal["mean", "sum"] | None = None,
+    ) -> None:
+        if paddle.in_dynamic_mode():
+            raise BadInput("DistributedExecutor is for static mode; call paddle.enable_static()")
+        if isinstance(program, paddle.CPUPlace | paddle.CUDAPlace):
+            raise BadInput("give the program first, and the place as place=")
+        program = paddle.static.default_main_program() if program is None else program
+        startup = paddle.static.default_startup_program() if startup is None else startup
+        place = CPU if place is None else paddle.base.framework._get_paddle_place(place)
+        variables = Scope(paddle.static.global_scope() if scope is None else scope, place)
+        with _old_ir():
+            self._replica = ProgramReplica(program, startup, variables, loss_reduction)
+
+    def run(
+        self,
+        feed: Any = None,
+        fetch_list: Any = None,
+        *,
+        samples: int | None = None,
+        return_numpy: bool = True,
+    ) -> list[Any]:
+        """One step. It returns once the parameters are updated.
+
+        `samples` weighs this trainer's gradient in the mean. Give it on all trainers or on none.
+        With 0, nothing is run or fetched.
+        """
+        with _old_ir():
+            values = self._replica.train(_feed(feed), _names(fetch_list), samples)
+        return _results(values, return_numpy)
+
+    def evaluate(self, feed: Any, fetch_list: Any, *, return_numpy: bool = True) -> list[Any]:
+        """Runs the forward ops that `fetch_list` needs, in test mode. It is not a step."""
+        with _old_ir():
+            values = self._replica.evaluate(_feed(feed), _names(fetch_list))
+        return _results(values, return_numpy)
+
+    def set_lr(self, value: float) -> None:
+        """Replaces the rate of every optimizer, in a program that has no schedule."""
+        self._replica.set_lr(float(value))
+
+    def state_dict(self) -> dict[str, NDArray[Any]]:
+        """Every persistable, tables and optimizer state too, for `set_program_state`."""
+        return self._replica.read_state()
+
+    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Sets some persistables or all. All trainers must call it, with the same names."""
+        self._replica.write_state(state_dict)

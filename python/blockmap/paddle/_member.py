@@ -1,0 +1,41 @@
+"""What a script can ask of its job, in either mode."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._job.session import Session
+from .._plan import Plan
+
+
+class Member:
+    _replica: Session
+
+    @property
+    def plan(self) -> Plan:
+        """The job's, with its block map."""
+        return self._replica.plan
+
+    @property
+    def steps(self) -> int:
+        """How many this trainer has taken, those before a restart included."""
+        return self._replica.client.steps()
+
+    def resume(self, **state: Any) -> dict[str, Any]:
+        """Returns a dict that checkpoints hold from now on: `state`, or what was saved of it.
+
+        An entry with a `state_dict` is loaded in place. The rate or its scheduler and the random
+        generator are restored too, so call it just before the loop.
+        """
+        return self._replica.resume(state)
+
+    def save_checkpoint(self) -> None:
+        """Has the job saved as it is now, in the background. All trainers must call it."""
+        self._replica.save_checkpoint()
+
+    def close(self) -> None:
+        """Waits for the other trainers, and leaves the model with the job's last values.
+
+        A script that ends without an error does so by itself.
+        """
+        self._replica.close()

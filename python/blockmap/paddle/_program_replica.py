@@ -1,0 +1,232 @@
+"""A static program in a job: its first values, its state and its steps."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._errors import BadInput
+from .._job.description import Travel, Value
+from .._job.replica import Replica, Writes
+from .._job.saved_state import Raw
+from .._job.served import Rows, Served
+from .._job.session import describe
+from .._native import Reduction, ValueOrigin
+from . import _program_desc as desc
+from . import _tensors
+from ._given_programs import GivenPrograms
+from ._old_programs import modernise
+from ._runs import Runner
+from ._scope import Scope, ScopeParameter, ScopeTable
+
+_MOST_NUMBERS_IN_A_MEETING = 65_536
+
+
+class ProgramReplica(Replica):
+    def __init__(self, main: Any, startup: Any, scope: Scope, loss_reduction: Any) -> None:
+        self._scope = scope
+        self.scheduler = getattr(main, "lr_scheduler", None) if hasattr(main, "desc") else None
+        self.set_rate: float | None = None
+        fed = None
+        if self.scheduler is not None:
+            # Paddle's executor sets it before each run, which makes it an input.
+            self._rate = main.global_block().var(fed := self.scheduler._var_name)
+        self._scalars: Mapping[str, float] = {}
+        served: list[Served] = []  # The plan says which.
+        super().__init__(GivenPrograms(main, startup, fed, scope), served, loss_reduction)
+        try:
+            programs = [desc.parse(self.plan.files[f"trainer{end}.pb"]) for end in ("", "_startup")]
+            for program in programs:
+                modernise(program)
+            served += self._read_plan(programs)
+            self._runner = Runner(programs[0], scope, self.client, self._tables)
+            self.start(dict)
+            self._start_kept(programs[1])
+        except BaseException as error:
+            self.abort(describe(error))
+            raise
+
+    def _read_plan(self, programs: Sequence[Any]) -> list[Served]:
+        """Sorts the persistables by who holds them, and returns those that are updated."""
+        block_map = json.loads(self.plan.files["block_map.json"])
+        declared = {each.name: each for program in programs for each in program.blocks[0].vars}
+        self._scope.selected_rows = {k for k, v in declared.items() if desc.is_selected_rows(v)}
+        self._rates: list[str] = block_map["learning_rates"]
+        self._tables: dict[str, ScopeTable] = {}
+        self._held_by_name: dict[str, ScopeParameter] = {}
+        for entry in (*block_map["variables"], *block_map["frozen_tables"]):
+            name, gradient = entry["name"], entry.get("gradient", "")
+            value = Value(name, tuple(entry["shape"]), entry["dtype"])
+            if entry.get("pull_rows"):
+                self._tables[name] = ScopeTable(self._scope, value, gradient)
+            else:
+                travel = Travel.ROWS if entry.get("push_rows") else Travel.DENSE
+                self._held_by_name[name] = ScopeParameter(self._scope, value, travel, gradient)
+        served: dict[str, Served] = {**self._tables, **self._held_by_name}
+        self._on_pservers: dict[str, Value] = {}
+        self._kept: dict[str, Value] = {}
+        for entry in block_map["persistables"]:
+            name = entry["name"]
+            # One whose size follows the batch was made persistable to be fetched.
+            if "dtype" not in entry or -1 in entry["shape"] or name in self._scope.selected_rows:
+                continue
+            value = Value(name, tuple(entry["shape"]), entry["dtype"])
+            if name in served or entry["class"] in ("state", "replicated"):
+                self._on_pservers[name] = value
+            if name not in served and name in declared and declared[name].persistable:
+                self._kept[name] = value
+        return [served[entry["name"]] for entry in block_map["variables"]]
+
+    def _write_first_values(self, optimizer_state: Writes) -> None:
+        """What the script has given no value keeps that of the pservers' initializer."""
+        for name, value in self._on_pservers.items():
+            if self._scope.has_value(name):
+                self._write(value, _fitted(self._scope.get(name), value))
+
+    def _start_kept(self, startup: Any) -> None:
+        scope = self._scope
+        given = {name: scope.get(name) for name in self._kept if scope.has_value(name)}
+        self._runner.run_startup(startup)
+        for name in self._kept:
+            if name in self.restored_tensors:
+                scope.set(name, _tensors.from_raw(self.restored_tensors[name]))
+            elif name in given:
+                scope.set(name, given[name])
+        for name in self._on_pservers.keys() - self._held_by_name.keys() - self._kept.keys():
+            if scope.has_value(name):
+                scope.withhold(name)
+        if self.place.trainers > 1 and self.client.origin() == ValueOrigin.startup_program:
+            for name in filter(scope.has_value, self._kept):
+                self._take_first_trainers(name)
+
+    def _take_first_trainers(self, name: str) -> None:
+        """No pserver holds a frozen weight, and each trainer may have drawn its own."""
+        values, purpose = self._scope.get(name), f"the start of {name[:100]!r}"
+        checksum = float(zlib.crc32(values.tobytes()))
+        extremes = np.array([checksum, -checksum])
+        self.client.all_reduce(purpose, Reduction.max, extremes)
+        if extremes[0] == -extremes[1]:
+            return
+        words = values.reshape(-1).view(f"u{min(values.itemsize, 4)}")
+        for start in range(0, len(words), _MOST_NUMBERS_IN_A_MEETING):
+            piece = words[start : start + _MOST_NUMBERS_IN_A_MEETING]
+            numbers = piece * float(self.place.rank == 0)
+            self.client.all_reduce(purpose, Reduction.sum, numbers)
+            piece[:] = numbers
+        self._scope.set(name, values)
+
+    def to_raw(self, value: Any) -> Raw | None:
+        return None
+
+    def from_raw(self, raw: Raw) -> Any:
+        return _tensors.from_raw(raw)
+
+    def kept_tensors(self) -> dict[str, Raw]:
+        names = filter(self._scope.has_value, self._kept)
+        return {name: _tensors.to_raw(self._scope.storage(name)) for name in names}
+
+    def loop_state(self) -> Any:
+        schedule = None if self.scheduler is None else self.scheduler.state_dict()
+        return {"schedule": schedule, "rate": self.set_rate, "random": _tensors.random_state()}
+
+    def restore_loop_state(self, state: Any) -> None:
+        if self.scheduler is not None and state["schedule"] is not None:
+            self.scheduler.set_state_dict(state["schedule"])
+        if state["rate"] is not None:
+            self.set_lr(state["rate"])
+        _tensors.set_random_state(state["random"])
+
+    def set_lr(self, rate: float) -> None:
+        self.check_is_open("set_lr()")
+        if self.scheduler is not None:
+            raise BadInput("the program's scheduler sets its rate")
+        self.client.set_learning_rate(rate)
+        self.set_rate = rate
+
+    def _value_of(self, name: str) -> NDArray[Any]:
+        if name in self._held_by_name or name not in self._on_pservers:
+            return self._scope.get(name)
+        return self.read(self._on_pservers[name])
+
+    def read_state(self) -> dict[str, NDArray[Any]]:
+        names = {*self._on_pservers, *filter(self._scope.has_value, self._kept)}
+        return {name: self._value_of(name) for name in sorted(names)}
+
+    def write_state(self, state: Mapping[str, Any]) -> None:
+        known = self._kept | self._on_pservers
+        if unknown := state.keys() - known.keys():
+            raise BadInput(f"the program has no persistable {min(unknown)!r}")
+        arrays = {name: _fitted(np.asarray(state[name]), known[name]) for name in sorted(state)}
+        self.assign({known[k]: v for k, v in arrays.items() if k in self._on_pservers})
+        for name in arrays.keys() & self._kept.keys():
+            self._scope.set(name, np.array(arrays[name], known[name].dtype, order="C"))
+
+    def _push(
+        self, numbers: Mapping[str, float], gradients: Mapping[str, NDArray[Any] | Rows | None]
+    ) -> None:
+        for name, value in self._scalars.items():
+            self.client.push_scalar(name, value)
+        super()._push(numbers, gradients)
+
+    def _check_fetches(self, names: Sequence[str], computed: set[str]) -> None:
+        known = computed | self._on_pservers.keys() | self._kept.keys() | set(self._rates[:1])
+        if unknown := [name for name in names if name not in known]:
+            raise BadInput(
+                f"cannot fetch {unknown[0]!r}: it is not persistable, and this trainer does not "
+                "compute it"
+            )
+
+    def _fetched(self, name: str, results: Mapping[str, Any]) -> Any:
+        if name in results:
+            return results[name]
+        is_stored = name in self._on_pservers or name in self._kept
+        if name in self._rates[:1] and (self.set_rate is not None or not is_stored):
+            return np.array([self.client.learning_rate()])
+        return self._value_of(name)
+
+    def _with_rate(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        if self.scheduler is None:
+            return dict(feed)
+        rate = np.full(self._rate.shape, self.scheduler(), _tensors.type_name(self._rate.dtype))
+        return {**feed, self._rate.name: rate}
+
+    def train(
+        self, feed: Mapping[str, Any], names: Sequence[str], samples: int | None
+    ) -> list[Any]:
+        self.check_is_open("run()")
+        if samples == 0:
+            self.step((), {}, 0)
+            return []
+        feed = self._with_rate(feed)
+        self._check_fetches(names, self._runner.computed | feed.keys())
+        self.prepare_for_step()
+
+        def exchange(scalars: Mapping[str, float]) -> None:
+            self._scalars = scalars
+            self.step(set(self._served), {}, samples)
+
+        results = feed | self._runner.train(feed, names, exchange)
+        return [self._fetched(name, results) for name in names]
+
+    def evaluate(self, feed: Mapping[str, Any], names: Sequence[str]) -> list[Any]:
+        self.check_is_open("evaluate()")
+        feed = self._with_rate(feed)
+        results = feed | self._runner.evaluate(feed, names)
+        self._check_fetches(names, set(results))
+        return [self._fetched(name, results) for name in names]
+
+
+def _fitted(values: NDArray[Any], value: Value) -> NDArray[Any]:
+    # A number has the shape [] in one release and [1] in another.
+    is_number = values.size == 1 and all(size == 1 for size in value.shape)
+    if values.shape != value.shape and not is_number:
+        raise BadInput(
+            f"{value.name!r} has the shape {list(values.shape)}, and {list(value.shape)} in the "
+            "program"
+        )
+    return values.reshape(value.shape)

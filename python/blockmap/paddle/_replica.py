@@ -1,0 +1,235 @@
+"""A Paddle layer and its optimizers in a job."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import paddle
+from paddle.optimizer.lr import LRScheduler
+
+from .._errors import BadInput
+from .._job.description import Description, Travel, Value
+from .._job.place import find_place, settings
+from .._job.replica import Replica, Writes
+from .._job.saved_state import Raw
+from .._job.served import Served
+from . import _tensors
+from ._embedding import TableWeight, count_holders
+from ._optimizer_state import read_state, writes_of
+from ._parameter import Parameter
+from ._rules import Group, Update, groups_of
+
+_UPDATED_TYPES = ("float32", "float64")
+
+
+def _named_tensors(model: Any) -> dict[str, Any]:
+    """Parameters and buffers, each under its first name. No table is fetched."""
+    named: dict[int, tuple[str, Any]] = {}
+    for name, tensor in model.state_dict(use_hook=False).items():
+        named.setdefault(id(tensor), (name, tensor))
+    return dict(named.values())
+
+
+def _is_statistic(name: str, tensor: Any) -> bool:
+    """Paddle's layers keep what a forward pass writes in frozen parameters, such as `_mean`."""
+    own_name = name.rpartition(".")[2]
+    return tensor.stop_gradient and (own_name[:1] == "_" or own_name in ("weight_u", "weight_v"))
+
+
+def _find_served(model: Any, groups: Sequence[Group]) -> dict[int, Served]:
+    """By the id of the parameter. Statistics and frozen ones of other types stay with trainers."""
+    holders = count_holders(model)
+    sparse = {
+        id(layer.weight)
+        for layer in model.sublayers(include_self=True)
+        if isinstance(layer, paddle.nn.Embedding) and layer._sparse
+    }
+    optimized = {id(tensor) for group in groups for tensor in group.tensors}
+    if not optimized <= holders.keys():
+        raise BadInput(
+            "the optimizer has a parameter that the model lacks; make the optimizer last, and give "
+            "a layer that holds all, such as a LayerDict"
+        )
+    served: dict[int, Served] = {}
+    for name, tensor in _named_tensors(model).items():
+        if id(tensor) not in holders or 0 in tensor.shape or _is_statistic(name, tensor):
+            continue
+        dtype = _tensors.type_name(tensor.dtype)
+        if not tensor._is_initialized():
+            raise BadInput(f"{name!r} has no values yet; call its initialize() first")
+        if isinstance(tensor, TableWeight):
+            if tensor.table.replica is not None:
+                raise BadInput(f"{name!r} was on the pservers of an earlier job; make a new model")
+            tensor.check_is_unwritten()
+            tensor.table.value = dataclasses.replace(tensor.table.value, name=name)
+            served[id(tensor)] = tensor.table
+        elif dtype in _UPDATED_TYPES:
+            by_rows = id(tensor) in sparse and holders[id(tensor)] == 1
+            served[id(tensor)] = Parameter(name, tensor, Travel.ROWS if by_rows else Travel.DENSE)
+        elif not tensor.stop_gradient and id(tensor) in optimized:
+            raise BadInput(
+                f"{name!r} is {dtype}, and pservers update float32 and float64; keep it in "
+                "float32, and compute under auto_cast at level O1"
+            )
+    return served
+
+
+class LayerReplica(Replica):
+    def __init__(
+        self, optimizers: Sequence[Any], model: Any, loss_reduction: Literal["mean", "sum"]
+    ) -> None:
+        self._optimizers, self._model = optimizers, model
+        self._groups: list[Group] = []
+        for optimizer in optimizers:
+            for position in range(len(groups_of(optimizer))):
+                self._groups.append(Group(optimizer, position, len(self._groups)))
+        self._by_tensor = _find_served(model, self._groups)
+        self._updates: dict[int, Update] = {}
+        self._hook: Any = None
+        description = self._describe()
+        first_state = self._first_state()
+        super().__init__(description, list(self._by_tensor.values()), loss_reduction)
+        self.start(lambda: first_state)
+        for name, tensor in self._kept().items():
+            if name in self.restored_tensors:
+                tensor.set_value(_tensors.from_raw(self.restored_tensors[name]))
+        for each in self._by_tensor.values():
+            if isinstance(each, Parameter):
+                each.offer = self.client.offer
+        if self.has_checkpoints:
+            self._hook = model.register_forward_pre_hook(_BeforeForward(self))
+
+    def _describe(self) -> Description:
+        program = Description(is_async=settings().mode == "async")
+        values = {key: each.value for key, each in self._by_tensor.items()}
+        group_of: dict[int, Group] = {}
+        for group in self._groups:
+            for key in filter(values.__contains__, map(id, group.tensors)):
+                if key in group_of:
+                    raise BadInput(f"{values[key].name!r} is given to optimizers twice")
+                group_of[key] = group
+        has_company = find_place().trainers > 1
+        for key, each in self._by_tensor.items():
+            program.parameter(each.value, each.travel, each.initializer)
+            if key not in group_of:
+                program.hold_still(each.value)
+            if isinstance(each, Parameter):
+                each.is_optimized, each.has_company = key in group_of, has_company
+                each.minds_sparsity = key in group_of and group_of[key].minds_sparsity
+        for name, tensor in self._kept().items():
+            program.keep(Value(name, tuple(tensor.shape), _tensors.type_name(tensor.dtype)))
+        for group in self._groups:
+            self._updates |= group.describe(program, values)
+        return program
+
+    def _kept(self) -> dict[str, Any]:
+        """Those of the model's `state_dict` that no pserver holds."""
+        return {
+            name: tensor
+            for name, tensor in _named_tensors(self._model).items()
+            if id(tensor) not in self._by_tensor and tensor._is_initialized()
+        }
+
+    def _updates_of(self, optimizers: Sequence[Any]) -> list[Update]:
+        return [each for each in self._updates.values() if each.group.optimizer in optimizers]
+
+    def _first_state(self) -> Writes:
+        """From the steps that the optimizers have taken alone, or from what they have loaded."""
+        writes: dict[Value, Any] = {}
+        for optimizer in self._optimizers:
+            state = {**optimizer._accumulators_holder, **type(optimizer).state_dict(optimizer)}
+            is_loaded = bool(optimizer._accumulators_holder)
+            writes |= writes_of(state, self._updates_of([optimizer]), is_complete=is_loaded)
+        return writes
+
+    def read_state(self, optimizers: Sequence[Any]) -> dict[str, Any]:
+        return read_state(self, self._updates_of(optimizers))
+
+    def write_state(self, optimizers: Sequence[Any], state: Mapping[str, Any]) -> None:
+        self.assign(writes_of(state, self._updates_of(optimizers), is_complete=True))
+
+    def to_raw(self, value: Any) -> Raw | None:
+        return _tensors.to_raw(value) if isinstance(value, paddle.Tensor) else None
+
+    def from_raw(self, raw: Raw) -> Any:
+        return paddle.to_tensor(_tensors.from_raw(raw))
+
+    def kept_tensors(self) -> dict[str, Raw]:
+        return {name: _tensors.to_raw(tensor) for name, tensor in self._kept().items()}
+
+    def loop_state(self) -> Any:
+        rates = [optimizer._learning_rate for optimizer in self._optimizers]
+        return {
+            "rates": [r.state_dict() if isinstance(r, LRScheduler) else r for r in rates],
+            "random": _tensors.random_state(),
+        }
+
+    def restore_loop_state(self, state: Any) -> None:
+        for optimizer, saved in zip(self._optimizers, state["rates"], strict=True):
+            # A script that has since gained or lost its scheduler keeps its own rate.
+            has_scheduler = isinstance(optimizer._learning_rate, LRScheduler)
+            if has_scheduler and isinstance(saved, dict):
+                optimizer._learning_rate.set_state_dict(saved)
+            elif not has_scheduler and not isinstance(saved, dict):
+                optimizer.set_lr(saved)
+        _tensors.set_random_state(state["random"])
+
+    def release(self) -> None:
+        super().release()
+        if self._hook is not None:
+            self._hook.remove()
+
+    def step_optimizers(
+        self, optimizers: Sequence[Any], samples: int | None, only: Sequence[Any] | None = None
+    ) -> None:
+        """`only` limits the step to those parameters."""
+        numbers: dict[str, float] = {}
+        for group in self._groups:
+            numbers |= group.settings()
+        tensors = [
+            tensor for g in self._groups if g.optimizer in optimizers for tensor in g.tensors
+        ]
+        if sum(len(g["params"]) for each in optimizers for g in groups_of(each)) != len(tensors):
+            raise BadInput(
+                "a group cannot be added once the optimizer is wrapped; give it all parameters at "
+                "first, and freeze some with stop_gradient"
+            )
+        if only is not None and not set(map(id, only)) <= set(map(id, tensors)):
+            raise BadInput("minimize() is given a parameter that the optimizer lacks")
+        chosen = set()
+        for tensor in tensors if only is None else only:
+            if tensor.stop_gradient or 0 in tensor.shape:
+                continue
+            if id(tensor) not in self._by_tensor:
+                raise BadInput(
+                    f"{tensor.name!r} was frozen when the optimizer was wrapped, and its name or "
+                    "type kept it from the pservers; freeze it afterwards"
+                )
+            chosen.add(self._by_tensor[id(tensor)])
+        # A GradScaler leaves this, having unscaled the gradients that it can see.
+        overflows = [each._get_auxiliary_var("found_inf") for each in optimizers]
+        if any(found is not None for found in overflows):
+            if any(each.travel is Travel.REMOTE for each in chosen):
+                raise BadInput("a GradScaler cannot reach the gradient of a table on pservers")
+            samples = 0 if any(overflows) else samples
+        self.step(chosen, numbers, samples)
+
+
+class _BeforeForward:
+    """By the next training pass, the script has done its bookkeeping for the last step."""
+
+    def __init__(self, replica: LayerReplica | None = None) -> None:
+        self._replica = replica
+
+    @paddle.jit.not_to_static
+    def __call__(self, *_: Any) -> None:
+        replica = self._replica
+        is_training = paddle.in_dynamic_mode() and paddle.is_grad_enabled()
+        if replica is not None and is_training and replica.client.wants_state():
+            replica.prepare_for_step()
+
+    def __reduce__(self) -> Any:
+        """A copy of the model is in no job."""
+        return _BeforeForward, ()

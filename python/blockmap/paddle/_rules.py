@@ -1,0 +1,303 @@
+"""Paddle's optimizers, regularizers and clips, as ops for pservers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.regularizer import L1Decay, L2Decay
+
+from .._errors import BadInput
+from .._job.description import Description, Slots, Value
+
+# For each option, its attribute. A group's entry of that name replaces it.
+_OPTIONS = {
+    name: f"_{name}"
+    for name in (
+        "beta1",
+        "beta2",
+        "centered",
+        "epsilon",
+        "lazy_mode",
+        "momentum",
+        "regularization_coeff",
+        "regularization_method",
+        "rescale_grad",
+        "rho",
+        "use_nesterov",
+        "weight_decay",
+    )
+} | {"initial_accumulator_value": "initial_accumulator_value"}
+
+
+def _refusal(thing: Any, known: Any) -> BadInput:
+    names = ", ".join(kind.__name__ for kind in known)
+    kind = type(thing)
+    return BadInput(
+        f"pservers cannot reproduce {kind.__module__}.{kind.__name__}; they have Paddle's {names}"
+    )
+
+
+def _clip_options(clip: Any) -> tuple[Any, ...] | None:
+    if clip is None:
+        return None
+    if type(clip) is paddle.nn.ClipGradByValue:
+        return "value", float(clip.min), float(clip.max)
+    if type(clip) is paddle.nn.ClipGradByNorm:
+        return "norm", float(clip.clip_norm)
+    if type(clip) is paddle.nn.ClipGradByGlobalNorm:
+        return "global norm", float(clip.clip_norm)
+    nn = paddle.nn
+    raise _refusal(clip, (nn.ClipGradByValue, nn.ClipGradByNorm, nn.ClipGradByGlobalNorm))
+
+
+def _decay_options(regularizer: Any) -> tuple[str, float] | None:
+    if regularizer is None:
+        return None
+    if type(regularizer) not in (L1Decay, L2Decay):
+        raise _refusal(regularizer, (L1Decay, L2Decay))
+    return type(regularizer).__name__, float(regularizer._coeff)
+
+
+def _single(value: float) -> float:
+    """Paddle's kernels take some options as float32, whatever the parameter's type."""
+    return float(np.float32(value))
+
+
+def groups_of(optimizer: Any) -> list[dict[str, Any]]:
+    """An optimizer with a plain list of parameters has one."""
+    groups = optimizer._param_groups
+    return list(groups) if isinstance(groups[0], dict) else [{"params": groups}]
+
+
+class Group:
+    """One of an optimizer's groups. Only its rate may change once it is described."""
+
+    def __init__(self, optimizer: Any, position: int, number: int) -> None:
+        if type(optimizer) not in _RULES:
+            raise _refusal(optimizer, _RULES)
+        self.optimizer, self._position, self.number = optimizer, position, number
+        self.tensors = list(groups_of(optimizer)[position]["params"])
+        self.options = self._options_now()
+        self.own_options = {id(tensor): self._own_options_now(tensor) for tensor in self.tensors}
+        self._constants: dict[str, float] = {}
+        self._rates: dict[float, Value] = {}
+        if self.options.get("rescale_grad", 1) != 1:
+            raise BadInput(
+                "pservers cannot reproduce Momentum's rescale_grad, which Paddle applies on a GPU "
+                "and ignores on a CPU; scale the loss"
+            )
+
+    @property
+    def minds_sparsity(self) -> bool:
+        return _RULES[type(self.optimizer)] is _adam
+
+    def _options_now(self) -> dict[str, Any]:
+        optimizer = self.optimizer
+        group, attributes = groups_of(optimizer)[self._position], vars(optimizer)
+        # Each step of an optimizer with groups sets its attributes from these.
+        defaults = optimizer._default_dict if isinstance(optimizer._param_groups[0], dict) else {}
+        options = {}
+        for name, attribute in _OPTIONS.items():
+            if attribute in attributes:
+                value = group.get(name, defaults.get(name, attributes[attribute]))
+                if isinstance(value, L1Decay | L2Decay):
+                    raise BadInput("AdamW's weight_decay must be a number, not a regularizer")
+                options[name] = value if isinstance(value, bool | str) else float(value)
+        return options | {
+            "amsgrad": bool(attributes.get("_amsgrad")),
+            "grad_clip": _clip_options(group.get("grad_clip", optimizer._grad_clip)),
+            "regularization": _decay_options(optimizer.regularization),
+            "number of parameters": len(group["params"]),
+        }
+
+    def _own_options_now(self, tensor: Any) -> dict[str, Any]:
+        return {
+            "learning_rate": float(tensor.optimize_attr["learning_rate"]),
+            "regularizer": _decay_options(tensor.regularizer),
+            "need_clip": tensor.need_clip is not False,
+        }
+
+    def settings(self) -> dict[str, float]:
+        pairs = [(type(self.optimizer).__name__, self.options, self._options_now())]
+        for tensor in self.tensors:
+            pairs.append((tensor.name, self.own_options[id(tensor)], self._own_options_now(tensor)))
+        for owner, first, now in pairs:
+            if first != now:
+                name = next(name for name in first if first[name] != now[name])
+                raise BadInput(
+                    f"{owner}'s {name} was {first[name]!r} when the optimizer was wrapped, and "
+                    f"pservers cannot make it {now[name]!r}; set it before wrapping"
+                )
+        return {f"learning_rate.{self.number}": float(self.optimizer.get_lr()), **self._constants}
+
+    def constant(self, program: Description, name: str, value: float) -> Value:
+        self._constants[f"{name}.{self.number}"] = value
+        return program.setting(f"{name}.{self.number}")
+
+    def rate(self, program: Description, factor: float) -> Value:
+        if factor not in self._rates:
+            base = program.setting(f"learning_rate.{self.number}")
+            self._rates[factor] = base if factor == 1 else program.affine(base, factor)
+        return self._rates[factor]
+
+    def _clipped(self, program: Description, gradients: dict[Value, Value]) -> dict[Value, Value]:
+        if self.options["grad_clip"] is None or not gradients:
+            return gradients
+        kind, *limits = self.options["grad_clip"]
+        if kind == "value":
+            low, high = limits
+            return {p: program.compute("clip", g, min=low, max=high) for p, g in gradients.items()}
+        limit = self.constant(program, "clip_norm", limits[0])
+        clipped: dict[Value, Value] = {}
+        together = [{p: g} for p, g in gradients.items()] if kind == "norm" else [gradients]
+        for some in together:
+            largest = program.compute("elementwise_max", program.norm(some), limit)
+            factor = program.over(limit, largest)
+            clipped |= {p: program.times(g, factor) for p, g in some.items()}
+        return clipped
+
+    def describe(self, program: Description, values: Mapping[int, Value]) -> dict[int, Update]:
+        """Both are by the tensor's id. `values` lacks those that stay with the trainers."""
+        updates = {
+            id(tensor): Update(program, self, tensor, values[id(tensor)])
+            for tensor in self.tensors
+            if id(tensor) in values
+        }
+        gradients = {each.value: program.gradient(each.value) for each in updates.values()}
+        to_clip = [each.value for each in updates.values() if each.options["need_clip"]]
+        gradients |= self._clipped(program, {value: gradients[value] for value in to_clip})
+        for each in updates.values():
+            _RULES[type(self.optimizer)](each, gradients[each.value])
+        return updates
+
+
+class Update:
+    """One parameter's."""
+
+    def __init__(self, program: Description, group: Group, tensor: Any, value: Value) -> None:
+        self.program, self.group, self.tensor, self.value = program, group, tensor, value
+        self.options = group.options | group.own_options[id(tensor)]
+        self.state: dict[str, tuple[Value, float]] = {}
+        """With its first value, under the name of Paddle's accumulator."""
+        self.idle_state: list[str] = []
+        """Accumulators that Paddle keeps and leaves at zero."""
+
+    def accumulator(self, name: str, start: float = 0) -> Value:
+        self.state[name] = self.program.state(self.value, name, start), start
+        return self.state[name][0]
+
+    def power(self, name: str, start: float) -> Value:
+        self.state[name] = self.program.counter(self.value, name, start, self.value.dtype), start
+        return self.state[name][0]
+
+    def regularized(self, gradient: Value) -> Value:
+        decay = self.options["regularizer"] or self.options["regularization"]
+        if decay is None:
+            return gradient
+        base = self.program.compute("sign", self.value) if decay[0] == "L1Decay" else self.value
+        return self.program.add(self.program.affine(base, decay[1]), gradient)
+
+    def apply(
+        self,
+        op: str,
+        gradient: Value,
+        updated: Mapping[str, Value],
+        read: Mapping[str, Value] | None = None,
+        **attributes: Any,
+    ) -> None:
+        written = {"Param": self.value, **updated}
+        rate = self.group.rate(self.program, self.options["learning_rate"])
+        inputs: Slots = {**written, **(read or {}), "Grad": gradient, "LearningRate": rate}
+        self.program.op(op, inputs, {f"{k}Out": v for k, v in written.items()}, **attributes)
+
+
+def _sgd(update: Update, gradient: Value) -> None:
+    update.apply("sgd", update.regularized(gradient), {})
+
+
+def _momentum(update: Update, gradient: Value) -> None:
+    options = update.options
+    # The op itself applies an L2 decay.
+    method, decay = options["regularization_method"], options["regularization_coeff"]
+    own = options["regularizer"]
+    if own is not None and own[0] == "L2Decay":
+        method, decay = "l2_decay", own[1]
+    else:
+        gradient = update.regularized(gradient)
+        method = method if own is None else ""
+    update.apply(
+        "momentum",
+        gradient,
+        {"Velocity": update.accumulator("velocity")},
+        mu=_single(options["momentum"]),
+        use_nesterov=bool(options["use_nesterov"]),
+        regularization_method=method,
+        regularization_coeff=_single(decay),
+    )
+
+
+def _adam(update: Update, gradient: Value) -> None:
+    options, optimizer = update.options, update.group.optimizer
+    state, read = {}, {}
+    for n in (1, 2):
+        beta = options[f"beta{n}"]
+        state[f"Moment{n}"] = update.accumulator(f"moment{n}")
+        state[f"Beta{n}Pow"] = update.power(f"beta{n}_pow_acc", beta)
+        if update.value.dtype == "float64":  # An attribute advances the power in float32.
+            read[f"Beta{n}Tensor"] = update.group.constant(update.program, f"beta{n}", beta)
+    if options["amsgrad"]:
+        state["Moment2Max"] = update.accumulator("moment2_max")
+    attributes = {
+        "beta1": _single(options["beta1"]),
+        "beta2": _single(options["beta2"]),
+        "epsilon": options["epsilon"],
+        "amsgrad": options["amsgrad"],
+        "lazy_mode": bool(options["lazy_mode"]),
+    }
+    if is_adamw := type(optimizer) is paddle.optimizer.AdamW:
+        decays, ratio = optimizer._apply_decay_param_fun, optimizer._lr_ratio
+        attributes["coeff"] = _single(options["weight_decay"])
+        attributes["with_decay"] = decays is None or bool(decays(update.tensor.name))
+        attributes["lr_ratio"] = 1.0 if ratio is None else float(ratio(update.tensor))
+    gradient = update.regularized(gradient)
+    update.apply("adamw" if is_adamw else "adam", gradient, state, read, **attributes)
+
+
+def _adagrad(update: Update, gradient: Value) -> None:
+    sums = {"Moment": update.accumulator("moment", update.options["initial_accumulator_value"])}
+    epsilon = _single(update.options["epsilon"])
+    update.apply("adagrad", update.regularized(gradient), sums, epsilon=epsilon)
+
+
+def _rmsprop(update: Update, gradient: Value) -> None:
+    options = update.options
+    state = {
+        "Moment": update.accumulator("momentum"),
+        "MeanSquare": update.accumulator("mean_square"),
+    }
+    if options["centered"]:
+        state["MeanGrad"] = update.accumulator("mean_grad")
+    else:
+        update.idle_state.append("mean_grad")
+    update.apply(
+        "rmsprop",
+        update.regularized(gradient),
+        state,
+        epsilon=_single(options["epsilon"]),
+        decay=_single(options["rho"]),
+        momentum=_single(options["momentum"]),
+        centered=bool(options["centered"]),
+    )
+
+
+_RULES: dict[type, Callable[[Update, Value], None]] = {
+    paddle.optimizer.SGD: _sgd,
+    paddle.optimizer.Momentum: _momentum,
+    paddle.optimizer.Adam: _adam,
+    paddle.optimizer.AdamW: _adam,
+    paddle.optimizer.Adagrad: _adagrad,
+    paddle.optimizer.RMSProp: _rmsprop,
+}

@@ -1,0 +1,94 @@
+"""Paddle's tensors to and from NumPy's arrays and plain bytes.
+
+A `storage` is what `get_tensor()` gives, in dynamic and in static mode alike.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle.base.data_feeder import convert_dtype
+
+from .._job.saved_state import Raw, array_of, raw_of
+from .._job.served import Rows
+
+CPU = paddle.CPUPlace()
+
+
+@functools.lru_cache(typed=True)
+def type_name(dtype: Any) -> str:
+    # Paddle gives bfloat16 to NumPy as uint16.
+    return str(convert_dtype(dtype)).replace("uint16", "bfloat16")
+
+
+def to_array(value: Any) -> NDArray[Any]:
+    if isinstance(value, paddle.Tensor) and type_name(value.dtype) == "bfloat16":
+        value = value.astype("float32")
+    return np.asarray(value)
+
+
+def to_raw(value: Any) -> Raw:
+    """Of a tensor or a storage."""
+    dtype, shape, data = raw_of(np.asarray(value))
+    return dtype.replace("uint16", "bfloat16"), shape, data
+
+
+def from_raw(raw: Raw) -> NDArray[Any]:
+    """As Paddle takes it."""
+    return array_of((raw[0].replace("bfloat16", "uint16"), raw[1], raw[2]))
+
+
+def place_of(storage: Any) -> Any:
+    """In the form that `storage.set` takes."""
+    place = storage._place()
+    return CPU if place.is_cpu_place() else paddle.CUDAPlace(place.gpu_device_id())
+
+
+def share(storage: Any, values: NDArray[Any]) -> None:
+    """Makes it a view of `values`. A plain `set` would keep its offset into the old memory."""
+    view = type(storage)()
+    view.set(values, CPU, True)
+    storage._share_data_with(view)
+
+
+def copy_into(buffer: NDArray[Any], storage: Any) -> None:
+    """From a contiguous storage of the buffer's type. NumPy's way would make two copies."""
+    fits = storage._numel() == buffer.size and type_name(storage._dtype()) == type_name(
+        buffer.dtype
+    )
+    if fits and storage._place().is_cpu_place():
+        ctypes.memmove(buffer.ctypes.data, storage._ptr(), buffer.nbytes)
+    else:
+        buffer[...] = np.asarray(storage).reshape(buffer.shape)
+
+
+def rows_of(selected_rows: Any, like: Any) -> Rows:
+    """`like` is the table's `Value`."""
+    ids = np.array(selected_rows.rows(), "int64")
+    values = np.asarray(selected_rows.get_tensor()) if len(ids) else np.empty(0)
+    return Rows(ids, np.ascontiguousarray(values, like.dtype).reshape(len(ids), *like.shape[1:]))
+
+
+def random_state() -> list[Any] | None:
+    """None on Paddle 2.6's CPU, which tells only the generator's seed."""
+    states = [state.__getstate__() for state in paddle.get_rng_state()]
+    if paddle.get_device() == "cpu" and len(states[0]) < 4:
+        return None
+    return [(*state[:3], *(np.array(engine, "u1") for engine in state[3:])) for state in states]
+
+
+def set_random_state(saved: list[Any] | None) -> None:
+    now = random_state()
+    # Another release or device may have saved it.
+    if saved is None or now is None or list(map(len, saved)) != list(map(len, now)):
+        return
+    states = []
+    for each in saved:
+        states.append(paddle.base.core.GeneratorState.__new__(paddle.base.core.GeneratorState))
+        states[-1].__setstate__((*each[:3], *(engine.tolist() for engine in each[3:])))
+    paddle.set_rng_state(states)
