@@ -9,12 +9,20 @@ import blockmap
 LAYOUT = {"pservers": 2, "trainers": 2}
 
 
-def test_programs_give_the_plan_of_their_files_and_are_not_changed():
+@pytest.fixture
+def static_mode():
+    paddle.enable_static()
+    yield
+    paddle.disable_static()
+
+
+def test_programs_give_the_plan_of_their_bytes_and_are_not_changed(static_mode):
     paths = programs("sgd_v2")
     given = [paddle.base.framework.Program.parse_from_string(p.read_bytes()) for p in paths]
     before = [program.desc.serialize_to_string() for program in given]
     plan = blockmap.transpile(*given, **LAYOUT)
-    assert plan.block_map == blockmap.transpile(*paths, **LAYOUT).block_map
+    assert plan.block_map.variables["w"].shape == (64, 320)
+    assert plan == blockmap.transpile(*before, **LAYOUT)
     assert plan == blockmap.transpile(*(program.desc for program in given), **LAYOUT)
     assert [program.desc.serialize_to_string() for program in given] == before
 
