@@ -11,6 +11,9 @@ BUILD_PACKAGES=(
   libcli11-dev libxxhash-dev libgtest-dev libgmock-dev libgrpc++-dev protobuf-compiler-grpc
   libhwy-dev libeigen3-dev libssl-dev pkg-config
 )
+PYTHON_PACKAGES=(python3 python3-dev python3-venv)
+# shellcheck disable=SC2034
+LINT_PACKAGES=(git clang-format clang-tidy shellcheck)
 PYTEST=pytest==9.2.0
 PYTHON_TOOLS=$BLOCKMAP_CACHE/python/bin
 
@@ -68,7 +71,10 @@ require_idle_servers() (
   fi
 )
 
-configure() { CMAKE_GENERATOR=Ninja cmake -S . -B build --log-level=WARNING "$@" >&2; }
+# Scripts may run side by side, and must take turns in build/.
+cmake_in_turn() { mkdir -p build && CMAKE_GENERATOR=Ninja flock --close build cmake "$@" >&2; }
+
+configure() { cmake_in_turn -S . -B build --log-level=WARNING "$@"; }
 
 builds_python() { grep -qsF "=$PYTHON_TOOLS/python" build/CMakeCache.txt; }
 
@@ -86,7 +92,7 @@ build_targets() {
   read -ra options <<<"${BLOCKMAP_CMAKE_OPTIONS:-}"
   if builds_python; then require_python_tools; fi # The cache may have been deleted.
   if [[ ! -f build/build.ninja ]] || ((${#options[@]} > 0)); then configure "${options[@]}"; fi
-  cmake --build build --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" --target "$@" >&2
+  cmake_in_turn --build build --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" --target "$@"
 }
 
 create_venv() { python3 -m venv "$1"; }
@@ -111,7 +117,7 @@ require_environment() {
 
 # What builds, tests and lints the Python package.
 require_python_tools() {
-  require_packages python3 python3-dev python3-venv
+  require_packages "${PYTHON_PACKAGES[@]}"
   require_environment "${PYTHON_TOOLS%/bin}" create_venv nanobind==3.1.0 numpy==2.4.6 "$PYTEST" \
     ruff==0.17.8 mypy==2.5.0 scikit-build-core==1.2.1 auditwheel==6.8.2 patchelf==0.19.3.0
 }
