@@ -29,8 +29,10 @@ std::vector<std::string> CutAtCommas(absl::string_view text) {
   return pieces;
 }
 
+}  // namespace
+
 // Strict, so that the tail of a value with a bare comma is seldom taken for a key.
-bool IsKey(absl::string_view key) {
+bool IsParamKey(absl::string_view key) {
   key = absl::StripPrefix(absl::StripPrefix(key, "-"), "-");
   const auto is_letter = [](char c) {
     return absl::ascii_isalpha(c) || c == '_' || !absl::ascii_isascii(c);
@@ -40,15 +42,13 @@ bool IsKey(absl::string_view key) {
   });
 }
 
-}  // namespace
-
 absl::StatusOr<Params> ParseParams(absl::string_view text) {
   Params params;
   for (const std::string& piece : CutAtCommas(text)) {
     if (absl::StripAsciiWhitespace(piece).empty()) continue;
     const size_t colon = piece.find(':');
     const std::string key(absl::StripAsciiWhitespace(piece.substr(0, colon)));
-    if (colon == std::string::npos || !IsKey(key)) {
+    if (colon == std::string::npos || !IsParamKey(key)) {
       return BadInput(Quote(piece), " is not KEY:VALUE",
                       absl::StrContains(key, '=') ? "; write a colon in place of ="
                       : params.empty()            ? ""

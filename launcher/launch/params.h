@@ -15,6 +15,8 @@ struct Param {
 };
 using Params = std::vector<Param>;
 
+bool IsParamKey(absl::string_view key);
+
 absl::StatusOr<Params> ParseParams(absl::string_view text);
 // The reverse. A flag may lack its two dashes here, as in the text.
 std::string ParamsText(const Params& params);

@@ -206,7 +206,8 @@ class Manifests {
       const std::string claim = volume.substr(0, colon);
       if (colon == std::string::npos || claim.empty() || !std::ranges::all_of(claim, is_in_claim) ||
           !IsUtf8(volume)) {
-        return BadInput("--volume: ", Quote(volume), " is not CLAIM:/PATH");
+        return BadInput("--volume: ", Quote(volume),
+                        " is not CLAIM:/PATH, with a claim's name in lower case");
       }
       add(absl::StrCat("volume-", n), volume.substr(colon + 1), "persistentVolumeClaim",
           {{"claimName", claim}});

@@ -5,10 +5,9 @@
 #include <numeric>
 #include <set>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "launcher/launch/params.h"
 #include "transpiler/base/text.h"
 
 namespace blockmap::tuner {
@@ -138,12 +137,11 @@ Dimension ReadCustom(const std::string& key, const ConfigValue& source) {
 }  // namespace
 
 void CheckParameterKey(const ConfigValue& parent, const std::string& key) {
-  const bool is_plain = std::ranges::all_of(key, [](char letter) {
-    return absl::ascii_isalnum(letter) || absl::StrContains("_-.", letter);
-  });
-  if (!is_plain || key.find_first_not_of('-') == std::string::npos) {
-    parent.Fault(absl::StrCat("has the key ", Quote(key),
-                              "; a parameter's name is made of letters, digits, _, - and ."));
+  if (!launcher::IsParamKey(key)) {
+    parent.Fault(
+        absl::StrCat("has the key ", Quote(key),
+                     "; a parameter's name starts with a letter, and goes on with letters, ",
+                     "digits, _, - and ."));
   }
 }
 

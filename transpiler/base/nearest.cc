@@ -6,6 +6,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 
 namespace blockmap {
 namespace {
@@ -29,8 +30,10 @@ double Resemblance(absl::string_view a, absl::string_view b) {
 }  // namespace
 
 absl::string_view Nearest(absl::string_view name, std::span<const absl::string_view> known) {
+  // Paddle has both words for one role.
+  const std::string meant = absl::StrReplaceAll(name, {{"worker", "trainer"}});
   return std::ranges::max(known, {},
-                          [&](absl::string_view each) { return Resemblance(name, each); });
+                          [&](absl::string_view each) { return Resemblance(meant, each); });
 }
 
 }  // namespace blockmap
