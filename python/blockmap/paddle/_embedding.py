@@ -161,10 +161,16 @@ class _TableLayer(paddle.nn.Layer):
         table = self.weight.table
         return _Lookup.apply(self.weight, table, ids, table.padding_idx)
 
-    def _apply(self, func: Any, device: Any, dtype: Any, *_: Any) -> None:
+    def _apply(self, func: Any, device: Any, dtype: Any, *more: Any) -> None:
         """A move to another device leaves it where it is."""
         if dtype is not None and type_name(dtype) != self.weight.table.value.dtype:
             raise BadInput("a table on pservers keeps the dtype that it was made with")
+        super()._apply(
+            lambda tensor, *how: tensor if tensor is self.weight else func(tensor, *how),
+            device,
+            dtype,
+            *more,
+        )
 
     def _state_dict_impl(
         self,
@@ -176,11 +182,13 @@ class _TableLayer(paddle.nn.Layer):
         keep_vars: bool = True,
     ) -> Any:
         """Loading asks without hooks, and gets the weight to call `set_value` on."""
-        destination = {} if destination is None else destination
-        is_fetched = use_hook and not include_non_persistable_buffer
-        weight = self.weight.cpu() if is_fetched else self.weight
-        destination[f"{structured_name_prefix}weight"] = weight
-        return destination
+        prefix, is_for_a_graph = structured_name_prefix, include_non_persistable_buffer
+        state = super()._state_dict_impl(
+            destination, include_sublayers, prefix, is_for_a_graph, use_hook
+        )
+        if use_hook and not is_for_a_graph:
+            state[f"{prefix}weight"] = self.weight.cpu()
+        return state
 
     def extra_repr(self) -> str:
         return "{}, {}, on pservers".format(*self.weight.table.value.shape)

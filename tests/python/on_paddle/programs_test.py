@@ -213,7 +213,9 @@ def build():
         loss = paddle.mean(error * error)
         schedule = paddle.optimizer.lr.ExponentialDecay(0.1, 0.5)
         paddle.optimizer.Adam(schedule).minimize(loss)
-    return main, startup, loss, schedule
+        # It needs the updated bias, and a value of the forward pass.
+        late = loss + paddle.mean(main.global_block().var("linear_0.b_0"))
+    return main, startup, [loss, late], schedule
 
 
 def test_a_script_that_has_run_its_startup_program_and_has_a_scheduler(tmp_path):
@@ -221,23 +223,23 @@ def test_a_script_that_has_run_its_startup_program_and_has_a_scheduler(tmp_path)
         losses, plain = [], paddle.static.Executor(paddle.CPUPlace())
         for is_job in (False, True):
             paddle.seed(1)
-            main, startup, loss, schedule = build()
+            main, startup, both, schedule = build()
             plain.run(startup)
             executor = DistributedExecutor(main, startup) if is_job else None
             for step in range(4):
                 feed = batch(step)
-                losses += executor.run(feed, [loss]) if is_job else plain.run(main, feed, [loss])
+                losses += executor.run(feed, both) if is_job else plain.run(main, feed, both)
                 schedule.step()
-        np.testing.assert_allclose(losses[4:], losses[:4], 1e-4)
+        np.testing.assert_allclose(losses[8:], losses[:8], 1e-4)
         # The scope's table and moments would be those of the start.
         with pytest.raises(RuntimeError):
             paddle.static.save(main, str(tmp_path / "stale"))
         state = executor.state_dict()
-        want = executor.evaluate(batch(9), [loss])
+        want = executor.evaluate(batch(9), both[:1])
         with paddle.static.scope_guard(paddle.static.Scope()):
             plain.run(startup)
             paddle.static.set_program_state(main, state)
-            np.testing.assert_allclose(plain.run(main, batch(9), [loss]), want, 1e-6)
+            np.testing.assert_allclose(plain.run(main, batch(9), both[:1]), want, 1e-6)
 
 
 @pytest.mark.skipif(IS_PADDLE_2, reason="PIR is Paddle 3's default")

@@ -125,6 +125,13 @@ def test_a_state_dict_holds_the_table_or_fails(tmp_path):
         model.state_dict()
 
 
+def test_what_is_added_to_the_layer_is_saved_too():
+    table = Embedding(10, 3)
+    table.projection = nn.Linear(3, 1)
+    join(table.to("cpu"))
+    assert list(table.state_dict()) == ["weight", "projection.weight", "projection.bias"]
+
+
 def test_misuse_is_named():
     table = Embedding(10, 3)
     for action, complaint in [
