@@ -5,7 +5,7 @@
 
 #include <numeric>
 
-#include "runtime/protocol/record.h"
+#include "tests/runtime/client/calls.h"
 #include "tests/support/emulated_gpu.h"
 #include "tests/support/models.h"
 #include "tests/support/served_plan.h"
@@ -17,47 +17,6 @@ namespace {
 using ::testing::Each;
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
-
-#define ASSERT_OK(call) ASSERT_EQ((call), absl::OkStatus())
-
-MATCHER_P(IsRefusal, text, "") {
-  return absl::IsInvalidArgument(arg) && arg.message().find(text) != absl::string_view::npos;
-}
-
-std::vector<float> Floats(std::span<const std::byte> bytes) {
-  const std::span<const float> values = protocol::ItemsOf<float>(bytes);
-  return {values.begin(), values.end()};
-}
-
-std::span<float> GradientOf(Client& client, int variable) {
-  const std::span<std::byte> bytes = client.Gradient(variable);
-  return {reinterpret_cast<float*>(bytes.data()), bytes.size() / sizeof(float)};
-}
-
-std::vector<float> Rows(Client& client, int table, const std::vector<int64_t>& ids) {
-  std::vector<float> rows(ids.size() * client.map().variables[table].row_elements());
-  EXPECT_EQ(client.PullRows(table, ids, std::as_writable_bytes(std::span(rows))), absl::OkStatus());
-  EXPECT_EQ(client.Wait(), absl::OkStatus());
-  return rows;
-}
-
-absl::Status PushRows(Client& client, int table, const std::vector<int64_t>& ids, float value) {
-  const std::vector<float> rows(ids.size() * client.map().variables[table].row_elements(), value);
-  return client.PushRows(table, ids, std::as_bytes(std::span(rows)));
-}
-
-void EndStep(Client& client) {
-  ASSERT_OK(client.Pull());
-  ASSERT_OK(client.Wait());
-}
-
-ProgramPair Dense(const Shape& shape) {
-  return ModelPrograms({{{.name = "w", .shape = shape, .initial_value = 1}}});
-}
-
-ProgramPair Table(const Shape& shape) {
-  return ModelPrograms({{{.name = "t", .shape = shape, .is_table = true, .initial_value = 1}}});
-}
 
 class ClientOver : public ::testing::TestWithParam<Transport> {};
 
