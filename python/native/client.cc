@@ -21,6 +21,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using Milliseconds = std::chrono::milliseconds;
 using Ids = ArrayOf<const int64_t>;
+using RowGradient = std::tuple<int, Ids, AnyConstArray>;
 using RawTensors =
     std::map<std::string, std::tuple<std::string, std::vector<int64_t>, AnyConstArray>>;
 
@@ -132,14 +133,24 @@ void PullRows(PythonClient& self, int variable, const Ids& ids, const AnyArray& 
   });
 }
 
-void PushRows(PythonClient& self, int variable, const Ids& ids, const AnyConstArray& rows) {
-  self.Call([&] { return self.get().PushRows(variable, {ids.data(), ids.size()}, BytesOf(rows)); });
-}
-
-void EndStep(PythonClient& self) {
+// One call, so that Ctrl-C cannot come between its parts and leave a step half taken.
+void TakeStep(PythonClient& self, int64_t samples, const std::map<std::string, double>& scalars,
+              const std::vector<int>& dense, const std::vector<RowGradient>& by_rows,
+              const std::vector<int>& absent) {
   self.Receive([&]() -> absl::Status {
-    RETURN_IF_ERROR(self.get().Pull());
-    return self.get().Wait();
+    Client& client = self.get();
+    RETURN_IF_ERROR(client.BeginStep(samples));
+    absl::Status status;
+    for (const auto& [name, value] : scalars) status.Update(client.PushScalar(name, value));
+    for (const int variable : dense) status.Update(client.Push(variable));
+    for (const auto& [variable, ids, rows] : by_rows) {
+      status.Update(client.PushRows(variable, {ids.data(), ids.size()}, BytesOf(rows)));
+    }
+    for (const int variable : absent) status.Update(client.Skip(variable));
+    status.Update(client.Pull());
+    if (status.ok()) return client.Wait();
+    client.Abort(std::string(status.message()));
+    return status;
   });
 }
 
@@ -153,12 +164,13 @@ bool AllReduce(PythonClient& self, const std::string& purpose, Reduction reducti
   return *is_done;
 }
 
-void GiveState(PythonClient& self, int64_t position, const RawTensors& tensors) {
+void GiveState(PythonClient& self, int64_t position, const RawTensors& tensors, bool is_final) {
   TrainerState state = {.position = position};
   for (const auto& [name, tensor] : tensors) {
     state.tensors[name] = {std::get<0>(tensor), std::get<1>(tensor), BytesOf(std::get<2>(tensor))};
   }
-  self.Call([&] { return self.get().GiveState(state); });
+  self.Call(
+      [&] { return is_final ? self.get().GiveState(state) : self.get().GiveStateForNow(state); });
 }
 
 nb::dict RestoredState(PythonClient& self) {
@@ -170,9 +182,9 @@ nb::dict RestoredState(PythonClient& self) {
   return tensors;
 }
 
-void Close(PythonClient& self) {
+void Close(PythonClient& self, bool await_others) {
   self.Leave([&]() -> absl::Status {
-    RETURN_IF_ERROR(self.get().Finish(/*await_others=*/true));
+    RETURN_IF_ERROR(self.get().Finish(await_others));
     return self.get().Close();
   });
 }
@@ -204,12 +216,7 @@ void AddClient(nb::module_& module) {
       .def("pull_rows", PullRows)
       .def("set_learning_rate", Plain(&Client::SetLearningRate))
       .def("offer", Plain(&Client::Offer))
-      .def("begin_step", Plain(&Client::BeginStep))
-      .def("push", Plain(&Client::Push))
-      .def("push_rows", PushRows)
-      .def("skip", Plain(&Client::Skip))
-      .def("push_scalar", Plain(&Client::PushScalar))
-      .def("end_step", EndStep)
+      .def("take_step", TakeStep)
       .def("refresh", [](Self self) { self.Receive([&] { return self.get().Refresh(); }); })
       .def("read",
            [](Self self, const std::string& name, int64_t offset, const AnyArray& values) {

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "transpiler/base/status.h"
 
@@ -17,10 +18,6 @@ struct sigaction earlier_handler;
 
 EditWatch::EditWatch(std::vector<client::ParameterPages> pages) : pages_(std::move(pages)) {
   current = this;
-  struct sigaction handler {};
-  handler.sa_sigaction = OnFault;
-  handler.sa_flags = SA_SIGINFO | SA_ONSTACK;
-  sigaction(SIGSEGV, &handler, &earlier_handler);
   Resume();
 }
 
@@ -40,7 +37,9 @@ void EditWatch::OnFault(int signal, siginfo_t* fault, void* /*context*/) {
   if (EditWatch* watch = current; watch != nullptr && !was_sent && watch->Holds(fault->si_addr)) {
     return watch->Open();
   }
-  sigaction(signal, &earlier_handler, nullptr);
+  // Only once, since that handler may hand the signal back.
+  const struct sigaction next = std::exchange(earlier_handler, {});
+  sigaction(signal, &next, nullptr);
   if (was_sent) raise(signal);
 }
 
@@ -66,7 +65,16 @@ void EditWatch::Suspend() {
   ProtectOwnPages(PROT_READ | PROT_WRITE);
 }
 
-void EditWatch::Resume() { ProtectOwnPages(PROT_READ); }
+// Something else, such as faulthandler, may have taken the signal since the last time.
+void EditWatch::Resume() {
+  struct sigaction handler {};
+  handler.sa_sigaction = OnFault;
+  handler.sa_flags = SA_SIGINFO | SA_ONSTACK;
+  struct sigaction replaced {};
+  sigaction(SIGSEGV, &handler, &replaced);
+  if (replaced.sa_sigaction != OnFault) earlier_handler = replaced;
+  ProtectOwnPages(PROT_READ);
+}
 
 void EditWatch::ProtectOwnPages(int protection) const {
   for (const client::ParameterPages& each : pages_) {

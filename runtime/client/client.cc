@@ -169,10 +169,8 @@ class ConnectedClient final : public InnerClient {
     network_->Call([&] { wants = machine_->wants_state(); });
     return wants;
   }
-  absl::Status GiveState(const TrainerState& state) override {
-    ASSIGN_OR_RETURN(client::ClientMachine::PackedState packed, machine_->PackState(state));
-    return Call([&] { return machine_->GiveState(std::move(packed)); });
-  }
+  absl::Status GiveState(const TrainerState& state) override { return Give(state, true); }
+  absl::Status GiveStateForNow(const TrainerState& state) override { return Give(state, false); }
   absl::Status AskForCheckpoint(bool and_stop) override {
     return Call([&] { return machine_->AskForCheckpoint(and_stop); });
   }
@@ -189,6 +187,12 @@ class ConnectedClient final : public InnerClient {
   }
 
  private:
+  absl::Status Give(const TrainerState& state, bool is_final) {
+    ASSIGN_OR_RETURN(client::ClientMachine::PackedState packed, machine_->PackState(state));
+    packed.is_final = is_final;
+    return Call([&] { return machine_->GiveState(std::move(packed)); });
+  }
+
   uint64_t HashOfGradient(int variable) const {
     const std::span<std::byte> gradient = buffers_->Gradient(variable);
     return StableHash({reinterpret_cast<const char*>(gradient.data()), gradient.size()});

@@ -69,6 +69,7 @@ class ClientMachine final : public protocol::Machine {
     std::string own;
     std::string frozen;
     int64_t position = 0;
+    bool is_final = true;
   };
   // These three need no lock either.
   int64_t step() const { return step_; }

@@ -12,6 +12,8 @@ namespace blockmap {
 class InnerClient : public Client {
  public:
   virtual std::vector<client::ParameterPages> Pages() const = 0;
+  // Like GiveState, but a checkpoint that is due goes on waiting for that call or for a step.
+  virtual absl::Status GiveStateForNow(const TrainerState& state) = 0;
 };
 
 // Pservers refuse a trainer whose terms are not the job's. While a call waits it asks

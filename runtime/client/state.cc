@@ -68,7 +68,7 @@ absl::Status ClientMachine::GiveState(PackedState packed) {
   }
   outbox.Add({.kind = Kind::kState, .index = protocol::kOwnState, .offset = packed.position},
              protocol::BytesOf(packed.own));
-  MarkIfDue();
+  if (packed.is_final) MarkIfDue();
   return absl::OkStatus();
 }
 

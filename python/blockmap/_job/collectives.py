@@ -39,7 +39,7 @@ def all_reduce(values: Any, op: Literal["sum", "mean", "min", "max"] = "sum") ->
     """Combines all trainers' `values` in float64, and gives each the same result.
 
     A number gives a float, a sequence or a tensor a NumPy array, and a dict of those a dict. There
-    may be 65,535 numbers in all. It waits as `barrier` does.
+    may be 65,000 numbers in all. It waits as `barrier` does.
     """
     if op not in ("sum", "mean", "min", "max"):
         raise BadInput(f"op must be 'sum', 'mean', 'min' or 'max', not {op!r}")

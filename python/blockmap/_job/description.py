@@ -11,6 +11,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .._errors import BadInput
+
 # As ProgramDesc numbers them.
 _TYPES = {
     "bool": 0,
@@ -100,7 +102,8 @@ def _declaration(value: Value, *, persistable: bool) -> str:
 
 def _program(lines: Iterable[str]) -> bytes:
     body = "\n".join(lines)
-    return f"blocks {{ idx: 0 parent_idx: -1\n{body}\n}}\nversion {{ version: {_PADDLE_2_6} }}".encode()
+    version = f"version {{ version: {_PADDLE_2_6} }}"
+    return f"blocks {{ idx: 0 parent_idx: -1\n{body}\n}}\n{version}".encode()
 
 
 class Description:
@@ -134,6 +137,10 @@ class Description:
         return value
 
     def parameter(self, value: Value, travel: Travel, initializer: Initializer) -> Value:
+        if value.name.startswith("blockmap."):
+            raise BadInput(
+                f"{value.name!r} begins with 'blockmap.', as our own names do; rename it"
+            )
         self._persist(value, initializer)
         by_rows = travel is not Travel.DENSE
         gradient = self._declare(Value(f"{value.name}@GRAD", value.shape, value.dtype, by_rows))

@@ -166,6 +166,10 @@ class Replica(Session):
         for held in self._held:
             held.release()
 
+    def computed_scalars(self) -> Mapping[str, float]:
+        """What a step pushes beside the description's settings."""
+        return {}
+
     def step(
         self, chosen: Collection[Served], settings: Mapping[str, float], samples: int | None
     ) -> None:
@@ -183,30 +187,23 @@ class Replica(Session):
         for name in self._description.settings:
             if not math.isfinite(numbers[name]):
                 raise BadInput(f"the optimizer's {name.partition('.')[2]} is {numbers[name]}")
-        self.client.begin_step(samples)
-        self._has_stepped = True
-        try:
-            if samples:
-                self._push(numbers, gradients)
-        except BaseException as error:
-            self.abort(describe(error))
-            raise
-        try:
-            self.client.end_step()
-        finally:
-            self.note_new_values()
-
-    def _push(
-        self, numbers: Mapping[str, float], gradients: Mapping[str, NDArray[Any] | Rows | None]
-    ) -> None:
-        client = self.client
-        for name in self._description.settings:
-            client.push_scalar(name, numbers[name])
+        scalars = {name: float(numbers[name]) for name in self._description.settings}
+        scalars.update(self.computed_scalars())
+        dense: list[int] = []
+        absent: list[int] = []
+        by_rows = []
         for each in self._served:
             gradient = gradients[each.value.name]
-            if gradient is None:
-                client.skip(each.index)
-            elif isinstance(gradient, Rows):
-                client.push_rows(each.index, gradient.ids, gradient.values)
+            if isinstance(gradient, Rows):
+                by_rows.append((each.index, gradient.ids, gradient.values))
             else:
-                client.push(each.index)
+                (absent if gradient is None else dense).append(each.index)
+        self._has_stepped = True
+        self.note_own_batch()
+        try:
+            if samples:
+                self.client.take_step(samples, scalars, dense, by_rows, absent)
+            else:
+                self.client.take_step(0, {}, [], [], [])
+        finally:
+            self.note_new_values()

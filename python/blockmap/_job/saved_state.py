@@ -1,4 +1,4 @@
-"""A script's own state as tensors of a checkpoint, without pickle. docs/frameworks.md has the form."""
+"""A script's own state as tensors of a checkpoint, in the form that docs/frameworks.md gives."""
 
 from __future__ import annotations
 

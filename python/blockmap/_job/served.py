@@ -48,7 +48,7 @@ class Held(Served):
     def may_be_edited(self) -> bool:
         """Other than by a write to the client's buffer, which the client notices."""
 
-    def check_may_be_edited(self) -> None:  # noqa: B027
+    def check_may_be_edited(self) -> None:
         """Raises if the script's change to it should not become the job's."""
 
     @abstractmethod

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import shutil
+import signal
 import sys
 import tempfile
 import warnings
@@ -18,7 +19,7 @@ from numpy.typing import NDArray
 from .. import _native
 from .._errors import BadInput, Error
 from .._plan import transpile
-from . import saved_state
+from . import saved_state, signals
 from .own_pservers import OwnPservers
 from .place import find_place, settings
 from .saved_state import Raw
@@ -62,6 +63,9 @@ class Session(ABC):
         self.restored_tensors = self.client.restored_state()
         self._user_state: dict[str, Any] = {}
         self._restored: dict[str, Any] | None = None
+        self._state_of_last_batch: dict[str, Any] | None = None
+        if self.has_checkpoints:
+            signals.watch()
         if self.settings.checkpoints is not None and not self.has_checkpoints:
             self.abort("the script wants checkpoints")
             raise BadInput("the script wants checkpoints; give `blockmap launch` --checkpoints too")
@@ -136,33 +140,76 @@ class Session(ABC):
             self._packed_state()  # What cannot be saved is better known now than in an hour.
         return self._user_state
 
-    def _packed_state(self) -> dict[str, Raw]:
+    def _state(self, *, only_schedulers: bool = False) -> dict[str, Any]:
         user = dict(self._restored_state().get("user", {}))
         for name, value in self._user_state.items():
-            user[name] = value.state_dict() if hasattr(value, "state_dict") else value
-        return saved_state.pack({"user": user, "loop": self.loop_state()}, self)
+            is_asked = hasattr(value, "state_dict") and (
+                hasattr(value, "step") or not only_schedulers
+            )
+            user[name] = value.state_dict() if is_asked else value
+        return {"user": user, "loop": self.loop_state()}
 
-    def give_state(self) -> None:
+    def _packed_state(self, state: dict[str, Any] | None = None) -> dict[str, Raw]:
+        state = state or self._state()
+        user = {
+            k: v.state_dict() if hasattr(v, "state_dict") else v for k, v in state["user"].items()
+        }
+        return saved_state.pack({**state, "user": user}, self)
+
+    def give_state(self, state: dict[str, Any] | None = None, *, is_final: bool = True) -> None:
         if self.has_checkpoints:
-            tensors = {**self.kept_tensors(), **self._packed_state()}
-            self.client.give_state(self.client.steps(), tensors)
+            tensors = {**self.kept_tensors(), **self._packed_state(state)}
+            self.client.give_state(self.client.steps(), tensors, is_final)
+
+    def wants_state(self) -> bool:
+        return self.has_checkpoints and self.client.wants_state()
 
     def prepare_for_step(self) -> None:
         """Call it as late as the script's state is still that of the last step."""
         self.settle_edits()
-        if self.has_checkpoints and self.client.wants_state():
+        if self.wants_state():
             self.give_state()
+        if received := signals.take_received():
+            self.client.ask_for_checkpoint(signal.SIGTERM in received)
+
+    def note_own_batch(self) -> None:
+        """A trainer that runs out of data counts its epoch while the others are still in it. A
+        checkpoint of that time must take that back, or they would resume an epoch apart."""
+        if self.has_checkpoints and self.place.trainers > 1:
+            self._state_of_last_batch = self._state(only_schedulers=True)
+
+    def _step_without_samples(self) -> None:
+        if self.client.is_edited():
+            self.settle_edits()
+        if self.wants_state():
+            self.give_state(self._state_of_last_batch)
+        try:
+            self.client.take_step(0, {}, [], [], [])
+        finally:
+            self.note_new_values()
 
     def all_reduce(self, purpose: str, reduction: str, values: NDArray[Any]) -> None:
         """Meanwhile it takes steps without samples, if others have more data."""
         self.check_is_open(purpose)
-        self.prepare_for_step()
-        while not self.client.all_reduce(purpose, _native.Reduction[reduction], values):
-            self.client.begin_step(0)
-            self.client.end_step()
-            self.note_new_values()
-            self.prepare_for_step()
-        if self.settings.mode == "async":
+        is_async = self.settings.mode == "async"
+        if is_async:
+            self.settle_edits()
+        # The script may have yet to count the last step, so no checkpoint is completed here.
+        if self.wants_state():
+            self.give_state(is_final=False)
+        # Under any reduction, another trainer changes one of these.
+        own_mark = [self.place.rank + 1, -self.place.rank - 1]
+        combined, idle_steps = np.append(values, own_mark).astype("float64"), 0
+        while not self.client.all_reduce(purpose, _native.Reduction[reduction], combined):
+            self._step_without_samples()
+            idle_steps += 1
+        if idle_steps and combined[-2:].tolist() == own_mark:
+            raise BadInput(
+                f"no other trainer called {purpose}, so this one sat out their last {idle_steps} "
+                "steps; all trainers must call it, whatever their rank"
+            )
+        values[:] = combined[:-2]
+        if is_async:
             self.client.refresh()
             self.note_new_values()
 
@@ -174,18 +221,24 @@ class Session(ABC):
             return
         # First without asking, since trainers with more data may have steps to take.
         self.all_reduce("save_checkpoint()", "sum", np.empty(0))
+        self.prepare_for_step()
         if self.place.rank == 0:
             self.client.ask_for_checkpoint(False)
         self.all_reduce("save_checkpoint()", "sum", np.empty(0))
         self.give_state()
 
-    def close(self) -> None:
+    def close(self, *, await_others: bool = True) -> None:
         if not self.is_open:
             return
+        refusal = None
         try:
-            self.settle_edits()
-            self.give_state()
-            self.client.close()
+            # What is wrong with these two is no reason to lose the training.
+            for prepare in (self.settle_edits, self.give_state):
+                try:
+                    prepare()
+                except BadInput as error:
+                    refusal = error
+            self.client.close(await_others)
             self.note_new_values()
             if self._own is not None:
                 self._own.finish()
@@ -193,6 +246,8 @@ class Session(ABC):
             self.abort(describe(error))
             raise
         self._end()
+        if refusal is not None:
+            raise refusal
 
     def abort(self, reason: str) -> None:
         if self.is_open:
@@ -202,6 +257,7 @@ class Session(ABC):
     def _end(self) -> None:
         Session.current = None
         atexit.unregister(self._at_exit)
+        signals.stop_watching()
         self._clean_up()
         self.release()
 
@@ -219,7 +275,8 @@ class Session(ABC):
             self.abort(describe(error))
             return
         try:
-            self.close()
+            # Its status is not known here, and if that is a failure the launcher must see it now.
+            self.close(await_others=False)
         except Error as failure:
             # Python would report it and yet exit with 0.
             print(f"blockmap: {failure}", file=sys.stderr, flush=True)

@@ -70,6 +70,10 @@ class Table(Served):
         self._gradients: list[Rows] = []
         self.replica: Replica | None = None
 
+    def set_initializer(self, initializer: Any) -> None:
+        """It replaces any values that were given."""
+        self.initializer, self._file, self._given = _parse_initializer(initializer), None, None
+
     def _job(self, what: str) -> Replica:
         if self.replica is None:
             raise BadInput(f"{what} needs the pservers; wrap the model's optimizer first")
@@ -123,6 +127,10 @@ class Table(Served):
             is_kept = ids != self.padding_idx
             ids, values = ids[is_kept], values[is_kept]
         self._gradients.append(Rows(ids, np.ascontiguousarray(values, self.value.dtype)))
+
+    @property
+    def has_gradient(self) -> bool:
+        return bool(self._gradients)
 
     def clear_gradient(self, *, to_zero: bool = False) -> None:
         self._gradients = []

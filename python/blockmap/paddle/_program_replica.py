@@ -14,7 +14,7 @@ from .._errors import BadInput
 from .._job.description import Travel, Value
 from .._job.replica import Replica, Writes
 from .._job.saved_state import Raw
-from .._job.served import Rows, Served
+from .._job.served import Served
 from .._job.session import describe
 from .._native import Reduction, ValueOrigin
 from . import _program_desc as desc
@@ -166,12 +166,8 @@ class ProgramReplica(Replica):
         for name in arrays.keys() & self._kept.keys():
             self._scope.set(name, np.array(arrays[name], known[name].dtype, order="C"))
 
-    def _push(
-        self, numbers: Mapping[str, float], gradients: Mapping[str, NDArray[Any] | Rows | None]
-    ) -> None:
-        for name, value in self._scalars.items():
-            self.client.push_scalar(name, value)
-        super()._push(numbers, gradients)
+    def computed_scalars(self) -> Mapping[str, float]:
+        return self._scalars
 
     def _check_fetches(self, names: Sequence[str], computed: set[str]) -> None:
         known = computed | self._on_pservers.keys() | self._kept.keys() | set(self._rates[:1])

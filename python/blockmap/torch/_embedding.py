@@ -11,54 +11,16 @@ import torch
 from torch.nn import functional
 
 from .._errors import BadInput
-from .._job.served import Rows
 from .._job.table import Table
+from ._placeholder import make_weight
 from ._tensors import to_array, type_name
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
 
-class TorchTable(Table):
-    """Its `weight` is on the meta device, and so is that one's gradient, which only shows whether
-    `zero_grad` has been called."""
-
-    weight: torch.nn.Parameter
-    _gradient_version = 0
-
-    def _follow_zero_grad(self) -> None:
-        shown = self.weight.grad
-        if shown is None:
-            self.clear_gradient()
-        elif shown._version != self._gradient_version:
-            self.clear_gradient(to_zero=True)
-            self._gradient_version = shown._version
-
-    def accumulate(self, ids: Any, gradient: torch.Tensor) -> None:
-        self._follow_zero_grad()
-        if self.weight.grad is None:
-            self.weight.grad = torch.empty_like(self.weight)
-            self._gradient_version = self.weight.grad._version
-        # A copy, since autograd may go on to add to the tensor.
-        self.add_gradient(ids, np.array(to_array(gradient), order="C"))
-        self.is_fresh = True
-
-    is_fresh = False
-
-    def gradient(self) -> Rows | None:
-        shown = self.weight.grad
-        if self.is_fresh and shown is not None and shown._version != self._gradient_version:
-            raise BadInput(
-                f"the gradient of the table {self.value.name!r} was changed after backward(), but "
-                "its values are not in that tensor; scale the loss, or give max_grad_norm"
-            )
-        self.is_fresh = False
-        self._follow_zero_grad()
-        return super().gradient()
-
-
 class _Lookup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, _weight: torch.Tensor, ids: torch.Tensor, table: TorchTable) -> Any:
+    def forward(ctx: Any, _weight: torch.Tensor, ids: torch.Tensor, table: Table) -> Any:
         ctx.table, ctx.ids = table, np.array(to_array(ids), "int64").reshape(-1)
         rows = table.look_up(ctx.ids).reshape(*ids.shape, table.value.shape[1])
         return torch.from_numpy(rows).to(ids.device)
@@ -66,7 +28,9 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None, None]:
-        ctx.table.accumulate(ctx.ids, gradient.reshape(-1, gradient.shape[-1]))
+        # A copy, since autograd may go on to add to the tensor.
+        rows = np.array(to_array(gradient.reshape(-1, gradient.shape[-1])), order="C")
+        ctx.table.add_gradient(ctx.ids, rows)
         return None, None, None
 
 
@@ -86,12 +50,20 @@ class TableModule(torch.nn.Module):
             if name not in ("sparse", "device", "norm_type") and value not in (None, False):
                 raise BadInput(f"a table on pservers cannot have {name}={value!r}")
         shape = (num_embeddings, embedding_dim)
-        self.weight = torch.nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"))
-        self.table = TorchTable(shape, type_name(self.weight.dtype), padding_idx, initializer, file)
-        self.table.weight = self.weight
+        dtype = dtype or torch.get_default_dtype()
+        self.table = Table(shape, type_name(dtype), padding_idx, initializer, file)
+        self.weight = make_weight(self.table, dtype)
         self.num_embeddings, self.embedding_dim = shape
         self.padding_idx = self.table.padding_idx
 
+    def register_parameter(self, name: str, param: Any) -> None:
+        if name == "weight" and name in self._parameters and param is not self.weight:
+            raise BadInput(
+                "a table on pservers keeps its weight; give it values with weight.copy_()"
+            )
+        super().register_parameter(name, param)
+
+    @torch.compiler.disable
     def _rows(self, ids: torch.Tensor) -> torch.Tensor:
         if ids.dtype not in (torch.int32, torch.int64):
             raise BadInput(f"ids must be int32 or int64, not {type_name(ids.dtype)}")
@@ -104,7 +76,7 @@ class TableModule(torch.nn.Module):
         if dtype != self.weight.dtype:
             if self.table.replica is not None:
                 raise BadInput("give the model its types before the optimizer is wrapped")
-            self.weight.data = self.weight.data.to(dtype)
+            self.weight.change_type(dtype)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

@@ -20,7 +20,7 @@ def load_export(model: torch.nn.Module, path: str | os.PathLike[str]) -> None:
         source = first_names.setdefault(id(tensor), name)
         if source in stored:
             state[name] = from_raw(stored[source])
-        elif isinstance(tensor, torch.Tensor) and tensor.numel() > 0:
+        elif not name.endswith("_extra_state") and tensor.numel() > 0:
             raise BadInput(f"{os.fsdecode(path)!r} has no {source!r}; it is of another model")
         else:
             state[name] = tensor

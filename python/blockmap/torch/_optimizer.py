@@ -15,6 +15,19 @@ from .._plan import Plan
 from ._replica import TorchReplica
 
 
+class _StateOnPservers(dict[Any, Any]):
+    """An optimizer's `state`. It is empty but while a `state_dict` is made or loaded."""
+
+    def __init__(self, replica: TorchReplica, optimizers: list[Optimizer]) -> None:
+        self.replica, self._optimizers = replica, optimizers
+
+    def __missing__(self, _: Any) -> Any:
+        raise BadInput("the pservers hold this optimizer's state; use state_dict() to reach it")
+
+    def clear(self) -> None:
+        self.replica.write_state(self._optimizers)
+
+
 class DistributedOptimizer(Optimizer):
     """Moves the work and the state of one or more optimizers to the job's pservers.
 
@@ -40,11 +53,15 @@ class DistributedOptimizer(Optimizer):
             raise BadInput("give an optimizer or a list of them, and then the model")
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise BadInput(f"max_grad_norm must be above 0, not {max_grad_norm!r}")
+        # As when a notebook's cell is run again.
+        for each in self._inner:
+            if isinstance(each.state, _StateOnPservers):
+                each.state = defaultdict(dict, each.state.replica.read_state(each))
         self._replica = TorchReplica(self._inner, model, max_grad_norm, loss_reduction)
         # Not the base's constructor, which would make groups of its own.
-        self.__setstate__({"defaults": self._inner[0].defaults, "state": defaultdict(dict)})
+        state = _StateOnPservers(self._replica, self._inner)
+        self.__setstate__({"defaults": self._inner[0].defaults, "state": state})
         for each in self._inner:
-            each.state.clear()
             self._take_over(each)
 
     def _take_over(self, inner: Optimizer) -> None:
@@ -55,13 +72,16 @@ class DistributedOptimizer(Optimizer):
 
         step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
         vars(inner).update(
+            state=_StateOnPservers(self._replica, [inner]),
+            # A GradScaler would leave the unscaling to a fused optimizer's own step.
+            _step_supports_amp_scaling=False,
             step=types.MethodType(step, inner),
             state_dict=lambda: self._state_dict(inner, [inner]),
             load_state_dict=lambda state: self._load_state_dict([inner], state),
         )
 
     @property
-    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+    def param_groups(self) -> list[dict[str, Any]]:
         return [group for each in self._inner for group in each.param_groups]
 
     @property
@@ -74,9 +94,7 @@ class DistributedOptimizer(Optimizer):
         """How many this trainer has taken, those before a restart included."""
         return self._replica.client.steps()
 
-    def step(  # type: ignore[override]
-        self, closure: Callable[[], Any] | None = None, *, samples: int | None = None
-    ) -> Any:
+    def step(self, closure: Callable[[], Any] | None = None, *, samples: int | None = None) -> Any:
         """Returns once the parameters are updated.
 
         `samples` weighs this trainer's gradient in the mean. Give it on all trainers or on none.
@@ -115,9 +133,10 @@ class DistributedOptimizer(Optimizer):
         try:
             for each in optimizers:
                 holder.state.update(self._replica.read_state(each))
-            return Optimizer.state_dict(holder)
+            state: dict[str, Any] = Optimizer.state_dict(holder)
+            return state
         finally:
-            holder.state.clear()
+            dict.clear(holder.state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """All trainers must call it. Trainer 0's state goes to the pservers."""
@@ -136,7 +155,7 @@ class DistributedOptimizer(Optimizer):
             self._replica.write_state(optimizers)
         finally:
             for each in optimizers:
-                each.state.clear()
+                dict.clear(each.state)
         for (_, group), saved in zip(groups, saved_groups, strict=True):
             group.update({key: value for key, value in saved.items() if key != "params"})
 

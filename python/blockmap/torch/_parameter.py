@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,10 @@ from .._job.served import Held, Rows
 from ._tensors import to_array, type_name
 
 
+def _nothing() -> None:
+    return None
+
+
 class Parameter(Held):
     """A contiguous one on the CPU is a view of the client's buffer. Any other is copied."""
 
@@ -27,6 +32,9 @@ class Parameter(Held):
         self.has_company = False
         self.offer: Callable[[int], None] | None = None
         self._source = self._buffer = self._pinned = torch.empty(0)
+        # The last `grad` that was a view of the buffer, and the array behind all views of that.
+        self._lent: Callable[[], torch.Tensor | None] = _nothing
+        self._lent_array: Callable[[], Any] = _nothing
         self._buffer_array: NDArray[Any] | None = None
         self._is_view = False
         self._seen = (0, 0)
@@ -46,6 +54,7 @@ class Parameter(Held):
             )
         return to_array(self.tensor)
 
+    @torch.inference_mode(False)
     def bind(self, values: NDArray[Any], gradient: NDArray[Any] | None) -> None:
         tensor = self.tensor
         self._source = torch.from_numpy(values)
@@ -57,20 +66,28 @@ class Parameter(Held):
             tensor.data = self._source
         elif tensor.is_cuda and self._pinned.shape != tensor.shape:
             self._pinned = torch.empty_like(self._source).pin_memory()
-        self.note_new_values()
+        self._load()
+        self._seen = self._mark()
         self._watch_gradient()
 
     def _watch_gradient(self) -> None:
         if self._hook is None and self.is_optimized and self.tensor.requires_grad:
             self._hook = self.tensor.register_post_accumulate_grad_hook(self._on_gradient)
 
-    def note_new_values(self) -> None:
+    def _load(self) -> None:
         if not self._is_view:
             source = self._source
             if self.tensor.is_cuda:
                 source = self._pinned.copy_(source)
             self.tensor.data.copy_(source)
-        self._seen = self._mark()
+
+    def note_new_values(self) -> None:
+        self._load()
+        # So that autograd refuses a graph of the old values, as after PyTorch's own step.
+        if self.is_optimized and self.tensor.grad is not None:
+            torch.autograd.graph.increment_version(self.tensor)
+        if not self._is_view:
+            self._seen = self._mark()
 
     def may_be_edited(self) -> bool:
         return self._mark() != self._seen
@@ -82,15 +99,33 @@ class Parameter(Held):
                 "optimizer; wrap all of them together, as in DistributedOptimizer([a, b], model)"
             )
 
+    def _take_buffer_back(self) -> bool:
+        """A script may have kept an earlier gradient. Returns whether no view of it is left."""
+        if (kept := self._lent()) is not None:
+            kept.data = kept.data.clone()
+        self._lent = _nothing
+        return self._lent_array() is None
+
+    def _is_in_buffer(self, gradient: torch.Tensor) -> bool:
+        return bool(gradient.data_ptr() == self._buffer.data_ptr())
+
     def _fill_buffer(self, gradient: torch.Tensor) -> None:
-        if gradient.data_ptr() == self._buffer.data_ptr():
+        if self._is_in_buffer(gradient):
             return
+        if not self._take_buffer_back():
+            warnings.warn(
+                f"a view of an earlier gradient of {self.value.name!r} is still held, and now "
+                "shows the new one; keep a clone()",
+                stacklevel=1,
+            )
         if gradient.is_cuda:
             gradient = self._pinned.copy_(gradient)
         self._buffer.copy_(gradient)
-        if self._is_view:
+        if self._is_view and self._buffer_array is not None:
             # Later passes add to it there, and what the script does to it counts.
-            self.tensor.grad = self._buffer
+            array = self._buffer_array.view()
+            self.tensor.grad = torch.from_numpy(array)
+            self._lent, self._lent_array = weakref.ref(self.tensor.grad), weakref.ref(array)
 
     def _on_gradient(self, _: torch.Tensor) -> None:
         gradient = self.tensor.grad
@@ -99,9 +134,10 @@ class Parameter(Held):
         # With a graph of its own, it is the script's to differentiate.
         if self.travel is Travel.DENSE and not gradient.is_sparse and not gradient.requires_grad:
             is_due = self._timing.note_pass()
-            if self._is_view or is_due:
+            is_free = self._is_in_buffer(gradient) or self._take_buffer_back()
+            if is_free and (self._is_view or is_due):
                 self._fill_buffer(gradient)
-            if is_due and self.offer is not None:
+            if is_free and is_due and self.offer is not None:
                 self.offer(self.index)
         self._last_gradient = self._gradient_mark()
 
@@ -138,7 +174,6 @@ class Parameter(Held):
             self._hook.remove()
         if self._is_view:
             self.tensor.data = self.tensor.data.clone()
-        if self.tensor.grad is self._buffer:
-            self.tensor.grad = self._buffer.clone()
+        self._take_buffer_back()
         self._source = self._buffer = torch.empty(0)
         self._buffer_array = None

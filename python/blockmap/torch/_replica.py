@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import os
+import threading
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -40,6 +42,26 @@ def _sparse_weights(model: torch.nn.Module, groups: Sequence[Group]) -> set[int]
     return sparse
 
 
+def _check_is_unshared(model: torch.nn.Module) -> None:
+    """For what would work in one process because of who shares memory with whom."""
+    owners: dict[int, str] = {}
+    for name, tensor in model.named_parameters():
+        if (
+            isinstance(tensor, torch.nn.UninitializedParameter)
+            or tensor.is_meta
+            or not tensor.numel()
+        ):
+            continue
+        if (first := owners.setdefault(tensor.data_ptr(), name)) != name:
+            raise BadInput(f"{name!r} shares its memory with {first!r}; use one Parameter for both")
+    for name, module in model.named_modules():
+        is_table = isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag)
+        if is_table and module.max_norm is not None and find_place().trainers > 1:
+            raise BadInput(
+                f"the max_norm of {name!r} would change each trainer's rows in its own way"
+            )
+
+
 def _find_served(model: torch.nn.Module, groups: Sequence[Group]) -> dict[int, Served]:
     """By the id of the parameter. Frozen ones of other types stay with the trainers."""
     tables = {id(m.weight): m.table for m in model.modules() if isinstance(m, TableModule)}
@@ -50,6 +72,7 @@ def _find_served(model: torch.nn.Module, groups: Sequence[Group]) -> dict[int, S
             "the optimizer has a parameter that the model lacks; make the optimizer last, and give "
             "a module that holds all, such as a ModuleDict"
         )
+    _check_is_unshared(model)
     served: dict[int, Served] = {}
     for name, tensor in model.named_parameters():
         table, dtype = tables.get(id(tensor)), _tensors.type_name(tensor.dtype)
@@ -72,6 +95,13 @@ def _find_served(model: torch.nn.Module, groups: Sequence[Group]) -> dict[int, S
     return served
 
 
+def _restore(tensor: torch.Tensor, saved: torch.Tensor) -> None:
+    if tensor.shape == saved.shape:
+        tensor.data.copy_(saved)
+    else:
+        tensor.data = saved.to(tensor.device)
+
+
 class TorchReplica(Replica):
     def __init__(
         self,
@@ -80,7 +110,14 @@ class TorchReplica(Replica):
         max_grad_norm: float | None,
         loss_reduction: Literal["mean", "sum"],
     ) -> None:
+        # Without the prefix that torch.compile gives every name.
+        model = getattr(model, "_orig_mod", model)
         self._model, self._max_grad_norm = model, max_grad_norm
+        self._with_extra_state = {
+            name: module
+            for name, module in model.named_modules()
+            if type(module).get_extra_state is not torch.nn.Module.get_extra_state
+        }
         self._groups: list[Group] = []
         for optimizer in optimizers:
             for position in range(len(optimizer.param_groups)):
@@ -89,16 +126,17 @@ class TorchReplica(Replica):
         self._state: dict[Served, dict[str, Value]] = {}
         self._members: dict[int, set[Served]] = {id(optimizer): set() for optimizer in optimizers}
         self._hook: Any = None
+        self._thread = (os.getpid(), threading.get_ident())
         super().__init__(self._describe(), list(self._by_tensor.values()), loss_reduction)
         self.start(lambda: self._writes_of(optimizers, is_complete=False))
         for name, tensor in self._kept().items():
             if name in self.restored_tensors:
-                tensor.data.copy_(self.from_raw(self.restored_tensors[name]))
+                saved = self.from_raw(self.restored_tensors[name])
+                _restore(tensor, saved)
         for each in self._by_tensor.values():
             if isinstance(each, Parameter):
                 each.offer = self.client.offer
-        if self.has_checkpoints:
-            self._hook = model.register_forward_pre_hook(_BeforeForward(self))
+        self._watch_forward()
 
     def _describe(self) -> Description:
         program = Description(is_async=settings().mode == "async")
@@ -155,20 +193,52 @@ class TorchReplica(Replica):
             {key: value for key, value in group.options.items() if not key.startswith("param")}
             for group in self._groups
         ]
+        extra = {name: module.get_extra_state() for name, module in self._with_extra_state.items()}
         gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
-        return {"groups": groups, "random": torch.get_rng_state(), "gpu_random": gpu}
+        return {
+            "groups": groups,
+            "random": torch.get_rng_state(),
+            "gpu_random": gpu,
+            "extra": extra,
+        }
 
     def restore_loop_state(self, state: Any) -> None:
         for group, options in zip(self._groups, state["groups"], strict=True):
             group.options.update(options)
+        for name, extra in state.get("extra", {}).items():
+            self._with_extra_state[name].set_extra_state(extra)
         torch.set_rng_state(state["random"])
         if state["gpu_random"] is not None and torch.cuda.is_available():
             torch.cuda.set_rng_state(state["gpu_random"])
 
     def release(self) -> None:
         super().release()
+        self._stop_watching_forward()
+
+    def note_new_values(self) -> None:
+        super().note_new_values()
+        self._watch_forward()
+
+    def _watch_forward(self) -> None:
+        """By its next training pass, the script has done its bookkeeping for the last step.
+
+        The hook is on all modules, since the script may never call the model itself. It is there
+        only while a checkpoint waits.
+        """
+        if self._hook is None and self.wants_state():
+            self._hook = torch.nn.modules.module.register_module_forward_pre_hook(self._on_forward)
+
+    def _stop_watching_forward(self) -> None:
         if self._hook is not None:
             self._hook.remove()
+        self._hook = None
+
+    @torch.compiler.disable
+    def _on_forward(self, *_: Any) -> None:
+        if torch.is_grad_enabled() and self._thread == (os.getpid(), threading.get_ident()):
+            self._stop_watching_forward()
+            if self.wants_state():
+                self.prepare_for_step()
 
     def step_optimizers(
         self, optimizers: Sequence[torch.optim.Optimizer], samples: int | None
@@ -182,7 +252,7 @@ class TorchReplica(Replica):
                     "a group cannot be added once the optimizer is wrapped; give it all parameters "
                     "at first, and freeze some with requires_grad_(False)"
                 )
-            optimizer._opt_called = True  # type: ignore[attr-defined]  # Schedulers look for it.
+            optimizer._opt_called = True  # Schedulers look for it.
         self.step(set().union(*(self._members[id(each)] for each in optimizers)), numbers, samples)
 
     def read_state(self, optimizer: torch.optim.Optimizer) -> dict[torch.Tensor, dict[str, Any]]:
@@ -225,19 +295,3 @@ class TorchReplica(Replica):
                         raise BadInput(f"the state's {value.name!r} is of another model")
                     writes[value] = np.reshape(found, value.shape)
         return writes
-
-
-class _BeforeForward:
-    """By the next training pass, the script has done its bookkeeping for the last step."""
-
-    def __init__(self, replica: TorchReplica | None = None) -> None:
-        self._replica = replica
-
-    def __call__(self, *_: Any) -> None:
-        replica = self._replica
-        if replica is not None and torch.is_grad_enabled() and replica.client.wants_state():
-            replica.prepare_for_step()
-
-    def __reduce__(self) -> Any:
-        """A copy of the model is in no job."""
-        return _BeforeForward, ()

@@ -24,7 +24,8 @@ def to_array(tensor: torch.Tensor) -> NDArray[Any]:
 
 
 def to_raw(tensor: torch.Tensor) -> Raw:
-    flat = tensor.detach().cpu().contiguous().reshape(-1)
+    # A copy, since a tensor that NumPy has seen can no longer be resized.
+    flat = tensor.detach().to("cpu", copy=True).contiguous().reshape(-1)
     return type_name(tensor.dtype), list(tensor.shape), flat.view(torch.uint8).numpy()
 
 

@@ -35,6 +35,7 @@ def resumable(last_step, after_step=lambda _: None):
         loss = loss_of(model, *own_batch(state["step"]))
         loss.backward()
         optimizer.step()
+        blockmap.all_reduce(loss)
         scheduler.step()
         state["step"] += 1
         state["losses"].append(loss.item())
@@ -89,6 +90,94 @@ def test_a_periodic_checkpoint_has_the_state_of_its_own_step(tmp_path):
     first, got = resumable(7)
     assert first == 4
     assert_same_bits(got, want)
+
+
+def test_sigterm_saves_a_script_that_runs_alone(tmp_path):
+    _, want = resumable(7)
+    blockmap.configure(checkpoints=tmp_path)
+    with pytest.raises(blockmap.JobFailed, match="has saved step 3"):
+        resumable(7, lambda optimizer: optimizer.steps == 2 and signal.raise_signal(signal.SIGTERM))
+    first, got = resumable(7)
+    assert first == 3
+    assert_same_bits(got, want)
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def uneven_epochs(folder):
+    model = Net()
+    optimizer = wrapped(optim.SGD(model.parameters()), model)
+    state = optimizer.resume(epoch=0)
+    if optimizer.steps:
+        return optimizer.steps, state
+    train(model, optimizer, range(6 if blockmap.rank() else 3))
+    state["epoch"] += 1
+    blockmap.barrier()
+    while not list(folder.glob("step*")):
+        time.sleep(0.01)
+    return os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_trainers_with_uneven_data_resume_in_the_same_epoch(launcher, tmp_path):
+    flags = [f"--checkpoints={tmp_path}/saved", "--checkpoint-every=5", "--max-restarts=1"]
+    assert (
+        launcher.results(uneven_epochs, tmp_path / "saved", flags=flags) == [(5, {"epoch": 0})] * 2
+    )
+
+
+class Counting(Net):
+    def __init__(self):
+        super().__init__(sparse=True)
+        self.register_buffer("seen", torch.zeros(1))
+        self.calls = 0
+
+    def forward(self, ids):
+        self.seen.resize_(len(self.seen) + 1).fill_(1)
+        self.calls += 1
+        return super().forward(ids)
+
+    def get_extra_state(self):
+        return self.calls
+
+    def set_extra_state(self, state):
+        self.calls = state
+
+
+def test_extra_state_and_buffers_that_grow_are_saved(tmp_path):
+    blockmap.configure(checkpoints=tmp_path)
+    for calls in (0, 2):
+        model = Counting()
+        optimizer = wrapped(optim.SGD(model.parameters()), nn.ModuleDict({"inner": model}))
+        optimizer.resume()
+        assert (model.calls, len(model.seen)) == (calls, calls + 1)
+        for step in range(2):
+            loss_of(model, *own_batch(step)).backward()
+            optimizer.step()
+
+
+def test_a_compiled_model_with_a_table_is_saved_under_its_own_names(tmp_path):
+    model = seeded(Net, sparse=True)
+    want = train(model, optim.SGD(model.parameters(), lr=0.1))
+    blockmap.configure(checkpoints=tmp_path, checkpoint_every=2)
+    model = convert_embeddings(seeded(Net, sparse=True))
+    compiled = torch.compile(model, backend="eager")
+    optimizer = wrapped(optim.SGD(model.parameters(), lr=0.1), compiled)
+    train(compiled, optimizer)
+    assert_close(values_of(model), want)
+    assert {each.name for each in optimizer.plan.block_map.variables} == want.keys()
+
+
+def test_a_state_that_has_become_unsavable_does_not_cost_the_weights(tmp_path):
+    blockmap.configure(checkpoints=tmp_path)
+    model = Net()
+    optimizer = wrapped(optim.SGD(model.parameters(), lr=0.1), model)
+    state = optimizer.resume()
+    want = train(model, optimizer)
+    state["log"] = tmp_path
+    with pytest.raises(blockmap.BadInput, match="is a PosixPath"):
+        optimizer.close()
+    model = Net()
+    wrapped(optim.SGD(model.parameters(), lr=0.1), model)
+    assert_same_bits(values_of(model), want)
 
 
 def test_an_export_loads_into_the_plain_model(tmp_path):

@@ -191,6 +191,62 @@ def parameters_are_edited_between_steps(wrap):
 
 
 @loop
+def an_average_is_swapped_in_for_a_metric(wrap):
+    model = Net()
+    average = [p.detach().clone() for p in model.parameters()]
+
+    def evaluate():
+        kept = [p.data for p in model.parameters()]
+        for p, values in zip(model.parameters(), average, strict=True):
+            p.data = values
+        blockmap.all_reduce(loss_of(model, *batch(0)))
+        for p, values in zip(model.parameters(), kept, strict=True):
+            p.data = values
+
+    return train(model, adam(wrap, model), after_step=evaluate)
+
+
+@loop
+def gradients_are_kept_across_zero_grad(wrap):
+    model = Net()
+    optimizer = adam(wrap, model)
+    for step in range(STEPS):
+        kept = []
+        for task in range(2):
+            optimizer.zero_grad()
+            loss_of(model, *batch(2 * step + task)).backward()
+            kept.append([p.grad if step % 2 else p.grad.detach() for p in model.parameters()])
+        combined = [first - second / 2 for first, second in zip(*kept, strict=True)]
+        del kept
+        for p, gradient in zip(model.parameters(), combined, strict=True):
+            p.grad = gradient
+        optimizer.step()
+    return values_of(model)
+
+
+@loop
+def state_is_cleared_and_the_optimizer_is_wrapped_again(wrap):
+    model = Net()
+    inner = optim.Adam(model.parameters(), lr=0.01)
+    optimizer = wrap(inner, model)
+    train(model, optimizer, range(2))
+    optimizer.state.clear()
+    train(model, optimizer, range(2, 4))
+    return train(model, wrap(inner, model), range(4, 6))
+
+
+@loop
+def the_best_values_are_loaded_in_inference_mode(wrap):
+    model = Net()
+    optimizer, best = adam(wrap, model), copy.deepcopy(model.state_dict())
+    train(model, optimizer)
+    with torch.inference_mode():
+        model.load_state_dict(best)
+        optimizer.load_state_dict(optimizer.state_dict())
+    return train(model, optimizer)
+
+
+@loop
 def a_moving_average_in_a_copy(wrap):
     model = Net()
     optimizer = adam(wrap, model)
@@ -225,7 +281,8 @@ def an_lstm_under_a_transformer(wrap):
 
 def autocast_and_a_scaler(wrap):
     model = Net()
-    optimizer = wrap(optim.SGD(model.parameters(), lr=0.125), model)
+    optimizer = optim.SGD(model.parameters(), lr=0.125, fused=True)
+    wrap(optimizer, model)
     scaler = torch.amp.GradScaler("cpu")
     for step in range(3):
         optimizer.zero_grad()
@@ -282,6 +339,23 @@ def test_step_hooks_run():
     optimizer.register_step_post_hook(lambda *_: calls.append("outer"))
     train(model, optimizer, [0])
     assert calls == ["inner", "outer"]
+
+
+def test_a_graph_from_before_a_step_is_refused():
+    model = Net()
+    optimizer = adam(wrapped, model)
+    loss = loss_of(model, *batch(0))
+    loss.backward(retain_graph=True)
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_parameters_that_share_memory_are_refused():
+    model = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 2))
+    model[1].weight.data = model[0].weight.data.t()
+    with pytest.raises(blockmap.BadInput, match=r"'1\.weight' shares its memory with '0\.weight'"):
+        adam(wrapped, model)
 
 
 def test_the_model_outlives_the_job():

@@ -174,10 +174,44 @@ def test_options_that_pservers_lack_are_refused(options, message):
         Embedding(10, 2, **options)
 
 
-def test_pytorchs_clipping_cannot_miss_a_table():
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda table: nn.utils.clip_grad_value_(table.parameters(), 0.1),
+        lambda table: nn.utils.clip_grad_norm_(table.parameters(), 0.1),
+        lambda table: table.weight.grad.data.div_(2),
+        lambda table: setattr(table.weight, "grad", torch.ones(10, 2)),
+        lambda table: setattr(table, "weight", nn.Parameter(torch.ones(10, 2))),
+        lambda table: torch.ones(2) @ table.weight.T,
+        lambda table: nn.functional.linear(torch.ones(2), table.weight.detach()),
+        lambda table: nn.init.normal_(table.weight),
+        lambda table: torch.autograd.grad(table(torch.tensor(1)).sum(), [table.weight]),
+    ],
+)
+def test_what_needs_a_tables_values_is_refused(misuse):
     table = Embedding(10, 2)
-    optimizer = wrapped(optim.SGD(table.parameters()), table)
+    wrapped(optim.SGD(table.parameters()), table)
     table(torch.tensor([1])).sum().backward()
-    nn.utils.clip_grad_value_(table.parameters(), 0.1)
-    with pytest.raises(blockmap.BadInput, match="was changed after backward"):
-        optimizer.step()
+    with pytest.raises(blockmap.BadInput, match="pservers"):
+        misuse(table)
+
+
+@pytest.mark.parametrize(
+    ("initialize", "mean", "deviation"),
+    [
+        (lambda weight: nn.init.normal_(weight, 1, std=0.5), 1, 0.5),
+        (lambda weight: weight.data.normal_(mean=2, std=0.1), 2, 0.1),
+        (lambda weight: nn.init.xavier_uniform_(weight, gain=50), 0, 50 * (2 / 5008) ** 0.5),
+        (lambda weight: nn.init.constant_(weight, 3), 3, 0),
+        (nn.init.zeros_, 0, 0),
+        (lambda weight: weight.data.copy_(torch.full((5000, 8), 4.0)), 4, 0),
+    ],
+)
+def test_a_models_own_initialisation_counts(initialize, mean, deviation):
+    table = Embedding(5000, 8, padding_idx=0)
+    initialize(table.weight)
+    table.weight.data[0].zero_()
+    table = copy.deepcopy(table)
+    wrapped(optim.SGD(table.parameters()), table)
+    values = values_of(table)["weight"][1:]
+    assert (values.mean(), values.std()) == pytest.approx((mean, deviation), abs=0.02)

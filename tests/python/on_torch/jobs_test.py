@@ -1,7 +1,10 @@
 """What takes several trainers, or a process of its own."""
 
+import faulthandler
+import itertools
 import os
 import signal
+import sys
 import threading
 import time
 
@@ -27,6 +30,7 @@ def uneven_epochs():
     torch.manual_seed(rank)
     model = Net()
     optimizer = wrapped(optim.SGD(model.parameters(), 0.5, 0.9), model, max_grad_norm=0.8)
+    faulthandler.enable()  # It takes the signal by which writes to parameters are noticed.
     totals = []
     for _ in range(2):
         shares = [uneven_share(step, rank) for step in range(3 if rank else 5)]
@@ -111,6 +115,27 @@ def test_an_exception_ends_the_job_and_is_shown(launcher):
     job = launcher.run(one_fails)
     assert job.returncode == 1
     assert "ZeroDivisionError" in job.stderr
+
+
+def one_exits():
+    model = Net()
+    optimizer = wrapped(optim.SGD(model.parameters()), model)
+    train(model, optimizer, itertools.count() if blockmap.rank() else range(2))
+    sys.exit(3)
+
+
+def test_an_exit_with_a_failure_does_not_wait_for_the_others(launcher):
+    assert launcher.run(one_exits).returncode == 3
+
+
+def one_meets_alone():
+    model = Net()
+    optimizer = wrapped(optim.SGD(model.parameters()), model)
+    train(model, optimizer, after_step=lambda: blockmap.rank() or blockmap.barrier())
+
+
+def test_a_collective_that_only_one_trainer_calls_fails_the_job(launcher):
+    assert "no other trainer called barrier()" in launcher.run(one_meets_alone).stderr
 
 
 def interrupted_while_waiting():
