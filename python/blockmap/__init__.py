@@ -16,6 +16,8 @@ from ._plan import Plan, transpile
 from ._training_log import Averager, TrainingLog
 
 if TYPE_CHECKING:
+    from . import paddle as paddle
+    from . import torch as torch
     from ._job.collectives import all_reduce, barrier
     from ._job.place import configure, rank, trainers
 
@@ -49,9 +51,14 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def _import_late(name: str) -> Any:
     if name in ("paddle", "torch"):
         return importlib.import_module(f".{name}", __name__)
     if name in _LATE:
         return getattr(importlib.import_module(_LATE[name], __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+# A type checker that saw this would accept any name.
+if not TYPE_CHECKING:
+    __getattr__ = _import_late
