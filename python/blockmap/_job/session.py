@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
-from .._errors import BadInput, Error
+from .._errors import BadInput, Error, JobFailed
 from .._plan import transpile
 from . import saved_state, signals
 from .own_pservers import OwnPservers
@@ -38,7 +38,11 @@ class Session(ABC):
         if Session.current is not None:
             if self.place.pservers:
                 raise BadInput("a launched script trains one job; give it all optimizers at once")
-            Session.current.close()  # As when a notebook's cell is run again.
+            # As when a notebook's cell is run again, perhaps because that job has failed.
+            try:
+                Session.current.close()
+            except JobFailed as failure:
+                warnings.warn(f"the earlier job has ended: {failure}", stacklevel=1)
         self._process = os.getpid()
         self._folder = Path(tempfile.mkdtemp(prefix="blockmap-"))
         self._own = None if self.place.pservers else OwnPservers(self.settings, self._folder)
@@ -140,7 +144,7 @@ class Session(ABC):
             self._packed_state()  # What cannot be saved is better known now than in an hour.
         return self._user_state
 
-    def _state(self, *, only_schedulers: bool = False) -> dict[str, Any]:
+    def _script_state(self, *, only_schedulers: bool = False) -> dict[str, Any]:
         user = dict(self._restored_state().get("user", {}))
         for name, value in self._user_state.items():
             is_asked = hasattr(value, "state_dict") and (
@@ -150,7 +154,7 @@ class Session(ABC):
         return {"user": user, "loop": self.loop_state()}
 
     def _packed_state(self, state: dict[str, Any] | None = None) -> dict[str, Raw]:
-        state = state or self._state()
+        state = state or self._script_state()
         user = {
             k: v.state_dict() if hasattr(v, "state_dict") else v for k, v in state["user"].items()
         }
@@ -176,7 +180,7 @@ class Session(ABC):
         """A trainer that runs out of data counts its epoch while the others are still in it. A
         checkpoint of that time must take that back, or they would resume an epoch apart."""
         if self.has_checkpoints and self.place.trainers > 1:
-            self._state_of_last_batch = self._state(only_schedulers=True)
+            self._state_of_last_batch = self._script_state(only_schedulers=True)
 
     def _step_without_samples(self) -> None:
         if self.client.is_edited():

@@ -92,10 +92,8 @@ class TableWeight(_Placeholder, torch.nn.Parameter):
             table.assign(to_array(arguments[1]).copy())
             return self
         # The padding row starts as zeros, which is what scripts set it to.
-        is_padding = (
-            is_first and isinstance(arguments[-1], int) and arguments[-1] == table.padding_idx
-        )
-        if name == "__getitem__" and is_padding and table.replica is None:
+        is_row = is_first and name == "__getitem__" and isinstance(arguments[1], int)
+        if is_row and arguments[1] == table.padding_idx and table.replica is None:
             return torch.zeros(self.shape[1])
         raise BadInput(
             f"{name} needs the values of a table that only pservers hold; look rows up through its "

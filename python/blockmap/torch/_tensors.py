@@ -24,7 +24,7 @@ def to_array(tensor: torch.Tensor) -> NDArray[Any]:
 
 
 def to_raw(tensor: torch.Tensor) -> Raw:
-    # A copy, since a tensor that NumPy has seen can no longer be resized.
+    # A copy, here and below, since a tensor that NumPy has seen can no longer be resized.
     flat = tensor.detach().to("cpu", copy=True).contiguous().reshape(-1)
     return type_name(tensor.dtype), list(tensor.shape), flat.view(torch.uint8).numpy()
 
@@ -32,4 +32,4 @@ def to_raw(tensor: torch.Tensor) -> Raw:
 def from_raw(raw: Raw) -> torch.Tensor:
     tensor = torch.empty(raw[1], dtype=getattr(torch, raw[0]))
     tensor.reshape(-1).view(torch.uint8).numpy()[:] = raw[2]
-    return tensor
+    return tensor.clone()

@@ -97,7 +97,8 @@ def test_sigterm_saves_a_script_that_runs_alone(tmp_path):
     blockmap.configure(checkpoints=tmp_path)
     with pytest.raises(blockmap.JobFailed, match="has saved step 3"):
         resumable(7, lambda optimizer: optimizer.steps == 2 and signal.raise_signal(signal.SIGTERM))
-    first, got = resumable(7)
+    with pytest.warns(match="the earlier job has ended"):
+        first, got = resumable(7)
     assert first == 3
     assert_same_bits(got, want)
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
@@ -163,7 +164,7 @@ def test_a_compiled_model_with_a_table_is_saved_under_its_own_names(tmp_path):
     optimizer = wrapped(optim.SGD(model.parameters(), lr=0.1), compiled)
     train(compiled, optimizer)
     assert_close(values_of(model), want)
-    assert {each.name for each in optimizer.plan.block_map.variables} == want.keys()
+    assert optimizer.plan.block_map.variables.keys() == want.keys()
 
 
 def test_a_state_that_has_become_unsavable_does_not_cost_the_weights(tmp_path):

@@ -151,7 +151,7 @@ def interrupted_while_waiting():
 def test_ctrl_c_ends_a_wait(launcher):
     job = launcher.run(interrupted_while_waiting)
     assert job.returncode != 0
-    assert "KeyboardInterrupt" in job.stderr
+    assert "KeyboardInterrupt" in job.stdout
 
 
 def asynchronously():
