@@ -80,8 +80,8 @@ std::vector<std::string> AddressesOfInterface(const std::string& name) {
       addresses.push_back(host);
     }
   }
-  std::ranges::stable_partition(
-      addresses, [](const std::string& host) { return !absl::StrContains(host, ':'); });
+  std::stable_partition(addresses.begin(), addresses.end(),
+                        [](const std::string& host) { return !absl::StrContains(host, ':'); });
   return addresses;
 }
 
