@@ -61,7 +61,7 @@ int64_t MemoryWatch::Update() {
 }
 
 // The kernel's figure also counts the copy of the parent that the child was before exec.
-int64_t MemoryWatch::Finish(int64_t kernels_peak_bytes) {
+int64_t MemoryWatch::Finish(int64_t kernels_peak_bytes) const {
   constexpr int64_t kTouchedBeforeExec = 4 << 20;
   const bool is_its_own = kernels_peak_bytes > inherited_bytes_ + kTouchedBeforeExec;
   return std::max(peak_bytes_, is_its_own ? kernels_peak_bytes : 0);

@@ -15,7 +15,7 @@ class MemoryWatch {
 
   // Both return the peak so far. The first may be called often, and looks when that is due.
   int64_t Update();
-  int64_t Finish(int64_t kernels_peak_bytes);
+  int64_t Finish(int64_t kernels_peak_bytes) const;
 
  private:
   using Clock = std::chrono::steady_clock;
