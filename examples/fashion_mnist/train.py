@@ -50,7 +50,7 @@ def accuracy(model: nn.Module, data: TensorDataset) -> float:
         right = sum(int((model(x).argmax(1) == y).sum()) for x, y in DataLoader(data, 500))
     seen = len(data)
     right, seen = blockmap.all_reduce([right, seen])  # blockmap
-    return right / seen
+    return float(right / seen)
 
 
 def main() -> None:
