@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -24,8 +25,25 @@ struct Block {
   int64_t offset_elements = 0;
   int64_t size_elements = 0;
   int pserver = 0;
+  int64_t traffic_bytes = 0;  // To and from all trainers in a step, if a profile was given.
 
   bool operator==(const Block&) const = default;
+};
+
+// The rules of a table whose ids are any 64-bit keys. The rows of its shape are virtual shards, and
+// each rule acts on a shard by itself, so that no layout changes a result.
+struct Hashing {
+  static constexpr int64_t kShards = 4096;
+  static int64_t ShardOf(int64_t key);
+
+  int64_t admit_after = 1;       // The steps that must bring a key before it gets a row.
+  double admit_probability = 1;  // That such a step gives it one.
+  int64_t evict_after = 0;       // The steps without a key after which it is gone. 0: never.
+  int64_t max_bytes = 0;         // Of the whole table. 0: no cap.
+  bool evicts_when_full = false;
+  int64_t key_bytes = 0;  // What a key counts for: its row, its state and its place in an index.
+
+  bool operator==(const Hashing&) const = default;
 };
 
 // A variable that pservers serve.
@@ -39,6 +57,8 @@ struct Variable {
   std::string whole_reason;         // Why it is one block although there are several pservers.
   std::string pulled_whole_reason;  // Why trainers hold all of a table with a sparse gradient.
   std::vector<Block> blocks;        // In order of offset; they tile the variable.
+  std::optional<Hashing> hashing;
+  std::optional<double> own_rate;  // A table's, in place of the program's learning rate.
 
   bool frozen() const { return gradient.empty(); }
   int64_t elements() const;
@@ -95,6 +115,7 @@ struct BlockMap {
 
   int64_t lower_bound_elements = 0;           // No layout's fullest pserver holds fewer.
   std::vector<int64_t> pserver_memory_bytes;  // Parameters, state and buffers of each pserver.
+  int64_t lower_bound_traffic_bytes = 0;  // No layout's busiest pserver has less. 0: no profile.
   std::vector<std::string> warnings;
   std::vector<ProgramFile> programs;
 

@@ -40,6 +40,8 @@ struct JobOptions {
   std::filesystem::path credentials;
   // No TLS, on any address and whatever that variable says.
   bool insecure = false;
+  // If set, the job records there which rows of its tables were touched, for Transpile.
+  std::filesystem::path profile;
 };
 
 // What a trainer keeps for itself, and a checkpoint must hold.
@@ -142,6 +144,11 @@ class Client {
   // AllReduce before and after, and then all call Refresh.
   virtual absl::Status Write(const std::string& persistable, int64_t offset_elements,
                              std::span<const std::byte> values) = 0;
+  // Between steps: the keys of a hashed table that have rows, in an order that no layout changes.
+  virtual absl::StatusOr<std::vector<int64_t>> ReadKeys(int variable) = 0;
+  // Like Write, for a hashed table: gives distinct `keys` these rows, and fresh optimizer state.
+  virtual absl::Status WriteRows(int variable, std::span<const int64_t> keys,
+                                 std::span<const std::byte> rows) = 0;
   // Between steps, fetches the parameters again.
   virtual absl::Status Refresh() = 0;
   // Between steps, waits for all trainers that have not finished, and combines up to 65,536 values
