@@ -14,6 +14,7 @@ Run ExportCommand(Flags& flags) {
     std::string out;
     std::string format = "safetensors";
     bool with_state = false;
+    std::string since;
   };
   const auto arguments = std::make_shared<Arguments>();
   flags.Text("CHECKPOINT", arguments->checkpoint, "A checkpoint, or a run's folder for its newest",
@@ -23,10 +24,14 @@ Run ExportCommand(Flags& flags) {
                "paddle: a folder for load_persistables");
   flags.Switch("--with-state", arguments->with_state,
                "Add optimizer state, rates and counters, as Paddle's folder always does");
+  flags.Text("--since", arguments->since,
+             "An earlier checkpoint; hashed tables give only the keys that have changed or gone",
+             Flags::kOptional);
   return [arguments]() -> absl::Status {
-    ASSIGN_OR_RETURN(const std::string summary,
-                     checkpoint::Export({arguments->checkpoint, arguments->out,
-                                         arguments->format == "paddle", arguments->with_state}));
+    ASSIGN_OR_RETURN(
+        const std::string summary,
+        checkpoint::Export({arguments->checkpoint, arguments->out, arguments->format == "paddle",
+                            arguments->with_state, arguments->since}));
     std::cout << summary;
     return absl::OkStatus();
   };

@@ -1,5 +1,6 @@
 #include <filesystem>
 #include <iostream>
+#include <limits>
 #include <memory>
 #include <utility>
 
@@ -128,7 +129,8 @@ Run InspectCommand(Flags& flags) {
               Flags::kRequired);
   flags.Text("--variable", arguments->variable, "List only this variable's blocks",
              Flags::kOptional);
-  flags.Number("--row", arguments->row, 0, "Say who owns this row of the variable",
+  flags.Number("--row", arguments->row, std::numeric_limits<int64_t>::min(),
+               "Say who owns this row of the variable, or this key of a hashed table",
                Flags::kOptional);
   flags.Text("--html", arguments->html, "Draw the map on one self-contained page in this file",
              Flags::kOptional);

@@ -40,6 +40,9 @@ void TranspileFlags::Declare(Flags& flags) {
                "What runs the plan: blockmap, or stock Paddle 1.8");
   flags.Number("--min-block-size", min_block_size, 1, "The smallest block to cut, in elements",
                Flags::kOptional);
+  flags.Repeated("--hashed", hashed, "A table whose ids are any 64-bit keys");
+  flags.Text("--table-config", table_config,
+             "A JSON file of tables' own optimizers, initializers and limits", Flags::kOptional);
   flags.Text("--pserver-memory", pserver_memory,
              "Refuse a plan that needs more on a pserver, such as 4GiB", Flags::kOptional);
   flags.Choice("--loss-reduction", loss_reduction, {"mean", "sum"},
@@ -56,6 +59,8 @@ absl::StatusOr<TranspileOptions> TranspileFlags::Options() const {
       .target = target == "native" ? Target::kNative : Target::kFluid18,
       .min_block_elements = *min_block_size,
       .dump_dir = dump_dir,
+      .hashed = hashed,
+      .table_config = table_config,
   };
   if (!pserver_memory.empty()) {
     const absl::StatusOr<int64_t> bytes = ParseBytes(pserver_memory);

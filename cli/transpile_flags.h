@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "blockmap/transpile.h"
@@ -22,6 +23,8 @@ struct TranspileFlags {
   std::string pserver_memory;
   std::string loss_reduction;
   std::string dump_dir;
+  std::vector<std::string> hashed;
+  std::string table_config;
 
   void Declare(Flags& flags);
   absl::StatusOr<TranspileOptions> Options() const;

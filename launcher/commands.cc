@@ -93,6 +93,7 @@ std::vector<std::string> BenchTrainerArguments(const std::filesystem::path& exec
   line.Add("--optimizer", workload.optimizer);
   line.Add("--scale", workload.scale);
   line.Add("--steps", workload.steps);
+  if (workload.hashed) line.words.emplace_back("--hashed");
   return line.words;
 }
 

@@ -24,15 +24,20 @@ constexpr int64_t kMostSteps = 1'000;
 absl::Status CheckWorkload(const bench::Workload& workload) {
   if (workload.scale > kMostScale) return BadInput("--scale: give at most ", kMostScale);
   if (workload.steps > kMostSteps) return BadInput("--steps: give at most ", kMostSteps);
-  if (workload.is_sparse() && workload.optimizer != "sgd") {
-    return BadInput("the sparse workload has only --optimizer sgd");
+  const char* other = workload.grows() ? "adagrad" : "adam";
+  if (workload.optimizer != "sgd" && (workload.name == "sparse" || workload.optimizer != other)) {
+    return BadInput("the ", workload.name, " workload has only --optimizer sgd",
+                    workload.name == "sparse" ? "" : absl::StrCat(" and ", other));
   }
+  if (workload.hashed && !workload.is_sparse())
+    return BadInput("--hashed needs a table; add --workload sparse");
   return absl::OkStatus();
 }
 
 absl::Status WriteWorkloadPlan(LocalBench& bench, const std::filesystem::path& folder) {
   ProgramPair programs = bench::WorkloadPrograms(bench.workload);
   bench.transpile.loss_reduction = LossReduction::kSum;
+  if (bench.workload.is_hashed()) bench.transpile.hashed = {"table"};
   ASSIGN_OR_RETURN(
       Plan plan, MakePlan(std::move(programs.main), std::move(programs.startup), bench.transpile));
   RETURN_IF_ERROR(CheckOwnPlan(plan));
@@ -41,6 +46,7 @@ absl::Status WriteWorkloadPlan(LocalBench& bench, const std::filesystem::path& f
 
 absl::StatusOr<std::string> Summary(const LocalBench& bench, const RunFolder& run, int pservers) {
   Json summary = {{"workload", bench.workload.name},
+                  {"hashed", bench.workload.is_hashed()},
                   {"optimizer", bench.workload.optimizer},
                   {"scale", bench.workload.scale},
                   {"steps", bench.workload.steps},

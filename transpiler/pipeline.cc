@@ -9,6 +9,7 @@
 #include "transpiler/passes/passes.h"
 #include "transpiler/planning/endpoints.h"
 #include "transpiler/planning/layout.h"
+#include "transpiler/tables/configure.h"
 #include "transpiler/verify/verify.h"
 
 namespace blockmap {
@@ -103,8 +104,10 @@ absl::StatusOr<Plan> MakePlan(Program main, Program startup, const TranspileOpti
   RETURN_IF_ERROR(dumps.status());
 
   const NameMaker names(main, startup);
+  ASSIGN_OR_RETURN(const TableRules rules, ConfigureTables(options, names, main, startup));
   ASSIGN_OR_RETURN(Model model,
                    BuildModel(std::move(main), std::move(startup), options.loss_reduction));
+  ApplyTableRules(rules, model);
   model.map.target = options.target;
   model.map.mode = options.mode;
   model.map.policy = options.policy;

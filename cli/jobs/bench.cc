@@ -14,13 +14,18 @@ struct WorkloadFlags {
   std::optional<int64_t> steps = given.steps;
 
   void Declare(Flags& flags) {
-    flags.Choice("--workload", given.name, {"big", "small", "sparse"},
-                 "16 tensors of 4 MB, 200 of 4 KB, or 26,624 ids of a 1,000,000 x 16 table");
-    flags.Choice("--optimizer", given.optimizer, {"sgd", "adam"}, "For big and small");
+    flags.Choice("--workload", given.name, {"big", "small", "sparse", "new-keys"},
+                 "16 tensors of 4 MB, 200 of 4 KB, 26,624 ids of a 1,000,000 x 16 table, or as "
+                 "many new keys of a hashed one");
+    flags.Choice("--optimizer", given.optimizer, {"sgd", "adam", "adagrad"},
+                 "adam is for big and small, and adagrad for new-keys");
+    flags.Switch("--hashed", given.hashed, "Make the sparse table a hashed one");
     flags.Number("--scale", scale, 1, "So many times the parameters", Flags::kOptional);
     flags.Number("--steps", steps, 1, "Timed steps, after 5 to warm up", Flags::kOptional);
   }
-  bench::Workload Get() const { return {given.name, given.optimizer, *scale, *steps}; }
+  bench::Workload Get() const {
+    return {given.name, given.optimizer, *scale, *steps, given.hashed};
+  }
 };
 
 }  // namespace

@@ -4,9 +4,9 @@
 #include <cmath>
 
 #include "absl/strings/str_replace.h"
-#include "launcher/tuner/config_value.h"
 #include "launcher/tuner/dimensions.h"
 #include "launcher/tuner/metric.h"
+#include "transpiler/base/config_value.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 

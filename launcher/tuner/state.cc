@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "launcher/tuner/config_value.h"
+#include "transpiler/base/config_value.h"
 #include "transpiler/base/files.h"
 #include "transpiler/base/hash.h"
 #include "transpiler/base/status.h"

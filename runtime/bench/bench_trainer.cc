@@ -50,6 +50,35 @@ absl::Status CheckDense(const Workload& workload, const Client& client) {
   return absl::OkStatus();
 }
 
+absl::Status ReadRows(Client& client, int64_t first_id, std::span<float> values) {
+  const std::span<std::byte> bytes = std::as_writable_bytes(values);
+  if (!client.map().variables[0].hashing)
+    return client.Read("table", first_id * kTableWidth, bytes);
+  std::vector<int64_t> keys(values.size() / kTableWidth);
+  for (int64_t& key : keys) key = KeyOfId(first_id++);
+  RETURN_IF_ERROR(client.PullRows(0, keys, bytes));
+  return client.Wait();
+}
+
+int64_t FirstNewId(const Client& client, int64_t step, int rank) {
+  return (step * client.trainers() + rank) * kIdsInAStep;
+}
+
+// Each key has had one gradient, and Adagrad's first step is the rate, but for its epsilon.
+absl::Status CheckNewKeys(const Workload& workload, Client& client) {
+  std::vector<float> values(kIdsInAStep * kTableWidth);
+  for (int64_t step = 0; step < workload.all_steps(); ++step) {
+    for (int rank = 0; rank < client.trainers(); ++rank) {
+      const int64_t first = FirstNewId(client, step, rank);
+      RETURN_IF_ERROR(ReadRows(client, first, values));
+      const float expected = -kLearningRate * (workload.optimizer == "sgd" ? GradientOf(rank) : 1);
+      RETURN_IF_ERROR(
+          CheckValues("table", values, first * kTableWidth, expected, -expected / 1000));
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckTable(const Workload& workload, const IdSource& source, Client& client) {
   std::vector<std::vector<int64_t>> ids(client.trainers());
   for (int rank = 0; rank < client.trainers(); ++rank) ids[rank] = source.IdsOf(rank);
@@ -68,10 +97,7 @@ absl::Status CheckTable(const Workload& workload, const IdSource& source, Client
   constexpr int64_t kRowsAtATime = 50'000;
   std::vector<float> values(kRowsAtATime * kTableWidth);
   for (int64_t row = 0; row < workload.table_rows(); ++row) {
-    if (row % kRowsAtATime == 0) {
-      RETURN_IF_ERROR(
-          client.Read("table", row * kTableWidth, std::as_writable_bytes(std::span(values))));
-    }
+    if (row % kRowsAtATime == 0) RETURN_IF_ERROR(ReadRows(client, row, values));
     RETURN_IF_ERROR(CheckValues(
         "table", std::span(values).subspan(row % kRowsAtATime * kTableWidth, kTableWidth),
         row * kTableWidth, expected[row], 0));
@@ -84,7 +110,8 @@ absl::Status CheckTable(const Workload& workload, const IdSource& source, Client
 absl::StatusOr<Timings> RunBenchTrainer(const Workload& workload, const JobOptions& job, int rank) {
   std::optional<IdSource> source;
   std::vector<int64_t> all_ids;
-  if (workload.is_sparse()) all_ids = source.emplace(workload).IdsOf(rank);
+  if (workload.name == "sparse") all_ids = source.emplace(workload).IdsOf(rank);
+  std::vector<int64_t> ids(workload.is_sparse() ? kIdsInAStep : 0);
   std::vector<float> rows(kIdsInAStep * kTableWidth);
   const std::vector<float> row_gradients(rows.size(), GradientOf(rank));
   ASSIGN_OR_RETURN(const std::unique_ptr<Client> client, Client::Connect(job, rank));
@@ -92,10 +119,14 @@ absl::StatusOr<Timings> RunBenchTrainer(const Workload& workload, const JobOptio
   Timings timings;
   const Traffic before = client->traffic();
   for (int64_t step = 0; step < workload.all_steps(); ++step) {
+    for (int64_t i = 0; i < std::ssize(ids); ++i) {
+      const int64_t id =
+          source ? all_ids[step * kIdsInAStep + i] : FirstNewId(*client, step, rank) + i;
+      ids[i] = workload.is_hashed() ? KeyOfId(id) : id;
+    }
     const Clock::time_point start = Clock::now();
     RETURN_IF_ERROR(client->BeginStep(1));
     if (workload.is_sparse()) {
-      const std::span ids = std::span(all_ids).subspan(step * kIdsInAStep, kIdsInAStep);
       RETURN_IF_ERROR(client->PullRows(0, ids, std::as_writable_bytes(std::span(rows))));
       RETURN_IF_ERROR(client->Wait());
       RETURN_IF_ERROR(client->PushRows(0, ids, std::as_bytes(std::span(row_gradients))));
@@ -111,7 +142,9 @@ absl::StatusOr<Timings> RunBenchTrainer(const Workload& workload, const JobOptio
   timings.bytes_in_a_step =
       (after.sent_bytes + after.received_bytes - before.sent_bytes - before.received_bytes) /
       workload.all_steps();
-  if (rank == 0) {
+  if (rank == 0 && workload.grows()) {
+    RETURN_IF_ERROR(CheckNewKeys(workload, *client));
+  } else if (rank == 0) {
     RETURN_IF_ERROR(source ? CheckTable(workload, *source, *client)
                            : CheckDense(workload, *client));
   }

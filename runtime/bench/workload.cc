@@ -95,11 +95,12 @@ class Builder {
         Op{workload_.optimizer,
            {{"Param", {weight}}, {"Grad", {weight + "@GRAD"}}, {"LearningRate", {"learning_rate"}}},
            {{"ParamOut", {weight}}}});
-    if (workload_.optimizer != "adam") return;
     const auto keep = [&](const std::string& slot, const Shape& size, float value) {
       op.SetInputs(slot, {Persist(weight + "." + slot, size, value)});
       op.SetOutputs(slot + "Out", {op.Input(slot)});
     };
+    if (workload_.optimizer == "adagrad") keep("Moment", shape, 0);
+    if (workload_.optimizer != "adam") return;
     keep("Moment1", shape, 0);
     keep("Moment2", shape, 0);
     keep("Beta1Pow", {1}, 0.9F);

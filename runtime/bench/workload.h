@@ -16,18 +16,26 @@ inline constexpr float kLearningRate = 1.0F / 1024;
 inline constexpr int64_t kWarmUpSteps = 5;
 
 struct Workload {
-  std::string name;               // big, small or sparse.
-  std::string optimizer = "sgd";  // Or, for the dense ones, adam.
+  std::string name;               // big, small, sparse or new-keys.
+  std::string optimizer = "sgd";  // Or adam for the dense ones, and adagrad for new-keys.
   int64_t scale = 1;              // So many times the tensors, or the table's rows.
   int64_t steps = 30;             // After the warm-up.
+  bool hashed = false;
 
-  bool is_sparse() const { return name == "sparse"; }
+  bool grows() const { return name == "new-keys"; }
+  bool is_sparse() const { return name == "sparse" || grows(); }
+  bool is_hashed() const { return hashed || grows(); }
   int64_t all_steps() const { return kWarmUpSteps + steps; }
   int64_t table_rows() const { return 1'000'000 * scale; }
 };
 
 // The loss is the sum of all weights, or of the rows that are looked up. They start at zero.
 ProgramPair WorkloadPrograms(const Workload& workload);
+
+// What a hashed table gets in place of an id: a number anywhere in 64 bits.
+inline int64_t KeyOfId(int64_t id) {
+  return static_cast<int64_t>(static_cast<uint64_t>(id) * 0x9E3779B97F4A7C15);
+}
 
 // Zipf ids with the exponent 1.1, whose popular ones are scattered over the table.
 class IdSource {

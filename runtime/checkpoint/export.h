@@ -12,7 +12,8 @@ struct ExportOptions {
   std::filesystem::path checkpoint;  // As Locate takes it.
   std::filesystem::path out;
   bool for_paddle = false;
-  bool with_state = false;  // Paddle's folder always has it, since Paddle's loader wants it.
+  bool with_state = false;      // Paddle's folder always has it, since Paddle's loader wants it.
+  std::filesystem::path since;  // If set, hashed tables give only what differs from this one.
 };
 
 // Holds a few megabytes at a time. Returns a line on what it wrote.

@@ -6,9 +6,11 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
+#include "runtime/checkpoint/key_shard.h"
 #include "transpiler/base/hash.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
+#include "transpiler/plan/keys.h"
 #include "transpiler/plan/plan.h"
 
 namespace blockmap::checkpoint {
@@ -20,6 +22,17 @@ constexpr const char* kFormat = "blockmap-checkpoint";
 constexpr size_t kHashDigits = 16;
 constexpr int64_t kMostCount = int64_t{1} << 58;
 constexpr size_t kMostDifferences = 8;
+
+Json ToJson(const std::vector<Piece>& pieces) {
+  Json json = Json::array();
+  for (const Piece& piece : pieces) {
+    json.push_back({{"file", piece.file},
+                    {"position", piece.position},
+                    {"offset", piece.offset_elements},
+                    {"size", piece.size_elements}});
+  }
+  return json;
+}
 
 // Keys come out sorted and nothing is spaced, so that equal manifests give equal text.
 Json ToJson(const Manifest& manifest) {
@@ -41,17 +54,17 @@ Json ToJson(const Manifest& manifest) {
     json["files"].push_back({{"name", file.name}, {"bytes", file.bytes}, {"checksums", checksums}});
   }
   for (const auto& [name, tensor] : manifest.tensors) {
-    Json pieces = Json::array();
-    for (const Piece& piece : tensor.pieces) {
-      pieces.push_back({{"file", piece.file},
-                        {"position", piece.position},
-                        {"offset", piece.offset_elements},
-                        {"size", piece.size_elements}});
-    }
     json["tensors"][name] = {{"class", Name(tensor.kind)},
                              {"dtype", DataTypeName(tensor.dtype)},
                              {"shape", tensor.shape},
-                             {"pieces", std::move(pieces)}};
+                             {"pieces", ToJson(tensor.pieces)}};
+  }
+  for (const auto& [name, table] : manifest.tables) {
+    Json& entry = json["tables"][name] = {{"dtype", DataTypeName(table.dtype)},
+                                          {"pieces", ToJson(table.pieces)}};
+    for (const SavedColumn& column : table.columns) {
+      entry["columns"].push_back({{"name", column.name}, {"width", column.width}});
+    }
   }
   return json;
 }
@@ -92,6 +105,18 @@ SavedFile ReadFileEntry(const Json& json) {
   return file;
 }
 
+std::vector<Piece> ReadPieces(const Json& json, const Manifest& manifest, int64_t unit) {
+  std::vector<Piece> pieces;
+  for (const Json& each : List(json, "pieces")) {
+    const int file = FileIndex(each.at("file"), manifest, 0);
+    const int64_t bytes = manifest.files[file].bytes;
+    const int64_t position = Count(each.at("position"), "position", 0, bytes);
+    pieces.push_back({file, position, Count(each.at("offset"), "offset"),
+                      Count(each.at("size"), "size", 0, (bytes - position) / unit)});
+  }
+  return pieces;
+}
+
 SavedTensor ReadTensorEntry(const Json& json, const Manifest& manifest) {
   SavedTensor tensor;
   while (json.at("class") != Name(tensor.kind)) {
@@ -102,14 +127,23 @@ SavedTensor ReadTensorEntry(const Json& json, const Manifest& manifest) {
   for (const Json& size : List(json, "shape")) tensor.shape.push_back(Count(size, "shape"));
   const int64_t unit = DataTypeBytes(tensor.dtype);
   Require(unit > 0 && ElementCount(tensor.shape).has_value(), "type or shape");
-  for (const Json& each : List(json, "pieces")) {
-    const int file = FileIndex(each.at("file"), manifest, 0);
-    const int64_t bytes = manifest.files[file].bytes;
-    const int64_t position = Count(each.at("position"), "position", 0, bytes);
-    tensor.pieces.push_back({file, position, Count(each.at("offset"), "offset"),
-                             Count(each.at("size"), "size", 0, (bytes - position) / unit)});
-  }
+  tensor.pieces = ReadPieces(json, manifest, unit);
   return tensor;
+}
+
+SavedTable ReadTableEntry(const std::string& name, const Json& json, const Manifest& manifest) {
+  constexpr size_t kMostColumns = 64;
+  SavedTable table = {
+      DataTypeNamed(json.at("dtype").get<std::string>()).value_or(proto::VarType::RAW)};
+  for (const Json& column : List(json, "columns")) {
+    table.columns.push_back(
+        {column.at("name"), Count(column.at("width"), "width", 1, kMostKeyWidth)});
+  }
+  Require(table.row_bytes() > 0 && table.columns.size() <= kMostColumns &&
+              table.columns.front().name == name,
+          "table");
+  table.pieces = ReadPieces(json, manifest, sizeof(KeyCounts));
+  return table;
 }
 
 Manifest FromJson(const Json& json) {
@@ -126,7 +160,21 @@ Manifest FromJson(const Json& json) {
   for (const auto& [name, tensor] : json.at("tensors").get_ref<const Json::object_t&>()) {
     manifest.tensors[name] = ReadTensorEntry(tensor, manifest);
   }
+  if (!json.contains("tables")) return manifest;
+  for (const auto& [name, table] : json.at("tables").get_ref<const Json::object_t&>()) {
+    manifest.tables[name] = ReadTableEntry(name, table, manifest);
+  }
   return manifest;
+}
+
+absl::Status CheckTiles(const std::string& name, const std::vector<Piece>& pieces,
+                        std::optional<int64_t> size) {
+  int64_t end = 0;
+  const auto follows = [&](const Piece& piece) {
+    return std::exchange(end, piece.offset_elements + piece.size_elements) == piece.offset_elements;
+  };
+  if (std::ranges::all_of(pieces, follows) && end == size) return absl::OkStatus();
+  return absl::DataLossError(absl::StrCat("its pieces of ", Quote(name), " do not add up"));
 }
 
 std::string TypeText(const std::string& dtype, const Shape& shape) {
@@ -134,6 +182,12 @@ std::string TypeText(const std::string& dtype, const Shape& shape) {
 }
 
 }  // namespace
+
+int64_t SavedTable::row_bytes() const {
+  int64_t elements = 0;
+  for (const SavedColumn& column : columns) elements += column.width;
+  return elements * DataTypeBytes(dtype);
+}
 
 uint64_t Manifest::Checksum() const { return StableHash(ToJson(*this).dump()); }
 
@@ -163,14 +217,10 @@ absl::StatusOr<Manifest> ParseManifest(absl::string_view text) {
 
 absl::Status CheckTiling(const Manifest& manifest) {
   for (const auto& [name, tensor] : manifest.tensors) {
-    int64_t end = 0;
-    const auto follows = [&](const Piece& piece) {
-      return std::exchange(end, piece.offset_elements + piece.size_elements) ==
-             piece.offset_elements;
-    };
-    if (!std::ranges::all_of(tensor.pieces, follows) || end != ElementCount(tensor.shape)) {
-      return absl::DataLossError(absl::StrCat("its pieces of ", Quote(name), " do not add up"));
-    }
+    RETURN_IF_ERROR(CheckTiles(name, tensor.pieces, ElementCount(tensor.shape)));
+  }
+  for (const auto& [name, table] : manifest.tables) {
+    RETURN_IF_ERROR(CheckTiles(name, table.pieces, Hashing::kShards));
   }
   return absl::OkStatus();
 }
@@ -179,6 +229,12 @@ absl::Status CheckSameModel(const Manifest& manifest, const BlockMap& map) {
   if (manifest.model_fingerprint == map.model_fingerprint) return absl::OkStatus();
   std::vector<std::string> differences;
   std::map<std::string, SavedTensor> left = manifest.tensors;
+  for (const auto& [name, table] : manifest.tables) {
+    for (const SavedColumn& column : table.columns) {
+      left[column.name] = {.dtype = table.dtype,
+                           .shape = {Hashing::kShards, table.columns[0].width}};
+    }
+  }
   for (const Persistable& each : map.persistables) {
     if (each.dtype.empty()) continue;
     const auto saved = left.extract(each.name);

@@ -41,6 +41,25 @@ struct SavedTensor {
   int64_t bytes() const { return ElementCount(shape).value_or(0) * DataTypeBytes(dtype); }
 };
 
+struct SavedColumn {
+  std::string name;
+  int64_t width = 0;
+
+  bool operator==(const SavedColumn&) const = default;
+};
+
+// A hashed table with its optimizer's state.
+struct SavedTable {
+  DataType dtype = proto::VarType::FP32;
+  std::vector<SavedColumn> columns;  // The table's own first.
+  std::vector<Piece> pieces;         // Their offsets and sizes count virtual shards.
+
+  int64_t row_bytes() const;  // Of all columns.
+  bool IsLike(const SavedTable& other) const {
+    return dtype == other.dtype && columns == other.columns;
+  }
+};
+
 struct SavedTrainer {
   int64_t steps = 0;
   int file = kNoFile;
@@ -54,6 +73,7 @@ struct Manifest {
   int frozen_file = kNoFile;
   std::vector<SavedFile> files;
   std::map<std::string, SavedTensor> tensors;
+  std::map<std::string, SavedTable> tables;
   std::string stated_checksum;  // Of one that was read.
 
   // Of all of the above but the last, so it also tells one checkpoint from another.

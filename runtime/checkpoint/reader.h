@@ -29,13 +29,14 @@ class Reader {
 
   // The range must lie within the tensor.
   absl::Status Read(const SavedTensor& tensor, int64_t offset_elements, std::span<std::byte> out);
+  // Likewise within the file.
+  absl::Status ReadBytes(int file, int64_t position, std::span<std::byte> out);
   // A whole file, such as a trainer's.
   absl::StatusOr<TensorFile> ReadTensors(int file);
   absl::Status CheckFile(int file);
 
  private:
   absl::Status Open(int file);
-  absl::Status ReadBytes(int file, int64_t position, std::span<std::byte> out);
   absl::Status ReadChunk(int64_t chunk, std::span<std::byte> out) const;
 
   const std::filesystem::path checkpoint_;

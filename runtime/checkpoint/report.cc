@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_format.h"
 #include "runtime/checkpoint/folder.h"
-#include "runtime/checkpoint/reader.h"
+#include "runtime/checkpoint/table_reader.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 #include "transpiler/plan/plan.h"
@@ -28,9 +28,10 @@ absl::StatusOr<std::vector<fs::path>> AllAt(const fs::path& path) {
 std::string Summary(const Manifest& manifest) {
   int64_t bytes = 0;
   for (const SavedFile& file : manifest.files) bytes += file.bytes;
-  return absl::StrCat("step ", manifest.step, " of model ", QuoteIfOdd(manifest.model_fingerprint),
-                      ", ", Counted(std::ssize(manifest.tensors), "variable"), " in ",
-                      Counted(std::ssize(manifest.files), "file"), ", ", BytesText(bytes));
+  return absl::StrCat(
+      "step ", manifest.step, " of model ", QuoteIfOdd(manifest.model_fingerprint), ", ",
+      Counted(std::ssize(manifest.tensors) + std::ssize(manifest.tables), "variable"), " in ",
+      Counted(std::ssize(manifest.files), "file"), ", ", BytesText(bytes));
 }
 
 absl::Status InspectOne(const fs::path& path, std::ostream& out) {
@@ -47,6 +48,17 @@ absl::Status InspectOne(const fs::path& path, std::ostream& out) {
   for (const auto& [name, tensor] : manifest.tensors) {
     row(QuoteIfOdd(name), Name(tensor.kind), DataTypeName(tensor.dtype), ShapeText(tensor.shape),
         BytesText(tensor.bytes()), absl::StrCat(tensor.pieces.size()));
+  }
+  for (const auto& [name, table] : manifest.tables) {
+    ASSIGN_OR_RETURN(const KeyCounts counts, TableReader(path, manifest, table).CountAll());
+    for (const SavedColumn& column : table.columns) {
+      row(QuoteIfOdd(column.name), column.name == name ? "hashed" : "state",
+          DataTypeName(table.dtype), ShapeText(Shape{counts.rows, column.width}),
+          BytesText(counts.rows * column.width * DataTypeBytes(table.dtype)),
+          absl::StrCat(table.pieces.size()));
+    }
+    if (counts.waiting > 0)
+      out << "  and " << Counted(counts.waiting, "key") << " not yet admitted\n";
   }
   out << '\n';
   Reader reader(path, manifest);

@@ -90,6 +90,13 @@ absl::Status AddShard(const fs::path& staging, int pserver, Manifest& manifest) 
       whole.pieces.emplace_back(piece).file = static_cast<int>(manifest.files.size());
     }
   }
+  for (const auto& [name, part] : index->tables) {
+    SavedTable& whole =
+        manifest.tables.try_emplace(name, SavedTable{part.dtype, part.columns}).first->second;
+    for (const Piece& piece : part.pieces) {
+      whole.pieces.emplace_back(piece).file = static_cast<int>(manifest.files.size());
+    }
+  }
   manifest.files.push_back(index->files[0]);
   return absl::OkStatus();
 }
@@ -115,15 +122,38 @@ absl::StatusOr<int> AddState(FileSystem& disk, const fs::path& path, const Tenso
   return index;
 }
 
+absl::Status AddTable(const TablePart& part, ChunkedFile& file) {
+  RETURN_IF_ERROR(file.Add(std::as_bytes(std::span(part.counts))));
+  std::vector<int64_t> shard;
+  for (size_t i = 0; i < part.counts.size(); ++i) {
+    shard.assign(part.BytesOfShard(i) / sizeof(int64_t), 0);
+    part.fill(i, reinterpret_cast<std::byte*>(shard.data()));
+    RETURN_IF_ERROR(file.Add(std::as_bytes(std::span(shard))));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
+int64_t TablePart::Bytes() const {
+  int64_t bytes = std::ssize(std::as_bytes(std::span(counts)));
+  for (size_t i = 0; i < counts.size(); ++i) bytes += BytesOfShard(i);
+  return bytes;
+}
+
 absl::Status WriteShard(FileSystem& disk, const fs::path& staging, int pserver,
-                        std::span<const Range> ranges, TensorSource source) {
+                        std::span<const Range> ranges, TensorSource source,
+                        std::span<const TablePart> tables) {
   std::vector<TensorHeading> headings;
   for (const Range& range : ranges) {
     headings.push_back({absl::StrCat(range.persistable->name, ":", range.offset_elements),
                         DataTypeNamed(range.persistable->dtype).value_or(proto::VarType::RAW),
                         {range.size_elements}});
+  }
+  for (const TablePart& part : tables) {
+    headings.push_back({absl::StrCat(part.table.columns.front().name, ":", part.first_shard),
+                        proto::VarType::UINT8,
+                        {part.Bytes()}});
   }
   ASSIGN_OR_RETURN(const TensorLayout layout, LayOutTensors(headings));
   RETURN_IF_ERROR(disk.CreateFolder(staging));
@@ -133,6 +163,14 @@ absl::Status WriteShard(FileSystem& disk, const fs::path& staging, int pserver,
   RETURN_IF_ERROR(file.Add(std::as_bytes(std::span(layout.header))));
   Manifest index;
   for (const size_t i : layout.order) {
+    if (i >= ranges.size()) {
+      const TablePart& part = tables[i - ranges.size()];
+      RETURN_IF_ERROR(AddTable(part, file));
+      index.tables.try_emplace(part.table.columns.front().name, part.table)
+          .first->second.pieces.push_back(
+              {0, layout.positions[i], part.first_shard, std::ssize(part.counts)});
+      continue;
+    }
     const Range& range = ranges[i];
     const int64_t unit = DataTypeBytes(headings[i].dtype);
     const auto fill = [&](int64_t done, std::span<std::byte> room) {
@@ -156,6 +194,9 @@ absl::StatusOr<fs::path> Commit(FileSystem& disk, const fs::path& staging, const
     RETURN_IF_ERROR(disk.Remove(staging / IndexName(pserver)));
   }
   for (auto& each : manifest.tensors) {
+    std::ranges::sort(each.second.pieces, {}, &Piece::offset_elements);
+  }
+  for (auto& each : manifest.tables) {
     std::ranges::sort(each.second.pieces, {}, &Piece::offset_elements);
   }
   RETURN_IF_ERROR(CheckTiling(manifest));

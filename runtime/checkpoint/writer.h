@@ -3,10 +3,12 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <vector>
 
 #include "runtime/checkpoint/folder.h"
+#include "runtime/checkpoint/key_shard.h"
 #include "runtime/checkpoint/manifest.h"
 #include "runtime/tensors/safetensors.h"
 
@@ -18,9 +20,24 @@ struct Range {
   int64_t size_elements = 0;
 };
 
+// A block of a hashed table.
+struct TablePart {
+  SavedTable table;  // Without pieces.
+  int64_t first_shard = 0;
+  std::vector<KeyCounts> counts;
+  // Writes the KeyShard at an index into `counts`.
+  std::function<void(size_t index, std::byte* out)> fill;
+
+  int64_t BytesOfShard(size_t index) const {
+    return KeyShard::Bytes(counts[index], table.row_bytes());
+  }
+  int64_t Bytes() const;  // With the counts, which come first.
+};
+
 // `source` is asked for parts of `ranges`, by index and counted from the range's start.
 absl::Status WriteShard(FileSystem& disk, const std::filesystem::path& staging, int pserver,
-                        std::span<const Range> ranges, TensorSource source);
+                        std::span<const Range> ranges, TensorSource source,
+                        std::span<const TablePart> tables = {});
 
 struct TrainerRecord {
   int64_t steps = 0;

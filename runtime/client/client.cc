@@ -138,6 +138,41 @@ class ConnectedClient final : public InnerClient {
     }
     return absl::OkStatus();
   }
+  absl::StatusOr<std::vector<int64_t>> ReadKeys(int variable) override {
+    RETURN_IF_ERROR(machine_->HashedTableAt(variable).status());
+    client::ClientMachine::KeyListing listing;
+    while (listing.next_shard < Hashing::kShards) {
+      RETURN_IF_ERROR(Call([&] { return machine_->AskKeys(variable, listing); }));
+      RETURN_IF_ERROR(Wait());
+    }
+    return std::move(listing.keys);
+  }
+  absl::Status WriteRows(int variable, std::span<const int64_t> keys,
+                         std::span<const std::byte> rows) override {
+    ASSIGN_OR_RETURN(const Variable* table, machine_->HashedTableAt(variable));
+    const size_t row_bytes = table->row_elements() * table->element_bytes();
+    if (rows.size() != keys.size() * row_bytes) {
+      return BadInput("the rows of ", Counted(std::ssize(keys), "key"), " of ", Quote(table->name),
+                      " take ", keys.size() * row_bytes, " bytes, not ", rows.size());
+    }
+    RETURN_IF_ERROR(Call([&] { return machine_->AskLeaveToWrite(); }));
+    RETURN_IF_ERROR(Wait());
+    const size_t most = protocol::kMostRangeBytes / (sizeof(int64_t) + row_bytes);
+    client::RowBatch batch;
+    for (size_t first = 0; first < keys.size(); first += most) {
+      const std::span<const int64_t> some =
+          keys.subspan(first, std::min(most, keys.size() - first));
+      RETURN_IF_ERROR(batch.Sort(*table, some, some.size() * row_bytes));
+      batch.KeepValuesIn({});
+      batch.TakeLast(rows.data() + first * row_bytes);
+      RETURN_IF_ERROR(Call([&] {
+        machine_->WriteRows(variable, batch);
+        return absl::OkStatus();
+      }));
+      RETURN_IF_ERROR(Wait());
+    }
+    return absl::OkStatus();
+  }
   absl::Status Refresh() override {
     RETURN_IF_ERROR(Call([&] { return machine_->Refresh(); }));
     return Wait();

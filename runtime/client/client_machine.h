@@ -57,6 +57,16 @@ class ClientMachine final : public protocol::Machine {
   // Sends as much as one record takes, and drops that from the arguments.
   absl::Status WriteSome(const std::string& persistable, int64_t& offset_elements,
                          protocol::Bytes& values);
+  struct KeyListing {
+    std::vector<int64_t> keys;
+    int64_t next_shard = 0;
+    int pserver = 0;
+  };
+  absl::StatusOr<const Variable*> HashedTableAt(int variable) const;
+  // Adds some shards' keys to `listing` by the time that the answers are in.
+  absl::Status AskKeys(int variable, KeyListing& listing);
+  // `batch` must fit one record.
+  void WriteRows(int variable, const RowBatch& batch);
   absl::Status AllReduce(const std::string& purpose, Reduction reduction, std::span<double> values);
   bool has_reduced() const { return has_reduced_; }
   ValueOrigin origin() const { return origin_; }
@@ -152,6 +162,9 @@ class ClientMachine final : public protocol::Machine {
   absl::Status AskForDone(absl::string_view call, bool with_values);
   void OnReduced(const Header& header);
 
+  // keys.cc
+  absl::Status OnKeys(const Header& header, protocol::Bytes payload);
+
   // state.cc
   absl::StatusOr<std::string> Pack(const TrainerState& state, bool frozen) const;
   bool owes_frozen() const {
@@ -196,6 +209,7 @@ class ClientMachine final : public protocol::Machine {
   bool in_step_ = false;
   bool finished_ = false;
   Reading reading_;
+  KeyListing* listing_ = nullptr;
   bool may_write_ = false;
   std::optional<std::span<double>> reducing_;
   bool has_reduced_ = false;

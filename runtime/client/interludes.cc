@@ -20,6 +20,9 @@ absl::StatusOr<ClientMachine::Reading> ClientMachine::FindRange(const std::strin
       wanted.kind == PersistableClass::kState ? wanted.parameter : wanted.name;
   const auto variable = std::ranges::find(map_.variables, follows, &Variable::name);
   const bool is_cut = variable != map_.variables.end();
+  if (is_cut && variable->hashing) {
+    return BadInput(Quote(follows), " is a hashed table, so it has keys and no ranges");
+  }
   const std::optional<DataType> dtype = DataTypeNamed(wanted.dtype);
   if (!dtype || (!is_cut && wanted.pserver < 0)) {
     return BadInput("no pserver holds ", Quote(persistable));

@@ -110,6 +110,9 @@ absl::StatusOr<std::span<std::byte>> ClientMachine::Place(Peer& peer, const Head
       uncounted_.received_bytes += std::ssize(values);
       return std::span<std::byte>();
     }
+    case Kind::kKeys:
+      if (listing_ == nullptr || listing_->pserver != peer.index) break;
+      return PlaceInScratch(peer, header, protocol::kMostKeyBytes);
     case Kind::kRange:
       if (reading_.pserver != peer.index || reading_.asked_bytes == 0) break;
       return reading_.rest.first(reading_.asked_bytes);
@@ -143,6 +146,10 @@ absl::Status ClientMachine::OnRecord(Peer& peer, const Header& header, Bytes pay
       break;
     case Kind::kAssigned:
       if (pserver.owed_receipts-- == 0) return Unexpected(header);
+      break;
+    case Kind::kKeys:
+      if (outcome()) return absl::OkStatus();
+      RETURN_IF_ERROR(OnKeys(header, payload));
       break;
     case Kind::kReduced:
       OnReduced(header);

@@ -3,16 +3,20 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <limits>
 #include <numeric>
 
 #include "runtime/kernels/rows.h"
+#include "runtime/memory/arenas.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
+#include "transpiler/plan/keys.h"
 
 namespace blockmap::client {
 namespace {
 
 constexpr int kMostDigitBits = 11;
+constexpr int64_t kSignBit = std::numeric_limits<int64_t>::min();
 
 }  // namespace
 
@@ -48,18 +52,22 @@ void RowBatch::FindDistinct() {
 }
 
 // A radix sort, which is several times faster than comparing.
-void RowBatch::SortDistinct(int64_t largest_id) {
-  const int bits = static_cast<int>(std::bit_width(static_cast<uint64_t>(largest_id | 1)));
+void RowBatch::SortDistinct(int low_bit, int end_bit) {
+  const int bits = end_bit - low_bit;
   const int passes = (bits + kMostDigitBits - 1) / kMostDigitBits;
   const int digit_bits = (bits + passes - 1) / passes;
   const int64_t mask = (int64_t{1} << digit_bits) - 1;
-  for (int shift = 0; shift < bits; shift += digit_bits) {
+  for (int shift = low_bit; shift < end_bit; shift += digit_bits) {
+    const auto digit = [&](const Entry& entry) { return (entry.id ^ kSignBit) >> shift & mask; };
     std::array<uint32_t, size_t{1} << kMostDigitBits> places{};
-    for (const Entry& entry : distinct()) ++places[entry.id >> shift & mask];
+    for (const Entry& entry : distinct()) ++places[digit(entry)];
     std::exclusive_scan(places.begin(), places.begin() + mask + 1, places.begin(), 0U);
-    for (const Entry& entry : distinct()) spare_[places[entry.id >> shift & mask]++] = entry;
+    for (const Entry& entry : distinct()) spare_[places[digit(entry)]++] = entry;
     entries_.swap(spare_);
   }
+  const std::span<Entry> sorted = std::span(entries_).first(rows_.size());
+  if (low_bit > 0 && !std::ranges::is_sorted(sorted, {}, &Entry::id))
+    std::ranges::sort(sorted, {}, &Entry::id);
   for (uint32_t place = 0; place < rows_.size(); ++place)
     buckets_[entries_[place].first_position] = place;
   for (uint32_t& slot : slots_) slot = buckets_[slot];
@@ -69,18 +77,44 @@ void RowBatch::DivideAmongBlocks(const Variable& table) {
   const int64_t width = table.row_elements();
   const int64_t count = std::ssize(rows_);
   parts_.clear();
+  const bool is_hashed = table.hashing.has_value();
+  const auto row_at = [&](int64_t i) {
+    return is_hashed ? ShardOfCode(entries_[i].id) : entries_[i].id;
+  };
   for (int64_t next = 0; next < count;) {
-    const auto block = std::ranges::upper_bound(table.blocks, entries_[next].id * width, {},
-                                                &Block::offset_elements) -
-                       1;
+    const auto block =
+        std::ranges::upper_bound(table.blocks, row_at(next) * width, {}, &Block::offset_elements) -
+        1;
     const int64_t first_row = block->offset_elements / width;
     const int64_t end_row = first_row + block->size_elements / width;
     const int64_t first = next;
     do {
-      rows_[next] = entries_[next].id - first_row;
-    } while (++next < count && entries_[next].id < end_row);
+      rows_[next] = entries_[next].id - (is_hashed ? 0 : first_row);
+    } while (++next < count && row_at(next) < end_row);
     parts_.push_back({static_cast<int>(block - table.blocks.begin()), first, next - first});
   }
+}
+
+absl::Status RowBatch::SortRows(const Variable& table) {
+  const int64_t table_rows = table.elements() / table.row_elements();
+  for (const Entry& entry : distinct()) {
+    if (entry.id >= 0 && entry.id < table_rows) continue;
+    return BadInput("id ", entry.id, " is out of range: ", Quote(table.name), " has the rows 0 to ",
+                    table_rows - 1);
+  }
+  SortDistinct(0, static_cast<int>(std::bit_width(static_cast<uint64_t>((table_rows - 1) | 1))));
+  return absl::OkStatus();
+}
+
+absl::Status RowBatch::SortKeys(const Variable& table) {
+  if (distinct_count() > MostKeys(table)) {
+    return BadInput("a step has at most ", MostKeys(table), " distinct keys of ", Quote(table.name),
+                    ", not ", distinct_count());
+  }
+  for (Entry& entry : std::span(entries_).first(rows_.size())) entry.id = CodeOfKey(entry.id);
+  // Codes are well mixed, so their leading bits nearly always tell them apart.
+  SortDistinct(64 - 3 * kMostDigitBits, 64);
+  return absl::OkStatus();
 }
 
 absl::Status RowBatch::Sort(const Variable& table, std::span<const int64_t> ids, size_t value_bytes,
@@ -104,13 +138,7 @@ absl::Status RowBatch::Sort(const Variable& table, std::span<const int64_t> ids,
   } else {
     ids_.assign(ids.begin(), ids.end());
     FindDistinct();
-    const int64_t table_rows = table.elements() / table.row_elements();
-    for (const Entry& entry : distinct()) {
-      if (entry.id >= 0 && entry.id < table_rows) continue;
-      return BadInput("id ", entry.id, " is out of range: ", Quote(table.name),
-                      " has the rows 0 to ", table_rows - 1);
-    }
-    SortDistinct(table_rows - 1);
+    RETURN_IF_ERROR(table.hashing ? SortKeys(table) : SortRows(table));
     DivideAmongBlocks(table);
   }
   return absl::OkStatus();
@@ -134,6 +162,12 @@ std::span<std::byte> RowBatch::ValuesOf(const Part& part) const {
 
 void RowBatch::Scatter(std::byte* rows) const {
   kernels::GatherRows<uint32_t>(values_.data(), slots_, row_bytes_, rows);
+}
+
+void RowBatch::TakeLast(const std::byte* rows) const {
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    std::copy_n(rows + i * row_bytes_, row_bytes_, values_.data() + slots_[i] * row_bytes_);
+  }
 }
 
 void RowBatch::Merge(const std::byte* rows) const {

@@ -29,7 +29,8 @@ class RowBatch {
   absl::Status Sort(const Variable& table, std::span<const int64_t> ids, size_t value_bytes,
                     const RowBatch* earlier = nullptr);
   const std::vector<Part>& parts() const { return parts_; }
-  // Ascending, and counted from the block's first row.
+  int64_t distinct_count() const { return std::ssize(rows_); }
+  // Ascending, and counted from the block's first row. For a hashed table, its keys' codes.
   std::span<const int64_t> RowsOf(const Part& part) const;
 
   // Comes before the rest. The distinct rows go to `shared` if they fit, and else to its own
@@ -41,6 +42,8 @@ class RowBatch {
   void Scatter(std::byte* rows) const;
   // For a push: adds up the rows of each id in the order given, which no layout changes.
   void Merge(const std::byte* rows) const;
+  // For a write: each id gets the last of its rows.
+  void TakeLast(const std::byte* rows) const;
 
  private:
   struct Entry {
@@ -51,7 +54,10 @@ class RowBatch {
   // These two leave the distinct ids in `entries_`. For each id, `slots_` holds where it first came
   // after the one, and its place in sorted order after the other.
   void FindDistinct();
-  void SortDistinct(int64_t largest_id);
+  // Sorting goes by the bits from `low_bit` to below `end_bit`, and ties by comparing.
+  void SortDistinct(int low_bit, int end_bit);
+  absl::Status SortRows(const Variable& table);
+  absl::Status SortKeys(const Variable& table);
   std::span<const Entry> distinct() const { return std::span(entries_).first(rows_.size()); }
   void DivideAmongBlocks(const Variable& table);
 

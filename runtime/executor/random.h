@@ -1,7 +1,11 @@
 // Random numbers that depend only on a key and a position, so any range can be drawn by itself.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
 
 namespace blockmap {
 
@@ -18,5 +22,28 @@ inline double RandomFraction(uint64_t key, uint64_t position) {
   return (static_cast<double>(static_cast<int64_t>(RandomBits(key, position) >> 12)) + 0.5) *
          0x1p-52;
 }
+
+// What one of Paddle's random initializers makes of such a fraction.
+class Distribution {
+ public:
+  using Attribute = absl::FunctionRef<double(const char* name, double otherwise)>;
+  static absl::StatusOr<Distribution> Of(absl::string_view op_type, Attribute attribute);
+
+  double operator()(double fraction) const {
+    const double scaled = first_ + span_ * fraction;
+    return is_normal_ ? Normal(scaled) : scaled;
+  }
+
+ private:
+  double Normal(double probability) const;
+
+  double first_ = 0;
+  double span_ = 1;
+  bool is_normal_ = false;
+  double mean_ = 0;
+  double deviation_ = 1;
+  double low_ = -HUGE_VAL;
+  double high_ = HUGE_VAL;
+};
 
 }  // namespace blockmap

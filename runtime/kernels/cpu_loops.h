@@ -25,7 +25,11 @@ template <typename T>
 class Pass {
  public:
   Pass(const Task& task, PassScratch& scratch)
-      : task_(task), kernel_(*task.kernel), width_(kernel_.row_elements), scratch_(scratch) {}
+      : task_(task),
+        kernel_(*task.kernel),
+        width_(kernel_.row_elements),
+        stored_rows_(task.stored_rows != nullptr ? task.stored_rows : task.touched_rows),
+        scratch_(scratch) {}
 
   bool Run(SharedTotals& shared) {
     const auto is_sum = [](const Instruction& instruction) { return IsSum(instruction.opcode); };
@@ -74,7 +78,8 @@ class Pass {
       data_[index] = gathered || operand.place == Operand::Place::kTemporary
                          ? reinterpret_cast<T*>(scratch_.tiles[index])
                          : memory + begin_;
-      if (gathered) Gather(memory, data_[index]);
+      if (gathered)
+        operand.is_one_per_row ? Spread(memory, data_[index]) : Gather(memory, data_[index]);
     }
   }
 
@@ -85,7 +90,7 @@ class Pass {
   // Calls visit(a row of the tile, that part of `block`, their bytes) for each row.
   template <typename Visit>
   BLOCKMAP_INLINE void ForEachTouchedRow(T* block, T* tile, const Visit& visit) const {
-    const int64_t* const ids = task_.touched_rows + first_row_;
+    const int64_t* const ids = stored_rows_ + first_row_;
     WithRowBytes(columns_ * sizeof(T),
                  [=, rows = rows_, width = width_, start = block + column_](auto bytes) {
                    for (int row = 0; row < rows; ++row) {
@@ -98,16 +103,37 @@ class Pass {
     // The next tile's rows arrive while this one is updated.
     const int64_t next = first_row_ + rows_;
     for (int64_t row = next; row < std::min(next + rows_, task_.end / width_); ++row) {
-      __builtin_prefetch(block + task_.touched_rows[row] * width_, 1);
+      __builtin_prefetch(block + stored_rows_[row] * width_, 1);
     }
     ForEachTouchedRow(block, tile,
                       [](T* row, const T* stored, auto bytes) { std::memcpy(row, stored, bytes); });
+  }
+
+  void Spread(const T* numbers, T* tile) const {
+    for (int row = 0; row < rows_; ++row) {
+      std::fill_n(tile + row * columns_, columns_, numbers[stored_rows_[first_row_ + row]]);
+    }
+  }
+
+  void AverageRows(T* tile) const {
+    for (T* row = tile; row < tile + count_; row += columns_) {
+      T sum = 0;
+      for (int column = 0; column < columns_; ++column) sum += row[column];
+      std::fill_n(row, columns_, sum / static_cast<T>(columns_));
+    }
   }
 
   void Scatter() const {
     for (int index = 0; index < kernel_.operand_count; ++index) {
       const Operand& operand = kernel_.operands[index];
       if (!IsGathered(operand) || !operand.written) continue;
+      if (operand.is_one_per_row) {
+        for (int row = 0; row < rows_; ++row) {
+          static_cast<T*>(operand.memory)[stored_rows_[first_row_ + row]] =
+              data_[index][row * columns_];
+        }
+        continue;
+      }
       ForEachTouchedRow(
           static_cast<T*>(operand.memory), data_[index],
           [](const T* row, T* stored, auto bytes) { std::memcpy(stored, row, bytes); });
@@ -212,6 +238,9 @@ class Pass {
       case Opcode::kPresent:
         MarkPresent(first);
         break;
+      case Opcode::kRowMean:
+        AverageRows(first);
+        break;
       case Opcode::kSum:
         AddUp<false>(first, *next_sum++);
         break;
@@ -232,6 +261,7 @@ class Pass {
   const Task& task_;
   const Kernel& kernel_;
   const int64_t width_;
+  const int64_t* const stored_rows_;
   PassScratch& scratch_;
   std::array<T*, kMostKernelOperands> data_;
   int64_t begin_ = 0;

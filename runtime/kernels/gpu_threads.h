@@ -147,6 +147,8 @@ class UpdateThread {
       case Opcode::kCombine:
       case Opcode::kPresent:
         return Combine(instruction);
+      case Opcode::kRowMean:  // A pserver on a GPU refuses hashed tables.
+        return false;
       case Opcode::kSum:
       case Opcode::kSumOfSquares: {
         Values values;

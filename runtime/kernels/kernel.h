@@ -13,6 +13,7 @@ enum class Opcode : uint8_t {
   kPresent,       // Operand 0 becomes 1 in the rows that some trainer sent, and 0 in the others.
   kSum,           // Adds operand 0 to a total.
   kSumOfSquares,  // Likewise.
+  kRowMean,       // Each element of operand 0 becomes the mean of its row. For hashed tables.
 #define BLOCKMAP_OPCODE(Name) k##Name,
   BLOCKMAP_FOR_EACH_STEP(BLOCKMAP_OPCODE)
 #undef BLOCKMAP_OPCODE
@@ -53,7 +54,8 @@ struct Operand {
   Place place = Place::kTemporary;
   bool written = false;
   void* memory = nullptr;
-  bool is_hosts = false;  // Ops on the host write it anew in each step.
+  bool is_hosts = false;        // Ops on the host write it anew in each step.
+  bool is_one_per_row = false;  // Of a hashed table: `memory` has one number for a whole row.
 };
 
 struct Kernel {
@@ -94,6 +96,8 @@ struct Task {
   int64_t end = 0;
   // If set, the array of the block's values, which the host must see once the task has run.
   void* published = nullptr;
+  // For a hashed table, whose `touched_rows` are codes: where those are in the operands' memory.
+  const int64_t* stored_rows = nullptr;
 };
 
 // The last position, up to `position`, at which a pass may be cut without changing a sum.

@@ -15,6 +15,10 @@ constexpr int64_t kMostRowBytes = int64_t{64} << 20;
 
 }  // namespace
 
+int64_t MostKeys(const Variable& table) {
+  return (int64_t{1} << 30) / (8 + table.row_elements() * table.element_bytes());
+}
+
 bool OwnedBlock::is_page_congruent() const {
   return variable->blocks.size() > 1 && bytes() >= kLeastMappedBytes;
 }
@@ -50,7 +54,9 @@ TrainerArena::TrainerArena(const BlockMap& map) {
   bytes = RoundUp(bytes, page);
   shared_bytes = dense_bytes = map.mode == Mode::kAsync ? 2 * bytes : bytes;
   for (const Variable& variable : map.variables) {
-    const int64_t size = std::min(variable.elements() * variable.element_bytes(), kMostRowBytes);
+    const int64_t size =
+        variable.hashing ? kMostRowBytes
+                         : std::min(variable.elements() * variable.element_bytes(), kMostRowBytes);
     const bool has_rows = variable.pull_rows || variable.push_rows;
     row_rooms.push_back({shared_bytes, has_rows ? RoundUp(size, page) : 0});
     shared_bytes += 2 * row_rooms.back().bytes;

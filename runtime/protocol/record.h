@@ -66,6 +66,11 @@ enum class Kind : uint32_t {
   kAssigned,
   kReduce,
   kReduced,
+
+  // For hashed tables.
+  kAskKeys,
+  kKeys,
+  kAssignKeys,
 };
 
 // The `index` of a State record. Frozen tensors are the same on all trainers, and travel once.
@@ -87,6 +92,7 @@ static_assert(sizeof(Header) == 40 && std::endian::native == std::endian::little
 // Dense values travel in records of at most this size, so that the receiver can start on the first.
 inline constexpr int64_t kChunkBytes = int64_t{1} << 20;
 inline constexpr int64_t kMostRangeBytes = int64_t{4} << 20;
+inline constexpr int64_t kMostKeyBytes = int64_t{1} << 30;
 inline constexpr int64_t kMostReducedValues = int64_t{1} << 16;
 inline constexpr int64_t kMostPurposeBytes = 256;
 inline constexpr int64_t kMostSamples = int64_t{1} << 40;

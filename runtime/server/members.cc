@@ -54,7 +54,8 @@ PserverMachine::PserverMachine(const PserverSettings& settings, update::Shard& s
   // A trainer has one request for each block at a time, and the answers before it may still await
   // their acknowledgement.
   most_held_bytes_ = state_limits_.bytes + 4 * protocol::kMostRangeBytes;
-  for (const OwnedBlock& owned : shard.arena().blocks) most_held_bytes_ += 3 * owned.bytes();
+  for (const OwnedBlock& owned : shard.arena().blocks)
+    most_held_bytes_ += 3 * (owned.variable->hashing ? protocol::kMostKeyBytes : owned.bytes());
   for (int rank = 0; rank < map_.trainers; ++rank)
     seats_.emplace_back(shard, trainer_layout_, rank);
 }
@@ -82,14 +83,15 @@ int64_t PserverMachine::MostPayloadBytes(const Peer& peer, const Header& header)
   if (peer.standing != Standing::kMember)
     return peer.is_dialed ? kMostWelcomeBytes : kMostHelloBytes;
   if (peer.is_pserver) return kMostHelloBytes + most_totals_ * int64_t{sizeof(PartialTotal)};
-  if (header.kind == Kind::kAssign) return protocol::kMostRangeBytes;
+  if (header.kind == Kind::kAssign || header.kind == Kind::kAssignKeys)
+    return protocol::kMostRangeBytes;
   if (header.kind == Kind::kReduce) {
     return protocol::kMostReducedValues * int64_t{sizeof(double)} + protocol::kMostPurposeBytes;
   }
   if (header.kind != Kind::kAskRows || header.index < 0 || header.index >= std::ssize(blocks)) {
     return kMostHelloBytes;
   }
-  return blocks[header.index].rows() * int64_t{sizeof(int64_t)};
+  return blocks[header.index].most_ids() * int64_t{sizeof(int64_t)};
 }
 
 absl::StatusOr<std::span<std::byte>> PserverMachine::Place(Peer& peer, const Header& header) {

@@ -100,6 +100,11 @@ absl::Status CheckPserverOptions(const PserverOptions& options, const BlockMap& 
   if (options.staleness.value_or(0) < 0 || options.threads < 0) {
     return BadInput("--staleness and --threads cannot be negative");
   }
+  for (const Variable& variable : map.variables) {
+    if (!variable.hashing || options.gpu == nullptr) continue;
+    return BadInput("the hashed table ", Quote(variable.name),
+                    " lives in the host's memory, so its pservers cannot use --device cuda");
+  }
   const CheckpointOptions& saving = options.checkpoints;
   if (saving.folder.empty() && (saving.every || saving.resume || !saving.continue_from.empty())) {
     return BadInput("--checkpoint-every, --resume and --continue-from need --checkpoints FOLDER");
@@ -141,11 +146,13 @@ absl::Status RunPserver(const PserverOptions& options) {
       DescribeStart(options.seed, initial_values)};
   settings.has_init_file = initial_values.has_value();
   settings.watches_dismissal = options.watches_signals;
-  ASSIGN_OR_RETURN(
-      const std::unique_ptr<update::Shard> shard,
-      update::Shard::Create(
-          map, options.index, std::exchange(plan.programs.main, {}),
-          {.seed = options.seed, .shareable = options.job.transport == Transport::kAuto}, *device));
+  ASSIGN_OR_RETURN(const std::unique_ptr<update::Shard> shard,
+                   update::Shard::Create(map, options.index, std::exchange(plan.programs.main, {}),
+                                         {.seed = options.seed,
+                                          .shareable = options.job.transport == Transport::kAuto,
+                                          .startup = &plan.programs.startup,
+                                          .most_resident_bytes = options.checkpoints.memory_bytes},
+                                         *device));
   if (shard->arena().blocks.empty()) log("idle: this pserver owns no block");
   const auto initialize = [&]() -> absl::Status {
     const std::optional<TensorFile> given = std::exchange(initial_values, {});

@@ -7,22 +7,23 @@
 #include "absl/strings/str_join.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
+#include "transpiler/plan/keys.h"
 
 namespace blockmap::server {
-namespace {
 
 using protocol::Header;
 using protocol::Kind;
 
 absl::Status CheckRows(std::span<const int64_t> rows, const OwnedBlock& owned) {
-  if (!rows.empty() && (rows.front() < 0 || rows.back() >= owned.rows() ||
+  const auto is_owned = [&](int64_t id) {
+    return owned.variable->hashing ? owned.HasRow(ShardOfCode(id)) : id >= 0 && id < owned.rows();
+  };
+  if (!rows.empty() && (!is_owned(rows.front()) || !is_owned(rows.back()) ||
                         std::ranges::adjacent_find(rows, std::greater_equal()) != rows.end())) {
     return BadInput("its rows of ", Quote(owned.block->name), " are out of order or out of range");
   }
   return absl::OkStatus();
 }
-
-}  // namespace
 
 Seat::Seat(const update::Shard& shard, const TrainerArena& layout, int rank)
     : shard_(shard), layout_(layout), contribution_{.rank = rank} {}
@@ -117,8 +118,8 @@ absl::StatusOr<std::span<std::byte>> Seat::PlaceGradient(const Header& header) {
     return BadInput("block ", header.index, " takes no such gradient");
   }
   const int64_t arrived = contribution_.arrived_elements[header.index];
-  const int64_t room =
-      (owned->block->size_elements - arrived) / (by_rows ? owned->row_elements : 1);
+  int64_t room = owned->block->size_elements - arrived;
+  if (by_rows && room > 0) room = owned->most_ids();
   if ((!by_rows && header.offset != arrived) || header.size <= 0 || header.size > room) {
     return BadInput("its gradient of ", Quote(owned->block->name), " is repeated or out of range");
   }

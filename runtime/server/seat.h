@@ -101,6 +101,9 @@ class Seat {
   TrainerTotals uncounted_;                 // Bytes that the link does not know of.
 };
 
+// Whether a trainer's ids ascend, and are the block's.
+absl::Status CheckRows(std::span<const int64_t> rows, const OwnedBlock& owned);
+
 // "trainer 1, trainer 3", "trainers 1, 4-7" or nothing.
 std::string TrainersWhere(const std::vector<Seat>& seats,
                           absl::FunctionRef<bool(const Seat&)> wanted);

@@ -5,7 +5,9 @@
 
 #include "runtime/checkpoint/job_lock.h"
 #include "runtime/checkpoint/reader.h"
+#include "runtime/memory/round_up.h"
 #include "runtime/metrics/memory.h"
+#include "runtime/server/table_store.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 
@@ -161,6 +163,7 @@ absl::StatusOr<Loaded> ShardStore::LoadFrom(const fs::path& path, bool is_new_da
   ASSIGN_OR_RETURN(loaded.job,
                    ReadJob(path, manifest, shard_.map().trainers, settings_.index == 0));
   RETURN_IF_ERROR(LoadValues(path, manifest));
+  RETURN_IF_ERROR(LoadTables(path, manifest, shard_, [&] { return CheckCancelled(); }));
   if (is_new_data) {
     loaded.job.step = 0;
     for (checkpoint::TrainerRecord& trainer : loaded.job.trainers) {
@@ -195,9 +198,12 @@ absl::Status ShardStore::LoadValues(const fs::path& path, const Manifest& manife
 }
 
 std::optional<Mapping> ShardStore::TakeSnapshot(std::span<const Holding> holdings,
-                                                std::span<const int64_t> starts) {
+                                                std::span<const int64_t> starts,
+                                                std::span<checkpoint::TablePart> tables) {
   const BlockMap& map = shard_.map();
-  const int64_t bytes = starts.back();
+  const int64_t tables_start = RoundUp(starts.back(), kCacheLineBytes);
+  int64_t bytes = tables_start;
+  for (const checkpoint::TablePart& table : tables) bytes += table.Bytes();
   const int64_t used =
       std::max(map.pserver_memory_bytes.at(settings_.index) + kProcessBytes, ResidentBytes());
   // Without a cap, the pservers of this host may take half of what is free between them.
@@ -220,6 +226,7 @@ std::optional<Mapping> ShardStore::TakeSnapshot(std::span<const Holding> holding
     }
     return absl::OkStatus();
   }).IgnoreError();
+  SnapshotTables(tables, snapshot->data() + tables_start);
   return *std::move(snapshot);
 }
 
@@ -236,7 +243,9 @@ absl::Status ShardStore::Save(int64_t token, bool is_last, absl::FunctionRef<voi
     ranges.push_back({each.persistable, each.offset_elements, bytes / each.element_bytes});
     starts.push_back(starts.back() + bytes);
   }
-  const std::optional<Mapping> snapshot = is_last ? std::nullopt : TakeSnapshot(holdings, starts);
+  std::vector<checkpoint::TablePart> tables = TablePartsOf(shard_);
+  const std::optional<Mapping> snapshot =
+      is_last ? std::nullopt : TakeSnapshot(holdings, starts, tables);
   RETURN_IF_ERROR(shard_.CheckDevice());
   if (snapshot) release();
   // It is still there only if this pserver's folder is not the one that pserver 0 sees.
@@ -251,7 +260,8 @@ absl::Status ShardStore::Save(int64_t token, bool is_last, absl::FunctionRef<voi
     }
     return CheckCancelled();
   };
-  RETURN_IF_ERROR(checkpoint::WriteShard(disk_, last_staging_, settings_.index, ranges, source));
+  RETURN_IF_ERROR(
+      checkpoint::WriteShard(disk_, last_staging_, settings_.index, ranges, source, tables));
   return snapshot ? absl::OkStatus() : shard_.CheckDevice();
 }
 

@@ -65,7 +65,8 @@ class ShardStore {
   absl::StatusOr<Loaded> LoadFrom(const std::filesystem::path& path, bool is_new_data);
   absl::Status LoadValues(const std::filesystem::path& path, const checkpoint::Manifest& manifest);
   std::optional<Mapping> TakeSnapshot(std::span<const update::Holding> holdings,
-                                      std::span<const int64_t> starts);
+                                      std::span<const int64_t> starts,
+                                      std::span<checkpoint::TablePart> tables);
   absl::Status CheckCancelled() const;
 
   const Settings settings_;

@@ -61,6 +61,7 @@ absl::Status PserverMachine::OnTrainerRecord(Seat& seat, const Header& header, B
       return absl::OkStatus();
     case Kind::kAskValues:
     case Kind::kAssign:
+    case Kind::kAssignKeys:
     case Kind::kReduce:
       return is_idle && !seat.finished ? OnInterludeRecord(seat, header, payload)
                                        : Unexpected(header);
@@ -71,6 +72,8 @@ absl::Status PserverMachine::OnTrainerRecord(Seat& seat, const Header& header, B
       RETURN_IF_ERROR(seat.SendRows(header, payload, To(*seat.peer)));
       FailIfDeviceHas();
       return absl::OkStatus();
+    case Kind::kAskKeys:
+      return is_idle ? SendKeys(seat, header) : Unexpected(header);
     case Kind::kAskRange: {
       ASSIGN_OR_RETURN(const Bytes values, shard_.Range(header.index, header.offset, header.size));
       if (!is_idle || std::ssize(values) > protocol::kMostRangeBytes) break;

@@ -4,10 +4,12 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "runtime/checkpoint/folder.h"
 #include "transpiler/base/hash.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
+#include "transpiler/plan/keys.h"
 
 namespace blockmap {
 namespace {
@@ -27,6 +29,35 @@ absl::Status CheckFits(const StoredTensor& tensor, const Persistable& persistabl
   return absl::OkStatus();
 }
 
+// The keys of a hashed table, and for each a row of the table and perhaps of its state.
+absl::Status CheckKeys(const TensorFile& file, const Variable& table, const BlockMap& map,
+                       absl::flat_hash_set<std::string>& checked) {
+  const std::string keys_name = table.name + kKeysSuffix;
+  const auto keys = file.tensors().find(keys_name);
+  const bool has_keys = keys != file.tensors().end();
+  if (has_keys && (keys->second.dtype != proto::VarType::INT64 || keys->second.shape.size() != 1 ||
+                   !file.tensors().contains(table.name))) {
+    return BadInput(Quote(keys_name), " must be a vector of int64, with rows in ",
+                    Quote(table.name));
+  }
+  checked.insert(keys_name);
+  for (const Persistable& each : map.persistables) {
+    const auto rows = file.tensors().find(each.name);
+    if ((each.name != table.name && each.parameter != table.name) || rows == file.tensors().end()) {
+      continue;
+    }
+    if (!has_keys)
+      return BadInput(Quote(table.name), " is hashed; give its keys as ", Quote(keys_name));
+    const bool is_row_wise =
+        each.name != table.name && rows->second.shape == Shape{keys->second.shape[0], 1};
+    Persistable wanted = each;
+    wanted.shape = {keys->second.shape[0], is_row_wise ? 1 : table.row_elements()};
+    RETURN_IF_ERROR(InContext("tensor " + Quote(each.name), CheckFits(rows->second, wanted)));
+    checked.insert(each.name);
+  }
+  return absl::OkStatus();
+}
+
 // A folder has files of other kinds too, so a missing one is the only sign of a wrong name.
 absl::StatusOr<TensorFile> OpenFolder(const std::filesystem::path& folder, const BlockMap& map) {
   if (checkpoint::LooksLikeCheckpoints(folder)) {
@@ -41,8 +72,12 @@ absl::StatusOr<TensorFile> OpenFolder(const std::filesystem::path& folder, const
   ASSIGN_OR_RETURN(TensorFile file, TensorFile::OpenPaddleFolder(folder, names));
   std::vector<std::string> absent;
   for (const Persistable& each : map.persistables) {
+    const auto is_its_table = [&](const Variable& table) {
+      return table.hashing && table.name == each.name;
+    };
     const bool is_needed =
-        each.kind == PersistableClass::kParameter || each.kind == PersistableClass::kFrozen;
+        (each.kind == PersistableClass::kParameter || each.kind == PersistableClass::kFrozen) &&
+        std::ranges::none_of(map.variables, is_its_table);
     if (is_needed && !file.tensors().contains(each.name)) absent.push_back(each.name);
   }
   if (absent.empty()) return file;
@@ -64,8 +99,14 @@ absl::StatusOr<TensorFile> OpenInitialValues(const std::filesystem::path& path,
   absl::flat_hash_map<absl::string_view, const Persistable*> persistables;
   for (const Persistable& each : map.persistables) persistables[each.name] = &each;
 
+  absl::flat_hash_set<std::string> of_hashed_tables;
+  for (const Variable& variable : map.variables) {
+    if (!variable.hashing) continue;
+    RETURN_IF_ERROR(InContext(context, CheckKeys(file, variable, map, of_hashed_tables)));
+  }
   std::vector<std::string> unknown;
   for (const auto& [name, tensor] : file.tensors()) {
+    if (of_hashed_tables.contains(name)) continue;
     const auto found = persistables.find(name);
     if (found == persistables.end()) {
       unknown.push_back(name);

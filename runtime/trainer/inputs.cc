@@ -78,7 +78,7 @@ class InputFinder {
     } else if (op.type == kPullRowsOp) {
       const auto table =
           std::ranges::find(map_.variables, op.GetString("variable"), &Variable::name);
-      if (table == map_.variables.end() || table->shape.empty()) return;
+      if (table == map_.variables.end() || table->shape.empty() || table->hashing) return;
       NoteRange(index, "Ids", {rows_of(table->name), table->shape[0]});
     } else if (IsLookup(op)) {
       IndexRange range = {rows_of(op.Input("W")), DeclaredSize(op.Input("W"), 0)};

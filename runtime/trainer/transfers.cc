@@ -20,6 +20,7 @@ struct Served {
   DataType dtype;
   int64_t rows;
   int64_t row_elements;
+  bool is_hashed;
 };
 
 absl::Status CheckGradient(const Served& variable, const Tensor& gradient, int64_t rows) {
@@ -86,7 +87,7 @@ Transfer PullRows(const Served& table, const Op& op, Scope& scope) {
       lookup.local_ids->Resize(VarType::INT64, lookup.ids->shape());
       auto* local = lookup.local_ids->data<int64_t>();
       for (const int64_t id : ids) {
-        if (id < 0 || id >= table.rows) {
+        if (!table.is_hashed && (id < 0 || id >= table.rows)) {
           return BadInput(Quote(lookup.name), " has id ", id, ", and table ", Quote(table.name),
                           " has the rows 0 to ", table.rows - 1);
         }
@@ -124,10 +125,12 @@ absl::StatusOr<Transfer> BindTransfer(const BlockMap& map, const Op& op, Scope& 
   if (variable == map.variables.end()) {
     return BadInput("op ", Quote(op.type), " names ", Quote(name), ", which is not in the map");
   }
-  const Served served = {static_cast<int>(variable - map.variables.begin()), name,
+  const Served served = {static_cast<int>(variable - map.variables.begin()),
+                         name,
                          DataTypeNamed(variable->dtype).value_or(VarType::RAW),
                          variable->shape.empty() ? 1 : variable->shape[0],
-                         variable->row_elements()};
+                         variable->row_elements(),
+                         variable->hashing.has_value()};
   if (op.type == kPushOp) return Push(served, op, scope);
   return op.type == kPushRowsOp ? PushRows(served, op, scope) : PullRows(served, op, scope);
 }

@@ -55,6 +55,7 @@ class Compiler final : public Lowering {
                        ReachOf(x), SumNamed(op().Output("Out")));
       } else {
         Lowerings().at(op().type)(*this);
+        KeepInBounds();
         NoteCounters();
       }
       if (!refusal_.empty()) {
@@ -192,6 +193,15 @@ class Compiler final : public Lowering {
     return &var;
   }
 
+  void KeepInBounds() {
+    if (op().FindAttr(kLowAttribute) == nullptr) return;
+    const Value table = Input("Param");
+    Emit(Opcode::kClip, {table, table}, Reach::kSentRows,
+         [low = op().GetFloat(kLowAttribute), high = op().GetFloat(kHighAttribute)] {
+           return Constants{low, high};
+         });
+  }
+
   void NoteCounters() {
     if (op().GetBool("use_global_beta_pow")) return;
     for (const char* slot : {"Beta1Pow", "Beta2Pow", "Counter"}) {
@@ -256,6 +266,13 @@ class Compiler final : public Lowering {
       };
       RETURN_IF_ERROR(InContext(Quote(arena_.blocks[block].variable->name),
                                 builders_[block].Finish(next_spill, result_.passes[block])));
+      const Variable& variable = *arena_.blocks[block].variable;
+      const std::vector<BlockPass>& passes = result_.passes[block];
+      if (variable.hashing && !passes.empty() &&
+          passes.front().kernel.domain != kernels::Domain::kTouchedRows) {
+        return BadInput("the update of the hashed table ", Quote(variable.name),
+                        " would touch every key in every step");
+      }
     }
     for (const Pending& each : pending_) {
       result_.stages[each.stage].actions[each.action].constants =

@@ -8,6 +8,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "runtime/executor/tensor.h"
 #include "runtime/update/block_builder.h"
+#include "transpiler/plan/keys.h"
 
 namespace blockmap::update {
 
@@ -44,6 +45,10 @@ class Lowering {
 
   Value Input(absl::string_view slot) { return ValueNamed(op().Input(slot)); }
   Number Scalar(absl::string_view slot) { return NumberNamed(op().Input(slot)); }
+  Number Rate() {
+    const bool has_its_own = op().FindAttr(kOwnRateAttribute) != nullptr;
+    return has_its_own ? Number{op().GetFloat(kOwnRateAttribute)} : Scalar("LearningRate");
+  }
   // The tensor in `slot` if there is one, else the attribute.
   Number Setting(absl::string_view attribute, double otherwise, absl::string_view slot = "") {
     return op().Input(slot).empty() ? Number{op().GetFloat(attribute, otherwise)} : Scalar(slot);

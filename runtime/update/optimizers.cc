@@ -40,7 +40,7 @@ void EmitForSentRows(Lowering& op, Opcode opcode, std::initializer_list<Value> o
 }
 
 void Sgd(Lowering& op) {
-  const Number rate = op.Scalar("LearningRate");
+  const Number rate = op.Rate();
   const Value gradient = op.Input("Grad");
   op.Emit(Opcode::kSgd, {State(op, "Param"), gradient}, op.ReachOf(gradient),
           [=] { return Constants{rate()}; });
@@ -53,7 +53,7 @@ Value RescaledGradient(Lowering& op) {
 }
 
 void Momentum(Lowering& op) {
-  const Number rate = op.Scalar("LearningRate");
+  const Number rate = op.Rate();
   const double momentum = op.op().GetFloat("mu");
   const Value parameter = State(op, "Param");
   Value gradient = RescaledGradient(op);
@@ -70,7 +70,7 @@ void Momentum(Lowering& op) {
 }
 
 void Lars(Lowering& op) {
-  const Number rate = op.Scalar("LearningRate");
+  const Number rate = op.Rate();
   const Number parameter_squares = op.Scalar("ParamSquaredNorm");
   const Number gradient_squares = op.Scalar("GradSquaredNorm");
   const proto::AttrDesc* decays = op.op().FindAttr("lars_weight_decay");
@@ -103,7 +103,7 @@ struct AdamSettings {
 };
 
 void Adam(Lowering& op) {
-  const Number rate = op.Scalar("LearningRate");
+  const Number rate = op.Rate();
   const double rate_ratio = op.op().GetFloat("lr_ratio", 1);
   const Value p = State(op, "Param");
   if (op.op().type == "adamw" && op.op().GetBool("with_decay")) {
@@ -149,7 +149,7 @@ void LambDirection(Lowering& op) {
 }
 
 void LambApply(Lowering& op) {
-  const Number rate = op.Scalar("LearningRate");
+  const Number rate = op.Rate();
   const bool adapts = !op.op().Input("GradSquaredNorm").empty();
   const Number parameter_squares = adapts ? op.Scalar("ParamSquaredNorm") : Number{};
   const Number direction_squares = adapts ? op.Scalar("GradSquaredNorm") : Number{};
@@ -164,14 +164,32 @@ void Adamax(Lowering& op) {
   op.Emit(Opcode::kAdamax,
           {State(op, "Param"), op.Input("Grad"), State(op, "Moment"), State(op, "InfNorm")},
           Reach::kAllRows,
-          [rate = op.Scalar("LearningRate"), is = AdamSettings(op), power = op.Scalar("Beta1Pow")] {
+          [rate = op.Rate(), is = AdamSettings(op), power = op.Scalar("Beta1Pow")] {
             return Constants{rate() / (1 - power()), is.beta1(), is.beta2(), is.epsilon()};
           });
 }
 
+// A row has one sum, of the means of its squared gradients.
+void RowWiseAdagrad(Lowering& op, Number rate, double epsilon) {
+  const Value gradient = op.Input("Grad");
+  const Value sum = State(op, "Moment");
+  const Value step = op.builder().Temporary(true);
+  const auto emit = [&](Opcode opcode, std::initializer_list<Value> operands, Formula constants) {
+    op.Emit(opcode, operands, op.ReachOf(gradient), std::move(constants));
+  };
+  emit(Opcode::kSquare, {step, gradient}, nullptr);
+  emit(Opcode::kRowMean, {step}, nullptr);
+  emit(Opcode::kAdd, {sum, sum, step}, nullptr);
+  emit(Opcode::kSqrt, {step, sum}, nullptr);
+  emit(Opcode::kScaleThenShift, {step, step}, [=] { return Constants{1, epsilon}; });
+  emit(Opcode::kDivide, {step, gradient, step}, nullptr);
+  emit(Opcode::kSgd, {State(op, "Param"), step}, [=] { return Constants{rate()}; });
+}
+
 void Adagrad(Lowering& op) {
-  const Number rate = op.Scalar("LearningRate");
+  const Number rate = op.Rate();
   const double epsilon = op.op().GetFloat("epsilon", 1e-6F);
+  if (op.op().GetBool(kRowWiseAttribute)) return RowWiseAdagrad(op, rate, epsilon);
   const bool decays = op.op().type == "decayed_adagrad";
   const double decay = op.op().GetFloat("decay", 0.95F);
   const Formula constants = [=] {
@@ -183,7 +201,7 @@ void Adagrad(Lowering& op) {
 }
 
 void Adadelta(Lowering& op) {
-  const Number rate = op.op().Input("LearningRate").empty() ? Number{1} : op.Scalar("LearningRate");
+  const Number rate = op.op().Input("LearningRate").empty() ? Number{1} : op.Rate();
   const double rho = op.op().GetFloat("rho", 0.95F);
   const double epsilon = op.op().GetFloat("epsilon", 1e-6F);
   op.Emit(op.op().GetBool("blockmap_step_from_new_average") ? Opcode::kAdadeltaFromNewAverage
@@ -196,11 +214,11 @@ void Adadelta(Lowering& op) {
 }
 
 void Rmsprop(Lowering& op) {
-  const Formula constants =
-      [rate = op.Scalar("LearningRate"), decay = op.op().GetFloat("decay", 0.9F),
-       epsilon = op.op().GetFloat("epsilon", 1e-10F), momentum = op.op().GetFloat("momentum")] {
-        return Constants{rate(), decay, epsilon, momentum};
-      };
+  const Formula constants = [rate = op.Rate(), decay = op.op().GetFloat("decay", 0.9F),
+                             epsilon = op.op().GetFloat("epsilon", 1e-10F),
+                             momentum = op.op().GetFloat("momentum")] {
+    return Constants{rate(), decay, epsilon, momentum};
+  };
   const Value p = State(op, "Param");
   const Value g = op.Input("Grad");
   const Value squares = State(op, "MeanSquare");
@@ -217,8 +235,7 @@ void Ftrl(Lowering& op) {
       op, power == 0.5 ? Opcode::kFtrl : Opcode::kFtrlOfAnyPower,
       {State(op, "Param"), op.Input("Grad"), State(op, "SquaredAccumulator", "SquaredAccumOut"),
        State(op, "LinearAccumulator", "LinearAccumOut")},
-      [=, rate = op.Scalar("LearningRate"), l1 = op.op().GetFloat("l1"),
-       l2 = op.op().GetFloat("l2")] {
+      [=, rate = op.Rate(), l1 = op.op().GetFloat("l1"), l2 = op.op().GetFloat("l2")] {
         return Constants{rate(), l1, l2, power};
       });
 }

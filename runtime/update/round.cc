@@ -103,8 +103,12 @@ void Round::GatherSources(int block, const kernels::Kernel& kernel) {
     if (Lacks(*parts_[i], block)) continue;
     progress.sources.emplace_back(parts_[i]->gradients[block]).weight = weights_[i];
   }
+  if (progress.sources.empty()) return;
   if (kernel.domain == Domain::kTouchedRows)
     row_union_.Find(progress.sources, progress.touched_rows);
+  if (HashedBlock* table = shard_.hashed(block)) {
+    failure_.Update(table->Touch(progress.touched_rows, progress.stored_rows));
+  }
 }
 
 bool Round::AddTask(int block, int64_t& budget) {
@@ -124,6 +128,8 @@ bool Round::AddTask(int block, int64_t& budget) {
   const int64_t positions = kernel.domain == Domain::kTouchedRows
                                 ? std::ssize(progress.touched_rows) * kernel.row_elements
                                 : elements;
+  const bool is_hashed = shard_.hashed(block) != nullptr;
+  if (is_hashed) arrived = positions;
   const int64_t wanted = progress.position + std::max<int64_t>(budget, kernels::kPieceElements);
   int64_t end = std::min({positions, arrived, wanted});
   if (end < positions) {
@@ -133,7 +139,8 @@ bool Round::AddTask(int block, int64_t& budget) {
   const bool publishes = IsInLastPass(block) && !shard_.arena().blocks[block].variable->pull_rows;
   tasks_.push_back({&kernel, progress.sources.data(), static_cast<int>(progress.sources.size()),
                     progress.touched_rows.data(), progress.position, end,
-                    publishes ? shard_.values(block).data() : nullptr});
+                    publishes ? shard_.values(block).data() : nullptr,
+                    is_hashed ? progress.stored_rows.data() : nullptr});
   slices_.push_back({block, end == positions});
   budget -= end - progress.position;
   progress.position = end;
@@ -152,6 +159,7 @@ absl::Status Round::Work(OnFinal on_final) {
     progress_[*next++].queued = false;
   }
   queue_.erase(queue_.begin(), next);
+  RETURN_IF_ERROR(failure_);
   const std::optional<size_t> faulty = shard_.device().Run(tasks_, sums_);
   RETURN_IF_ERROR(shard_.CheckDevice());
   if (faulty) return BlameGradient(slices_[*faulty].block);
@@ -170,8 +178,7 @@ absl::Status Round::Work(OnFinal on_final) {
     progress.position = 0;
     --unfinished_blocks_;
   }
-  if (unfinished_blocks_ == 0 && PartsAreClosed()) EndStage();
-  return absl::OkStatus();
+  return unfinished_blocks_ == 0 && PartsAreClosed() ? EndStage() : absl::OkStatus();
 }
 
 // Counters advance when a stage begins, before it is known whether a gradient will come.
@@ -184,9 +191,10 @@ void Round::RewindSkippedBlocks() {
   }
 }
 
-void Round::EndStage() {
+absl::Status Round::EndStage() {
   if (stage_ + 1 == std::ssize(shard_.compiled().stages)) {
     RewindSkippedBlocks();
+    for (HashedBlock* table : shard_.hashed_blocks()) RETURN_IF_ERROR(table->EndStep());
     state_ = State::kIdle;
   } else if (stage().participants > 0) {
     state_ = State::kNeedsTotals;
@@ -195,6 +203,7 @@ void Round::EndStage() {
     for (const Total& total : stage().totals) own_totals_.push_back(sum(total).Value());
     GiveTotals(own_totals_);
   }
+  return absl::OkStatus();
 }
 
 void Round::GiveTotals(std::span<const double> values) {

@@ -54,6 +54,7 @@ class Round {
     bool has_sources = false;
     std::vector<kernels::Source> sources;
     std::vector<int64_t> touched_rows;
+    std::vector<int64_t> stored_rows;  // For a hashed table.
     std::vector<double> counts_before;
   };
   struct Slice {
@@ -65,7 +66,7 @@ class Round {
   bool IsInLastPass(int block) const;
   bool PartsAreClosed() const;
   absl::Status EnterStage();
-  void EndStage();
+  absl::Status EndStage();
   void RewindSkippedBlocks();
   void GatherSources(int block, const kernels::Kernel& kernel);
   // Returns whether the block has more that could be done now.
@@ -84,6 +85,7 @@ class Round {
   std::vector<Progress> progress_;
   std::vector<int> queue_;
   std::vector<kernels::ExactSum> sums_;
+  absl::Status failure_;  // Of a hashed table that could not grow.
 
   // Kept only for their memory.
   std::vector<kernels::Task> tasks_;

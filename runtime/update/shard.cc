@@ -9,6 +9,7 @@
 #include "absl/strings/strip.h"
 #include "runtime/memory/round_up.h"
 #include "runtime/tensors/mapped_file.h"
+#include "runtime/update/hashed_setup.h"
 #include "transpiler/analysis/op_traits.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
@@ -31,9 +32,23 @@ absl::StatusOr<std::unique_ptr<Shard>> Shard::Create(const BlockMap& map, int ps
   for (const std::string& name : shard->compiled_.received_scalars) {
     shard->scalars_.push_back(&shard->scope_[name]);
   }
+  RETURN_IF_ERROR(shard->MakeHashedBlocks(main, options));
   shard->FindRates(main);
   shard->step_number_ = &StepNumberIn(shard->scope_);
   return shard;
+}
+
+absl::Status Shard::MakeHashedBlocks(const Program& main, const ShardOptions& options) {
+  hashed_.resize(arena_.blocks.size());
+  for (size_t block = 0; block < hashed_.size(); ++block) {
+    if (!arena_.blocks[block].variable->hashing) continue;
+    BLOCKMAP_CHECK(options.startup != nullptr);
+    const HashedSetup setup = {map_, main, *options.startup, seed_, options.most_resident_bytes};
+    ASSIGN_OR_RETURN(hashed_[block],
+                     MakeHashedBlock(setup, arena_.blocks[block], scope_, compiled_.passes[block]));
+    hashed_blocks_.push_back(hashed_[block].get());
+  }
+  return absl::OkStatus();
 }
 
 std::vector<Holding> Shard::Holdings() const {
@@ -62,6 +77,7 @@ void Shard::Write(std::span<std::byte> values, const std::byte* from) const {
 }
 
 void Shard::GatherRows(int block, std::span<const int64_t> rows, std::byte* out) const {
+  if (hashed_[block] != nullptr) return hashed_[block]->Gather(rows, out);
   const std::unique_lock lock = LockForReading();
   device_.GatherRows(values_[block].data(), rows, arena_.blocks[block].row_bytes(), out);
 }
@@ -164,7 +180,7 @@ void Shard::FindPieces() {
     };
     if (each.kind == PersistableClass::kReplicated) add("", 0);
     const auto blocks = blocks_of.find(each.parameter.empty() ? each.name : each.parameter);
-    if (blocks == blocks_of.end()) continue;
+    if (blocks == blocks_of.end() || blocks->second.front()->variable->hashing) continue;
     for (const OwnedBlock* owned : blocks->second) {
       add(BlockSuffix(*owned->variable, *owned->block), owned->block->offset_elements);
     }
@@ -190,6 +206,8 @@ absl::Status Shard::Initialize(const Program& startup, const TensorFile* initial
     }
   }
   if (initial_values == nullptr) return absl::OkStatus();
+  for (HashedBlock* block : hashed_blocks_)
+    RETURN_IF_ERROR(AssignInitialKeys(*initial_values, *block));
   for (const Holding& holding : Holdings()) {
     const auto found = initial_values->tensors().find(holding.persistable->name);
     if (found == initial_values->tensors().end()) continue;

@@ -9,6 +9,7 @@
 #include "runtime/kernels/device.h"
 #include "runtime/tensors/safetensors.h"
 #include "runtime/update/compile.h"
+#include "runtime/update/hashed_block.h"
 #include "transpiler/plan/plan.h"
 
 namespace blockmap::update {
@@ -16,6 +17,9 @@ namespace blockmap::update {
 struct ShardOptions {
   uint64_t seed = 0;
   bool shareable = false;  // Whether trainers may map the arena.
+  // For hashed tables, which make rows as they go.
+  const Program* startup = nullptr;
+  std::optional<int64_t> most_resident_bytes;
 };
 
 // A range of a persistable that a pserver has.
@@ -36,7 +40,11 @@ class Shard {
                                                        kernels::Device& device);
   // `initial_values` may be null.
   absl::Status Initialize(const Program& startup, const TensorFile* initial_values);
+  // Hashed tables are not among them.
   std::vector<Holding> Holdings() const;
+  const std::vector<HashedBlock*>& hashed_blocks() const { return hashed_blocks_; }
+  // Null for a block of any other variable.
+  HashedBlock* hashed(int block) const { return hashed_[block].get(); }
   absl::Status MoveToDevice();
   static absl::Status CheckCanRun(const BlockMap& map, const Program& main, const Program& startup);
 
@@ -77,6 +85,7 @@ class Shard {
   Shard(const BlockMap& map, int pserver, kernels::Device& device);
   absl::Status Allocate(const Program& main, bool shareable);
   void FindPieces();
+  absl::Status MakeHashedBlocks(const Program& main, const ShardOptions& options);
   void FindRates(const Program& main);
 
   const BlockMap& map_;
@@ -88,7 +97,9 @@ class Shard {
   Scope scope_;
   Compiled compiled_;
   std::vector<std::span<std::byte>> values_;
-  std::vector<std::vector<Piece>> pieces_;  // By persistable, in order of offset.
+  std::vector<std::vector<Piece>> pieces_;            // By persistable, in order of offset.
+  std::vector<std::unique_ptr<HashedBlock>> hashed_;  // By block.
+  std::vector<HashedBlock*> hashed_blocks_;
   std::vector<Tensor*> scalars_;
   std::vector<Tensor*> base_rates_;
   bool rate_is_settable_ = true;

@@ -20,13 +20,7 @@ constexpr int kNone = Dataflow::kNone;
 
 absl::StatusOr<Variable> DescribeServed(const Var& var) {
   const std::string name = Quote(var.name);
-  if (var.is_sparse()) {
-    return BadInput(name,
-                    " is a sparse_embedding table (a SELECTED_ROWS parameter), whose declared ",
-                    "row count is a placeholder; blockmap has no hashed tables, so use "
-                    "Embedding(rows, width, sparse=True) with ids below its row count");
-  }
-  if (!var.is_tensor() || DataTypeBytes(var.dtype()) == 0) {
+  if (!var.is_tensor() || var.is_sparse() || DataTypeBytes(var.dtype()) == 0) {
     return BadInput("parameter ", name, " is not a dense tensor of numbers; make it one");
   }
   const auto bad = std::ranges::find_if(var.shape(), [](int64_t size) { return size <= 0; });

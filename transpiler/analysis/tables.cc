@@ -130,7 +130,8 @@ absl::Status FindRemoteTables(Model& model) {
     table.pull_rows = table.pulled_whole_reason.empty();
     table.push_rows = !table.frozen();
     if (is_distributed && !table.pull_rows) {
-      return BadInput("table ", Quote(table.name), " is distributed, but trainers would have to ",
+      return BadInput("table ", Quote(table.name),
+                      " is distributed or hashed, but trainers would have to ",
                       "hold all of it because ", table.pulled_whole_reason,
                       "; look it up only with ids that come from the feed, or set "
                       "is_distributed=False");

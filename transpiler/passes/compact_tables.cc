@@ -44,7 +44,7 @@ class Compactor {
       op.SetInputs("W", {rows});
       op.SetInputs("Ids", {local_name(IndexAppendingIfNew(ids, op.Input("Ids")))});
       if (const int64_t padding = op.GetInt("padding_idx", -1);
-          padding >= 0 && padding < table.shape[0]) {
+          padding >= 0 && (table.hashing || padding < table.shape[0])) {
         op.SetAttr(LongAttr("padding_idx", IndexAppendingIfNew(pinned_rows, padding)));
       } else if (padding >= 0) {
         op.SetAttr(LongAttr("padding_idx", -1));

@@ -47,12 +47,22 @@ void AppendTexts(std::string& json, const char* key, std::span<const std::string
   for (const std::string& text : texts) list.Next() += JsonString(text);
 }
 
+void AppendHashing(std::string& json, const Hashing& rules) {
+  absl::StrAppend(&json, R"(, "hashed": true, "admit_after": )", rules.admit_after,
+                  R"(, "admit_probability": )", nlohmann::json(rules.admit_probability).dump(),
+                  R"(, "evict_after": )", rules.evict_after, R"(, "max_bytes": )", rules.max_bytes,
+                  R"(, "evicts_when_full": )", rules.evicts_when_full ? "true" : "false",
+                  R"(, "key_bytes": )", rules.key_bytes);
+}
+
 void AppendVariable(std::string& json, const Variable& variable) {
   absl::StrAppend(&json, R"({"name": )", JsonString(variable.name), R"(, "shape": )",
                   ShapeText(variable.shape), R"(, "dtype": )", JsonString(variable.dtype));
   AppendOptionalText(json, "gradient", variable.gradient);
   if (variable.push_rows) json += R"(, "push_rows": true)";
   if (variable.pull_rows) json += R"(, "pull_rows": true)";
+  if (variable.hashing) AppendHashing(json, *variable.hashing);
+  if (variable.own_rate) json += R"(, "own_rate": )" + nlohmann::json(*variable.own_rate).dump();
   AppendOptionalText(json, "whole_reason", variable.whole_reason);
   AppendOptionalText(json, "pulled_whole_reason", variable.pulled_whole_reason);
   const int64_t element_bytes = variable.element_bytes();

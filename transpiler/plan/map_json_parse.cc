@@ -58,6 +58,13 @@ class Fields {
     const Json* value = Find(key);
     if (value != nullptr) target = static_cast<Integer>(AsNumber(key, *value, least, most));
   }
+  std::optional<double> Real(const char* key, double most) const {
+    const Json* value = Find(key);
+    if (value == nullptr) return std::nullopt;
+    if (value->is_number() && *value >= 0 && *value <= most) return value->get<double>();
+    Fail(key, absl::StrCat("must be a number from 0 to ", most));
+    return std::nullopt;
+  }
   void Numbers(const char* key, std::vector<int64_t>& target, int64_t least, int64_t most) const {
     for (const Json& value : List(key)) {
       target.push_back(AsNumber(Item(key, target.size()), value, least, most));
@@ -223,6 +230,16 @@ class MapReader {
     if (total_elements_ > kMostTotalElements) fields.Fail("size", "takes the total past 2^58");
   }
 
+  static void ReadHashing(const Fields& fields, Hashing& rules) {
+    fields.Require({"key_bytes"});
+    fields.Number("admit_after", rules.admit_after, 1, kMostInt);
+    rules.admit_probability = fields.Real("admit_probability", 1).value_or(1);
+    fields.Number("evict_after", rules.evict_after, 0, kMostInt);
+    fields.Number("max_bytes", rules.max_bytes, 0, kMostInt64);
+    fields.Flag("evicts_when_full", rules.evicts_when_full);
+    fields.Number("key_bytes", rules.key_bytes, 1, kMostInt);
+  }
+
   void ReadVariable(const Fields& fields, bool frozen) {
     Variable& variable = (frozen ? frozen_tables_ : map_.variables).emplace_back();
     fields.Require({"name", "shape", "blocks"});
@@ -238,6 +255,10 @@ class MapReader {
     }
     fields.Flag("push_rows", variable.push_rows);
     fields.Flag("pull_rows", variable.pull_rows);
+    bool is_hashed = false;
+    fields.Flag("hashed", is_hashed);
+    if (is_hashed) ReadHashing(fields, variable.hashing.emplace());
+    variable.own_rate = fields.Real("own_rate", std::numeric_limits<float>::max());
     fields.Text("whole_reason", variable.whole_reason);
     fields.Text("pulled_whole_reason", variable.pulled_whole_reason);
     fields.ListOfObjects("blocks");

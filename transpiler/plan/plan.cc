@@ -1,12 +1,16 @@
 #include "transpiler/plan/plan.h"
 
 #include <array>
+#include <bit>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "transpiler/base/hash.h"
+#include "transpiler/plan/keys.h"
 
 namespace blockmap {
+
+int64_t Hashing::ShardOf(int64_t key) { return ShardOfCode(CodeOfKey(key)); }
 
 int64_t Variable::elements() const { return ElementCount(shape).value_or(0); }
 
@@ -48,6 +52,12 @@ std::string PlanFingerprint(const BlockMap& map) {
   hash.Add(Name(map.loss_reduction)).Add(map.pservers.size());
   for (const Variable& variable : map.variables) {
     hash.Add(variable.name).Add(variable.blocks.size());
+    if (const std::optional<Hashing>& rules = variable.hashing) {
+      hash.Add(rules->admit_after).Add(std::bit_cast<uint64_t>(rules->admit_probability));
+      hash.Add(rules->evict_after).Add(rules->max_bytes).Add(rules->key_bytes);
+      hash.Add(rules->evicts_when_full ? "evict" : "fail");
+    }
+    if (variable.own_rate) hash.Add(std::bit_cast<uint64_t>(*variable.own_rate));
     for (const Block& block : variable.blocks) {
       hash.Add(block.offset_elements).Add(block.size_elements).Add(block.pserver);
     }

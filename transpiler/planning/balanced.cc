@@ -179,7 +179,8 @@ class Balancer {
   void Stripe(size_t index, std::vector<int64_t> shares, int first_owner) {
     const Placeable& table = variables_[index];
     std::vector<Cut>& cuts = placement_.cuts[index];
-    int64_t stripe = table.one_block_per_pserver ? table.rows : table.FewestRows(min_block_);
+    int64_t stripe =
+        table.one_block_per_pserver || table.is_hashed ? table.rows : table.FewestRows(min_block_);
     int64_t left = table.rows;
     for (int band = 0; left > 0; ++band) {
       for (int step = 0; step < pservers_; ++step) {

@@ -25,6 +25,7 @@ std::vector<Placeable> Placeables(const BlockMap& map, const std::vector<Constra
         .is_table = variable.push_rows || variable.pull_rows,
         // Stock's optimizers advance their own beta powers, and its lookups take one range each.
         .one_block_per_pserver = constraint.one_block_per_pserver || map.target != Target::kNative,
+        .is_hashed = variable.hashing.has_value(),
     });
   }
   return placeables;

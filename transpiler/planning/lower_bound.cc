@@ -6,7 +6,7 @@
 namespace blockmap {
 
 int64_t Placeable::FewestRows(int64_t min_block_elements) const {
-  return std::min(rows, DivideUp(min_block_elements, row_elements));
+  return is_hashed ? 1 : std::min(rows, DivideUp(min_block_elements, row_elements));
 }
 
 int64_t LowerBound(const std::vector<Placeable>& variables, const std::vector<bool>& counted,
@@ -21,7 +21,7 @@ int64_t LowerBound(const std::vector<Placeable>& variables, const std::vector<bo
     total += variable.elements();
     if (variable.whole) {
       group_elements[variable.group] += variable.elements();
-    } else if (variable.elements() / 2 < min_block_elements) {
+    } else if (!variable.is_hashed && variable.elements() / 2 < min_block_elements) {
       pieces.emplace_back(variable.elements(), 1);
     } else {
       const int64_t first_rows = variable.FewestRows(min_block_elements);

@@ -44,6 +44,9 @@ MemoryModel::MemoryModel(const BlockMap& map, const SlicedProgram& update,
     }
   }
   for (size_t index = 0; index < costs_.size(); ++index) {
+    if (const std::optional<Hashing>& rules = map.variables[index].hashing) {
+      costs_[index].bytes_a_row = std::max(rules->max_bytes / Hashing::kShards, rules->key_bytes);
+    }
     costs_[index].rows = map.variables[index].elements() / map.variables[index].row_elements();
   }
 }

@@ -16,6 +16,7 @@ struct Placeable {
   int group = 0;  // Of a whole variable: the index of the first variable that it must stay with.
   bool is_table = false;  // Its traffic is by rows, so it is spread by itself.
   bool one_block_per_pserver = false;
+  bool is_hashed = false;  // Its rows are virtual shards: none is hotter, and one makes a block.
 
   int64_t elements() const { return rows * row_elements; }
   // The fewest rows that make a block of `min_block_elements`, or all of them.

@@ -17,8 +17,8 @@ Placement PlaceRoundRobin(const std::vector<Placeable>& variables, int pservers,
       const bool leads = variable.group == index;
       cuts.push_back({variable.rows, leads ? deal() : placement.cuts[variable.group][0].pserver});
     } else {
-      const int64_t count =
-          std::clamp<int64_t>(variable.elements() / min_block_elements, 1, pservers);
+      const int64_t count = std::clamp<int64_t>(
+          variable.elements() / (variable.is_hashed ? 1 : min_block_elements), 1, pservers);
       const int64_t rows = DivideUp(DivideUp(variable.elements(), count), variable.row_elements);
       for (int64_t left = variable.rows; left > 0; left -= rows) {
         cuts.push_back({std::min(rows, left), deal()});

@@ -174,6 +174,9 @@ Attr LongAttr(absl::string_view name, int64_t value) {
 Attr FloatAttr(absl::string_view name, float value) {
   return MakeAttr(name, proto::FLOAT, [&](auto& attr) { attr.set_f(value); });
 }
+Attr DoubleAttr(absl::string_view name, double value) {
+  return MakeAttr(name, proto::FLOAT64, [&](auto& attr) { attr.set_float64(value); });
+}
 Attr BoolAttr(absl::string_view name, bool value) {
   return MakeAttr(name, proto::BOOLEAN, [&](auto& attr) { attr.set_b(value); });
 }

@@ -97,6 +97,7 @@ void ForEachArg(Slots& slots, const Visit& visit) {
 Attr IntAttr(absl::string_view name, int32_t value);
 Attr LongAttr(absl::string_view name, int64_t value);
 Attr FloatAttr(absl::string_view name, float value);
+Attr DoubleAttr(absl::string_view name, double value);
 Attr BoolAttr(absl::string_view name, bool value);
 Attr StringAttr(absl::string_view name, absl::string_view value);
 Attr IntsAttr(absl::string_view name, std::span<const int32_t> values);

@@ -104,6 +104,10 @@ absl::StatusOr<std::string> LookUp(const BlockMap& map, const std::string& name,
     preface = absl::StrCat(QuoteIfOdd(name), " is cut with ", QuoteIfOdd(variable->name), "\n");
   }
   if (!row) return preface + VariableTable(*variable);
+  if (variable->hashing) {
+    const int64_t key = std::exchange(*row, Hashing::ShardOf(*row));
+    absl::StrAppend(&preface, "key ", key, " is in virtual shard ", *row, ", and ");
+  }
   ASSIGN_OR_RETURN(const std::string owner, OwnerOfRow(map, *variable, *row));
   return preface + owner;
 }

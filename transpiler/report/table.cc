@@ -113,6 +113,30 @@ std::string Blocks(std::span<const Variable> variables) {
   return table.Text();
 }
 
+std::string HashingText(const Variable& table) {
+  const Hashing& rules = *table.hashing;
+  std::string text = absl::StrCat(rules.key_bytes, " bytes a key");
+  if (rules.admit_after > 1)
+    absl::StrAppend(&text, ", admitted after ", rules.admit_after, " steps");
+  if (rules.admit_probability < 1) {
+    absl::StrAppend(&text, ", admitted with probability ", rules.admit_probability);
+  }
+  if (rules.evict_after > 0) {
+    absl::StrAppend(&text, ", evicted after ", Counted(rules.evict_after, "idle step"));
+  }
+  if (rules.max_bytes == 0) return text + ", no cap, so memory grows past the estimate";
+  return absl::StrCat(text, rules.evicts_when_full ? ", evicts at " : ", fails at ",
+                      BytesText(rules.max_bytes));
+}
+
+std::string HashedTables(const BlockMap& map) {
+  NameGroups groups;
+  for (const Variable& variable : map.variables) {
+    if (variable.hashing) groups.Add(HashingText(variable), variable.name);
+  }
+  return groups.Text();
+}
+
 std::string Reasons(const BlockMap& map, std::string Variable::*reason) {
   NameGroups groups;
   for (const Variable& variable : map.variables) {
@@ -149,6 +173,7 @@ std::string BlockMapTable(const BlockMap& map) {
   AppendSection(text, "Pservers", Loads(map, balance));
   AppendSection(text, "Variables", Variables(map));
   AppendSection(text, "Blocks", Blocks(map.variables));
+  AppendSection(text, "Hashed tables, whose rows above are virtual shards", HashedTables(map));
   AppendSection(text, "Left whole", Reasons(map, &Variable::whole_reason));
   AppendSection(text, "Pulled whole", Reasons(map, &Variable::pulled_whole_reason));
   AppendSection(text, "Other persistables", OtherPersistables(map));
@@ -159,6 +184,9 @@ std::string VariableTable(const Variable& variable) {
   std::string text = absl::StrCat(
       QuoteIfOdd(variable.name), ": ", QuoteIfOdd(variable.dtype), " ", ShapeText(variable.shape),
       " in ", Counted(std::ssize(variable.blocks), "block"), "\n", Blocks({&variable, 1}));
+  if (variable.hashing) {
+    absl::StrAppend(&text, "Hashed, so rows are virtual shards: ", HashingText(variable), "\n");
+  }
   if (!variable.whole_reason.empty()) {
     absl::StrAppend(&text, "Left whole: ", OneLine(variable.whole_reason), "\n");
   }

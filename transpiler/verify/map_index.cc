@@ -70,8 +70,18 @@ class MapVerifier {
       Fault("variable ", Quote(variable.name), " is split although it is said to stay whole");
     }
     for (const Block& block : variable.blocks) AddBlock(variable, block, number);
+    if (variable.hashing) CheckHashing(variable);
     CheckTiling(variable);
     CheckClass(variable, index_.variables.back().persistable);
+  }
+
+  void CheckHashing(const Variable& table) {
+    if (!table.pull_rows || table.shape.size() != 2 || table.shape[0] != Hashing::kShards) {
+      Fault("hashed table ", Quote(table.name), " is not a matrix of ", Hashing::kShards,
+            " virtual shards that is pulled by rows");
+    } else if (table.hashing->key_bytes < table.row_elements() * table.element_bytes()) {
+      Fault("a key of ", Quote(table.name), " counts for fewer bytes than its row has");
+    }
   }
 
   void AddBlock(const Variable& variable, const Block& block, int number) {

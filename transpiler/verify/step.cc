@@ -5,6 +5,7 @@
 
 #include "absl/strings/match.h"
 #include "transpiler/base/text.h"
+#include "transpiler/plan/keys.h"
 #include "transpiler/plan/plan.h"
 
 namespace blockmap::verify {
@@ -61,6 +62,7 @@ class StepVerifier {
       } else if (type == kReceiveScalarsOp) {
         CheckScalars(position);
       } else {
+        CheckOwnRate(position);
         FollowBlock(position);
       }
     }
@@ -154,6 +156,17 @@ class StepVerifier {
         main_.ExpectTensor(name, DataTypeName(sent->second->dtype()), sent->second->shape());
       }
     }
+  }
+
+  void CheckOwnRate(int position) const {
+    const Op& op = main_.op(position);
+    const auto block = block_of_.find(op.Input("Param"));
+    if (block == block_of_.end()) return;
+    std::optional<double> rate;
+    if (op.FindAttr(kOwnRateAttribute) != nullptr) rate = op.GetFloat(kOwnRateAttribute);
+    if (rate == map_.VariableOf(block->second).own_rate) return;
+    main_.Fault(main_.OpText(position), " and the map differ on the rate of block ",
+                BlockText(block->second));
   }
 
   // As an update does that counts its own steps. The storage checks see that it does so only once.

@@ -157,7 +157,8 @@ class StepVerifier {
     });
     const int64_t rows = table.elements() / table.row_elements();
     for (const int64_t row : op.GetInts("pinned_rows")) {
-      if (row < 0 || row >= rows) main_.Fault(Quote(table.name), " has no row ", row, " to pin");
+      if (!table.hashing && (row < 0 || row >= rows))
+        main_.Fault(Quote(table.name), " has no row ", row, " to pin");
     }
   }
 

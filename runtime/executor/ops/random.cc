@@ -64,9 +64,11 @@ class RandomKey {
   const Tensor* step_;
 };
 
-// `from_fraction` turns a uniform number between 0 and 1 into the distribution.
-template <typename Transform>
-Kernel Draw(Binder& op, Tensor* out, Transform from_fraction) {
+Kernel Draw(Binder& op, Tensor* out) {
+  const absl::StatusOr<Distribution> distribution = Distribution::Of(
+      op.op().type, [&](const char* name, double otherwise) { return op.Float(name, otherwise); });
+  if (!distribution.ok()) op.Refuse(distribution.status());
+  const Distribution from_fraction = distribution.value_or(Distribution());
   const ListArgument sizes = op.List("shape", {"ShapeTensor", "ShapeTensorList"});
   const DataType dtype = op.Type("dtype").value_or(proto::VarType::FP32);
   const auto own_seed = static_cast<uint64_t>(op.Int("seed", 0));
@@ -88,10 +90,8 @@ Kernel Draw(Binder& op, Tensor* out, Transform from_fraction) {
 }
 
 Kernel Uniform(Binder& op) {
-  const double low = op.Float("min", -1);
-  const double width = op.Float("max", 1) - low;
   Tensor* out = op.Output("Out");
-  const Kernel draw = Draw(op, out, [=](double fraction) { return low + width * fraction; });
+  const Kernel draw = Draw(op, out);
   // The transpiler leaves a variable with a diagonal whole.
   return [=, count = op.Int("diag_num", 0), step = op.Int("diag_step", 0),
           value = op.Float("diag_val", 1)] {
@@ -106,27 +106,7 @@ Kernel Uniform(Binder& op) {
   };
 }
 
-Kernel Gaussian(Binder& op) {
-  const double mean = op.Float("mean", 0);
-  const double deviation = op.Float("std", 1);
-  return Draw(op, op.Output("Out"),
-              [=](double fraction) { return mean + deviation * NormalQuantile(fraction); });
-}
-
-// Paddle 3 has the bounds as attributes. Before, they are two deviations from the mean.
-Kernel TruncatedGaussian(Binder& op) {
-  const double mean = op.Float("mean", 0);
-  const double deviation = op.Float("std", 1);
-  const double low = op.Float("a", mean - 2 * std::abs(deviation));
-  const double high = op.Float("b", mean + 2 * std::abs(deviation));
-  if (!(low <= high)) op.Refuse(BadInput("its bound 'a' is above its bound 'b'"));
-  const double first = deviation == 0 ? 0.5 : NormalProbability((low - mean) / deviation);
-  const double last = deviation == 0 ? 0.5 : NormalProbability((high - mean) / deviation);
-  return Draw(op, op.Output("Out"), [=](double fraction) {
-    return std::clamp(mean + deviation * NormalQuantile(first + (last - first) * fraction), low,
-                      high);
-  });
-}
+Kernel Gaussian(Binder& op) { return Draw(op, op.Output("Out")); }
 
 // Dropout scales either what it keeps while training, or everything when it is evaluated.
 struct DropoutRule {
@@ -191,12 +171,40 @@ Kernel DropoutGradient(Binder& op) {
 
 }  // namespace
 
+absl::StatusOr<Distribution> Distribution::Of(absl::string_view op_type, Attribute attribute) {
+  Distribution made;
+  if (op_type == "uniform_random") {
+    made.first_ = attribute("min", -1);
+    made.span_ = attribute("max", 1) - made.first_;
+    return made;
+  }
+  made.is_normal_ = true;
+  const double mean = made.mean_ = attribute("mean", 0);
+  const double deviation = made.deviation_ = attribute("std", 1);
+  if (op_type == "gaussian_random") return made;
+  if (op_type != "truncated_gaussian_random") return BadInput(Quote(op_type), " draws no numbers");
+  // Paddle 3 has the bounds as attributes. Before, they are two deviations from the mean.
+  made.low_ = attribute("a", mean - 2 * std::abs(deviation));
+  made.high_ = attribute("b", mean + 2 * std::abs(deviation));
+  if (!(made.low_ <= made.high_)) return BadInput("its bound 'a' is above its bound 'b'");
+  const auto probability = [&](double bound) {
+    return deviation == 0 ? 0.5 : NormalProbability((bound - mean) / deviation);
+  };
+  made.first_ = probability(made.low_);
+  made.span_ = probability(made.high_) - made.first_;
+  return made;
+}
+
+double Distribution::Normal(double probability) const {
+  return std::clamp(mean_ + deviation_ * NormalQuantile(probability), low_, high_);
+}
+
 void AddRandomOps(OpTable& ops) {
   ops.insert({{"dropout", Dropout},
               {"dropout_grad", DropoutGradient},
               {"uniform_random", Uniform},
               {"gaussian_random", Gaussian},
-              {"truncated_gaussian_random", TruncatedGaussian}});
+              {"truncated_gaussian_random", Gaussian}});
 }
 
 }  // namespace blockmap

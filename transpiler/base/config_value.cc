@@ -1,4 +1,4 @@
-#include "launcher/tuner/config_value.h"
+#include "transpiler/base/config_value.h"
 
 #include <algorithm>
 #include <cmath>
@@ -12,7 +12,7 @@
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 
-namespace blockmap::tuner {
+namespace blockmap {
 namespace {
 
 using Json = nlohmann::ordered_json;
@@ -191,4 +191,4 @@ absl::Status ConfigValue::Faults() const {
                   shown < faults.size() ? "\n  ..." : "");
 }
 
-}  // namespace blockmap::tuner
+}  // namespace blockmap

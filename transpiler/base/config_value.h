@@ -12,7 +12,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 
-namespace blockmap::tuner {
+namespace blockmap {
 
 // Whole numbers are read through doubles, which are exact well past this.
 inline constexpr int64_t kMostWhole = int64_t{1} << 50;
@@ -63,4 +63,4 @@ class ConfigValue {
   std::string place_;  // "metric_cfg.name"
 };
 
-}  // namespace blockmap::tuner
+}  // namespace blockmap

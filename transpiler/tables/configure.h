@@ -1,0 +1,28 @@
+// Applies --hashed, --table-config and what a sparse_embedding asks for.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "blockmap/transpile.h"
+#include "transpiler/analysis/model.h"
+#include "transpiler/program/edit.h"
+
+namespace blockmap {
+
+// What may change when a job resumes, and so stays out of the model's fingerprint.
+struct TableRules {
+  std::map<std::string, Hashing> hashing;
+  std::map<std::string, double> rates;
+  std::vector<std::string> warnings;
+};
+
+// Before the model is built: rewrites tables' optimizers, initializers and shapes.
+absl::StatusOr<TableRules> ConfigureTables(const TranspileOptions& options, const NameMaker& names,
+                                           Program& main, Program& startup);
+
+void ApplyTableRules(const TableRules& rules, Model& model);
+
+}  // namespace blockmap

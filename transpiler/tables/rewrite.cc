@@ -1,0 +1,218 @@
+#include "transpiler/tables/rewrite.h"
+
+#include <algorithm>
+
+#include "transpiler/analysis/op_traits.h"
+#include "transpiler/base/status.h"
+#include "transpiler/base/text.h"
+#include "transpiler/plan/keys.h"
+#include "transpiler/program/dataflow.h"
+
+namespace blockmap {
+namespace {
+
+// A pass may be cut inside a longer row.
+constexpr int64_t kMostRowWiseWidth = 256;
+
+bool Names(const std::vector<Slot>& slots, const std::string& name) {
+  return std::ranges::any_of(slots, [&](const Slot& slot) {
+    return std::ranges::find(slot.args, name) != slot.args.end();
+  });
+}
+
+bool Uses(const Op& op, const std::string& name) {
+  return Names(op.inputs, name) || Names(op.outputs, name);
+}
+
+Var* Declared(Program& program, const std::string& name) {
+  const auto found = std::ranges::find(program.top().vars, name, &Var::name);
+  return found == program.top().vars.end() ? nullptr : &*found;
+}
+
+Op FillOp(const Var& var, const TableConfig::Initializer& initializer) {
+  Op op = {.type = initializer.op,
+           .outputs = {{"Out", {var.name}}},
+           .attrs = {LongsAttr("shape", var.shape()), IntAttr("dtype", var.dtype())}};
+  for (const auto& [name, value] : initializer.attributes) op.SetAttr(DoubleAttr(name, value));
+  return op;
+}
+
+bool IsLazy(const Op& op) {
+  return IsOneOf(op.type, {"sgd", "adagrad", "ftrl"}) ||
+         (op.type == "adam" && op.GetBool("lazy_mode") && !op.GetBool("amsgrad"));
+}
+
+}  // namespace
+
+TableRewriter::TableRewriter(std::string table, Program& main, Program& startup)
+    : table_(std::move(table)), main_(main), startup_(startup) {}
+
+const Var& TableRewriter::declaration() const { return *Declared(main_, table_); }
+
+Op* TableRewriter::optimizer() const {
+  std::vector<Op>& ops = main_.top().ops;
+  const auto is_its = [&](const Op& op) { return IsOptimizer(op) && op.Input("Param") == table_; };
+  return std::ranges::count_if(ops, is_its) == 1 ? &*std::ranges::find_if(ops, is_its) : nullptr;
+}
+
+void TableRewriter::RemoveIfUnused(const std::string& name) {
+  for (const OpBlock& block : main_.blocks) {
+    if (std::ranges::any_of(block.ops, [&](const Op& op) { return Uses(op, name); })) return;
+  }
+  std::erase_if(startup_.top().ops, [&](const Op& op) {
+    return op.type == "fill_constant" && op.Output("Out") == name;
+  });
+  if (std::ranges::any_of(startup_.top().ops, [&](const Op& op) { return Uses(op, name); })) return;
+  for (Program* program : {&main_, &startup_}) {
+    std::erase_if(program->top().vars, [&](const Var& var) { return var.name == name; });
+  }
+}
+
+std::string TableRewriter::AddState(const std::string& name, const Shape& shape, double value) {
+  const Var var = TensorVar(name, declaration().dtype(), shape).WithPersistable(true);
+  for (Program* program : {&main_, &startup_}) program->top().vars.push_back(var);
+  startup_.top().ops.push_back(FillOp(var, {"fill_constant", {{"value", value}}}));
+  return name;
+}
+
+void TableRewriter::ReplaceOptimizer(const TableConfig::Optimizer& wanted, const NameMaker& names) {
+  const Op old = *optimizer();
+  const bool is_row_wise = wanted.name == "rowwise_adagrad";
+  Op op = {.type = is_row_wise ? "adagrad" : wanted.name, .outputs = {{"ParamOut", {table_}}}};
+  for (const char* slot : {"Param", "Grad", "LearningRate"}) op.SetInputs(slot, {old.Input(slot)});
+  if (old.FindAttr("op_role") != nullptr) op.SetAttr(IntAttr("op_role", old.GetInt("op_role")));
+  const Shape shape(declaration().shape().begin(), declaration().shape().end());
+  const auto keep = [&](const char* slot, const char* out, const Shape& size, double value) {
+    op.SetInputs(slot, {AddState(names.Derived(table_, slot), size, value)});
+    op.SetOutputs(out, {op.Input(slot)});
+  };
+  for (const auto& [name, value] : wanted.settings) {
+    if (name != "initial_accumulator") op.SetAttr(FloatAttr(name, static_cast<float>(value)));
+  }
+  if (op.type == "adagrad") {
+    keep("Moment", "MomentOut", shape, wanted.settings.at("initial_accumulator"));
+    if (is_row_wise) op.SetAttr(BoolAttr(kRowWiseAttribute, true));
+  } else if (op.type == "adam") {
+    keep("Moment1", "Moment1Out", shape, 0);
+    keep("Moment2", "Moment2Out", shape, 0);
+    keep("Beta1Pow", "Beta1PowOut", {1}, op.GetFloat("beta1"));
+    keep("Beta2Pow", "Beta2PowOut", {1}, op.GetFloat("beta2"));
+    op.SetAttr(BoolAttr("lazy_mode", true));
+  } else if (op.type == "ftrl") {
+    keep("SquaredAccumulator", "SquaredAccumOut", shape, wanted.settings.at("initial_accumulator"));
+    keep("LinearAccumulator", "LinearAccumOut", shape, 0);
+  }
+  *optimizer() = std::move(op);
+  ForEachArg(old.inputs, [&](const std::string& name) { RemoveIfUnused(name); });
+}
+
+void TableRewriter::SetBounds(double low, double high) {
+  optimizer()->SetAttr(DoubleAttr(kLowAttribute, low));
+  optimizer()->SetAttr(DoubleAttr(kHighAttribute, high));
+}
+
+void TableRewriter::ReplaceInitializer(const TableConfig::Initializer& wanted) {
+  std::vector<Op>& ops = startup_.top().ops;
+  std::erase_if(ops, [&](const Op& op) { return Names(op.outputs, table_); });
+  ops.insert(ops.begin(), FillOp(declaration(), wanted));
+}
+
+std::vector<std::string> TableRewriter::ShapedLikeTheTable() const {
+  const Dataflow flow(main_);
+  std::vector<int> found = {flow.Find(table_)};
+  const auto note = [&](const std::string& name) {
+    const Var* var = flow.Declaration(name);
+    if (var != nullptr && std::ranges::equal(var->shape(), declaration().shape()) &&
+        std::ranges::find(found, flow.Find(name)) == found.end()) {
+      found.push_back(flow.Find(name));
+    }
+  };
+  std::vector<std::string> names;
+  // NOLINTNEXTLINE(modernize-loop-convert): `note` appends to `found`.
+  for (size_t next = 0; next < found.size(); ++next) {
+    const int var = found[next];
+    names.emplace_back(flow.name(var));
+    for (const std::span<const int> users : {flow.readers(var), flow.writers(var)}) {
+      for (const int index : users) {
+        const Op& op = main_.top().ops[index];
+        // A batch may happen to have as many ids as the table has rows.
+        if (IsLookup(op)) continue;
+        if (!IsLookupGradient(op)) ForEachArg(op.inputs, note);
+        ForEachArg(op.outputs, note);
+      }
+    }
+  }
+  return names;
+}
+
+absl::Status TableRewriter::CheckIsLazy(const std::vector<std::string>& stored) const {
+  const Op* const own = optimizer();
+  for (const Op& op : main_.top().ops) {
+    if (std::ranges::none_of(stored, [&](const std::string& name) { return Uses(op, name); })) {
+      continue;
+    }
+    if (IsLookup(op) || IsLookupGradient(op)) {
+      if (op.GetBool("is_sparse") || own == nullptr) continue;
+      return BadInput("its gradient is dense; look it up with is_sparse=True");
+    }
+    if (&op == own && IsLazy(op)) continue;
+    return BadInput("op ", Quote(op.type), " would touch every key in every step; ",
+                    &op == own ? "use SGD, Adagrad, FTRL or Adam with lazy_mode, or give the table "
+                                 "an optimizer in --table-config"
+                               : "only lookups and its optimizer may use it, so give it no "
+                                 "regularizer or moving average, and tie it to no other layer");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status TableRewriter::ReshapeInitializer(const std::string& name, const Shape& shape) {
+  int writers = 0;
+  for (Op& op : startup_.top().ops) {
+    if (!Uses(op, name)) continue;
+    const bool draws_each = op.type == "fill_constant" || ActionOf(op) == OpAction::kRandomFill;
+    if (!draws_each || ActionOf(op) == OpAction::kUnknown || !op.Input("ValueTensor").empty() ||
+        ++writers > 1) {
+      return BadInput("op ", Quote(op.type), " of the startup program cannot make a row of ",
+                      Quote(name), " for any key; give it a constant, uniform or normal ",
+                      "initializer, there or in --table-config");
+    }
+    op.SetAttr(LongsAttr("shape", shape));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<int64_t> TableRewriter::MakeHashed() {
+  const Var table = declaration();
+  if (table.shape().size() != 2 || table.shape()[1] <= 0 || table.shape()[1] > kMostKeyWidth ||
+      (table.dtype() != proto::VarType::FP32 && table.dtype() != proto::VarType::FP64)) {
+    return BadInput("it is ", DataTypeName(table.dtype()), " ", ShapeText(table.shape()),
+                    "; make it a matrix of float32 or float64, at most ", kMostKeyWidth, " wide");
+  }
+  const Shape shape = {Hashing::kShards, table.shape()[1]};
+  const bool is_row_wise = optimizer() != nullptr && optimizer()->GetBool(kRowWiseAttribute);
+  if (is_row_wise && shape[1] > kMostRowWiseWidth) {
+    return BadInput("rowwise_adagrad is for rows of up to ", kMostRowWiseWidth, " numbers");
+  }
+  const std::vector<std::string> members = ShapedLikeTheTable();
+  std::vector<std::string> stored = members;
+  std::erase_if(stored, [&](const auto& name) { return !Declared(main_, name)->persistable(); });
+  RETURN_IF_ERROR(CheckIsLazy(stored));
+  for (const std::string& name : stored) RETURN_IF_ERROR(ReshapeInitializer(name, shape));
+  for (Program* program : {&main_, &startup_}) {
+    for (const std::string& name : members) {
+      Var* var = Declared(*program, name);
+      if (var == nullptr) continue;
+      *var = name == table_ ? TensorVar(name, table.dtype(), shape).WithPersistable(true)
+                            : var->WithShape(shape);
+    }
+  }
+  for (Op& op : main_.top().ops) {
+    if (!(IsLookup(op) || IsLookupGradient(op)) || op.Input("W") != table_) continue;
+    op.SetAttr(BoolAttr("is_distributed", true));
+    if (op.FindAttr("entry") != nullptr) op.SetAttr(StringAttr("entry", "none"));
+  }
+  const int64_t elements = is_row_wise ? shape[1] + 1 : shape[1] * std::ssize(stored);
+  return elements * DataTypeBytes(table.dtype());
+}
+
+}  // namespace blockmap
