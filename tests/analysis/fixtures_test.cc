@@ -86,7 +86,7 @@ const std::map<std::string, std::string>& Expected() {
       {"sgd_v1", "w split"},
       {"sgd_v2", "w split" + rate},
       {"sgd_v3", "w split" + rate},
-      {"sparse_embedding_v2", "refused: 'table' is a sparse_embedding table .*"},
+      {"sparse_embedding_v2", remote + rate + "; warning: the sparse_embedding 'table' trains with .* 'sgd'.*"},
       {"sqrt_mean_loss", unclear + "op 'sqrt', which is not linear.*"},
       {"step_counter_in_forward", "w split"},
       {"stock_trainer", "refused: the main program is already transpiled .it has op 'send'.*"},

@@ -151,8 +151,10 @@ absl::Status TableRewriter::CheckIsLazy(const std::vector<std::string>& stored) 
     if (std::ranges::none_of(stored, [&](const std::string& name) { return Uses(op, name); })) {
       continue;
     }
-    if (IsLookup(op) || IsLookupGradient(op)) {
-      if (op.GetBool("is_sparse") || own == nullptr) continue;
+    if (IsLookup(op)) continue;
+    if (IsLookupGradient(op)) {
+      const Var* gradient = Declared(main_, op.Output("W@GRAD"));
+      if (gradient == nullptr || gradient->is_sparse()) continue;
       return BadInput("its gradient is dense; look it up with is_sparse=True");
     }
     if (&op == own && IsLazy(op)) continue;
