@@ -35,6 +35,8 @@ class Variable:
     """Only the touched rows of the gradient travel."""
     pull_rows: bool
     """Trainers fetch the rows that they look up, and never hold it all."""
+    hashed: bool = False
+    """Its ids are any 64-bit keys, and the rows of its shape are virtual shards."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -117,6 +119,7 @@ def _variable(entry: Mapping[str, Any]) -> Variable:
         ),
         push_rows=entry.get("push_rows", False),
         pull_rows=entry.get("pull_rows", False),
+        hashed=entry.get("hashed", False),
     )
 
 

@@ -8,7 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -55,6 +55,10 @@ def transpile(
     min_block_size: int | None = None,
     pserver_memory: int | str | None = None,
     loss_reduction: Literal["mean", "sum"] | None = None,
+    hashed: str | Sequence[str] = (),
+    table_config: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    profile: str | os.PathLike[str] | None = None,
+    previous: str | os.PathLike[str] | None = None,
     dump_dir: str | os.PathLike[str] | None = None,
 ) -> Plan:
     """Turns a one-process training program into a plan, and logs its block map.
@@ -82,9 +86,13 @@ def transpile(
             "--min-block-size": min_block_size,
             "--pserver-memory": pserver_memory,
             "--loss-reduction": loss_reduction,
+            "--table-config": _as_config(table_config, scratch / "table_config"),
+            "--profile": None if profile is None else _as_word(profile),
+            "--previous": None if previous is None else _as_word(previous),
             "--dump-dir": None if dump_dir is None else _as_word(dump_dir),
         }
         words = [str(word) for flag in flags.items() if flag[1] is not None for word in flag]
+        words += [f"--hashed={name}" for name in ([hashed] if isinstance(hashed, str) else hashed)]
         _run(["transpile", main, *words], scratch, writes_outside=out is not None)
         return _read_plan(Path(folder))
 
@@ -112,6 +120,17 @@ def _as_file(program: Any, spare: Path) -> str:
             f"'{spare.name}' must be a Paddle program, its serialized bytes or a path, "
             f"not {type(program).__name__}"
         )
+    return str(spare)
+
+
+def _as_config(config: Any, spare: Path) -> str | None:
+    if not isinstance(config, Mapping):
+        return None if config is None else _as_word(config)
+    try:
+        # NumPy's numbers are no numbers to JSON.
+        spare.write_text(json.dumps(config, default=float))
+    except (TypeError, ValueError) as error:
+        raise BadInput(f"a table's settings must be numbers, text and lists: {error}") from None
     return str(spare)
 
 

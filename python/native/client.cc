@@ -154,6 +154,17 @@ void TakeStep(PythonClient& self, int64_t samples, const std::map<std::string, d
   });
 }
 
+nb::object ReadKeys(PythonClient& self, int variable) {
+  absl::StatusOr<std::vector<int64_t>> keys;
+  self.Call([&] { return (keys = self.get().ReadKeys(variable)).status(); });
+  return nb::bytearray(keys->data(), keys->size() * sizeof(int64_t));
+}
+
+void WriteRows(PythonClient& self, int variable, const Ids& keys, const AnyConstArray& rows) {
+  self.Receive(
+      [&] { return self.get().WriteRows(variable, {keys.data(), keys.size()}, BytesOf(rows)); });
+}
+
 bool AllReduce(PythonClient& self, const std::string& purpose, Reduction reduction,
                const ArrayOf<double>& values) {
   absl::StatusOr<bool> is_done;
@@ -226,6 +237,8 @@ void AddClient(nb::module_& module) {
            [](Self self, const std::string& name, int64_t offset, const AnyConstArray& values) {
              self.Receive([&] { return self.get().Write(name, offset, BytesOf(values)); });
            })
+      .def("read_keys", ReadKeys)
+      .def("write_rows", WriteRows)
       .def("all_reduce", AllReduce)
       .def("steps", [](Self self) { return self.get().steps(); })
       .def("origin", [](Self self) { return self.get().origin(); })

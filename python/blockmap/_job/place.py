@@ -22,6 +22,8 @@ class Settings:
     min_block_size: int | None = None
     connect_timeout: float = 300.0
     failure_timeout: float = 20.0
+    profile: Path | None = None
+    previous: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,10 @@ def find_place() -> Place:
     return Place((), 1, 0)
 
 
+def _absolute(path: str | os.PathLike[str] | None) -> Path | None:
+    return None if path is None else Path(path).absolute()
+
+
 def configure(
     *,
     mode: Literal["sync", "async"] = "sync",
@@ -61,6 +67,8 @@ def configure(
     min_block_size: int | None = None,
     connect_timeout: float = 300,
     failure_timeout: float = 20,
+    profile: str | os.PathLike[str] | None = None,
+    previous: str | os.PathLike[str] | None = None,
 ) -> None:
     """Sets up the job that the next optimizer starts or joins. Calling it is optional.
 
@@ -77,12 +85,14 @@ def configure(
         raise BadInput("a timeout must be a number of seconds from 0.001 to 604800")
     _settings[0] = Settings(
         mode,
-        None if checkpoints is None else Path(checkpoints).absolute(),
+        _absolute(checkpoints),
         checkpoint_every,
         pservers,
         min_block_size,
         float(connect_timeout),
         float(failure_timeout),
+        _absolute(profile),
+        _absolute(previous),
     )
 
 

@@ -21,7 +21,7 @@ from .table import Table
 
 _PIECE_ELEMENTS = 1 << 20
 
-Writes = Mapping[Value, NDArray[Any]]
+Writes = Mapping[Value, NDArray[Any] | Rows]
 
 
 def _squared_norm(gradient: NDArray[Any] | Rows | None) -> float:
@@ -39,13 +39,18 @@ class Replica(Session):
         description: Description,
         served: Sequence[Served],
         loss_reduction: Literal["mean", "sum"],
+        table_config: Any = None,
     ) -> None:
-        """`start` must follow."""
+        """`start` must follow. The tables' own settings count, unless there is a `table_config`."""
         self._description = description
         self._served = served
         self._held: list[Held] = []  # Once they are bound.
         self._has_stepped = False
-        super().__init__(*description.programs(), loss_reduction)
+        tables = [each for each in served if isinstance(each, Table)]
+        self._self_updating = [table for table in tables if table.has_own_optimizer]
+        if configured := {table.value.name: table.settings for table in tables if table.settings}:
+            table_config = table_config or {"tables": configured}
+        super().__init__(*description.programs(), loss_reduction, table_config)
 
     def start(self, optimizer_state: Callable[[], Writes]) -> None:
         """Unless the job resumes, trainer 0's model and that state become the job's."""
@@ -76,8 +81,18 @@ class Replica(Session):
             gradient = buffer.view(held.value.dtype).reshape(held.value.shape)
         held.bind(self._values_of(held), gradient)
 
-    def _write(self, value: Value, values: NDArray[Any], first_row: int = 0) -> None:
+    def _write_keyed(self, table: Value, given: Rows) -> None:
+        step = max(_PIECE_ELEMENTS // table.shape[1], 1)
+        for row in range(0, len(given.ids), step):
+            keys = np.array(given.ids[row : row + step])
+            rows = np.array(given.values[row : row + step], table.dtype, order="C")
+            self.client.write_rows(self.client.find(table.name), keys, rows)
+
+    def _write(self, value: Value, values: NDArray[Any] | Rows, first_row: int = 0) -> None:
         """A piece at a time, since `values` may be a file that is larger than memory."""
+        if isinstance(values, Rows):
+            self._write_keyed(value, values)
+            return
         rows = np.atleast_1d(values)
         width = math.prod(rows.shape[1:])
         step = max(_PIECE_ELEMENTS // width, 1)
@@ -127,17 +142,38 @@ class Replica(Session):
             self._assign(writes)
             self.note_new_values()
 
-    def read(self, value: Value) -> NDArray[Any]:
-        self.check_is_open("state_dict()")
-        size = math.prod(value.shape) * np.dtype(value.dtype).itemsize
+    def _room_for(self, value: Value, shape: tuple[int, ...]) -> NDArray[Any]:
+        size = math.prod(shape) * np.dtype(value.dtype).itemsize
         if size > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 4:
             raise BadInput(
                 f"{value.name!r} has {size / 2**30:.1f} GiB, over a quarter of this machine's "
                 "memory; save a checkpoint, which `blockmap export` writes out a piece at a time"
             )
-        values = np.empty(value.shape, value.dtype)
+        return np.empty(shape, value.dtype)
+
+    def read(self, value: Value) -> NDArray[Any]:
+        self.check_is_open("state_dict()")
+        values = self._room_for(value, value.shape)
         self.client.read(value.name, 0, values.reshape(-1))
         return values
+
+    def read_keyed(self, table: Value) -> Rows:
+        self.check_is_open("state_dict()")
+        index = self.client.find(table.name)
+        keys = np.frombuffer(self.client.read_keys(index), "int64")
+        rows = self._room_for(table, (len(keys), table.shape[1]))
+        step = max(_PIECE_ELEMENTS // table.shape[1], 1)
+        for row in range(0, len(keys), step):
+            self.client.pull_rows(index, keys[row : row + step], rows[row : row + step])
+        return Rows(keys, rows)
+
+    def check_optimizers_hold_all_state(self) -> None:
+        for table in self._self_updating:
+            if table.settings["optimizer"] != "sgd":
+                raise BadInput(
+                    f"the state of the own optimizer of {table.value.name!r} has no place in a "
+                    "state_dict(); use checkpoints, which hold it"
+                )
 
     def settle_edits(self) -> None:
         is_written = self.client.is_edited()
@@ -148,7 +184,7 @@ class Replica(Session):
         # Async pservers have moved on, so there the script's values cannot be told from an edit.
         if is_written:
             self.client.refresh()
-        writes = {}
+        writes: dict[Value, NDArray[Any]] = {}
         for held, values in zip(suspects, scripts, strict=True):
             if values.tobytes() != self._values_of(held).tobytes():
                 held.check_may_be_edited()
@@ -177,6 +213,7 @@ class Replica(Session):
         self.check_is_open("step()")
         samples = 1 if samples is None else operator.index(samples)
         self.prepare_for_step()
+        chosen = {*chosen, *self._self_updating}
         gradients = {
             each.value.name: each.gradient() if samples and each in chosen else None
             for each in self._served
@@ -207,3 +244,6 @@ class Replica(Session):
                 self.client.take_step(0, {}, [], [], [])
         finally:
             self.note_new_values()
+            # The script's optimizer need not have them, and then would never clear them.
+            for table in self._self_updating:
+                table.clear_gradient()

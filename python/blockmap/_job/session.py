@@ -31,7 +31,11 @@ class Session(ABC):
     current: ClassVar[Session | None] = None
 
     def __init__(
-        self, main: Any, startup: Any, loss_reduction: Literal["mean", "sum"] | None
+        self,
+        main: Any,
+        startup: Any,
+        loss_reduction: Literal["mean", "sum"] | None,
+        table_config: Any = None,
     ) -> None:
         self.settings = settings()
         self.place = find_place()
@@ -56,6 +60,9 @@ class Session(ABC):
                 mode=self.settings.mode,
                 min_block_size=self.settings.min_block_size,
                 loss_reduction=loss_reduction,
+                table_config=table_config,
+                profile=self.settings.profile,
+                previous=self.settings.previous,
             )
             self.client = self._connect()
         except BaseException:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,10 +13,19 @@ from numpy.typing import NDArray
 from .. import _native
 from .._errors import BadInput
 from .description import Initializer, Travel, Value
+from .saved_state import Raw
 from .served import Rows, Served
 
 if TYPE_CHECKING:
     from .replica import Replica
+
+KEYS = "@keys"
+"""Follows a hashed table's name, in an export and in a `state_dict`."""
+_SHARDS = 4096
+_SETTINGS = frozenset(
+    """optimizer learning_rate epsilon initial_accumulator beta1 beta2 l1 l2 bounds admit_after
+    admit_probability evict_after max_memory when_full""".split()  # noqa: SIM905
+)
 
 # For each kind, its op and the attributes that its numbers are.
 _INITIALIZERS = {
@@ -36,6 +46,12 @@ def _parse_initializer(given: Any) -> Initializer:
     raise BadInput(f"the initializer {given!r} is none of {forms}, which pservers can run")
 
 
+def _array(raw: Raw, path: str) -> NDArray[Any]:
+    if raw[0] == "bfloat16":
+        raise BadInput(f"{path!r} holds bfloat16; save the table as float32")
+    return raw[2].view(raw[0]).reshape(raw[1])
+
+
 def _map_file(path: str, name: str) -> NDArray[Any]:
     if path.endswith(".npy"):
         try:
@@ -45,30 +61,54 @@ def _map_file(path: str, name: str) -> NDArray[Any]:
     tensors = _native.map_tensors(path)
     if name not in tensors and len(tensors) != 1:
         raise BadInput(f"{path!r} has neither a tensor {name!r} nor just one")
-    dtype, shape, data = tensors.get(name) or next(iter(tensors.values()))
-    if dtype == "bfloat16":
-        raise BadInput(f"{path!r} holds bfloat16; save the table as float32")
-    return data.view(dtype).reshape(shape)
+    return _array(tensors.get(name) or next(iter(tensors.values())), path)
+
+
+def _map_keyed_file(path: str, name: str) -> Rows:
+    tensors = _native.map_tensors(path)
+    if not {name, name + KEYS} <= tensors.keys():
+        raise BadInput(f"{path!r} must have the tensors {name!r} and {name + KEYS!r}, as an export")
+    return Rows(_array(tensors[name + KEYS], path), _array(tensors[name], path))
 
 
 class Table(Served):
+    """Without a count of rows it is hashed, and its values are `Rows`."""
+
     def __init__(
         self,
-        shape: tuple[int, int],
+        shape: tuple[int | None, int],
         dtype: str,
         padding_idx: int | None,
         initializer: Any,
         file: str | os.PathLike[str] | None,
+        options: Mapping[str, Any],
     ) -> None:
-        super().__init__(Value("", shape, dtype), Travel.REMOTE)
-        if padding_idx is not None and not -shape[0] <= padding_idx < shape[0]:
-            raise BadInput(f"padding_idx {padding_idx} is not one of the table's {shape[0]} rows")
-        self.padding_idx = None if padding_idx is None else padding_idx % shape[0]
+        """`options` are a module's other arguments: settings, or those of the framework's own."""
+        rows, width = shape
+        self.is_hashed = rows is None
+        super().__init__(
+            Value("", (_SHARDS if rows is None else rows, width), dtype), Travel.REMOTE
+        )
+        if padding_idx is not None and rows is not None:
+            if not -rows <= padding_idx < rows:
+                raise BadInput(f"padding_idx {padding_idx} is not one of the table's {rows} rows")
+            padding_idx %= rows
+        self.padding_idx = padding_idx
+        self.settings: dict[str, Any] = {"hashed": True} if self.is_hashed else {}
+        for name, value in options.items():
+            if name in _SETTINGS:
+                self.settings[name] = value
+            elif name not in ("sparse", "device", "norm_type") and value not in (None, False):
+                raise BadInput(f"a table on pservers cannot have {name}={value!r}")
         self.initializer = _parse_initializer(initializer)
         self._file = None if file is None else os.fsdecode(file)
-        self._given: NDArray[Any] | None = None
+        self._given: NDArray[Any] | Rows | None = None
         self._gradients: list[Rows] = []
         self.replica: Replica | None = None
+
+    @property
+    def has_own_optimizer(self) -> bool:
+        return self.settings.get("optimizer") is not None
 
     def set_initializer(self, initializer: Any) -> None:
         """It replaces any values that were given."""
@@ -80,29 +120,37 @@ class Table(Served):
         self.replica.check_is_open(f"{what} of the table {self.value.name!r}")
         return self.replica
 
-    def _checked(self, values: NDArray[Any], source: str) -> NDArray[Any]:
-        if values.shape != self.value.shape or values.dtype.kind != "f":
+    def _checked(self, given: NDArray[Any] | Rows, source: str) -> NDArray[Any] | Rows:
+        values, shape = given, self.value.shape
+        if isinstance(given, Rows) != self.is_hashed:
+            raise BadInput(f"{source} lacks the keys of a hashed table, which go beside its rows")
+        if isinstance(values, Rows):
+            if values.ids.dtype != "int64" or values.ids.ndim != 1:
+                raise BadInput(f"the keys of {source} must be a vector of int64")
+            values, shape = values.values, (len(values.ids), shape[1])
+        if values.shape != shape or values.dtype.kind != "f":
             raise BadInput(
                 f"{source} has {values.dtype} {list(values.shape)}, but the table is "
-                f"{self.value.dtype} {list(self.value.shape)}"
+                f"{self.value.dtype} {list(shape)}"
             )
-        return values
+        return given
 
-    def first_values(self) -> tuple[int, NDArray[Any]] | None:
+    def first_values(self) -> tuple[int, NDArray[Any] | Rows] | None:
         """A first row and the rows from there, to be written over the initializer's."""
         if self._given is not None:
             return 0, self._given
         if self._file is not None:
-            return 0, self._checked(_map_file(self._file, self.value.name), repr(self._file))
-        if self.padding_idx is not None:
+            mapped = (_map_keyed_file if self.is_hashed else _map_file)(self._file, self.value.name)
+            return 0, self._checked(mapped, repr(self._file))
+        if self.padding_idx is not None and not self.is_hashed:
             return self.padding_idx, np.zeros((1, self.value.shape[1]))
         return None
 
     def join(self, replica: Replica) -> None:
         self.replica, self._given = replica, None
 
-    def assign(self, values: NDArray[Any]) -> None:
-        """Once the job has begun, all trainers must call it."""
+    def assign(self, values: NDArray[Any] | Rows) -> None:
+        """Once the job has begun, all trainers must call it. Keys that are not given stay."""
         self._checked(values, "what is loaded")
         if self.replica is None:
             self._given = values
@@ -110,15 +158,24 @@ class Table(Served):
             self._job("loading").assign({self.value: values})
 
     def read(self) -> NDArray[Any]:
-        if self._given is not None:
+        if self.is_hashed:
+            raise BadInput("a hashed table is no matrix; state_dict() has its keys and rows")
+        if isinstance(self._given, np.ndarray):
             return self._given
         return self._job("state_dict()").read(self.value)
+
+    def read_keyed(self) -> Rows:
+        if isinstance(self._given, Rows):
+            return self._given
+        return self._job("state_dict()").read_keyed(self.value)
 
     def look_up(self, ids: NDArray[Any]) -> NDArray[Any]:
         """`ids` are flat int64."""
         client = self._job("a lookup").client
         rows = np.empty((len(ids), self.value.shape[1]), self.value.dtype)
         client.pull_rows(self.index, ids, rows)
+        if self.is_hashed and self.padding_idx is not None:
+            rows[ids == self.padding_idx] = 0
         return rows
 
     def add_gradient(self, ids: NDArray[Any], values: NDArray[Any]) -> None:

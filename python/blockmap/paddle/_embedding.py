@@ -140,9 +140,6 @@ class _TableLayer(paddle.nn.Layer):
     ) -> None:
         # Named as Paddle's layer is, since an optimizer's state goes by these names.
         super().__init__(name_scope="embedding")
-        for option, value in others.items():
-            if option not in ("sparse", "device", "norm_type") and value not in (None, False):
-                raise BadInput(f"a table on pservers cannot have {option}={value!r}")
         dtype = type_name(dtype or paddle.get_default_dtype())
         if dtype not in ("float32", "float64"):
             raise BadInput(f"a table on pservers is float32 or float64, not {dtype}")
@@ -150,7 +147,9 @@ class _TableLayer(paddle.nn.Layer):
             raise BadInput(f"a Paddle parameter's sizes are from 1 to 2^31 - 1, unlike {shape}")
         attribute = paddle.ParamAttr._to_attr(weight_attr)
         initializer = initializer or attribute.initializer or initializers.XavierUniform()
-        table = _PaddleTable(shape, dtype, padding_idx, _declared(initializer, *shape), file)
+        table = _PaddleTable(
+            shape, dtype, padding_idx, _declared(initializer, *shape), file, others
+        )
         options = attribute._to_kwargs()
         options["name"] = options["name"] or f"{self.full_name()}.w_0"
         self.weight = TableWeight(list(shape), dtype, **options)

@@ -11,7 +11,8 @@ import torch
 from torch.nn import functional
 
 from .._errors import BadInput
-from .._job.table import Table
+from .._job.served import Rows
+from .._job.table import KEYS, Table
 from ._placeholder import make_weight
 from ._tensors import to_array, type_name
 
@@ -37,7 +38,7 @@ class _Lookup(torch.autograd.Function):
 class TableModule(torch.nn.Module):
     def __init__(
         self,
-        num_embeddings: int,
+        num_embeddings: int | None,
         embedding_dim: int,
         padding_idx: int | None,
         dtype: torch.dtype | None,
@@ -46,12 +47,9 @@ class TableModule(torch.nn.Module):
         others: dict[str, Any],
     ) -> None:
         super().__init__()
-        for name, value in others.items():
-            if name not in ("sparse", "device", "norm_type") and value not in (None, False):
-                raise BadInput(f"a table on pservers cannot have {name}={value!r}")
         shape = (num_embeddings, embedding_dim)
         dtype = dtype or torch.get_default_dtype()
-        self.table = Table(shape, type_name(dtype), padding_idx, initializer, file)
+        self.table = Table(shape, type_name(dtype), padding_idx, initializer, file, others)
         self.weight = make_weight(self.table, dtype)
         self.num_embeddings, self.embedding_dim = shape
         self.padding_idx = self.table.padding_idx
@@ -80,15 +78,24 @@ class TableModule(torch.nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination[prefix + "weight"] = torch.from_numpy(self.table.read())
+        name = prefix + "weight"
+        if self.table.is_hashed:
+            destination[name + KEYS], destination[name] = map(
+                torch.from_numpy, self.table.read_keyed()
+            )
+        else:
+            destination[name] = torch.from_numpy(self.table.read())
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, _: Any, __: bool, missing_keys: list[str], *___: Any
     ) -> None:
-        if prefix + "weight" in state_dict:
-            self.table.assign(to_array(state_dict[prefix + "weight"]))
+        name = prefix + "weight"
+        if name not in state_dict:
+            missing_keys.append(name)
+        elif self.table.is_hashed and name + KEYS in state_dict:
+            self.table.assign(Rows(to_array(state_dict[name + KEYS]), to_array(state_dict[name])))
         else:
-            missing_keys.append(prefix + "weight")
+            self.table.assign(to_array(state_dict[name]))
 
     def __getstate__(self) -> Any:
         if self.table.replica is not None:
@@ -96,7 +103,7 @@ class TableModule(torch.nn.Module):
         return super().__getstate__()
 
     def extra_repr(self) -> str:
-        return f"{self.num_embeddings}, {self.embedding_dim}, on pservers"
+        return f"{self.num_embeddings or 'hashed'}, {self.embedding_dim}, on pservers"
 
 
 class Embedding(TableModule):
@@ -104,11 +111,13 @@ class Embedding(TableModule):
 
     Pservers fill it by `initializer`: ("normal", mean, std), ("truncated_normal", mean, std),
     ("uniform", min, max) or ("constant", value). A `file`, .npy or safetensors, replaces that.
+    With `num_embeddings=None` it is hashed, and any int64 is a key. Other arguments are the
+    settings of docs/tables.md, such as `optimizer` and `evict_after`.
     """
 
     def __init__(
         self,
-        num_embeddings: int,
+        num_embeddings: int | None,
         embedding_dim: int,
         padding_idx: int | None = None,
         *,
@@ -130,7 +139,7 @@ class EmbeddingBag(TableModule):
 
     def __init__(
         self,
-        num_embeddings: int,
+        num_embeddings: int | None,
         embedding_dim: int,
         *,
         mode: str = "mean",

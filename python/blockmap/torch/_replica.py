@@ -19,6 +19,7 @@ from .._job.place import find_place, settings
 from .._job.replica import Replica, Writes
 from .._job.saved_state import Raw
 from .._job.served import Served
+from .._job.table import Table
 from . import _tensors
 from ._embedding import TableModule
 from ._parameter import Parameter
@@ -146,7 +147,7 @@ class TorchReplica(Replica):
                 each = self._by_tensor.get(id(tensor))
                 if each in group_of:
                     raise BadInput(f"{each.value.name!r} is given to optimizers twice")
-                if each is not None:
+                if each is not None and not (isinstance(each, Table) and each.has_own_optimizer):
                     group_of[each] = group
                     self._members[id(group.optimizer)].add(each)
         has_company = find_place().trainers > 1
@@ -165,6 +166,8 @@ class TorchReplica(Replica):
             factor = program.compute("clip", ratio, min=0.0, max=1.0)
             gradients = {p: program.times(gradient, factor) for p, gradient in gradients.items()}
         for each, group in group_of.items():
+            if isinstance(each, Table) and each.is_hashed:
+                group.check_is_lazy(each.value)
             self._state[each] = group.describe(program, each.value, gradients[each.value])
         return program
 
@@ -257,6 +260,7 @@ class TorchReplica(Replica):
 
     def read_state(self, optimizer: torch.optim.Optimizer) -> dict[torch.Tensor, dict[str, Any]]:
         """As the optimizer's `state` would be in one process."""
+        self.check_optimizers_hold_all_state()
         state = {}
         for group in optimizer.param_groups:
             for tensor in group["params"]:

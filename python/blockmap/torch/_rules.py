@@ -54,6 +54,19 @@ class Group:
     def setting(self, program: Description, name: str) -> Value:
         return program.setting(f"{name}.{self._number}")
 
+    def check_is_lazy(self, table: Value) -> None:
+        moving = [name for name in ("momentum", "weight_decay") if self.first.get(name)]
+        if moving or self._kind not in (
+            torch.optim.SGD,
+            torch.optim.Adagrad,
+            torch.optim.SparseAdam,
+        ):
+            raise BadInput(
+                f"{self._kind.__name__}{f' with {moving[0]}' if moving else ''} would touch every key "
+                f"of the hashed table {table.name!r} in every step; use SparseAdam, Adagrad or "
+                "plain SGD, or give the table an optimizer of its own"
+            )
+
     def describe(self, program: Description, parameter: Value, gradient: Value) -> dict[str, Value]:
         """Returns the optimizer's state, under PyTorch's keys."""
         update = _Update(program, self, parameter)
