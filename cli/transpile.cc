@@ -43,6 +43,11 @@ void TranspileFlags::Declare(Flags& flags) {
   flags.Repeated("--hashed", hashed, "A table whose ids are any 64-bit keys");
   flags.Text("--table-config", table_config,
              "A JSON file of tables' own optimizers, initializers and limits", Flags::kOptional);
+  flags.Text("--profile", profile,
+             "What a run's --write-profile wrote: spread that traffic evenly too",
+             Flags::kOptional);
+  flags.Text("--previous", previous, "An earlier plan or block map, whose blocks stay if they can",
+             Flags::kOptional);
   flags.Text("--pserver-memory", pserver_memory,
              "Refuse a plan that needs more on a pserver, such as 4GiB", Flags::kOptional);
   flags.Choice("--loss-reduction", loss_reduction, {"mean", "sum"},
@@ -61,6 +66,8 @@ absl::StatusOr<TranspileOptions> TranspileFlags::Options() const {
       .dump_dir = dump_dir,
       .hashed = hashed,
       .table_config = table_config,
+      .profile = profile,
+      .previous = previous,
   };
   if (!pserver_memory.empty()) {
     const absl::StatusOr<int64_t> bytes = ParseBytes(pserver_memory);

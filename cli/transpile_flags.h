@@ -20,6 +20,8 @@ struct TranspileFlags {
   std::string policy = "balanced";
   std::string target = "native";
   std::optional<int64_t> min_block_size = TranspileOptions().min_block_elements;
+  std::string profile;
+  std::string previous;
   std::string pserver_memory;
   std::string loss_reduction;
   std::string dump_dir;

@@ -21,6 +21,8 @@ Balance BalanceOf(const BlockMap& map) {
         load->blocks += 1;
         load->elements += block.size_elements;
         load->bytes += block.size_elements * element_bytes;
+        load->traffic_bytes =
+            std::min(load->traffic_bytes + block.traffic_bytes, kMostTrafficBytes);
       }
     }
   }
@@ -35,6 +37,17 @@ Balance BalanceOf(const BlockMap& map) {
     balance.imbalance = static_cast<double>(balance.pservers[balance.fullest].elements) / mean;
     // The mean is always a bound, also for a map that states none.
     balance.lower_bound = std::max(1.0, static_cast<double>(map.lower_bound_elements) / mean);
+  }
+  balance.has_traffic = map.lower_bound_traffic_bytes > 0;
+  if (balance.total.traffic_bytes > 0) {
+    const double mean =
+        static_cast<double>(balance.total.traffic_bytes) / static_cast<double>(map.pservers.size());
+    const Load busiest = std::ranges::max(balance.pservers, {}, &Load::traffic_bytes);
+    balance.traffic_imbalance = static_cast<double>(busiest.traffic_bytes) / mean;
+    // Rounding each block to bytes may put the busiest just below the bound.
+    balance.traffic_lower_bound =
+        std::max(1.0, std::min(static_cast<double>(map.lower_bound_traffic_bytes) / mean,
+                               balance.traffic_imbalance));
   }
   return balance;
 }

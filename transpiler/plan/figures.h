@@ -19,10 +19,14 @@ inline Rows RowsOf(const Variable& variable, const Block& block) {
   return RowsOf(variable, block.offset_elements, block.size_elements);
 }
 
+// A figure of traffic that would pass this stays there.
+inline constexpr int64_t kMostTrafficBytes = int64_t{1} << 61;
+
 struct Load {
   int64_t blocks = 0;
   int64_t elements = 0;
   int64_t bytes = 0;  // Of the parameters alone.
+  int64_t traffic_bytes = 0;
 };
 
 struct Balance {
@@ -33,6 +37,10 @@ struct Balance {
   // The fullest pserver's elements over the mean, and the least that any layout could reach.
   double imbalance = 1;
   double lower_bound = 1;
+  // The same for the busiest pserver's traffic, in a map that was made with a profile.
+  bool has_traffic = false;
+  double traffic_imbalance = 1;
+  double traffic_lower_bound = 1;
 };
 Balance BalanceOf(const BlockMap& map);
 

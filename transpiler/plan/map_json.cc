@@ -72,7 +72,10 @@ void AppendVariable(std::string& json, const Variable& variable) {
                     block.offset_elements, R"(, "size": )", block.size_elements, R"(, "pserver": )",
                     block.pserver, R"(, "id": )", block.id, R"(, "first_row": )", rows.first,
                     R"(, "rows": )", rows.count, R"(, "bytes": )",
-                    block.size_elements * element_bytes, "}");
+                    block.size_elements * element_bytes);
+    if (block.traffic_bytes > 0)
+      absl::StrAppend(out, R"(, "traffic_bytes": )", block.traffic_bytes);
+    *out += '}';
   };
   absl::StrAppend(&json, R"(, "blocks": [)", absl::StrJoin(variable.blocks, ", ", append_block),
                   "]}");
@@ -106,6 +109,13 @@ void AppendBalance(std::string& json, const BlockMap& map) {
                         "\"lower_bound_elements\": %d,\n \"idle_pservers\": [%s]",
                         balance.imbalance, balance.lower_bound, map.lower_bound_elements,
                         absl::StrJoin(balance.idle, ", "));
+  if (balance.has_traffic) {
+    absl::StrAppendFormat(
+        &json,
+        ",\n \"traffic_imbalance\": %.6f, \"traffic_imbalance_lower_bound\": %.6f, "
+        "\"lower_bound_traffic_bytes\": %d",
+        balance.traffic_imbalance, balance.traffic_lower_bound, map.lower_bound_traffic_bytes);
+  }
   ListWriter list(json, "loads");
   for (size_t j = 0; j < balance.pservers.size(); ++j) {
     const Load& load = balance.pservers[j];
@@ -114,6 +124,7 @@ void AppendBalance(std::string& json, const BlockMap& map) {
     if (j < map.pserver_memory_bytes.size()) {
       absl::StrAppend(&json, R"(, "memory_bytes": )", map.pserver_memory_bytes[j]);
     }
+    if (balance.has_traffic) absl::StrAppend(&json, R"(, "traffic_bytes": )", load.traffic_bytes);
     json += '}';
   }
 }

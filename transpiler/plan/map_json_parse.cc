@@ -12,6 +12,7 @@
 #include "absl/strings/str_join.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
+#include "transpiler/plan/figures.h"
 #include "transpiler/plan/map_json.h"
 #include "transpiler/plan/plan.h"
 
@@ -226,6 +227,7 @@ class MapReader {
     fields.Number("offset", block.offset_elements, 0, kMostElements);
     fields.Number("size", block.size_elements, 0, kMostElements);
     fields.Number("pserver", block.pserver, 0, kMostInt);
+    fields.Number("traffic_bytes", block.traffic_bytes, 0, kMostTrafficBytes);
     total_elements_ = std::min(total_elements_ + block.size_elements, kMostTotalElements + 1);
     if (total_elements_ > kMostTotalElements) fields.Fail("size", "takes the total past 2^58");
   }
@@ -297,6 +299,8 @@ class MapReader {
     fields.Texts("pservers", map_.pservers);
     if (map_.pservers.empty()) fields.Fail("pservers", "must not be empty");
     fields.Number("lower_bound_elements", map_.lower_bound_elements, 0, kMostTotalElements);
+    fields.Number("lower_bound_traffic_bytes", map_.lower_bound_traffic_bytes, 0,
+                  kMostTrafficBytes);
     fields.Texts("warnings", map_.warnings);
     for (const char* key : {"variables", "frozen_tables", "persistables", "programs", "loads"}) {
       fields.ListOfObjects(key);

@@ -6,6 +6,7 @@
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 #include "transpiler/planning/endpoints.h"
+#include "transpiler/planning/guidance.h"
 #include "transpiler/planning/memory.h"
 #include "transpiler/planning/placement.h"
 
@@ -85,9 +86,11 @@ std::string WholeReason(const Placeable& variable, const Constraint& constraint,
 absl::Status LayOut(const Slicing& slicing, const std::vector<int>& stages,
                     const TranspileOptions& options, const NameMaker& names, BlockMap& map) {
   const std::vector<Placeable> placeables = Placeables(map, slicing.constraints);
+  ASSIGN_OR_RETURN(const Guidance guidance, Guidance::Read(options, map));
   const auto place = [&](int pservers) {
-    return (map.policy == Policy::kBalanced ? PlaceBalanced : PlaceRoundRobin)(
+    Placement fresh = (map.policy == Policy::kBalanced ? PlaceBalanced : PlaceRoundRobin)(
         placeables, pservers, options.min_block_elements);
+    return guidance.Apply(placeables, pservers, std::move(fresh));
   };
   const int pservers = static_cast<int>(map.pservers.size());
   const Placement placement = place(pservers);
@@ -130,6 +133,7 @@ absl::Status LayOut(const Slicing& slicing, const std::vector<int>& stages,
       variable.whole_reason = WholeReason(placeables[index], slicing.constraints[index], options);
     }
   }
+  guidance.Report(placeables, placement, map);
   return absl::OkStatus();
 }
 

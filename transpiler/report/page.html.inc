@@ -39,6 +39,9 @@ input, select, button { font: inherit; color: inherit; }
 #variables .faint { white-space: nowrap; }
 #detail { max-height: 45%; overflow: auto; padding: 10px 12px; border-top: 1px solid var(--rule);
           background: var(--paper); overflow-wrap: anywhere; }
+.strip { display: flex; height: 14px; margin-top: 6px; }
+.strip i { min-width: 1px; }
+#scale { width: 90px; height: 11px; }
 table { width: 100%; margin-top: 6px; border-collapse: collapse; text-align: right;
         font-variant-numeric: tabular-nums; }
 th { color: var(--faint); font-weight: normal; }
@@ -70,12 +73,17 @@ canvas { position: sticky; top: 0; left: 0; display: block; }
 </aside>
 <main>
   <div id="tools">
+    <label id="measures" hidden>Show <select id="measure">
+      <option value="memory">memory</option>
+      <option value="traffic">traffic</option>
+    </select></label>
     <label>Order <select id="order">
       <option value="index">by index</option>
       <option value="fullest">fullest first</option>
       <option value="emptiest">emptiest first</option>
     </select></label>
     <label>Zoom <input id="zoom" type="range" min="0" max="12" step="0.5" value="0"></label>
+    <label id="heat" class="faint" hidden>cold <span id="scale"></span> hot</label>
     <span id="legend" class="faint"></span>
   </div>
   <div id="view"><div id="extent">

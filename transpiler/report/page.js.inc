@@ -9,8 +9,7 @@ const AXIS = 20, LEFT = 64, RIGHT = 92;  // The margins around the bars, in pixe
 const map = JSON.parse($("map").textContent);
 const variables = [...map.variables, ...map.frozen_tables];
 const typed = variables.every((variable) => variable.dtype);  // A log gives no types or shapes.
-const mean = map.loads.reduce((sum, load) => sum + load.elements, 0) / map.loads.length;
-const fullest = map.loads.reduce((most, load) => Math.max(most, load.elements), 1);
+const profiled = "traffic_imbalance" in map;
 
 const number = (count) => count.toLocaleString("en-US");
 const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
@@ -34,7 +33,7 @@ const line = (text, className = "") => element("div", {textContent: text, classN
 const bold = (text) => element("b", {textContent: text});
 
 const pservers = map.loads.map((load, index) =>
-    ({...load, index, endpoint: visible(map.pservers[index]), blocks: [], end: 0}));
+    ({...load, index, endpoint: visible(map.pservers[index]), blocks: []}));
 variables.forEach((variable, index) => {
   // The golden angle keeps neighbours apart in hue.
   variable.colour = `hsl(${(210 + index * 137.508) % 360} 62% ${[66, 74, 60][index % 3]}%)`;
@@ -43,19 +42,46 @@ variables.forEach((variable, index) => {
   variable.blocks.forEach((block, position) => {
     const pserver = pservers[block.pserver];
     block.label = typed ? visible(block.name) : `${variable.label}, block ${position}`;
-    Object.assign(block, {variable, start: pserver.end, key: block.label.toLowerCase()});
-    pserver.end += block.size;
+    Object.assign(block, {variable, key: block.label.toLowerCase()});
+    block.traffic_bytes ??= 0;
     pserver.blocks.push(block);
     variable.bytes += block.bytes;
     variable.elements += block.size;
   });
 });
 
+// A block's heat is its traffic over its size, on a logarithmic scale up to the hottest block's.
+const blocks = variables.flatMap((variable) => variable.blocks);
+const heatOf = (block) => block.traffic_bytes / Math.max(block.bytes, 1);
+const hottest = blocks.reduce((most, block) => Math.max(most, heatOf(block)), 0);
+const coldest = blocks.reduce((least, block) => Math.min(least, heatOf(block) || least), hottest / 10);
+const shade = (warmth) => `hsl(${215 - 210 * warmth} 75% 68%)`;
+const heatColour = (block) =>
+    shade(heatOf(block) && Math.log(heatOf(block) / coldest) / Math.log(hottest / coldest));
+const traffic = ({traffic_bytes: bytes}) => amount({bytes});
+
+let byTraffic = false;  // Whether lengths are traffic, and not elements.
+let mean = 0, fullest = 1;
 let selected = null;  // A variable.
 let hovered = null;   // A block.
 let filtered = false;
 let shown = pservers;
 let zoom = 1;
+
+function measure() {
+  byTraffic = $("measure").value === "traffic";
+  $("heat").hidden = !byTraffic;
+  for (const pserver of pservers) {
+    pserver.length = 0;
+    for (const block of pserver.blocks) {
+      block.start = pserver.length;
+      block.length = byTraffic ? block.traffic_bytes : block.size;
+      pserver.length += block.length;
+    }
+  }
+  mean = pservers.reduce((sum, pserver) => sum + pserver.length, 0) / pservers.length;
+  fullest = pservers.reduce((most, pserver) => Math.max(most, pserver.length), 1);
+}
 
 function showHeader() {
   const total = (field) => map.loads.reduce((sum, load) => sum + load[field], 0);
@@ -72,6 +98,14 @@ function showHeader() {
     [map.imbalance.toFixed(4),
      "fullest / mean" + (typed ? `, lower bound ${map.imbalance_lower_bound.toFixed(4)}` : "")],
   ];
+  if (profiled) {
+    figures.push([traffic({traffic_bytes: total("traffic_bytes")}), "traffic in a step"],
+                 [map.traffic_imbalance.toFixed(4),
+                  `busiest / mean, lower bound ${map.traffic_imbalance_lower_bound.toFixed(4)}`]);
+    $("measures").hidden = false;
+    $("measure").value = "traffic";
+    $("scale").style.background = `linear-gradient(90deg, ${[0, 0.25, 0.5, 0.75, 1].map(shade)})`;
+  }
   for (const [value, label] of figures) {
     $("figures").append(element("div", {}, bold(value), line(label, "faint")));
   }
@@ -100,12 +134,16 @@ function showDetail() {
   if (!selected) return;
   const row = (tag, ...cells) =>
       element("tr", {}, ...cells.map((textContent) => element(tag, {textContent})));
-  const table = element("table", {}, row("th", typed ? "rows" : "offset", "size", "pserver"));
+  const table = element("table", {},
+      row("th", typed ? "rows" : "offset", "size", ...(profiled ? ["traffic"] : []), "pserver"));
+  const strip = element("div", {className: "strip", hidden: !profiled, title: "Heat along the rows"});
   for (const block of selected.blocks) {
-    table.append(
-        row("td", typed ? rowsText(block) : number(block.offset), amount(block), block.pserver));
+    table.append(row("td", typed ? rowsText(block) : number(block.offset), amount(block),
+                     ...(profiled ? [traffic(block)] : []), block.pserver));
+    const band = strip.appendChild(element("i", {}));
+    Object.assign(band.style, {flex: block.size, background: heatColour(block)});
   }
-  $("detail").replaceChildren(bold(selected.label), ...variableFacts(selected), table);
+  $("detail").replaceChildren(bold(selected.label), ...variableFacts(selected), strip, table);
 }
 
 function listVariables(matches) {
@@ -151,11 +189,11 @@ function arrange() {
   const holders = pservers.filter((pserver) => !filtered || pserver.blocks.some(isLit));
   // While all fit the window, none is hidden, so that the bars stay in place.
   const crowded = pservers.length * 18 > $("view").clientHeight - AXIS;
-  shown = [...(crowded ? holders : pservers)].sort((a, b) => sign * (a.elements - b.elements));
+  shown = [...(crowded ? holders : pservers)].sort((a, b) => sign * (a.length - b.length));
   const lit = holders.reduce((sum, pserver) => sum + pserver.blocks.filter(isLit).length, 0);
   $("legend").textContent = filtered
       ? `${counted(lit, "block")} on ${number(holders.length)} of ${counted(pservers.length, "pserver")}`
-      : "Lengths are elements. Click a block to follow its variable.";
+      : `Lengths are ${byTraffic ? "bytes in a step" : "elements"}. Click a block to follow its variable.`;
   hovered = null;
   $("tip").hidden = true;
   draw();
@@ -182,24 +220,24 @@ function drawBar(pen, pserver, y, view, colours) {
   const edge = view.width - RIGHT;
   if (filtered) {
     pen.fillStyle = colours.rule;
-    pen.fillRect(view.left, y, pserver.elements * view.scale, height);
+    pen.fillRect(view.left, y, pserver.length * view.scale, height);
   }
   pen.textAlign = "left";
   for (const block of pserver.blocks) {
-    const x = view.left + block.start * view.scale, width = block.size * view.scale;
+    const x = view.left + block.start * view.scale, width = block.length * view.scale;
     if (x > edge) break;
     if (x + width < LEFT || (filtered && !isLit(block))) continue;
     // A match stays visible however small it is.
     const drawn = width > 4 ? width - 1 : Math.max(width, filtered ? 3 : 1);
     const start = Math.max(LEFT, width > 4 ? x : Math.min(Math.floor(x), edge - drawn));
     const room = Math.min(Math.max(x + drawn, start + Math.min(drawn, 3)), edge) - start;
-    pen.fillStyle = block.variable.colour;
+    pen.fillStyle = byTraffic ? heatColour(block) : block.variable.colour;
     pen.fillRect(start, y, room, height);
     pen.fillStyle = "#10141b";
     if (room > 24) drawName(pen, block.label, start + 5, y + height / 2 + 1, room - 10);
   }
   if (hovered?.pserver === pserver.index) {
-    pen.strokeRect(view.left + hovered.start * view.scale, y, hovered.size * view.scale, height);
+    pen.strokeRect(view.left + hovered.start * view.scale, y, hovered.length * view.scale, height);
   }
   pen.clearRect(0, y - 1, LEFT - 1, view.pitch);
   pen.clearRect(edge + 1, y - 1, RIGHT, view.pitch);
@@ -207,7 +245,8 @@ function drawBar(pen, pserver, y, view, colours) {
   pen.textAlign = "right";
   pen.fillText(pserver.index, LEFT - 10, y + height / 2 + 1);
   pen.fillStyle = pserver.blocks.length ? colours.faint : colours.warn;
-  pen.fillText(pserver.blocks.length ? amount(pserver) : "idle", view.width - 14, y + height / 2 + 1);
+  const load = byTraffic ? traffic(pserver) : amount(pserver);
+  pen.fillText(pserver.blocks.length ? load : "idle", view.width - 14, y + height / 2 + 1);
 }
 
 function drawAxis(pen, view, colours) {
@@ -215,7 +254,7 @@ function drawAxis(pen, view, colours) {
   pen.fillStyle = colours.faint;
   pen.textAlign = "right";
   pen.fillText("pserver", LEFT - 10, 9);
-  pen.fillText(typed ? "load" : "elements", view.width - 14, 9);
+  pen.fillText(byTraffic ? "traffic" : typed ? "load" : "elements", view.width - 14, 9);
   const x = Math.round(view.left + mean * view.scale);
   if (x < LEFT || x > view.width - RIGHT + 1 || !shown.length) return;
   pen.textAlign = x < LEFT + 40 ? "left" : "right";
@@ -258,7 +297,7 @@ function pointedAt({offsetX: x, offsetY: y}) {
   if (!pserver || x < LEFT || x > view.width - RIGHT) return {pserver, block: null};
   const at = (x - view.left) / view.scale;
   const within = (slack) => (block) =>
-      at >= block.start - slack && at < block.start + block.size + slack;
+      at >= block.start - slack && at < block.start + block.length + slack;
   const exact = pserver.blocks.find(within(0));
   if (!filtered || (exact && isLit(exact))) return {pserver, block: exact ?? null};
   return {pserver, block: pserver.blocks.filter(isLit).find(within(3 / view.scale)) ?? exact ?? null};
@@ -266,15 +305,17 @@ function pointedAt({offsetX: x, offsetY: y}) {
 
 function tipLines(pserver, block) {
   const owner = `pserver ${pserver.index} at ${pserver.endpoint}`;
+  const flow = profiled ? [line(`${traffic(block ?? pserver)} of traffic in a step`)] : [];
   if (!block) {
     const memory = "memory_bytes" in pserver
         ? [line(`${amount({bytes: pserver.memory_bytes})} with state and buffers`)] : [];
     return [bold(owner),
             line(`${counted(pserver.blocks.length, "block")}, ${counted(pserver.elements, "element")}`),
-            line(`${(mean ? pserver.elements / mean : 1).toFixed(4)} of the mean`), ...memory];
+            line(`${(mean ? pserver.length / mean : 1).toFixed(4)} of the mean${byTraffic ? " traffic" : ""}`),
+            ...memory, ...flow];
   }
   const rows = typed ? [line(`rows ${rowsText(block)}, ${amount(block)}, id ${block.id}`)] : [];
-  return [bold(block.label), line(owner), ...rows,
+  return [bold(block.label), line(owner), ...rows, ...flow,
           line(`offset ${number(block.offset)}, ${counted(block.size, "element")}`),
           ...variableFacts(block.variable)];
 }
@@ -312,6 +353,7 @@ function setZoom() {
 
 $("search").oninput = search;
 $("order").onchange = arrange;
+$("measure").onchange = () => { measure(); arrange(); };
 $("zoom").oninput = setZoom;
 $("bars").onmousemove = hover;
 $("bars").onmouseleave = () => hover(null);
@@ -321,5 +363,6 @@ onkeydown = (event) => { if (event.key === "Escape") select(null); };
 onresize = arrange;
 matchMedia("(prefers-color-scheme: dark)").onchange = draw;
 showHeader();
+measure();
 search();
 )js"

@@ -64,6 +64,10 @@ std::string Summary(const BlockMap& map, const Balance& balance) {
                                     BytesText(balance.total.bytes))});
   lines.Add({"imbalance", absl::StrFormat("%.4f (fullest pserver / mean), lower bound %.4f",
                                           balance.imbalance, balance.lower_bound)});
+  if (balance.has_traffic) {
+    lines.Add({"traffic", absl::StrFormat("%.4f (busiest pserver / mean), lower bound %.4f",
+                                          balance.traffic_imbalance, balance.traffic_lower_bound)});
+  }
   if (!balance.idle.empty()) {
     lines.Add({"idle", absl::StrCat(balance.idle.size() == 1 ? "pserver " : "pservers ",
                                     IndexRanges(balance.idle))});
@@ -79,6 +83,25 @@ std::string Loads(const BlockMap& map, const Balance& balance) {
     table.Add({j, load.blocks, load.elements, BytesText(load.bytes),
                j < map.pserver_memory_bytes.size() ? BytesText(map.pserver_memory_bytes[j]) : "?",
                OneLine(map.pservers[j]) + (load.blocks == 0 ? " (idle)" : "")});
+  }
+  return table.Text();
+}
+
+std::string Traffic(const BlockMap& map, const Balance& balance) {
+  if (!balance.has_traffic) return "";
+  std::vector<const Block*> busiest(map.pservers.size());
+  for (const Variable& variable : map.variables) {
+    for (const Block& block : variable.blocks) {
+      const Block*& known = busiest[block.pserver];
+      if (known == nullptr || known->traffic_bytes < block.traffic_bytes) known = &block;
+    }
+  }
+  Columns table("rrrl");
+  table.Add({"pserver", "bytes", "of these", "to and from"});
+  for (size_t j = 0; j < busiest.size(); ++j) {
+    if (busiest[j] == nullptr) continue;
+    table.Add({j, BytesText(balance.pservers[j].traffic_bytes),
+               BytesText(busiest[j]->traffic_bytes), QuoteIfOdd(busiest[j]->name)});
   }
   return table.Text();
 }
@@ -171,6 +194,7 @@ std::string BlockMapTable(const BlockMap& map) {
     absl::StrAppend(&warnings, "  ", OneLine(each), "\n");
   AppendSection(text, "Warnings", warnings);
   AppendSection(text, "Pservers", Loads(map, balance));
+  AppendSection(text, "Traffic in a step", Traffic(map, balance));
   AppendSection(text, "Variables", Variables(map));
   AppendSection(text, "Blocks", Blocks(map.variables));
   AppendSection(text, "Hashed tables, whose rows above are virtual shards", HashedTables(map));

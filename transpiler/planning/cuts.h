@@ -1,0 +1,39 @@
+// Works on a variable's cuts.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "transpiler/planning/placement.h"
+
+namespace blockmap {
+
+// The owner of rows that have none yet.
+inline constexpr int kNobody = -1;
+
+// Keeps neighbours' owners different, and leaves out an empty cut.
+inline void AppendCut(std::vector<Cut>& cuts, const Cut& cut) {
+  if (cut.rows == 0) return;
+  if (cuts.empty() || cuts.back().pserver != cut.pserver) cuts.push_back({0, cut.pserver});
+  cuts.back().rows += cut.rows;
+}
+
+// Calls visit(rows, owner in a, owner in b) along two tilings of the same rows.
+template <typename Visit>
+void ForEachOverlap(const std::vector<Cut>& a, const std::vector<Cut>& b, const Visit& visit) {
+  auto other = b.begin();
+  int64_t used = 0;  // Of `other`.
+  for (const Cut& cut : a) {
+    for (int64_t left = cut.rows; left > 0;) {
+      const int64_t rows = std::min(left, other->rows - used);
+      visit(rows, cut.pserver, other->pserver);
+      left -= rows;
+      used += rows;
+      if (used < other->rows) continue;
+      ++other;
+      used = 0;
+    }
+  }
+}
+
+}  // namespace blockmap

@@ -1,0 +1,114 @@
+#include "transpiler/planning/previous.h"
+
+#include <algorithm>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/str_format.h"
+#include "transpiler/base/status.h"
+#include "transpiler/base/text.h"
+#include "transpiler/planning/cuts.h"
+
+namespace blockmap {
+namespace {
+
+// For each earlier pserver its index now, or the count of pservers if it has left.
+std::vector<int> MatchPservers(const BlockMap& previous, const BlockMap& map,
+                               std::vector<bool>& is_new) {
+  const int count = static_cast<int>(map.pservers.size());
+  absl::flat_hash_map<absl::string_view, int> index_of;
+  for (int j = 0; j < count; ++j) index_of[map.pservers[j]] = j;
+  is_new.assign(count, true);
+  std::vector<int> successors;
+  for (const std::string& endpoint : previous.pservers) {
+    const auto found = index_of.find(endpoint);
+    const bool stays = found != index_of.end() && is_new[found->second];
+    successors.push_back(stays ? found->second : count);
+    if (stays) is_new[found->second] = false;
+  }
+  int next = 0;
+  for (int& successor : successors) {
+    while (next < count && !is_new[next]) ++next;
+    if (successor == count && next < count) is_new[successor = next] = false;
+  }
+  return successors;
+}
+
+bool IsTiled(const Variable& variable) {
+  int64_t end = 0;
+  for (const Block& block : variable.blocks) {
+    if (block.offset_elements != end || block.size_elements == 0 || variable.elements() == 0 ||
+        block.size_elements % variable.row_elements() != 0) {
+      return false;
+    }
+    end += block.size_elements;
+  }
+  return end == variable.elements();
+}
+
+bool HaveLikeRows(const Variable& a, const Variable& b) {
+  return a.dtype == b.dtype && a.hashing.has_value() == b.hashing.has_value() &&
+         a.shape.size() == b.shape.size() &&
+         (a.shape.empty() || std::equal(a.shape.begin() + 1, a.shape.end(), b.shape.begin() + 1));
+}
+
+}  // namespace
+
+absl::StatusOr<Inheritance> Inherit(const std::filesystem::path& previous, const BlockMap& map) {
+  const absl::StatusOr<BlockMap> earlier = ReadBlockMap(previous);
+  if (!earlier.ok()) return InContext("--previous", earlier.status());
+  absl::flat_hash_map<absl::string_view, const Variable*> by_name;
+  for (const Variable& variable : earlier->variables) {
+    if (!IsTiled(variable)) {
+      return BadInput("--previous: the blocks of ", Quote(variable.name), " in ",
+                      Quote(previous.string()), " do not tile it in whole rows; give a map as ",
+                      "transpile wrote it, or leave the flag out");
+    }
+    by_name[variable.name] = &variable;
+  }
+  Inheritance inheritance = {.had_profile = earlier->lower_bound_traffic_bytes > 0};
+  const std::vector<int> successors = MatchPservers(*earlier, map, inheritance.is_new);
+  for (const Variable& variable : map.variables) {
+    std::vector<Cut>& cuts = inheritance.cuts.emplace_back();
+    int64_t left = variable.elements() / variable.row_elements();
+    const auto found = by_name.find(variable.name);
+    if (found != by_name.end() && HaveLikeRows(*found->second, variable)) {
+      for (const Block& block : found->second->blocks) {
+        const int64_t rows = std::min(left, block.size_elements / variable.row_elements());
+        AppendCut(cuts, {rows, successors[block.pserver]});
+        left -= rows;
+      }
+    }
+    AppendCut(cuts, {left, kNobody});
+  }
+  return inheritance;
+}
+
+std::string DescribeMoves(const Inheritance& before, const Placement& after, const BlockMap& map) {
+  int64_t total = 0;
+  int64_t moved = 0;
+  int64_t added = 0;
+  std::string shards;
+  for (size_t index = 0; index < map.variables.size(); ++index) {
+    const Variable& variable = map.variables[index];
+    int64_t moved_rows = 0;
+    int64_t added_rows = 0;
+    ForEachOverlap(before.cuts[index], after.cuts[index], [&](int64_t rows, int from, int to) {
+      if (from != to) (from == kNobody ? added_rows : moved_rows) += rows;
+    });
+    if (variable.hashing) {
+      absl::StrAppend(&shards, "; ", moved_rows, " of the ", Hashing::kShards, " shards of ",
+                      Quote(variable.name), " move");
+      continue;
+    }
+    const int64_t row_bytes = variable.row_elements() * variable.element_bytes();
+    total += variable.elements() * variable.element_bytes();
+    moved += moved_rows * row_bytes;
+    added += added_rows * row_bytes;
+  }
+  const double part = static_cast<double>(moved) / static_cast<double>(std::max<int64_t>(total, 1));
+  return absl::StrCat("since the previous map, ", BytesText(moved), " of ", BytesText(total),
+                      " of parameters move", absl::StrFormat(" (%.2f%%)", 100 * part),
+                      added > 0 ? absl::StrCat(" and ", BytesText(added), " are new") : "", shards);
+}
+
+}  // namespace blockmap
