@@ -46,6 +46,7 @@ std::vector<std::string> PserverArguments(const std::filesystem::path& executabl
   line.Add("--listen", options.listen);
   line.Add("--seed", options.seed);
   line.Add("--init", options.init.string());
+  line.Add("--write-profile", options.job.profile.string());
   line.AddIfSet("--staleness", options.staleness);
   if (options.gpu != nullptr) line.Add("--device", "cuda");
   if (options.threads > 0) line.Add("--threads", options.threads);

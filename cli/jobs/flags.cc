@@ -82,6 +82,9 @@ void PserverFlags::Declare(Flags& flags) {
                "In async mode, how many steps a trainer may be ahead of the slowest",
                Flags::kOptional);
   DeclareDevice(flags);
+  flags.Text("--write-profile", write_profile,
+             "Record which rows of tables are touched, for `transpile --profile`",
+             Flags::kOptional);
   flags.Number("--checkpoint-every", checkpoint_every, 1,
                "Save after every so many steps, as well as at the end", Flags::kOptional);
   flags.Number("--keep", keep, 1, "How many of the newest checkpoints stay", Flags::kOptional);
@@ -99,6 +102,7 @@ absl::StatusOr<PserverOptions> PserverFlags::Options(const JobFlags& job) const 
   if (threads > kMostThreads) return BadInput("--threads: give at most ", kMostThreads);
   ASSIGN_OR_RETURN(PserverOptions options, CommonOptions<PserverOptions>(job));
   options.staleness = staleness;
+  options.job.profile = write_profile;
   options.checkpoints = {
       .every = checkpoint_every, .keep = *keep, .resume = resume, .continue_from = continue_from};
   options.threads = static_cast<int>(threads.value_or(0));

@@ -45,6 +45,7 @@ struct PserverFlags {
   std::optional<int64_t> keep = CheckpointOptions().keep;
   bool resume = false;
   std::string continue_from;
+  std::string write_profile;
 
   void Declare(Flags& flags);
   void DeclareDevice(Flags& flags);  // A part of the above.

@@ -132,6 +132,7 @@ absl::Status CheckCombination(const LaunchArguments& arguments) {
          "--only --dry-run --interface --log-dir --max-memory --grace --stop-on-usr1 --trace"},
         {"--pserver-command",
          "--checkpoints --checkpoint-every --keep --resume --continue-from --pserver-memory "
+         "--write-profile "
          "--staleness --threads --device --transport --seed --init --log-every --trace"}}) {
     const std::string other = arguments.FirstGiven(excludes.second);
     if (other.empty() || arguments.FirstGiven(excludes.first).empty()) continue;

@@ -62,6 +62,11 @@ class Manifests {
       return BadInput("checkpoints in ", Quote(folder.string()), " would go with their pod; give ",
                       "a --volume CLAIM:/PATH, and a folder that starts with that /PATH");
     }
+    if (const fs::path& file = job_.options.pserver.job.profile;
+        !file.empty() && !IsOnVolume(file)) {
+      return BadInput("the profile ", Quote(file.string()), " would go with its pod; give a ",
+                      "--volume CLAIM:/PATH, and a file that starts with that /PATH");
+    }
     if (!job_.plan || job_.plan->map.target == Target::kNative ||
         job_.plan->map.pservers == start_.endpoints) {
       return absl::OkStatus();

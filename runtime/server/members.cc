@@ -40,6 +40,7 @@ PserverMachine::PserverMachine(const PserverSettings& settings, update::Shard& s
       trainer_layout_(map_),
       step_log_(step_log),
       trace_(trace),
+      profile_(settings.profile),
       store_(settings.store),
       errands_(settings.errands),
       take_request_(settings.take_request),
@@ -57,7 +58,7 @@ PserverMachine::PserverMachine(const PserverSettings& settings, update::Shard& s
   for (const OwnedBlock& owned : shard.arena().blocks)
     most_held_bytes_ += 3 * (owned.variable->hashing ? protocol::kMostKeyBytes : owned.bytes());
   for (int rank = 0; rank < map_.trainers; ++rank)
-    seats_.emplace_back(shard, trainer_layout_, rank);
+    seats_.emplace_back(shard, trainer_layout_, rank, profile_);
 }
 
 bool PserverMachine::needs_coordinator() const {

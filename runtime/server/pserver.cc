@@ -64,6 +64,12 @@ absl::Status Serve(const PserverOptions& options, const std::string& endpoint,
                    PserverLog::Open(role, options.log_every, options.metrics));
   ASSIGN_OR_RETURN(Trace trace, Trace::Open(options.job.trace, role, map.trainers + options.index,
                                             server::PserverMachine::TrackNames(map.trainers)));
+  std::optional<RowProfile> profile;
+  if (!options.job.profile.empty()) {
+    ASSIGN_OR_RETURN(profile,
+                     RowProfile::Open(options.job.profile, map, options.index, shard.arena()));
+    settings.profile = &*profile;
+  }
   server::ErrandThread errands;
   settings.errands = &errands;
   server::PserverMachine machine(settings, shard, *step_log, trace, log);
@@ -82,6 +88,7 @@ absl::Status Serve(const PserverOptions& options, const std::string& endpoint,
 
   step_log->Flush();
   trace.Write(map);
+  if (profile) profile->Write();
   RETURN_IF_ERROR(*machine.outcome());
   log(absl::StrCat("every trainer has left after ", Counted(machine.steps(), "step")));
   return absl::OkStatus();

@@ -33,6 +33,7 @@ struct PserverSettings {
   std::function<SaveRequest()> take_request;
   bool watches_dismissal = false;
   bool has_init_file = false;
+  RowProfile* profile = nullptr;
 };
 
 class PserverMachine final : public protocol::Machine {
@@ -186,6 +187,7 @@ class PserverMachine final : public protocol::Machine {
   const TrainerArena trainer_layout_;
   PserverLog& step_log_;
   Trace& trace_;
+  RowProfile* const profile_;
   ShardStore* const store_;
   Errands* const errands_;
   const std::function<SaveRequest()> take_request_;

@@ -25,8 +25,8 @@ absl::Status CheckRows(std::span<const int64_t> rows, const OwnedBlock& owned) {
   return absl::OkStatus();
 }
 
-Seat::Seat(const update::Shard& shard, const TrainerArena& layout, int rank)
-    : shard_(shard), layout_(layout), contribution_{.rank = rank} {}
+Seat::Seat(const update::Shard& shard, const TrainerArena& layout, int rank, RowProfile* profile)
+    : shard_(shard), layout_(layout), profile_(profile), contribution_{.rank = rank} {}
 
 const OwnedBlock* Seat::FindBlock(int index) const {
   const std::vector<OwnedBlock>& blocks = shard_.arena().blocks;
@@ -150,6 +150,7 @@ absl::Status Seat::TakeGradient(const Header& header) {
     ASSIGN_OR_RETURN(values, SharedRows(owned, header.offset, header.size));
     uncounted_.bytes_in += header.size * owned.row_bytes();
   }
+  if (profile_ != nullptr) profile_->Count(header.index, {ids, ids + header.size});
   contribution_.gradients[header.index] = {values, ids, header.size};
   arrived = owned.block->size_elements;
   return absl::OkStatus();
@@ -219,6 +220,8 @@ absl::Status Seat::SendRows(const Header& header, protocol::Bytes ids, protocol:
   if (owned == nullptr) return BadInput("there is no block ", header.index);
   const std::span<const int64_t> rows = protocol::ItemsOf<int64_t>(ids);
   RETURN_IF_ERROR(CheckRows(rows, *owned));
+  // A trainer that has finished reads rows only to export them.
+  if (profile_ != nullptr && !finished) profile_->Count(header.index, rows);
   const Header answer = {.kind = Kind::kRows, .index = header.index, .offset = header.offset};
   const int64_t bytes = std::ssize(rows) * owned->row_bytes();
   std::byte* out = nullptr;

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "runtime/metrics/pserver_log.h"
+#include "runtime/metrics/row_profile.h"
 #include "runtime/protocol/machine.h"
 #include "runtime/update/round.h"
 
@@ -21,8 +22,8 @@ class Seat {
     kLeft,
   };
 
-  // `shard` and `layout` must outlive it.
-  Seat(const update::Shard& shard, const TrainerArena& layout, int rank);
+  // `shard` and `layout` must outlive it, and so must `profile`, which may be null.
+  Seat(const update::Shard& shard, const TrainerArena& layout, int rank, RowProfile* profile);
 
   // Makes room for the gradients, or finds them in the trainer's memory.
   absl::Status Reserve(protocol::Peer& trainer);
@@ -87,6 +88,7 @@ class Seat {
 
   const update::Shard& shard_;
   const TrainerArena& layout_;
+  RowProfile* profile_;
   update::Contribution contribution_;
   std::vector<bool> has_scalar_;
   size_t missing_scalars_ = 0;

@@ -263,6 +263,7 @@ void PserverMachine::ExchangeTotals() {
 
 void PserverMachine::EndStep() {
   trace_.EndStep(++steps_, map_);
+  if (profile_ != nullptr) profile_->EndStep(std::ssize(stepping_));
   if (store_ != nullptr && index_ == 0) {
     const std::optional<int64_t> every = store_->options().every;
     saves_.is_wanted |= every && steps_ % *every == 0;

@@ -193,13 +193,16 @@ TEST_F(BackEnd, TheBatchScriptLeavesOutASwitchThatIsOff) {
   EXPECT_THAT(BatchScript({{"--insecure=true", kOn}}), HasSubstr("--insecure \\\n"));
 }
 
-TEST_F(BackEnd, ManifestsNeedCheckpointsToLieOnAVolume) {
+TEST_F(BackEnd, ManifestsNeedCheckpointsAndProfilesToLieOnAVolume) {
   for (const auto& [folder, status] : {std::pair("/work", 0),
                                        {"/work/a/../saves/", 0},
                                        {"/workshop", 2},
                                        {"/work/../saves", 2},
                                        {"work/saves", 2}}) {
     EXPECT_EQ(WriteManifests({{"--checkpoints", folder}, {"--volume", "v:/work/"}}).status, status)
+        << folder;
+    EXPECT_EQ(WriteManifests({{"--write-profile", folder}, {"--volume", "v:/work/"}}).status,
+              status)
         << folder;
   }
 }

@@ -1,0 +1,49 @@
+// Counts the rows of a pserver's tables that trainers pull and push, for `transpile --profile`.
+#pragma once
+
+#include <filesystem>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "runtime/memory/arenas.h"
+#include "transpiler/planning/profile.h"
+
+namespace blockmap {
+
+class RowProfile {
+ public:
+  // Makes the file if it is absent, and refuses one that holds anything but a profile. `map` and
+  // `arena` must outlive the result.
+  static absl::StatusOr<RowProfile> Open(const std::filesystem::path& path, const BlockMap& map,
+                                         int pserver, const PserverArena& arena);
+
+  // `rows` have been checked, and count from the start of the arena's block.
+  void Count(int block, std::span<const int64_t> rows);
+  // Writes after steps 1, 2, 4 and so on, so that a job that is killed leaves most of its figures.
+  void EndStep(int64_t trainers);
+  // A failure is logged and no more, since the job is worth more than its profile.
+  void Write() const;
+
+ private:
+  // One for every 2^shift rows of a block.
+  struct Counters {
+    int shift = 0;
+    std::vector<int64_t> touches;
+  };
+
+  RowProfile(std::filesystem::path path, const BlockMap& map, int pserver,
+             const PserverArena& arena);
+  ProfileEntry::Table Summarize(size_t first_block, size_t end_block) const;
+  ProfileEntry Entry() const;
+
+  std::filesystem::path path_;
+  const BlockMap* map_;
+  int pserver_;
+  const PserverArena* arena_;
+  std::vector<Counters> counters_;  // By block. A dense variable's have none.
+  int64_t steps_ = 0;
+  int64_t trainer_steps_ = 0;
+};
+
+}  // namespace blockmap
