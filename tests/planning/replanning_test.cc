@@ -72,6 +72,11 @@ TEST_F(Replanning, WithoutAProfileANewPserverGetsLowIdsToo) {
   EXPECT_LE(std::ranges::max(touched), 1.25 * std::reduce(touched.begin(), touched.end()) / 8);
 }
 
+TEST_F(Replanning, OneMoreAmongHundredsGetsItsShareAndLittleElseMoves) {
+  const ModelSpec model = {{TableOf("t", 40'000'000)}};
+  Walk(model, Map(model, {.pservers = "300"}), 301);
+}
+
 TEST_F(Replanning, PserversAreKnownByTheirEndpoints) {
   const ModelSpec model = Transformer(2);
   const BlockMap before = Map(model, {.pservers = "a:1,b:1,c:1,d:1"});

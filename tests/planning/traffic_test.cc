@@ -118,7 +118,7 @@ TEST_F(ByTraffic, ZipfIdsAreSpreadAsEvenlyAsMemory) {
   EXPECT_GT(BusiestOverMean(Map(model, {.pservers = "8", .policy = Policy::kRoundRobin}), Zipf()),
             6);
   EXPECT_LE(BusiestOverMean(Map(model, {.pservers = "8"}), Zipf()), 1.25);
-  for (const char* pservers : {"2", "3", "8", "21", "64"}) {
+  for (const char* pservers : {"2", "3", "8", "21", "64", "256"}) {
     SCOPED_TRACE(pservers);
     const BlockMap map = Map(model, {.pservers = pservers, .profile = profile});
     EXPECT_LE(BusiestOverMean(map, Zipf()), 1.03);

@@ -4,7 +4,7 @@
 #include <functional>
 #include <map>
 #include <numeric>
-#include <tuple>
+#include <utility>
 
 #include "transpiler/planning/cuts.h"
 #include "transpiler/planning/leveller.h"
@@ -19,6 +19,7 @@ using Loads = Pool::Loads;
 constexpr double kMemoryMargin = 1.005;
 constexpr double kTrafficMargin = 1.01;
 constexpr double kAssumedTrafficMargin = 1.1;
+constexpr double kMostAssumedMoves = 1.09;  // Times the rows that memory alone would move.
 // A round or a smaller block must take this much off the busiest pserver to be worth its cuts.
 constexpr double kLeastGain = 1.005;
 constexpr int kMostRounds = 8;
@@ -70,6 +71,13 @@ std::vector<Cut> Permitted(const std::vector<Cut>& cuts, bool one_block, int pse
     AppendCut(kept, {cut.rows, stays ? cut.pserver : kNobody});
   }
   return kept;
+}
+
+double MovedRows(const std::vector<Cut>& before, const std::vector<Cut>& after) {
+  int64_t moved = 0;
+  ForEachOverlap(before, after,
+                 [&](int64_t rows, int was, int is) { moved += was == is ? 0 : rows; });
+  return static_cast<double>(moved);
 }
 
 // One range for each pserver. Those that had one keep their order, and the others are spaced among
@@ -126,7 +134,8 @@ Layout Relabelled(const Adjustment& task, const Layout& before) {
 
 // Moves hot rows for traffic, then cold ones for memory, for as long as that helps. Memory is the
 // hard limit, so a round that costs its balance is undone.
-void EvenTraffic(Pool& pool, double margin, double tolerated_elements, double block_elements) {
+void EvenTraffic(Pool& pool, double tolerated_traffic, double tolerated_elements,
+                 double block_elements) {
   const auto peak = [](const Pool& of, Pool::Measure measure) {
     return std::ranges::max(of.loads(measure));
   };
@@ -135,7 +144,7 @@ void EvenTraffic(Pool& pool, double margin, double tolerated_elements, double bl
                 pool.Level(Pool::kMemory) * kMemoryMargin + block_elements});
   for (int round = 0; round < kMostRounds; ++round) {
     Pool trial = pool;
-    Leveller(trial, Pool::kTraffic, margin, 0).Run();
+    Leveller(trial, Pool::kTraffic, kTrafficMargin, tolerated_traffic).Run();
     Leveller(trial, Pool::kMemory, kMemoryMargin, tolerated_elements).Run();
     if (peak(trial, Pool::kMemory) > most_elements ||
         peak(trial, Pool::kTraffic) * kLeastGain >= peak(pool, Pool::kTraffic)) {
@@ -212,11 +221,14 @@ class Adjuster {
     Leveller memory(pool, Pool::kMemory, 1, tolerated);
     memory.Adopt();
     memory.Run(is_new_);
-    // An assumption may choose which rows move, but is no reason to move any.
-    if (is_banded && pool.CutsOf(0) != cuts) {
-      EvenTraffic(pool, kAssumedTrafficMargin, tolerated, static_cast<double>(block_elements_));
+    const std::vector<Cut> before = std::exchange(cuts, pool.CutsOf(0));
+    if (!is_banded || cuts == before) return;
+    // An assumption may choose which rows move, but is no reason to move many more.
+    EvenTraffic(pool, pool.Level(Pool::kTraffic) * kAssumedTrafficMargin, tolerated,
+                static_cast<double>(block_elements_));
+    if (MovedRows(before, pool.CutsOf(0)) <= MovedRows(before, cuts) * kMostAssumedMoves) {
+      cuts = pool.CutsOf(0);
     }
-    cuts = pool.CutsOf(0);
   }
 
   // Whole variables that stay together go where most of them are.
@@ -265,7 +277,7 @@ class Adjuster {
     memory.Adopt();
     memory.Run(is_new_);
     if (!task_.traffic.empty()) {
-      EvenTraffic(pool, kTrafficMargin, tolerated, static_cast<double>(block_elements_));
+      EvenTraffic(pool, 0, tolerated, static_cast<double>(block_elements_));
     }
     for (int member = 0; const auto& [first, group] : groups) {
       const std::vector<Cut> result = pool.CutsOf(member++);
@@ -288,11 +300,14 @@ Layout AdjustFrom(const Adjustment& task, const Layout& start, const std::vector
   Layout best = Adjuster(task, start, is_new, task.min_block_elements).Run();
   double total = 0;
   for (const Heat& heat : task.traffic) total += heat.total();
-  const double goal = total / task.pservers * kTrafficMargin * kTrafficMargin;
+  double least = total / task.pservers;
+  for (size_t index = 0; index < task.traffic.size(); ++index) {
+    const Heat& heat = task.traffic[index];
+    least = std::max(least, task.variables[index].whole ? heat.total() : heat.HottestRow());
+  }
+  const double goal = least * kTrafficMargin * kTrafficMargin;
   double busiest = Peak(task, best, Pool::kTraffic);
-  const int64_t smallest = std::max<int64_t>(1, task.min_block_elements / 8);
-  for (int64_t block = task.min_block_elements / 2; block >= smallest && busiest > goal;
-       block /= 2) {
+  for (int64_t block = task.min_block_elements / 4; block > 0 && busiest > goal; block /= 4) {
     Layout finer = Adjuster(task, start, is_new, block).Run();
     if (const double load = Peak(task, finer, Pool::kTraffic); load * kLeastGain < busiest) {
       best = std::move(finer);

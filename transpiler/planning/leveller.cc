@@ -179,19 +179,20 @@ bool Leveller::Displace() {
       if (pool_.Grain(piece, measure_) <= room) firm[j] -= Weight(piece);
     }
   }
+  std::ranges::reverse(donors);
   bool has_moved = false;
-  for (auto donor = donors.rbegin(); donor != donors.rend(); ++donor) {
+  for (const int donor : donors) {
     const int receiver = static_cast<int>(std::ranges::min_element(firm) - firm.begin());
     std::optional<Slice> least;
-    for (const Slice& piece : pool_.PiecesOf(*donor)) {
-      if (receiver == *donor || pool_.Grain(piece, measure_) <= room) continue;
+    for (const Slice& piece : pool_.PiecesOf(donor)) {
+      if (receiver == donor || pool_.Grain(piece, measure_) <= room) continue;
       const std::optional<Slice> slice = pool_.Offer(piece, receiver, measure_, 0);
       if (slice && (!least || Weight(*slice) < Weight(*least))) least = slice;
     }
-    if (!least || firm[receiver] + Weight(*least) + slack_ >= firm[*donor]) continue;
-    firm[*donor] -= Weight(*least);
+    if (!least || firm[receiver] + Weight(*least) + slack_ >= firm[donor]) continue;
+    firm[donor] -= Weight(*least);
     firm[receiver] += Weight(*least);
-    Move(*least, *donor, receiver);
+    Move(*least, donor, receiver);
     has_moved = true;
   }
   return has_moved;

@@ -4,6 +4,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 #include "transpiler/planning/cuts.h"
@@ -87,7 +88,7 @@ std::string DescribeMoves(const Inheritance& before, const Placement& after, con
   int64_t total = 0;
   int64_t moved = 0;
   int64_t added = 0;
-  std::string shards;
+  std::vector<std::string> clauses;
   for (size_t index = 0; index < map.variables.size(); ++index) {
     const Variable& variable = map.variables[index];
     int64_t moved_rows = 0;
@@ -96,8 +97,8 @@ std::string DescribeMoves(const Inheritance& before, const Placement& after, con
       if (from != to) (from == kNobody ? added_rows : moved_rows) += rows;
     });
     if (variable.hashing) {
-      absl::StrAppend(&shards, "; ", moved_rows, " of the ", Hashing::kShards, " shards of ",
-                      Quote(variable.name), " move");
+      clauses.push_back(absl::StrCat(moved_rows, " of the ", Hashing::kShards, " shards of ",
+                                     Quote(variable.name), " move"));
       continue;
     }
     const int64_t row_bytes = variable.row_elements() * variable.element_bytes();
@@ -105,10 +106,14 @@ std::string DescribeMoves(const Inheritance& before, const Placement& after, con
     moved += moved_rows * row_bytes;
     added += added_rows * row_bytes;
   }
-  const double part = static_cast<double>(moved) / static_cast<double>(std::max<int64_t>(total, 1));
-  return absl::StrCat("since the previous map, ", BytesText(moved), " of ", BytesText(total),
-                      " of parameters move", absl::StrFormat(" (%.2f%%)", 100 * part),
-                      added > 0 ? absl::StrCat(" and ", BytesText(added), " are new") : "", shards);
+  if (total > 0) {
+    clauses.insert(clauses.begin(),
+                   absl::StrFormat(
+                       "%s of %s of parameters move (%.2f%%)%s", BytesText(moved), BytesText(total),
+                       100 * static_cast<double>(moved) / static_cast<double>(total),
+                       added > 0 ? absl::StrCat(" and ", BytesText(added), " are new") : ""));
+  }
+  return "since the previous map, " + absl::StrJoin(clauses, "; ");
 }
 
 }  // namespace blockmap

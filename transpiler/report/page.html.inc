@@ -44,6 +44,7 @@ input, select, button { font: inherit; color: inherit; }
 #scale { width: 90px; height: 11px; }
 table { width: 100%; margin-top: 6px; border-collapse: collapse; text-align: right;
         font-variant-numeric: tabular-nums; }
+th, td + td { padding-left: 6px; white-space: nowrap; }
 th { color: var(--faint); font-weight: normal; }
 main { display: flex; flex-direction: column; min-height: 0; }
 #tools { display: flex; flex-wrap: wrap; gap: 4px 20px; align-items: center; padding: 10px 16px; }
