@@ -16,13 +16,16 @@ from paddle.nn import initializer as initializers
 from .._errors import BadInput
 from .._job.served import Rows
 from .._job.table import Table
-from ._tensors import CPU, to_array, type_name
+from ._keyed_state import keyed_state
+from ._tensors import CPU, fetched, to_array, type_name
 
 _Model = TypeVar("_Model")
 _MODES = ("sum", "mean", "max")
+# Xavier's needs a count of rows. This is what Paddle's own pservers give a new key.
+_HASHED_INITIALIZER = ("uniform", -1e-4, 1e-4)
 
 
-def _declared(initializer: Any, rows: int, width: int) -> Any:
+def _declared(initializer: Any, rows: int | None, width: int) -> Any:
     """One of Paddle's initializers, as the tuple that `Table` takes."""
     if not isinstance(initializer, initializers.Initializer):
         return initializer
@@ -39,7 +42,9 @@ def _declared(initializer: Any, rows: int, width: int) -> Any:
         if (options.get("a", -2), options.get("b", 2)) == (-2, 2):
             return "truncated_normal", mean, deviation
     if kind in (initializers.XavierUniform, initializers.XavierNormal):
-        fans = (options["fan_in"] or rows) + (options["fan_out"] or width)
+        if not (rows := options["fan_in"] or rows):
+            raise BadInput(f"a hashed table has no count of rows, so {kind.__name__} needs fan_in")
+        fans = rows + (options["fan_out"] or width)
         spread = options.get("gain", 1) * math.sqrt((6 if options["uniform"] else 2) / fans)
         return ("uniform", -spread, spread) if options["uniform"] else ("normal", 0, spread)
     raise BadInput(
@@ -50,8 +55,16 @@ def _declared(initializer: Any, rows: int, width: int) -> Any:
 
 class _PaddleTable(Table):
     def add_gradient(self, ids: NDArray[Any], values: NDArray[Any]) -> None:
-        """Paddle's sparse gradient keeps the padding's row, and so does this."""
-        self._gradients.append(Rows(ids, np.ascontiguousarray(values, self.value.dtype)))
+        """Paddle's sparse gradient keeps the padding's row, and so does a table with rows."""
+        if self.is_hashed:
+            super().add_gradient(ids, values)
+        else:
+            self._gradients.append(Rows(ids, np.ascontiguousarray(values, self.value.dtype)))
+
+
+def _sizes(table: Table) -> str:
+    rows, width = table.value.shape
+    return f"{'hashed' if table.is_hashed else rows}, {width}"
 
 
 class TableWeight(EagerParamBase):
@@ -94,7 +107,7 @@ class TableWeight(EagerParamBase):
         raise BadInput("the pservers hold this layer's table; copy or save its state_dict()")
 
     def __str__(self) -> str:
-        return f"Parameter({self.table.value.dtype} {list(self.table.value.shape)}, on pservers)"
+        return f"Parameter({self.table.value.dtype} [{_sizes(self.table)}], on pservers)"
 
     __repr__ = __str__
 
@@ -129,7 +142,7 @@ def _integers(tensor: Any, name: str) -> NDArray[Any]:
 class _TableLayer(paddle.nn.Layer):
     def __init__(
         self,
-        shape: tuple[int, int],
+        shape: tuple[int | None, int],
         padding_idx: int | None,
         weight_attr: Any,
         name: str | None,
@@ -143,16 +156,22 @@ class _TableLayer(paddle.nn.Layer):
         dtype = type_name(dtype or paddle.get_default_dtype())
         if dtype not in ("float32", "float64"):
             raise BadInput(f"a table on pservers is float32 or float64, not {dtype}")
-        if not all(0 < size < 2**31 for size in shape):
+        if not all(size is None or 0 < size < 2**31 for size in shape):
             raise BadInput(f"a Paddle parameter's sizes are from 1 to 2^31 - 1, unlike {shape}")
         attribute = paddle.ParamAttr._to_attr(weight_attr)
-        initializer = initializer or attribute.initializer or initializers.XavierUniform()
+        default = _HASHED_INITIALIZER if shape[0] is None else initializers.XavierUniform()
+        initializer = initializer or attribute.initializer or default
         table = _PaddleTable(
             shape, dtype, padding_idx, _declared(initializer, *shape), file, others
         )
+        if table.has_own_optimizer and (attribute.regularizer or attribute.learning_rate != 1):
+            raise BadInput(
+                "a table's own optimizer has no use for the regularizer or the learning_rate of "
+                "weight_attr; leave them out"
+            )
         options = attribute._to_kwargs()
         options["name"] = options["name"] or f"{self.full_name()}.w_0"
-        self.weight = TableWeight(list(shape), dtype, **options)
+        self.weight = TableWeight(list(table.value.shape), dtype, **options)
         self.weight.table = table
 
     def _rows(self, ids: NDArray[Any]) -> Any:
@@ -185,12 +204,19 @@ class _TableLayer(paddle.nn.Layer):
         state = super()._state_dict_impl(
             destination, include_sublayers, prefix, is_for_a_graph, use_hook
         )
-        if use_hook and not is_for_a_graph:
-            state[f"{prefix}weight"] = self.weight.cpu()
+        if is_for_a_graph:
+            return state
+        name = f"{prefix}weight"
+        if self.weight.table.is_hashed:
+            self.weight.check_is_unwritten()
+            del state[name]
+            state.update(keyed_state(self.weight, name, is_fetched=use_hook))
+        elif use_hook:
+            state[name] = fetched(self.weight.numpy(), self.weight.name, self.weight.set_value)
         return state
 
     def extra_repr(self) -> str:
-        return "{}, {}, on pservers".format(*self.weight.table.value.shape)
+        return f"{_sizes(self.weight.table)}, on pservers"
 
 
 class Embedding(_TableLayer):
@@ -198,11 +224,13 @@ class Embedding(_TableLayer):
 
     Pservers fill it by `initializer` or that of `weight_attr`: one of Paddle's, or a tuple such as
     ("normal", mean, std). A `file`, .npy or safetensors, replaces that.
+    With `num_embeddings=None` it is hashed, and any int64 is a key. Other arguments are the
+    settings of docs/tables.md, such as `optimizer` and `evict_after`.
     """
 
     def __init__(
         self,
-        num_embeddings: int,
+        num_embeddings: int | None,
         embedding_dim: int,
         padding_idx: int | None = None,
         *,
@@ -243,7 +271,7 @@ class EmbeddingBag(_TableLayer):
 
     def __init__(
         self,
-        num_embeddings: int,
+        num_embeddings: int | None,
         embedding_dim: int,
         *,
         mode: str = "mean",

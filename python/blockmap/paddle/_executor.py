@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ import paddle.pir_utils
 from numpy.typing import NDArray
 
 from .._errors import BadInput
+from ..multislot import Ragged
 from ._member import Member
 from ._program_replica import ProgramReplica
 from ._scope import Scope
@@ -26,6 +28,26 @@ def _names(fetch_list: Any) -> list[str]:
     return [str(getattr(each, "name", each)) for each in listed if each is not None]
 
 
+def _with_lod(slot: Ragged) -> Any:
+    lengths = np.diff(slot.offsets, append=len(slot.values)).tolist()
+    return paddle.base.create_lod_tensor(slot.values.reshape(-1, 1), [lengths], CPU)
+
+
+def _with_hashed(config: Any, hashed: str | Sequence[str]) -> Any:
+    if not hashed:
+        return config
+    config = config or {"tables": {}}
+    tables = config.get("tables") if isinstance(config, Mapping) else None
+    if not isinstance(tables, Mapping) or not all(isinstance(v, Mapping) for v in tables.values()):
+        raise BadInput(
+            'beside `hashed`, table_config must be a dict {"tables": {NAME: {...}}}; in a file, '
+            'give the table "hashed": true'
+        )
+    names = [hashed] if isinstance(hashed, str) else hashed
+    marked = {name: {**tables.get(name, {}), "hashed": True} for name in names}
+    return {**config, "tables": {**tables, **marked}}
+
+
 def _feed(feed: Any) -> Mapping[str, Any]:
     # A DataLoader gives a list with one dict for each device.
     if isinstance(feed, list | tuple) and len(feed) == 1:
@@ -35,7 +57,7 @@ def _feed(feed: Any) -> Mapping[str, Any]:
             f"the feed must be a dict, not {type(feed).__name__}; this executor has its program "
             "already"
         )
-    return feed or {}
+    return {k: _with_lod(v) if isinstance(v, Ragged) else v for k, v in (feed or {}).items()}
 
 
 def _results(values: Sequence[Any], return_numpy: bool) -> list[Any]:
@@ -48,6 +70,7 @@ class DistributedExecutor(Member):
     It joins the job of `blockmap launch`, or else starts a pserver. `program` and `startup` are
     each a ProgramDesc program after `minimize`, its bytes or a path, and default to Paddle's. They
     are not changed. What trainer 0's scope holds already replaces the startup program's values.
+    `table_config`, a dict or a file, and `hashed` are as in docs/tables.md.
     """
 
     _replica: ProgramReplica
@@ -60,6 +83,8 @@ class DistributedExecutor(Member):
         place: Any = None,
         scope: Any = None,
         loss_reduction: Literal["mean", "sum"] | None = None,
+        table_config: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+        hashed: str | Sequence[str] = (),
     ) -> None:
         if paddle.in_dynamic_mode():
             raise BadInput("DistributedExecutor is for static mode; call paddle.enable_static()")
@@ -69,8 +94,9 @@ class DistributedExecutor(Member):
         startup = paddle.static.default_startup_program() if startup is None else startup
         place = CPU if place is None else paddle.base.framework._get_paddle_place(place)
         variables = Scope(paddle.static.global_scope() if scope is None else scope, place)
+        config = _with_hashed(table_config, hashed)
         with _old_ir():
-            self._replica = ProgramReplica(program, startup, variables, loss_reduction)
+            self._replica = ProgramReplica(program, startup, variables, loss_reduction, config)
 
     def run(
         self,
@@ -100,7 +126,10 @@ class DistributedExecutor(Member):
         self._replica.set_lr(float(value))
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
-        """Every persistable, tables and optimizer state too, for `set_program_state`."""
+        """Every persistable, tables and optimizer state too, for `set_program_state`.
+
+        A hashed table gives `<name>@keys` and their rows. Only checkpoints hold their state.
+        """
         return self._replica.read_state()
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:

@@ -7,23 +7,37 @@ from typing import Any
 
 from .. import _native
 from .._errors import BadInput
+from .._job.served import Rows
+from .._job.table import KEYS
+from ._embedding import TableWeight
+from ._keyed_state import named_tensors
 from ._tensors import from_raw, type_name
 
 
 def load_export(model: Any, path: str | os.PathLike[str]) -> None:
     """Loads an export into a layer, which may be a plain one. A tied parameter is stored once."""
     stored = _native.map_tensors(path)
-    found: dict[int, tuple[str, Any]] = {}
-    for name, tensor in model.state_dict(use_hook=False).items():
-        if id(tensor) in found or 0 in tensor.shape:
+    found: list[tuple[str, Any]] = []
+    for name, tensor in named_tensors(model).items():
+        if 0 in tensor.shape:
             continue
-        # Paddle's own loading would skip it with a warning.
-        wanted = (type_name(tensor.dtype), list(tensor.shape))
-        if name not in stored or stored[name][:2] != wanted:
+        is_hashed = isinstance(tensor, TableWeight) and tensor.table.is_hashed
+        if is_hashed != (name + KEYS in stored):
             raise BadInput(
-                f"{os.fsdecode(path)!r} has no {name!r} that is {wanted[0]} {wanted[1]}; it is of "
+                f"{name!r} is a hashed table in just one of the model and {os.fsdecode(path)!r}"
+            )
+        # Paddle's own loading would skip it with a warning.
+        dtype, shape = type_name(tensor.dtype), list(tensor.shape)
+        if is_hashed:
+            shape[:1] = stored[name + KEYS][1]
+        if name not in stored or stored[name][:2] != (dtype, shape):
+            raise BadInput(
+                f"{os.fsdecode(path)!r} has no {name!r} that is {dtype} {shape}; it is of "
                 "another model"
             )
-        found[id(tensor)] = name, tensor
-    for name, tensor in found.values():
-        tensor.set_value(from_raw(stored[name]))
+        found.append((name, tensor))
+    for name, tensor in found:
+        if name + KEYS in stored:
+            tensor.table.assign(Rows(from_raw(stored[name + KEYS]), from_raw(stored[name])))
+        else:
+            tensor.set_value(from_raw(stored[name]))

@@ -46,6 +46,9 @@ class GivenPrograms(Description):
         super().__init__(is_async=False)
         self._main = main if fed is None else _with_input(main, fed)
         self._given_startup = _trimmed(startup, fed, scope)
+        parsed = desc.load(startup)
+        declared = [] if parsed is None else parsed.blocks[0].vars
+        self.sparse_embeddings = {each.name for each in declared if desc.is_selected_rows(each)}
 
     def programs(self) -> tuple[Any, Any]:
         return self._main, self._given_startup

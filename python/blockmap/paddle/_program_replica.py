@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+import warnings
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,9 @@ from .._errors import BadInput
 from .._job.description import Travel, Value
 from .._job.replica import Replica, Writes
 from .._job.saved_state import Raw
-from .._job.served import Served
+from .._job.served import Rows, Served
 from .._job.session import describe
+from .._job.table import KEYS
 from .._native import Reduction, ValueOrigin
 from . import _program_desc as desc
 from . import _tensors
@@ -28,7 +30,9 @@ _MOST_NUMBERS_IN_A_MEETING = 65_536
 
 
 class ProgramReplica(Replica):
-    def __init__(self, main: Any, startup: Any, scope: Scope, loss_reduction: Any) -> None:
+    def __init__(
+        self, main: Any, startup: Any, scope: Scope, loss_reduction: Any, table_config: Any
+    ) -> None:
         self._scope = scope
         self.scheduler = getattr(main, "lr_scheduler", None) if hasattr(main, "desc") else None
         self.set_rate: float | None = None
@@ -38,12 +42,14 @@ class ProgramReplica(Replica):
             self._rate = main.global_block().var(fed := self.scheduler._var_name)
         self._scalars: Mapping[str, float] = {}
         served: list[Served] = []  # The plan says which.
-        super().__init__(GivenPrograms(main, startup, fed, scope), served, loss_reduction)
+        given = GivenPrograms(main, startup, fed, scope)
+        super().__init__(given, served, loss_reduction, table_config)
         try:
             programs = [desc.parse(self.plan.files[f"trainer{end}.pb"]) for end in ("", "_startup")]
             for program in programs:
                 modernise(program)
             served += self._read_plan(programs)
+            self._drop_rows_in_scope(given.sparse_embeddings)
             self._runner = Runner(programs[0], scope, self.client, self._tables)
             self.start(dict)
             self._start_kept(programs[1])
@@ -59,9 +65,13 @@ class ProgramReplica(Replica):
         self._rates: list[str] = block_map["learning_rates"]
         self._tables: dict[str, ScopeTable] = {}
         self._held_by_name: dict[str, ScopeParameter] = {}
+        self._hashed: dict[str, Value] = {}
+        self._state_by_key: set[str] = set()
         for entry in (*block_map["variables"], *block_map["frozen_tables"]):
             name, gradient = entry["name"], entry.get("gradient", "")
             value = Value(name, tuple(entry["shape"]), entry["dtype"])
+            if entry.get("hashed"):
+                self._hashed[name] = value
             if entry.get("pull_rows"):
                 self._tables[name] = ScopeTable(self._scope, value, gradient)
             else:
@@ -75,12 +85,28 @@ class ProgramReplica(Replica):
             # One whose size follows the batch was made persistable to be fetched.
             if "dtype" not in entry or -1 in entry["shape"] or name in self._scope.selected_rows:
                 continue
+            if entry["class"] == "state" and entry.get("parameter") in self._hashed:
+                self._state_by_key.add(name)
+            if name in self._hashed or name in self._state_by_key:
+                continue
             value = Value(name, tuple(entry["shape"]), entry["dtype"])
             if name in served or entry["class"] in ("state", "replicated"):
                 self._on_pservers[name] = value
             if name not in served and name in declared and declared[name].persistable:
                 self._kept[name] = value
         return [served[entry["name"]] for entry in block_map["variables"]]
+
+    def _drop_rows_in_scope(self, sparse_embeddings: set[str]) -> None:
+        """They have no keys. Those of a sparse_embedding mean nothing in Paddle's jobs either."""
+        for name in sorted({*self._hashed, *self._state_by_key} - sparse_embeddings):
+            if self._scope.has_value(name):
+                self._scope.withhold(name)
+                if name in self._hashed:
+                    warnings.warn(
+                        f"{name!r} is hashed, so its rows in the scope are dropped; to load some, "
+                        "give set_state_dict() keys and rows",
+                        stacklevel=4,
+                    )
 
     def _write_first_values(self, optimizer_state: Writes) -> None:
         """What the script has given no value keeps that of the pservers' initializer."""
@@ -155,21 +181,44 @@ class ProgramReplica(Replica):
 
     def read_state(self) -> dict[str, NDArray[Any]]:
         names = {*self._on_pservers, *filter(self._scope.has_value, self._kept)}
-        return {name: self._value_of(name) for name in sorted(names)}
+        state = {name: self._value_of(name) for name in sorted(names)}
+        for name, table in self._hashed.items():
+            state[name + KEYS], state[name] = self.read_keyed(table)
+        if self._state_by_key:
+            warnings.warn(
+                f"state_dict() lacks {min(self._state_by_key)!r}: only checkpoints hold the "
+                "optimizer state of a hashed table's keys",
+                stacklevel=3,
+            )
+        return state
 
     def write_state(self, state: Mapping[str, Any]) -> None:
-        known = self._kept | self._on_pservers
+        known, state = self._kept | self._on_pservers, dict(state)
+        keyed: Writes = {
+            table: _fitted_rows(state.pop(name + KEYS, None), state.pop(name, None), table)
+            for name, table in self._hashed.items()
+            if name in state or name + KEYS in state
+        }
+        self._check_is_not_by_key(state, "set")
         if unknown := state.keys() - known.keys():
             raise BadInput(f"the program has no persistable {min(unknown)!r}")
         arrays = {name: _fitted(np.asarray(state[name]), known[name]) for name in sorted(state)}
-        self.assign({known[k]: v for k, v in arrays.items() if k in self._on_pservers})
+        self.assign({**keyed, **{known[k]: v for k, v in arrays.items() if k in self._on_pservers}})
         for name in arrays.keys() & self._kept.keys():
             self._scope.set(name, np.array(arrays[name], known[name].dtype, order="C"))
 
     def computed_scalars(self) -> Mapping[str, float]:
         return self._scalars
 
+    def _check_is_not_by_key(self, names: Iterable[str], verb: str) -> None:
+        if found := {*self._hashed, *self._state_by_key}.intersection(names):
+            raise BadInput(
+                f"cannot {verb} {min(found)!r}, which is stored by key; state_dict() has a hashed "
+                "table's keys and rows, and checkpoints their optimizer state too"
+            )
+
     def _check_fetches(self, names: Sequence[str], computed: set[str]) -> None:
+        self._check_is_not_by_key(names, "fetch")
         known = computed | self._on_pservers.keys() | self._kept.keys() | set(self._rates[:1])
         if unknown := [name for name in names if name not in known]:
             raise BadInput(
@@ -215,6 +264,20 @@ class ProgramReplica(Replica):
         results = feed | self._runner.evaluate(feed, names)
         self._check_fetches(names, set(results))
         return [self._fetched(name, results) for name in names]
+
+
+def _fitted_rows(keys: Any, rows: Any, table: Value) -> Rows:
+    given, width = Rows(np.asarray(keys), np.asarray(rows)), table.shape[1]
+    if (
+        given.ids.dtype != "int64"
+        or given.values.shape != (*given.ids.shape[:1], width)
+        or given.ids.ndim != 1
+    ):
+        raise BadInput(
+            f"{table.name!r} is hashed, so give both {table.name + KEYS!r}, int64 [n], and "
+            f"{table.name!r}, [n, {width}]"
+        )
+    return given
 
 
 def _fitted(values: NDArray[Any], value: Value) -> NDArray[Any]:

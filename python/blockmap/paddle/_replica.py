@@ -15,21 +15,15 @@ from .._job.place import find_place, settings
 from .._job.replica import Replica, Writes
 from .._job.saved_state import Raw
 from .._job.served import Served
+from .._job.table import Table
 from . import _tensors
 from ._embedding import TableWeight, count_holders
+from ._keyed_state import named_tensors
 from ._optimizer_state import read_state, writes_of
 from ._parameter import Parameter
 from ._rules import Group, Update, groups_of
 
 _UPDATED_TYPES = ("float32", "float64")
-
-
-def _named_tensors(model: Any) -> dict[str, Any]:
-    """Parameters and buffers, each under its first name. No table is fetched."""
-    named: dict[int, tuple[str, Any]] = {}
-    for name, tensor in model.state_dict(use_hook=False).items():
-        named.setdefault(id(tensor), (name, tensor))
-    return dict(named.values())
 
 
 def _is_statistic(name: str, tensor: Any) -> bool:
@@ -53,7 +47,7 @@ def _find_served(model: Any, groups: Sequence[Group]) -> dict[int, Served]:
             "a layer that holds all, such as a LayerDict"
         )
     served: dict[int, Served] = {}
-    for name, tensor in _named_tensors(model).items():
+    for name, tensor in named_tensors(model).items():
         if id(tensor) not in holders or 0 in tensor.shape or _is_statistic(name, tensor):
             continue
         dtype = _tensors.type_name(tensor.dtype)
@@ -103,13 +97,20 @@ class LayerReplica(Replica):
 
     def _describe(self) -> Description:
         program = Description(is_async=settings().mode == "async")
-        values = {key: each.value for key, each in self._by_tensor.items()}
+        tables = {key: each for key, each in self._by_tensor.items() if isinstance(each, Table)}
+        values = {
+            key: each.value
+            for key, each in self._by_tensor.items()
+            if not (key in tables and tables[key].has_own_optimizer)
+        }
         group_of: dict[int, Group] = {}
         for group in self._groups:
             for key in filter(values.__contains__, map(id, group.tensors)):
                 if key in group_of:
                     raise BadInput(f"{values[key].name!r} is given to optimizers twice")
                 group_of[key] = group
+                if key in tables and tables[key].is_hashed:
+                    group.check_is_lazy(key, values[key])
         has_company = find_place().trainers > 1
         for key, each in self._by_tensor.items():
             program.parameter(each.value, each.travel, each.initializer)
@@ -128,7 +129,7 @@ class LayerReplica(Replica):
         """Those of the model's `state_dict` that no pserver holds."""
         return {
             name: tensor
-            for name, tensor in _named_tensors(self._model).items()
+            for name, tensor in named_tensors(self._model).items()
             if id(tensor) not in self._by_tensor and tensor._is_initialized()
         }
 
@@ -145,6 +146,7 @@ class LayerReplica(Replica):
         return writes
 
     def read_state(self, optimizers: Sequence[Any]) -> dict[str, Any]:
+        self.check_optimizers_hold_all_state()
         return read_state(self, self._updates_of(optimizers))
 
     def write_state(self, optimizers: Sequence[Any], state: Mapping[str, Any]) -> None:
@@ -211,7 +213,7 @@ class LayerReplica(Replica):
         # A GradScaler leaves this, having unscaled the gradients that it can see.
         overflows = [each._get_auxiliary_var("found_inf") for each in optimizers]
         if any(found is not None for found in overflows):
-            if any(each.travel is Travel.REMOTE for each in chosen):
+            if any(each.travel is Travel.REMOTE for each in (*chosen, *self._self_updating)):
                 raise BadInput("a GradScaler cannot reach the gradient of a table on pservers")
             samples = 0 if any(overflows) else samples
         self.step(chosen, numbers, samples)

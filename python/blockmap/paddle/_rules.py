@@ -133,6 +133,23 @@ class Group:
                 )
         return {f"learning_rate.{self.number}": float(self.optimizer.get_lr()), **self._constants}
 
+    def check_is_lazy(self, tensor_id: int, table: Value) -> None:
+        kind, options = type(self.optimizer), self.options | self.own_options[tensor_id]
+        is_adam = kind is paddle.optimizer.Adam
+        if not is_adam and kind not in (paddle.optimizer.SGD, paddle.optimizer.Adagrad):
+            detail = ""
+        elif decay := options["regularizer"] or options["regularization"]:
+            detail = f" with {decay[0]}"
+        elif is_adam and (options["amsgrad"] or not options["lazy_mode"]):
+            detail = " with amsgrad" if options["amsgrad"] else " without lazy_mode"
+        else:
+            return
+        raise BadInput(
+            f"{kind.__name__}{detail} would touch every key of the hashed table {table.name!r} in "
+            "every step; use SGD, Adagrad or Adam(lazy_mode=True) without decay, or give the table "
+            "an optimizer of its own"
+        )
+
     def constant(self, program: Description, name: str, value: float) -> Value:
         self._constants[f"{name}.{self.number}"] = value
         return program.setting(f"{name}.{self.number}")

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import paddle
 from numpy.typing import NDArray
 from paddle.base.data_feeder import convert_dtype
+from paddle.base.framework import EagerParamBase
 
 from .._job.saved_state import Raw, array_of, raw_of
 from .._job.served import Rows
@@ -54,6 +56,14 @@ def share(storage: Any, values: NDArray[Any]) -> None:
     view = type(storage)()
     view.set(values, CPU, True)
     storage._share_data_with(view)
+
+
+def fetched(values: NDArray[Any], name: str, load: Callable[[Any], None]) -> Any:
+    """An entry of a `state_dict`. `paddle.Model.load` calls its `set_value`, which is `load`."""
+    tensor = EagerParamBase(list(values.shape), values.dtype.name, name=name, trainable=False)
+    share(tensor.get_tensor(), values)
+    tensor.set_value = lambda value: load(value)  # noqa: PLW0108 (deepcopy would copy a method's owner)
+    return tensor
 
 
 def copy_into(buffer: NDArray[Any], storage: Any) -> None:
