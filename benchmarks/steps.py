@@ -1,21 +1,27 @@
 """Prints the runtime's tables as Markdown. benchmarks/run prepares what it needs."""
 
 import argparse
-import json
 import os
-import statistics
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-BENCHMARKS = Path(__file__).resolve().parent
-BUILD = BENCHMARKS.parent / "build"
+from hashed_tables import hashed, sizing
+from measure import (
+    BENCHMARKS,
+    BUILD,
+    Command,
+    bench,
+    median,
+    print_table,
+    run,
+    take_turns,
+    with_range,
+)
+
 WORKLOADS = ("big", "small", "sparse")
 OURS, OURS_TCP, RAW_TCP = "blockmap", "blockmap `--transport tcp`", "Raw TCP, no arithmetic"
-Command = list[str | Path]
-Figures = dict[str, float]
 
 
 class Peer(NamedTuple):
@@ -31,46 +37,8 @@ PEERS = {
     "MXNet (ps-lite)": Peer("mxnet", "mxnet_kvstore.py", True),
     "MXNet, flat": Peer("mxnet", "mxnet_kvstore.py --flat", True, ("big", "small")),
     "Paddle 1.8.5": Peer("paddle18", "paddle_fluid.py", True),
-    "Paddle 2.6.2 fleet, async": Peer("paddle26", "paddle_fleet.py", True, ("sparse",)),
+    "Paddle 2.6.2 fleet, async": Peer("paddle2.6.2", "paddle_fleet.py", True, ("sparse",)),
 }
-
-
-def run(command: Command) -> Figures:
-    result = subprocess.run(command, capture_output=True, text=True, timeout=900, check=False)
-    if result.returncode != 0:
-        sys.exit(f"{' '.join(map(str, command))} failed:\n{result.stderr[-2000:]}")
-    figures: Figures = json.loads(result.stdout.splitlines()[-1])
-    return figures
-
-
-def bench(workload: str, flags: str = "") -> Command:
-    steps = "30" if workload == "big" else "300"
-    return [BUILD / "blockmap", "bench", "--workload", workload, "--steps", steps, *flags.split()]
-
-
-def take_turns(commands: dict[str, Command], rounds: int) -> dict[str, list[Figures]]:
-    runs: dict[str, list[Figures]] = {name: [] for name in commands}
-    for _ in range(rounds):
-        for name, command in commands.items():
-            runs[name].append(run(command))
-    return runs
-
-
-def median(runs: list[Figures], key: str = "median_step_ms") -> float:
-    return statistics.median(figures[key] for figures in runs)
-
-
-def with_range(runs: list[Figures], key: str = "median_step_ms") -> str:
-    values = [figures[key] for figures in runs]
-    style = ".0f" if max(values) >= 1000 else ".3g"
-    return f"{median(runs, key):{style}} ({min(values):{style}}-{max(values):{style}})"
-
-
-def print_table(head: list[str], rows: dict[str, list[str]]) -> None:
-    print("| " + " | ".join(head) + " |\n" + "|---" * len(head) + "|")
-    for label, cells in rows.items():
-        print("| " + " | ".join([label, *cells]) + " |")
-    print(flush=True)
 
 
 def peers(args: argparse.Namespace) -> None:
@@ -200,7 +168,7 @@ def checkpoint(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    makers = (peers, pytorch, update, memory, growth, tls, checkpoint)
+    makers = (peers, pytorch, hashed, sizing, update, memory, growth, tls, checkpoint)
     tables = {table.__name__: table for table in makers}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", help=f"some of {', '.join(tables)}; by default all")
