@@ -61,10 +61,10 @@ class Group:
             torch.optim.Adagrad,
             torch.optim.SparseAdam,
         ):
+            name = " with ".join([self._kind.__name__, *moving[:1]])
             raise BadInput(
-                f"{self._kind.__name__}{f' with {moving[0]}' if moving else ''} would touch every key "
-                f"of the hashed table {table.name!r} in every step; use SparseAdam, Adagrad or "
-                "plain SGD, or give the table an optimizer of its own"
+                f"{name} would touch every key of the hashed table {table.name!r} in every step; "
+                "use SparseAdam, Adagrad or plain SGD, or give the table an optimizer of its own"
             )
 
     def describe(self, program: Description, parameter: Value, gradient: Value) -> dict[str, Value]:
