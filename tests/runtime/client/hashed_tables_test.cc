@@ -278,7 +278,6 @@ TEST(HashedTable, ResumesFromTheSampleCheckpoint) {
   ASSERT_OK(first.Step({-1, 2}, 4));
   ASSERT_OK(first.Step({-1, 3}, 0));
   ASSERT_OK(first.End());
-  if (std::getenv("SAMPLE") != nullptr) fs::copy(saved / "fresh/step-3", std::getenv("SAMPLE"));
   fs::create_directory(saved / "sample");
   fs::copy(SourcePath("tests/fixtures/formats/hashed_checkpoint_v1"), saved / "sample/step-3");
   for (const char* folder : {"fresh", "sample"}) {
