@@ -16,7 +16,7 @@ def keys_after(steps: int) -> int:
 
 
 def hashed(args: argparse.Namespace) -> None:
-    fleet = [args.environments / "paddle2.6.2/bin/python", BENCHMARKS / "peers/paddle_fleet.py"]
+    fleet = [args.environments / "paddle26/bin/python", BENCHMARKS / "peers/paddle_fleet.py"]
     commands: dict[str, Command] = {
         "blockmap, with rows": bench("sparse"),
         "blockmap `--hashed`": bench("sparse", "--hashed"),
@@ -39,15 +39,15 @@ def hashed(args: argparse.Namespace) -> None:
 
 
 def sizing(args: argparse.Namespace) -> None:
-    layouts = [(4, 1), (4, 8), (2, 2), (2, 16), (8, 2), (8, 8), (16, 4), (16, 16)]
+    layouts = [(16, 4), (16, 16), (2, 2), (2, 16), (4, 1), (4, 8), (8, 2), (8, 8)]
     flags = "--optimizer adagrad --transport tcp --trainers {} --pservers {}"
     commands = {str(each): bench("new-keys", flags.format(*each), 20) for each in layouts}
     runs = take_turns(commands, args.rounds)
     cores = len(os.sched_getaffinity(0))
-    # The first two layouts give the constants, and the others check them.
-    one, eight = (median(runs[str(each)]) * cores / 4 for each in layouts[:2])
-    link_ms = (eight - one) / 7
-    keys_ms = one - link_ms
+    # The first two layouts keep all cores busy, and give the constants. The others check them.
+    four, sixteen = (median(runs[str(each)]) * cores / 16 for each in layouts[:2])
+    link_ms = (sixteen - four) / 12
+    keys_ms = four - 4 * link_ms
     print(f"Of a core: {keys_ms / IDS_IN_A_STEP * 1e3:.2f} us a key, {link_ms:.2f} ms a link\n")
     rows = {}
     for trainers, pservers in layouts:

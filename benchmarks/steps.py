@@ -37,7 +37,7 @@ PEERS = {
     "MXNet (ps-lite)": Peer("mxnet", "mxnet_kvstore.py", True),
     "MXNet, flat": Peer("mxnet", "mxnet_kvstore.py --flat", True, ("big", "small")),
     "Paddle 1.8.5": Peer("paddle18", "paddle_fluid.py", True),
-    "Paddle 2.6.2 fleet, async": Peer("paddle2.6.2", "paddle_fleet.py", True, ("sparse",)),
+    "Paddle 2.6.2 fleet, async": Peer("paddle26", "paddle_fleet.py", True, ("sparse",)),
 }
 
 
