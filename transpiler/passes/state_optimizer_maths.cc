@@ -84,7 +84,8 @@ void StateOptimizerMaths(bool paddle2_or_later, Program& update) {
       if ((is_adam || op.type == "lamb") && op.Input("SkipUpdate").empty()) {
         advances = advancer.TakeFrom(op);
       }
-      const bool advances_first = is_adam && sparse.contains(op.Input("Grad"));
+      const bool advances_first = is_adam && sparse.contains(op.Input("Grad")) &&
+                                  !op.GetBool("blockmap_reads_powers_first");
       advances.insert(advances_first ? advances.end() : advances.begin(), std::move(op));
       std::ranges::move(advances, std::back_inserter(restated));
     }

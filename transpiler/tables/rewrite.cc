@@ -98,6 +98,7 @@ void TableRewriter::ReplaceOptimizer(const TableConfig::Optimizer& wanted, const
     keep("Beta1Pow", "Beta1PowOut", {1}, op.GetFloat("beta1"));
     keep("Beta2Pow", "Beta2PowOut", {1}, op.GetFloat("beta2"));
     op.SetAttr(BoolAttr("lazy_mode", true));
+    op.SetAttr(BoolAttr("blockmap_reads_powers_first", true));
   } else if (op.type == "ftrl") {
     keep("SquaredAccumulator", "SquaredAccumOut", shape, wanted.settings.at("initial_accumulator"));
     keep("LinearAccumulator", "LinearAccumOut", shape, 0);

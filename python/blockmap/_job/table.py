@@ -100,6 +100,8 @@ class Table(Served):
                 self.settings[name] = value
             elif name not in ("sparse", "device", "norm_type") and value not in (None, False):
                 raise BadInput(f"a table on pservers cannot have {name}={value!r}")
+        if self.has_own_optimizer and self.settings.get("learning_rate") is None:
+            raise BadInput("a table with an optimizer of its own needs a learning_rate too")
         self.initializer = _parse_initializer(initializer)
         self._file = None if file is None else os.fsdecode(file)
         self._given: NDArray[Any] | Rows | None = None
@@ -121,13 +123,14 @@ class Table(Served):
         return self.replica
 
     def _checked(self, given: NDArray[Any] | Rows, source: str) -> NDArray[Any] | Rows:
-        values, shape = given, self.value.shape
         if isinstance(given, Rows) != self.is_hashed:
             raise BadInput(f"{source} lacks the keys of a hashed table, which go beside its rows")
-        if isinstance(values, Rows):
-            if values.ids.dtype != "int64" or values.ids.ndim != 1:
-                raise BadInput(f"the keys of {source} must be a vector of int64")
-            values, shape = values.values, (len(values.ids), shape[1])
+        if not isinstance(given, Rows):
+            values, shape = given, self.value.shape
+        elif given.ids.dtype == "int64" and given.ids.ndim == 1:
+            values, shape = given.values, (len(given.ids), self.value.shape[1])
+        else:
+            raise BadInput(f"the keys of {source} must be a vector of int64")
         if values.shape != shape or values.dtype.kind != "f":
             raise BadInput(
                 f"{source} has {values.dtype} {list(values.shape)}, but the table is "

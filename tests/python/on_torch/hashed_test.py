@@ -101,7 +101,7 @@ def test_padding_and_evaluation_make_no_row():
 
 def test_an_export_fills_a_new_table(tmp_path):
     blockmap.configure(checkpoints=tmp_path / "saved", pservers=2)
-    model = hashed_net(optimizer="rowwise_adagrad")
+    model = hashed_net(optimizer="rowwise_adagrad", learning_rate=0.1)
     optimizer = wrapped(optim.SGD(model.parameters(), lr=0.1), model)
     want = train(model, optimizer, batches=keyed(batch))
     with pytest.raises(blockmap.BadInput, match="use checkpoints"):
@@ -126,6 +126,7 @@ def test_an_export_fills_a_new_table(tmp_path):
         ({}, optim.Adam, "Adam would touch every key"),
         ({}, lambda p: optim.SGD(p, momentum=0.9), "SGD with momentum would touch"),
         ({"evict_after": 0}, optim.SGD, "evict_after is 0"),
+        ({"optimizer": "sgd"}, optim.SGD, "needs a learning_rate"),
         ({"evict": 5}, optim.SGD, "cannot have evict=5"),
     ],
 )
