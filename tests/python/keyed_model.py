@@ -60,8 +60,8 @@ class KeyedTable:
         first, second = self._settings.get("beta1", 0.9), self._settings.get("beta2", 0.999)
         state["mean"] = first * state.get("mean", 0) + (1 - first) * gradient
         state["square"] = second * state.get("square", 0) + (1 - second) * gradient**2
-        mean = state["mean"] / (1 - first ** self._steps)
-        square = state["square"] / (1 - second ** self._steps)
+        mean = state["mean"] / (1 - first**self._steps)
+        square = state["square"] / (1 - second**self._steps)
         return row - rate * mean / (np.sqrt(square) + self._settings.get("epsilon", 1e-8))
 
     def _ftrl(self, row, gradient, rate, state):

@@ -43,19 +43,21 @@ def train(model, optimizers, keys=SORTED_KEYS):
     return arrays(model)
 
 
-@pytest.mark.parametrize("is_own", [False, True])
 @pytest.mark.parametrize(
     ("make", "own"),
     [
+        (lambda p: SGD(0.05, p), None),
         (lambda p: SGD(0.05, p), "sgd"),
+        (lambda p: Adagrad(0.05, parameters=p), None),
         (lambda p: Adagrad(0.05, parameters=p), "adagrad"),
-        (lambda p: Adam(0.05, parameters=p, lazy_mode=True), "adam"),
+        # A table's own Adam lacks the quirk of Paddle's sparse one, and is held to NumPy instead.
+        (lambda p: Adam(0.05, parameters=p, lazy_mode=True), None),
     ],
 )
-def test_equals_a_table_with_a_row_for_each_key(make, own, is_own):
+def test_equals_a_table_with_a_row_for_each_key(make, own):
     blockmap.configure(pservers=3)
-    model = hashed_net(optimizer=own, learning_rate=0.05) if is_own else hashed_net()
-    inner = SGD(0.1, model.parameters()) if is_own else optimizers_of(model, make)
+    model = hashed_net(optimizer=own, learning_rate=0.05) if own else hashed_net()
+    inner = SGD(0.1, model.parameters()) if own else optimizers_of(model, make)
     got = train(model, [DistributedOptimizer(inner, model)])
     plain = Net("sparse")
     want = train(plain, optimizers_of(plain, make), np.arange(ROWS))
