@@ -24,9 +24,9 @@ struct TranspileOptions {
   std::optional<int64_t> pserver_memory_bytes;  // Refuse a plan that needs more on any pserver.
   std::optional<LossReduction> loss_reduction;  // Inferred from the program if absent.
   std::filesystem::path dump_dir;               // If set, gets readable text after each pass.
-  std::vector<std::string> hashed;  // Tables whose ids are any 64-bit keys.
+  std::vector<std::string> hashed;              // Tables whose ids are any 64-bit keys.
   std::filesystem::path table_config;  // Tables' own optimizers and limits, as docs/tables.md says.
-  std::filesystem::path profile;  // A run's traffic, which is then spread as evenly as memory.
+  std::filesystem::path profile;       // A run's traffic, which is then spread as evenly as memory.
   std::filesystem::path previous;  // A plan or a block map whose blocks stay in place if they can.
 };
 

@@ -69,6 +69,8 @@ def transpile(
 
     Raises `BadInput` for what the command refuses, and `JobFailed` if it fails otherwise.
     """
+    if isinstance(pservers, (bytes, bytearray)):
+        raise BadInput("pservers must be a count, a text or a list of endpoints, not bytes")
     if isinstance(pservers, Iterable) and not isinstance(pservers, str):
         pservers = ",".join(map(str, pservers))
     with tempfile.TemporaryDirectory(prefix="blockmap-") as name:

@@ -161,8 +161,9 @@ nb::object ReadKeys(PythonClient& self, int variable) {
 }
 
 void WriteRows(PythonClient& self, int variable, const Ids& keys, const AnyConstArray& rows) {
-  self.Receive(
-      [&] { return self.get().WriteRows(variable, {keys.data(), keys.size()}, BytesOf(rows)); });
+  self.Receive([&] {
+    return self.get().WriteRows(variable, {keys.data(), keys.size()}, BytesOf(rows));
+  });
 }
 
 bool AllReduce(PythonClient& self, const std::string& purpose, Reduction reduction,

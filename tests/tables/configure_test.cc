@@ -23,9 +23,12 @@ using ::testing::HasSubstr;
 using ::testing::Not;
 
 ProgramPair TableModel(const std::string& optimizer = "sgd", bool decays = false) {
-  return ModelPrograms(
-      {{{.name = "t", .shape = {10, 1}, .optimizer = optimizer, .is_table = true, .decays = decays}},
-       Clip::kByGlobalNorm});
+  return ModelPrograms({{{.name = "t",
+                          .shape = {10, 1},
+                          .optimizer = optimizer,
+                          .is_table = true,
+                          .decays = decays}},
+                        Clip::kByGlobalNorm});
 }
 
 absl::StatusOr<Plan> Configured(const std::string& settings,
@@ -48,7 +51,8 @@ TEST(Keys, CodesAreUndoneAndNeverChange) {
 TEST(HashedTable, IsSplitEvenlyHoweverNarrowAndComesBackFromTheMap) {
   const BlockMap map = Configured(R"("hashed": true, "optimizer": "adam", "learning_rate": 0.1,
       "admit_after": 3, "admit_probability": 0.3, "evict_after": 7, "max_memory": "3GiB",
-      "when_full": "evict")")->map;
+      "when_full": "evict")")
+                           ->map;
   EXPECT_EQ(Layout(map), "\nt: 0+1366@0 1366+1365@1 2731+1365@2\n");
   EXPECT_EQ(map.variables[0].hashing, (Hashing{3, 0.3, 7, int64_t{3} << 30, true, 12 + 32}));
   EXPECT_NEAR(static_cast<double>(map.pserver_memory_bytes[0]), 1 << 30, 1 << 20);
@@ -59,8 +63,8 @@ TEST(HashedTable, IsSplitEvenlyHoweverNarrowAndComesBackFromTheMap) {
 
 TEST(HashedTable, LimitsAndTheRateMayChangeForAResumeButNotWithinAJob) {
   const BlockMap first = Configured(R"("hashed": true)")->map;
-  for (const char* more : {R"("evict_after": 5)", R"("max_memory": "1GiB")",
-                           R"("admit_after": 2)", R"("learning_rate": 1)"}) {
+  for (const char* more : {R"("evict_after": 5)", R"("max_memory": "1GiB")", R"("admit_after": 2)",
+                           R"("learning_rate": 1)"}) {
     const BlockMap other = Configured(absl::StrCat(R"("hashed": true, )", more))->map;
     EXPECT_EQ(other.model_fingerprint, first.model_fingerprint) << more;
     EXPECT_NE(other.fingerprint, first.fingerprint) << more;
@@ -80,7 +84,8 @@ TEST(HashedTable, TheVerifierHoldsTheMapToItsPrograms) {
 }
 
 TEST(TableConfig, AnOptimizerReplacesTheProgramsWithItsState) {
-  const Plan plan = *Configured(R"("hashed": true, "optimizer": "rowwise_adagrad")", TableModel("adam"));
+  const Plan plan =
+      *Configured(R"("hashed": true, "optimizer": "rowwise_adagrad")", TableModel("adam"));
   std::vector<std::string> names;
   for (const Persistable& each : plan.map.persistables) names.push_back(each.name);
   EXPECT_THAT(names, ::testing::UnorderedElementsAre("t", "t@blockmap.Moment", "learning_rate"));
@@ -88,7 +93,8 @@ TEST(TableConfig, AnOptimizerReplacesTheProgramsWithItsState) {
 
 TEST(TableConfig, WhatCannotWorkIsRefusedByName) {
   const std::string hashed = R"("hashed": true)";
-  EXPECT_THAT(Refusal(Configured(hashed, TableModel("adam"))), HasSubstr("'adam' would touch every"));
+  EXPECT_THAT(Refusal(Configured(hashed, TableModel("adam"))),
+              HasSubstr("'adam' would touch every"));
   EXPECT_THAT(Refusal(Configured(hashed, TableModel("momentum"))), HasSubstr("'momentum' would"));
   EXPECT_THAT(Refusal(Configured(hashed, TableModel("sgd", true))), HasSubstr("no regularizer"));
   EXPECT_THAT(Refusal(VerifiedPlan(TableModel(), {.hashed = {"u"}})),
@@ -113,15 +119,17 @@ TEST(TableConfig, WhatCannotWorkIsRefusedByName) {
 }
 
 TEST(TableConfig, TheSampleOfVersion1IsReadWhole) {
-  const TableConfigs configs = *ReadTableConfigs(SourcePath("tests/fixtures/formats/tables_v1.json"));
+  const TableConfigs configs =
+      *ReadTableConfigs(SourcePath("tests/fixtures/formats/tables_v1.json"));
   const TableConfig& users = configs.at("users");
   EXPECT_EQ(users.optimizer->settings,
             (std::map<std::string, double>{{"epsilon", 1e-8}, {"initial_accumulator", 3}}));
   EXPECT_EQ(users.initializer->attributes.at("max"), 0.01);
   EXPECT_EQ(users.bounds, std::pair(-10.0, 10.0));
-  EXPECT_EQ(std::tuple(users.hashed, users.learning_rate, users.admit_after, users.admit_probability,
-                       users.evict_after, users.max_bytes, users.evicts_when_full),
-            std::tuple(true, 0.05, 3, 0.5, 100'000, int64_t{8} << 30, true));
+  EXPECT_EQ(
+      std::tuple(users.hashed, users.learning_rate, users.admit_after, users.admit_probability,
+                 users.evict_after, users.max_bytes, users.evicts_when_full),
+      std::tuple(true, 0.05, 3, 0.5, 100'000, int64_t{8} << 30, true));
   EXPECT_EQ(configs.at("items").optimizer->settings.at("beta2"), 0.99);
   EXPECT_EQ(configs.at("wide").optimizer->settings.at("l1"), 0.5);
 }
@@ -140,11 +148,12 @@ const Hashing& RulesOf(const Plan& plan) {
 
 TEST(SparseEmbedding, EachEntryIsHonouredOrRefused) {
   EXPECT_EQ(RulesOf(*VerifiedPlan(WithEntry("count_filter_entry:3"), {})).admit_after, 3);
-  EXPECT_EQ(RulesOf(*VerifiedPlan(WithEntry("probability_entry:0.25"), {})).admit_probability, 0.25);
+  EXPECT_EQ(RulesOf(*VerifiedPlan(WithEntry("probability_entry:0.25"), {})).admit_probability,
+            0.25);
   const ProgramPair clicks = WithEntry("show_click_entry:show:click");
   EXPECT_THAT(Refusal(VerifiedPlan(clicks, {})), HasSubstr("entry 'show_click_entry:show:click'"));
-  const Plan plan =
-      *VerifiedPlan(clicks, TableOptions(R"("admit_after": 2, "optimizer": "sgd")", {}, "table").get());
+  const Plan plan = *VerifiedPlan(
+      clicks, TableOptions(R"("admit_after": 2, "optimizer": "sgd")", {}, "table").get());
   EXPECT_EQ(RulesOf(plan).admit_after, 2);
   EXPECT_THAT(plan.map.warnings, Not(Contains(HasSubstr("sparse_embedding"))));
 }

@@ -20,6 +20,7 @@ from .session import Session, describe
 from .table import Table
 
 _PIECE_ELEMENTS = 1 << 20
+_MOST_NUMBERS_IN_A_MEETING = 65_536
 
 Writes = Mapping[Value, NDArray[Any] | Rows]
 
@@ -71,6 +72,30 @@ class Replica(Session):
             self.abort(describe(error))
             raise
 
+    @property
+    def is_shared_at_start(self) -> bool:
+        """Whether `take_first_trainers` is due for what trainers keep."""
+        return self.place.trainers > 1 and self.client.origin() == ValueOrigin.startup_program
+
+    def take_first_trainers(self, name: str, values: NDArray[Any]) -> bool:
+        """No pserver holds a buffer or a frozen weight, and each trainer may have drawn its own.
+
+        Makes the contiguous `values` trainer 0's, and returns whether any trainer's differed.
+        """
+        purpose, data = f"the start of {name[:100]!r}", values.reshape(-1).view("u1")
+        checksum = float(zlib.crc32(data.data))
+        extremes = np.array([checksum, -checksum])
+        self.client.all_reduce(purpose, Reduction.max, extremes)
+        if extremes[0] == -extremes[1]:
+            return False
+        words = data.view(f"u{math.gcd(len(data), 4)}")
+        for start in range(0, len(words), _MOST_NUMBERS_IN_A_MEETING):
+            piece = words[start : start + _MOST_NUMBERS_IN_A_MEETING]
+            numbers = piece * float(self.place.rank == 0)
+            self.client.all_reduce(purpose, Reduction.sum, numbers)
+            piece[:] = numbers
+        return True
+
     def _values_of(self, held: Held) -> NDArray[Any]:
         return self.client.parameter(held.index).view(held.value.dtype).reshape(held.value.shape)
 
@@ -116,7 +141,10 @@ class Replica(Session):
         """The lowest rank writes, while the others wait."""
         lowest = np.array([float(self.place.rank)])
         if not self.client.all_reduce(purpose, Reduction.min, lowest):
-            raise BadInput(f"this trainer alone is in {purpose}; all must make such a change")
+            raise BadInput(
+                f"this trainer alone is in {purpose}; all must make such a change, after a "
+                "barrier() if they have unequal numbers of batches"
+            )
         if lowest[0] == self.place.rank:
             write()
         self.client.all_reduce(f"the end of {purpose}", Reduction.min, lowest)

@@ -67,6 +67,11 @@ def _sizes(table: Table) -> str:
     return f"{'hashed' if table.is_hashed else rows}, {width}"
 
 
+class _TableGradient:
+    def __getattr__(self, name: str) -> Any:
+        raise BadInput("the gradient of a table on pservers can only be cleared; clip by grad_clip")
+
+
 class TableWeight(EagerParamBase):
     """Stands for a table among a model's parameters, and has no memory."""
 
@@ -103,6 +108,22 @@ class TableWeight(EagerParamBase):
 
     clear_grad = clear_gradient
 
+    @property
+    def grad(self) -> Any:
+        """None or a placeholder, so that a script which asks before it clears does clear it."""
+        return _TableGradient() if self.table.has_gradient else None
+
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        if value is not None:
+            raise BadInput("the gradient of a table on pservers can only be cleared")
+        self.table.clear_gradient()
+
+    grad_ = grad
+
+    def register_hook(self, hook: Any) -> Any:
+        raise BadInput("a hook cannot reach the gradient of a table on pservers")
+
     def __deepcopy__(self, _: Any) -> Any:
         raise BadInput("the pservers hold this layer's table; copy or save its state_dict()")
 
@@ -114,7 +135,7 @@ class TableWeight(EagerParamBase):
 
 class _Lookup(paddle.autograd.PyLayer):
     @staticmethod
-    def forward(ctx: Any, _weight: Any, table: Table, ids: NDArray[Any], padding: Any) -> Any:
+    def forward(ctx: Any, _anchor: Any, table: Table, ids: NDArray[Any], padding: Any) -> Any:
         ctx.table, ctx.ids = table, ids.reshape(-1)
         rows = table.look_up(ctx.ids)
         if padding is not None:
@@ -177,7 +198,10 @@ class _TableLayer(paddle.nn.Layer):
     def _rows(self, ids: NDArray[Any]) -> Any:
         self.weight.check_is_unwritten()
         table = self.weight.table
-        return _Lookup.apply(self.weight, table, ids, table.padding_idx)
+        # Not the weight itself, or paddle.grad would add to the table's gradient.
+        anchor = paddle.zeros([1])
+        anchor.stop_gradient = self.weight.stop_gradient
+        return _Lookup.apply(anchor, table, ids, table.padding_idx)
 
     def _apply(self, func: Any, device: Any, dtype: Any, *more: Any) -> None:
         """A move to another device leaves it where it is."""

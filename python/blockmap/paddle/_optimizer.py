@@ -48,6 +48,9 @@ class DistributedOptimizer(Member, Optimizer):
             raise BadInput("give an optimizer or a list of them, and then the model")
         if any(isinstance(each, Member) for each in self._inner):
             raise BadInput("the optimizer is wrapped already")
+        for each in self._inner:  # As when a notebook's cell is run again.
+            if "state_dict" in vars(each):
+                each._accumulators_holder = each.state_dict()
         self._replica = LayerReplica(self._inner, model, loss_reduction)
         for each in self._inner:
             self._take_over(each)
@@ -64,7 +67,7 @@ class DistributedOptimizer(Member, Optimizer):
             load_state_dict=functools.partial(self._set_state_dict, [inner]),
         )
 
-    # Paddle's GradScaler, Model and callbacks read these three.
+    # Paddle's GradScaler, Model and callbacks read these.
     @property
     def _parameter_list(self) -> list[Any]:
         return [p for each in self._inner for group in groups_of(each) for p in group["params"]]
@@ -74,6 +77,16 @@ class DistributedOptimizer(Member, Optimizer):
     @property
     def _learning_rate(self) -> Any:
         return self._inner[0]._learning_rate
+
+    @_learning_rate.setter
+    def _learning_rate(self, _: Any) -> None:
+        raise BadInput(
+            "a callback cannot replace the rate of pservers; use lr.ReduceOnPlateau"
+        )
+
+    @property
+    def _name(self) -> Any:
+        return self._inner[0]._name
 
     def _set_auxiliary_var(self, key: str, val: Any) -> None:
         for each in self._inner:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import warnings
-import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -18,15 +17,12 @@ from .._job.saved_state import Raw
 from .._job.served import Rows, Served
 from .._job.session import describe
 from .._job.table import KEYS
-from .._native import Reduction, ValueOrigin
 from . import _program_desc as desc
 from . import _tensors
 from ._given_programs import GivenPrograms
 from ._old_programs import modernise
 from ._runs import Runner
 from ._scope import Scope, ScopeParameter, ScopeTable
-
-_MOST_NUMBERS_IN_A_MEETING = 65_536
 
 
 class ProgramReplica(Replica):
@@ -110,6 +106,12 @@ class ProgramReplica(Replica):
 
     def _write_first_values(self, optimizer_state: Writes) -> None:
         """What the script has given no value keeps that of the pservers' initializer."""
+        if lost := sorted(filter(self._scope.is_withheld, self._on_pservers)):
+            warnings.warn(
+                f"{lost[0]!r} was on the pservers of an earlier executor, and starts afresh while "
+                "the scope's parameters go on; give set_state_dict() that one's state_dict()",
+                stacklevel=1,
+            )
         for name, value in self._on_pservers.items():
             if self._scope.has_value(name):
                 self._write(value, _fitted(self._scope.get(name), value))
@@ -126,25 +128,19 @@ class ProgramReplica(Replica):
         for name in self._on_pservers.keys() - self._held_by_name.keys() - self._kept.keys():
             if scope.has_value(name):
                 scope.withhold(name)
-        if self.place.trainers > 1 and self.client.origin() == ValueOrigin.startup_program:
-            for name in filter(scope.has_value, self._kept):
-                self._take_first_trainers(name)
+        for name in filter(scope.has_value, self._kept if self.is_shared_at_start else ()):
+            if self.take_first_trainers(name, values := np.array(scope.get(name), order="C")):
+                scope.set(name, values)
 
-    def _take_first_trainers(self, name: str) -> None:
-        """No pserver holds a frozen weight, and each trainer may have drawn its own."""
-        values, purpose = self._scope.get(name), f"the start of {name[:100]!r}"
-        checksum = float(zlib.crc32(values.tobytes()))
-        extremes = np.array([checksum, -checksum])
-        self.client.all_reduce(purpose, Reduction.max, extremes)
-        if extremes[0] == -extremes[1]:
-            return
-        words = values.reshape(-1).view(f"u{min(values.itemsize, 4)}")
-        for start in range(0, len(words), _MOST_NUMBERS_IN_A_MEETING):
-            piece = words[start : start + _MOST_NUMBERS_IN_A_MEETING]
-            numbers = piece * float(self.place.rank == 0)
-            self.client.all_reduce(purpose, Reduction.sum, numbers)
-            piece[:] = numbers
-        self._scope.set(name, values)
+    def settle_edits(self) -> None:
+        """Also what the script has loaded into the scope for a table or for optimizer state."""
+        super().settle_edits()
+        remote = self._on_pservers.keys() - self._held_by_name.keys() - self._kept.keys()
+        if names := sorted(filter(self._scope.has_value, remote)):
+            values = [self._on_pservers[name] for name in names]
+            self._assign({each: _fitted(self._scope.get(each.name), each) for each in values})
+            for name in names:
+                self._scope.withhold(name)
 
     def to_raw(self, value: Any) -> Raw | None:
         return None

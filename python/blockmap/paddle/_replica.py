@@ -24,12 +24,14 @@ from ._parameter import Parameter
 from ._rules import Group, Update, groups_of
 
 _UPDATED_TYPES = ("float32", "float64")
+_SPECTRAL_VECTORS = ("weight_u", "weight_v")
 
 
 def _is_statistic(name: str, tensor: Any) -> bool:
     """Paddle's layers keep what a forward pass writes in frozen parameters, such as `_mean`."""
     own_name = name.rpartition(".")[2]
-    return tensor.stop_gradient and (own_name[:1] == "_" or own_name in ("weight_u", "weight_v"))
+    is_frozen = tensor.stop_gradient and (own_name[:1] == "_" or own_name in _SPECTRAL_VECTORS)
+    return is_frozen or own_name in ("_mean", "_variance")
 
 
 def _find_served(model: Any, groups: Sequence[Group]) -> dict[int, Served]:
@@ -81,19 +83,35 @@ class LayerReplica(Replica):
                 self._groups.append(Group(optimizer, position, len(self._groups)))
         self._by_tensor = _find_served(model, self._groups)
         self._updates: dict[int, Update] = {}
-        self._hook: Any = None
+        self._hooks: list[Any] = []
         description = self._describe()
         first_state = self._first_state()
         super().__init__(description, list(self._by_tensor.values()), loss_reduction)
         self.start(lambda: first_state)
-        for name, tensor in self._kept().items():
-            if name in self.restored_tensors:
-                tensor.set_value(_tensors.from_raw(self.restored_tensors[name]))
+        self._start_kept()
         for each in self._by_tensor.values():
             if isinstance(each, Parameter):
                 each.offer = self.client.offer
         if self.has_checkpoints:
-            self._hook = model.register_forward_pre_hook(_BeforeForward(self))
+            layers, hook = model.sublayers(include_self=True), _BeforeForward(self)
+            self._hooks = [layer.register_forward_pre_hook(hook) for layer in layers]
+
+    def _start_kept(self) -> None:
+        for prefix, layer in self._model.named_sublayers(include_self=True):
+            for key, tensor in layer._buffers.items():
+                # One that the first forward pass makes.
+                saved = self.restored_tensors.get(f"{prefix}.{key}" if prefix else key)
+                if tensor is None and saved is not None:
+                    layer._buffers[key] = self.from_raw(saved)
+        for name, tensor in self._kept().items():
+            saved = self.restored_tensors.get(name)
+            if self.is_shared_at_start:
+                own = _tensors.to_raw(tensor)
+                own = own[0], own[1], own[2].copy()
+                saved = own if self.take_first_trainers(name, own[2]) else None
+            if saved is not None:
+                storage = tensor.get_tensor()
+                storage.set(_tensors.from_raw(saved), _tensors.place_of(storage))
 
     def _describe(self) -> Description:
         program = Description(is_async=settings().mode == "async")
@@ -180,8 +198,8 @@ class LayerReplica(Replica):
 
     def release(self) -> None:
         super().release()
-        if self._hook is not None:
-            self._hook.remove()
+        for hook in self._hooks:
+            hook.remove()
 
     def step_optimizers(
         self, optimizers: Sequence[Any], samples: int | None, only: Sequence[Any] | None = None
@@ -205,6 +223,8 @@ class LayerReplica(Replica):
             if tensor.stop_gradient or 0 in tensor.shape:
                 continue
             if id(tensor) not in self._by_tensor:
+                if tensor.grad is None:  # As for a statistic that was thawed with all the rest.
+                    continue
                 raise BadInput(
                     f"{tensor.name!r} was frozen when the optimizer was wrapped, and its name or "
                     "type kept it from the pservers; freeze it afterwards"
@@ -226,9 +246,9 @@ class _BeforeForward:
         self._replica = replica
 
     @paddle.jit.not_to_static
-    def __call__(self, *_: Any) -> None:
+    def __call__(self, layer: Any, *_: Any) -> None:
         replica = self._replica
-        is_training = paddle.in_dynamic_mode() and paddle.is_grad_enabled()
+        is_training = paddle.in_dynamic_mode() and paddle.is_grad_enabled() and layer.training
         if replica is not None and is_training and replica.client.wants_state():
             replica.prepare_for_step()
 

@@ -150,7 +150,8 @@ class Runner:
     def evaluate(self, feed: Feed, names: Sequence[str]) -> dict[str, Any]:
         key = frozenset(names)
         if key not in self._evaluations:
-            temporaries = key - {v.name for v in self._program.blocks[0].vars if v.persistable}
+            lasting = {v.name for v in self._program.blocks[0].vars if v.persistable}
+            temporaries = key - (lasting & {name for s in self._step for name in s.inputs})
             self._evaluations[key] = stages_of(forward_pass(self._program, temporaries))
         self._check_feed(self._evaluations[key], feed)
         return self._run(self._evaluations[key], feed, names)

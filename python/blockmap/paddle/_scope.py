@@ -37,6 +37,9 @@ class Scope:
         storage = self.storage(name)
         return bool(storage._is_initialized() and storage.shape() != _WITHHELD)
 
+    def is_withheld(self, name: str) -> bool:
+        return self.inner.find_var(name) is not None and self.storage(name).shape() == _WITHHELD
+
     def withhold(self, name: str) -> None:
         """Frees it and makes reading it an error, so that Paddle cannot save a stale value.
 

@@ -127,17 +127,31 @@ class TorchReplica(Replica):
         self._state: dict[Served, dict[str, Value]] = {}
         self._members: dict[int, set[Served]] = {id(optimizer): set() for optimizer in optimizers}
         self._hook: Any = None
+        self._modules = {id(module) for module in model.modules()}
         self._thread = (os.getpid(), threading.get_ident())
         super().__init__(self._describe(), list(self._by_tensor.values()), loss_reduction)
         self.start(lambda: self._writes_of(optimizers, is_complete=False))
-        for name, tensor in self._kept().items():
-            if name in self.restored_tensors:
-                saved = self.from_raw(self.restored_tensors[name])
-                _restore(tensor, saved)
+        self._start_kept()
         for each in self._by_tensor.values():
             if isinstance(each, Parameter):
                 each.offer = self.client.offer
         self._watch_forward()
+
+    def _start_kept(self) -> None:
+        device = next((p.device for p in self._model.parameters() if not p.is_meta), "cpu")
+        for prefix, module in self._model.named_modules():
+            for key, tensor in module._buffers.items():
+                # One that the first forward pass makes or fills.
+                saved = self.restored_tensors.get(f"{prefix}.{key}" if prefix else key)
+                if saved is not None and (tensor is None or tensor.numel() == 0):
+                    module._buffers[key] = self.from_raw(saved).to(device)
+        for name, tensor in self._kept().items():
+            saved = self.restored_tensors.get(name)
+            if self.is_shared_at_start:
+                own = _tensors.to_raw(tensor)
+                saved = own if self.take_first_trainers(name, own[2]) else None
+            if saved is not None:
+                _restore(tensor, self.from_raw(saved))
 
     def _describe(self) -> Description:
         program = Description(is_async=settings().mode == "async")
@@ -237,8 +251,9 @@ class TorchReplica(Replica):
         self._hook = None
 
     @torch.compiler.disable
-    def _on_forward(self, *_: Any) -> None:
-        if torch.is_grad_enabled() and self._thread == (os.getpid(), threading.get_ident()):
+    def _on_forward(self, module: torch.nn.Module, _: Any) -> None:
+        is_training = torch.is_grad_enabled() and module.training and id(module) in self._modules
+        if is_training and self._thread == (os.getpid(), threading.get_ident()):
             self._stop_watching_forward()
             if self.wants_state():
                 self.prepare_for_step()

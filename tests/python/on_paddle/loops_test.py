@@ -1,6 +1,7 @@
 """What a script in dynamic mode may do around its steps."""
 
 import copy
+import shutil
 import subprocess
 
 import numpy as np
@@ -306,3 +307,68 @@ def test_a_change_that_pservers_cannot_follow_is_refused_by_name():
     with pytest.raises(blockmap.BadInput, match=r"'table\.weight' has a dense gradient"):
         optimizer.step()
     assert optimizer.steps == 0
+
+
+def test_a_tables_gradient_is_cleared_by_asking_and_untouched_by_paddle_grad():
+    models = Net("remote"), Net("dense")
+    for model in models:
+        optimizer = SGD(0.1, model.parameters())
+        if model is models[0]:
+            optimizer = DistributedOptimizer(optimizer, model)
+        for step in range(3):
+            paddle.grad(model(*batch(9)), model.parameters(), allow_unused=True)
+            model(*batch(step)).backward()
+            optimizer.step()
+            for tensor in model.parameters():
+                if tensor.grad is not None:
+                    tensor.clear_gradient()
+    assert_close(*map(arrays, models))
+    models[0](*batch(0)).backward()
+    with pytest.raises(blockmap.BadInput, match="clip by grad_clip"):
+        nn.utils.clip_grad_value_(models[0].parameters(), 1)
+
+
+def test_wrapping_again_keeps_the_state():
+    model, alone = Net(), Net()
+    inner = adam(model.parameters())
+    for steps in (range(2), range(2, 4)):
+        train(model, DistributedOptimizer(inner, model), steps)
+    train(alone, adam(alone.parameters()))
+    assert_close(arrays(model), arrays(alone))
+
+
+class Remembering(Net):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1D(4)
+        self.register_buffer("seen", None)
+
+    def forward(self, x, ids, y):
+        if self.training:
+            self.seen = x[0] if self.seen is None else paddle.concat([self.seen, x[0]])
+        return super().forward(self.norm(x), ids, y)
+
+
+def test_a_periodic_checkpoint_waits_for_a_training_pass_of_any_layer(tmp_path):
+    def run(end):
+        model = Remembering()
+        optimizer = DistributedOptimizer(SGD(0.1, model.parameters()), nn.LayerList([model]))
+        for tensor in model.parameters():
+            tensor.trainable = True
+        state = optimizer.resume(step=0)
+        while state["step"] < end:
+            train(model, optimizer, [state["step"]])
+            kept = model.out.bias.numpy()
+            model.out.bias.set_value(kept + 1)
+            model.eval()
+            model(*batch(9))
+            model.train()
+            model.out.bias.set_value(kept)
+            state["step"] += 1
+        optimizer.close()
+        return arrays(model)
+
+    blockmap.configure(checkpoints=tmp_path, checkpoint_every=2)
+    want = run(3)
+    shutil.rmtree(tmp_path / "step-3")
+    assert_same_bits(run(3), want)

@@ -246,3 +246,21 @@ def test_a_script_that_has_run_its_startup_program_and_has_a_scheduler(tmp_path)
 def test_a_pir_program_is_refused_with_advice():
     with pytest.raises(blockmap.BadInput, match=r"PIR.*not a ProgramDesc"):
         DistributedExecutor()
+
+
+def test_a_load_into_the_scope_reaches_the_pservers_and_evaluation_is_not_stale():
+    if not IS_PADDLE_2:
+        pytest.skip("it builds a ProgramDesc")
+    main, startup = paddle.static.Program(), paddle.static.Program()
+    with paddle.static.program_guard(main, startup):
+        ids = paddle.static.data("ids", [-1], "int64")
+        loss = paddle.static.nn.embedding(ids, [9, 2], is_sparse=True, param_attr="table").mean()
+        paddle.optimizer.SGD(1.0).minimize(loss)
+    loss.persistable = True
+    executor = DistributedExecutor(main, startup)
+    rows = np.arange(18, dtype="float32").reshape(9, 2)
+    paddle.static.global_scope().var("table").get_tensor().set(rows, paddle.CPUPlace())
+    assert executor.run({"ids": np.array([1])}, [loss]) == [2.5]
+    assert executor.evaluate({"ids": np.array([4])}, [loss]) == [8.5]
+    with pytest.warns(match="was on the pservers of an earlier executor"):
+        DistributedExecutor(main, startup)

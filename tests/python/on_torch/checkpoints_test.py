@@ -129,11 +129,13 @@ class Counting(Net):
     def __init__(self):
         super().__init__(sparse=True)
         self.register_buffer("seen", torch.zeros(1))
+        self.register_buffer("last", None)
         self.calls = 0
 
     def forward(self, ids):
         self.seen.resize_(len(self.seen) + 1).fill_(1)
         self.calls += 1
+        self.last = ids
         return super().forward(ids)
 
     def get_extra_state(self):
@@ -150,6 +152,7 @@ def test_extra_state_and_buffers_that_grow_are_saved(tmp_path):
         optimizer = wrapped(optim.SGD(model.parameters()), nn.ModuleDict({"inner": model}))
         optimizer.resume()
         assert (model.calls, len(model.seen)) == (calls, calls + 1)
+        assert (model.last is None) == (calls == 0)
         for step in range(2):
             loss_of(model, *own_batch(step)).backward()
             optimizer.step()

@@ -94,6 +94,21 @@ def test_on_one_host_tensors_are_the_shared_buffers():
     assert model.hidden.weight.grad.data_ptr() == client.gradient(index).ctypes.data
 
 
+def drawn_buffers():
+    torch.manual_seed(blockmap.rank())
+    model = nn.Linear(1, 1)
+    model.register_buffer("projection", torch.randn(70_000))
+    model.register_buffer("mask", torch.randn(7) > 0)
+    wrapped(optim.SGD(model.parameters()), model)
+    return values_of(model)
+
+
+def test_buffers_start_as_the_first_trainers(launcher):
+    results = launcher.results(drawn_buffers)
+    assert_same_bits(results[1], results[0])
+    assert_same_bits(results[0], drawn_buffers())
+
+
 def different_models():
     model = nn.Linear(4, 4 + blockmap.rank())
     wrapped(optim.SGD(model.parameters()), model)

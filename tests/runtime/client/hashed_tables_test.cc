@@ -1,7 +1,7 @@
 // Hashed tables on real pservers, and their checkpoints and exports.
 #include <limits>
-#include <random>
 #include <numeric>
+#include <random>
 
 #include "runtime/checkpoint/export.h"
 #include "runtime/tensors/safetensors.h"
@@ -270,7 +270,8 @@ TEST(HashedTable, AnExportSinceHasTheChangedAndEvictedKeysAndAWholeOneStartsAJob
 
 // The sample is what these first steps saved, on two pservers.
 TEST(HashedTable, ResumesFromTheSampleCheckpoint) {
-  const std::string settings = R"("admit_after": 2, "evict_after": 3, "optimizer": "rowwise_adagrad",
+  const std::string settings =
+      R"("admit_after": 2, "evict_after": 3, "optimizer": "rowwise_adagrad",
                                   "initial_accumulator": 9, "epsilon": 1e-20)";
   const ScratchFolder saved;
   TableJob first(settings, 2, SavingTo(saved / "fresh"));
