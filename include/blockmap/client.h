@@ -146,7 +146,7 @@ class Client {
                              std::span<const std::byte> values) = 0;
   // Between steps: the keys of a hashed table that have rows, in an order that no layout changes.
   virtual absl::StatusOr<std::vector<int64_t>> ReadKeys(int variable) = 0;
-  // Like Write, for a hashed table: gives distinct `keys` these rows, and fresh optimizer state.
+  // Like Write, for a hashed table: gives `keys` these rows, and keeps the state that they have.
   virtual absl::Status WriteRows(int variable, std::span<const int64_t> keys,
                                  std::span<const std::byte> rows) = 0;
   // Between steps, fetches the parameters again.

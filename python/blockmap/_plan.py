@@ -130,9 +130,11 @@ def _as_config(config: Any, spare: Path) -> str | None:
         return None if config is None else _as_word(config)
     try:
         # NumPy's numbers are no numbers to JSON.
-        spare.write_text(json.dumps(config, default=float))
+        spare.write_text(json.dumps(config, default=float, allow_nan=False))
     except (TypeError, ValueError) as error:
-        raise BadInput(f"a table's settings must be numbers, text and lists: {error}") from None
+        raise BadInput(
+            f"a table's settings are finite numbers, text and lists: {error}"
+        ) from None
     return str(spare)
 
 

@@ -21,7 +21,9 @@ absl::StatusOr<ClientMachine::Reading> ClientMachine::FindRange(const std::strin
   const auto variable = std::ranges::find(map_.variables, follows, &Variable::name);
   const bool is_cut = variable != map_.variables.end();
   if (is_cut && variable->hashing) {
-    return BadInput(Quote(follows), " is a hashed table, so it has keys and no ranges");
+    return BadInput(Quote(follows),
+                    " is a hashed table, so it has keys and no ranges; only a checkpoint gives its "
+                    "optimizer's state");
   }
   const std::optional<DataType> dtype = DataTypeNamed(wanted.dtype);
   if (!dtype || (!is_cut && wanted.pserver < 0)) {

@@ -89,6 +89,7 @@ class PserverMachine final : public protocol::Machine {
     bool announced_is_last = false;
     bool is_wanted = false;
     bool stop_is_wanted = false;
+    std::string stop_reason;            // Empty if the job was told to.
     bool has_ended = false;             // All trainers have finished, and that has been seen to.
     std::optional<int64_t> saved_step;  // Absent once a trainer's state differs from what is saved.
     TensorFile frozen;
@@ -136,7 +137,8 @@ class PserverMachine final : public protocol::Machine {
   // saves.cc
   void SendResult(Header header, const absl::Status& result);
   static absl::Status ResultIn(const Header& header, protocol::Bytes payload);
-  void AskForSave(bool and_stop);
+  void AskForSave(bool and_stop, const std::string& reason = "");
+  void StopIfATableIsFull();
   absl::Status OnStateRecord(Seat& seat, const Header& header);
   void SendKeptState(Seat& seat);
   int64_t SaveToTell(const Seat& seat) const;

@@ -31,13 +31,24 @@ absl::Status PserverMachine::ResultIn(const Header& header, Bytes payload) {
           protocol::TextOf(payload)};
 }
 
-void PserverMachine::AskForSave(bool and_stop) {
+void PserverMachine::StopIfATableIsFull() {
+  for (const update::HashedBlock* table : shard_.hashed_blocks()) {
+    if (table->shortage().ok() || !saves_.stop_reason.empty()) continue;
+    if (store_ == nullptr) return FailByItself(table->shortage());
+    AskForSave(true, absl::StrCat("pserver ", index_, ": ", table->shortage().message()));
+  }
+}
+
+void PserverMachine::AskForSave(bool and_stop, const std::string& reason) {
   if (finished_ == map_.trainers) return;  // The last save is coming anyway.
+  if (saves_.stop_reason.empty()) saves_.stop_reason = reason;
   if (index_ != 0 && pservers_.contains(0) && start_.is_done) {
-    return To(*pservers_[0]).Add({.kind = Kind::kAskSave, .size = and_stop ? 1 : 0});
+    return To(*pservers_[0])
+        .Add({.kind = Kind::kAskSave, .size = and_stop ? 1 : 0},
+             protocol::BytesOf(absl::string_view(reason).substr(0, kMostResultBytes)));
   }
   // Processes that have yet to start could keep it waiting, and there is nothing to lose.
-  if (and_stop && (index_ != 0 || steps_ == start_.step)) {
+  if (and_stop && reason.empty() && (index_ != 0 || steps_ == start_.step)) {
     return Fail(absl::CancelledError("the job was told to stop before it had taken a step"));
   }
   saves_.is_wanted = may_advance_ = true;
@@ -186,6 +197,12 @@ void PserverMachine::OnSettled(const absl::StatusOr<std::filesystem::path>& save
     log_(absl::StrCat("warning: ", saves_.failure.message()));
   }
   if (!saves_.ordered_is_last || finished_ == map_.trainers) return;
+  if (!saves_.stop_reason.empty()) {
+    return Fail(absl::ResourceExhaustedError(absl::StrCat(
+        saves_.stop_reason, ". ",
+        saved.ok() ? absl::StrCat("Step ", step, " is saved, and --resume goes on from there")
+                   : absl::StrCat("Also, ", saves_.failure.message()))));
+  }
   Fail(saved.ok()
            ? absl::CancelledError(absl::StrCat("the job was told to stop, and has saved step ",
                                                step, "; --resume goes on from there"))
@@ -195,7 +212,7 @@ void PserverMachine::OnSettled(const absl::StatusOr<std::filesystem::path>& save
 absl::Status PserverMachine::OnSaveRecord(Peer& peer, const Header& header, Bytes payload) {
   if (!start_.is_done) return Unexpected(header);
   if (header.kind == Kind::kAskSave && index_ == 0) {
-    AskForSave(header.size != 0);
+    AskForSave(header.size != 0, protocol::TextOf(payload));
   } else if (header.kind == Kind::kSaved && index_ == 0 && saves_.round.Awaits(peer.index)) {
     NoteSaved(peer.index, ResultIn(header, payload));
   } else if (header.kind == Kind::kSave && index_ != 0 && !saves_.is_writing &&

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <future>
 
+#include "absl/cleanup/cleanup.h"
 #include "runtime/checkpoint/job_lock.h"
 #include "runtime/checkpoint/reader.h"
 #include "runtime/memory/round_up.h"
@@ -210,8 +211,10 @@ std::optional<Mapping> ShardStore::TakeSnapshot(std::span<const Holding> holding
   const int64_t room = options().memory_bytes
                            ? *options().memory_bytes - used
                            : AvailableBytes() / 2 / CountOnSameHost(map, settings_.index);
+  // Hashed tables go on growing while it is written.
+  const bool fits = bytes <= (tables.empty() ? room : room / 2);
   absl::StatusOr<Mapping> snapshot =
-      bytes <= room ? Mapping::Private(bytes) : absl::ResourceExhaustedError("");
+      fits ? Mapping::Private(bytes) : absl::ResourceExhaustedError("");
   if (!snapshot.ok()) {
     if (!std::exchange(has_explained_pause_, true)) {
       settings_.log(absl::StrCat("there is no room for a snapshot of ", BytesText(bytes),
@@ -244,10 +247,18 @@ absl::Status ShardStore::Save(int64_t token, bool is_last, absl::FunctionRef<voi
     starts.push_back(starts.back() + bytes);
   }
   std::vector<checkpoint::TablePart> tables = TablePartsOf(shard_);
+  const auto tell_tables = [&](int64_t snapshot_bytes) {
+    for (update::HashedBlock* table : shard_.hashed_blocks())
+      table->set_snapshot_bytes(snapshot_bytes);
+  };
+  const absl::Cleanup reset = [&] { tell_tables(0); };
   const std::optional<Mapping> snapshot =
       is_last ? std::nullopt : TakeSnapshot(holdings, starts, tables);
   RETURN_IF_ERROR(shard_.CheckDevice());
-  if (snapshot) release();
+  if (snapshot) {
+    tell_tables(std::ssize(snapshot->bytes()));
+    release();
+  }
   // It is still there only if this pserver's folder is not the one that pserver 0 sees.
   if (!last_staging_.empty()) disk_.Remove(last_staging_).IgnoreError();
   last_staging_ = checkpoint::StagingPath(options().folder, token);

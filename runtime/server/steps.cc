@@ -205,7 +205,9 @@ void PserverMachine::Work() {
   }
   if (round_.state() == Round::State::kNeedsTotals) ExchangeTotals();
   const auto is_closed = [](const Seat* seat) { return seat->state == Seat::State::kClosed; };
-  if (round_.state() == Round::State::kIdle && std::ranges::all_of(stepping_, is_closed)) EndStep();
+  if (round_.state() != Round::State::kIdle || !std::ranges::all_of(stepping_, is_closed)) return;
+  StopIfATableIsFull();
+  if (!outcome()) EndStep();
 }
 
 void PserverMachine::BeginStepIfReady() {

@@ -40,6 +40,9 @@ absl::Status CheckKeys(const TensorFile& file, const Variable& table, const Bloc
     return BadInput(Quote(keys_name), " must be a vector of int64, with rows in ",
                     Quote(table.name));
   }
+  if (file.tensors().contains(table.name + kEvictedSuffix)) {
+    return BadInput("it has only what changed in ", Quote(table.name), "; export without --since");
+  }
   checked.insert(keys_name);
   for (const Persistable& each : map.persistables) {
     const auto rows = file.tensors().find(each.name);

@@ -107,14 +107,17 @@ bool HashedBlock::Admits(int64_t code, int64_t sightings) const {
           RandomFraction(RandomBits(admission_seed_, code), sightings) < rules_.admit_probability);
 }
 
-absl::Status HashedBlock::CheckMemory() const {
-  const bool is_over_limit = most_resident_bytes_ && ResidentBytes() > *most_resident_bytes_;
+absl::Status HashedBlock::CheckMemoryIfDue() {
+  if (added_keys_ <= added_at_next_check_) return absl::OkStatus();
+  added_at_next_check_ = added_keys_ + kBytesBetweenChecks / rules_.key_bytes;
+  const int64_t snapshot = snapshot_bytes_;  // First, since it is freed before this is reset.
+  const bool is_over_limit =
+      most_resident_bytes_ && ResidentBytes() - snapshot > *most_resident_bytes_;
   if (!is_over_limit && AvailableBytes() >= kLeastAvailableBytes) return absl::OkStatus();
   return absl::ResourceExhaustedError(absl::StrCat(
-      "the hashed table ", Quote(owned_.variable->name), " cannot grow past ",
-      Counted(rows_, "row"), " here, since ",
+      "the hashed table ", Quote(owned_.variable->name), " cannot grow, since ",
       is_over_limit ? "--pserver-memory is used up" : "the machine's memory is nearly used up",
-      "; resume on more pservers, or give the table max_memory, evict_after or admit_after"));
+      "; use more pservers, or give the table max_memory or evict_after"));
 }
 
 absl::Status HashedBlock::MakeRoom(int64_t new_rows) {
@@ -123,10 +126,6 @@ absl::Status HashedBlock::MakeRoom(int64_t new_rows) {
     return absl::ResourceExhaustedError(absl::StrCat("a block of ", Quote(owned_.variable->name),
                                                      " may have ", kMostRows,
                                                      " rows; resume on more pservers"));
-  }
-  if (rows_ > rows_at_next_check_) {
-    rows_at_next_check_ = rows_ + kBytesBetweenChecks / rules_.key_bytes;
-    RETURN_IF_ERROR(CheckMemory());
   }
   for (KeyColumn& column : columns_) RETURN_IF_ERROR(column.Reserve(rows));
   return absl::OkStatus();
@@ -160,6 +159,7 @@ absl::Status HashedBlock::Touch(std::span<const int64_t> codes, std::vector<int6
     }
     const int64_t code = codes[i];
     Entry& entry = IndexOf(ShardOfCode(code)).FindOrAdd(code);
+    added_keys_ += entry.is_empty() ? 1 : 0;
     if (!entry.is_empty() && IsExpired(entry)) Forget(std::exchange(entry, {.code = code}));
     entry.last_step = step_ + 1;
     if (entry.has_row()) {
@@ -219,7 +219,7 @@ absl::Status HashedBlock::EnforceCap() {
           "the hashed table ", Quote(owned_.variable->name), " is full: its max_memory of ",
           BytesText(rules_.max_bytes), " gives each of ", Hashing::kShards, " shards room for ",
           Counted(most_keys_of_a_shard_, "key"), ", and shard ", shard, " has ", index.size(),
-          R"(; resume with more, with "when_full": "evict", or with evict_after)"));
+          R"(; run with more, with "when_full": "evict", or with evict_after)"));
     }
     EvictLeastRecent(index);
   }
@@ -227,7 +227,7 @@ absl::Status HashedBlock::EnforceCap() {
   return absl::OkStatus();
 }
 
-absl::Status HashedBlock::EndStep() {
+void HashedBlock::EndStep() {
   ++step_;
   free_rows_.insert(free_rows_.end(), borrowed_rows_.begin(), borrowed_rows_.end());
   borrowed_rows_.clear();
@@ -236,24 +236,27 @@ absl::Status HashedBlock::EndStep() {
   for (size_t i = step_ % period; rules_.evict_after != 0 && i < indexes_.size(); i += period) {
     RemoveExpired(indexes_[i]);
   }
-  return EnforceCap();
+  shortage_.Update(EnforceCap());
+  shortage_.Update(CheckMemoryIfDue());
 }
 
 absl::Status HashedBlock::Assign(int64_t code, std::span<const std::byte* const> values) {
   RETURN_IF_ERROR(MakeRoom(1));
   Entry& entry = IndexOf(ShardOfCode(code)).FindOrAdd(code);
+  const bool is_new = !entry.has_row() || IsExpired(entry);
   if (!entry.has_row()) entry.place = TakeRow() + 1;
+  added_keys_ += is_new ? 1 : 0;
   entry.last_step = step_;
   for (size_t i = 0; i < columns_.size(); ++i) {
     const KeyColumn& column = columns_[i];
     if (i < values.size() && values[i] != nullptr) {
       std::memcpy(column.Row(entry.row()), values[i], column.row_bytes());
-    } else {
+    } else if (is_new) {
       column.WriteFirstValues(KeyOfCode(code), column.Row(entry.row()));
     }
   }
   NoteIfCrowded(ShardOfCode(code));
-  return absl::OkStatus();
+  return CheckMemoryIfDue();
 }
 
 void HashedBlock::ListCodes(int64_t shard, std::vector<int64_t>& codes) const {
@@ -306,8 +309,9 @@ absl::Status HashedBlock::Load(int64_t shard, const checkpoint::KeyShard& saved)
       before += bytes;
     }
   }
+  added_keys_ += saved.counts().keys();
   NoteIfCrowded(shard);
-  return absl::OkStatus();
+  return CheckMemoryIfDue();
 }
 
 }  // namespace blockmap::update

@@ -4,6 +4,7 @@
 // back some steps later. So no result depends on when that happens.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <span>
@@ -35,9 +36,14 @@ class HashedBlock {
   // Once in a step: counts a sighting of each of the ascending `codes`, and finds or makes its row.
   // One that is not admitted borrows a row until the step ends.
   absl::Status Touch(std::span<const int64_t> codes, std::vector<int64_t>& rows);
-  absl::Status EndStep();
+  void EndStep();
+  // Not OK once a step has left it over its cap, or memory short. It is still sound, and can be
+  // saved, but must not grow much more.
+  const absl::Status& shortage() const { return shortage_; }
+  // From any thread: what a checkpoint's snapshot adds to the process for the time being.
+  void set_snapshot_bytes(int64_t bytes) { snapshot_bytes_ = bytes; }
 
-  // Gives a key these values, by column, or its first values where one is null.
+  // Gives a key these values, by column. Where one is null a new key gets its first values.
   absl::Status Assign(int64_t code, std::span<const std::byte* const> values);
   // Follows a run of Assign or Load.
   absl::Status EnforceCap();
@@ -69,7 +75,7 @@ class HashedBlock {
   bool IsLive(const Entry& entry) const { return !entry.is_empty() && !IsExpired(entry); }
   bool Admits(int64_t code, int64_t sightings) const;
   absl::Status MakeRoom(int64_t new_rows);
-  absl::Status CheckMemory() const;
+  absl::Status CheckMemoryIfDue();
   int32_t TakeRow();
   void Forget(const Entry& entry);
   void NoteIfCrowded(int64_t shard);
@@ -86,7 +92,10 @@ class HashedBlock {
   std::vector<KeyIndex> indexes_;
   uint32_t step_ = 0;  // Those that it has ended. Only differences matter.
   int64_t rows_ = 0;   // That have ever been taken.
-  int64_t rows_at_next_check_ = 0;
+  int64_t added_keys_ = 0;
+  int64_t added_at_next_check_ = 0;
+  std::atomic<int64_t> snapshot_bytes_ = 0;
+  absl::Status shortage_;
   std::vector<int32_t> free_rows_;
   std::vector<int32_t> borrowed_rows_;
   std::vector<int64_t> crowded_shards_;

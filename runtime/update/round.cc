@@ -178,7 +178,8 @@ absl::Status Round::Work(OnFinal on_final) {
     progress.position = 0;
     --unfinished_blocks_;
   }
-  return unfinished_blocks_ == 0 && PartsAreClosed() ? EndStage() : absl::OkStatus();
+  if (unfinished_blocks_ == 0 && PartsAreClosed()) EndStage();
+  return absl::OkStatus();
 }
 
 // Counters advance when a stage begins, before it is known whether a gradient will come.
@@ -191,10 +192,10 @@ void Round::RewindSkippedBlocks() {
   }
 }
 
-absl::Status Round::EndStage() {
+void Round::EndStage() {
   if (stage_ + 1 == std::ssize(shard_.compiled().stages)) {
     RewindSkippedBlocks();
-    for (HashedBlock* table : shard_.hashed_blocks()) RETURN_IF_ERROR(table->EndStep());
+    for (HashedBlock* table : shard_.hashed_blocks()) table->EndStep();
     state_ = State::kIdle;
   } else if (stage().participants > 0) {
     state_ = State::kNeedsTotals;
@@ -203,7 +204,6 @@ absl::Status Round::EndStage() {
     for (const Total& total : stage().totals) own_totals_.push_back(sum(total).Value());
     GiveTotals(own_totals_);
   }
-  return absl::OkStatus();
 }
 
 void Round::GiveTotals(std::span<const double> values) {

@@ -66,7 +66,7 @@ class Round {
   bool IsInLastPass(int block) const;
   bool PartsAreClosed() const;
   absl::Status EnterStage();
-  absl::Status EndStage();
+  void EndStage();
   void RewindSkippedBlocks();
   void GatherSources(int block, const kernels::Kernel& kernel);
   // Returns whether the block has more that could be done now.

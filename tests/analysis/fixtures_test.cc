@@ -244,7 +244,8 @@ TEST(Tables, ADistributedOneIsNeverPulledWhole) {
       for (Op& op : block.ops) op.SetAttr(BoolAttr("is_distributed", true));
     }
     EXPECT_THAT(Outcome(programs, SmallBlocks(3)),
-                ContainsRegex("^refused: table 'table' is distributed, .* because .*; look it up"));
+                ContainsRegex(
+                    "^refused: table 'table' is distributed or hashed, .* because .*; look it up"));
   }
 }
 

@@ -150,6 +150,8 @@ TEST(SparseEmbedding, EachEntryIsHonouredOrRefused) {
   EXPECT_EQ(RulesOf(*VerifiedPlan(WithEntry("count_filter_entry:3"), {})).admit_after, 3);
   EXPECT_EQ(RulesOf(*VerifiedPlan(WithEntry("probability_entry:0.25"), {})).admit_probability,
             0.25);
+  const TableOptions half(R"("admit_probability": 0.5)", {}, "table");
+  EXPECT_EQ(RulesOf(*VerifiedPlan(WithEntry("count_filter_entry:3"), half.get())).admit_after, 3);
   const ProgramPair clicks = WithEntry("show_click_entry:show:click");
   EXPECT_THAT(Refusal(VerifiedPlan(clicks, {})), HasSubstr("entry 'show_click_entry:show:click'"));
   const Plan plan = *VerifiedPlan(

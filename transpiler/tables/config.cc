@@ -124,6 +124,9 @@ TableConfig ReadTable(const ConfigValue& table) {
                         .learning_rate = table["learning_rate"].Number(0, kMostSetting),
                         .initializer = ReadInitializer(table["initializer"]),
                         .bounds = ReadBounds(table["bounds"])};
+  if (config.learning_rate == 0 && table["optimizer"].is_text("ftrl")) {
+    table["learning_rate"].Expected("a number above 0, since ftrl divides by it");
+  }
   ReadLimits(table, config);
   return config;
 }

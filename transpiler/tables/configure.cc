@@ -61,13 +61,16 @@ absl::Status ReadEntry(const std::set<std::string>& entries, Hashing& hashing) {
 
 absl::StatusOr<Hashing> MakeHashed(const TableConfig& config, const std::set<std::string>& entries,
                                    TableRewriter& table) {
-  Hashing hashing = {.admit_after = config.admit_after.value_or(1),
-                     .admit_probability = config.admit_probability.value_or(1),
-                     .evict_after = config.evict_after,
-                     .max_bytes = config.max_bytes,
-                     .evicts_when_full = config.evicts_when_full};
-  if (!config.admit_after && !config.admit_probability)
-    RETURN_IF_ERROR(ReadEntry(entries, hashing));
+  Hashing hashing;
+  if (absl::Status read = ReadEntry(entries, hashing); !read.ok()) {
+    if (!config.admit_after && !config.admit_probability) return read;
+    hashing = {};
+  }
+  hashing.admit_after = config.admit_after.value_or(hashing.admit_after);
+  hashing.admit_probability = config.admit_probability.value_or(hashing.admit_probability);
+  hashing.evict_after = config.evict_after;
+  hashing.max_bytes = config.max_bytes;
+  hashing.evicts_when_full = config.evicts_when_full;
   ASSIGN_OR_RETURN(const int64_t row_bytes, table.MakeHashed());
   hashing.key_bytes = row_bytes + kIndexBytes;
   const int64_t least = kLeastKeysOfAShard * Hashing::kShards * hashing.key_bytes;

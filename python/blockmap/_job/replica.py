@@ -272,6 +272,9 @@ class Replica(Session):
                 self.client.take_step(0, {}, [], [], [])
         finally:
             self.note_new_values()
-            # The script's optimizer need not have them, and then would never clear them.
-            for table in self._self_updating:
-                table.clear_gradient()
+            self.clear_self_updating_tables()
+
+    def clear_self_updating_tables(self) -> None:
+        """The script's optimizer need not have them, and then would never clear them."""
+        for table in self._self_updating:
+            table.clear_gradient()

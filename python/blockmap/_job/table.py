@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -64,11 +64,26 @@ def _map_file(path: str, name: str) -> NDArray[Any]:
     return _array(tensors.get(name) or next(iter(tensors.values())), path)
 
 
+def check_is_whole(names: Iterable[str], source: str) -> None:
+    if any(name.endswith("@evicted") for name in names):
+        raise BadInput(f"{source} has only what changed in a hashed table; export without --since")
+
+
 def _map_keyed_file(path: str, name: str) -> Rows:
     tensors = _native.map_tensors(path)
+    check_is_whole(tensors, repr(path))
     if not {name, name + KEYS} <= tensors.keys():
         raise BadInput(f"{path!r} must have the tensors {name!r} and {name + KEYS!r}, as an export")
     return Rows(_array(tensors[name + KEYS], path), _array(tensors[name], path))
+
+
+def _followed_by(
+    first: NDArray[Any] | Rows, later: NDArray[Any] | Rows | None
+) -> NDArray[Any] | Rows:
+    if not (isinstance(first, Rows) and isinstance(later, Rows)):
+        return first if later is None else later
+    stays = ~np.isin(first.ids, later.ids)
+    return Rows(*(np.concatenate([a[stays], b]) for a, b in zip(first, later, strict=True)))
 
 
 class Table(Served):
@@ -140,11 +155,13 @@ class Table(Served):
 
     def first_values(self) -> tuple[int, NDArray[Any] | Rows] | None:
         """A first row and the rows from there, to be written over the initializer's."""
-        if self._given is not None:
+        if self._given is not None and not self.is_hashed:
             return 0, self._given
         if self._file is not None:
             mapped = (_map_keyed_file if self.is_hashed else _map_file)(self._file, self.value.name)
-            return 0, self._checked(mapped, repr(self._file))
+            return 0, _followed_by(self._checked(mapped, repr(self._file)), self._given)
+        if self._given is not None:
+            return 0, self._given
         if self.padding_idx is not None and not self.is_hashed:
             return self.padding_idx, np.zeros((1, self.value.shape[1]))
         return None
@@ -156,7 +173,7 @@ class Table(Served):
         """Once the job has begun, all trainers must call it. Keys that are not given stay."""
         self._checked(values, "what is loaded")
         if self.replica is None:
-            self._given = values
+            self._given = values if self._given is None else _followed_by(self._given, values)
         else:
             self._job("loading").assign({self.value: values})
 
@@ -168,8 +185,10 @@ class Table(Served):
         return self._job("state_dict()").read(self.value)
 
     def read_keyed(self) -> Rows:
-        if isinstance(self._given, Rows):
+        if isinstance(self._given, Rows) and self._file is None:
             return self._given
+        if self.replica is None and self._file is None:
+            return Rows(np.empty(0, "int64"), np.empty((0, self.value.shape[1]), self.value.dtype))
         return self._job("state_dict()").read_keyed(self.value)
 
     def look_up(self, ids: NDArray[Any]) -> NDArray[Any]:

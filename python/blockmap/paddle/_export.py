@@ -8,7 +8,7 @@ from typing import Any
 from .. import _native
 from .._errors import BadInput
 from .._job.served import Rows
-from .._job.table import KEYS
+from .._job.table import KEYS, check_is_whole
 from ._embedding import TableWeight
 from ._keyed_state import named_tensors
 from ._tensors import from_raw, type_name
@@ -17,6 +17,7 @@ from ._tensors import from_raw, type_name
 def load_export(model: Any, path: str | os.PathLike[str]) -> None:
     """Loads an export into a layer, which may be a plain one. A tied parameter is stored once."""
     stored = _native.map_tensors(path)
+    check_is_whole(stored, repr(os.fsdecode(path)))
     found: list[tuple[str, Any]] = []
     for name, tensor in named_tensors(model).items():
         if 0 in tensor.shape:

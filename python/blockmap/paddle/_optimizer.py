@@ -80,9 +80,7 @@ class DistributedOptimizer(Member, Optimizer):
 
     @_learning_rate.setter
     def _learning_rate(self, _: Any) -> None:
-        raise BadInput(
-            "a callback cannot replace the rate of pservers; use lr.ReduceOnPlateau"
-        )
+        raise BadInput("a callback cannot replace the rate of pservers; use lr.ReduceOnPlateau")
 
     @property
     def _name(self) -> Any:
@@ -110,6 +108,7 @@ class DistributedOptimizer(Member, Optimizer):
     def clear_grad(self, set_to_zero: bool = True) -> None:
         for each in self._inner:
             each.clear_grad(set_to_zero)
+        self._replica.clear_self_updating_tables()
 
     clear_gradients = clear_grad
 

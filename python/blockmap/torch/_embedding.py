@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from .._errors import BadInput
 from .._job.served import Rows
-from .._job.table import KEYS, Table
+from .._job.table import KEYS, Table, check_is_whole
 from ._placeholder import make_weight
 from ._tensors import to_array, type_name
 
@@ -90,6 +90,7 @@ class TableModule(torch.nn.Module):
         self, state_dict: Any, prefix: str, _: Any, __: bool, missing_keys: list[str], *___: Any
     ) -> None:
         name = prefix + "weight"
+        check_is_whole(state_dict, "what is loaded")
         if name not in state_dict:
             missing_keys.append(name)
         elif self.table.is_hashed and name + KEYS in state_dict:

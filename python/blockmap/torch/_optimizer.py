@@ -118,6 +118,7 @@ class DistributedOptimizer(Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         for each in self._inner:
             each.zero_grad(set_to_none)
+        self._replica.clear_self_updating_tables()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         raise BadInput(

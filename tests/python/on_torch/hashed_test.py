@@ -99,6 +99,21 @@ def test_padding_and_evaluation_make_no_row():
     assert bag.state_dict()["weight@keys"].tolist() == [2**62]
 
 
+def test_loads_add_up_and_a_dropped_batch_is_dropped():
+    table = Embedding(None, 1, optimizer="sgd", learning_rate=1)
+    for keys, value in (([1, 2], 5.0), ([2, 3], 7.0)):
+        state = {"weight@keys": torch.tensor(keys), "weight": torch.full((2, 1), value)}
+        table.load_state_dict(state)
+    with pytest.raises(blockmap.BadInput, match="export without --since"):
+        table.load_state_dict(state | {"weight@evicted": torch.tensor([1])})
+    model = nn.Sequential(table, nn.Linear(1, 1))
+    optimizer = wrapped(optim.SGD(model[1].parameters()), model)
+    model(torch.tensor([1])).sum().backward()
+    optimizer.zero_grad()
+    optimizer.step()
+    assert table(torch.tensor([1, 2, 3])).flatten().tolist() == [5, 7, 7]
+
+
 def test_an_export_fills_a_new_table(tmp_path):
     blockmap.configure(checkpoints=tmp_path / "saved", pservers=2)
     model = hashed_net(optimizer="rowwise_adagrad", learning_rate=0.1)

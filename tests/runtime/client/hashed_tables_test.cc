@@ -14,6 +14,7 @@ namespace blockmap::test {
 namespace {
 
 namespace fs = std::filesystem;
+using ::testing::AllOf;
 using ::testing::Each;
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
@@ -169,10 +170,33 @@ TEST(HashedTable, AFullShardEvictsItsLeastRecentKeysOrEndsTheJob) {
               HasSubstr("'t' is full: its max_memory of 2.8 MiB"));
 }
 
-TEST(HashedTable, StopsGrowingAtThePserversMemory) {
-  const TableJob job("", 1, {.checkpoints = {.memory_bytes = 1 << 20}});
-  ASSERT_OK(job.Step({1}));
+TEST(HashedTable, StopsGrowingAtThePserversMemoryEvenIfNoKeyIsAdmitted) {
+  const TableJob job(R"("admit_after": 9)", 1, {.checkpoints = {.memory_bytes = 1 << 20}});
   EXPECT_THAT(std::string(job.Step({2}).message()), HasSubstr("--pserver-memory is used up"));
+}
+
+TEST(HashedTable, AFullOneIsSavedAndResumesWithMoreRoom) {
+  for (const int64_t shard : {0, 4095}) {
+    const ScratchFolder saved;
+    const Keys keys = KeysOfShard(shard, 17);
+    {
+      const TableJob job(kCap, 3, SavingTo(saved.path()));
+      absl::Status status = job.Step(keys);
+      for (int step = 0; status.ok() && step < 100'000; ++step) status = job.Step({});
+      EXPECT_THAT(std::string(status.message()),
+                  AllOf(HasSubstr("'t' is full"), HasSubstr("is saved, and --resume")));
+    }
+    EXPECT_THAT(TableJob("", 2, SavingTo(saved.path())).RowsOf(keys), Each(0.75));
+  }
+}
+
+TEST(HashedTable, AWriteKeepsTheStateOfAKeyThatIsThere) {
+  const TableJob job(R"("optimizer": "adagrad", "epsilon": 1e-20)");
+  ASSERT_OK(job.Step({1}, 3));
+  const std::vector<float> zeros(2 * kWidth);
+  ASSERT_OK(job.client().WriteRows(0, Keys{1, 2}, std::as_bytes(std::span(zeros))));
+  ASSERT_OK(job.Step({1, 2}, 4));
+  EXPECT_THAT(job.FirstOfEach({1, 2}), ElementsAre(-0.8F, -1));
 }
 
 TEST(HashedTable, RowWiseAdagradKeepsOneSumAndBoundsHold) {
