@@ -100,7 +100,7 @@ absl::Status PserverMachine::SendKeys(Seat& seat, const Header& header) {
   return absl::OkStatus();
 }
 
-absl::Status PserverMachine::JoinMeeting(Seat& seat, const Header& header, Bytes payload) {
+absl::Status PserverMachine::JoinMeeting(Seat& seat, const Header& header, Bytes payload) const {
   const std::span<const double> items = protocol::ItemsOf<double>(payload);
   if (index_ != 0 || header.size < 0 || header.size > std::ssize(items) || header.index < 0 ||
       header.index > static_cast<int>(Reduction::kMax)) {

@@ -160,7 +160,7 @@ class PserverMachine final : public protocol::Machine {
   update::HashedBlock* HashedBlockAt(int index) const;
   absl::Status AssignKeys(Seat& seat, const Header& header, protocol::Bytes payload);
   absl::Status SendKeys(Seat& seat, const Header& header);
-  absl::Status JoinMeeting(Seat& seat, const Header& header, protocol::Bytes payload);
+  absl::Status JoinMeeting(Seat& seat, const Header& header, protocol::Bytes payload) const;
   void SettleMeeting();
   void EndMeeting(const Seat& first);
   ValueOrigin OriginOfValues() const;

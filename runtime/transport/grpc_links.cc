@@ -231,7 +231,7 @@ class GrpcLinks::Stream final : public HubLink {
         return is_local ? Close() : Open(dialing.pserver);
       }
       // Anything else may never end the call. Cancelling replaces its status.
-      if (metadata.count(kNoPlanKey) == 0) caller_->context.TryCancel();
+      if (!metadata.contains(kNoPlanKey)) caller_->context.TryCancel();
     }
     caller_->call->Finish(&caller_->status, Then(setup_, &Stream::OnDialFailed));
   }

@@ -107,7 +107,7 @@ void TableRewriter::ReplaceOptimizer(const TableConfig::Optimizer& wanted, const
   ForEachArg(old.inputs, [&](const std::string& name) { RemoveIfUnused(name); });
 }
 
-void TableRewriter::SetBounds(double low, double high) {
+void TableRewriter::SetBounds(double low, double high) const {
   optimizer()->SetAttr(DoubleAttr(kLowAttribute, low));
   optimizer()->SetAttr(DoubleAttr(kHighAttribute, high));
 }

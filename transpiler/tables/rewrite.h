@@ -21,7 +21,7 @@ class TableRewriter {
 
   // These two need an optimizer. The old one's state goes.
   void ReplaceOptimizer(const TableConfig::Optimizer& wanted, const NameMaker& names);
-  void SetBounds(double low, double high);
+  void SetBounds(double low, double high) const;
   void ReplaceInitializer(const TableConfig::Initializer& wanted);
 
   // Gives the table, and all that is shaped by it, a row for each virtual shard. Refuses an update
