@@ -56,7 +56,15 @@ class SubcommandFlags final : public Flags {
   explicit SubcommandFlags(CLI::App& app) : app_(app) {}
 
   void Text(const char* name, std::string& target, const char* help, Need need) override {
-    app_.add_option(name, target, help)->required(need == kRequired)->capture_default_str();
+    CLI::Option* option =
+        app_.add_option(name, target, help)->required(need == kRequired)->capture_default_str();
+    if (need == kRequired || !target.empty() || name[0] != '-') return;
+    // It would pass for a flag that was left out, and is more likely an unset shell variable.
+    option->each([name = std::string(name, std::strcspn(name, ","))](const std::string& value) {
+      if (value.empty() && !name.ends_with("resources")) {
+        throw CLI::ValidationError(name + " is empty; give it a value, or leave it out");
+      }
+    });
   }
   void Texts(const char* name, std::vector<std::string>& target, const char* help,
              Need need) override {

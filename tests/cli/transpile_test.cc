@@ -73,6 +73,13 @@ class TranspileCommand : public ::testing::Test {
   fs::path plan_ = out_ / "plan";
 };
 
+TEST_F(TranspileCommand, AnEmptyValueDoesNotPassForAFlagThatIsLeftOut) {
+  const Outcome outcome = RunBlockmap({"transpile", main_, "--startup", startup_, "--pservers=1",
+                                       "--trainers=1", "--out", plan_, "--table-config", ""});
+  EXPECT_EQ(outcome.status, 2);
+  EXPECT_THAT(outcome.err, HasSubstr("--table-config is empty"));
+}
+
 TEST_F(TranspileCommand, WritesAPlanAndLogsItsMap) {
   const Outcome outcome = Run();
   ASSERT_EQ(outcome.status, 0) << outcome.err;
