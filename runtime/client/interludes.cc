@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "runtime/client/client_machine.h"
+#include "runtime/memory/arenas.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 #include "transpiler/program/program.h"
@@ -43,9 +44,7 @@ absl::StatusOr<ClientMachine::Reading> ClientMachine::FindRange(const std::strin
 void ClientMachine::PlaceNextPiece(Reading& range, int64_t bytes) {
   range.asked_bytes = std::min(bytes, protocol::kMostRangeBytes);
   if (bytes == 0 || range.variable == nullptr) return;
-  const Block& block = *(std::ranges::upper_bound(range.variable->blocks, range.offset_elements, {},
-                                                  &Block::offset_elements) -
-                         1);
+  const Block& block = range.variable->blocks[BlockIndexAt(*range.variable, range.offset_elements)];
   const int64_t left = block.offset_elements + block.size_elements - range.offset_elements;
   range.asked_bytes = std::min(range.asked_bytes, left * range.element_bytes);
   range.pserver = block.pserver;

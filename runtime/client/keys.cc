@@ -2,6 +2,7 @@
 #include "transpiler/plan/keys.h"
 
 #include "runtime/client/client_machine.h"
+#include "runtime/memory/arenas.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 
@@ -18,17 +19,15 @@ absl::StatusOr<const Variable*> ClientMachine::HashedTableAt(int variable) const
 absl::Status ClientMachine::AskKeys(int variable, KeyListing& listing) {
   RETURN_IF_ERROR(CheckBetweenSteps("ReadKeys"));
   const Variable& table = map_.variables[variable];
-  const auto block =
-      std::ranges::upper_bound(table.blocks, listing.next_shard * table.row_elements(), {},
-                               &Block::offset_elements) -
-      1;
-  Pserver& owner = pservers_[block->pserver];
+  const int index = BlockIndexAt(table, listing.next_shard * table.row_elements());
+  const Block& block = table.blocks[index];
+  Pserver& owner = pservers_[block.pserver];
   To(*owner.peer)
       .Add({.kind = Kind::kAskKeys,
-            .index = variables_[variable].arena_indexes[block - table.blocks.begin()],
+            .index = variables_[variable].arena_indexes[index],
             .offset = listing.next_shard});
   listing_ = &listing;
-  listing.pserver = block->pserver;
+  listing.pserver = block.pserver;
   ++owner.owed_answers;
   Await();
   return absl::OkStatus();

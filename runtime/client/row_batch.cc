@@ -82,16 +82,15 @@ void RowBatch::DivideAmongBlocks(const Variable& table) {
     return is_hashed ? ShardOfCode(entries_[i].id) : entries_[i].id;
   };
   for (int64_t next = 0; next < count;) {
-    const auto block =
-        std::ranges::upper_bound(table.blocks, row_at(next) * width, {}, &Block::offset_elements) -
-        1;
-    const int64_t first_row = block->offset_elements / width;
-    const int64_t end_row = first_row + block->size_elements / width;
+    const int index = BlockIndexAt(table, row_at(next) * width);
+    const Block& block = table.blocks[index];
+    const int64_t first_row = block.offset_elements / width;
+    const int64_t end_row = first_row + block.size_elements / width;
     const int64_t first = next;
     do {
       rows_[next] = entries_[next].id - (is_hashed ? 0 : first_row);
     } while (++next < count && row_at(next) < end_row);
-    parts_.push_back({static_cast<int>(block - table.blocks.begin()), first, next - first});
+    parts_.push_back({index, first, next - first});
   }
 }
 

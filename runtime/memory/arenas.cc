@@ -19,6 +19,12 @@ int64_t MostKeys(const Variable& table) {
   return (int64_t{1} << 30) / (8 + table.row_elements() * table.element_bytes());
 }
 
+int BlockIndexAt(const Variable& variable, int64_t offset_elements) {
+  const auto after =
+      std::ranges::upper_bound(variable.blocks, offset_elements, {}, &Block::offset_elements);
+  return static_cast<int>(after - variable.blocks.begin()) - 1;
+}
+
 bool OwnedBlock::is_page_congruent() const {
   return variable->blocks.size() > 1 && bytes() >= kLeastMappedBytes;
 }

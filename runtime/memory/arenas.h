@@ -13,6 +13,9 @@ inline constexpr int64_t kNowhere = -1;
 // The distinct keys of a hashed table that one pull or push may have: 1 GiB with their rows.
 int64_t MostKeys(const Variable& table);
 
+// The index of the block that holds an element, which must lie within the variable.
+int BlockIndexAt(const Variable& variable, int64_t offset_elements);
+
 struct OwnedBlock {
   const Variable* variable = nullptr;
   const Block* block = nullptr;

@@ -13,8 +13,8 @@ import paddle.pir_utils
 from numpy.typing import NDArray
 
 from .._errors import BadInput
+from .._job.member import Member
 from ..multislot import Ragged
-from ._member import Member
 from ._program_replica import ProgramReplica
 from ._scope import Scope
 from ._tensors import CPU

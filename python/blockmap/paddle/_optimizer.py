@@ -11,7 +11,7 @@ from paddle.optimizer import Optimizer
 from paddle.optimizer.lr import LRScheduler
 
 from .._errors import BadInput
-from ._member import Member
+from .._job.member import Member
 from ._replica import LayerReplica
 from ._rules import groups_of
 

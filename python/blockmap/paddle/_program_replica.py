@@ -90,6 +90,7 @@ class ProgramReplica(Replica):
                 self._on_pservers[name] = value
             if name not in served and name in declared and declared[name].persistable:
                 self._kept[name] = value
+        self._remote = self._on_pservers.keys() - self._held_by_name.keys() - self._kept.keys()
         return [served[entry["name"]] for entry in block_map["variables"]]
 
     def _drop_rows_in_scope(self, sparse_embeddings: set[str]) -> None:
@@ -125,7 +126,7 @@ class ProgramReplica(Replica):
                 scope.set(name, _tensors.from_raw(self.restored_tensors[name]))
             elif name in given:
                 scope.set(name, given[name])
-        for name in self._on_pservers.keys() - self._held_by_name.keys() - self._kept.keys():
+        for name in self._remote:
             if scope.has_value(name):
                 scope.withhold(name)
         for name in filter(scope.has_value, self._kept if self.is_shared_at_start else ()):
@@ -135,8 +136,7 @@ class ProgramReplica(Replica):
     def settle_edits(self) -> None:
         """Also what the script has loaded into the scope for a table or for optimizer state."""
         super().settle_edits()
-        remote = self._on_pservers.keys() - self._held_by_name.keys() - self._kept.keys()
-        if names := sorted(filter(self._scope.has_value, remote)):
+        if names := sorted(filter(self._scope.has_value, self._remote)):
             values = [self._on_pservers[name] for name in names]
             self._assign({each: _fitted(self._scope.get(each.name), each) for each in values})
             for name in names:

@@ -198,13 +198,18 @@ def _converted(module: Any, initializer: tuple[Any, ...]) -> TableModule:
     return remote
 
 
+def count_holders(model: torch.nn.Module) -> Counter[int]:
+    """For the id of each parameter, how many modules have it."""
+    return Counter(id(p) for each in model.modules() for p in each.parameters(recurse=False))
+
+
 def convert_embeddings(model: _Model, initializer: tuple[Any, ...] = ("normal", 0, 1)) -> _Model:
     """Replaces each `Embedding` and `EmbeddingBag` that is sparse or on the meta device by ours.
 
     Call it before the optimizer is made. A table keeps its values, or on the meta device gets those
     of `initializer`. Returns the model, or its replacement if it is such a module itself.
     """
-    holders = Counter(id(p) for each in model.modules() for p in each.parameters(recurse=False))
+    holders = count_holders(model)
     done: dict[int, Any] = {}
 
     def convert(module: Any, name: str) -> Any:

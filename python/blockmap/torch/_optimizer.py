@@ -11,7 +11,7 @@ import torch
 from torch.optim import Optimizer
 
 from .._errors import BadInput
-from .._plan import Plan
+from .._job.member import Member
 from ._replica import TorchReplica
 
 
@@ -28,13 +28,15 @@ class _StateOnPservers(dict[Any, Any]):
         self.replica.write_state(self._optimizers)
 
 
-class DistributedOptimizer(Optimizer):
+class DistributedOptimizer(Member, Optimizer):
     """Moves the work and the state of one or more optimizers to the job's pservers.
 
     It joins the job of `blockmap launch`, or else starts a pserver. Trainer 0's parameters become
     everyone's. `max_grad_norm` clips the combined gradient as `clip_grad_norm_` would, and
     `loss_reduction` says whether trainers' gradients are averaged or added.
     """
+
+    _replica: TorchReplica
 
     def __init__(
         self,
@@ -83,16 +85,6 @@ class DistributedOptimizer(Optimizer):
     @property
     def param_groups(self) -> list[dict[str, Any]]:
         return [group for each in self._inner for group in each.param_groups]
-
-    @property
-    def plan(self) -> Plan:
-        """The job's, with its block map."""
-        return self._replica.plan
-
-    @property
-    def steps(self) -> int:
-        """How many this trainer has taken, those before a restart included."""
-        return self._replica.client.steps()
 
     def step(self, closure: Callable[[], Any] | None = None, *, samples: int | None = None) -> Any:
         """Returns once the parameters are updated.
@@ -159,25 +151,6 @@ class DistributedOptimizer(Optimizer):
                 dict.clear(each.state)
         for (_, group), saved in zip(groups, saved_groups, strict=True):
             group.update({key: value for key, value in saved.items() if key != "params"})
-
-    def resume(self, **state: Any) -> dict[str, Any]:
-        """Returns a dict that checkpoints hold from now on: `state`, or what was saved of it.
-
-        An entry with a `state_dict`, such as a scheduler, is loaded in place. The groups' rates and
-        the random generator are restored too, so call it just before the loop.
-        """
-        return self._replica.resume(state)
-
-    def save_checkpoint(self) -> None:
-        """Has the job saved as it is now, in the background. All trainers must call it."""
-        self._replica.save_checkpoint()
-
-    def close(self) -> None:
-        """Waits for the other trainers, and leaves the model with the job's last values.
-
-        A script that ends without an error does so by itself.
-        """
-        self._replica.close()
 
     def __getstate__(self) -> Any:
         raise BadInput("the pservers hold this optimizer's state; copy or save its state_dict()")

@@ -6,7 +6,6 @@ import dataclasses
 import math
 import os
 import threading
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -21,7 +20,7 @@ from .._job.saved_state import Raw
 from .._job.served import Served
 from .._job.table import Table
 from . import _tensors
-from ._embedding import TableModule
+from ._embedding import TableModule, count_holders
 from ._parameter import Parameter
 from ._rules import Group
 
@@ -29,7 +28,7 @@ _UPDATED_TYPES = (torch.float32, torch.float64)
 
 
 def _sparse_weights(model: torch.nn.Module, groups: Sequence[Group]) -> set[int]:
-    holders = Counter(id(p) for each in model.modules() for p in each.parameters(recurse=False))
+    holders = count_holders(model)
     sparse = {
         id(each.weight)
         for each in model.modules()

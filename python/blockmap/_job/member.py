@@ -1,11 +1,11 @@
-"""What a script can ask of its job, in either mode."""
+"""What a script can ask of its job, whatever its framework."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from .._job.session import Session
 from .._plan import Plan
+from .session import Session
 
 
 class Member:
@@ -24,8 +24,8 @@ class Member:
     def resume(self, **state: Any) -> dict[str, Any]:
         """Returns a dict that checkpoints hold from now on: `state`, or what was saved of it.
 
-        An entry with a `state_dict` is loaded in place. The rate or its scheduler and the random
-        generator are restored too, so call it just before the loop.
+        An entry with a `state_dict`, such as a PyTorch scheduler, is loaded in place. The rates, a
+        Paddle scheduler and the random generator are restored too, so call it just before the loop.
         """
         return self._replica.resume(state)
 
