@@ -2,8 +2,11 @@
 
 #include <algorithm>
 #include <fstream>
+#include <limits>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 
 namespace blockmap::launcher {
 
@@ -58,6 +61,18 @@ std::vector<std::string> LastLines(const std::filesystem::path& log, int count, 
   }
   if (std::ssize(lines) > count) lines.erase(lines.begin(), lines.end() - count);
   return lines;
+}
+
+std::string FailedTrainer(const std::filesystem::path& log, int64_t skipped) {
+  // The first such line counts, since the rest may be the trainer's own words.
+  for (const std::string& line : LastLines(log, std::numeric_limits<int>::max(), skipped)) {
+    const std::vector<absl::string_view> words = absl::StrSplit(line, absl::MaxSplits(' ', 4));
+    if (words.size() > 3 && words[0] == "blockmap:" && words[1] == "trainer" &&
+        words[3] == "failed:") {
+      return absl::StrCat("trainer ", words[2]);
+    }
+  }
+  return "";
 }
 
 }  // namespace blockmap::launcher

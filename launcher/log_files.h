@@ -48,4 +48,7 @@ int64_t LogSize(const std::filesystem::path& log);
 std::vector<std::string> LastLines(const std::filesystem::path& log, int count,
                                    int64_t skipped = 0);
 
+// "trainer 1", if a pserver's log says that this one ended the job with a failure. Else empty.
+std::string FailedTrainer(const std::filesystem::path& log, int64_t skipped);
+
 }  // namespace blockmap::launcher

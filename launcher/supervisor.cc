@@ -121,6 +121,7 @@ class Job {
 
   // Tells the logs of those that were ended why they break off.
   JobEnd Finish() {
+    BlameTheTrainerThatSaidSo();
     if (!end_.log.empty()) end_.log_end = LastLines(end_.log, kLogEndLines, log_start_);
     for (const Member& member : members_) {
       if (!member.signalled) continue;
@@ -328,6 +329,24 @@ class Job {
   void Accuse(const Member& member, Blame blame, int exit_status, const std::string& what) {
     if (blame <= blame_) return;
     blame_ = blame;
+    NameAsCause(member, exit_status, what);
+  }
+
+  // It told the job of its failure, and may then have taken longer to exit than its victims.
+  void BlameTheTrainerThatSaidSo() {
+    const Member& first = members_.front();
+    if (blame_ != Blame::kFailed && blame_ != Blame::kOursFailed) return;
+    if (!first.command->is_ours) return;
+    const std::string name = FailedTrainer(first.command->log, first.log_start);
+    for (const Member& member : members_) {
+      if (member.command->name != name || member.command->log == end_.log) continue;
+      const int status = member.process->exit_status();
+      if (member.signalled || status == 0) return NameAsCause(member, end_.exit_status, "failed");
+      return NameAsCause(member, status, absl::StrCat("exited with status ", status));
+    }
+  }
+
+  void NameAsCause(const Member& member, int exit_status, const std::string& what) {
     end_.exit_status = exit_status;
     end_.cause = absl::StrCat(member.command->name, " ", what);
     end_.log = member.command->log;

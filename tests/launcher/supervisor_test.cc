@@ -69,6 +69,36 @@ TEST_F(Supervisor, BlamesTheCauseEvenIfItsVictimExitsFirst) {
   EXPECT_EQ(end.exit_status, 128 + SIGKILL);
 }
 
+TEST_F(Supervisor, BlamesTheTrainerWhoseFailureThePserverNames) {
+  const auto run = [&](const std::string& last_words, std::chrono::milliseconds grace) {
+    const test::ScratchFolder folder;
+    const auto script = [&](const std::string& name, const std::string& text) {
+      return Command{name, {"/bin/sh", "-c", text, folder.path()}, folder / name};
+    };
+    std::vector<Command> commands = {
+        script("pserver 0", R"(echo 'blockmap: trainer 1 failed: a reason of two lines'
+                               echo 'blockmap: trainer 0 failed: the second'
+                               touch $0/told; exit 1)"),
+        script("trainer 0",
+               "until [ -e $0/told ] && [ -e $0/said ]; do sleep 0.01; done; "
+               "echo $$ >$0/pid; exit 4"),
+        script("trainer 1",
+               "echo why; touch $0/said; until [ -s $0/pid ] && "
+               "[ ! -e /proc/$(cat $0/pid) ]; do sleep 0.01; done; " +
+                   last_words)};
+    commands[0].is_ours = true;
+    return Supervise(commands, {.grace = grace}).value();
+  };
+  const JobEnd slow = run("exit 3", 1h);
+  EXPECT_EQ(slow.cause, "trainer 1 exited with status 3");
+  EXPECT_EQ(slow.exit_status, 3);
+  EXPECT_THAT(slow.log_end, ElementsAre("why"));
+  for (const JobEnd& end : {run("exit 0", 1h), run("sleep 1000", 1s)}) {
+    EXPECT_EQ(end.cause, "trainer 1 failed");
+    EXPECT_NE(end.exit_status, 0);
+  }
+}
+
 TEST_F(Supervisor, AProcessThatStaysStoppedFailsThoughNoPeerNotices) {
   EXPECT_EQ(RunScripts({"true", "kill -STOP $$"}, {.stop_timeout = 10ms}).cause,
             "p1 was stopped by a signal");
