@@ -39,4 +39,5 @@ NB_MODULE(_native, module) {
   module.def("find_place", blockmap::python::FindPlace);
   module.def("map_tensors", blockmap::python::MapTensors);
   blockmap::python::AddClient(module);
+  blockmap::python::AddHooks(module);
 }

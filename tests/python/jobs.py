@@ -1,5 +1,6 @@
 """Runs a test's own functions as the trainers of a job, and compares what they end with."""
 
+import contextlib
 import inspect
 import os
 import pickle
@@ -10,7 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
+import blockmap
 from blockmap._command import executable
+from blockmap._job.session import Session
+from blockmap._native import Reduction
 
 _SECONDS = 120
 
@@ -43,6 +47,13 @@ class Launcher:
         job = self.run(function, *arguments, **options)
         assert job.returncode == 0, job.stdout + job.stderr
         return job.results
+
+
+def await_failure():
+    """Returns once this trainer's client knows that the job has failed, and its script does not."""
+    with contextlib.suppress(blockmap.JobFailed):
+        Session.current.client.all_reduce("nothing", Reduction.sum, np.empty(0))
+        raise AssertionError("the job has not failed")
 
 
 def assert_close(got, want):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
 import os
@@ -12,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from .._errors import BadInput
+from .._errors import BadInput, JobFailed
 from .._native import Reduction, ValueOrigin
 from .description import Description, Travel, Value
 from .served import Held, Rows, Served
@@ -229,6 +230,11 @@ class Replica(Session):
     def release(self) -> None:
         for held in self._held:
             held.release()
+
+    def offer(self, index: int) -> None:
+        """From within a backward pass. A job's failure lasts, and the step raises it."""
+        with contextlib.suppress(JobFailed):
+            self.client.offer(index)
 
     def computed_scalars(self) -> Mapping[str, float]:
         """What a step pushes beside the description's settings."""

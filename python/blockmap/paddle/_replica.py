@@ -91,7 +91,7 @@ class LayerReplica(Replica):
         self._start_kept()
         for each in self._by_tensor.values():
             if isinstance(each, Parameter):
-                each.offer = self.client.offer
+                each.offer = self.offer
         if self.has_checkpoints:
             layers, hook = model.sublayers(include_self=True), _BeforeForward(self)
             self._hooks = [layer.register_forward_pre_hook(hook) for layer in layers]

@@ -102,6 +102,17 @@ def _restore(tensor: torch.Tensor, saved: torch.Tensor) -> None:
         tensor.data = saved.to(tensor.device)
 
 
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _drop_unfinished_backward_passes() -> None:
+    """An exception leaves the rest of a pass in the thread's queue, until the next pass drops it.
+
+    Without one, the queue is freed after the interpreter. The process then crashes on any tensor
+    that views a NumPy array, as our parameters do, since freeing it takes the GIL.
+    """
+    torch.zeros((), device="cpu", requires_grad=True).clone().backward()
+
+
 class TorchReplica(Replica):
     def __init__(
         self,
@@ -133,7 +144,7 @@ class TorchReplica(Replica):
         self._start_kept()
         for each in self._by_tensor.values():
             if isinstance(each, Parameter):
-                each.offer = self.client.offer
+                each.offer = self.offer
         self._watch_forward()
 
     def _start_kept(self) -> None:
@@ -230,6 +241,7 @@ class TorchReplica(Replica):
     def release(self) -> None:
         super().release()
         self._stop_watching_forward()
+        _drop_unfinished_backward_passes()
 
     def note_new_values(self) -> None:
         super().note_new_values()

@@ -1,12 +1,6 @@
 """What takes several trainers, or a process of its own."""
 
 import faulthandler
-import itertools
-import os
-import signal
-import sys
-import threading
-import time
 
 import numpy as np
 import pytest
@@ -107,66 +101,6 @@ def test_buffers_start_as_the_first_trainers(launcher):
     results = launcher.results(drawn_buffers)
     assert_same_bits(results[1], results[0])
     assert_same_bits(results[0], drawn_buffers())
-
-
-def different_models():
-    model = nn.Linear(4, 4 + blockmap.rank())
-    wrapped(optim.SGD(model.parameters()), model)
-
-
-def test_a_trainer_with_another_model_is_refused(launcher):
-    job = launcher.run(different_models)
-    assert job.returncode != 0
-    assert "fingerprint" in job.stderr
-
-
-def one_fails():
-    model = Net()
-    optimizer = wrapped(optim.SGD(model.parameters()), model)
-    train(model, optimizer, range(100), lambda step: batch(step // (3 - step * blockmap.rank())))
-
-
-def test_an_exception_ends_the_job_and_is_shown(launcher):
-    job = launcher.run(one_fails)
-    assert job.returncode == 1
-    assert "ZeroDivisionError" in job.stderr
-
-
-def one_exits():
-    model = Net()
-    optimizer = wrapped(optim.SGD(model.parameters()), model)
-    train(model, optimizer, itertools.count() if blockmap.rank() else range(2))
-    sys.exit(3)
-
-
-def test_an_exit_with_a_failure_does_not_wait_for_the_others(launcher):
-    assert launcher.run(one_exits).returncode == 3
-
-
-def one_meets_alone():
-    model = Net()
-    optimizer = wrapped(optim.SGD(model.parameters()), model)
-    train(model, optimizer, after_step=lambda: blockmap.rank() or blockmap.barrier())
-
-
-def test_a_collective_that_only_one_trainer_calls_fails_the_job(launcher):
-    assert "no other trainer called barrier()" in launcher.run(one_meets_alone).stderr
-
-
-def interrupted_while_waiting():
-    model = Net()
-    wrapped(optim.SGD(model.parameters()), model)
-    if blockmap.rank() == 1:
-        time.sleep(600)
-    # It runs only if the wait has released the GIL.
-    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
-    blockmap.barrier()
-
-
-def test_ctrl_c_ends_a_wait(launcher):
-    job = launcher.run(interrupted_while_waiting)
-    assert job.returncode != 0
-    assert "KeyboardInterrupt" in job.stdout
 
 
 def asynchronously():
