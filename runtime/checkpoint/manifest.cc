@@ -62,6 +62,7 @@ Json ToJson(const Manifest& manifest) {
   for (const auto& [name, table] : manifest.tables) {
     Json& entry = json["tables"][name] = {{"dtype", DataTypeName(table.dtype)},
                                           {"pieces", ToJson(table.pieces)}};
+    if (table.seed) entry["seed"] = *table.seed;
     for (const SavedColumn& column : table.columns) {
       entry["columns"].push_back({{"name", column.name}, {"width", column.width}});
     }
@@ -143,6 +144,10 @@ SavedTable ReadTableEntry(const std::string& name, const Json& json, const Manif
               table.columns.front().name == name,
           "table");
   table.pieces = ReadPieces(json, manifest, sizeof(KeyCounts));
+  if (json.contains("seed")) {
+    Require(json.at("seed").is_number_unsigned(), "seed");
+    table.seed = json.at("seed").get<uint64_t>();
+  }
   return table;
 }
 

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -53,6 +54,7 @@ struct SavedTable {
   DataType dtype = proto::VarType::FP32;
   std::vector<SavedColumn> columns;  // The table's own first.
   std::vector<Piece> pieces;         // Their offsets and sizes count virtual shards.
+  std::optional<uint64_t> seed;      // The job's, on which keys without rows depend.
 
   int64_t row_bytes() const;  // Of all columns.
   bool IsLike(const SavedTable& other) const {

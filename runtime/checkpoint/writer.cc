@@ -92,7 +92,8 @@ absl::Status AddShard(const fs::path& staging, int pserver, Manifest& manifest) 
   }
   for (const auto& [name, part] : index->tables) {
     SavedTable& whole =
-        manifest.tables.try_emplace(name, SavedTable{part.dtype, part.columns}).first->second;
+        manifest.tables.try_emplace(name, SavedTable{part.dtype, part.columns, {}, part.seed})
+            .first->second;
     for (const Piece& piece : part.pieces) {
       whole.pieces.emplace_back(piece).file = static_cast<int>(manifest.files.size());
     }

@@ -158,7 +158,8 @@ absl::Status RunPserver(const PserverOptions& options) {
                                          {.seed = options.seed,
                                           .shareable = options.job.transport == Transport::kAuto,
                                           .startup = &plan.programs.startup,
-                                          .most_resident_bytes = options.checkpoints.memory_bytes},
+                                          .most_resident_bytes = options.checkpoints.memory_bytes,
+                                          .log = log},
                                          *device));
   if (shard->arena().blocks.empty()) log("idle: this pserver owns no block");
   const auto initialize = [&]() -> absl::Status {

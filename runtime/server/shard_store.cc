@@ -160,6 +160,7 @@ absl::StatusOr<Loaded> ShardStore::Load(const Origin& origin) {
 absl::StatusOr<Loaded> ShardStore::LoadFrom(const fs::path& path, bool is_new_data) {
   ASSIGN_OR_RETURN(const Manifest manifest, checkpoint::ReadManifest(path));
   RETURN_IF_ERROR(checkpoint::CheckSameModel(manifest, shard_.map()));
+  if (!is_new_data) RETURN_IF_ERROR(CheckSameSeed(manifest, shard_.seed()));
   Loaded loaded = {static_cast<int64_t>(std::stoull(manifest.stated_checksum, nullptr, 16))};
   ASSIGN_OR_RETURN(loaded.job,
                    ReadJob(path, manifest, shard_.map().trainers, settings_.index == 0));

@@ -24,6 +24,7 @@ std::vector<checkpoint::TablePart> TablePartsOf(const update::Shard& shard) {
   for (const update::HashedBlock* block : shard.hashed_blocks()) {
     checkpoint::TablePart& part = parts.emplace_back();
     part.table = Describe(*block);
+    part.table.seed = shard.seed();
     part.first_shard = block->owned().first_row();
     for (int64_t i = 0; i < block->owned().rows(); ++i) {
       part.counts.push_back(block->Count(part.first_shard + i));
@@ -44,6 +45,16 @@ void SnapshotTables(std::span<checkpoint::TablePart> parts, std::byte* memory) {
     }
     part.fill = [starts](size_t i, std::byte* out) { std::copy(starts[i], starts[i + 1], out); };
   }
+}
+
+absl::Status CheckSameSeed(const checkpoint::Manifest& manifest, uint64_t seed) {
+  for (const auto& [name, table] : manifest.tables) {
+    if (table.seed.value_or(seed) == seed) continue;
+    return BadInput("it was saved with --seed ", *table.seed, ", not ", seed,
+                    ", and that decides the values and admission of new keys of ", Quote(name),
+                    "; give that seed, or start a new job with --continue-from");
+  }
+  return absl::OkStatus();
 }
 
 absl::Status LoadTables(const std::filesystem::path& path, const checkpoint::Manifest& manifest,

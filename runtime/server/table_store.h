@@ -15,6 +15,8 @@ std::vector<checkpoint::TablePart> TablePartsOf(const update::Shard& shard);
 // Copies the parts' shards one after another to `memory`, from where they are then read.
 void SnapshotTables(std::span<checkpoint::TablePart> parts, std::byte* memory);
 
+absl::Status CheckSameSeed(const checkpoint::Manifest& manifest, uint64_t seed);
+
 absl::Status LoadTables(const std::filesystem::path& path, const checkpoint::Manifest& manifest,
                         const update::Shard& shard,
                         absl::FunctionRef<absl::Status()> check_cancelled);

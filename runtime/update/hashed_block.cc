@@ -26,16 +26,16 @@ constexpr int64_t kLeastStepsOfASweep = 8;
 
 }  // namespace
 
-HashedBlock::HashedBlock(const OwnedBlock& owned, std::vector<KeyColumn> columns, uint64_t seed,
-                         std::optional<int64_t> most_resident_bytes)
+HashedBlock::HashedBlock(const OwnedBlock& owned, std::vector<KeyColumn> columns,
+                         HashedOptions options)
     : owned_(owned),
       rules_(*owned.variable->hashing),
       first_shard_(owned.first_row()),
       most_keys_of_a_shard_(rules_.max_bytes == 0
                                 ? kMostRows
                                 : rules_.max_bytes / rules_.key_bytes / Hashing::kShards),
-      admission_seed_(StableHash(owned.variable->name + "@admission", seed)),
-      most_resident_bytes_(most_resident_bytes),
+      admission_seed_(StableHash(owned.variable->name + "@admission", options.seed)),
+      options_(std::move(options)),
       columns_(std::move(columns)) {
   Clear();
 }
@@ -112,7 +112,7 @@ absl::Status HashedBlock::CheckMemoryIfDue() {
   added_at_next_check_ = added_keys_ + kBytesBetweenChecks / rules_.key_bytes;
   const int64_t snapshot = snapshot_bytes_;  // First, since it is freed before this is reset.
   const bool is_over_limit =
-      most_resident_bytes_ && ResidentBytes() - snapshot > *most_resident_bytes_;
+      options_.most_resident_bytes && ResidentBytes() - snapshot > *options_.most_resident_bytes;
   if (!is_over_limit && AvailableBytes() >= kLeastAvailableBytes) return absl::OkStatus();
   return absl::ResourceExhaustedError(absl::StrCat(
       "the hashed table ", Quote(owned_.variable->name), " cannot grow, since ",
@@ -222,6 +222,11 @@ absl::Status HashedBlock::EnforceCap() {
           R"(; run with more, with "when_full": "evict", or with evict_after)"));
     }
     EvictLeastRecent(index);
+    if (!std::exchange(has_evicted_at_cap_, true) && options_.log) {
+      options_.log(absl::StrCat("warning: the hashed table ", Quote(owned_.variable->name),
+                                " has reached its max_memory of ", BytesText(rules_.max_bytes),
+                                ", and drops the keys that have been idle longest"));
+    }
   }
   crowded_shards_.clear();
   return absl::OkStatus();

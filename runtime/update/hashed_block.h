@@ -5,6 +5,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -18,12 +19,17 @@
 
 namespace blockmap::update {
 
+struct HashedOptions {
+  uint64_t seed = 0;
+  std::optional<int64_t> most_resident_bytes;           // Of the process.
+  std::function<void(const std::string& message)> log;  // May be empty.
+};
+
 // Its calls take keys as their codes, which must belong to its shards. Shards are the table's own.
 class HashedBlock {
  public:
-  // The first column is the table's. `most_resident_bytes` is the process's.
-  HashedBlock(const OwnedBlock& owned, std::vector<KeyColumn> columns, uint64_t seed,
-              std::optional<int64_t> most_resident_bytes);
+  // The first column is the table's.
+  HashedBlock(const OwnedBlock& owned, std::vector<KeyColumn> columns, HashedOptions options);
 
   const OwnedBlock& owned() const { return owned_; }
   const std::vector<KeyColumn>& columns() const { return columns_; }
@@ -87,7 +93,7 @@ class HashedBlock {
   const int64_t first_shard_;
   const int64_t most_keys_of_a_shard_;
   const uint64_t admission_seed_;
-  const std::optional<int64_t> most_resident_bytes_;
+  const HashedOptions options_;
   std::vector<KeyColumn> columns_;
   std::vector<KeyIndex> indexes_;
   uint32_t step_ = 0;  // Those that it has ended. Only differences matter.
@@ -96,6 +102,7 @@ class HashedBlock {
   int64_t added_at_next_check_ = 0;
   std::atomic<int64_t> snapshot_bytes_ = 0;
   absl::Status shortage_;
+  bool has_evicted_at_cap_ = false;
   std::vector<int32_t> free_rows_;
   std::vector<int32_t> borrowed_rows_;
   std::vector<int64_t> crowded_shards_;

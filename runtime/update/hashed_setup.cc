@@ -29,14 +29,13 @@ absl::StatusOr<std::unique_ptr<HashedBlock>> MakeHashedBlock(const HashedSetup& 
     const bool is_row_wise = std::ranges::any_of(setup.main.top().ops, [&](const Op& op) {
       return op.Input("Moment") == piece && op.GetBool(kRowWiseAttribute);
     });
-    ASSIGN_OR_RETURN(KeyColumn column,
-                     KeyColumn::Create(name, is_row_wise ? 1 : owned.row_elements,
-                                       owned.element_bytes == sizeof(double), *fill, setup.seed));
+    ASSIGN_OR_RETURN(KeyColumn column, KeyColumn::Create(name, is_row_wise ? 1 : owned.row_elements,
+                                                         owned.element_bytes == sizeof(double),
+                                                         *fill, setup.options.seed));
     columns.push_back(std::move(column));
     stand_ins.push_back(scope[piece].data<void>());
   }
-  auto block = std::make_unique<HashedBlock>(owned, std::move(columns), setup.seed,
-                                             setup.most_resident_bytes);
+  auto block = std::make_unique<HashedBlock>(owned, std::move(columns), setup.options);
   RETURN_IF_ERROR(block->Bind(passes, stand_ins));
   return block;
 }

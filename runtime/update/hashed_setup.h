@@ -13,8 +13,7 @@ struct HashedSetup {
   const BlockMap& map;
   const Program& main;
   const Program& startup;
-  uint64_t seed;
-  std::optional<int64_t> most_resident_bytes;
+  HashedOptions options;
 };
 
 // `passes` were compiled for the tensors of `scope`, which have a row for each shard and only stand

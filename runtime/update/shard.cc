@@ -43,7 +43,8 @@ absl::Status Shard::MakeHashedBlocks(const Program& main, const ShardOptions& op
   for (size_t block = 0; block < hashed_.size(); ++block) {
     if (!arena_.blocks[block].variable->hashing) continue;
     BLOCKMAP_CHECK(options.startup != nullptr);
-    const HashedSetup setup = {map_, main, *options.startup, seed_, options.most_resident_bytes};
+    const HashedSetup setup = {
+        map_, main, *options.startup, {seed_, options.most_resident_bytes, options.log}};
     ASSIGN_OR_RETURN(hashed_[block],
                      MakeHashedBlock(setup, arena_.blocks[block], scope_, compiled_.passes[block]));
     hashed_blocks_.push_back(hashed_[block].get());

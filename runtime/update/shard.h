@@ -20,6 +20,7 @@ struct ShardOptions {
   // For hashed tables, which make rows as they go.
   const Program* startup = nullptr;
   std::optional<int64_t> most_resident_bytes;
+  std::function<void(const std::string& message)> log;
 };
 
 // A range of a persistable that a pserver has.
@@ -48,6 +49,7 @@ class Shard {
   absl::Status MoveToDevice();
   static absl::Status CheckCanRun(const BlockMap& map, const Program& main, const Program& startup);
 
+  uint64_t seed() const { return seed_; }
   const BlockMap& map() const { return map_; }
   kernels::Device& device() const { return device_; }
   absl::Status CheckDevice() const;

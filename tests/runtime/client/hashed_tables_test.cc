@@ -190,6 +190,40 @@ TEST(HashedTable, AFullOneIsSavedAndResumesWithMoreRoom) {
   }
 }
 
+TEST(HashedTable, WarnsOnceOfTheKeysThatALoadDrops) {
+  const ScratchFolder saved;
+  TableJob roomy("", 1, SavingTo(saved.path()));
+  for (const int64_t shard : {3, 4}) ASSERT_OK(roomy.Step(KeysOfShard(shard, 20)));
+  ASSERT_OK(roomy.End());
+  ::testing::internal::CaptureStderr();
+  const Keys kept =
+      TableJob(kCap + R"(, "when_full": "evict")", 1, SavingTo(saved.path())).AllKeys();
+  const std::string log = ::testing::internal::GetCapturedStderr();
+  EXPECT_EQ(kept.size(), 30U);
+  const std::string warning = "warning: the hashed table 't' has reached its max_memory of 2.8 MiB";
+  EXPECT_THAT(log, HasSubstr(warning));
+  EXPECT_EQ(log.find(warning), log.rfind(warning));
+}
+
+TEST(HashedTable, ResumesOnlyWithItsSeedAndContinuesWithAny) {
+  const ScratchFolder saved;
+  PserverOptions options = SavingTo(saved / "first");
+  options.seed = 7;
+  for (const int pservers : {3, 2}) {
+    TableJob job("", pservers, options);
+    ASSERT_OK(job.Step({1}));
+    ASSERT_OK(job.End());
+  }
+  options.seed = 8;
+  ServedPlan reseeded(
+      Table({10, kWidth}),
+      TableOptions(R"("hashed": true, "learning_rate": 1)", {.pservers = "1"}).get(),
+      Transport::kAuto, options);
+  EXPECT_THAT(reseeded.Outcome(), IsRefusal("it was saved with --seed 7, not 8"));
+  options.checkpoints = {.folder = saved / "second", .continue_from = saved / "first"};
+  EXPECT_THAT(TableJob("", 2, options).RowsOf({1}), Each(0.5));
+}
+
 TEST(HashedTable, AWriteKeepsTheStateOfAKeyThatIsThere) {
   const TableJob job(R"("optimizer": "adagrad", "epsilon": 1e-20)");
   ASSERT_OK(job.Step({1}, 3));
