@@ -7,6 +7,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 
 namespace blockmap::launcher {
 
@@ -40,6 +41,18 @@ void LogEcho::CopyNewsTo(std::ostream& out) {
   out.flush();
 }
 
+void WarningEcho::Follow(const std::filesystem::path& log) {
+  logs_.emplace_back(log, LogSize(log));
+}
+
+void WarningEcho::CopyNewsTo(std::ostream& out) {
+  for (LineFollower& log : logs_) {
+    for (const std::string& line : log.NewLines()) {
+      if (absl::StrContains(line, ": warning: ") && !IsBlockMapLine(line)) out << line + "\n";
+    }
+  }
+}
+
 int64_t LogSize(const std::filesystem::path& log) {
   std::error_code absent;
   const auto size = static_cast<int64_t>(std::filesystem::file_size(log, absent));
@@ -63,13 +76,15 @@ std::vector<std::string> LastLines(const std::filesystem::path& log, int count, 
   return lines;
 }
 
-std::string FailedTrainer(const std::filesystem::path& log, int64_t skipped) {
-  // The first such line counts, since the rest may be the trainer's own words.
+std::string FailedProcess(const std::filesystem::path& log, int64_t skipped) {
+  // The first such line counts, since the rest may be a trainer's own words.
   for (const std::string& line : LastLines(log, std::numeric_limits<int>::max(), skipped)) {
     const std::vector<absl::string_view> words = absl::StrSplit(line, absl::MaxSplits(' ', 4));
-    if (words.size() > 3 && words[0] == "blockmap:" && words[1] == "trainer" &&
-        words[3] == "failed:") {
-      return absl::StrCat("trainer ", words[2]);
+    if (words.size() < 4 || words[0] != "blockmap:") continue;
+    if (words[1] == "trainer" && words[3] == "failed:") return absl::StrCat("trainer ", words[2]);
+    if (absl::string_view index = words[2];
+        words[1] == "pserver" && absl::ConsumeSuffix(&index, ":")) {
+      return absl::StrCat("pserver ", index);
     }
   }
   return "";

@@ -41,6 +41,16 @@ class LogEcho {
   bool is_within_map_ = false;
 };
 
+// Passes on the warnings that are added to our processes' logs from now on.
+class WarningEcho {
+ public:
+  void Follow(const std::filesystem::path& log);
+  void CopyNewsTo(std::ostream& out);
+
+ private:
+  std::vector<LineFollower> logs_;
+};
+
 // 0 if there is none yet.
 int64_t LogSize(const std::filesystem::path& log);
 
@@ -48,7 +58,8 @@ int64_t LogSize(const std::filesystem::path& log);
 std::vector<std::string> LastLines(const std::filesystem::path& log, int count,
                                    int64_t skipped = 0);
 
-// "trainer 1", if a pserver's log says that this one ended the job with a failure. Else empty.
-std::string FailedTrainer(const std::filesystem::path& log, int64_t skipped);
+// "trainer 1" or "pserver 0", if a pserver's log says that this one's failure ended the job. Else
+// empty.
+std::string FailedProcess(const std::filesystem::path& log, int64_t skipped);
 
 }  // namespace blockmap::launcher

@@ -121,7 +121,7 @@ class Job {
 
   // Tells the logs of those that were ended why they break off.
   JobEnd Finish() {
-    BlameTheTrainerThatSaidSo();
+    BlameWhoeverSaidSo();
     if (!end_.log.empty()) end_.log_end = LastLines(end_.log, kLogEndLines, log_start_);
     for (const Member& member : members_) {
       if (!member.signalled) continue;
@@ -333,11 +333,11 @@ class Job {
   }
 
   // It told the job of its failure, and may then have taken longer to exit than its victims.
-  void BlameTheTrainerThatSaidSo() {
+  void BlameWhoeverSaidSo() {
     const Member& first = members_.front();
     if (blame_ != Blame::kFailed && blame_ != Blame::kOursFailed) return;
     if (!first.command->is_ours) return;
-    const std::string name = FailedTrainer(first.command->log, first.log_start);
+    const std::string name = FailedProcess(first.command->log, first.log_start);
     for (const Member& member : members_) {
       if (member.command->name != name || member.command->log == end_.log) continue;
       const int status = member.process->exit_status();

@@ -90,8 +90,19 @@ class Launcher {
     RETURN_IF_ERROR(CheckSizes(team_));
     ASSIGN_OR_RETURN(LogFolder folder, LogFolder::Claim(job_, team_[0].share));
     LogEcho echo(job_.options.log_dir / ShownLog(team_));
-    Narrator narrator([&] { echo.CopyNewsTo(std::cout); },
-                      [](const std::string& message) { Log("launch", message); });
+    WarningEcho warnings;
+    for (const Site& site : team_) {
+      for (const int index : site.share.pservers) {
+        const std::string log = LogName(Role::kPserver, index);
+        if (job_.has_our_pservers() && log != ShownLog(team_))
+          warnings.Follow(job_.options.log_dir / log);
+      }
+    }
+    const auto refresh = [&] {
+      echo.CopyNewsTo(std::cout);
+      warnings.CopyNewsTo(std::cerr);
+    };
+    Narrator narrator(refresh, [](const std::string& message) { Log("launch", message); });
     const absl::StatusOr<JobEnd> result = RunOnEveryTeam(folder, narrator);
     JobEnd end = result.ok() ? *result : EndOf(result.status());
     if (const absl::Status status = folder.End(end); !status.ok()) {
