@@ -12,7 +12,9 @@ _Raw = tuple[str, list[int], NDArray[Any]]
 
 def find_place() -> tuple[list[str], int, int]: ...
 def map_tensors(path: str | os.PathLike[str], /) -> dict[str, _Raw]: ...
-def call_putting_off_errors(hook: Callable[[], object], main_thread: int | None, /) -> None:
+def call_putting_off_errors(
+    hook: Callable[..., object], main_thread: int, /, *arguments: Any
+) -> None:
     """On that thread, what `hook` raises is raised by the next Python code that runs."""
 
 class Reduction(enum.Enum):

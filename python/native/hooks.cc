@@ -13,9 +13,10 @@ int RaiseAgain(void* exception) {
 // Python code could not do this, since a signal's handler runs on entering it, before any `try`.
 // Pending calls run on the main thread, when that next executes Python code. If that is another of
 // these hooks, the exception is put off again.
-void CallPuttingOffErrors(const nb::callable& hook, unsigned long main_thread) {
+void CallPuttingOffErrors(const nb::callable& hook, unsigned long main_thread,
+                          const nb::args& arguments) {
   try {
-    hook();
+    hook(*arguments);
   } catch (const nb::python_error& error) {
     if (PyThread_get_thread_ident() != main_thread) throw;
     if (Py_AddPendingCall(RaiseAgain, error.value().ptr()) != 0) throw;

@@ -7,6 +7,7 @@ import pickle
 import runpy
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -49,8 +50,15 @@ class Launcher:
         return job.results
 
 
-def await_failure():
-    """Returns once this trainer's client knows that the job has failed, and its script does not."""
+def fail_on_trainer_one(folder):
+    """Trainer 0 returns once its client knows of that failure, and its script does not."""
+    # Else the failure could overtake the answer to trainer 0's call before this one.
+    has_arrived = folder / "arrived"
+    if blockmap.rank() == 1:
+        while not has_arrived.exists():
+            time.sleep(0.01)
+        raise ValueError("no more data")
+    has_arrived.touch()
     with contextlib.suppress(blockmap.JobFailed):
         Session.current.client.all_reduce("nothing", Reduction.sum, np.empty(0))
         raise AssertionError("the job has not failed")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import os
-import shutil
 import signal
 import sys
 import tempfile
@@ -48,26 +47,30 @@ class Session(ABC):
             except JobFailed as failure:
                 warnings.warn(f"the earlier job has ended: {failure}", stacklevel=1)
         self._process = os.getpid()
-        self._folder = Path(tempfile.mkdtemp(prefix="blockmap-"))
-        self._own = None if self.place.pservers else OwnPservers(self.settings, self._folder)
-        try:
-            self.plan = transpile(
-                main,
-                startup,
-                pservers=self._own.endpoints if self._own else self.place.pservers,
-                trainers=self.place.trainers,
-                out=self._folder / "plan",
-                mode=self.settings.mode,
-                min_block_size=self.settings.min_block_size,
-                loss_reduction=loss_reduction,
-                table_config=table_config,
-                profile=self.settings.profile,
-                previous=self.settings.previous,
-            )
-            self.client = self._connect()
-        except BaseException:
-            self._clean_up()
-            raise
+        self._own: OwnPservers | None = None
+        # Nothing reads it once all are connected, and a script that is killed could not remove it.
+        with tempfile.TemporaryDirectory(prefix="blockmap-") as name:
+            folder = Path(name)
+            if not self.place.pservers:
+                self._own = OwnPservers(self.settings, folder)
+            try:
+                self.plan = transpile(
+                    main,
+                    startup,
+                    pservers=self._own.endpoints if self._own else self.place.pservers,
+                    trainers=self.place.trainers,
+                    out=folder / "plan",
+                    mode=self.settings.mode,
+                    min_block_size=self.settings.min_block_size,
+                    loss_reduction=loss_reduction,
+                    table_config=table_config,
+                    profile=self.settings.profile,
+                    previous=self.settings.previous,
+                )
+                self.client = self._connect(folder / "plan")
+            except BaseException:
+                self._kill_own_pservers()
+                raise
         Session.current = self
         atexit.register(self._at_exit)
         self.has_checkpoints = self.client.wants_state()
@@ -108,8 +111,8 @@ class Session(ABC):
     def release(self) -> None:  # noqa: B027
         """The job is over, and the model must do without the client."""
 
-    def _connect(self) -> _native.Client:
-        plan, own = self._folder / "plan", self._own
+    def _connect(self, plan: Path) -> _native.Client:
+        own = self._own
         timeouts = self.settings.connect_timeout, self.settings.failure_timeout
         if own is None:
             return _native.Client(plan, self.place.rank, "", *timeouts, lambda: False)
@@ -241,6 +244,14 @@ class Session(ABC):
     def close(self, *, await_others: bool = True) -> None:
         if not self.is_open:
             return
+        # From a `finally` it will end the job and from an `except` not, and here both look alike.
+        if await_others and self.place.trainers > 1 and (raised := sys.exc_info()[1]) is not None:
+            print(
+                "blockmap: warning: close() waits for the other trainers, which train on without "
+                f"this one, before {describe(raised)} can take effect",
+                file=sys.stderr,
+                flush=True,
+            )
         refusal = None
         try:
             # What is wrong with these two is no reason to lose the training.
@@ -269,13 +280,12 @@ class Session(ABC):
         Session.current = None
         atexit.unregister(self._at_exit)
         signals.stop_watching()
-        self._clean_up()
+        self._kill_own_pservers()
         self.release()
 
-    def _clean_up(self) -> None:
+    def _kill_own_pservers(self) -> None:
         if self._own is not None:
             self._own.kill()
-        shutil.rmtree(self._folder, ignore_errors=True)
 
     def _at_exit(self) -> None:
         if os.getpid() != self._process:

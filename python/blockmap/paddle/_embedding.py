@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from collections import Counter
@@ -16,6 +17,7 @@ from paddle.nn import initializer as initializers
 from .._errors import BadInput
 from .._job.served import Rows
 from .._job.table import Table
+from ._hooks import as_hook
 from ._keyed_state import keyed_state
 from ._tensors import CPU, fetched, to_array, type_name
 
@@ -133,10 +135,16 @@ class TableWeight(EagerParamBase):
     __repr__ = __str__
 
 
+def _add_gradient(table: Table, ids: NDArray[Any], gradient: Any) -> None:
+    table.add_gradient(ids, to_array(gradient).reshape(len(ids), table.value.shape[1]))
+
+
 class _Lookup(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx: Any, _anchor: Any, table: Table, ids: NDArray[Any], padding: Any) -> Any:
         ctx.table, ctx.ids = table, ids.reshape(-1)
+        # Paddle calls this, and its own method would run Python code on the way to ours.
+        ctx.backward = as_hook(functools.partial(_add_gradient, table, ctx.ids))
         rows = table.look_up(ctx.ids)
         if padding is not None:
             rows[ctx.ids == padding] = 0
@@ -144,8 +152,7 @@ class _Lookup(paddle.autograd.PyLayer):
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> None:
-        values = to_array(gradient).reshape(len(ctx.ids), ctx.table.value.shape[1])
-        ctx.table.add_gradient(ctx.ids, values)
+        _add_gradient(ctx.table, ctx.ids, gradient)
 
 
 def _integers(tensor: Any, name: str) -> NDArray[Any]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -16,8 +14,8 @@ from .._errors import BadInput
 from .._job.description import Travel, Value
 from .._job.offers import OfferTiming
 from .._job.served import Rows
-from .._native import call_putting_off_errors
 from ._held import HeldStorage
+from ._hooks import as_hook
 from ._tensors import CPU, copy_into, rows_of, type_name
 
 
@@ -48,14 +46,7 @@ class Parameter(HeldStorage):
         self._is_watched = True
         # Paddle can neither remove this hook nor collect a cycle through it.
         method = weakref.WeakMethod(self._on_gradient)
-        # It would turn Ctrl-C within one into SystemError, so that waits until backward() returns.
-        self.tensor._register_backward_hook(
-            functools.partial(
-                call_putting_off_errors,
-                lambda: (call := method()) and call(),
-                threading.main_thread().ident,
-            )
-        )
+        self.tensor._register_backward_hook(as_hook(lambda: (call := method()) and call()))
 
     def check_may_be_edited(self) -> None:
         if not self.is_optimized and self.tensor._grad_ivar() is not None and self.has_company:

@@ -5,10 +5,11 @@ import signal
 
 import paddle
 import pytest
-from jobs import assert_close, await_failure
+from jobs import assert_close, fail_on_trainer_one
 from paddle_cases import Net, arrays, batch, train, wrapped
 
 import blockmap
+from blockmap.paddle._embedding import _PaddleTable
 from blockmap.paddle._parameter import Parameter
 
 
@@ -16,13 +17,10 @@ def sgd(parameters):
     return paddle.optimizer.SGD(0.1, parameters=parameters)
 
 
-def one_fails_before_a_backward_pass(table):
+def one_fails_before_a_backward_pass(table, folder):
     (model, optimizer), _ = wrapped(lambda: Net(table), sgd)
     loss = model(*batch(0))
-    blockmap.barrier()
-    if blockmap.rank() == 1:
-        raise ValueError("no more data")
-    await_failure()
+    fail_on_trainer_one(folder)
     loss.backward()
     with pytest.raises(blockmap.JobFailed) as failure:
         optimizer.step()
@@ -30,17 +28,27 @@ def one_fails_before_a_backward_pass(table):
 
 
 @pytest.mark.parametrize("table", [None, "remote"])
-def test_a_peers_failure_is_raised_as_job_failed(launcher, table):
-    job = launcher.run(one_fails_before_a_backward_pass, table, flags=["--grace=60s"])
+def test_a_peers_failure_is_raised_as_job_failed(launcher, table, tmp_path):
+    job = launcher.run(one_fails_before_a_backward_pass, table, tmp_path, flags=["--grace=60s"])
     assert job.results == ["trainer 1 failed: ValueError: no more data"]
 
 
-def test_ctrl_c_within_a_backward_pass_is_raised_as_itself(monkeypatch):
-    pairs = wrapped(Net, sgd)
+@pytest.fixture
+def press_ctrl_c():
+    # A shell's background job starts with the signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda *_: os.kill(os.getpid(), signal.SIGINT)
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.parametrize("place", [(Parameter, "_fill"), (_PaddleTable, "add_gradient")])
+def test_ctrl_c_within_a_backward_pass_is_raised_as_itself(monkeypatch, press_ctrl_c, place):
+    tables = iter(["remote", "sparse"])
+    pairs = wrapped(lambda: Net(next(tables)), sgd)
     model, optimizer = pairs[0]
     loss = model(*batch(0))
     with monkeypatch.context() as patch:
-        patch.setattr(Parameter, "_fill", lambda *_: os.kill(os.getpid(), signal.SIGINT))
+        patch.setattr(*place, press_ctrl_c)
         with pytest.raises(KeyboardInterrupt):
             loss.backward()
     optimizer.clear_grad()

@@ -10,7 +10,7 @@ import time
 
 import pytest
 import torch
-from jobs import await_failure
+from jobs import fail_on_trainer_one
 from torch import nn, optim
 from torch_cases import Net, train, wrapped
 
@@ -47,19 +47,17 @@ def test_an_exception_ends_the_job_and_its_own_traceback_is_shown(launcher):
     assert 'raise ValueError("no more data")' in job.stderr
 
 
-def one_fails_before_a_backward_pass():
+def one_fails_before_a_backward_pass(folder):
     model, optimizer = joined()
     train(model, optimizer, [0])
-    if blockmap.rank() == 1:
-        raise ValueError("no more data")
-    await_failure()
+    fail_on_trainer_one(folder)
     with pytest.raises(blockmap.JobFailed) as failure:
         train(model, optimizer, [1])
     return str(failure.value)
 
 
-def test_a_peers_failure_is_raised_as_job_failed(launcher):
-    job = launcher.run(one_fails_before_a_backward_pass, flags=["--grace=60s"])
+def test_a_peers_failure_is_raised_as_job_failed(launcher, tmp_path):
+    job = launcher.run(one_fails_before_a_backward_pass, tmp_path, flags=["--grace=60s"])
     assert job.results == ["trainer 1 failed: ValueError: no more data"]
 
 
@@ -84,6 +82,54 @@ def test_a_job_closes_in_any_mode(mode):
     with mode():
         optimizer.close()
     assert model.out.bias.tolist() == before["out.bias"].tolist()
+
+
+def closes_while_failing():
+    model, optimizer = joined()
+    try:
+        train(model, optimizer, [0])
+        if blockmap.rank() == 0:
+            raise ValueError("no more data")
+    finally:
+        optimizer.close()
+
+
+def test_a_close_that_holds_up_an_exception_says_so(launcher):
+    job = launcher.run(closes_while_failing)
+    assert job.returncode == 1
+    assert "train on without this one, before ValueError: no more data" in job.stdout
+
+
+def killed():
+    joined()
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_killed_trainer_leaves_no_files(launcher, tmp_path, monkeypatch):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    assert launcher.run(killed, trainers=1).returncode == 128 + signal.SIGKILL
+    assert list(scratch.glob("blockmap*")) == []
+
+
+def overflows(when_full):
+    table = blockmap.torch.Embedding(None, 2, max_memory="3MiB", when_full=when_full)
+    optimizer = wrapped(optim.SGD(table.parameters()), table)
+    table(torch.arange(200_000)).sum().backward()
+    optimizer.step()
+
+
+def test_a_pservers_failure_is_not_blamed_on_a_trainer(launcher):
+    job = launcher.run(overflows, "fail")
+    assert "pserver 0 exited with status 1" in job.stderr
+    assert "is full" in job.stderr
+
+
+def test_launch_shows_the_pservers_warnings(launcher):
+    job = launcher.run(overflows, "evict", trainers=1, pservers=2)
+    assert job.returncode == 0
+    for pserver in (0, 1):
+        assert f"pserver {pserver}: warning: the hashed table" in job.stderr
 
 
 def one_exits():
