@@ -90,4 +90,11 @@ std::string FailedProcess(const std::filesystem::path& log, int64_t skipped) {
   return "";
 }
 
+bool TellsOfFailure(const std::filesystem::path& log, int64_t skipped, const std::string& process) {
+  const std::string words = process + (process.starts_with("trainer") ? " failed:" : ":");
+  return std::ranges::any_of(
+      LastLines(log, std::numeric_limits<int>::max(), skipped),
+      [&](const std::string& line) { return absl::StrContains(line, words); });
+}
+
 }  // namespace blockmap::launcher

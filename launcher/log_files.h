@@ -62,4 +62,7 @@ std::vector<std::string> LastLines(const std::filesystem::path& log, int count,
 // empty.
 std::string FailedProcess(const std::filesystem::path& log, int64_t skipped);
 
+// Whether a log repeats such a process's failure, as that of its victim does.
+bool TellsOfFailure(const std::filesystem::path& log, int64_t skipped, const std::string& process);
+
 }  // namespace blockmap::launcher

@@ -338,6 +338,8 @@ class Job {
     if (blame_ != Blame::kFailed && blame_ != Blame::kOursFailed) return;
     if (!first.command->is_ours) return;
     const std::string name = FailedProcess(first.command->log, first.log_start);
+    // Then it had a reason of its own, and came first.
+    if (blame_ == Blame::kFailed && !TellsOfFailure(end_.log, log_start_, name)) return;
     for (const Member& member : members_) {
       if (member.command->name != name || member.command->log == end_.log) continue;
       const int status = member.process->exit_status();

@@ -70,10 +70,13 @@ TEST_F(Supervisor, BlamesTheCauseEvenIfItsVictimExitsFirst) {
 }
 
 TEST_F(Supervisor, BlamesTheTrainerWhoseFailureThePserverNames) {
-  const auto run = [&](const std::string& last_words, std::chrono::milliseconds grace) {
+  const auto run = [&](const std::string& last_words, std::chrono::milliseconds grace,
+                       const std::string& first_to_exit_says =
+                           "Error: trainer 1 failed: a reason") {
     const test::ScratchFolder folder;
     const auto script = [&](const std::string& name, const std::string& text) {
-      return Command{name, {"/bin/sh", "-c", text, folder.path()}, folder / name};
+      return Command{
+          name, {"/bin/sh", "-c", text, folder.path(), first_to_exit_says}, folder / name};
     };
     std::vector<Command> commands = {
         script("pserver 0", R"(echo 'blockmap: trainer 1 failed: a reason of two lines'
@@ -81,12 +84,12 @@ TEST_F(Supervisor, BlamesTheTrainerWhoseFailureThePserverNames) {
                                touch $0/told; exit 1)"),
         script("trainer 0",
                "until [ -e $0/told ] && [ -e $0/said ]; do sleep 0.01; done; "
-               "echo $$ >$0/pid; exit 4"),
+               "echo $1; echo $$ >$0/pid; exit 4"),
         script("trainer 1",
                "echo why; touch $0/said; until [ -s $0/pid ] && "
                "[ ! -e /proc/$(cat $0/pid) ]; do sleep 0.01; done; " +
                    last_words)};
-    commands[0].is_ours = true;
+    commands[1].is_ours = commands[2].is_ours = false;
     return Supervise(commands, {.grace = grace}).value();
   };
   const JobEnd slow = run("exit 3", 1h);
@@ -97,6 +100,7 @@ TEST_F(Supervisor, BlamesTheTrainerWhoseFailureThePserverNames) {
     EXPECT_EQ(end.cause, "trainer 1 failed");
     EXPECT_NE(end.exit_status, 0);
   }
+  EXPECT_EQ(run("exit 3", 1h, "my shard is corrupt").cause, "trainer 0 exited with status 4");
 }
 
 TEST_F(Supervisor, AProcessThatStaysStoppedFailsThoughNoPeerNotices) {
