@@ -17,6 +17,21 @@ checkpoint::SavedTable Describe(const update::HashedBlock& block) {
   return table;
 }
 
+// The fullest shard decides what is needed, and may be another pserver's.
+absl::Status RefuseCap(const Variable& table, checkpoint::TableReader& reader) {
+  constexpr int64_t kMebibyte = 1 << 20;
+  int64_t most_keys = 0;
+  for (int64_t shard = 0; shard < Hashing::kShards; ++shard) {
+    ASSIGN_OR_RETURN(const checkpoint::KeyCounts counts, reader.Count(shard));
+    most_keys = std::max(most_keys, counts.keys());
+  }
+  const int64_t needed = most_keys * table.hashing->key_bytes * Hashing::kShards;
+  return BadInput("its keys of ", Quote(table.name), " need a max_memory of ",
+                  (needed + kMebibyte - 1) / kMebibyte, "MiB, not ",
+                  BytesText(table.hashing->max_bytes),
+                  R"(; raise that, with room to grow, or set "when_full": "evict")");
+}
+
 }  // namespace
 
 std::vector<checkpoint::TablePart> TablePartsOf(const update::Shard& shard) {
@@ -52,7 +67,7 @@ absl::Status CheckSameSeed(const checkpoint::Manifest& manifest, uint64_t seed) 
     if (table.seed.value_or(seed) == seed) continue;
     return BadInput("it was saved with --seed ", *table.seed, ", not ", seed,
                     ", and that decides the values and admission of new keys of ", Quote(name),
-                    "; give that seed, or start a new job with --continue-from");
+                    "; launch it with that --seed, or as a new job with --continue-from");
   }
   return absl::OkStatus();
 }
@@ -71,7 +86,7 @@ absl::Status LoadTables(const std::filesystem::path& path, const checkpoint::Man
     for (int64_t i = owned.first_row(); owned.HasRow(i); ++i) {
       ASSIGN_OR_RETURN(const checkpoint::KeyShard keys, reader.Read(i));
       RETURN_IF_ERROR(block->Load(i, keys));
-      RETURN_IF_ERROR(block->EnforceCap());
+      if (!block->EnforceCap().ok()) return RefuseCap(*owned.variable, reader);
       RETURN_IF_ERROR(check_cancelled());
     }
   }

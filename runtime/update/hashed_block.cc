@@ -219,7 +219,7 @@ absl::Status HashedBlock::EnforceCap() {
           "the hashed table ", Quote(owned_.variable->name), " is full: its max_memory of ",
           BytesText(rules_.max_bytes), " gives each of ", Hashing::kShards, " shards room for ",
           Counted(most_keys_of_a_shard_, "key"), ", and shard ", shard, " has ", index.size(),
-          R"(; run with more, with "when_full": "evict", or with evict_after)"));
+          R"(; raise max_memory, or set "when_full": "evict" or evict_after)"));
     }
     EvictLeastRecent(index);
     if (!std::exchange(has_evicted_at_cap_, true) && options_.log) {

@@ -51,7 +51,7 @@ class HashedBlock {
 
   // Gives a key these values, by column. Where one is null a new key gets its first values.
   absl::Status Assign(int64_t code, std::span<const std::byte* const> values);
-  // Follows a run of Assign or Load.
+  // Follows a run of Assign or Load. Fails only if it is over its cap and may not evict.
   absl::Status EnforceCap();
   // Appends those that have rows, in order.
   void ListCodes(int64_t shard, std::vector<int64_t>& codes) const;

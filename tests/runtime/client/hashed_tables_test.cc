@@ -190,6 +190,20 @@ TEST(HashedTable, AFullOneIsSavedAndResumesWithMoreRoom) {
   }
 }
 
+TEST(HashedTable, ARefusedLoadNamesTheCapThatIsEnough) {
+  const ScratchFolder saved;
+  TableJob roomy("", 3, SavingTo(saved.path()));
+  ASSERT_OK(roomy.Step(KeysOfShard(3, 20)));
+  ASSERT_OK(roomy.Step(KeysOfShard(4095, 40)));
+  ASSERT_OK(roomy.End());
+  ServedPlan cramped(
+      Table({10, kWidth}),
+      TableOptions(R"("hashed": true, "learning_rate": 1, )" + kCap, {.pservers = "1"}).get(),
+      Transport::kAuto, SavingTo(saved.path()));
+  EXPECT_THAT(cramped.Outcome(), IsRefusal("'t' need a max_memory of 7MiB, not 2.8 MiB"));
+  EXPECT_EQ(TableJob(R"("max_memory": "7MiB")", 2, SavingTo(saved.path())).AllKeys().size(), 60U);
+}
+
 TEST(HashedTable, WarnsOnceOfTheKeysThatALoadDrops) {
   const ScratchFolder saved;
   TableJob roomy("", 1, SavingTo(saved.path()));
