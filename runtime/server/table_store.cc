@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "runtime/checkpoint/table_reader.h"
+#include "runtime/memory/round_up.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 
@@ -27,7 +28,7 @@ absl::Status RefuseCap(const Variable& table, checkpoint::TableReader& reader) {
   }
   const int64_t needed = most_keys * table.hashing->key_bytes * Hashing::kShards;
   return BadInput("its keys of ", Quote(table.name), " need a max_memory of ",
-                  (needed + kMebibyte - 1) / kMebibyte, "MiB, not ",
+                  RoundUp(needed, kMebibyte) / kMebibyte, "MiB, not ",
                   BytesText(table.hashing->max_bytes),
                   R"(; raise that, with room to grow, or set "when_full": "evict")");
 }
