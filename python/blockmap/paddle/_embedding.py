@@ -142,17 +142,13 @@ def _add_gradient(table: Table, ids: NDArray[Any], gradient: Any) -> None:
 class _Lookup(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx: Any, _anchor: Any, table: Table, ids: NDArray[Any], padding: Any) -> Any:
-        ctx.table, ctx.ids = table, ids.reshape(-1)
-        # Paddle calls this, and its own method would run Python code on the way to ours.
-        ctx.backward = as_hook(functools.partial(_add_gradient, table, ctx.ids))
-        rows = table.look_up(ctx.ids)
+        flat_ids = ids.reshape(-1)
+        # Not the usual static method, since Paddle would run Python code on the way to that.
+        ctx.backward = as_hook(functools.partial(_add_gradient, table, flat_ids))
+        rows = table.look_up(flat_ids)
         if padding is not None:
-            rows[ctx.ids == padding] = 0
+            rows[flat_ids == padding] = 0
         return paddle.to_tensor(rows.reshape(*ids.shape, table.value.shape[1]))
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Any) -> None:
-        _add_gradient(ctx.table, ctx.ids, gradient)
 
 
 def _integers(tensor: Any, name: str) -> NDArray[Any]:
