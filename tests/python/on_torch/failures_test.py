@@ -69,6 +69,7 @@ def fails_within_a_backward_pass():
 
 def test_an_exception_within_a_backward_pass_does_not_crash_the_exit(launcher):
     job = launcher.run(fails_within_a_backward_pass, trainers=1, flags=["--grace=60s"])
+    assert job.returncode == 1
     assert "trainer 0 exited with status 1" in job.stderr
     assert "ZeroDivisionError" in job.stderr
 
