@@ -206,6 +206,9 @@ class ConnectedClient final : public InnerClient {
   }
   absl::Status GiveState(const TrainerState& state) override { return Give(state, true); }
   absl::Status GiveStateForNow(const TrainerState& state) override { return Give(state, false); }
+  absl::Status PostponeCheckpoint() override {
+    return Call([&] { return machine_->PostponeCheckpoint(); });
+  }
   absl::Status AskForCheckpoint(bool and_stop) override {
     return Call([&] { return machine_->AskForCheckpoint(and_stop); });
   }

@@ -3,6 +3,7 @@
 // state.cc.
 #pragma once
 
+#include <algorithm>
 #include <limits>
 #include <string>
 #include <vector>
@@ -89,6 +90,7 @@ class ClientMachine final : public protocol::Machine {
     return keeps_checkpoints_ && !finished_ && (!has_given_state_ || is_mark_due());
   }
   absl::Status GiveState(PackedState packed);
+  absl::Status PostponeCheckpoint();
   absl::Status AskForCheckpoint(bool and_stop);
   // It is asked at every tick, so a request gets through whatever the trainer is doing.
   void PassOn(std::function<SaveRequest()> take_request) {
@@ -117,6 +119,7 @@ class ClientMachine final : public protocol::Machine {
     int64_t value_bytes = 0;    // Of the blocks that trainers hold.
     double rate = kNoRate;
     std::string news;
+    bool is_saving = false;
   };
   struct Served {
     std::vector<int> arena_indexes;  // By block.
@@ -172,8 +175,11 @@ class ClientMachine final : public protocol::Machine {
            restored_frozen_.bytes().empty();
   }
   // A step that only some pservers have is first completed, so that all save it.
-  bool is_mark_due() const { return mark_ != announced_save_ && step_ >= latest_first_step_; }
+  bool is_mark_due() const {
+    return announced_save_ > std::max(mark_, postponed_save_) && step_ >= latest_first_step_;
+  }
   void MarkIfDue();
+  void SendMark();
   absl::Status OnState(const Header& header);
 
   // replies.cc
@@ -223,6 +229,7 @@ class ClientMachine final : public protocol::Machine {
   bool has_given_state_ = false;
   int64_t announced_save_ = 0;
   int64_t mark_ = 0;
+  int64_t postponed_save_ = 0;  // Since the last step.
   std::string sent_frozen_;
   std::string arriving_state_;
   TensorFile restored_own_;

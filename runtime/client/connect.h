@@ -14,6 +14,11 @@ class InnerClient : public Client {
   virtual std::vector<client::ParameterPages> Pages() const = 0;
   // Like GiveState, but a checkpoint that is due goes on waiting for that call or for a step.
   virtual absl::Status GiveStateForNow(const TrainerState& state) = 0;
+  // Between steps, in place of GiveState while wants_state(): the job could not resume from here.
+  // The checkpoint is due again after the next step or AllReduce. A sync job saves once all
+  // trainers give their state at the same step. In an async one, those that have given it wait for
+  // the rest. A GiveState that follows still counts, and the save at the job's end asks no one.
+  virtual absl::Status PostponeCheckpoint() = 0;
 };
 
 // Pservers refuse a trainer whose terms are not the job's. While a call waits it asks

@@ -136,11 +136,6 @@ absl::Status ClientMachine::AllReduce(const std::string& purpose, Reduction redu
 void ClientMachine::OnReduced(const Header& header) {
   reducing_.reset();
   has_reduced_ = header.index == protocol::kReducedAll;
-  // One that has marked a save cannot write until all have, and we may be about to wait for it.
-  if (header.offset > mark_) {
-    announced_save_ = std::max(announced_save_, header.offset);
-    MarkIfDue();
-  }
   announced_save_ = std::max(announced_save_, header.size);
 }
 

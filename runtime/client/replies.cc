@@ -127,7 +127,8 @@ absl::Status ClientMachine::OnRecord(Peer& peer, const Header& header, Bytes pay
   switch (header.kind) {
     case Kind::kPing:
       pserver.news = protocol::TextOf(payload);
-      if (pserver.news == protocol::kSavingNews) last_save_news_ = now();
+      pserver.is_saving = header.index == protocol::kSaving;
+      if (pserver.is_saving) last_save_news_ = now();
       return absl::OkStatus();
     case Kind::kWelcome:
       return OnWelcome(peer, header, payload);
@@ -224,7 +225,10 @@ absl::Status ClientMachine::OnDone(int index, const Header& header) {
   announced_save_ = std::max(announced_save_, header.size);
   pserver.news.clear();
   --awaited_;
-  if (--owed_dones_ == 0 && !std::exchange(has_started_, true)) AgreeOnFirstStep();
+  if (--owed_dones_ > 0 || std::exchange(has_started_, true)) return absl::OkStatus();
+  AgreeOnFirstStep();
+  // A first Done names a save that was ordered without this process, so it cannot be postponed.
+  if (!outcome() && is_mark_due()) SendMark();
   return absl::OkStatus();
 }
 
@@ -248,7 +252,7 @@ std::string ClientMachine::Awaited() const {
     const Pserver& pserver = pservers_[index];
     if (is_connecting ? pserver.welcomed : !pserver.owes_done && pserver.owed_answers == 0)
       continue;
-    if (absl::StartsWith(pserver.news, "trainer") || pserver.news == protocol::kSavingNews) {
+    if (absl::StartsWith(pserver.news, "trainer") || (pserver.is_saving && !pserver.news.empty())) {
       return pserver.news;
     }
     late.push_back(index);

@@ -106,6 +106,7 @@ absl::Status ClientMachine::BeginStep(int64_t samples) {
     return BadInput("a step has 0 to ", protocol::kMostSamples, " samples, not ", samples);
   }
   MarkIfDue();
+  postponed_save_ = 0;
   ++step_;
   in_step_ = has_stepped_ = true;
   may_write_ = false;

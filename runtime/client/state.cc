@@ -68,7 +68,19 @@ absl::Status ClientMachine::GiveState(PackedState packed) {
   }
   outbox.Add({.kind = Kind::kState, .index = protocol::kOwnState, .offset = packed.position},
              protocol::BytesOf(packed.own));
-  if (packed.is_final) MarkIfDue();
+  if (!packed.is_final) return absl::OkStatus();
+  postponed_save_ = 0;
+  MarkIfDue();
+  return absl::OkStatus();
+}
+
+absl::Status ClientMachine::PostponeCheckpoint() {
+  RETURN_IF_ERROR(CheckBetweenSteps("PostponeCheckpoint"));
+  if (finished_) return BadInput("PostponeCheckpoint comes before Finish");
+  has_given_state_ = true;
+  if (!is_mark_due()) return absl::OkStatus();
+  postponed_save_ = announced_save_;
+  To(*pservers_[0].peer).Add({.kind = Kind::kPostpone, .size = postponed_save_});
   return absl::OkStatus();
 }
 
@@ -81,11 +93,14 @@ void ClientMachine::MarkIfDue() {
              protocol::BytesOf(sent_frozen_));
   }
   has_given_state_ = true;
-  if (!is_mark_due()) return;
+  if (is_mark_due()) SendMark();
+}
+
+void ClientMachine::SendMark() {
   mark_ = announced_save_;
   may_write_ = false;
   for (const Pserver& pserver : pservers_) {
-    if (pserver.takes_steps) To(*pserver.peer).Add({.kind = Kind::kMark, .size = mark_});
+    To(*pserver.peer).Add({.kind = Kind::kMark, .size = mark_});
   }
 }
 

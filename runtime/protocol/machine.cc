@@ -107,7 +107,7 @@ void Machine::Tick(Peer& peer, Duration elapsed) {
   if (CanRejoin(peer)) TryToReach(peer);
   if (peer.ping_every > Duration::zero() && (peer.since_ping += elapsed) >= peer.ping_every) {
     peer.since_ping = {};
-    To(peer).Add({Kind::kPing}, BytesOf(News(peer)));
+    To(peer).Add({Kind::kPing, IsSaving() ? kSaving : kNotSaving}, BytesOf(News(peer)));
   }
 }
 

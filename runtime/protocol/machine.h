@@ -123,6 +123,7 @@ class Machine {
   virtual void OnTick() = 0;
   // What to tell a peer with a ping.
   virtual std::string News(const Peer& /*peer*/) const { return ""; }
+  virtual bool IsSaving() const { return false; }
   // Whether the job goes on if this member dies or is cut off.
   virtual bool CanLose(const Peer& /*peer*/) const { return false; }
 

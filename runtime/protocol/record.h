@@ -11,7 +11,7 @@
 
 namespace blockmap::protocol {
 
-inline constexpr int64_t kVersion = 3;
+inline constexpr int64_t kVersion = 4;
 
 enum class Kind : uint32_t {
   // The numbers and layout of these five hold in every version.
@@ -71,10 +71,17 @@ enum class Kind : uint32_t {
   kAskKeys,
   kKeys,
   kAssignKeys,
+
+  // Putting off a checkpoint.
+  kPostpone,
+  kCancelSave,
 };
 
 // The `index` of a State record. Frozen tensors are the same on all trainers, and travel once.
 enum StatePart : int32_t { kOwnState, kFrozenState };
+
+// The `index` of a Ping record. No step times out while a checkpoint holds it up.
+enum PingState : int32_t { kNotSaving, kSaving };
 
 // The `index` of a Reduced record.
 enum ReductionResult : int32_t { kOthersAreStepping, kReducedAll };
@@ -96,9 +103,6 @@ inline constexpr int64_t kMostKeyBytes = int64_t{1} << 30;
 inline constexpr int64_t kMostReducedValues = int64_t{1} << 16;
 inline constexpr int64_t kMostPurposeBytes = 256;
 inline constexpr int64_t kMostSamples = int64_t{1} << 40;
-
-// What a ping says while its sender writes a checkpoint. No step times out meanwhile.
-inline constexpr absl::string_view kSavingNews = "a checkpoint to be written";
 
 using Bytes = std::span<const std::byte>;
 

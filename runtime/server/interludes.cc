@@ -120,6 +120,7 @@ void PserverMachine::SettleMeeting() {
     return !is_in(seat) && !seat.finished && !seat.away_since;
   };
   if (std::ranges::none_of(seats_, is_missing)) return EndMeeting(*first);
+  UnblockMeeting();
   const bool is_sync = map_.mode == Mode::kSync;
   const auto is_blocked = [&](const Seat& seat) {
     return is_sync ? seat.is_stepping() : seat.state == Seat::State::kDue && !seat.finished;
@@ -135,13 +136,8 @@ void PserverMachine::SettleMeeting() {
 
 void PserverMachine::EndMeeting(const Seat& first) {
   std::vector<double> result = first.meeting->values;
-  int64_t least_mark = saves_.announced;
-  int64_t most_mark = 0;
   for (const Seat& seat : seats_) {
-    if (!seat.meeting) continue;
-    least_mark = std::min(least_mark, seat.mark);
-    most_mark = std::max(most_mark, seat.mark);
-    if (&seat == &first) continue;
+    if (!seat.meeting || &seat == &first) continue;
     if (!IsTheSameCall(*seat.meeting, *first.meeting)) {
       return Fail(absl::AbortedError(absl::StrCat(
           CallOf(first), ", but ", CallOf(seat), "; all must make these calls in the same order")));
@@ -150,20 +146,12 @@ void PserverMachine::EndMeeting(const Seat& first) {
       result[i] = Combine(seat.meeting->reduction, result[i], seat.meeting->values[i]);
     }
   }
-  // All are between the same two steps, so a save can be announced once the last one is taken.
-  if (store_ != nullptr && map_.mode == Mode::kSync && saves_.is_wanted) {
-    if (saves_.announced > saves_.taken && least_mark == saves_.announced) return;
-    Announce();
-    may_advance_ = true;
-  }
+  if (store_ != nullptr && !AnnounceAtMeeting()) return;
   for (Seat& seat : seats_) {
     if (!seat.meeting) continue;
     seat.meeting.reset();
     To(*seat.peer)
-        .Add({.kind = Kind::kReduced,
-              .index = protocol::kReducedAll,
-              .offset = most_mark,
-              .size = SaveToTell(seat)},
+        .Add({.kind = Kind::kReduced, .index = protocol::kReducedAll, .size = SaveToTell(seat)},
              std::as_bytes(std::span(result)));
   }
   waiting_since_ = now();

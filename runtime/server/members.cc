@@ -18,6 +18,7 @@ using Standing = protocol::Peer::Standing;
 
 constexpr int64_t kMostHelloBytes = 4096;
 constexpr int64_t kMostWelcomeBytes = int64_t{1} << 20;
+constexpr absl::string_view kSavingNews = "a checkpoint to be written";
 
 // No op of an update has more than two, and no block's update has nearly so many ops.
 int64_t MostTotals(const BlockMap& map) { return 64 * (std::ssize(map.persistables) + 1); }
@@ -123,7 +124,7 @@ absl::Status PserverMachine::OnRecord(Peer& peer, const Header& header, Bytes pa
   }
   if (peer.standing == Standing::kGuest) return OnGuestRecord(peer, header, payload);
   if (header.kind == Kind::kPing) {
-    if (peer.is_pserver && !payload.empty()) waiting_since_ = now();  // It is saving.
+    if (peer.is_pserver && !payload.empty()) waiting_since_ = now();  // It is writing its shard.
     return absl::OkStatus();
   }
   return peer.is_pserver ? OnPserverRecord(peer, header, payload)
@@ -264,7 +265,7 @@ std::string PserverMachine::Awaited() const {
   if (std::string absent = links_all_pservers() ? AbsentPservers() : ""; !absent.empty())
     return absent;
   if (!start_.is_done) return "the pservers to load their values";
-  if (saves_.is_writing && saves_.is_paused) return std::string(protocol::kSavingNews);
+  if (saves_.is_writing && saves_.is_paused) return std::string(kSavingNews);
   if (finished_ == map_.trainers || !takes_steps_) {
     return TrainersWhere(seats_, [&](const Seat& seat) {
       return joined_ < map_.trainers ? !seat.has_joined() : seat.state != Seat::State::kLeft;
@@ -280,20 +281,27 @@ std::string PserverMachine::Awaited() const {
            (!holds_some_back || seat.steps == slowest);
   });
   if (trainers.empty() && stepping_.empty() && store_ != nullptr) {
-    return std::string(protocol::kSavingNews);
+    return std::string(kSavingNews);
   }
   if (!trainers.empty() || round_.state() != update::Round::State::kNeedsTotals) return trainers;
   return index_ == 0 ? "the other pservers' sums" : "the totals from pserver 0";
 }
 
 std::string PserverMachine::News(const Peer& peer) const {
-  if (saves_.is_writing) return std::string(protocol::kSavingNews);
+  if (saves_.is_writing) return std::string(kSavingNews);
   if (peer.is_pserver) return "";
+  if (IsSavePostponed()) {
+    return TrainersWhere(seats_, [](const Seat& seat) { return seat.is_postponing; }) +
+           " to get to where it can be saved";
+  }
   const Seat::State state = seats_[peer.index].state;
   const bool is_kept_waiting =
       seats_[peer.index].meeting || state == Seat::State::kClosed || state == Seat::State::kDue;
   return is_kept_waiting && now() - waiting_since_ >= peer.ping_every / 2 ? Awaited() : "";
 }
+
+// If a trainer that has postponed stops stepping, it is the pserver that times out.
+bool PserverMachine::IsSaving() const { return saves_.is_writing || IsSavePostponed(); }
 
 std::string PserverMachine::StatusLine() const {
   const std::string awaited = Awaited();
@@ -314,8 +322,7 @@ void PserverMachine::OnTick() {
   const protocol::Duration waited = now() - waiting_since_;
   if (options_.step_timeout && waited >= *options_.step_timeout && joined_ == map_.trainers &&
       finished_ < map_.trainers && start_.is_done && !saves_.is_writing) {
-    if (const std::string awaited = Awaited();
-        !awaited.empty() && awaited != protocol::kSavingNews) {
+    if (const std::string awaited = Awaited(); !awaited.empty() && awaited != kSavingNews) {
       return Fail(absl::DeadlineExceededError(
           absl::StrCat("step ", steps_ + 1, " timed out: pserver ", index_, " waited ",
                        SecondsText(waited), " for ", awaited)));

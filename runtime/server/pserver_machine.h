@@ -72,10 +72,12 @@ class PserverMachine final : public protocol::Machine {
   };
 
   // Saves are numbered from 1. Each is announced to trainers, ordered from pservers, taken from the
-  // shard and settled on the disk, and these numbers are of the last that has got so far.
+  // shard and settled on the disk, and these numbers are of the last that has got so far. One that
+  // is cancelled is never ordered.
   struct Saves {
     int64_t ordered = 0;
     int64_t taken = 0;
+    int64_t cancelled = 0;
     int64_t token = 0;
     bool ordered_is_last = false;  // No step follows it.
     bool is_paused = false;
@@ -86,7 +88,7 @@ class PserverMachine final : public protocol::Machine {
     int64_t announced = 0;
     int64_t settled = 0;
     int64_t least_trainer_steps = 0;  // For hearing of the announced one.
-    bool announced_is_last = false;
+    bool announced_is_last = false;   // All trainers had finished.
     bool is_wanted = false;
     bool stop_is_wanted = false;
     std::string stop_reason;            // Empty if the job was told to.
@@ -104,6 +106,7 @@ class PserverMachine final : public protocol::Machine {
   absl::Status OnRecord(Peer& peer, const Header& header, protocol::Bytes payload) override;
   void OnTick() override;
   std::string News(const Peer& peer) const override;
+  bool IsSaving() const override;
   absl::Status OnHello(Peer& peer, const Header& header, protocol::Bytes payload);
   absl::Status CheckTerms(const protocol::Terms& terms) const;
   absl::Status OnGuestRecord(Peer& peer, const Header& header, protocol::Bytes payload);
@@ -142,9 +145,22 @@ class PserverMachine final : public protocol::Machine {
   absl::Status OnStateRecord(Seat& seat, const Header& header);
   void SendKeptState(Seat& seat);
   int64_t SaveToTell(const Seat& seat) const;
+  // Whether it has marked a save that is neither taken nor cancelled.
+  bool AwaitsSave(const Seat& seat) const;
   // Whether its next step must wait for a save.
   bool IsHeld(const Seat& seat) const;
+  // On pserver 0: whether a save is announced, and neither ordered nor cancelled.
+  bool IsSavePending() const;
+  // Whether async trainers are kept waiting by one that steps on to a point where it can be saved.
+  bool IsSavePostponed() const;
+  bool AllHaveMarked(int64_t save) const;
   void Announce();
+  void CancelSave();
+  absl::Status OnPostpone(Seat& seat, const Header& header);
+  // Keeps a save and an AllReduce from waiting for each other.
+  void UnblockMeeting();
+  // Before an AllReduce ends. False if that has to wait for a save.
+  bool AnnounceAtMeeting();
   // Between steps.
   void AdvanceSaves();
   void TakeOrder(const Header& order);

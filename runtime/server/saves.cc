@@ -1,7 +1,8 @@
 // How a checkpoint comes to hold one moment of the job. Pserver 0 announces a save in its Done
 // records. Each trainer then sends a Mark to every pserver, between two of its steps. A pserver
-// puts off the steps that follow a Mark, and takes its shard once it has all Marks. So every shard
-// holds the same pushes, in async mode too.
+// puts off the steps that follow a Mark. Pserver 0 orders the save once it has all Marks, and each
+// takes its shard once it has the order and all Marks too. So every shard holds the same pushes, in
+// async mode too. Until the order, pserver 0 may cancel the save and announce another.
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
@@ -68,6 +69,7 @@ absl::Status PserverMachine::OnStateRecord(Seat& seat, const Header& header) {
   if (header.offset != seat.position || !std::ranges::equal(state.bytes(), seat.kept.bytes())) {
     saves_.saved_step.reset();
   }
+  seat.is_postponing = false;
   seat.kept = std::move(state);
   seat.position = header.offset;
   return absl::OkStatus();
@@ -83,23 +85,42 @@ void PserverMachine::SendKeptState(Seat& seat) {
            seat.kept.bytes());
 }
 
-// A trainer that joins late learns from any pserver of a save that it is not part of.
+// A trainer that joins late first learns of the last save that it is not part of.
 int64_t PserverMachine::SaveToTell(const Seat& seat) const {
-  return seat.steps >= saves_.least_trainer_steps ? std::max(saves_.announced, saves_.taken)
-                                                  : saves_.taken;
+  const bool may_hear = !seat.is_new && seat.steps >= saves_.least_trainer_steps;
+  return may_hear && IsSavePending() ? saves_.announced : saves_.ordered;
 }
 
-bool PserverMachine::IsHeld(const Seat& seat) const {
-  return saves_.is_paused || seat.mark > saves_.taken;
+bool PserverMachine::AwaitsSave(const Seat& seat) const {
+  // A later save may be cancelled before this pserver has taken the one that is ordered.
+  if (saves_.ordered > saves_.taken && seat.mark >= saves_.ordered) return true;
+  return seat.mark > std::max(saves_.taken, saves_.cancelled);
+}
+
+bool PserverMachine::IsHeld(const Seat& seat) const { return saves_.is_paused || AwaitsSave(seat); }
+
+bool PserverMachine::IsSavePending() const {
+  return saves_.announced > std::max(saves_.ordered, saves_.cancelled);
+}
+
+bool PserverMachine::IsSavePostponed() const {
+  return map_.mode == Mode::kAsync && IsSavePending() &&
+         std::ranges::any_of(seats_, &Seat::is_postponing);
+}
+
+bool PserverMachine::AllHaveMarked(int64_t save) const {
+  return std::ranges::all_of(seats_, [&](const Seat& seat) {
+    return !seat.has_joined() || seat.finished || seat.mark >= save;
+  });
 }
 
 void PserverMachine::Announce() {
   const Seat& first = seats_.front();
   const bool has_frozen = !saves_.frozen.bytes().empty() || first.finished || !has_frozen_tensors_;
-  if (!saves_.is_wanted || saves_.announced > saves_.taken || !has_frozen) return;
+  if (!saves_.is_wanted || IsSavePending() || !has_frozen) return;
   saves_.is_wanted = false;
   ++saves_.announced;
-  saves_.announced_is_last = saves_.stop_is_wanted || finished_ == map_.trainers;
+  saves_.announced_is_last = finished_ == map_.trainers;
   if (!staleness_) return;
   // A trainer that waits for slower ones can send no Mark, so those first catch up with it: unless
   // they came late, and are further behind than the staleness.
@@ -109,29 +130,77 @@ void PserverMachine::Announce() {
   saves_.least_trainer_steps = slowest + std::min(*staleness_, fastest - slowest) + 1;
 }
 
+void PserverMachine::CancelSave() {
+  saves_.cancelled = saves_.announced;
+  saves_.is_wanted = may_advance_ = true;
+  for (const auto& each : pservers_) {
+    To(*each.second).Add({.kind = Kind::kCancelSave, .size = saves_.cancelled});
+  }
+}
+
+absl::Status PserverMachine::OnPostpone(Seat& seat, const Header& header) {
+  if (index_ != 0 || header.size <= seat.mark || header.size > saves_.announced) {
+    return Unexpected(header);
+  }
+  seat.is_postponing = true;
+  // Sync trainers take no step without each other, so none can wait for this one.
+  if (map_.mode == Mode::kSync && header.size == saves_.announced && IsSavePending()) CancelSave();
+  return absl::OkStatus();
+}
+
+void PserverMachine::UnblockMeeting() {
+  if (!IsSavePending()) return;
+  bool is_step_held = false;
+  bool is_write_held = false;
+  for (const Seat& seat : seats_) {
+    is_step_held |= AwaitsSave(seat) && seat.is_stepping() && map_.mode == Mode::kAsync;
+    is_write_held |= AwaitsSave(seat) && seat.wish == Seat::Wish::kLeaveToWrite;
+  }
+  for (Seat& seat : seats_) {
+    if (!seat.meeting || AwaitsSave(seat)) continue;
+    if (is_write_held || (is_step_held && seat.is_postponing)) return CancelSave();
+    if (!is_step_held) continue;
+    // It answers the save before the step without samples that it is told to take.
+    seat.meeting.reset();
+    To(*seat.peer)
+        .Add({.kind = Kind::kReduced,
+              .index = protocol::kOthersAreStepping,
+              .size = saves_.announced});
+  }
+}
+
+// All trainers are between steps and hear of the save together, so it can hold just this moment.
+bool PserverMachine::AnnounceAtMeeting() {
+  if (IsSavePending() && AllHaveMarked(saves_.announced)) return !saves_.is_wanted;
+  if (IsSavePending()) CancelSave();
+  Announce();
+  saves_.least_trainer_steps = 0;
+  return true;
+}
+
 void PserverMachine::AdvanceSaves() {
-  const bool is_quiet = saves_.announced == saves_.settled;
+  const bool is_quiet = !IsSavePending() && saves_.ordered == saves_.settled;
   if (index_ == 0 && finished_ == map_.trainers && is_quiet &&
       !std::exchange(saves_.has_ended, true)) {
     saves_.is_wanted = saves_.saved_step != steps_;
   }
-  // Sync trainers must all hear of a save after the same step, so EndStep announces theirs.
-  if (index_ == 0 && (finished_ == map_.trainers ? saves_.has_ended : map_.mode == Mode::kAsync)) {
-    Announce();
-  }
-  if (index_ == 0 && saves_.announced > saves_.ordered && saves_.ordered == saves_.settled) {
+  // Sync trainers must all hear of a save after the same step, so EndStep announces theirs. One
+  // that has postponed and waits in an AllReduce could not answer before that ends.
+  const auto cannot_answer = [](const Seat& seat) { return seat.meeting && seat.is_postponing; };
+  const bool is_time = finished_ == map_.trainers ? saves_.has_ended
+                                                  : map_.mode == Mode::kAsync &&
+                                                        std::ranges::none_of(seats_, cannot_answer);
+  if (index_ == 0 && is_time) Announce();
+  if (IsSavePending() && saves_.ordered == saves_.settled && AllHaveMarked(saves_.announced)) {
     const Header order = {.kind = Kind::kSave,
-                          .index = saves_.announced_is_last ? 1 : 0,
+                          .index = saves_.announced_is_last || saves_.stop_is_wanted ? 1 : 0,
                           .offset = protocol::RandomToken(),
                           .size = saves_.announced};
     for (const auto& each : pservers_) To(*each.second).Add(order);
     saves_.round.Open(std::ssize(map_.pservers));
     TakeOrder(order);
   }
-  const auto owes_mark = [&](const Seat& seat) {
-    return takes_steps_ && seat.has_joined() && !seat.finished && seat.mark < saves_.ordered;
-  };
-  if (saves_.ordered > saves_.taken && std::ranges::none_of(seats_, owes_mark)) TakeShard();
+  if (saves_.ordered > saves_.taken && AllHaveMarked(saves_.ordered)) TakeShard();
 }
 
 void PserverMachine::TakeOrder(const Header& order) {
@@ -216,8 +285,11 @@ absl::Status PserverMachine::OnSaveRecord(Peer& peer, const Header& header, Byte
   } else if (header.kind == Kind::kSaved && index_ == 0 && saves_.round.Awaits(peer.index)) {
     NoteSaved(peer.index, ResultIn(header, payload));
   } else if (header.kind == Kind::kSave && index_ != 0 && !saves_.is_writing &&
-             saves_.ordered == saves_.taken && header.size == saves_.taken + 1) {
+             saves_.ordered == saves_.taken && header.size > saves_.taken) {
     TakeOrder(header);
+  } else if (header.kind == Kind::kCancelSave && index_ != 0 && header.size > saves_.ordered) {
+    saves_.cancelled = header.size;
+    may_advance_ = true;
   } else {
     return Unexpected(header);
   }
@@ -227,7 +299,8 @@ absl::Status PserverMachine::OnSaveRecord(Peer& peer, const Header& header, Byte
 bool PserverMachine::HasSavedLast() const {
   if (store_ == nullptr) return true;
   if (index_ != 0) return !pservers_.contains(0);  // Pserver 0 says Bye when it has.
-  return saves_.has_ended && !saves_.is_wanted && saves_.announced == saves_.settled;
+  return saves_.has_ended && !saves_.is_wanted && !IsSavePending() &&
+         saves_.ordered == saves_.settled;
 }
 
 }  // namespace blockmap::server

@@ -256,6 +256,7 @@ void Seat::Detach() {
   arriving_state = {};
   wish = Wish::kNone;
   meeting.reset();
+  is_postponing = false;
 }
 
 std::string TrainersWhere(const std::vector<Seat>& seats,

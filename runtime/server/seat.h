@@ -74,8 +74,9 @@ class Seat {
   };
   std::optional<Meeting> meeting;  // On pserver 0: the AllReduce that it waits in.
 
-  int64_t mark = 0;  // The last save that its later steps are no part of.
-  TensorFile kept;   // On pserver 0: the trainer's own state.
+  int64_t mark = 0;            // The last save that its later steps are no part of.
+  bool is_postponing = false;  // On pserver 0: its last answer to a save was Postpone.
+  TensorFile kept;             // On pserver 0: the trainer's own state.
   int64_t position = 0;
   std::string arriving_state;
 

@@ -99,8 +99,11 @@ absl::Status PserverMachine::OnTrainerRecord(Seat& seat, const Header& header, B
     case Kind::kMark:
       if (!is_idle || store_ == nullptr || (index_ == 0 && header.size > saves_.announced)) break;
       seat.mark = header.size;
+      seat.is_postponing = false;
       may_advance_ = true;
       return absl::OkStatus();
+    case Kind::kPostpone:
+      return is_idle ? OnPostpone(seat, header) : Unexpected(header);
     case Kind::kAskSave:
       if (store_ == nullptr) break;
       AskForSave(header.size != 0);
@@ -142,6 +145,7 @@ absl::Status PserverMachine::OnClose(Seat& seat) {
 }
 
 void PserverMachine::Finish(Seat& seat) {
+  seat.is_postponing = false;
   if (!std::exchange(seat.finished, true) && ++finished_ == map_.trainers) waiting_since_ = now();
   may_advance_ = true;
 }
@@ -268,7 +272,7 @@ void PserverMachine::EndStep() {
   if (profile_ != nullptr) profile_->EndStep(std::ssize(stepping_));
   if (store_ != nullptr && index_ == 0) {
     const std::optional<int64_t> every = store_->options().every;
-    saves_.is_wanted |= every && steps_ % *every == 0;
+    saves_.is_wanted |= every && steps_ % *every == 0 && !IsSavePostponed();
     if (map_.mode == Mode::kSync) Announce();
   }
   int64_t samples = 0;
@@ -282,7 +286,7 @@ void PserverMachine::EndStep() {
   stepping_.clear();
   if (store_ != nullptr) AdvanceSaves();
   ReleaseDueTrainers();
-  may_advance_ = !closed_.empty();
+  may_advance_ |= !closed_.empty();
   SettleMeeting();
   trainer_totals_.clear();
   for (const Seat& seat : seats_) trainer_totals_.push_back(seat.totals());
@@ -300,7 +304,7 @@ int64_t PserverMachine::SlowestSteps() const {
   int64_t slowest = std::numeric_limits<int64_t>::max();
   for (const Seat& seat : seats_) {
     // One that a save holds back cannot catch up.
-    if (!seat.finished && !seat.away_since && seat.mark <= saves_.taken)
+    if (!seat.finished && !seat.away_since && !AwaitsSave(seat))
       slowest = std::min(slowest, seat.steps);
   }
   return slowest;
@@ -321,7 +325,7 @@ void PserverMachine::ReleaseDueTrainers() {
                       : is_paced && seat.steps - slowest > *staleness_) {
       continue;
     }
-    if (std::exchange(seat.is_new, false) && index_ == 0) SendKeptState(seat);
+    if (seat.is_new && index_ == 0) SendKeptState(seat);
     for (int block = 0; block < std::ssize(shard_.arena().blocks); ++block) {
       seat.SendValues(block, 0, shard_.arena().blocks[block].block->size_elements, To(*seat.peer));
     }
@@ -337,6 +341,7 @@ void PserverMachine::SendDone(Seat& seat) {
             .offset = protocol::ToField(shard_.rate()),
             .size = SaveToTell(seat)});
   seat.state = Seat::State::kIdle;
+  seat.is_new = false;
   seat.wish = Seat::Wish::kNone;
   seat.free_since = now();
 }

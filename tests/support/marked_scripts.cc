@@ -4,6 +4,11 @@
 
 #include <cmath>
 
+#include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
+#include "runtime/checkpoint/folder.h"
+#include "runtime/checkpoint/reader.h"
+
 namespace blockmap::test {
 namespace {
 
@@ -107,6 +112,36 @@ void ExpectAllApplied(ScriptedJob& job, const std::vector<Script>& scripts) {
     ASSERT_EQ(job.transcript(rank).seen.size(), scripts[rank].steps.size() + 1);
   }
   ExpectLastWeights(job, scripts);
+}
+
+std::vector<SavedMoment> ReadCheckpoints(const std::filesystem::path& folder) {
+  std::vector<SavedMoment> moments;
+  const std::vector<checkpoint::Label> labels = checkpoint::List(folder).value();
+  for (const checkpoint::Label& label : labels) {
+    const checkpoint::Manifest manifest = checkpoint::ReadManifest(folder / label.Text()).value();
+    checkpoint::Reader reader(folder / label.Text(), manifest);
+    SavedMoment& moment = *moments.emplace(moments.begin());
+    for (const checkpoint::SavedTrainer& trainer : manifest.trainers) {
+      moment.steps.push_back(trainer.steps);
+      int64_t& state = moment.states.emplace_back();
+      if (trainer.file < 0) continue;
+      const std::string notes = reader.ReadTensors(trainer.file)->notes();
+      EXPECT_TRUE(notes.empty() || absl::SimpleAtoi(absl::StripPrefix(notes, "after "), &state));
+    }
+    for (const auto& [name, initial] : WeightsAfter({}, 0)) {
+      std::vector<float> values(initial.size());
+      EXPECT_EQ(
+          reader.Read(manifest.tensors.at(name), 0, std::as_writable_bytes(std::span(values))),
+          absl::OkStatus());
+      moment.weights[name].assign(values.begin(), values.end());
+    }
+  }
+  return moments;
+}
+
+Weights WeightsAfter(std::vector<Script> scripts, const std::vector<int64_t>& steps) {
+  for (size_t rank = 0; rank < scripts.size(); ++rank) scripts[rank].steps.resize(steps.at(rank));
+  return WeightsAfter(scripts, kMostSteps);
 }
 
 }  // namespace blockmap::test

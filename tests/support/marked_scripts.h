@@ -40,4 +40,15 @@ void ExpectLastWeights(ScriptedJob& job, const std::vector<Script>& scripts);
 // That, and that nothing failed and every step was seen once.
 void ExpectAllApplied(ScriptedJob& job, const std::vector<Script>& scripts);
 
+struct SavedMoment {
+  std::vector<int64_t> steps;   // By rank, as the manifest counts them.
+  std::vector<int64_t> states;  // By rank: after how many steps of its script it gave its state.
+  Weights weights;
+};
+
+// Oldest first.
+std::vector<SavedMoment> ReadCheckpoints(const std::filesystem::path& folder);
+// The weights that hold the first `steps[rank]` steps of each trainer.
+Weights WeightsAfter(std::vector<Script> scripts, const std::vector<int64_t>& steps);
+
 }  // namespace blockmap::test

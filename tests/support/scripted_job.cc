@@ -57,9 +57,9 @@ void ScriptedJob::AddScript(int rank) {
   const auto add = [this, rank] {
     Trainer& trainer = trainers_[rank];
     trainer.transcript.restored_notes = simulation_.client(rank).restored_state().notes;
+    trainer.steps_done = simulation_.client(rank).step();
     AddLook(rank);
-    for (size_t step = simulation_.client(rank).step(); step < trainer.script.steps.size();
-         ++step) {
+    for (size_t step = trainer.steps_done; step < trainer.script.steps.size(); ++step) {
       AddStep(rank, trainer.script.steps[step]);
     }
     AddEnding(rank);
@@ -70,8 +70,35 @@ void ScriptedJob::AddScript(int rank) {
 
 absl::Status ScriptedJob::GiveState(int rank) {
   client::ClientMachine& client = simulation_.client(rank);
-  ASSIGN_OR_RETURN(auto packed, client.PackState({absl::StrCat("after ", client.step())}));
+  ASSIGN_OR_RETURN(auto packed,
+                   client.PackState({absl::StrCat("after ", trainers_[rank].steps_done)}));
   return client.GiveState(std::move(packed));
+}
+
+absl::Status ScriptedJob::AnswerCheckpoint(int rank) {
+  const Trainer& trainer = trainers_[rank];
+  if (!simulation_.client(rank).wants_state()) return absl::OkStatus();
+  const bool postpones = trainer.steps_done < trainer.script.steps.size() &&
+                         trainer.script.steps[trainer.steps_done].postpones;
+  return postpones ? simulation_.client(rank).PostponeCheckpoint() : GiveState(rank);
+}
+
+absl::Status ScriptedJob::AllReduce(int rank) {
+  Trainer& trainer = trainers_[rank];
+  client::ClientMachine& client = simulation_.client(rank);
+  const auto go_on = [this, rank, &trainer, &client] {
+    if (client.has_reduced()) {
+      trainer.transcript.sums.push_back(trainer.sums);
+      return absl::OkStatus();
+    }
+    trainer.calls.push_front({[this, rank] { return AllReduce(rank); }, true});
+    RETURN_IF_ERROR(AnswerCheckpoint(rank));
+    RETURN_IF_ERROR(client.BeginStep(0));
+    return client.Pull();
+  };
+  trainer.calls.push_front({go_on, true});
+  trainer.sums = {1, static_cast<double>(rank)};
+  return client.AllReduce("a test", Reduction::kSum, trainer.sums);
 }
 
 void ScriptedJob::AddLook(int rank) {
@@ -102,7 +129,7 @@ void ScriptedJob::AddLook(int rank) {
     if (trainer.transcript.seen.size() > 1) {
       trainer.transcript.rates.push_back(simulation_.client(rank).learning_rate());
     }
-    return simulation_.client(rank).wants_state() ? GiveState(rank) : absl::OkStatus();
+    return AnswerCheckpoint(rank);
   };
   trainers_[rank].calls.push_back({ask, true});
   trainers_[rank].calls.push_back({look, true});
@@ -133,7 +160,16 @@ absl::Status ScriptedJob::Push(int rank, int variable, const ScriptedStep& step)
 void ScriptedJob::AddStep(int rank, const ScriptedStep& step) {
   std::deque<Call>& calls = trainers_[rank].calls;
   client::ClientMachine& client = simulation_.client(rank);
-  const auto begin = [&] {
+  for (int i = 0; i < step.all_reduces; ++i) {
+    if (step.saves && rank == 0 && i == 1) {
+      calls.push_back({[&] { return client.AskForCheckpoint(false); }});
+    }
+    calls.push_back({[this, rank] { return AllReduce(rank); }});
+  }
+  if (step.saves) calls.push_back({[this, rank] { return GiveState(rank); }});
+  const auto begin = [this, rank, &client, &step] {
+    RETURN_IF_ERROR(AnswerCheckpoint(rank));
+    ++trainers_[rank].steps_done;
     if (step.rate) RETURN_IF_ERROR(client.SetLearningRate(*step.rate));
     return client.BeginStep(step.samples);
   };
@@ -176,15 +212,15 @@ bool ScriptedJob::TryCall(int rank) {
   Simulation::Process& process = simulation_.trainer_process(rank);
   client::ClientMachine& client = simulation_.client(rank);
   if (process.health != Health::kRunning || client.outcome() || trainer.calls.empty()) return false;
-  const Call& call = trainer.calls.front();
-  if (call.waits_first && client.is_waiting()) return false;
-  if (!trainer.wakes) trainer.wakes = simulation_.now() + call.pause;
+  if (trainer.calls.front().waits_first && client.is_waiting()) return false;
+  if (!trainer.wakes) trainer.wakes = simulation_.now() + trainer.calls.front().pause;
   if (simulation_.now() < *trainer.wakes) return false;
+  const Call call = std::move(trainer.calls.front());
+  trainer.calls.pop_front();
   if (const absl::Status status = call.run(); !status.ok()) {
     client.Abort(std::string(status.message()));
   }
   trainer.wakes.reset();
-  trainer.calls.pop_front();
   simulation_.AfterCall(process);
   return true;
 }

@@ -1,6 +1,7 @@
 // Trainers that push what a test tells them to, in a simulated job.
 #pragma once
 
+#include <array>
 #include <deque>
 #include <functional>
 #include <map>
@@ -25,6 +26,9 @@ struct ScriptedStep {
   int64_t samples = 1;
   std::optional<double> rate;
   protocol::Duration pause{};  // Before the step.
+  bool postpones = false;      // The trainer cannot be saved just before this step.
+  int all_reduces = 0;         // Before the step. Each sums 1 and the rank.
+  bool saves = false;          // After those, which must be two: asks for a checkpoint of here.
 };
 
 struct Script {
@@ -33,8 +37,9 @@ struct Script {
 };
 
 struct Transcript {
-  std::vector<Weights> seen;  // On joining, and after each step.
-  std::vector<double> rates;  // Of each step.
+  std::vector<Weights> seen;                // On joining, and after each step.
+  std::vector<double> rates;                // Of each step.
+  std::vector<std::array<double, 2>> sums;  // Of each AllReduce.
   std::string restored_notes;
   Weights last;  // If it awaits the others: all that pservers hold, optimizer state included.
 };
@@ -64,6 +69,8 @@ class ScriptedJob {
   };
   struct Trainer {
     Script script;
+    size_t steps_done = 0;  // Of the script's, so less those that an AllReduce made it take.
+    std::array<double, 2> sums{};
     std::deque<Call> calls;
     std::optional<protocol::Duration> wakes;
     std::map<std::string, std::vector<std::byte>> fetched;
@@ -72,7 +79,10 @@ class ScriptedJob {
 
   void AddScript(int rank);
   absl::Status GiveState(int rank);
+  absl::Status AnswerCheckpoint(int rank);
   void AddLook(int rank);
+  // Makes the call, and puts what follows from its answer next in line.
+  absl::Status AllReduce(int rank);
   void AddStep(int rank, const ScriptedStep& step);
   void AddEnding(int rank);
   absl::Status Push(int rank, int variable, const ScriptedStep& step);
