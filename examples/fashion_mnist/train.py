@@ -69,7 +69,7 @@ def main() -> None:
     optimizer: torch.optim.Optimizer = torch.optim.Adam(model.parameters(), args.lr)
     optimizer = blockmap.torch.DistributedOptimizer(optimizer, model)  # blockmap
     state = {"epoch": 0}
-    state = optimizer.resume(**state)  # blockmap
+    state = optimizer.resume(**state, loader=loader)  # blockmap
     while state["epoch"] < args.epochs:
         for x, y in loader:
             optimizer.zero_grad()

@@ -72,15 +72,15 @@ def main() -> None:
     args = parser.parse_args()
 
     paddle.seed(0)
+    np.random.seed(0)  # The loader shuffles with NumPy's generator.
     images, held_out = (Images(args.data, part, args.limit) for part in ("train", "t10k"))
     loader = DataLoader(images, batch_size=args.batch_size, shuffle=True, num_workers=2)
     model = make_model()
     optimizer = paddle.optimizer.Adam(args.lr, parameters=model.parameters())
     optimizer = blockmap.paddle.DistributedOptimizer(optimizer, model)  # blockmap
     state = {"epoch": 0}
-    state = optimizer.resume(**state)  # blockmap
+    state = optimizer.resume(**state, loader=loader)  # blockmap
     while state["epoch"] < args.epochs:
-        np.random.seed(state["epoch"])  # The loader shuffles with NumPy's generator.
         for x, y in loader:
             optimizer.clear_grad()
             nn.functional.cross_entropy(model(x), y).backward()

@@ -3,6 +3,7 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -12,6 +13,7 @@
 
 #include "python/native/conversions.h"
 #include "python/native/edit_watch.h"
+#include "python/native/exit.h"
 #include "runtime/client/connect.h"
 #include "transpiler/base/status.h"
 
@@ -85,8 +87,15 @@ class PythonClient {
     });
   }
 
+  // From now on it is never destroyed, and its waits do not look for Ctrl-C.
+  void OutliveInterpreter() {
+    nb::find(*this).release();
+    outlives_interpreter_ = true;
+  }
+
  private:
   bool IsInterrupted() {
+    if (outlives_interpreter_) return false;
     if (interruption_) return Clock::now() > interrupted_at_ + kInterruptionGrace;
     const nb::gil_scoped_acquire locked;
     try {
@@ -104,6 +113,7 @@ class PythonClient {
   std::mutex mutex_;
   std::optional<nb::python_error> interruption_;
   Clock::time_point interrupted_at_;
+  bool outlives_interpreter_ = false;
   std::unique_ptr<InnerClient> client_;
   std::optional<EditWatch> watch_;
 };
@@ -160,9 +170,20 @@ nb::object ReadKeys(PythonClient& self, int variable) {
   return nb::bytearray(keys->data(), keys->size() * sizeof(int64_t));
 }
 
-void WriteRows(PythonClient& self, int variable, const Ids& keys, const AnyConstArray& rows) {
-  self.Receive([&] {
-    return self.get().WriteRows(variable, {keys.data(), keys.size()}, BytesOf(rows));
+nb::object ReadKeyedState(PythonClient& self, const std::string& persistable) {
+  absl::StatusOr<std::vector<std::byte>> values;
+  self.Call([&] { return (values = self.get().ReadColumn(persistable)).status(); });
+  return nb::bytearray(values->data(), values->size());
+}
+
+void RetainKeys(PythonClient& self, int variable, const Ids& keys) {
+  self.Call([&] { return self.get().RetainKeys(variable, {keys.data(), keys.size()}); });
+}
+
+void WriteRows(PythonClient& self, const std::string& persistable, const Ids& keys,
+               const AnyConstArray& rows) {
+  self.Call([&] {
+    return self.get().WriteColumn(persistable, {keys.data(), keys.size()}, BytesOf(rows));
   });
 }
 
@@ -194,11 +215,16 @@ nb::dict RestoredState(PythonClient& self) {
   return tensors;
 }
 
-void Close(PythonClient& self, bool await_others) {
+void Close(PythonClient& self) {
   self.Leave([&]() -> absl::Status {
-    RETURN_IF_ERROR(self.get().Finish(await_others));
+    RETURN_IF_ERROR(self.get().Finish(/*await_others=*/true));
     return self.get().Close();
   });
+}
+
+void CloseAtExit(PythonClient& self, bool has_failed, std::vector<OwnPserver> own_pservers) {
+  self.OutliveInterpreter();
+  EndJobAtExit(self.get(), has_failed, std::move(own_pservers));
 }
 
 }  // namespace
@@ -239,6 +265,8 @@ void AddClient(nb::module_& module) {
              self.Receive([&] { return self.get().Write(name, offset, BytesOf(values)); });
            })
       .def("read_keys", ReadKeys)
+      .def("read_keyed_state", ReadKeyedState)
+      .def("retain_keys", RetainKeys)
       .def("write_rows", WriteRows)
       .def("all_reduce", AllReduce)
       .def("steps", [](Self self) { return self.get().steps(); })
@@ -253,7 +281,10 @@ void AddClient(nb::module_& module) {
       .def("wants_state", [](Self self) { return self.get().wants_state(); })
       .def("give_state", GiveState)
       .def("ask_for_checkpoint", Plain(&Client::AskForCheckpoint))
+      .def("postpone_checkpoint",
+           [](Self self) { self.Call([&] { return self.get().PostponeCheckpoint(); }); })
       .def("close", Close)
+      .def("close_at_exit", CloseAtExit)
       .def("abort", [](Self self, const std::string& reason) {
         self.Leave([&] {
           self.get().Abort(reason);

@@ -11,10 +11,14 @@
 #include "transpiler/base/log.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
+#include "transpiler/plan/keys.h"
 #include "transpiler/report/log_line.h"
 
 namespace blockmap {
 namespace {
+
+using Column = client::ClientMachine::Column;
+using KeyedRow = client::ClientMachine::KeyedRow;
 
 class ConnectedClient final : public InnerClient {
  public:
@@ -140,12 +144,15 @@ class ConnectedClient final : public InnerClient {
   }
   absl::StatusOr<std::vector<int64_t>> ReadKeys(int variable) override {
     RETURN_IF_ERROR(machine_->HashedTableAt(variable).status());
-    client::ClientMachine::KeyListing listing;
-    while (listing.next_shard < Hashing::kShards) {
-      RETURN_IF_ERROR(Call([&] { return machine_->AskKeys(variable, listing); }));
-      RETURN_IF_ERROR(Wait());
-    }
-    return std::move(listing.keys);
+    ASSIGN_OR_RETURN(const std::vector<std::byte> codes, List({variable}));
+    std::vector<int64_t> keys;
+    keys.reserve(codes.size() / sizeof(int64_t));
+    for (const int64_t code : protocol::ItemsOf<int64_t>(codes)) keys.push_back(KeyOfCode(code));
+    return keys;
+  }
+  absl::StatusOr<std::vector<std::byte>> ReadColumn(const std::string& persistable) override {
+    ASSIGN_OR_RETURN(const Column column, machine_->FindColumn(persistable));
+    return List(column);
   }
   absl::Status WriteRows(int variable, std::span<const int64_t> keys,
                          std::span<const std::byte> rows) override {
@@ -155,21 +162,38 @@ class ConnectedClient final : public InnerClient {
       return BadInput("the rows of ", Counted(std::ssize(keys), "key"), " of ", Quote(table->name),
                       " take ", keys.size() * row_bytes, " bytes, not ", rows.size());
     }
+    return WriteColumn(table->name, keys, rows);
+  }
+  absl::Status WriteColumn(const std::string& persistable, std::span<const int64_t> keys,
+                           std::span<const std::byte> rows) override {
+    ASSIGN_OR_RETURN(const Column column, machine_->FindColumn(persistable));
     RETURN_IF_ERROR(Call([&] { return machine_->AskLeaveToWrite(); }));
     RETURN_IF_ERROR(Wait());
+    const size_t row_bytes = rows.size() / std::max<size_t>(keys.size(), 1);
     const size_t most = protocol::kMostRangeBytes / (sizeof(int64_t) + row_bytes);
-    client::RowBatch batch;
     for (size_t first = 0; first < keys.size(); first += most) {
-      const std::span<const int64_t> some =
-          keys.subspan(first, std::min(most, keys.size() - first));
-      RETURN_IF_ERROR(batch.Sort(*table, some, some.size() * row_bytes));
-      batch.KeepValuesIn({});
-      batch.TakeLast(rows.data() + first * row_bytes);
-      RETURN_IF_ERROR(Call([&] {
-        machine_->WriteRows(variable, batch);
-        return absl::OkStatus();
-      }));
-      RETURN_IF_ERROR(Wait());
+      // Backwards, so that a key which is given twice keeps the last of its rows.
+      std::vector<KeyedRow> some;
+      for (size_t i = std::min(first + most, keys.size()); i-- > first;) {
+        some.emplace_back(CodeOfKey(keys[i]), rows.subspan(i * row_bytes, row_bytes));
+      }
+      std::ranges::stable_sort(some, {}, &KeyedRow::first);
+      some.erase(std::ranges::unique(some, {}, &KeyedRow::first).begin(), some.end());
+      RETURN_IF_ERROR(Exchange([&] { machine_->WriteRows(column, some); }));
+    }
+    return absl::OkStatus();
+  }
+  absl::Status RetainKeys(int variable, std::span<const int64_t> keys) override {
+    RETURN_IF_ERROR(machine_->HashedTableAt(variable).status());
+    RETURN_IF_ERROR(Call([&] { return machine_->AskLeaveToWrite(); }));
+    RETURN_IF_ERROR(Wait());
+    std::vector<int64_t> codes(keys.size());
+    std::ranges::transform(keys, codes.begin(), CodeOfKey);
+    std::ranges::sort(codes);
+    codes.erase(std::ranges::unique(codes).begin(), codes.end());
+    std::span<const int64_t> rest = codes;
+    for (int64_t shard = 0; shard < Hashing::kShards;) {
+      RETURN_IF_ERROR(Exchange([&] { machine_->RetainSomeKeys(variable, shard, rest); }));
     }
     return absl::OkStatus();
   }
@@ -225,6 +249,23 @@ class ConnectedClient final : public InnerClient {
   }
 
  private:
+  absl::Status Exchange(absl::FunctionRef<void()> send) {
+    RETURN_IF_ERROR(Call([&] {
+      send();
+      return absl::OkStatus();
+    }));
+    return Wait();
+  }
+
+  absl::StatusOr<std::vector<std::byte>> List(Column column) {
+    client::ClientMachine::KeyListing listing = {column};
+    while (listing.next_shard < Hashing::kShards) {
+      RETURN_IF_ERROR(Call([&] { return machine_->AskKeys(listing); }));
+      RETURN_IF_ERROR(Wait());
+    }
+    return std::move(listing.values);
+  }
+
   absl::Status Give(const TrainerState& state, bool is_final) {
     ASSIGN_OR_RETURN(client::ClientMachine::PackedState packed, machine_->PackState(state));
     packed.is_final = is_final;

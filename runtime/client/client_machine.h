@@ -58,16 +58,27 @@ class ClientMachine final : public protocol::Machine {
   // Sends as much as one record takes, and drops that from the arguments.
   absl::Status WriteSome(const std::string& persistable, int64_t& offset_elements,
                          protocol::Bytes& values);
+  // A hashed table's rows, or a tensor of its optimizer's state.
+  struct Column {
+    int variable = 0;
+    int64_t persistable = protocol::kCodesColumn;
+  };
   struct KeyListing {
-    std::vector<int64_t> keys;
+    Column column;
+    std::vector<std::byte> values;
     int64_t next_shard = 0;
     int pserver = 0;
   };
+  // A key's code, and where its row is in the caller's memory.
+  using KeyedRow = std::pair<int64_t, protocol::Bytes>;
   absl::StatusOr<const Variable*> HashedTableAt(int variable) const;
-  // Adds some shards' keys to `listing` by the time that the answers are in.
-  absl::Status AskKeys(int variable, KeyListing& listing);
-  // `batch` must fit one record.
-  void WriteRows(int variable, const RowBatch& batch);
+  absl::StatusOr<Column> FindColumn(const std::string& persistable) const;
+  // Adds some shards' values to `listing` by the time that the answers are in.
+  absl::Status AskKeys(KeyListing& listing);
+  // `rows` have ascending codes, and must fit one record.
+  void WriteRows(Column column, std::span<const KeyedRow> rows);
+  // Deals with some shards from `next_shard` on, and drops their codes from the ascending `codes`.
+  void RetainSomeKeys(int variable, int64_t& next_shard, std::span<const int64_t>& codes);
   absl::Status AllReduce(const std::string& purpose, Reduction reduction, std::span<double> values);
   bool has_reduced() const { return has_reduced_; }
   ValueOrigin origin() const { return origin_; }

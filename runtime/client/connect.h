@@ -12,6 +12,13 @@ namespace blockmap {
 class InnerClient : public Client {
  public:
   virtual std::vector<client::ParameterPages> Pages() const = 0;
+  // Like WriteRows, for a hashed table or for a tensor of its optimizer's state.
+  virtual absl::Status WriteColumn(const std::string& persistable, std::span<const int64_t> keys,
+                                   std::span<const std::byte> rows) = 0;
+  // The reverse, for all keys in the order of ReadKeys.
+  virtual absl::StatusOr<std::vector<std::byte>> ReadColumn(const std::string& persistable) = 0;
+  // Like WriteRows, but drops all other keys of the table, and changes no row.
+  virtual absl::Status RetainKeys(int variable, std::span<const int64_t> keys) = 0;
   // Like GiveState, but a checkpoint that is due goes on waiting for that call or for a step.
   virtual absl::Status GiveStateForNow(const TrainerState& state) = 0;
   // Between steps, in place of GiveState while wants_state(): the job could not resume from here.

@@ -163,12 +163,6 @@ void RowBatch::Scatter(std::byte* rows) const {
   kernels::GatherRows<uint32_t>(values_.data(), slots_, row_bytes_, rows);
 }
 
-void RowBatch::TakeLast(const std::byte* rows) const {
-  for (size_t i = 0; i < slots_.size(); ++i) {
-    std::copy_n(rows + i * row_bytes_, row_bytes_, values_.data() + slots_[i] * row_bytes_);
-  }
-}
-
 void RowBatch::Merge(const std::byte* rows) const {
   std::ranges::fill(values_, std::byte{0});
   kernels::AddRows(rows, slots_, row_bytes_, is_double_, values_.data());

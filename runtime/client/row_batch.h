@@ -42,8 +42,6 @@ class RowBatch {
   void Scatter(std::byte* rows) const;
   // For a push: adds up the rows of each id in the order given, which no layout changes.
   void Merge(const std::byte* rows) const;
-  // For a write: each id gets the last of its rows.
-  void TakeLast(const std::byte* rows) const;
 
  private:
   struct Entry {

@@ -71,11 +71,15 @@ enum class Kind : uint32_t {
   kAskKeys,
   kKeys,
   kAssignKeys,
+  kRetainKeys,
 
   // Putting off a checkpoint.
   kPostpone,
   kCancelSave,
 };
+
+// The `step` of an AskKeys record that asks for the keys themselves, and not for their values.
+inline constexpr int64_t kCodesColumn = -1;
 
 // The `index` of a State record. Frozen tensors are the same on all trainers, and travel once.
 enum StatePart : int32_t { kOwnState, kFrozenState };

@@ -43,7 +43,9 @@ absl::Status PserverMachine::OnInterludeRecord(Seat& seat, const Header& header,
   may_advance_ = true;
   if (header.kind == Kind::kAssign) return Assign(seat, header, payload);
   if (header.kind == Kind::kAssignKeys) return AssignKeys(seat, header, payload);
+  if (header.kind == Kind::kRetainKeys) return RetainKeys(seat, header, payload);
   if (header.kind == Kind::kReduce) return JoinMeeting(seat, header, payload);
+  if (header.size == 0) saves_.saved_step.reset();  // What is written belongs in the last save.
   seat.wish = header.size != 0 ? Seat::Wish::kValues : Seat::Wish::kLeaveToWrite;
   seat.state = Seat::State::kDue;
   return absl::OkStatus();
@@ -61,42 +63,6 @@ absl::Status PserverMachine::Assign(Seat& seat, const Header& header, Bytes payl
   }
   To(*seat.peer).Add({Kind::kAssigned});
   FailIfDeviceHas();
-  return absl::OkStatus();
-}
-
-update::HashedBlock* PserverMachine::HashedBlockAt(int index) const {
-  return index >= 0 && index < std::ssize(shard_.arena().blocks) ? shard_.hashed(index) : nullptr;
-}
-
-absl::Status PserverMachine::AssignKeys(Seat& seat, const Header& header, Bytes payload) {
-  update::HashedBlock* const table = HashedBlockAt(header.index);
-  if (table == nullptr || saves_.is_paused || !stepping_.empty() || header.size < 0 ||
-      header.size > std::ssize(payload) ||
-      header.size * (8 + table->owned().row_bytes()) != std::ssize(payload)) {
-    return Unexpected(header);
-  }
-  const std::span<const int64_t> codes = protocol::ItemsOf<int64_t>(payload).first(header.size);
-  RETURN_IF_ERROR(CheckRows(codes, table->owned()));
-  const std::byte* row = payload.data() + codes.size_bytes();
-  absl::Status status;
-  for (size_t i = 0; status.ok() && i < codes.size(); ++i, row += table->owned().row_bytes()) {
-    status = table->Assign(codes[i], {&row, 1});
-  }
-  To(*seat.peer).Add({Kind::kAssigned});
-  status.Update(table->EnforceCap());
-  if (!status.ok()) FailByItself(status);
-  return absl::OkStatus();
-}
-
-absl::Status PserverMachine::SendKeys(Seat& seat, const Header& header) {
-  const update::HashedBlock* const table = HashedBlockAt(header.index);
-  if (table == nullptr || !table->owned().HasRow(header.offset)) return Unexpected(header);
-  std::vector<int64_t> codes;
-  int64_t shard = header.offset;
-  while (table->owned().HasRow(shard) && 8 * std::ssize(codes) < protocol::kChunkBytes) {
-    table->ListCodes(shard++, codes);
-  }
-  To(*seat.peer).Add({.kind = Kind::kKeys, .offset = shard}, std::as_bytes(std::span(codes)));
   return absl::OkStatus();
 }
 

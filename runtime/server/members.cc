@@ -87,6 +87,7 @@ int64_t PserverMachine::MostPayloadBytes(const Peer& peer, const Header& header)
   if (peer.is_pserver) return kMostHelloBytes + most_totals_ * int64_t{sizeof(PartialTotal)};
   if (header.kind == Kind::kAssign || header.kind == Kind::kAssignKeys)
     return protocol::kMostRangeBytes;
+  if (header.kind == Kind::kRetainKeys) return protocol::kMostKeyBytes;
   if (header.kind == Kind::kReduce) {
     return protocol::kMostReducedValues * int64_t{sizeof(double)} + protocol::kMostPurposeBytes;
   }

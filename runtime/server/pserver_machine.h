@@ -173,13 +173,16 @@ class PserverMachine final : public protocol::Machine {
   // interludes.cc
   absl::Status OnInterludeRecord(Seat& seat, const Header& header, protocol::Bytes payload);
   absl::Status Assign(Seat& seat, const Header& header, protocol::Bytes payload);
-  update::HashedBlock* HashedBlockAt(int index) const;
-  absl::Status AssignKeys(Seat& seat, const Header& header, protocol::Bytes payload);
-  absl::Status SendKeys(Seat& seat, const Header& header);
   absl::Status JoinMeeting(Seat& seat, const Header& header, protocol::Bytes payload) const;
   void SettleMeeting();
   void EndMeeting(const Seat& first);
   ValueOrigin OriginOfValues() const;
+
+  // keys.cc
+  update::HashedBlock* HashedBlockAt(int index) const;
+  absl::Status AssignKeys(Seat& seat, const Header& header, protocol::Bytes payload);
+  absl::Status RetainKeys(Seat& seat, const Header& header, protocol::Bytes payload);
+  absl::Status SendKeys(Seat& seat, const Header& header);
 
   // steps.cc
   absl::Status OnTrainerRecord(Seat& seat, const Header& header, protocol::Bytes payload);

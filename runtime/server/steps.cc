@@ -62,6 +62,7 @@ absl::Status PserverMachine::OnTrainerRecord(Seat& seat, const Header& header, B
     case Kind::kAskValues:
     case Kind::kAssign:
     case Kind::kAssignKeys:
+    case Kind::kRetainKeys:
     case Kind::kReduce:
       return is_idle && !seat.finished ? OnInterludeRecord(seat, header, payload)
                                        : Unexpected(header);

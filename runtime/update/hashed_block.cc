@@ -264,6 +264,19 @@ absl::Status HashedBlock::Assign(int64_t code, std::span<const std::byte* const>
   return CheckMemoryIfDue();
 }
 
+void HashedBlock::Retain(int64_t shard, std::span<const int64_t> codes) {
+  IndexOf(shard).RemoveIf([&](const Entry& entry) {
+    const bool goes = !std::ranges::binary_search(codes, entry.code);
+    if (goes) Forget(entry);
+    return goes;
+  });
+}
+
+std::span<const std::byte> HashedBlock::ValuesOf(int64_t code, size_t column) const {
+  const std::byte* const row = columns_[column].Row(IndexOf(ShardOfCode(code)).Find(code).row());
+  return {row, row + columns_[column].row_bytes()};
+}
+
 void HashedBlock::ListCodes(int64_t shard, std::vector<int64_t>& codes) const {
   const int64_t before = std::ssize(codes);
   for (const Entry& entry : IndexOf(shard).entries()) {

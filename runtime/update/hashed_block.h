@@ -53,6 +53,10 @@ class HashedBlock {
   absl::Status Assign(int64_t code, std::span<const std::byte* const> values);
   // Follows a run of Assign or Load. Fails only if it is over its cap and may not evict.
   absl::Status EnforceCap();
+  // Drops the shard's keys that are not among the ascending `codes`, waiting ones too.
+  void Retain(int64_t shard, std::span<const int64_t> codes);
+  // For a key that has a row.
+  std::span<const std::byte> ValuesOf(int64_t code, size_t column) const;
   // Appends those that have rows, in order.
   void ListCodes(int64_t shard, std::vector<int64_t>& codes) const;
 

@@ -1,5 +1,7 @@
-"""What both scripts train: the fixture whose result changes if recovery forgets anything."""
+"""What the scripts share. The fixture's result changes if recovery forgets anything."""
 
+import os
+import signal
 import subprocess
 from pathlib import Path
 
@@ -25,3 +27,22 @@ def unbroken_weights(scratch, trainers, steps):
     out = scratch / f"unbroken-{trainers}"
     subprocess.run(train_command(out, 1, trainers, steps), check=True, capture_output=True)
     return (out / "weights.safetensors").read_bytes()
+
+
+def kill_a_child(train, dice):
+    """Returns whether there was one. Its descriptor keeps a reused id from being hit."""
+    listing = Path(f"/proc/{train.pid}/task/{train.pid}/children")
+    try:
+        child = dice.choice(listing.read_text().split())
+        descriptor = os.pidfd_open(int(child))
+    except (OSError, IndexError):
+        return False
+    try:
+        if child not in listing.read_text().split():
+            return False
+        signal.pidfd_send_signal(descriptor, signal.SIGKILL)
+    except OSError:
+        return False
+    finally:
+        os.close(descriptor)
+    return True

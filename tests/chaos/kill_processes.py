@@ -2,9 +2,7 @@
 """Kills random processes of jobs at random moments. Each must end with an unbroken run's bits."""
 
 import argparse
-import os
 import random
-import signal
 import subprocess
 import sys
 import tempfile
@@ -12,28 +10,9 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from job import BLOCKMAP, train_command, unbroken_weights
+from job import BLOCKMAP, kill_a_child, train_command, unbroken_weights
 
 STEPS = 1500
-
-
-def kill_a_child(train, dice):
-    """Returns whether there was one. Its descriptor keeps a reused id from being hit."""
-    listing = Path(f"/proc/{train.pid}/task/{train.pid}/children")
-    try:
-        child = dice.choice(listing.read_text().split())
-        descriptor = os.pidfd_open(int(child))
-    except (OSError, IndexError):
-        return False
-    try:
-        if child not in listing.read_text().split():
-            return False
-        signal.pidfd_send_signal(descriptor, signal.SIGKILL)
-    except OSError:
-        return False
-    finally:
-        os.close(descriptor)
-    return True
 
 
 def run_job(out, trainers, dice, tally):

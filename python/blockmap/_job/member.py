@@ -19,13 +19,15 @@ class Member:
     @property
     def steps(self) -> int:
         """How many this trainer has taken, those before a restart included."""
-        return self._replica.client.steps()
+        self._replica.progress.note_read_of_steps()
+        return self._replica.steps
 
     def resume(self, **state: Any) -> dict[str, Any]:
         """Returns a dict that checkpoints hold from now on: `state`, or what was saved of it.
 
-        An entry with a `state_dict`, such as a PyTorch scheduler, is loaded in place. The rates, a
-        Paddle scheduler and the random generator are restored too, so call it just before the loop.
+        Keep the loop's counters there. A DataLoader, a random generator and anything with a
+        `state_dict`, such as a scheduler, are restored in place. So are the rates and the global
+        random generators, so call it just before the loop.
         """
         return self._replica.resume(state)
 

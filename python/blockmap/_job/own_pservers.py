@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import os
+import select
 import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 from .._command import executable
 from .._errors import BadInput, Error, JobFailed
+from .own_checkpoints import OwnCheckpoints
 from .place import Settings
 
 _BAD_INPUT_STATUS = 2
@@ -28,23 +32,47 @@ class _Pserver:
         )
         self.is_up_or_over = threading.Event()
         self._complaint = ""
+        assert self.process.stderr is not None
+        self._log = self.process.stderr
+        self._stop_reading = os.eventfd(0)
         self._reader = threading.Thread(target=self._read_log, daemon=True)
         self._reader.start()
 
+    def _lines(self) -> Iterator[bytes]:
+        events, rest = select.poll(), b""
+        for descriptor in (self._log, self._stop_reading):
+            events.register(descriptor, select.POLLIN)
+        while self._log.fileno() in dict(events.poll()):
+            if not (piece := os.read(self._log.fileno(), 1 << 16)):
+                self.process.wait()
+                return
+            *lines, rest = (rest + piece).split(b"\n")
+            yield from lines
+
     def _read_log(self) -> None:
-        assert self.process.stderr is not None
-        with self.process.stderr as log:
-            for raw in log:
-                line = raw.decode(errors="backslashreplace").rstrip()
-                message = line.partition(": ")[2]
-                if line.startswith("blockmap: "):
-                    self._complaint = message
-                elif message.startswith("listening on"):
-                    self.is_up_or_over.set()
-                elif message.startswith(("warning", "saved", "resuming")):
-                    print(line, file=sys.stderr, flush=True)
-        self.process.wait()
+        for raw in self._lines():
+            line = raw.decode(errors="backslashreplace").rstrip()
+            message = line.partition(": ")[2]
+            if line.startswith("blockmap: "):
+                self._complaint = message
+            elif message.startswith("listening on"):
+                self.is_up_or_over.set()
+            elif message.startswith(("warning", "saved", "resuming")):
+                print(line, file=sys.stderr, flush=True)
         self.is_up_or_over.set()
+
+    def hand_over(self) -> tuple[int, int]:
+        """Its process id and its log, for whoever waits for it once the interpreter is gone."""
+        os.eventfd_write(self._stop_reading, 1)
+        self._reader.join()
+        self.process.returncode = 0  # Else Python warns that it is still running.
+        return self.process.pid, os.dup(self._log.fileno())
+
+    def close(self) -> None:
+        self._reader.join()
+        if not self._log.closed:
+            self._log.close()
+            os.close(self._stop_reading)
 
     def failure(self) -> Error | None:
         status = self.process.poll()
@@ -53,9 +81,6 @@ class _Pserver:
         self._reader.join()
         kind = BadInput if status == _BAD_INPUT_STATUS else JobFailed
         return kind(self._complaint or f"the script's pserver ended with status {status}")
-
-    def wait(self) -> None:
-        self._reader.join()
 
 
 class OwnPservers:
@@ -70,7 +95,7 @@ class OwnPservers:
             port.bind(("127.0.0.1", 0))
         self.endpoints = tuple(f"127.0.0.1:{port.getsockname()[1]}" for port in self._ports)
 
-    def start(self, plan: Path) -> None:
+    def start(self, plan: Path, checkpoints: OwnCheckpoints) -> None:
         """Returns once all listen."""
         settings = self._settings
         made = subprocess.run(
@@ -85,9 +110,8 @@ class OwnPservers:
             f"--credentials={self.credentials}",
             f"--failure-timeout={settings.failure_timeout}",
             f"--log-every={1 << 40}",
+            *checkpoints.flags(),
         ]
-        if settings.checkpoints is not None:
-            words += [f"--checkpoints={settings.checkpoints}", "--resume"]
         if settings.checkpoint_every is not None:
             words.append(f"--checkpoint-every={settings.checkpoint_every}")
         for index in range(settings.pservers):
@@ -107,12 +131,15 @@ class OwnPservers:
     def finish(self) -> None:
         """Waits for their last checkpoint."""
         for pserver in self._pservers:
-            pserver.wait()
+            pserver.close()
         self.raise_failure()
+
+    def hand_over(self) -> list[tuple[int, int]]:
+        return [pserver.hand_over() for pserver in self._pservers]
 
     def kill(self) -> None:
         for port in self._ports:
             port.close()
         for pserver in self._pservers:
             pserver.process.kill()
-            pserver.wait()
+            pserver.close()

@@ -16,7 +16,7 @@ _PSERVER_VARIABLES = ("PADDLE_PSERVERS_IP_PORT_LIST", "PADDLE_PSERVER_IPS", "PAD
 @dataclass(frozen=True)
 class Settings:
     mode: Literal["sync", "async"] = "sync"
-    checkpoints: Path | None = None
+    checkpoints: Path | Literal[False] | None = None
     checkpoint_every: int | None = None
     pservers: int = 1
     min_block_size: int | None = None
@@ -24,6 +24,9 @@ class Settings:
     failure_timeout: float = 20.0
     profile: Path | None = None
     previous: Path | None = None
+    continue_from: Path | None = None
+    seed: int | None = None
+    exact_resume: bool = True
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ def _absolute(path: str | os.PathLike[str] | None) -> Path | None:
 def configure(
     *,
     mode: Literal["sync", "async"] = "sync",
-    checkpoints: str | os.PathLike[str] | None = None,
+    checkpoints: str | os.PathLike[str] | Literal[False] | None = None,
     checkpoint_every: int | None = None,
     pservers: int = 1,
     min_block_size: int | None = None,
@@ -69,23 +72,30 @@ def configure(
     failure_timeout: float = 20,
     profile: str | os.PathLike[str] | None = None,
     previous: str | os.PathLike[str] | None = None,
+    continue_from: str | os.PathLike[str] | None = None,
+    seed: int | None = None,
+    exact_resume: bool = True,
 ) -> None:
     """Sets up the job that the next optimizer starts or joins. Calling it is optional.
 
-    `pservers`, `checkpoints` and `checkpoint_every` are for a script that runs alone, which resumes
-    from that folder. Under `blockmap launch`, its flags of the same names count. Times are seconds.
+    `pservers`, `checkpoints`, `checkpoint_every`, `continue_from` and `seed` are for a script that
+    runs alone. Under `blockmap launch`, its flags of the same names count. A table that only
+    the pservers hold is saved at the end, unless `checkpoints` is False. Without `exact_resume`, a
+    job resumes even where it may repeat batches or leave some out. Times are seconds.
     """
     if mode not in ("sync", "async"):
         raise BadInput(f"mode must be 'sync' or 'async', not {mode!r}")
-    if checkpoint_every is not None and checkpoints is None:
+    if checkpoint_every is not None and checkpoints in (None, False):
         raise BadInput("checkpoint_every needs a folder in checkpoints")
     if not isinstance(pservers, int) or not 1 <= pservers <= 512:
         raise BadInput(f"pservers must be a count from 1 to 512, not {pservers!r}")
     if not all(0.001 <= time <= 7 * 24 * 3600 for time in (connect_timeout, failure_timeout)):
         raise BadInput("a timeout must be a number of seconds from 0.001 to 604800")
+    if seed is not None and not (isinstance(seed, int) and 0 <= seed < 2**63):
+        raise BadInput(f"seed must be a whole number from 0 to 2^63 - 1, not {seed!r}")
     _settings[0] = Settings(
         mode,
-        _absolute(checkpoints),
+        False if checkpoints is False else _absolute(checkpoints),
         checkpoint_every,
         pservers,
         min_block_size,
@@ -93,6 +103,9 @@ def configure(
         float(failure_timeout),
         _absolute(profile),
         _absolute(previous),
+        _absolute(continue_from),
+        seed,
+        exact_resume,
     )
 
 

@@ -7,7 +7,7 @@ import math
 import operator
 import os
 import zlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 
 from .._errors import BadInput, JobFailed
 from .._native import Reduction, ValueOrigin
+from . import exported_state
 from .description import Description, Travel, Value
-from .served import Held, Rows, Served
+from .served import AllRows, Held, Rows, Served
 from .session import Session, describe
 from .table import Table
 
@@ -63,7 +64,7 @@ class Replica(Session):
             if origin == ValueOrigin.startup_program:
                 self._overwrite("the start", lambda: self._write_first_values(optimizer_state()))
             for each in self._served:
-                each.index = self.client.find(each.value.name)
+                each.index, each.exported_state = self.client.find(each.value.name), {}
                 if isinstance(each, Held):
                     self._bind(each)
                     self._held.append(each)
@@ -108,11 +109,14 @@ class Replica(Session):
         held.bind(self._values_of(held), gradient)
 
     def _write_keyed(self, table: Value, given: Rows) -> None:
+        """`table` may also be a tensor of its optimizer's state."""
+        if isinstance(given, AllRows):
+            self.client.retain_keys(self.client.find(table.name), np.array(given.ids))
         step = max(_PIECE_ELEMENTS // table.shape[1], 1)
         for row in range(0, len(given.ids), step):
             keys = np.array(given.ids[row : row + step])
             rows = np.array(given.values[row : row + step], table.dtype, order="C")
-            self.client.write_rows(self.client.find(table.name), keys, rows)
+            self.client.write_rows(table.name, keys, rows)
 
     def _write(self, value: Value, values: NDArray[Any] | Rows, first_row: int = 0) -> None:
         """A piece at a time, since `values` may be a file that is larger than memory."""
@@ -133,6 +137,11 @@ class Replica(Session):
             elif isinstance(each, Table) and (first := each.first_values()) is not None:
                 self._write(each.value, first[1], first[0])
         self._write_all(optimizer_state)
+        states = {each: each.exported_state for each in self._served}
+        for each in self._served:
+            if isinstance(each, Table):
+                states[each] = states[each] or each.state_in_file()
+        self._write_all(exported_state.writes_of(states, self.plan))
 
     def _write_all(self, writes: Writes) -> None:
         for value, values in writes.items():
@@ -162,6 +171,7 @@ class Replica(Session):
         if len(names) > 1:
             purpose += f" and {len(names) - 1} more ({zlib.crc32(repr(names).encode()):08x})"
         self._overwrite(purpose, lambda: self._write_all(writes))
+        self.was_written_to = True
 
     def assign(self, writes: Writes) -> None:
         """All trainers must call it."""
@@ -170,6 +180,10 @@ class Replica(Session):
             self.settle_edits()
             self._assign(writes)
             self.note_new_values()
+
+    def served_as(self, parameter: Any) -> Served | None:
+        """For a parameter of the framework's."""
+        return None
 
     def _room_for(self, value: Value, shape: tuple[int, ...]) -> NDArray[Any]:
         size = math.prod(shape) * np.dtype(value.dtype).itemsize
@@ -195,6 +209,11 @@ class Replica(Session):
         for row in range(0, len(keys), step):
             self.client.pull_rows(index, keys[row : row + step], rows[row : row + step])
         return Rows(keys, rows)
+
+    def read_keyed_state(self, state: Value, keys: int) -> NDArray[Any]:
+        """In the order of `read_keyed`."""
+        values = np.frombuffer(self.client.read_keyed_state(state.name), state.dtype)
+        return values.reshape(keys, -1 if keys else state.shape[1])
 
     def check_optimizers_hold_all_state(self) -> None:
         for table in self._self_updating:
@@ -246,7 +265,7 @@ class Replica(Session):
         """Updates the `chosen`. `settings` has at least the description's, by their short names."""
         self.check_is_open("step()")
         samples = 1 if samples is None else operator.index(samples)
-        self.prepare_for_step()
+        self.begin_step()
         chosen = {*chosen, *self._self_updating}
         gradients = {
             each.value.name: each.gradient() if samples and each in chosen else None
@@ -270,17 +289,30 @@ class Replica(Session):
             else:
                 (absent if gradient is None else dense).append(each.index)
         self._has_stepped = True
-        self.note_own_batch()
         try:
-            if samples:
+            if self.steps_to_replay:
+                self.steps_to_replay -= 1
+            elif samples:
                 self.client.take_step(samples, scalars, dense, by_rows, absent)
             else:
                 self.client.take_step(0, {}, [], [], [])
         finally:
-            self.note_new_values()
+            self.end_step()
             self.clear_self_updating_tables()
 
     def clear_self_updating_tables(self) -> None:
         """The script's optimizer need not have them, and then would never clear them."""
         for table in self._self_updating:
             table.clear_gradient()
+
+
+def load_optimizer_state(states: Iterable[tuple[Any, exported_state.State]]) -> None:
+    """Gives each parameter of a framework its state from an export, now or when it is wrapped."""
+    job, now = Session.current, {}
+    for parameter, state in states:
+        if isinstance(job, Replica) and (served := job.served_as(parameter)) is not None:
+            now[served] = state
+        else:
+            exported_state.keep_for(parameter, state)
+    if isinstance(job, Replica) and now:
+        job.assign(exported_state.writes_of(now, job.plan))

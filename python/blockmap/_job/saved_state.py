@@ -1,4 +1,4 @@
-"""A script's own state as tensors of a checkpoint, in the form that docs/frameworks.md gives."""
+"""A script's own state as tensors of a checkpoint, in the form that docs/resuming.md gives."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Raw = tuple[str, list[int], NDArray[Any]]
 """A tensor: its type's name, its shape and its bytes."""
 
 _DOCUMENT = "blockmap.state"
-_VERSION = 1
+_VERSION = 2
 _MOST_NESTING = 64
 _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set}
 _ARRAY_TYPES = "bool uint8 int8 int16 int32 int64 float16 float32 float64".split()  # noqa: SIM905
@@ -36,8 +36,12 @@ def raw_of(array: NDArray[Any]) -> Raw:
     return array.dtype.name, list(array.shape), np.ascontiguousarray(array).reshape(-1).view("u1")
 
 
+def view_of(raw: Raw) -> NDArray[Any]:
+    return raw[2].view(raw[0]).reshape(raw[1])
+
+
 def array_of(raw: Raw) -> NDArray[Any]:
-    return raw[2].copy().view(raw[0]).reshape(raw[1])
+    return view_of(raw).copy()
 
 
 def pack(state: Mapping[str, Any], framework: Tensors) -> dict[str, Raw]:
@@ -82,7 +86,17 @@ def pack(state: Mapping[str, Any], framework: Tensors) -> dict[str, Raw]:
     return {**tensors, _DOCUMENT: raw_of(np.frombuffer(json.dumps(document).encode(), "u1"))}
 
 
-def unpack(tensors: Mapping[str, Raw], framework: Tensors) -> dict[str, Any]:
+def _from_version_1(state: dict[str, Any], steps: int) -> dict[str, Any]:
+    """It has only the framework's generator, and does not say whether it can be resumed."""
+    loop = state.get("loop") or {}
+    random = loop.pop("random", None)
+    if "gpu_random" in loop:
+        random = {"cpu": random, "gpu": loop.pop("gpu_random")}
+    return state | {"random": {"framework": random}, "point": {"steps": steps or None}}
+
+
+def unpack(tensors: Mapping[str, Raw], framework: Tensors, steps: int) -> dict[str, Any]:
+    """`steps` is the count that the job has for this trainer."""
     if _DOCUMENT not in tensors:
         return {}
     document = json.loads(tensors[_DOCUMENT][2].tobytes())
@@ -104,4 +118,5 @@ def unpack(tensors: Mapping[str, Raw], framework: Tensors) -> dict[str, Any]:
             return array_of((content[0], content[1], tensors[content[2]][2]))
         return (array_of if tag == "array" else framework.from_raw)(tensors[content])
 
-    return dict(decode(document["state"]))
+    state = dict(decode(document["state"]))
+    return _from_version_1(state, steps) if document["format_version"] == 1 else state

@@ -11,10 +11,14 @@ from .description import Initializer, Travel, Value
 
 
 class Rows(NamedTuple):
-    """A sparse gradient. Both are contiguous, and ids may repeat."""
+    """A sparse gradient, or some of a hashed table. Both are contiguous, and ids may repeat."""
 
     ids: NDArray[Any]
     values: NDArray[Any]
+
+
+class AllRows(Rows):
+    """The keys and rows of a hashed table that has no other keys."""
 
 
 class Served(ABC):
@@ -22,8 +26,15 @@ class Served(ABC):
         self.value = value
         self.travel = travel
         self.initializer = Initializer()
+        self.exported_state: dict[str, NDArray[Any] | Rows] = {}
+        """What an export gave it before the job began, as in exported_state.py."""
         self.index = -1
         """In the client, once the job has begun."""
+
+    @property
+    def state_width(self) -> int | None:
+        """For a hashed table: how many numbers a tensor of optimizer state has for each key."""
+        return None
 
     @abstractmethod
     def gradient(self) -> NDArray[Any] | Rows | None:

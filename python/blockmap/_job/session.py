@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import signal
 import sys
 import tempfile
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -18,10 +20,13 @@ from numpy.typing import NDArray
 from .. import _native
 from .._errors import BadInput, Error, JobFailed
 from .._plan import transpile
-from . import saved_state, signals
+from . import own_checkpoints, saved_state, signals
+from .generators import Generator
 from .own_pservers import OwnPservers
 from .place import find_place, settings
+from .progress import Moment, Progress
 from .saved_state import Raw
+from .thread_watch import ThreadWatch, is_success
 
 
 class Session(ABC):
@@ -48,6 +53,7 @@ class Session(ABC):
                 warnings.warn(f"the earlier job has ended: {failure}", stacklevel=1)
         self._process = os.getpid()
         self._own: OwnPservers | None = None
+        self._own_checkpoints = own_checkpoints.OwnCheckpoints()
         # Nothing reads it once all are connected, and a script that is killed could not remove it.
         with tempfile.TemporaryDirectory(prefix="blockmap-") as name:
             folder = Path(name)
@@ -75,12 +81,15 @@ class Session(ABC):
         atexit.register(self._at_exit)
         self.has_checkpoints = self.client.wants_state()
         self.restored_tensors = self.client.restored_state()
-        self._user_state: dict[str, Any] = {}
-        self._restored: dict[str, Any] | None = None
-        self._state_of_last_batch: dict[str, Any] | None = None
+        self._threads = ThreadWatch(lambda error: self.client.abort(describe(error)))
+        self._has_explained_wait = False
+        self.was_written_to = False
+        self.progress = Progress(self, {}, 0, self.place, self.settings)
+        with self._ending_the_job_on_refusal():
+            self._read_saved_state()
         if self.has_checkpoints:
             signals.watch()
-        if self.settings.checkpoints is not None and not self.has_checkpoints:
+        if self.settings.checkpoints and not self.has_checkpoints:
             self.abort("the script wants checkpoints")
             raise BadInput("the script wants checkpoints; give `blockmap launch` --checkpoints too")
 
@@ -95,12 +104,22 @@ class Session(ABC):
     def kept_tensors(self) -> dict[str, Raw]:
         """The plan's persistables that trainers hold."""
 
-    def loop_state(self) -> Any:
-        """What else the next step depends on, such as random generators."""
-        return None
+    @abstractmethod
+    def generator(self) -> Generator:
+        """The framework's own random generators, as one."""
 
-    def restore_loop_state(self, state: Any) -> None:  # noqa: B027
-        pass
+    @abstractmethod
+    def is_loader(self, value: Any) -> bool: ...
+
+    @abstractmethod
+    def loop_state(self) -> dict[str, Any]:
+        """What else the next step depends on, such as rates."""
+
+    @abstractmethod
+    def restore_loop_state(self, state: dict[str, Any]) -> None: ...
+
+    @abstractmethod
+    def optimizer_settings(self) -> dict[str, float]: ...
 
     def settle_edits(self) -> None:  # noqa: B027
         """Gives the pservers what the script has written to parameters."""
@@ -116,7 +135,8 @@ class Session(ABC):
         timeouts = self.settings.connect_timeout, self.settings.failure_timeout
         if own is None:
             return _native.Client(plan, self.place.rank, "", *timeouts, lambda: False)
-        own.start(plan)
+        self._own_checkpoints = own_checkpoints.choose(self.settings, self.plan, plan.parent)
+        own.start(plan, self._own_checkpoints)
         try:
             return _native.Client(plan, 0, own.credentials, *timeouts, own.has_failed)
         except Error:
@@ -131,72 +151,126 @@ class Session(ABC):
         if not self.is_open:
             raise BadInput(f"{what} needs the pservers, and the job is over; do it before close()")
 
-    def _restored_state(self) -> dict[str, Any]:
-        if self._restored is None:
-            self._restored = saved_state.unpack(self.restored_tensors, self)
-        return self._restored
+    def _read_saved_state(self) -> None:
+        steps = self.client.steps()
+        saved = saved_state.unpack(self.restored_tensors, self, steps)
+        self.restored_loop: dict[str, Any] = saved.get("loop", {})
+        # A job that continues from another's checkpoint counts from 0, and has a loop of its own.
+        if self._own_checkpoints.is_read_only and saved:
+            steps = saved["point"]["steps"] or 0
+        elif steps == 0 and saved and saved["point"]["steps"] != 0:
+            saved = {}
+        # An async trainer that replaces a lost one has an older state than the pservers have steps.
+        # It goes through those batches again, and sends nothing for them.
+        behind = steps - (saved["point"]["steps"] if saved else 0)
+        self.steps_to_replay = max(behind, 0) if self.settings.mode == "async" else 0
+        self.progress = Progress(self, saved, self.steps, self.place, self.settings)
+        if behind != self.steps_to_replay:
+            self.progress.object(f"it lacks the state that the script had after step {steps}")
+
+    @property
+    def steps(self) -> int:
+        return self.client.steps() - self.steps_to_replay
 
     def resume(self, defaults: dict[str, Any]) -> dict[str, Any]:
         self.check_is_open("resume()")
-        restored = self._restored_state()
-        saved = restored.get("user", {})
-        for name, default in defaults.items():
-            self._user_state[name] = default
-            if name in saved and hasattr(default, "state_dict"):
-                load = getattr(default, "load_state_dict", None) or default.set_state_dict
-                load(saved[name])
-            elif name in saved:
-                self._user_state[name] = saved[name]
-        self._user_state.update({k: v for k, v in saved.items() if k not in self._user_state})
-        if (loop := restored.pop("loop", None)) is not None:
-            self.restore_loop_state(loop)
+        if self.has_checkpoints and self.progress.is_starting and self.steps > 0:
+            self.settle_edits()
+            if self.was_written_to:
+                self.progress.object(
+                    "the script has replaced the restored weights with its own. Load the first "
+                    "weights before the optimizer is wrapped"
+                )
+        state = self.progress.resume(defaults, has_checkpoints=self.has_checkpoints)
         if self.has_checkpoints:
-            self._packed_state()  # What cannot be saved is better known now than in an hour.
-        return self._user_state
+            # What cannot be saved is better known now than in an hour.
+            saved_state.pack(self.progress.to_save(Moment.BETWEEN_STEPS, self.steps), self)
+            self.watch_forward()
+        return state
 
-    def _script_state(self, *, only_schedulers: bool = False) -> dict[str, Any]:
-        user = dict(self._restored_state().get("user", {}))
-        for name, value in self._user_state.items():
-            is_asked = hasattr(value, "state_dict") and (
-                hasattr(value, "step") or not only_schedulers
-            )
-            user[name] = value.state_dict() if is_asked else value
-        return {"user": user, "loop": self.loop_state()}
-
-    def _packed_state(self, state: dict[str, Any] | None = None) -> dict[str, Raw]:
-        state = state or self._script_state()
-        user = {
-            k: v.state_dict() if hasattr(v, "state_dict") else v for k, v in state["user"].items()
-        }
-        return saved_state.pack({**state, "user": user}, self)
-
-    def give_state(self, state: dict[str, Any] | None = None, *, is_final: bool = True) -> None:
+    def _give_state(self, moment: Moment, inputs: Any = None, *, is_final: bool = True) -> None:
         if self.has_checkpoints:
-            tensors = {**self.kept_tensors(), **self._packed_state(state)}
-            self.client.give_state(self.client.steps(), tensors, is_final)
+            state = saved_state.pack(self.progress.to_save(moment, self.steps, inputs), self)
+            self.client.give_state(self.steps, {**self.kept_tensors(), **state}, is_final)
 
-    def wants_state(self) -> bool:
+    def _wants_state(self) -> bool:
         return self.has_checkpoints and self.client.wants_state()
 
-    def prepare_for_step(self) -> None:
-        """Call it as late as the script's state is still that of the last step."""
-        self.settle_edits()
-        if self.wants_state():
-            self.give_state()
+    @property
+    def awaits_forward(self) -> bool:
+        """Whether `prepare_for_step` is to be called at the next training pass."""
+        return self.has_checkpoints and (self.progress.is_starting or self.client.wants_state())
+
+    @property
+    def is_on_training_thread(self) -> bool:
+        return os.getpid() == self._process and self._threads.may_be_training()
+
+    def watch_forward(self) -> None:  # noqa: B027
+        """`awaits_forward` may have become true."""
+
+    @contextlib.contextmanager
+    def _ending_the_job_on_refusal(self) -> Iterator[None]:
+        try:
+            yield
+        except BadInput as error:
+            self.abort(describe(error))
+            raise
+
+    def _answer_checkpoint(self, moment: Moment, inputs: Any = None) -> None:
+        if self.progress.is_exact(moment) or not self.progress.waits_for_exact_places:
+            self._give_state(moment, inputs)
+            return
+        self.client.postpone_checkpoint()
+        if self.place.rank == 0 and not self._has_explained_wait:
+            self._has_explained_wait = True
+            _tell(
+                "a checkpoint waits until the state of resume() changes, since the job could not "
+                "resume from here; to save within an epoch, give resume() the DataLoader"
+            )
+
+    def _pass_on_signals(self) -> None:
         if received := signals.take_received():
             self.client.ask_for_checkpoint(signal.SIGTERM in received)
 
-    def note_own_batch(self) -> None:
-        """A trainer that runs out of data counts its epoch while the others are still in it. A
-        checkpoint of that time must take that back, or they would resume an epoch apart."""
-        if self.has_checkpoints and self.place.trainers > 1:
-            self._state_of_last_batch = self._script_state(only_schedulers=True)
+    def prepare_for_step(self, inputs: Any = None) -> None:
+        """Call it as late as the script's state is still that of the last step."""
+        self.settle_edits()
+        if self.has_checkpoints and self.progress.is_starting:
+            with self._ending_the_job_on_refusal():
+                self.progress.note_first_pass(inputs)
+        if self._wants_state():
+            self._answer_checkpoint(Moment.PASS, inputs)
+        self._pass_on_signals()
+
+    def _check_may_train(self) -> None:
+        if self._own_checkpoints.is_read_only:
+            raise BadInput(
+                f"checkpoints={str(self.settings.checkpoints)!r} is one checkpoint, so what is "
+                "trained could not be saved; give its parent folder to resume, or continue_from"
+            )
+
+    def begin_step(self) -> None:
+        self._check_may_train()
+        self.prepare_for_step()
+        self._threads.note_step()
+        if self.has_checkpoints:
+            with self._ending_the_job_on_refusal():
+                self.progress.note_step()
+
+    def end_step(self) -> None:
+        self.note_new_values()
+        if self._wants_state():
+            self.progress.note_checkpoint_is_due()
+            self.watch_forward()
 
     def _step_without_samples(self) -> None:
         if self.client.is_edited():
             self.settle_edits()
-        if self.wants_state():
-            self.give_state(self._state_of_last_batch)
+        # This trainer may have counted the epoch that the others are still in.
+        if self._wants_state() and self.progress.waits_for_exact_places:
+            self.client.postpone_checkpoint()
+        elif self._wants_state():
+            self._give_state(Moment.BETWEEN_STEPS)
         try:
             self.client.take_step(0, {}, [], [], [])
         finally:
@@ -208,9 +282,6 @@ class Session(ABC):
         is_async = self.settings.mode == "async"
         if is_async:
             self.settle_edits()
-        # The script may have yet to count the last step, so no checkpoint is completed here.
-        if self.wants_state():
-            self.give_state(is_final=False)
         # Under any reduction, another trainer changes one of these.
         own_mark = [self.place.rank + 1, -self.place.rank - 1]
         combined, idle_steps = np.append(values, own_mark).astype("float64"), 0
@@ -226,6 +297,9 @@ class Session(ABC):
         if is_async:
             self.client.refresh()
             self.note_new_values()
+        if self._wants_state():
+            self.progress.note_checkpoint_is_due()
+            self.watch_forward()
 
     def save_checkpoint(self) -> None:
         self.check_is_open("save_checkpoint()")
@@ -233,34 +307,64 @@ class Session(ABC):
             message = "save_checkpoint() saves nothing, since the job has no folder of checkpoints"
             warnings.warn(message, stacklevel=3)
             return
+        self._check_may_train()
         # First without asking, since trainers with more data may have steps to take.
         self.all_reduce("save_checkpoint()", "sum", np.empty(0))
-        self.prepare_for_step()
+        self.settle_edits()
+        self._pass_on_signals()
         if self.place.rank == 0:
             self.client.ask_for_checkpoint(False)
         self.all_reduce("save_checkpoint()", "sum", np.empty(0))
-        self.give_state()
+        if self.progress.waits_for_exact_places and not self.progress.is_exact(
+            Moment.BETWEEN_STEPS
+        ):
+            warnings.warn(
+                "the job will refuse to resume from this checkpoint, since the state of resume() "
+                "is as it was at the last step; count the epoch before save_checkpoint(), or give "
+                "resume() the DataLoader",
+                stacklevel=3,
+            )
+        self._give_state(Moment.BETWEEN_STEPS)
 
-    def close(self, *, await_others: bool = True) -> None:
+    def _hand_over(self, moment: Moment) -> BadInput | None:
+        """Returns what is wrong with the script's state, which is no reason to lose the weights."""
+        refusal = None
+        for prepare in (self.settle_edits, lambda: self._give_state(moment, is_final=False)):
+            try:
+                prepare()
+            except BadInput as error:
+                refusal = error
+        return refusal
+
+    def _check_others_have_ended(self, raised: BaseException) -> None:
+        """A close() in a `finally` looks like one in an `except`. If the exception is a failure,
+        the steps that the others would take without this trainer are not the job's."""
+        is_sync = self.settings.mode == "sync" and self.place.trainers > 1
+        if is_sync and not self.client.all_reduce("close()", _native.Reduction.sum, np.empty(0)):
+            raise JobFailed(
+                f"close() was called during {describe(raised)}, while other trainers go on; if "
+                "that is no failure, call it after the `except` block"
+            )
+
+    @property
+    def _has_nothing_to_save(self) -> bool:
+        chosen = self._own_checkpoints
+        return chosen.is_read_only or (chosen.is_default and self.client.steps() == 0)
+
+    def close(self) -> None:
         if not self.is_open:
             return
-        # From a `finally` it will end the job and from an `except` not, and here both look alike.
-        if await_others and self.place.trainers > 1 and (raised := sys.exc_info()[1]) is not None:
-            print(
-                "blockmap: warning: close() waits for the other trainers, which train on without "
-                f"this one, before {describe(raised)} can take effect",
-                file=sys.stderr,
-                flush=True,
-            )
-        refusal = None
+        if self._has_nothing_to_save and not self._threads.has_seen_failure:
+            self.abort("the script has ended")
+            return
+        raised = sys.exc_info()[1]
+        is_orderly = raised is None or isinstance(raised, StopIteration) or is_success(raised)
         try:
-            # What is wrong with these two is no reason to lose the training.
-            for prepare in (self.settle_edits, self.give_state):
-                try:
-                    prepare()
-                except BadInput as error:
-                    refusal = error
-            self.client.close(await_others)
+            self._threads.report_idle_failure()
+            if raised is not None and not is_orderly:
+                self._check_others_have_ended(raised)
+            refusal = self._hand_over(Moment.END if is_orderly else Moment.INTERRUPTION)
+            self.client.close()
             self.note_new_values()
             if self._own is not None:
                 self._own.finish()
@@ -280,12 +384,15 @@ class Session(ABC):
         Session.current = None
         atexit.unregister(self._at_exit)
         signals.stop_watching()
+        self._threads.stop()
+        self.progress.release()
         self._kill_own_pservers()
         self.release()
 
     def _kill_own_pservers(self) -> None:
         if self._own is not None:
             self._own.kill()
+            self._own_checkpoints.remove_if_unused()
 
     def _at_exit(self) -> None:
         if os.getpid() != self._process:
@@ -296,13 +403,26 @@ class Session(ABC):
             self.abort(describe(error))
             return
         try:
-            # Its status is not known here, and if that is a failure the launcher must see it now.
-            self.close(await_others=False)
+            if self._has_nothing_to_save:
+                self.close()
+                return
+            self._threads.report_idle_failure()
+            if (refusal := self._hand_over(Moment.END)) is not None:
+                _tell(str(refusal))
+            # Only the C library learns the exit status, which says whether the script has failed.
+            own, self._own = self._own, None
+            self.client.close_at_exit(refusal is not None, own.hand_over() if own else [])
+            self._end()
         except Error as failure:
             # Python would report it and yet exit with 0.
-            print(f"blockmap: {failure}", file=sys.stderr, flush=True)
+            self.abort(describe(failure))
+            _tell(str(failure))
             sys.stdout.flush()
             os._exit(1)
+
+
+def _tell(message: str) -> None:
+    print(f"blockmap: {message}", file=sys.stderr, flush=True)
 
 
 def describe(error: BaseException) -> str:

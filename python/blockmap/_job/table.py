@@ -13,14 +13,13 @@ from numpy.typing import NDArray
 from .. import _native
 from .._errors import BadInput
 from .description import Initializer, Travel, Value
-from .saved_state import Raw
-from .served import Rows, Served
+from .exported_state import KEYS, State, state_in
+from .saved_state import Raw, view_of
+from .served import AllRows, Rows, Served
 
 if TYPE_CHECKING:
     from .replica import Replica
 
-KEYS = "@keys"
-"""Follows a hashed table's name, in an export and in a `state_dict`."""
 _SHARDS = 4096
 _SETTINGS = frozenset(
     """optimizer learning_rate epsilon initial_accumulator beta1 beta2 l1 l2 bounds admit_after
@@ -49,7 +48,7 @@ def _parse_initializer(given: Any) -> Initializer:
 def _array(raw: Raw, path: str) -> NDArray[Any]:
     if raw[0] == "bfloat16":
         raise BadInput(f"{path!r} holds bfloat16; save the table as float32")
-    return raw[2].view(raw[0]).reshape(raw[1])
+    return view_of(raw)
 
 
 def _map_file(path: str, name: str) -> NDArray[Any]:
@@ -127,6 +126,12 @@ class Table(Served):
     def has_own_optimizer(self) -> bool:
         return self.settings.get("optimizer") is not None
 
+    @property
+    def state_width(self) -> int | None:
+        if not self.is_hashed:
+            return None
+        return 1 if self.settings.get("optimizer") == "rowwise_adagrad" else self.value.shape[1]
+
     def set_initializer(self, initializer: Any) -> None:
         """It replaces any values that were given."""
         self.initializer, self._file, self._given = _parse_initializer(initializer), None, None
@@ -166,16 +171,34 @@ class Table(Served):
             return self.padding_idx, np.zeros((1, self.value.shape[1]))
         return None
 
+    def state_in_file(self) -> State:
+        if self._file is None or self._file.endswith(".npy"):
+            return {}
+        path = self._file
+        return state_in(_native.map_tensors(path), self.value.name, lambda raw: _array(raw, path))
+
     def join(self, replica: Replica) -> None:
         self.replica, self._given = replica, None
 
     def assign(self, values: NDArray[Any] | Rows) -> None:
-        """Once the job has begun, all trainers must call it. Keys that are not given stay."""
+        """Makes the table equal to `values`. Once the job has begun, all trainers must call it."""
         self._checked(values, "what is loaded")
+        if isinstance(values, Rows):
+            values = AllRows(*values)
         if self.replica is None:
-            self._given = values if self._given is None else _followed_by(self._given, values)
+            self._file, self._given = None, values
         else:
             self._job("loading").assign({self.value: values})
+
+    def add_rows(self, keys: NDArray[Any], rows: NDArray[Any]) -> None:
+        """Like `assign`, but keys that are not given stay."""
+        if not self.is_hashed:
+            raise BadInput("add_rows() is for a hashed table; this one has all its rows")
+        given = self._checked(Rows(np.array(keys), np.array(rows)), "what is added")
+        if self.replica is None:
+            self._given = given if self._given is None else _followed_by(self._given, given)
+        else:
+            self._job("add_rows()").assign({self.value: given})
 
     def read(self) -> NDArray[Any]:
         if self.is_hashed:

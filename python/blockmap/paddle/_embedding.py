@@ -15,6 +15,8 @@ from paddle.base.framework import EagerParamBase
 from paddle.nn import initializer as initializers
 
 from .._errors import BadInput
+from .._job.exported_state import take_from
+from .._job.replica import load_optimizer_state
 from .._job.served import Rows
 from .._job.table import Table
 from ._hooks import as_hook
@@ -242,6 +244,13 @@ class _TableLayer(paddle.nn.Layer):
             state[name] = fetched(self.weight.numpy(), self.weight.name, self.weight.set_value)
         return state
 
+    def add_rows(self, keys: Any, rows: Any) -> None:
+        """Gives these keys of a hashed table these rows, and leaves its other keys as they are.
+
+        Once the optimizer is wrapped, all trainers must call it.
+        """
+        self.weight.table.add_rows(to_array(keys), to_array(rows))
+
     def extra_repr(self) -> str:
         return f"{_sizes(self.weight.table)}, on pservers"
 
@@ -367,6 +376,7 @@ def _converted(layer: Any) -> Embedding:
     )
     if not is_lazy:
         remote.weight.table.assign(weight.numpy())
+    load_optimizer_state([(remote.weight, take_from(weight))])
     return remote
 
 

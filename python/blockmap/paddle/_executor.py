@@ -128,10 +128,14 @@ class DistributedExecutor(Member):
     def state_dict(self) -> dict[str, NDArray[Any]]:
         """Every persistable, tables and optimizer state too, for `set_program_state`.
 
-        A hashed table gives `<name>@keys` and their rows. Only checkpoints hold their state.
+        A hashed table gives `<name>@keys`, and its rows and their state in that order.
         """
         return self._replica.read_state()
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Sets some persistables or all. All trainers must call it, with the same names."""
         self._replica.write_state(state_dict)
+
+    def add_rows(self, table: str, keys: Any, rows: Any) -> None:
+        """Sets some keys of a hashed table, and leaves the others. All trainers must call it."""
+        self._replica.add_rows(table, keys, rows)

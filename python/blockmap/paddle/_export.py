@@ -7,15 +7,21 @@ from typing import Any
 
 from .. import _native
 from .._errors import BadInput
+from .._job.exported_state import KEYS, state_in
+from .._job.replica import load_optimizer_state
+from .._job.saved_state import view_of
 from .._job.served import Rows
-from .._job.table import KEYS, check_is_whole
+from .._job.table import check_is_whole
 from ._embedding import TableWeight
 from ._keyed_state import named_tensors
 from ._tensors import from_raw, type_name
 
 
 def load_export(model: Any, path: str | os.PathLike[str]) -> None:
-    """Loads an export into a layer, which may be a plain one. A tied parameter is stored once."""
+    """Loads an export into a layer, which may be a plain one. A tied parameter is stored once.
+
+    If the export has optimizer state, that goes to the layer's wrapped optimizer, now or later.
+    """
     stored = _native.map_tensors(path)
     check_is_whole(stored, repr(os.fsdecode(path)))
     found: list[tuple[str, Any]] = []
@@ -42,3 +48,4 @@ def load_export(model: Any, path: str | os.PathLike[str]) -> None:
             tensor.table.assign(Rows(from_raw(stored[name + KEYS]), from_raw(stored[name])))
         else:
             tensor.set_value(from_raw(stored[name]))
+    load_optimizer_state((tensor, state_in(stored, name, view_of)) for name, tensor in found)

@@ -12,8 +12,9 @@ import paddle
 from numpy.typing import NDArray
 from paddle.base.framework import EagerParamBase
 
+from .._job.exported_state import KEYS
 from .._job.served import Rows
-from .._job.table import KEYS, Table
+from .._job.table import Table
 from ._tensors import CPU, fetched, to_array
 
 

@@ -8,17 +8,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import paddle
 from numpy.typing import NDArray
 
 from .._errors import BadInput
 from .._job.description import Travel, Value
+from .._job.exported_state import KEYS
+from .._job.generators import Generator
 from .._job.replica import Replica, Writes
 from .._job.saved_state import Raw
-from .._job.served import Rows, Served
+from .._job.served import AllRows, Rows, Served
 from .._job.session import describe
-from .._job.table import KEYS
 from . import _program_desc as desc
-from . import _tensors
+from . import _random, _tensors
 from ._given_programs import GivenPrograms
 from ._old_programs import modernise
 from ._runs import Runner
@@ -37,6 +39,7 @@ class ProgramReplica(Replica):
             # Paddle's executor sets it before each run, which makes it an input.
             self._rate = main.global_block().var(fed := self.scheduler._var_name)
         self._scalars: Mapping[str, float] = {}
+        self._lost: set[str] = set()  # What an earlier executor's pservers held.
         served: list[Served] = []  # The plan says which.
         given = GivenPrograms(main, startup, fed, scope)
         super().__init__(given, served, loss_reduction, table_config)
@@ -62,7 +65,7 @@ class ProgramReplica(Replica):
         self._tables: dict[str, ScopeTable] = {}
         self._held_by_name: dict[str, ScopeParameter] = {}
         self._hashed: dict[str, Value] = {}
-        self._state_by_key: set[str] = set()
+        self._state_by_key: dict[str, tuple[str, Value]] = {}  # With its table's name.
         for entry in (*block_map["variables"], *block_map["frozen_tables"]):
             name, gradient = entry["name"], entry.get("gradient", "")
             value = Value(name, tuple(entry["shape"]), entry["dtype"])
@@ -81,11 +84,11 @@ class ProgramReplica(Replica):
             # One whose size follows the batch was made persistable to be fetched.
             if "dtype" not in entry or -1 in entry["shape"] or name in self._scope.selected_rows:
                 continue
+            value = Value(name, tuple(entry["shape"]), entry["dtype"])
             if entry["class"] == "state" and entry.get("parameter") in self._hashed:
-                self._state_by_key.add(name)
+                self._state_by_key[name] = entry["parameter"], value
             if name in self._hashed or name in self._state_by_key:
                 continue
-            value = Value(name, tuple(entry["shape"]), entry["dtype"])
             if name in served or entry["class"] in ("state", "replicated"):
                 self._on_pservers[name] = value
             if name not in served and name in declared and declared[name].persistable:
@@ -107,12 +110,7 @@ class ProgramReplica(Replica):
 
     def _write_first_values(self, optimizer_state: Writes) -> None:
         """What the script has given no value keeps that of the pservers' initializer."""
-        if lost := sorted(filter(self._scope.is_withheld, self._on_pservers)):
-            warnings.warn(
-                f"{lost[0]!r} was on the pservers of an earlier executor, and starts afresh while "
-                "the scope's parameters go on; give set_state_dict() that one's state_dict()",
-                stacklevel=1,
-            )
+        self._lost = set(filter(self._scope.is_withheld, self._on_pservers))
         for name, value in self._on_pservers.items():
             if self._scope.has_value(name):
                 self._write(value, _fitted(self._scope.get(name), value))
@@ -141,6 +139,14 @@ class ProgramReplica(Replica):
             self._assign({each: _fitted(self._scope.get(each.name), each) for each in values})
             for name in names:
                 self._scope.withhold(name)
+            self._lost.difference_update(names)
+
+    def _check_nothing_is_lost(self) -> None:
+        if lost := sorted(name for name in self._lost if not self._scope.has_value(name)):
+            raise BadInput(
+                f"{lost[0]!r} was on the pservers of an earlier executor, while the scope's other "
+                "values go on; give set_state_dict() that one's state_dict(), or use a new scope"
+            )
 
     def to_raw(self, value: Any) -> Raw | None:
         return None
@@ -152,16 +158,24 @@ class ProgramReplica(Replica):
         names = filter(self._scope.has_value, self._kept)
         return {name: _tensors.to_raw(self._scope.storage(name)) for name in names}
 
-    def loop_state(self) -> Any:
-        schedule = None if self.scheduler is None else self.scheduler.state_dict()
-        return {"schedule": schedule, "rate": self.set_rate, "random": _tensors.random_state()}
+    def generator(self) -> Generator:
+        return _random.GENERATOR
 
-    def restore_loop_state(self, state: Any) -> None:
+    def is_loader(self, value: Any) -> bool:
+        return isinstance(value, paddle.io.DataLoader)
+
+    def optimizer_settings(self) -> dict[str, float]:
+        return {} if self.scheduler is None else {"rate": float(self.scheduler())}
+
+    def loop_state(self) -> dict[str, Any]:
+        schedule = None if self.scheduler is None else self.scheduler.state_dict()
+        return {"schedule": schedule, "rate": self.set_rate}
+
+    def restore_loop_state(self, state: dict[str, Any]) -> None:
         if self.scheduler is not None and state["schedule"] is not None:
             self.scheduler.set_state_dict(state["schedule"])
         if state["rate"] is not None:
             self.set_lr(state["rate"])
-        _tensors.set_random_state(state["random"])
 
     def set_lr(self, rate: float) -> None:
         self.check_is_open("set_lr()")
@@ -180,26 +194,37 @@ class ProgramReplica(Replica):
         state = {name: self._value_of(name) for name in sorted(names)}
         for name, table in self._hashed.items():
             state[name + KEYS], state[name] = self.read_keyed(table)
-        if self._state_by_key:
-            warnings.warn(
-                f"state_dict() lacks {min(self._state_by_key)!r}: only checkpoints hold the "
-                "optimizer state of a hashed table's keys",
-                stacklevel=3,
-            )
+        for name, (owner, value) in self._state_by_key.items():
+            state[name] = self.read_keyed_state(value, len(state[owner]))
         return state
+
+    def add_rows(self, name: str, keys: Any, rows: Any) -> None:
+        if name not in self._hashed:
+            raise BadInput(f"add_rows() is for a hashed table, and {name!r} is none")
+        self.assign({self._hashed[name]: _fitted_rows(keys, rows, self._hashed[name])})
+
+    def _take_keyed(self, state: dict[str, Any]) -> Writes:
+        keyed: dict[Value, Rows] = {}
+        for name, table in self._hashed.items():
+            if name in state or name + KEYS in state:
+                given = _fitted_rows(state.pop(name + KEYS, None), state.pop(name, None), table)
+                keyed[table] = AllRows(*given)
+        for name, (owner, value) in self._state_by_key.items():
+            if name in state and (table_rows := keyed.get(self._hashed[owner])) is not None:
+                keyed[value] = Rows(table_rows.ids, rows := np.asarray(state.pop(name)))
+                if rows.shape not in (table_rows.values.shape, (len(table_rows.ids), 1)):
+                    raise BadInput(f"{name!r} must have a row for each of {owner + KEYS!r}")
+        return keyed
 
     def write_state(self, state: Mapping[str, Any]) -> None:
         known, state = self._kept | self._on_pservers, dict(state)
-        keyed: Writes = {
-            table: _fitted_rows(state.pop(name + KEYS, None), state.pop(name, None), table)
-            for name, table in self._hashed.items()
-            if name in state or name + KEYS in state
-        }
+        keyed = self._take_keyed(state)
         self._check_is_not_by_key(state, "set")
         if unknown := state.keys() - known.keys():
             raise BadInput(f"the program has no persistable {min(unknown)!r}")
         arrays = {name: _fitted(np.asarray(state[name]), known[name]) for name in sorted(state)}
         self.assign({**keyed, **{known[k]: v for k, v in arrays.items() if k in self._on_pservers}})
+        self._lost -= arrays.keys()
         for name in arrays.keys() & self._kept.keys():
             self._scope.set(name, np.array(arrays[name], known[name].dtype, order="C"))
 
@@ -210,7 +235,7 @@ class ProgramReplica(Replica):
         if found := {*self._hashed, *self._state_by_key}.intersection(names):
             raise BadInput(
                 f"cannot {verb} {min(found)!r}, which is stored by key; state_dict() has a hashed "
-                "table's keys and rows, and checkpoints their optimizer state too"
+                "table's keys, their rows and their optimizer state, which go together"
             )
 
     def _check_fetches(self, names: Sequence[str], computed: set[str]) -> None:
@@ -240,12 +265,13 @@ class ProgramReplica(Replica):
         self, feed: Mapping[str, Any], names: Sequence[str], samples: int | None
     ) -> list[Any]:
         self.check_is_open("run()")
+        self._check_nothing_is_lost()
         if samples == 0:
             self.step((), {}, 0)
             return []
         feed = self._with_rate(feed)
         self._check_fetches(names, self._runner.computed | feed.keys())
-        self.prepare_for_step()
+        self.prepare_for_step(feed)
 
         def exchange(scalars: Mapping[str, float]) -> None:
             self._scalars = scalars
@@ -256,6 +282,7 @@ class ProgramReplica(Replica):
 
     def evaluate(self, feed: Mapping[str, Any], names: Sequence[str]) -> list[Any]:
         self.check_is_open("evaluate()")
+        self._check_nothing_is_lost()
         feed = self._with_rate(feed)
         results = feed | self._runner.evaluate(feed, names)
         self._check_fetches(names, set(results))

@@ -11,12 +11,14 @@ from paddle.optimizer.lr import LRScheduler
 
 from .._errors import BadInput
 from .._job.description import Description, Travel, Value
+from .._job.exported_state import take_from
+from .._job.generators import Generator
 from .._job.place import find_place, settings
 from .._job.replica import Replica, Writes
 from .._job.saved_state import Raw
 from .._job.served import Served
 from .._job.table import Table
-from . import _tensors
+from . import _random, _tensors
 from ._embedding import TableWeight, count_holders
 from ._keyed_state import named_tensors
 from ._optimizer_state import read_state, writes_of
@@ -69,6 +71,8 @@ def _find_served(model: Any, groups: Sequence[Group]) -> dict[int, Served]:
                 f"{name!r} is {dtype}, and pservers update float32 and float64; keep it in "
                 "float32, and compute under auto_cast at level O1"
             )
+        if id(tensor) in served:
+            served[id(tensor)].exported_state = take_from(tensor)
     return served
 
 
@@ -170,6 +174,9 @@ class LayerReplica(Replica):
     def write_state(self, optimizers: Sequence[Any], state: Mapping[str, Any]) -> None:
         self.assign(writes_of(state, self._updates_of(optimizers), is_complete=True))
 
+    def served_as(self, parameter: Any) -> Served | None:
+        return self._by_tensor.get(id(parameter))
+
     def to_raw(self, value: Any) -> Raw | None:
         return _tensors.to_raw(value) if isinstance(value, paddle.Tensor) else None
 
@@ -179,14 +186,20 @@ class LayerReplica(Replica):
     def kept_tensors(self) -> dict[str, Raw]:
         return {name: _tensors.to_raw(tensor) for name, tensor in self._kept().items()}
 
-    def loop_state(self) -> Any:
-        rates = [optimizer._learning_rate for optimizer in self._optimizers]
-        return {
-            "rates": [r.state_dict() if isinstance(r, LRScheduler) else r for r in rates],
-            "random": _tensors.random_state(),
-        }
+    def generator(self) -> Generator:
+        return _random.GENERATOR
 
-    def restore_loop_state(self, state: Any) -> None:
+    def is_loader(self, value: Any) -> bool:
+        return isinstance(value, paddle.io.DataLoader)
+
+    def optimizer_settings(self) -> dict[str, float]:
+        return {name: n for group in self._groups for name, n in group.settings().items()}
+
+    def loop_state(self) -> dict[str, Any]:
+        rates = [optimizer._learning_rate for optimizer in self._optimizers]
+        return {"rates": [r.state_dict() if isinstance(r, LRScheduler) else r for r in rates]}
+
+    def restore_loop_state(self, state: dict[str, Any]) -> None:
         for optimizer, saved in zip(self._optimizers, state["rates"], strict=True):
             # A script that has since gained or lost its scheduler keeps its own rate.
             has_scheduler = isinstance(optimizer._learning_rate, LRScheduler)
@@ -194,7 +207,6 @@ class LayerReplica(Replica):
                 optimizer._learning_rate.set_state_dict(saved)
             elif not has_scheduler and not isinstance(saved, dict):
                 optimizer.set_lr(saved)
-        _tensors.set_random_state(state["random"])
 
     def release(self) -> None:
         super().release()
@@ -205,9 +217,7 @@ class LayerReplica(Replica):
         self, optimizers: Sequence[Any], samples: int | None, only: Sequence[Any] | None = None
     ) -> None:
         """`only` limits the step to those parameters."""
-        numbers: dict[str, float] = {}
-        for group in self._groups:
-            numbers |= group.settings()
+        numbers = self.optimizer_settings()
         tensors = [
             tensor for g in self._groups if g.optimizer in optimizers for tensor in g.tensors
         ]
@@ -246,11 +256,11 @@ class _BeforeForward:
         self._replica = replica
 
     @paddle.jit.not_to_static
-    def __call__(self, layer: Any, *_: Any) -> None:
+    def __call__(self, layer: Any, inputs: Any, *_: Any) -> None:
         replica = self._replica
         is_training = paddle.in_dynamic_mode() and paddle.is_grad_enabled() and layer.training
-        if replica is not None and is_training and replica.client.wants_state():
-            replica.prepare_for_step()
+        if replica is not None and is_training and replica.awaits_forward:
+            replica.prepare_for_step(inputs)
 
     def __reduce__(self) -> Any:
         """A copy of the model is in no job."""

@@ -82,23 +82,3 @@ def rows_of(selected_rows: Any, like: Any) -> Rows:
     ids = np.array(selected_rows.rows(), "int64")
     values = np.asarray(selected_rows.get_tensor()) if len(ids) else np.empty(0)
     return Rows(ids, np.ascontiguousarray(values, like.dtype).reshape(len(ids), *like.shape[1:]))
-
-
-def random_state() -> list[Any] | None:
-    """None on Paddle 2.6's CPU, which tells only the generator's seed."""
-    states = [state.__getstate__() for state in paddle.get_rng_state()]
-    if paddle.get_device() == "cpu" and len(states[0]) < 4:
-        return None
-    return [(*state[:3], *(np.array(engine, "u1") for engine in state[3:])) for state in states]
-
-
-def set_random_state(saved: list[Any] | None) -> None:
-    now = random_state()
-    # Another release or device may have saved it.
-    if saved is None or now is None or list(map(len, saved)) != list(map(len, now)):
-        return
-    states = []
-    for each in saved:
-        states.append(paddle.base.core.GeneratorState.__new__(paddle.base.core.GeneratorState))
-        states[-1].__setstate__((*each[:3], *(engine.tolist() for engine in each[3:])))
-    paddle.set_rng_state(states)

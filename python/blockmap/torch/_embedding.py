@@ -11,8 +11,10 @@ import torch
 from torch.nn import functional
 
 from .._errors import BadInput
+from .._job.exported_state import KEYS, state_in, take_from
+from .._job.replica import load_optimizer_state
 from .._job.served import Rows
-from .._job.table import KEYS, Table, check_is_whole
+from .._job.table import Table, check_is_whole
 from ._placeholder import make_weight
 from ._tensors import to_array, type_name
 
@@ -93,10 +95,18 @@ class TableModule(torch.nn.Module):
         check_is_whole(state_dict, "what is loaded")
         if name not in state_dict:
             missing_keys.append(name)
-        elif self.table.is_hashed and name + KEYS in state_dict:
-            self.table.assign(Rows(to_array(state_dict[name + KEYS]), to_array(state_dict[name])))
-        else:
-            self.table.assign(to_array(state_dict[name]))
+            return
+        values = to_array(state_dict[name])
+        has_keys = self.table.is_hashed and name + KEYS in state_dict
+        self.table.assign(Rows(to_array(state_dict[name + KEYS]), values) if has_keys else values)
+        load_optimizer_state([(self.weight, state_in(state_dict, name, to_array))])
+
+    def add_rows(self, keys: torch.Tensor, rows: torch.Tensor) -> None:
+        """Gives these keys of a hashed table these rows, and leaves its other keys as they are.
+
+        Once the optimizer is wrapped, all trainers must call it.
+        """
+        self.table.add_rows(to_array(torch.as_tensor(keys)), to_array(torch.as_tensor(rows)))
 
     def __getstate__(self) -> Any:
         if self.table.replica is not None:
@@ -195,6 +205,7 @@ def _converted(module: Any, initializer: tuple[Any, ...]) -> TableModule:
     remote.weight.requires_grad_(module.weight.requires_grad)
     if not module.weight.is_meta:
         remote.table.assign(to_array(module.weight))
+    load_optimizer_state([(remote.weight, take_from(module.weight))])
     return remote
 
 

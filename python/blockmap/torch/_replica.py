@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import os
-import threading
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -14,6 +12,8 @@ import torch
 
 from .._errors import BadInput
 from .._job.description import Description, Travel, Value
+from .._job.exported_state import take_from
+from .._job.generators import Generator
 from .._job.place import find_place, settings
 from .._job.replica import Replica, Writes
 from .._job.saved_state import Raw
@@ -92,6 +92,8 @@ def _find_served(model: torch.nn.Module, groups: Sequence[Group]) -> dict[int, S
         elif tensor.numel() > 0:
             by_rows = id(tensor) in sparse and tensor.dim() > 0
             served[id(tensor)] = Parameter(name, tensor, Travel.ROWS if by_rows else Travel.DENSE)
+        if id(tensor) in served:
+            served[id(tensor)].exported_state = take_from(tensor)
     return served
 
 
@@ -111,6 +113,17 @@ def _drop_unfinished_backward_passes() -> None:
     that views a NumPy array, as our parameters do, since freeing it takes the GIL.
     """
     torch.zeros((), device="cpu", requires_grad=True).clone().backward()
+
+
+def _random_state() -> dict[str, Any]:
+    gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+    return {"cpu": torch.get_rng_state(), "gpu": gpu}
+
+
+def _set_random_state(state: dict[str, Any]) -> None:
+    torch.set_rng_state(state["cpu"])
+    if state["gpu"] is not None and torch.cuda.is_available():
+        torch.cuda.set_rng_state(state["gpu"])
 
 
 class TorchReplica(Replica):
@@ -138,14 +151,13 @@ class TorchReplica(Replica):
         self._members: dict[int, set[Served]] = {id(optimizer): set() for optimizer in optimizers}
         self._hook: Any = None
         self._modules = {id(module) for module in model.modules()}
-        self._thread = (os.getpid(), threading.get_ident())
         super().__init__(self._describe(), list(self._by_tensor.values()), loss_reduction)
         self.start(lambda: self._writes_of(optimizers, is_complete=False))
         self._start_kept()
         for each in self._by_tensor.values():
             if isinstance(each, Parameter):
                 each.offer = self.offer
-        self._watch_forward()
+        self.watch_forward()
 
     def _start_kept(self) -> None:
         device = next((p.device for p in self._model.parameters() if not p.is_meta), "cpu")
@@ -162,6 +174,8 @@ class TorchReplica(Replica):
                 saved = own if self.take_first_trainers(name, own[2]) else None
             if saved is not None:
                 _restore(tensor, self.from_raw(saved))
+        for name, extra in self.restored_loop.get("extra", {}).items():
+            self._with_extra_state[name].set_extra_state(extra)
 
     def _describe(self) -> Description:
         program = Description(is_async=settings().mode == "async")
@@ -206,6 +220,9 @@ class TorchReplica(Replica):
                     kept.setdefault(id(tensor), (f"{prefix}.{key}" if prefix else key, tensor))
         return dict(kept.values())
 
+    def served_as(self, parameter: Any) -> Served | None:
+        return self._by_tensor.get(id(parameter))
+
     def to_raw(self, value: Any) -> Raw | None:
         return _tensors.to_raw(value) if isinstance(value, torch.Tensor) else None
 
@@ -215,45 +232,42 @@ class TorchReplica(Replica):
     def kept_tensors(self) -> dict[str, Raw]:
         return {name: _tensors.to_raw(tensor) for name, tensor in self._kept().items()}
 
-    def loop_state(self) -> Any:
+    def generator(self) -> Generator:
+        return Generator(_random_state, _set_random_state, torch.manual_seed)
+
+    def is_loader(self, value: Any) -> bool:
+        return isinstance(value, torch.utils.data.DataLoader)
+
+    def loop_state(self) -> dict[str, Any]:
         groups = [
             {key: value for key, value in group.options.items() if not key.startswith("param")}
             for group in self._groups
         ]
         extra = {name: module.get_extra_state() for name, module in self._with_extra_state.items()}
-        gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
-        return {
-            "groups": groups,
-            "random": torch.get_rng_state(),
-            "gpu_random": gpu,
-            "extra": extra,
-        }
+        return {"groups": groups, "extra": extra}
 
-    def restore_loop_state(self, state: Any) -> None:
+    def restore_loop_state(self, state: dict[str, Any]) -> None:
         for group, options in zip(self._groups, state["groups"], strict=True):
             group.options.update(options)
-        for name, extra in state.get("extra", {}).items():
-            self._with_extra_state[name].set_extra_state(extra)
-        torch.set_rng_state(state["random"])
-        if state["gpu_random"] is not None and torch.cuda.is_available():
-            torch.cuda.set_rng_state(state["gpu_random"])
+
+    def optimizer_settings(self) -> dict[str, float]:
+        numbers = {"max_grad_norm": self._max_grad_norm or 0.0}
+        for group in self._groups:
+            numbers |= group.settings()
+        return numbers
 
     def release(self) -> None:
         super().release()
         self._stop_watching_forward()
         _drop_unfinished_backward_passes()
 
-    def note_new_values(self) -> None:
-        super().note_new_values()
-        self._watch_forward()
-
-    def _watch_forward(self) -> None:
+    def watch_forward(self) -> None:
         """By its next training pass, the script has done its bookkeeping for the last step.
 
         The hook is on all modules, since the script may never call the model itself. It is there
-        only while a checkpoint waits.
+        only until the first pass, and while a checkpoint waits.
         """
-        if self._hook is None and self.wants_state():
+        if self._hook is None and self.awaits_forward:
             self._hook = torch.nn.modules.module.register_module_forward_pre_hook(self._on_forward)
 
     def _stop_watching_forward(self) -> None:
@@ -262,19 +276,17 @@ class TorchReplica(Replica):
         self._hook = None
 
     @torch.compiler.disable
-    def _on_forward(self, module: torch.nn.Module, _: Any) -> None:
+    def _on_forward(self, module: torch.nn.Module, inputs: Any) -> None:
         is_training = torch.is_grad_enabled() and module.training and id(module) in self._modules
-        if is_training and self._thread == (os.getpid(), threading.get_ident()):
+        if is_training and self.is_on_training_thread:
             self._stop_watching_forward()
-            if self.wants_state():
-                self.prepare_for_step()
+            if self.awaits_forward:
+                self.prepare_for_step(inputs)
 
     def step_optimizers(
         self, optimizers: Sequence[torch.optim.Optimizer], samples: int | None
     ) -> None:
-        numbers = {"max_grad_norm": self._max_grad_norm or 0.0}
-        for group in self._groups:
-            numbers |= group.settings()
+        numbers = self.optimizer_settings()
         for optimizer in optimizers:
             if len(optimizer.param_groups) != sum(g.optimizer is optimizer for g in self._groups):
                 raise BadInput(

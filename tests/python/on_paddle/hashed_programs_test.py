@@ -19,8 +19,6 @@ ADAGRAD = {"optimizer": "adagrad", "learning_rate": 0.1, "initializer": ["consta
 CONFIG = {"tables": {"table": ADAGRAD}}
 WEIGHT = np.linspace(-1, 1, 2 * WIDTH, dtype="f").reshape(-1, 1)
 
-pytestmark = pytest.mark.filterwarnings("ignore:state_dict.. lacks")
-
 
 @pytest.fixture(autouse=True)
 def static_mode():
@@ -53,7 +51,8 @@ def batch(step):
 def train(executor, loss):
     executor.set_state_dict({"w": WEIGHT})
     losses = [executor.run(batch(step), loss) for step in range(6)]
-    return executor.state_dict() | {"loss": np.ravel(losses)}
+    values = {k: v for k, v in executor.state_dict().items() if k != "table@blockmap.Moment"}
+    return values | {"loss": np.ravel(losses)}
 
 
 def in_numpy(settings, padding=None):
@@ -100,8 +99,7 @@ def test_state_is_keys_and_rows_and_evaluation_adds_none():
     executor.set_state_dict(given | {"w": np.ones_like(WEIGHT)})
     feed = {"a": KEYS[2:3, None], "b": KEYS[3:4, None], "y": np.zeros((1, 1), "f")}
     assert executor.evaluate(feed, loss) == [(WIDTH * 1.25) ** 2]
-    with pytest.warns(UserWarning, match="only checkpoints hold the optimizer state"):
-        state = executor.state_dict()
+    state = executor.state_dict()
     assert_same_bits({name: state[name] for name in given}, given)
     for action, complaint in [
         (lambda: executor.set_state_dict({"table": given["table"]}), "give both 'table@keys'"),
@@ -112,6 +110,23 @@ def test_state_is_keys_and_rows_and_evaluation_adds_none():
     ]:
         with pytest.raises(blockmap.BadInput, match=complaint):
             action()
+
+
+@pytest.mark.parametrize("optimizer", ["adagrad", "rowwise_adagrad", "adam"])
+def test_a_state_dict_takes_a_table_back_with_its_optimizers_state(optimizer):
+    blockmap.configure(pservers=2)
+    main, startup, _ = programs()
+    config = {"tables": {"table": {"optimizer": optimizer}}}
+    executor = DistributedExecutor(main, startup, table_config=config)
+    executor.run(batch(0))
+    earlier = executor.state_dict()
+    executor.run(batch(1))
+    want = executor.state_dict()
+    executor.add_rows("table", np.array([12345]), np.ones((1, WIDTH), "f"))
+    assert len(executor.state_dict()["table"]) == len(want["table"]) + 1
+    executor.set_state_dict(earlier)
+    executor.run(batch(1))
+    assert_same_bits(executor.state_dict(), want)
 
 
 SLOTS = {"y": ("float32", 1), "words": "int64"}

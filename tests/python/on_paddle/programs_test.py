@@ -262,5 +262,9 @@ def test_a_load_into_the_scope_reaches_the_pservers_and_evaluation_is_not_stale(
     paddle.static.global_scope().var("table").get_tensor().set(rows, paddle.CPUPlace())
     assert executor.run({"ids": np.array([1])}, [loss]) == [2.5]
     assert executor.evaluate({"ids": np.array([4])}, [loss]) == [8.5]
-    with pytest.warns(match="was on the pservers of an earlier executor"):
-        DistributedExecutor(main, startup)
+    state = executor.state_dict()
+    executor = DistributedExecutor(main, startup)
+    with pytest.raises(blockmap.BadInput, match="was on the pservers of an earlier executor"):
+        executor.run({"ids": np.array([4])}, [loss])
+    executor.set_state_dict(state)
+    assert executor.run({"ids": np.array([4])}, [loss]) == [8.5]

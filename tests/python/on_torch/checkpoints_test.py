@@ -104,27 +104,6 @@ def test_sigterm_saves_a_script_that_runs_alone(tmp_path):
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
-def uneven_epochs(folder):
-    model = Net()
-    optimizer = wrapped(optim.SGD(model.parameters()), model)
-    state = optimizer.resume(epoch=0)
-    if optimizer.steps:
-        return optimizer.steps, state
-    train(model, optimizer, range(6 if blockmap.rank() else 3))
-    state["epoch"] += 1
-    blockmap.barrier()
-    while not list(folder.glob("step*")):
-        time.sleep(0.01)
-    return os.kill(os.getpid(), signal.SIGKILL)
-
-
-def test_trainers_with_uneven_data_resume_in_the_same_epoch(launcher, tmp_path):
-    flags = [f"--checkpoints={tmp_path}/saved", "--checkpoint-every=5", "--max-restarts=1"]
-    assert (
-        launcher.results(uneven_epochs, tmp_path / "saved", flags=flags) == [(5, {"epoch": 0})] * 2
-    )
-
-
 class Counting(Net):
     def __init__(self):
         super().__init__(sparse=True)
@@ -150,12 +129,13 @@ def test_extra_state_and_buffers_that_grow_are_saved(tmp_path):
     for calls in (0, 2):
         model = Counting()
         optimizer = wrapped(optim.SGD(model.parameters()), nn.ModuleDict({"inner": model}))
-        optimizer.resume()
+        state = optimizer.resume(step=0)
         assert (model.calls, len(model.seen)) == (calls, calls + 1)
         assert (model.last is None) == (calls == 0)
-        for step in range(2):
+        for step in range(state["step"], calls + 2):
             loss_of(model, *own_batch(step)).backward()
             optimizer.step()
+            state["step"] += 1
 
 
 def test_a_compiled_model_with_a_table_is_saved_under_its_own_names(tmp_path):

@@ -24,9 +24,9 @@ def example(monkeypatch):
     return lambda name: runpy.run_path(f"{EXAMPLE}/{name}.py")
 
 
-def launch(folder, name, pservers, epochs):
+def launch(folder, name, pservers, epochs, *flags):
     words = [executable(), "launch", f"--pservers={pservers}", "--trainers=2", "--resume"]
-    words += [f"--checkpoints={folder}/{name}", "--checkpoint-every=15", "--keep=1000"]
+    words += [f"--checkpoints={folder}/{name}", "--checkpoint-every=15", "--keep=1000", *flags]
     words += [f"--log-dir={folder}/log{pservers}", "--", sys.executable, EXAMPLE / "train.py"]
     words += [folder / "clicks.txt", f"--epochs={epochs}", "--evict_after=10"]
     return subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
@@ -54,11 +54,12 @@ def test_it_learns_and_is_killed_resumed_and_exported(example, tmp_path, monkeyp
     (tmp_path / "clicks.txt").write_text("".join(example("make_log")["lines"](10_241, 0)))
     earlier, deadline = tmp_path / "broken/step-15", time.monotonic() + 120
     with launch(tmp_path, "broken", 2, epochs=1000) as job:
-        while not earlier.exists() and job.poll() is None and time.monotonic() < deadline:
+        manifest = earlier / "manifest.json"
+        while not manifest.exists() and job.poll() is None and time.monotonic() < deadline:
             time.sleep(0.01)
         job.kill()
-        assert earlier.exists(), job.stdout.read()
-    saved = max(int(path.name[5:]) for path in earlier.parent.glob("step-*"))
+        assert manifest.exists(), job.stdout.read()
+    saved = max(int(path.parent.name[5:]) for path in earlier.parent.glob("*/manifest.json"))
     epochs = saved // STEPS_IN_AN_EPOCH + 2
     jobs = [launch(tmp_path, "broken", 3, epochs), launch(tmp_path, "unbroken", 1, epochs)]
     resumed, unbroken = map(last_auc, jobs)
@@ -73,6 +74,10 @@ def test_it_learns_and_is_killed_resumed_and_exported(example, tmp_path, monkeyp
     for key in delta["factors.weight@evicted"].tolist():
         del served[key]
     assert served | rows_of(delta) == rows_of(whole)
+
+    next_day = launch(tmp_path, "next", 1, 1, f"--continue-from={tmp_path}/unbroken")
+    assert last_auc(next_day) > 0.65
+    assert (tmp_path / f"next/step-{STEPS_IN_AN_EPOCH}/manifest.json").exists()
 
 
 def test_the_auc_counts_pairs(example):

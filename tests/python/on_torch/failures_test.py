@@ -4,9 +4,11 @@ import atexit
 import itertools
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -88,17 +90,85 @@ def test_a_job_closes_in_any_mode(mode):
 def closes_while_failing():
     model, optimizer = joined()
     try:
-        train(model, optimizer, [0])
-        if blockmap.rank() == 0:
-            raise ValueError("no more data")
+        train(model, optimizer, itertools.count() if blockmap.rank() else [0])
+        raise ValueError("no more data")
     finally:
         optimizer.close()
 
 
-def test_a_close_that_holds_up_an_exception_says_so(launcher):
+def test_a_close_in_a_finally_does_not_let_the_others_train_on(launcher):
     job = launcher.run(closes_while_failing)
     assert job.returncode == 1
-    assert "train on without this one, before ValueError: no more data" in job.stdout
+    assert "close() was called during ValueError: no more data" in job.stderr
+
+
+def leaves(how):
+    model, optimizer = joined()
+
+    def loop():
+        train(model, optimizer, range(0 if how == "idle thread" else 2))
+        if blockmap.rank() == 0:
+            train(model, optimizer, range(50))
+        elif how == "exit":
+            sys.exit("a line is damaged")
+        elif how in ("raise", "exit in a thread"):
+            raise SystemExit(4)
+        else:
+            raise OSError("a line is damaged")
+
+    if "thread" not in how:
+        return loop()
+    thread = threading.Thread(target=loop)
+    thread.start()
+    return thread.join()
+
+
+@pytest.mark.parametrize("how", ["exit", "raise", "thread", "idle thread", "exit in a thread"])
+def test_a_trainer_that_fails_quietly_has_not_finished(launcher, tmp_path, how):
+    job = launcher.run(leaves, how, flags=[f"--checkpoints={tmp_path}/saved"])
+    assert job.returncode != 0
+    assert list(tmp_path.glob("saved/step*")) == []
+
+
+ALONE = """
+import sys, threading, blockmap, torch
+blockmap.configure(checkpoints="saved")
+model = torch.nn.Linear(1, 1)
+optimizer = blockmap.torch.DistributedOptimizer(torch.optim.SGD(model.parameters()), model)
+def step(divisor=1):
+    model(torch.ones(1)).backward()
+    optimizer.step()
+    1 / divisor
+def in_a_thread(*arguments):
+    thread = threading.Thread(target=step, args=arguments)
+    thread.start()
+    thread.join()
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [("step(); sys.exit(0)", 0), ("step(); sys.exit(5)", 5), ("in_a_thread(0)", 1)],
+)
+def test_a_script_alone_is_saved_only_if_it_succeeds(ending, status):
+    script = subprocess.run(
+        [sys.executable, "-c", ALONE + ending], capture_output=True, text=True, check=False
+    )
+    assert script.returncode == status
+    assert Path("saved/step-1/manifest.json").exists() == (status == 0)
+    assert ("saved the checkpoint" in script.stderr) == (status == 0)
+
+
+def test_the_death_of_a_thread_that_does_not_train_is_the_scripts_own_business(monkeypatch):
+    monkeypatch.setattr(threading, "excepthook", lambda _: None)
+    model, optimizer = joined()
+    for _ in range(2):
+        thread = threading.Thread(target=lambda: 1 / 0)
+        thread.start()
+        thread.join()
+        train(model, optimizer, [0])
+    optimizer.close()
+    assert optimizer.steps == 2
 
 
 def killed():

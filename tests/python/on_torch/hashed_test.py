@@ -99,11 +99,11 @@ def test_padding_and_evaluation_make_no_row():
     assert bag.state_dict()["weight@keys"].tolist() == [2**62]
 
 
-def test_loads_add_up_and_a_dropped_batch_is_dropped():
+def test_added_rows_add_up_and_a_dropped_batch_is_dropped():
     table = Embedding(None, 1, optimizer="sgd", learning_rate=1)
-    for keys, value in (([1, 2], 5.0), ([2, 3], 7.0)):
-        state = {"weight@keys": torch.tensor(keys), "weight": torch.full((2, 1), value)}
-        table.load_state_dict(state)
+    state = {"weight@keys": torch.tensor([1, 2]), "weight": torch.full((2, 1), 5.0)}
+    table.load_state_dict(state)
+    table.add_rows(torch.tensor([2, 3]), torch.full((2, 1), 7.0))
     with pytest.raises(blockmap.BadInput, match="export without --since"):
         table.load_state_dict(state | {"weight@evicted": torch.tensor([1])})
     model = nn.Sequential(table, nn.Linear(1, 1))

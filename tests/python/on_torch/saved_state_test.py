@@ -12,7 +12,7 @@ from torch_cases import seeded, wrapped
 
 import blockmap
 
-SAMPLE = Path(__file__).parents[2] / "fixtures/formats/torch_checkpoint_v1"
+SAMPLES = Path(__file__).parents[2] / "fixtures/formats"
 STATE = {
     "plain": [None, True, -(2**70), 0.1, "é\n\ud800"],
     "odd_floats": (float("inf"), float("nan"), -0.0),
@@ -30,7 +30,7 @@ def start(folder):
 
 
 def save(folder):
-    """Wrote the sample."""
+    """Wrote the samples."""
     model, optimizer = start(folder)
     optimizer.resume(**STATE)
     model(torch.eye(2))[0].sum().backward()
@@ -39,18 +39,32 @@ def save(folder):
     optimizer.close()
 
 
-@pytest.mark.parametrize("is_sample", [False, True])
-def test_every_kind_of_value_comes_back(tmp_path, is_sample):
-    if is_sample:
-        shutil.copytree(SAMPLE, tmp_path / "step-1")
+@pytest.mark.parametrize("sample", [None, "torch_checkpoint_v1", "torch_checkpoint_v2"])
+def test_every_kind_of_value_comes_back(tmp_path, sample):
+    if sample:
+        shutil.copytree(SAMPLES / sample, tmp_path / "step-1")
     else:
         save(tmp_path)
     model, optimizer = start(tmp_path)
+    random_state = torch.get_rng_state()  # The step that was saved drew nothing.
+    torch.manual_seed(1)
     assert repr(optimizer.resume()) == repr(STATE)
+    assert torch.equal(torch.get_rng_state(), random_state)
     assert optimizer.param_groups[0]["lr"] == 0.25
     assert model[1].num_batches_tracked == 1
     assert model[1].bias.tolist() == pytest.approx([-0.25, -0.25])
     assert optimizer.state_dict()["state"][3]["exp_avg"].tolist() == pytest.approx([0.1, 0.1])
+
+
+def test_a_state_of_version_1_trains_on_and_is_saved_again(tmp_path):
+    shutil.copytree(SAMPLES / "torch_checkpoint_v1", tmp_path / "step-1")
+    model, optimizer = start(tmp_path)
+    optimizer.resume()
+    model(torch.eye(2))[0].sum().backward()
+    optimizer.step()
+    optimizer.close()
+    _, optimizer = start(tmp_path)
+    assert (optimizer.steps, repr(optimizer.resume())) == (2, repr(STATE))
 
 
 def test_a_state_that_holds_itself_is_refused(tmp_path):

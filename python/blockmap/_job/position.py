@@ -1,0 +1,205 @@
+"""Which entries of a script's state say where its loop is, and whether they have moved.
+
+A restarted script goes to the first place where its state is the saved one. So a checkpoint can
+be resumed only if the position differs from that of the step before. An entry counts as position
+if the script reads it on its way to a step, since nothing else can steer it there.
+"""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+# A position is looked at in every step, so only this much of a long entry is.
+_MAX_ITEMS = 64
+_MAX_DEPTH = 4
+
+Marks = dict[str, Any]
+"""For each entry, its whole numbers and text, in a form that can be compared."""
+
+
+class State(dict[str, Any]):
+    """The dict that `resume` returns. It reports which entries are read and written."""
+
+    def __init__(self, on_read: Callable[[str], None], on_write: Callable[[str], None]) -> None:
+        self._on_read, self._on_write = on_read, on_write
+
+    def __getitem__(self, name: str) -> Any:
+        self._on_read(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None, /) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        super().__setitem__(name, value)
+        self._on_write(name)
+
+    def update(self, *arguments: Any, **entries: Any) -> None:
+        for name, value in dict(*arguments, **entries).items():
+            self[name] = value
+
+    def setdefault(self, name: str, default: Any = None, /) -> Any:
+        if name not in self:
+            self[name] = default
+        return self[name]
+
+    def __iter__(self) -> Iterator[str]:
+        """With this, `dict(state)` and `**state` read each entry by `__getitem__`."""
+        return super().__iter__()
+
+    def items(self) -> Any:
+        return dict(self).items()
+
+    def values(self) -> Any:
+        return dict(self).values()
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self.entries()),)
+
+    def entries(self) -> Iterable[tuple[str, Any]]:
+        """They do not count as read."""
+        return super().items()
+
+
+def _can_be_position(value: Any) -> bool:
+    """Schedulers, scalers, meters and models change at every step, wherever the loop is."""
+    return not hasattr(value, "state_dict") or not any(
+        hasattr(value, name) for name in ("step", "update", "parameters")
+    )
+
+
+def _mark(value: Any, depth: int = 0) -> Any:
+    """None for what cannot count batches, such as a loss or a list of them."""
+    if isinstance(value, int | str | np.integer):
+        return value if isinstance(value, str) else int(value)
+    if depth == _MAX_DEPTH or not _can_be_position(value):
+        return None
+    if hasattr(value, "state_dict"):
+        return _mark(value.state_dict(), depth + 1)
+    if hasattr(value, "tolist"):
+        is_small = math.prod(value.shape) <= _MAX_ITEMS
+        return _mark(value.tolist(), depth + 1) if is_small else None
+    if isinstance(value, Mapping):
+        last = itertools.islice(reversed(list(value.values())), _MAX_ITEMS)
+    elif isinstance(value, list | tuple):
+        last = itertools.islice(reversed(value), _MAX_ITEMS)
+    else:
+        return len(value) if isinstance(value, set) else None
+    marks = [mark for item in last if (mark := _mark(item, depth + 1)) is not None]
+    return [len(value), *marks] if marks else None
+
+
+def saved_form(value: Any) -> Any:
+    return value.state_dict() if hasattr(value, "state_dict") else value
+
+
+def _differing(names: Iterable[str], first: Marks, second: Marks) -> set[str]:
+    return {name for name in names if first.get(name) != second.get(name)}
+
+
+class Position:
+    def __init__(self, on_access: Callable[[], None]) -> None:
+        self.state = State(self._note_read, self._note_write)
+        self._on_access = on_access
+        self._helpers: set[str] = set()
+        self._read: set[str] = set()
+        self._written: set[str] = set()
+        self._names: set[str] = set()
+        self._is_starting = True
+        self._has_stepped = False
+        self._last: Marks = {}  # At the last step, or before the first.
+        self._just_changed: set[str] = set()  # Between the last two steps.
+        # Scripts mostly count a step after it. These are counted before its forward pass, so a
+        # restarted script counts them again, and they are saved as they were at the last step.
+        self._early: set[str] = set()
+        self._early_values: dict[str, Any] = {}
+        self._before_step: set[str] = set()  # Counted between the pass and the step.
+
+    def _note_read(self, name: str) -> None:
+        self._read.add(name)
+        self._on_access()
+
+    def _note_write(self, name: str) -> None:
+        self._written.add(name)
+        self._on_access()
+
+    def begin(self, entries: Mapping[str, Any], helpers: Iterable[str]) -> None:
+        """`helpers` name the entries that are saved by other means, such as loaders."""
+        dict.update(self.state, entries)
+        self._helpers.update(helpers)
+        if not self._has_stepped:
+            self._is_starting = True
+            self._last = self._marks_of(self.state.keys())
+            self._early_values = self._copies_of(k for k, v in self._last.items() if v is not None)
+
+    def values(self) -> dict[str, Any]:
+        return {k: v for k, v in self.state.entries() if k not in self._helpers}
+
+    def _marks_of(self, names: Iterable[str]) -> Marks:
+        values = self.values()
+        return {name: _mark(values[name]) for name in sorted(values.keys() & names, key=repr)}
+
+    def _copies_of(self, names: Iterable[str]) -> dict[str, Any]:
+        values = self.values()
+        return {name: copy.deepcopy(saved_form(values[name])) for name in values.keys() & names}
+
+    @property
+    def names(self) -> set[str]:
+        if not self._is_starting:
+            return self._names
+        # An object is read through the script's own name for it, which we cannot see.
+        return {
+            name
+            for name, value in self.values().items()
+            if (name in self._read or hasattr(value, "state_dict"))
+            and _can_be_position(value)
+            and not isinstance(value, float)
+        }
+
+    def marks(self) -> Marks:
+        return self._marks_of(self.names)
+
+    def note_first_pass(self) -> None:
+        self._names, self._is_starting = self.names, False
+        now = self._marks_of(self._last)
+        self._early = _differing(self._early_values, now, self._last)
+        self._last = self._marks_of(self._names)
+
+    def note_step(self) -> Marks:
+        # The counter of a later phase of training is first read when that phase begins.
+        for name in self._read - self._written - self._names:
+            if isinstance(dict.get(self.state, name), int | str):
+                self._names.add(name)
+        now = self.marks()
+        self._just_changed = _differing(now, now, self._last)
+        if not self._has_stepped:
+            self._before_step = set(self._just_changed)
+        self._has_stepped, self._last = True, now
+        self._early_values = self._copies_of(self._early)
+        return now
+
+    def has_moved(self, *, is_in_pass: bool) -> bool:
+        counted = self._before_step if is_in_pass else self._before_step | self._early
+        return bool(
+            _differing(self.names, self.marks(), self._last) or counted & self._just_changed
+        )
+
+    @property
+    def counts_early(self) -> bool:
+        return bool(self._early & self._names)
+
+    def has_counted_epoch(self, first: Marks) -> bool:
+        """Whether an entry has moved that stood still from the marks `first` to the last step."""
+        still = self.names - _differing(self.names, first, self._last)
+        return bool(still & self._early or _differing(still, self.marks(), self._last))
+
+    def to_save(self, *, is_in_pass: bool) -> dict[str, Any]:
+        values = {name: saved_form(value) for name, value in self.values().items()}
+        early = self._early if is_in_pass else ()
+        return values | {k: v for k, v in self._early_values.items() if k in early}

@@ -1,0 +1,325 @@
+"""A resumed job equals an unbroken one, or is refused."""
+
+import os
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from jobs import assert_same_bits
+from resumable_loops import (
+    BATCHES,
+    EPOCHS,
+    LOOPS,
+    Samples,
+    Training,
+    drawn_batch,
+    epochs_only,
+    over,
+    shuffling,
+    step_counted_after,
+)
+from torch import nn, optim
+from torch.utils.data import DataLoader
+from torch_cases import batch, wrapped
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import blockmap
+from blockmap._job.session import Session
+
+LAST = EPOCHS * BATCHES
+
+
+def run(loop, folder, after_step=lambda _: None, **settings):
+    blockmap.configure(checkpoints=folder, **settings)
+    job = Training(after_step)
+    loop(job)
+    return job.end()
+
+
+def collect(loop, folder, **settings):
+    """Returns the loop's values, and a folder for each of its checkpoints with only that one."""
+
+    def keep(_=None):
+        for path in folder.glob("job/step-*/manifest.json"):
+            name = path.parent.name
+            if not (folder / name).exists():
+                shutil.copytree(path.parent, folder / name / name)
+
+    values = run(loop, folder / "job", keep, **settings)
+    keep()
+    return values, {path.name.removeprefix("step-"): path for path in folder.glob("step-*")}
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_loop_resumes_with_the_same_bits_from_every_checkpoint(tmp_path, name):
+    loop, places = LOOPS[name]
+    want, folders = collect(loop, tmp_path, checkpoint_every=1)
+    assert sorted(map(int, folders)) == [*places, LAST]
+    for step in {1, 4, 5, 7, 10, LAST} & {*places, LAST}:
+        assert_same_bits(run(loop, folders[str(step)]), want)
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+@pytest.mark.parametrize("limit", [None, 3])
+def test_it_resumes_from_every_save_that_the_script_asks_for(tmp_path, kind, limit):
+    loop = over(shuffling(kind), saves=True, limit=limit)
+    want, folders = collect(loop, tmp_path)
+    assert len(folders) >= 6
+    for folder in folders.values():
+        assert_same_bits(run(loop, folder), want)
+
+
+def test_checkpoints_do_not_change_what_a_loader_gives(tmp_path):
+    loop = over(shuffling(StatefulDataLoader))
+    assert_same_bits(run(loop, tmp_path, checkpoint_every=2), run(loop, False))
+
+
+def test_a_loop_that_was_cut_short_goes_on_within_its_epoch(tmp_path):
+    def until(last):
+        def loop(job):
+            loader = shuffling()()
+            state = job.resume(step=0, loader=loader)
+            while state["step"] < last:
+                for each in loader:
+                    job.step(*each)
+                    state["step"] += 1
+                    if state["step"] == last:
+                        break
+
+        return loop
+
+    for last in (3, 5, 8):
+        run(until(last), tmp_path)
+    assert_same_bits(run(until(12), tmp_path), run(until(12), False))
+
+
+def without_resume(job):
+    for step in range(6):
+        job.step(*batch(step))
+
+
+def without_position(job):
+    job.resume()
+    without_resume(job)
+
+
+def counting_steps_beside_epochs(job):
+    state = job.resume(epoch=0, all_steps=0)
+    all_steps = state["all_steps"]
+    for _ in range(state["epoch"], 1):
+        for step in range(6):
+            job.step(*batch(step))
+            state["all_steps"] = all_steps = all_steps + 1
+        state["epoch"] += 1
+
+
+def unknown_generator(job):
+    generator, state = np.random.default_rng(0), job.resume(step=0)
+    while state["step"] < 6:
+        job.step(torch.tensor(generator.integers(9, size=(4, 5))), torch.ones(4))
+        state["step"] += 1
+
+
+def loading_after_wrapping(job):
+    nn.init.ones_(job.model.layers[2].weight)
+    step_counted_after(job)
+
+
+@pytest.mark.parametrize(
+    ("loop", "reason"),
+    [
+        (without_resume, r"does not call resume\(\)"),
+        (without_position, "does not say where the loop was after step 3"),
+        (counting_steps_beside_epochs, "not the one that followed step 3"),
+        (unknown_generator, "not the one that followed step 3"),
+        (loading_after_wrapping, "replaced the restored weights"),
+    ],
+)
+def test_what_would_differ_is_refused_before_a_step(tmp_path, loop, reason):
+    folder = collect(loop, tmp_path, checkpoint_every=3)[1]["3"]
+    with pytest.raises(blockmap.BadInput, match=reason):
+        run(loop, folder, lambda _: pytest.fail("it has taken a step"))
+    assert [path.name for path in folder.glob("step*")] == ["step-3"]
+    steps = []
+    run(loop, folder, lambda optimizer: steps.append(optimizer.steps), exact_resume=False)
+    assert steps[0] == 4
+
+
+def test_a_save_that_cannot_be_resumed_says_so_at_once(tmp_path):
+    def loop(job):
+        for _ in range(job.resume(epoch=0)["epoch"], 1):
+            job.step(*drawn_batch())
+            job.optimizer.save_checkpoint()
+
+    with pytest.warns(match="will refuse to resume"):
+        run(loop, tmp_path)
+    with pytest.raises(blockmap.BadInput, match="does not say where the loop was"):
+        run(loop, tmp_path)
+
+
+def test_a_close_in_the_middle_of_a_step_is_not_resumed(tmp_path):
+    blockmap.configure(checkpoints=tmp_path)
+    job = Training(lambda optimizer: 1 / (optimizer.steps - 2))
+    try:
+        step_counted_after(job)
+    except ZeroDivisionError:
+        job.optimizer.close()
+    with pytest.raises(blockmap.BadInput, match="after step 2"):
+        run(step_counted_after, tmp_path)
+
+
+def test_another_experiment_does_not_take_up_the_folder(tmp_path):
+    collect(step_counted_after, tmp_path, checkpoint_every=3)
+    blockmap.configure(checkpoints=tmp_path / "step-3")
+    with pytest.raises(blockmap.BadInput, match="began with other settings"):
+        step_counted_after(Training(rate=0.01))
+
+
+def test_a_loader_of_another_length_is_refused(tmp_path):
+    folder = collect(over(shuffling()), tmp_path, checkpoint_every=3)[1]["3"]
+    with pytest.raises(blockmap.BadInput, match="has 10 batches, and had 5"):
+        run(over(lambda: DataLoader(Samples(), 2)), folder)
+
+
+def test_evaluating_leaves_the_folder_as_it_is(tmp_path):
+    want, folders = collect(epochs_only, tmp_path, checkpoint_every=5)
+    run(Training.evaluate, folders["5"])
+    run(lambda job: (job.resume(epoch=0), job.evaluate()), folders["5"])
+    assert [path.name for path in folders["5"].glob("step*")] == ["step-5"]
+    assert_same_bits(run(epochs_only, folders["5"]), want)
+
+
+def test_continuing_gives_weights_and_state_but_a_new_position_and_schedule(tmp_path):
+    first = run(epochs_only, tmp_path / "first")
+    blockmap.configure(checkpoints=tmp_path / "second", continue_from=tmp_path / "first")
+    job = Training()
+    assert job.resume(epoch=0).keys() == {"epoch", "scheduler"}
+    assert (job.scheduler.last_epoch, job.optimizer.param_groups[0]["lr"]) == (0, 0.1)
+    assert_same_bits({k: v.numpy() for k, v in job.model.state_dict().items()}, first)
+    epochs_only(job)
+    assert job.optimizer.steps == LAST
+    assert job.model.layers[0].num_batches_tracked == 2 * LAST
+
+
+def test_one_checkpoint_is_loaded_with_its_seed_and_never_added_to(tmp_path):
+    unseen = torch.tensor([[10**9]])
+    blockmap.configure(checkpoints=tmp_path, seed=7)
+    job = Training()
+    epochs_only(job)
+    rows, want = job.model.table(unseen), job.end()
+    files = set(tmp_path.rglob("*"))
+    blockmap.configure(checkpoints=tmp_path / f"step-{LAST}")
+    job = Training()
+    assert job.resume(epoch=0)["epoch"] == EPOCHS
+    assert torch.equal(job.model.table(unseen), rows)
+    with pytest.raises(blockmap.BadInput, match="is one checkpoint"):
+        job.step(*drawn_batch())
+    job = Training()
+    assert_same_bits(job.end(), want)
+    assert set(tmp_path.rglob("*")) == files
+    blockmap.configure()
+    assert not torch.equal(Training().model.table(unseen), rows)
+
+
+def test_a_script_alone_keeps_the_table_that_it_has_trained():
+    run(Training.evaluate, None)
+    run(epochs_only, False)
+    assert list(Path().iterdir()) == []
+    want = run(epochs_only, None)
+    run(without_resume, None)
+    (saved,) = Path().glob(f"blockmap-checkpoints/*/step-{LAST}")
+    assert_same_bits(run(lambda _: None, saved), want)
+    assert len(list(Path().glob("blockmap-checkpoints/*/step-*"))) == 2
+
+
+def adder():
+    """Each step subtracts the trainers' mean input from its one weight."""
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    optimizer = wrapped(optim.SGD(model.parameters(), 1), model)
+
+    def step(value):
+        optimizer.zero_grad()
+        model(torch.full((1,), float(value))).backward()
+        optimizer.step()
+
+    return model, optimizer, step
+
+
+def draws(last):
+    torch.manual_seed(blockmap.rank())
+    np.random.seed(0)
+    _, optimizer, step = adder()
+    state, drawn = optimizer.resume(step=0), []
+    while state["step"] < last:
+        drawn.append((torch.rand(()).item(), np.random.rand()))
+        step(1)
+        state["step"] += 1
+    return drawn
+
+
+def test_more_trainers_keep_apart_what_was_seeded_apart(launcher, tmp_path):
+    flags = [f"--checkpoints={tmp_path}/saved", "--resume"]
+    ((earlier,),) = launcher.results(draws, 1, trainers=1, flags=flags)
+    (first,), (second,) = launcher.results(draws, 2, flags=flags)
+    assert len({earlier[0], first[0], second[0]}) == 3
+    assert earlier[1] != first[1] == second[1]
+
+
+def die_once_after(folder, name):
+    if not (folder / "killed").exists():
+        (folder / "killed").touch()
+        while not list(folder.glob(f"saved/{name}/manifest.json")):
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def uneven_epochs(folder):
+    model, optimizer, step = adder()
+    state = optimizer.resume(epoch=0, batch=0)
+    first = optimizer.steps
+    while state["epoch"] < 2:
+        for index in range(state["batch"], 6 if blockmap.rank() else 3):
+            step(2**index)
+            state["batch"] += 1
+            if (blockmap.rank(), optimizer.steps) == (1, 7):
+                die_once_after(folder, "step-6")
+        state.update(epoch=state["epoch"] + 1, batch=0)
+        blockmap.barrier()
+    return first, model.weight.item()
+
+
+def test_a_checkpoint_waits_for_a_trainer_with_more_data(launcher, tmp_path):
+    flags = [f"--checkpoints={tmp_path}/saved", "--checkpoint-every=4", "--max-restarts=1"]
+    assert launcher.results(uneven_epochs, tmp_path, flags=flags) == [(6, -126)] * 2
+
+
+def async_steps(folder):
+    blockmap.configure(mode="async")
+    model, optimizer, step = adder()
+    state = optimizer.resume(step=0)
+    while state["step"] < 10:
+        step(2 ** state["step"])
+        state["step"] += 1
+        if state["step"] == 7:
+            die_once_after(folder, "step-[45]")
+    assert Session.current.client.steps() == 10
+    return model.weight.item()
+
+
+def async_steps_of_two_processes(folder):
+    if (first := os.fork()) == 0:
+        async_steps(folder)
+    assert os.waitpid(first, 0)[1] == signal.SIGKILL
+    time.sleep(0.2)  # For the pserver to see its connection close.
+    return async_steps(folder)
+
+
+def test_an_async_trainer_that_replaces_a_lost_one_applies_each_batch_once(launcher, tmp_path):
+    flags = [f"--checkpoints={tmp_path}/saved", "--checkpoint-every=4"]
+    results = launcher.results(async_steps_of_two_processes, tmp_path, trainers=1, flags=flags)
+    assert results == [-1023]
