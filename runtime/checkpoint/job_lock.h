@@ -8,7 +8,8 @@
 
 namespace blockmap {
 
-// The lock is held until the result is closed. Gives `if_taken` if another job has it.
+// The lock is held until the result is closed. Gives `if_taken` if another job has it. Its holder
+// alone may remove the file. Where the file system has no flock, it keeps out this host's jobs.
 absl::StatusOr<FileDescriptor> LockForJob(const std::filesystem::path& lock_file,
                                           const absl::Status& if_taken);
 

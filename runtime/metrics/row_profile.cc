@@ -1,14 +1,10 @@
 #include "runtime/metrics/row_profile.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-#include <sys/stat.h>
-
 #include <algorithm>
 #include <bit>
-#include <cerrno>
 #include <numeric>
 
+#include "runtime/metrics/locked_file.h"
 #include "runtime/tensors/file_system.h"
 #include "transpiler/base/files.h"
 #include "transpiler/base/log.h"
@@ -27,21 +23,11 @@ constexpr int64_t kFewestCounters = 4096;
 constexpr int64_t kRangesOfATable = 2048;
 constexpr int64_t kFewestRangesOfAPserver = 32;
 
-// The lock is held until the result is closed. A writer replaces the file, so one who waited for
-// the lock may have that of a file that is gone.
-absl::StatusOr<FileDescriptor> Lock(const std::filesystem::path& path) {
-  while (true) {
-    FileDescriptor file(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
-    struct stat locked {};
-    struct stat named {};
-    if (file.get() < 0 || flock(file.get(), LOCK_EX) != 0 || fstat(file.get(), &locked) != 0) {
-      return FileError("write", path, errno);
-    }
-    if (!S_ISREG(locked.st_mode)) {
-      return BadInput(Quote(path.string()), " is not a plain file; give --write-profile one");
-    }
-    if (stat(path.c_str(), &named) == 0 && named.st_ino == locked.st_ino) return file;
+absl::StatusOr<std::unique_ptr<LockedFile>> Lock(const std::filesystem::path& path) {
+  if (std::error_code absent; std::filesystem::is_other(path, absent)) {
+    return BadInput(Quote(path.string()), " is not a plain file; give --write-profile one");
   }
+  return LockedFile::Open(path);
 }
 
 absl::StatusOr<std::string> ReadProfileText(const std::filesystem::path& path) {
@@ -52,7 +38,7 @@ absl::StatusOr<std::string> ReadProfileText(const std::filesystem::path& path) {
 }
 
 absl::Status Replace(const std::filesystem::path& path, const ProfileEntry& entry) {
-  ASSIGN_OR_RETURN(const FileDescriptor lock, Lock(path));
+  ASSIGN_OR_RETURN(const std::unique_ptr<LockedFile> lock, Lock(path));
   ASSIGN_OR_RETURN(const std::string text, ReadProfileText(path));
   return WriteWhole(path, [&](const std::filesystem::path& partial) {
     return WriteFile(partial, WithEntry(text, entry));
@@ -63,7 +49,7 @@ absl::Status Replace(const std::filesystem::path& path, const ProfileEntry& entr
 
 absl::StatusOr<RowProfile> RowProfile::Open(const std::filesystem::path& path, const BlockMap& map,
                                             int pserver, const PserverArena& arena) {
-  ASSIGN_OR_RETURN(const FileDescriptor lock, Lock(path));
+  ASSIGN_OR_RETURN(const std::unique_ptr<LockedFile> lock, Lock(path));
   RETURN_IF_ERROR(ReadProfileText(path).status());
   return RowProfile(path, map, pserver, arena);
 }
