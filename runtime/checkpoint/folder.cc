@@ -2,13 +2,12 @@
 
 #include <algorithm>
 
-#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "runtime/checkpoint/manifest.h"
+#include "runtime/checkpoint/probe.h"
 #include "transpiler/base/files.h"
-#include "transpiler/base/hash.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 
@@ -16,9 +15,6 @@ namespace blockmap::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr const char* kSaving = ".saving-";
-constexpr const char* kRemoving = ".removing-";
 
 bool Exists(const fs::path& path) {
   std::error_code absent;
@@ -35,20 +31,23 @@ std::optional<Label> ParseLabel(const std::string& name) {
   return has_numbers && label.Text() == name ? std::optional(label) : std::nullopt;
 }
 
-absl::StatusOr<std::vector<std::string>> Names(const fs::path& folder) {
-  std::vector<std::string> names;
+// Without links, dots or a slash at its end, so that its last part is its name.
+fs::path Resolved(const fs::path& path) {
   std::error_code error;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
-    names.push_back(entry.path().filename());
-  }
-  if (error && error != std::errc::no_such_file_or_directory) {
-    return FileError("read", folder, error.value());
-  }
-  return names;
+  const fs::path whole = fs::weakly_canonical(fs::absolute(path, error), error);
+  return whole.has_filename() ? whole : whole.parent_path();
+}
+
+bool IsNamedLikeACheckpoint(const fs::path& path) {
+  return ParseLabel(Resolved(path).filename()).has_value();
 }
 
 bool IsOneCheckpoint(const fs::path& path) {
   return Exists(path / kManifestFile) || Exists(path / "pserver_0.safetensors");
+}
+
+bool HoldsCheckpoints(const fs::path& path) {
+  return !List(path).value_or(std::vector<Label>()).empty();
 }
 
 }  // namespace
@@ -57,27 +56,46 @@ std::string Label::Text() const {
   return absl::StrCat("step-", step, revision == 1 ? "" : absl::StrCat(".", revision));
 }
 
-absl::StatusOr<std::vector<Label>> List(const fs::path& folder) {
-  ASSIGN_OR_RETURN(const std::vector<std::string> names, Names(folder));
+absl::StatusOr<Survey> SurveyFolder(const fs::path& folder) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, NamesIn(folder));
+  Survey survey;
   std::vector<Label> labels;
   for (const std::string& name : names) {
-    const std::optional<Label> label = ParseLabel(name);
-    if (std::error_code gone; label && fs::is_directory(folder / name, gone))
-      labels.push_back(*label);
+    if (IsScratchName(name)) survey.scratch.push_back(name);
+    if (const std::optional<Label> label = ParseLabel(name)) labels.push_back(*label);
   }
   std::sort(labels.rbegin(), labels.rend());
-  return labels;
+  for (const Label& label : labels) {
+    const fs::path path = folder / label.Text();
+    if (std::error_code gone; !fs::is_directory(path, gone)) {
+      survey.files.push_back(label);
+    } else if (const State state = StateOf(path); state == State::kCommitted) {
+      survey.checkpoints.push_back(label);
+    } else {
+      (state == State::kUnfinished ? survey.unfinished : survey.set_aside).push_back(label);
+    }
+  }
+  return survey;
+}
+
+absl::StatusOr<std::vector<Label>> List(const fs::path& folder) {
+  ASSIGN_OR_RETURN(Survey survey, SurveyFolder(folder));
+  return std::move(survey.checkpoints);
 }
 
 bool LooksLikeCheckpoints(const fs::path& path) {
   if (Exists(path / "block_map.json")) return false;
-  return path.filename() == kManifestFile || IsOneCheckpoint(path) || ParseLabel(path.filename()) ||
-         !List(path).value_or(std::vector<Label>()).empty();
+  return path.filename() == kManifestFile || IsNamedLikeACheckpoint(path) ||
+         HoldsCheckpoints(path) || IsOneCheckpoint(path);
 }
 
 absl::StatusOr<fs::path> Locate(const fs::path& path) {
   if (!Exists(path)) return FileError("read", path, ENOENT);
   if (path.filename() == kManifestFile) return path.has_parent_path() ? path.parent_path() : ".";
+  if (IsNamedLikeACheckpoint(path) && StateOf(path) == State::kUnfinished) {
+    return BadInput(Quote(path.string()), " is no checkpoint, since its save has not finished; ",
+                    "give its parent for the newest that has");
+  }
   if (IsOneCheckpoint(path)) return path;
   for (const fs::path& folder : {path, path / kFolderOfARun}) {
     const absl::StatusOr<std::vector<Label>> labels = List(folder);
@@ -87,36 +105,19 @@ absl::StatusOr<fs::path> Locate(const fs::path& path) {
                   "run/checkpoints/step-100, or that of a run");
 }
 
-fs::path StagingPath(const fs::path& folder, int64_t token) {
-  return folder / (kSaving + HashText(token));
-}
-
-absl::Status RemoveLeftovers(FileSystem& disk, const fs::path& folder) {
-  ASSIGN_OR_RETURN(const std::vector<std::string> names, Names(folder));
-  for (const std::string& name : names) {
-    if (absl::StartsWith(name, kSaving) || absl::StartsWith(name, kRemoving)) {
-      RETURN_IF_ERROR(disk.Remove(folder / name));
-    }
+absl::Status CheckIsFolderForCheckpoints(const fs::path& path) {
+  const std::string name = Quote(path.string());
+  if (const fs::path inner = path / kFolderOfARun; HoldsCheckpoints(inner)) {
+    return BadInput(name, " is a run's folder; give --checkpoints ", Quote(inner.string()));
   }
-  return absl::OkStatus();
-}
-
-absl::StatusOr<fs::path> SetAside(FileSystem& disk, const fs::path& folder, Label label) {
-  fs::path aside = folder / ("damaged-" + label.Text());
-  while (Exists(aside)) aside += "-again";
-  RETURN_IF_ERROR(disk.Rename(folder / label.Text(), aside));
-  return aside;
-}
-
-absl::Status Prune(FileSystem& disk, const fs::path& folder, int64_t keep) {
-  ASSIGN_OR_RETURN(const std::vector<Label> labels, List(folder));
-  for (int64_t index = keep; index < std::ssize(labels); ++index) {
-    // First its name goes, so that no half of a checkpoint is ever listed.
-    const std::string name = labels[index].Text();
-    RETURN_IF_ERROR(disk.Rename(folder / name, folder / (kRemoving + name)));
-    RETURN_IF_ERROR(disk.SyncFolder(folder));
+  // By its name too, since a step that is mistyped or was removed must not start a job afresh.
+  const fs::path folder = Resolved(path.filename() == kManifestFile ? path / ".." : path);
+  if (!IsOneCheckpoint(folder) && (!IsNamedLikeACheckpoint(folder) || HoldsCheckpoints(folder))) {
+    return absl::OkStatus();
   }
-  return RemoveLeftovers(disk, folder);
+  return BadInput(name, " names one checkpoint, not a folder of them; give --checkpoints ",
+                  Quote(folder.parent_path().string()), " with --resume to go on from its newest, ",
+                  "or another folder with --continue-from ", name, " to start from this one");
 }
 
 }  // namespace blockmap::checkpoint

@@ -1,4 +1,4 @@
-// A folder of checkpoints: their names, which is the newest, and which are kept.
+// A folder of checkpoints: their names, and which is the newest.
 #pragma once
 
 #include <compare>
@@ -27,7 +27,19 @@ struct Label {
   }
 };
 
-// Newest first. A folder that is not there has none.
+// What a folder holds. Labels come newest first.
+struct Survey {
+  std::vector<Label> checkpoints;
+  std::vector<Label> unfinished;
+  std::vector<Label> set_aside;
+  std::vector<Label> files;  // Named like checkpoints, and no folders.
+  std::vector<std::string> scratch;
+};
+
+// A folder that is not there holds nothing.
+absl::StatusOr<Survey> SurveyFolder(const std::filesystem::path& folder);
+
+// Its checkpoints, newest first.
 absl::StatusOr<std::vector<Label>> List(const std::filesystem::path& folder);
 
 // Whether it is a checkpoint, whole or not, its manifest, or a folder of checkpoints.
@@ -36,17 +48,7 @@ bool LooksLikeCheckpoints(const std::filesystem::path& path);
 // The checkpoint that a user means by one of the above, or by a run's folder: the newest.
 absl::StatusOr<std::filesystem::path> Locate(const std::filesystem::path& path);
 
-// Where a save is written until it is whole.
-std::filesystem::path StagingPath(const std::filesystem::path& folder, int64_t token);
-
-// Removes what saves and removals that were broken off have left.
-absl::Status RemoveLeftovers(FileSystem& disk, const std::filesystem::path& folder);
-
-// Renames a checkpoint so that it is no longer listed, and never removed. Returns where it is now.
-absl::StatusOr<std::filesystem::path> SetAside(FileSystem& disk,
-                                               const std::filesystem::path& folder, Label label);
-
-// Removes all but the newest `keep`.
-absl::Status Prune(FileSystem& disk, const std::filesystem::path& folder, int64_t keep);
+// Refuses, as the folder of --checkpoints, one checkpoint or a run's folder.
+absl::Status CheckIsFolderForCheckpoints(const std::filesystem::path& path);
 
 }  // namespace blockmap::checkpoint

@@ -110,6 +110,13 @@ absl::Status Verify(const fs::path& path, std::ostream& out) {
     ASSIGN_OR_RETURN(const bool is_sound, VerifyOne(each, out));
     if (!is_sound) ++damaged;
   }
+  const Survey survey = SurveyFolder(path).value_or(Survey());
+  for (const Label& label : survey.unfinished) {
+    out << QuoteIfOdd((path / label.Text()).string()) << " is unfinished, and no checkpoint.\n";
+  }
+  for (const Label& label : survey.set_aside) {
+    out << QuoteIfOdd((path / label.Text()).string()) << " was set aside as damaged.\n";
+  }
   if (damaged == 0) return absl::OkStatus();
   return absl::DataLossError(absl::StrCat(damaged, " of ", Counted(std::ssize(all), "checkpoint"),
                                           damaged == 1 ? " is" : " are", " damaged"));

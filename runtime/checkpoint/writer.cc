@@ -1,6 +1,7 @@
 #include "runtime/checkpoint/writer.h"
 
 #include <algorithm>
+#include <set>
 
 #include "transpiler/base/files.h"
 #include "transpiler/base/hash.h"
@@ -14,7 +15,8 @@ namespace fs = std::filesystem;
 
 std::string ShardName(int pserver) { return absl::StrCat("pserver_", pserver, ".safetensors"); }
 // A manifest of one shard. That pserver 0 can read it shows that both see the same folder.
-std::string IndexName(int pserver) { return absl::StrCat("pserver_", pserver, ".json"); }
+// Its name is new, so no cache can hold an earlier save's.
+std::string IndexName(const WriterId& writer) { return writer.MarkerName() + ".json"; }
 
 // Gathers whole chunks, and hashes each while it is in cache.
 class ChunkedFile {
@@ -63,24 +65,26 @@ class ChunkedFile {
   int64_t used_ = 0;
 };
 
-absl::Status WriteManifest(FileSystem& disk, const fs::path& path, const Manifest& manifest,
-                           bool sync) {
-  const std::string text = ManifestJson(manifest);
-  ASSIGN_OR_RETURN(const std::unique_ptr<WritableFile> file, disk.Create(path));
-  RETURN_IF_ERROR(file->Write(std::as_bytes(std::span(text))));
-  return file->Close(sync);
+// A save takes over the folder of one that was broken off at the same step. Were that removed and
+// made again, its name could lead other hosts to the old one.
+absl::Status RemoveEarlierFiles(FileSystem& disk, const fs::path& checkpoint,
+                                absl::FunctionRef<bool(const std::string&)> is_earlier) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, NamesIn(checkpoint));
+  for (const std::string& name : names) {
+    if (is_earlier(name)) RETURN_IF_ERROR(disk.Remove(checkpoint / name));
+  }
+  return absl::OkStatus();
 }
 
-absl::Status AddShard(const fs::path& staging, int pserver, Manifest& manifest) {
-  const absl::StatusOr<std::string> text = ReadFile(staging / IndexName(pserver));
+absl::Status AddShard(const fs::path& checkpoint, const WriterId& writer, Manifest& manifest) {
+  const absl::StatusOr<std::string> text = ReadFile(checkpoint / IndexName(writer));
   const absl::StatusOr<Manifest> index = text.ok() ? ParseManifest(*text) : text.status();
   std::error_code absent;
-  if (!index.ok() || index->files.size() != 1 ||
-      !std::cmp_equal(fs::file_size(staging / ShardName(pserver), absent), index->files[0].bytes)) {
-    return absl::UnavailableError(
-        absl::StrCat("the shard ", ShardName(pserver), " is missing from ",
-                     Quote(staging.parent_path().string()),
-                     " as pserver 0 sees it; give all pservers a folder that they share"));
+  const uintmax_t bytes = fs::file_size(checkpoint / ShardName(writer.pserver), absent);
+  if (!index.ok() || index->files.size() != 1 || !std::cmp_equal(bytes, index->files[0].bytes)) {
+    return absl::UnavailableError(absl::StrCat(
+        "the shard ", ShardName(writer.pserver), " is missing from ", Quote(checkpoint.string()),
+        " as pserver 0 sees it; give all pservers a folder that they share"));
   }
   for (const auto& [name, part] : index->tensors) {
     SavedTensor& whole =
@@ -142,7 +146,7 @@ int64_t TablePart::Bytes() const {
   return bytes;
 }
 
-absl::Status WriteShard(FileSystem& disk, const fs::path& staging, int pserver,
+absl::Status WriteShard(FileSystem& disk, const fs::path& checkpoint, const WriterId& writer,
                         std::span<const Range> ranges, TensorSource source,
                         std::span<const TablePart> tables) {
   std::vector<TensorHeading> headings;
@@ -157,10 +161,12 @@ absl::Status WriteShard(FileSystem& disk, const fs::path& staging, int pserver,
                         {part.Bytes()}});
   }
   ASSIGN_OR_RETURN(const TensorLayout layout, LayOutTensors(headings));
-  RETURN_IF_ERROR(disk.CreateFolder(staging));
-  ASSIGN_OR_RETURN(std::unique_ptr<WritableFile> created,
-                   disk.Create(staging / ShardName(pserver)));
-  ChunkedFile file(std::move(created), ShardName(pserver));
+  const std::string shard = ShardName(writer.pserver);
+  RETURN_IF_ERROR(MarkUnfinished(disk, checkpoint, writer));
+  RETURN_IF_ERROR(
+      RemoveEarlierFiles(disk, checkpoint, [&](const std::string& name) { return name == shard; }));
+  ASSIGN_OR_RETURN(std::unique_ptr<WritableFile> created, disk.Create(checkpoint / shard));
+  ChunkedFile file(std::move(created), shard);
   RETURN_IF_ERROR(file.Add(std::as_bytes(std::span(layout.header))));
   Manifest index;
   for (const size_t i : layout.order) {
@@ -184,15 +190,20 @@ absl::Status WriteShard(FileSystem& disk, const fs::path& staging, int pserver,
             {0, layout.positions[i], range.offset_elements, range.size_elements});
   }
   ASSIGN_OR_RETURN(index.files.emplace_back(), file.Close());
-  return WriteManifest(disk, staging / IndexName(pserver), index, /*sync=*/false);
+  return WriteText(disk, checkpoint / IndexName(writer), ManifestJson(index), /*sync=*/false);
 }
 
-absl::StatusOr<fs::path> Commit(FileSystem& disk, const fs::path& staging, const BlockMap& map,
-                                const JobRecord& job) {
+absl::Status Commit(FileSystem& disk, const fs::path& checkpoint, int64_t job_token,
+                    const BlockMap& map, const JobRecord& job) {
   Manifest manifest = {.model_fingerprint = map.model_fingerprint, .step = job.step};
-  for (int pserver = 0; pserver < std::ssize(map.pservers); ++pserver) {
-    RETURN_IF_ERROR(AddShard(staging, pserver, manifest));
-    RETURN_IF_ERROR(disk.Remove(staging / IndexName(pserver)));
+  const int pservers = static_cast<int>(map.pservers.size());
+  std::set<std::string> shards;
+  for (int pserver = 0; pserver < pservers; ++pserver) shards.insert(ShardName(pserver));
+  RETURN_IF_ERROR(RemoveEarlierFiles(disk, checkpoint, [&](const std::string& name) {
+    return name[0] != '.' && !shards.contains(name);
+  }));
+  for (int pserver = 0; pserver < pservers; ++pserver) {
+    RETURN_IF_ERROR(AddShard(checkpoint, {job_token, pserver}, manifest));
   }
   for (auto& each : manifest.tensors) {
     std::ranges::sort(each.second.pieces, {}, &Piece::offset_elements);
@@ -202,25 +213,19 @@ absl::StatusOr<fs::path> Commit(FileSystem& disk, const fs::path& staging, const
   }
   RETURN_IF_ERROR(CheckTiling(manifest));
   ASSIGN_OR_RETURN(manifest.frozen_file,
-                   AddState(disk, staging / "frozen.safetensors", job.frozen, map, manifest));
+                   AddState(disk, checkpoint / "frozen.safetensors", job.frozen, map, manifest));
   for (const TrainerRecord& trainer : job.trainers) {
     const std::string name = absl::StrCat("trainer_", manifest.trainers.size(), ".safetensors");
-    ASSIGN_OR_RETURN(const int file, AddState(disk, staging / name, trainer.state, map, manifest));
+    ASSIGN_OR_RETURN(const int file,
+                     AddState(disk, checkpoint / name, trainer.state, map, manifest));
     manifest.trainers.push_back({trainer.steps, file, trainer.position});
   }
-  RETURN_IF_ERROR(WriteManifest(disk, staging / kManifestFile, manifest, /*sync=*/true));
-  RETURN_IF_ERROR(disk.SyncFolder(staging));
-
-  const fs::path folder = staging.parent_path();
-  ASSIGN_OR_RETURN(const std::vector<Label> earlier, List(folder));
-  Label label = {job.step};
-  for (const Label& each : earlier) {
-    if (each.step == job.step) label.revision = std::max(label.revision, each.revision + 1);
-  }
-  for (std::error_code absent; fs::exists(folder / label.Text(), absent);) ++label.revision;
-  RETURN_IF_ERROR(disk.Rename(staging, folder / label.Text()));
-  RETURN_IF_ERROR(disk.SyncFolder(folder));
-  return folder / label.Text();
+  // All else must survive a crash before the manifest may.
+  RETURN_IF_ERROR(disk.SyncFolder(checkpoint));
+  RETURN_IF_ERROR(disk.SyncFolder(checkpoint.parent_path()));
+  RETURN_IF_ERROR(
+      WriteText(disk, checkpoint / kManifestFile, ManifestJson(manifest), /*sync=*/true));
+  return disk.SyncFolder(checkpoint);
 }
 
 }  // namespace blockmap::checkpoint

@@ -1,5 +1,5 @@
-// A save. Each pserver writes its shard into one hidden folder, and pserver 0 then adds the rest
-// and gives that folder its name. Until then there is no checkpoint.
+// A save. Each pserver writes its shard into the checkpoint's folder, and pserver 0 then adds the
+// rest, the manifest last. Until that is whole there is no checkpoint.
 #pragma once
 
 #include <filesystem>
@@ -10,6 +10,7 @@
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/key_shard.h"
 #include "runtime/checkpoint/manifest.h"
+#include "runtime/checkpoint/markers.h"
 #include "runtime/tensors/safetensors.h"
 
 namespace blockmap::checkpoint {
@@ -35,8 +36,8 @@ struct TablePart {
 };
 
 // `source` is asked for parts of `ranges`, by index and counted from the range's start.
-absl::Status WriteShard(FileSystem& disk, const std::filesystem::path& staging, int pserver,
-                        std::span<const Range> ranges, TensorSource source,
+absl::Status WriteShard(FileSystem& disk, const std::filesystem::path& checkpoint,
+                        const WriterId& writer, std::span<const Range> ranges, TensorSource source,
                         std::span<const TablePart> tables = {});
 
 struct TrainerRecord {
@@ -52,8 +53,8 @@ struct JobRecord {
   TensorFile frozen;
 };
 
-// Once every pserver's WriteShard has succeeded. Returns the checkpoint's path, beside `staging`.
-absl::StatusOr<std::filesystem::path> Commit(FileSystem& disk, const std::filesystem::path& staging,
-                                             const BlockMap& map, const JobRecord& job);
+// Once every pserver's WriteShard has succeeded.
+absl::Status Commit(FileSystem& disk, const std::filesystem::path& checkpoint, int64_t job_token,
+                    const BlockMap& map, const JobRecord& job);
 
 }  // namespace blockmap::checkpoint

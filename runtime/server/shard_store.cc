@@ -4,7 +4,7 @@
 #include <future>
 
 #include "absl/cleanup/cleanup.h"
-#include "runtime/checkpoint/job_lock.h"
+#include "runtime/checkpoint/probe.h"
 #include "runtime/checkpoint/reader.h"
 #include "runtime/memory/round_up.h"
 #include "runtime/metrics/memory.h"
@@ -22,6 +22,13 @@ using update::Holding;
 constexpr int64_t kShareBytes = int64_t{32} << 20;
 // What a pserver takes beside the plan's estimate.
 constexpr int64_t kProcessBytes = int64_t{64} << 20;
+
+// A save's token has the label's step above this many bits, and its revision in them.
+constexpr int kRevisionBits = 20;
+
+checkpoint::Label LabelOf(int64_t token) {
+  return {token >> kRevisionBits, token & ((1 << kRevisionBits) - 1)};
+}
 
 struct Part {
   size_t holding;
@@ -97,6 +104,7 @@ int CountOnSameHost(const BlockMap& map, int index) {
 absl::StatusOr<std::unique_ptr<ShardStore>> ShardStore::Open(Settings settings,
                                                              update::Shard& shard,
                                                              FileSystem& disk) {
+  RETURN_IF_ERROR(checkpoint::CheckIsFolderForCheckpoints(settings.options.folder));
   std::unique_ptr<ShardStore> store(new ShardStore(std::move(settings), shard, disk));
   if (store->settings_.index == 0) RETURN_IF_ERROR(store->Claim());
   return store;
@@ -105,26 +113,28 @@ absl::StatusOr<std::unique_ptr<ShardStore>> ShardStore::Open(Settings settings,
 absl::Status ShardStore::Claim() {
   const fs::path& folder = options().folder;
   const std::string name = Quote(folder.string());
-  if (const fs::path inner = folder / checkpoint::kFolderOfARun;
-      checkpoint::LooksLikeCheckpoints(inner)) {
-    return BadInput(name, " is a run's folder; give --checkpoints ", Quote(inner.string()));
+  const int64_t token = protocol::RandomToken();
+  ASSIGN_OR_RETURN(folder_,
+                   checkpoint::ClaimedFolder::Claim(disk_, folder, options().resume, token));
+  if (!can_save().ok()) {
+    settings_.log(absl::StrCat(name, " cannot be written to, so this job can read and not train"));
+  } else {
+    job_token_ = token;
+    if (!folder_->can_remove()) {
+      settings_.log(absl::StrCat("warning: no file can be removed from ", name,
+                                 ", so all checkpoints stay, whatever --keep says"));
+    }
   }
-  RETURN_IF_ERROR(disk_.CreateFolder(folder));
-  const absl::Status taken =
-      BadInput("another job is saving to ", name, "; wait for it, or give another folder");
-  ASSIGN_OR_RETURN(FileDescriptor lock, LockForJob(folder / ".lock", taken));
-  lock_.emplace(std::move(lock));
-  RETURN_IF_ERROR(disk_.SyncFolder(folder / ".."));
-  ASSIGN_OR_RETURN(const std::vector<checkpoint::Label> labels, checkpoint::List(folder));
-  if (!labels.empty() && !options().resume) {
-    return BadInput(name, " holds checkpoints, up to ", labels.front().Text(),
-                    "; add --resume to go on from there, or give another folder");
+  for (const checkpoint::Label& label : folder_->found().unfinished) {
+    settings_.log(absl::StrCat(Quote((folder / label.Text()).string()),
+                               " is left from an unfinished save or removal, and is passed over"));
   }
-  RETURN_IF_ERROR(checkpoint::RemoveLeftovers(disk_, folder));
-  for (const checkpoint::Label& label : labels) origins_.push_back({Origin::kOwnCheckpoint, label});
-  if (!labels.empty()) return absl::OkStatus();
+  for (const checkpoint::Label& label : folder_->found().checkpoints) {
+    origins_.push_back({Origin::kOwnCheckpoint, label, job_token_});
+  }
+  if (!origins_.empty()) return absl::OkStatus();
   const bool is_fresh = options().continue_from.empty();
-  origins_.push_back({is_fresh ? Origin::kStartupProgram : Origin::kContinued});
+  origins_.push_back({is_fresh ? Origin::kStartupProgram : Origin::kContinued, {}, job_token_});
   if (options().resume && is_fresh) {
     settings_.log(absl::StrCat("there is no checkpoint in ", name, " yet; starting afresh"));
   }
@@ -136,6 +146,10 @@ absl::Status ShardStore::CheckCancelled() const {
 }
 
 absl::StatusOr<Loaded> ShardStore::Load(const Origin& origin) {
+  if (std::exchange(job_token_, origin.job_token) != origin.job_token) {
+    RETURN_IF_ERROR(
+        checkpoint::AnswerProbe(disk_, options().folder, {job_token_, settings_.index}));
+  }
   if (origin.kind == Origin::kStartupProgram) {
     if (!options().continue_from.empty())
       return BadInput("it has --continue-from, and pserver 0 none");
@@ -155,6 +169,10 @@ absl::StatusOr<Loaded> ShardStore::Load(const Origin& origin) {
   absl::StatusOr<Loaded> loaded = LoadFrom(path, origin.kind == Origin::kContinued);
   RETURN_IF_ERROR(checkpoint::NamingCheckpoint(path, loaded.status()));
   return loaded;
+}
+
+void ShardStore::EndStart(bool is_refused) {
+  is_refused ? folder_->Release() : folder_->EndProbe();
 }
 
 absl::StatusOr<Loaded> ShardStore::LoadFrom(const fs::path& path, bool is_new_data) {
@@ -234,7 +252,13 @@ std::optional<Mapping> ShardStore::TakeSnapshot(std::span<const Holding> holding
   return *std::move(snapshot);
 }
 
+int64_t ShardStore::TokenFor(int64_t step) const {
+  const checkpoint::Label label = folder_->NextLabel(step);
+  return label.step << kRevisionBits | label.revision;
+}
+
 absl::Status ShardStore::Save(int64_t token, bool is_last, absl::FunctionRef<void()> release) {
+  if (job_token_ == 0) return BadInput("this job can only read ", Quote(options().folder.string()));
   std::vector<Holding> holdings = shard_.Holdings();
   std::erase_if(holdings, [&](const Holding& each) {
     return each.persistable->kind == PersistableClass::kReplicated &&
@@ -260,9 +284,8 @@ absl::Status ShardStore::Save(int64_t token, bool is_last, absl::FunctionRef<voi
     tell_tables(std::ssize(snapshot->bytes()));
     release();
   }
-  // It is still there only if this pserver's folder is not the one that pserver 0 sees.
-  if (!last_staging_.empty()) disk_.Remove(last_staging_).IgnoreError();
-  last_staging_ = checkpoint::StagingPath(options().folder, token);
+  const checkpoint::Label label = LabelOf(token);
+  if (folder_ != nullptr) WarnIfUntidy(folder_->BeginSave(label));
   const auto source = [&](size_t index, int64_t offset_elements, std::span<std::byte> out) {
     const int64_t start = offset_elements * holdings[index].element_bytes;
     if (snapshot) {
@@ -272,32 +295,36 @@ absl::Status ShardStore::Save(int64_t token, bool is_last, absl::FunctionRef<voi
     }
     return CheckCancelled();
   };
-  RETURN_IF_ERROR(
-      checkpoint::WriteShard(disk_, last_staging_, settings_.index, ranges, source, tables));
+  RETURN_IF_ERROR(checkpoint::WriteShard(disk_, options().folder / label.Text(),
+                                         {job_token_, settings_.index}, ranges, source, tables));
   return snapshot ? absl::OkStatus() : shard_.CheckDevice();
 }
 
 absl::StatusOr<fs::path> ShardStore::Settle(int64_t token, const absl::Status& shards,
                                             const checkpoint::JobRecord& job) {
-  const fs::path& folder = options().folder;
-  const auto commit = [&]() -> absl::StatusOr<fs::path> {
-    RETURN_IF_ERROR(shards);
-    // They would count as newer than all that follows, and push whole ones out.
-    for (; !passed_over_.empty(); passed_over_.pop_back()) {
-      if (std::error_code absent; !fs::exists(folder / passed_over_.back().Text(), absent))
-        continue;
-      ASSIGN_OR_RETURN(const fs::path aside,
-                       checkpoint::SetAside(disk_, folder, passed_over_.back()));
-      settings_.log("the damaged checkpoint is now " + Quote(aside.string()));
-    }
-    return checkpoint::Commit(disk_, checkpoint::StagingPath(folder, token), shard_.map(), job);
-  };
-  absl::StatusOr<fs::path> saved = commit();
-  const absl::Status tidied = saved.ok() ? checkpoint::Prune(disk_, folder, options().keep)
-                                         : checkpoint::RemoveLeftovers(disk_, folder);
-  if (!tidied.ok())
-    settings_.log(absl::StrCat("warning: an old checkpoint stays: ", tidied.message()));
-  return saved;
+  const checkpoint::Label label = LabelOf(token);
+  const fs::path path = options().folder / label.Text();
+  absl::Status status = shards;
+  if (status.ok()) status = SetPassedOverAside();
+  if (status.ok()) status = checkpoint::Commit(disk_, path, job_token_, shard_.map(), job);
+  WarnIfUntidy(status.ok() ? folder_->KeepSaved(label, options().keep)
+                           : folder_->DiscardFailed(label));
+  RETURN_IF_ERROR(status);
+  return path;
+}
+
+// They would count as newer than all that follows, and push whole ones out.
+absl::Status ShardStore::SetPassedOverAside() {
+  for (; !passed_over_.empty(); passed_over_.pop_back()) {
+    const fs::path path = options().folder / passed_over_.back().Text();
+    RETURN_IF_ERROR(checkpoint::SetAside(disk_, path));
+    settings_.log(absl::StrCat("the damaged checkpoint ", Quote(path.string()), " is set aside"));
+  }
+  return absl::OkStatus();
+}
+
+void ShardStore::WarnIfUntidy(const absl::Status& status) const {
+  if (!status.ok()) settings_.log(absl::StrCat("warning: old files stay: ", status.message()));
 }
 
 }  // namespace blockmap::server

@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "runtime/checkpoint/claimed_folder.h"
 #include "runtime/checkpoint/writer.h"
 #include "runtime/protocol/machine.h"
 #include "runtime/server/checkpoint_options.h"
@@ -19,6 +20,7 @@ struct Origin {
 
   Kind kind = kStartupProgram;
   checkpoint::Label label;  // Of kOwnCheckpoint.
+  int64_t job_token = 0;    // Names pserver 0's probe. 0 if the job can only read.
 };
 
 struct Loaded {
@@ -45,9 +47,19 @@ class ShardStore {
   // On pserver 0: what to try, in this order.
   const std::vector<Origin>& origins() const { return origins_; }
 
+  // On pserver 0, from any thread. A job that resumes from a folder in which it cannot save may
+  // read, and this is why it may take no step.
+  const absl::Status& can_save() const { return folder_->can_save(); }
+
+  // The first call on the other pservers also proves that they can save where pserver 0 does.
   // Damage is kDataLoss, after which another origin may be loaded.
   absl::StatusOr<Loaded> Load(const Origin& origin);
+  // On pserver 0, when all have loaded, or the job is refused. A refused one leaves no file.
+  void EndStart(bool is_refused);
 
+  // On pserver 0, from any thread while no save is under way: a token that names the checkpoint
+  // of `step` to all pservers.
+  int64_t TokenFor(int64_t step) const;
   // Calls `release` once the shard may change again, if that is before it returns.
   absl::Status Save(int64_t token, bool is_last, absl::FunctionRef<void()> release);
   // On pserver 0, when all have saved, or failed to. Returns the new checkpoint.
@@ -62,6 +74,8 @@ class ShardStore {
       : settings_(std::move(settings)), shard_(shard), disk_(disk) {}
 
   absl::Status Claim();
+  absl::Status SetPassedOverAside();
+  void WarnIfUntidy(const absl::Status& status) const;
   absl::StatusOr<Loaded> LoadFrom(const std::filesystem::path& path, bool is_new_data);
   absl::Status LoadValues(const std::filesystem::path& path, const checkpoint::Manifest& manifest);
   std::optional<Mapping> TakeSnapshot(std::span<const update::Holding> holdings,
@@ -72,10 +86,10 @@ class ShardStore {
   const Settings settings_;
   update::Shard& shard_;
   FileSystem& disk_;
-  std::optional<FileDescriptor> lock_;
+  std::unique_ptr<checkpoint::ClaimedFolder> folder_;  // On pserver 0.
+  int64_t job_token_ = 0;
   std::vector<Origin> origins_;
   std::vector<checkpoint::Label> passed_over_;  // Newer than the checkpoint that was resumed.
-  std::filesystem::path last_staging_;
   bool has_explained_pause_ = false;
   std::atomic<bool> is_cancelled_ = false;
 };

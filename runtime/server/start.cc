@@ -1,6 +1,6 @@
 // How pservers that keep checkpoints agree on their first values. Pserver 0 names an origin, each
 // loads its own ranges, and none serves a value until all have. If one finds damage, all try the
-// next.
+// next. Each also proves that it can save in pserver 0's folder.
 #include "runtime/server/pserver_machine.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
@@ -15,7 +15,8 @@ void PserverMachine::AskToLoad(Peer& pserver) {
   To(pserver).Add({.kind = Kind::kLoad,
                    .index = origin().kind,
                    .step = origin().label.step,
-                   .offset = origin().label.revision});
+                   .offset = origin().label.revision,
+                   .size = origin().job_token});
 }
 
 void PserverMachine::Start() {
@@ -52,15 +53,25 @@ void PserverMachine::NoteLoaded(int pserver, const absl::Status& status, int64_t
   start_.identities.insert(identity);
   if (!start_.round.Add(pserver, status)) return;
   const absl::Status failure = start_.round.failure();
+  // The folder is left as it was found before anyone hears, since a launcher then ends the job.
+  const auto refuse = [this](const absl::Status& reason) {
+    errands_->Run([this, reason] {
+      store_->EndStart(/*is_refused=*/true);
+      errands_->Report([this, reason] {
+        if (!outcome()) Fail(reason);
+      });
+    });
+  };
   const std::string folder = Quote(store_->options().folder.string());
   if (absl::IsDataLoss(failure) && origin().kind == Origin::kOwnCheckpoint) {
     log_(absl::StrCat("warning: ", failure.message()));
     if (++start_.attempt < store_->origins().size()) return TryOrigin();
-    return Fail(BadInput("no checkpoint in ", folder, " is whole: ", failure.message()));
+    return refuse(BadInput("no checkpoint in ", folder, " is whole: ", failure.message()));
   }
-  if (!failure.ok()) return Fail(absl::IsDataLoss(failure) ? BadInput(failure.message()) : failure);
+  if (!failure.ok())
+    return refuse(absl::IsDataLoss(failure) ? BadInput(failure.message()) : failure);
   if (start_.identities.size() > 1) {
-    return Fail(
+    return refuse(
         BadInput("the pservers have read different checkpoints; give them the same folder"));
   }
   if (origin().kind == Origin::kOwnCheckpoint) {
@@ -70,6 +81,7 @@ void PserverMachine::NoteLoaded(int pserver, const absl::Status& status, int64_t
     log_("continuing on new data from the checkpoint in " +
          Quote(store_->options().continue_from.string()));
   }
+  errands_->Run([this] { store_->EndStart(/*is_refused=*/false); });
   for (const auto& each : pservers_) To(*each.second).Add({Kind::kGo});
   Go();
 }
@@ -97,7 +109,7 @@ absl::Status PserverMachine::OnStartRecord(Peer& peer, const Header& header,
     NoteLoaded(peer.index, ResultIn(header, payload), header.size);
   } else if (header.kind == Kind::kLoad && index_ != 0 && !start_.is_loading && header.index >= 0 &&
              header.index <= Origin::kContinued) {
-    Load({static_cast<Origin::Kind>(header.index), {header.step, header.offset}});
+    Load({static_cast<Origin::Kind>(header.index), {header.step, header.offset}, header.size});
   } else if (header.kind == Kind::kGo && index_ != 0 && start_.loaded) {
     Go();
   } else {

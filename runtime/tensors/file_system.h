@@ -5,9 +5,12 @@
 #include <filesystem>
 #include <memory>
 #include <span>
+#include <string>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
 
 namespace blockmap {
 
@@ -26,7 +29,8 @@ class FileSystem {
   static FileSystem& Real();
   virtual ~FileSystem() = default;
 
-  // With its parents, unless it is there.
+  // With its parents, unless it is there. It also makes a network file system look the name up
+  // anew.
   virtual absl::Status CreateFolder(const Path& path) = 0;
   virtual absl::StatusOr<std::unique_ptr<WritableFile>> Create(const Path& path) = 0;
   virtual absl::Status SyncFolder(const Path& path) = 0;
@@ -35,10 +39,21 @@ class FileSystem {
   virtual absl::Status Remove(const Path& path) = 0;
 };
 
+absl::Status WriteText(FileSystem& disk, const std::filesystem::path& path, absl::string_view text,
+                       bool sync);
+
+// A folder that is not there has none.
+absl::StatusOr<std::vector<std::string>> NamesIn(const std::filesystem::path& folder);
+
+// Those that CreateFolder would make, innermost first, and how to take them back.
+std::vector<std::filesystem::path> MissingFolders(const std::filesystem::path& folder);
+void RemoveEmptyFolders(std::span<const std::filesystem::path> folders);
+
 // What is written beside a file or folder has its name, this and the writer's process id.
 inline constexpr const char* kPartialInfix = ".partial-";
 
 // Lets `write` make a file or a folder beside `path`, and moves that into place if all went well.
+// Where nothing can be renamed, as on an object store, the move is a copy.
 absl::Status WriteWhole(const std::filesystem::path& path,
                         absl::FunctionRef<absl::Status(const std::filesystem::path&)> write);
 

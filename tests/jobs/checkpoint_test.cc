@@ -69,7 +69,10 @@ TEST_F(Checkpoints, ADamagedOneIsNamedAndTheOneBeforeIsUsed) {
                     HasSubstr("going on after step 4")));
   EXPECT_EQ(WeightBytes("run"), WeightBytesAfter(5));
   EXPECT_THAT(SavedSteps("run"), ElementsAre(5));
-  EXPECT_TRUE(fs::exists(scratch_ / "run/checkpoints/damaged-step-8/pserver_0.safetensors"));
+  EXPECT_TRUE(fs::exists(scratch_ / "run/checkpoints/step-8/pserver_0.safetensors"));
+  const Outcome verified = RunBlockmap({"verify", scratch_ / "run"});
+  EXPECT_EQ(verified.status, 0);
+  EXPECT_THAT(verified.out, HasSubstr("step-8 was set aside as damaged"));
 
   fs::remove(scratch_ / "run/checkpoints/step-5/frozen.safetensors");
   EXPECT_THAT(Refused("run", {{"--resume", kOn}}), HasSubstr("is whole"));

@@ -70,38 +70,39 @@ absl::Status FaultyDisk::SyncFolder(const Path& path) {
   return absl::OkStatus();
 }
 
-void FaultyDisk::Move(const Path& from, const Path& to) {
-  std::error_code gone;
-  fs::rename(from, to, gone);
-  for (Change& change : unsynced_) {
-    if (change.path.parent_path() == from) change.path = to / change.path.filename();
-  }
+absl::Status FaultyDisk::Rename(const Path& /*from*/, const Path& to) {
+  return FileError("write", to, ENOSYS);
 }
 
-absl::Status FaultyDisk::Rename(const Path& from, const Path& to) {
-  RETURN_IF_ERROR(Count(to));
-  if (!fs::exists(from) || fs::exists(to)) return FileError("write", to, EEXIST);
-  Move(from, to);
-  unsynced_.push_back({Change::kRename, to, from});
-  return absl::OkStatus();
+void FaultyDisk::RemoveFile(const Path& path) {
+  if (!fs::is_regular_file(path)) return;
+  unsynced_.push_back({Change::kRemoval, path, ReadFile(path).value()});
+  fs::remove(path);
 }
 
+// A folder goes file by file, and so may be broken off.
 absl::Status FaultyDisk::Remove(const Path& path) {
-  absl::Status status = Count(path);
-  if (status.ok()) return Real().Remove(path);
-  // A removal that is broken off has got somewhere.
-  if (!is_for_good_ || *left_ == -1) Real().Remove(path / "pserver_0.safetensors").IgnoreError();
-  return status;
+  for (const std::string& name : NamesIn(path).value_or(std::vector<std::string>())) {
+    RETURN_IF_ERROR(Count(path / name));
+    RemoveFile(path / name);
+  }
+  RETURN_IF_ERROR(Count(path));
+  RemoveFile(path);
+  return Real().Remove(path);
 }
 
-void FaultyDisk::Crash(bool keeps_renames) {
-  while (!unsynced_.empty()) {
-    const Change change = unsynced_.back();
-    unsynced_.pop_back();
-    std::error_code gone;
-    if (change.kind == Change::kBytes) fs::resize_file(change.path, 0, gone);
-    if (change.kind == Change::kName) fs::remove_all(change.path, gone);
-    if (change.kind == Change::kRename && !keeps_renames) Move(change.path, change.from);
+void FaultyDisk::Crash(absl::FunctionRef<bool()> is_lost) {
+  for (; !unsynced_.empty(); unsynced_.pop_back()) {
+    const Change& change = unsynced_.back();
+    if (!is_lost()) continue;
+    if (change.kind == Change::kName) {
+      fs::remove_all(change.path);
+    } else if (change.kind == Change::kBytes && fs::exists(change.path)) {
+      fs::resize_file(change.path, fs::file_size(change.path) / 2);
+    } else if (change.kind == Change::kRemoval && !fs::exists(change.path)) {
+      fs::create_directories(change.path.parent_path());
+      BLOCKMAP_CHECK(WriteFile(change.path, change.bytes).ok());
+    }
   }
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <optional>
-#include <set>
+#include <string>
 #include <vector>
 
 #include "runtime/tensors/file_system.h"
@@ -15,25 +15,27 @@ class FaultyDisk final : public FileSystem {
   // Fails the operation that is so many from now, and with `for_good` all that follow.
   void FailAfter(int64_t operations, bool for_good);
   bool has_failed() const { return has_failed_; }
-  // Undoes what was not synced. A real disk may keep a rename and lose what came before it.
-  void Crash(bool keeps_renames);
+  // Asks of each change that was not synced whether it is lost, since a real disk may keep a later
+  // one and lose an earlier. A file whose bytes are lost keeps half of them.
+  void Crash(absl::FunctionRef<bool()> is_lost);
 
   absl::Status CreateFolder(const Path& path) override;
   absl::StatusOr<std::unique_ptr<WritableFile>> Create(const Path& path) override;
   absl::Status SyncFolder(const Path& path) override;
+  // Always fails, as on an object store.
   absl::Status Rename(const Path& from, const Path& to) override;
   absl::Status Remove(const Path& path) override;
 
  private:
   class File;
   struct Change {
-    enum Kind { kName, kBytes, kRename } kind;
+    enum Kind { kName, kBytes, kRemoval } kind;
     Path path;
-    Path from;
+    std::string bytes;  // Of a file that was removed.
   };
 
   absl::Status Count(const Path& path);
-  void Move(const Path& from, const Path& to);
+  void RemoveFile(const Path& path);
 
   std::optional<int64_t> left_;
   bool is_for_good_ = false;

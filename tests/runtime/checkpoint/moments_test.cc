@@ -144,6 +144,7 @@ TEST_F(Moments, AFailedSaveIsReportedAndOnlyTheLastOneFailsTheJob) {
       {std::vector<ScriptedStep>(3, {.gradients = {{"w", {{1}}}}})}};
   for (const bool for_good : {false, true}) {
     ScriptedJob job(sync_.For(2, 1), scripts, Options(for_good ? 1 : 2, 1));
+    while (job.simulation().pserver(0).steps() == 0) ASSERT_TRUE(job.Step());
     job.simulation().disk().FailAfter(2, for_good);
     job.Run();
     EXPECT_THAT(job.simulation().processes()[0].log,

@@ -1,9 +1,12 @@
 // Saving and loading shards, without a job around them.
 #include <gmock/gmock.h>
+#include <sys/fsuid.h>
 
 #include <fstream>
 #include <numeric>
+#include <thread>
 
+#include "runtime/checkpoint/export.h"
 #include "runtime/checkpoint/reader.h"
 #include "runtime/checkpoint/report.h"
 #include "runtime/server/shard_store.h"
@@ -11,6 +14,7 @@
 #include "tests/support/locations.h"
 #include "tests/support/models.h"
 #include "tests/support/plans.h"
+#include "tests/support/random_models.h"
 #include "transpiler/base/status.h"
 
 namespace blockmap::test {
@@ -18,6 +22,7 @@ namespace {
 
 namespace fs = std::filesystem;
 using ::testing::HasSubstr;
+using ::testing::UnorderedElementsAre;
 
 // All pservers of a plan. An element's value tells its variable, its place and the step.
 class Shards {
@@ -31,20 +36,26 @@ class Shards {
           update::Shard::Create(plan_.map, index, plan_.pservers[index].main, {}, *device_)
               .value());
       const CheckpointOptions options = {.folder = folder, .keep = 1, .resume = true};
-      stores_.push_back(server::ShardStore::Open({options, index, 2, {}, [](const std::string&) {}},
-                                                 *shards_.back(), disk)
-                            .value());
+      stores_.push_back(
+          server::ShardStore::Open({options, index, 2, absl::OkStatus, [](const std::string&) {}},
+                                   *shards_.back(), disk)
+              .value());
     }
   }
 
   const BlockMap& map() const { return plan_.map; }
 
   absl::StatusOr<fs::path> Save(int64_t step) {
+    if (!std::exchange(has_started_, true)) {
+      for (int index = 0; index < std::ssize(stores_); ++index) RETURN_IF_ERROR(Load(index));
+      stores_[0]->EndStart(/*is_refused=*/false);
+    }
     ForEachValue(step, [](float& value, float wanted) { value = wanted; });
+    const int64_t token = stores_[0]->TokenFor(step);
     absl::Status status;
-    for (const auto& store : stores_) status.Update(store->Save(step, step % 2 == 0, [] {}));
+    for (const auto& store : stores_) status.Update(store->Save(token, step % 2 == 0, [] {}));
     const std::string state = LayOutTensors({}, "notes")->header;
-    return stores_[0]->Settle(step, status, {step, {{step, *TensorFile::FromBytes(state)}}});
+    return stores_[0]->Settle(token, status, {step, {{step, *TensorFile::FromBytes(state)}}});
   }
 
   absl::Status Load(int pserver) {
@@ -80,6 +91,7 @@ class Shards {
   const std::unique_ptr<kernels::Device> device_ = kernels::MakeCpuDevice(1);
   std::vector<std::unique_ptr<update::Shard>> shards_;
   std::vector<std::unique_ptr<server::ShardStore>> stores_;
+  bool has_started_ = false;
 };
 
 TEST(ShardStore, SixRowsSavedOnFourPserversLoadOnFourOneAndSeven) {
@@ -95,41 +107,92 @@ TEST(ShardStore, SixRowsSavedOnFourPserversLoadOnFourOneAndSeven) {
   }
 }
 
-enum class Fault { kOnce, kCrash, kCrashThatKeepsRenames };
+enum class Fault { kOnce, kKill, kPowerCutThatLosesAll, kPowerCutThatLosesSome };
 
-TEST(ShardStore, WhicheverWriteSyncOrRenameFailsAWholeCheckpointIsFound) {
-  for (const Fault fault : {Fault::kOnce, Fault::kCrash, Fault::kCrashThatKeepsRenames}) {
+// Saves step 2, in place of step 1. Returns whether the fault came before that was over.
+bool SaveWithFault(const fs::path& folder, Fault fault, int operations, int64_t& newest) {
+  FaultyDisk disk;
+  absl::StatusOr<fs::path> saved;
+  {
+    Shards shards({6, 2}, 2, folder, disk);
+    EXPECT_TRUE(shards.Save(1).ok());
+    disk.FailAfter(operations, fault != Fault::kOnce);
+    saved = shards.Save(2);
+  }
+  Dice dice(operations);
+  disk.Crash([&] {
+    return fault == Fault::kPowerCutThatLosesAll ||
+           (fault == Fault::kPowerCutThatLosesSome && dice.OneIn(2));
+  });
+  if (!saved.ok()) {
+    EXPECT_THAT(std::string(saved.status().message()), HasSubstr("No space left"));
+  }
+  newest = saved.ok() ? 2 : 1;
+  return disk.has_failed();
+}
+
+TEST(ShardStore, WhicheverOperationFailsAWholeCheckpointIsFoundAndTheNextSaveTidiesUp) {
+  for (const Fault fault :
+       {Fault::kOnce, Fault::kKill, Fault::kPowerCutThatLosesAll, Fault::kPowerCutThatLosesSome}) {
     std::set<int64_t> found;
     bool has_failed = true;
     for (int operations = 0; has_failed; ++operations) {
       SCOPED_TRACE(absl::StrCat("fault ", fault, " after ", operations, " operations"));
       const ScratchFolder scratch;
       const fs::path folder = scratch / "checkpoints";
-      FaultyDisk disk;
-      absl::StatusOr<fs::path> second;
-      {
-        Shards shards({6, 2}, 2, folder, disk);
-        ASSERT_TRUE(shards.Save(1).ok());
-        disk.FailAfter(operations, fault != Fault::kOnce);
-        second = shards.Save(2);
-        has_failed = disk.has_failed();
-        if (fault != Fault::kOnce) disk.Crash(fault == Fault::kCrashThatKeepsRenames);
-      }
-      if (!second.ok()) {
-        EXPECT_THAT(std::string(second.status().message()), HasSubstr("No space left"));
-      }
+      int64_t promised = 0;
+      has_failed = SaveWithFault(folder, fault, operations, promised);
       std::ostringstream report;
       EXPECT_EQ(checkpoint::Verify(folder, report), absl::OkStatus()) << report.str();
       FaultyDisk mended;
-      const int64_t step = Shards({6, 2}, 3, folder, mended).LoadAll();
-      EXPECT_GE(step, second.ok() ? 2 : 1);
+      Shards next({6, 2}, operations % 2 == 0 ? 1 : 3, folder, mended);
+      const int64_t step = next.LoadAll();
+      EXPECT_GE(step, promised);
       found.insert(step);
-      for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
-        EXPECT_THAT(entry.path().filename(), ::testing::AnyOf(".lock", "step-1", "step-2"));
-      }
+      const std::string name = absl::StrCat("step-", step + 1);
+      EXPECT_EQ(next.Save(step + 1).value_or(""), folder / name);
+      EXPECT_EQ(checkpoint::Verify(folder, report), absl::OkStatus()) << report.str();
+      EXPECT_THAT(*NamesIn(folder), UnorderedElementsAre(".lock", name));
+      EXPECT_EQ(NamesIn(folder / name)->size(), next.map().pservers.size() + 2);
     }
     EXPECT_THAT(found, ::testing::ElementsAre(1, 2));
   }
+}
+
+TEST(ShardStore, ACheckpointThatAnotherHasPutThereIsNeitherOverwrittenNorRemoved) {
+  const ScratchFolder folder;
+  FaultyDisk disk;
+  Shards shards({6, 2}, 2, folder.path(), disk);
+  fs::copy(shards.Save(1).value(), folder / "step-2");
+  EXPECT_THAT(std::string(shards.Save(2).status().message()), HasSubstr("other than this job"));
+  EXPECT_TRUE(shards.Save(3).ok());
+  EXPECT_THAT(*NamesIn(folder.path()), UnorderedElementsAre(".lock", "step-2", "step-3"));
+  EXPECT_EQ(checkpoint::ReadManifest(folder / "step-2")->step, 1);
+}
+
+TEST(ShardStore, PruningALinkLeavesWhatItLeadsTo) {
+  const ScratchFolder scratch;
+  FaultyDisk disk;
+  const fs::path kept = Shards({6, 2}, 1, scratch / "first", disk).Save(1).value();
+  fs::create_directories(scratch / "second");
+  fs::create_directory_symlink(kept, scratch / "second/step-1");
+  ASSERT_TRUE(Shards({6, 2}, 1, scratch / "second", FileSystem::Real()).Save(2).ok());
+  EXPECT_FALSE(fs::exists(scratch / "second/step-1"));
+  std::ostringstream report;
+  EXPECT_EQ(checkpoint::Verify(kept, report), absl::OkStatus());
+}
+
+TEST(ShardStore, AParentThatCannotBeListedIsNoHindrance) {
+  const ScratchFolder scratch;
+  fs::permissions(scratch.path(), static_cast<fs::perms>(0333));
+  std::thread([&] {
+    setfsuid(65534);  // Root may list anything. This holds for this thread alone.
+    EXPECT_EQ(Shards({6, 2}, 2, scratch / "saved", FileSystem::Real()).Save(1).status(),
+              absl::OkStatus());
+    EXPECT_EQ(checkpoint::Export({scratch / "saved", scratch / "export"}).status(),
+              absl::OkStatus());
+  }).join();
+  fs::permissions(scratch.path(), fs::perms::owner_all);
 }
 
 TEST(ShardStore, APserverReadsOnlyItsOwnRanges) {
