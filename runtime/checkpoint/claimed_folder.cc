@@ -109,6 +109,11 @@ absl::Status ClaimedFolder::Tidy(Label label) {
   return MarkFinished(disk_, path);
 }
 
+absl::Status ClaimedFolder::SetDamagedAside(Label label) {
+  checkpoints_.erase(label);
+  return SetAside(disk_, path_ / label.Text());
+}
+
 absl::Status ClaimedFolder::KeepSaved(Label label, int64_t keep) {
   absl::Status status = MarkFinished(disk_, path_ / label.Text());
   if (!can_remove_) return status;

@@ -39,6 +39,8 @@ class ClaimedFolder {
   Label NextLabel(int64_t step) const;
   // Removes leftovers, but for the one that this save takes over.
   absl::Status BeginSave(Label label);
+  // From then on it is not among those that are kept or removed, even if marking it fails.
+  absl::Status SetDamagedAside(Label label);
   // Removes all but `keep` checkpoints, of which the new one is always one.
   absl::Status KeepSaved(Label label, int64_t keep);
   absl::Status DiscardFailed(Label label);

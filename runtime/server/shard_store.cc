@@ -305,7 +305,7 @@ absl::StatusOr<fs::path> ShardStore::Settle(int64_t token, const absl::Status& s
   const checkpoint::Label label = LabelOf(token);
   const fs::path path = options().folder / label.Text();
   absl::Status status = shards;
-  if (status.ok()) status = SetPassedOverAside();
+  if (status.ok()) SetPassedOverAside();
   if (status.ok()) status = checkpoint::Commit(disk_, path, job_token_, shard_.map(), job);
   WarnIfUntidy(status.ok() ? folder_->KeepSaved(label, options().keep)
                            : folder_->DiscardFailed(label));
@@ -314,13 +314,13 @@ absl::StatusOr<fs::path> ShardStore::Settle(int64_t token, const absl::Status& s
 }
 
 // They would count as newer than all that follows, and push whole ones out.
-absl::Status ShardStore::SetPassedOverAside() {
-  for (; !passed_over_.empty(); passed_over_.pop_back()) {
-    const fs::path path = options().folder / passed_over_.back().Text();
-    RETURN_IF_ERROR(checkpoint::SetAside(disk_, path));
-    settings_.log(absl::StrCat("the damaged checkpoint ", Quote(path.string()), " is set aside"));
+void ShardStore::SetPassedOverAside() {
+  for (const checkpoint::Label& label : std::exchange(passed_over_, {})) {
+    const absl::Status status = folder_->SetDamagedAside(label);
+    settings_.log(absl::StrCat("the damaged checkpoint ",
+                               Quote((options().folder / label.Text()).string()),
+                               status.ok() ? " is set aside" : " stays: ", status.message()));
   }
-  return absl::OkStatus();
 }
 
 void ShardStore::WarnIfUntidy(const absl::Status& status) const {

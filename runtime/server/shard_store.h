@@ -74,7 +74,7 @@ class ShardStore {
       : settings_(std::move(settings)), shard_(shard), disk_(disk) {}
 
   absl::Status Claim();
-  absl::Status SetPassedOverAside();
+  void SetPassedOverAside();
   void WarnIfUntidy(const absl::Status& status) const;
   absl::StatusOr<Loaded> LoadFrom(const std::filesystem::path& path, bool is_new_data);
   absl::Status LoadValues(const std::filesystem::path& path, const checkpoint::Manifest& manifest);

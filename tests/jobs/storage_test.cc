@@ -130,9 +130,10 @@ TEST_F(Storage, ATornManifestIsNoCheckpointAndItsStepIsSavedAgain) {
   EXPECT_THAT(RunJob({saved_, saved_}, 6, resume_), Not(HasSubstr("damaged")));
   ExpectSound({6, 2});
   EXPECT_THAT(*NamesIn(saved_), UnorderedElementsAre(".lock", "step-2", "step-6"));
-  EXPECT_THAT(*NamesIn(saved_ / "step-6"),
-              UnorderedElementsAre("manifest.json", "pserver_0.safetensors",
-                                   "pserver_1.safetensors", "trainer_0.safetensors"));
+  EXPECT_THAT(
+      *NamesIn(saved_ / "step-6"),
+      UnorderedElementsAre("manifest.json", "pserver_0.safetensors", "pserver_1.safetensors",
+                           "trainer_0.safetensors", "frozen.safetensors"));
 }
 
 class MountedStorage : public Storage {
