@@ -182,7 +182,7 @@ void PserverMachine::AdvanceSaves() {
   const bool is_quiet = !IsSavePending() && saves_.ordered == saves_.settled;
   if (index_ == 0 && finished_ == map_.trainers && is_quiet &&
       !std::exchange(saves_.has_ended, true)) {
-    saves_.is_wanted = saves_.saved_step != steps_;
+    saves_.is_wanted = saves_.saved_step != steps_ && store_->can_save().ok();
   }
   // Sync trainers must all hear of a save after the same step, so EndStep announces theirs. One
   // that has postponed and waits in an AllReduce could not answer before that ends.
@@ -194,7 +194,7 @@ void PserverMachine::AdvanceSaves() {
   if (IsSavePending() && saves_.ordered == saves_.settled && AllHaveMarked(saves_.announced)) {
     const Header order = {.kind = Kind::kSave,
                           .index = saves_.announced_is_last || saves_.stop_is_wanted ? 1 : 0,
-                          .offset = protocol::RandomToken(),
+                          .offset = store_->TokenFor(steps_),
                           .size = saves_.announced};
     for (const auto& each : pservers_) To(*each.second).Add(order);
     saves_.round.Open(std::ssize(map_.pservers));

@@ -31,6 +31,10 @@ absl::Status PserverMachine::OnOpen(Seat& seat, const Header& header) {
       !(std::isnan(rate) || (std::isfinite(rate) && shard_.rate_is_settable()))) {
     return Unexpected(header);
   }
+  if (index_ == 0 && store_ != nullptr && !store_->can_save().ok()) {
+    Fail(store_->can_save());
+    return absl::OkStatus();
+  }
   seat.Open(header);
   trace_.Begin(seat.track(), "receive", header.step);
   ++opened_;

@@ -134,7 +134,8 @@ class ClusterCase(unittest.TestCase):
         return job
 
     def saved_steps(self):
-        return {int(path.stem.removeprefix("step-")) for path in self.checkpoints.glob("step-*")}
+        manifests = self.checkpoints.glob("step-*/manifest.json")
+        return {int(path.parent.stem.removeprefix("step-")) for path in manifests}
 
     def assert_its_last_step_is_saved(self):
         logged = re.findall(r"trainer 0: step: (\d+)/", self.at_home("cat", "log/workerlog.0"))

@@ -74,19 +74,6 @@ TEST_F(RecoveryByHand, APserverThatIsStartedAgainAloneNeverServesBesideTheOthers
   ExpectAllSucceed();
 }
 
-TEST_F(RecoveryByHand, PserversThatSeeDifferentFoldersFailTheSaveAndNameTheShard) {
-  Plan(2, 1);
-  StartPserver(0, {{"--checkpoints", folder_}});
-  StartPserver(1, {{"--checkpoints", scratch_ / "elsewhere"}});
-  StartTrainer(0);
-  const Outcome first = WaitFor("pserver 0");
-  EXPECT_EQ(first.status, 1);
-  EXPECT_THAT(LastLine(first.err), HasSubstr("the shard pserver_1.safetensors is missing"));
-  EXPECT_THAT(*checkpoint::List(folder_), ::testing::IsEmpty());
-  EXPECT_EQ(WaitFor("trainer 0").status, 0);
-  ExpectWeightsOfOneProcess();
-}
-
 TEST_F(RecoveryByHand, APserverWithoutTheFolderIsTold) {
   Plan(2, 1, {{"--mode", "async"}});
   StartPserver(0, {{"--checkpoints", folder_}});

@@ -55,13 +55,18 @@ def test_a_script_alone_resumes_with_the_same_bits_on_another_layout(tmp_path):
     assert_same_bits(got, want)
 
 
+def has_checkpoint(folder):
+    verify = [executable(), "verify", folder]
+    return subprocess.run(verify, capture_output=True, check=False).returncode == 0
+
+
 def killed_once(folder):
     def after_step(optimizer):
         if optimizer.steps == 3:
             optimizer.save_checkpoint()
         if optimizer.steps == 5 and blockmap.rank() == 1 and not (folder / "killed").exists():
             (folder / "killed").touch()
-            while not list((folder / "checkpoints").glob("step*")):
+            while not has_checkpoint(folder / "checkpoints"):
                 time.sleep(0.01)
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -79,7 +84,7 @@ def test_a_launched_job_that_is_killed_ends_with_the_same_bits(launcher, tmp_pat
 def test_a_periodic_checkpoint_has_the_state_of_its_own_step(tmp_path):
     def fail_late(optimizer):
         if optimizer.steps == 6:
-            while not list(tmp_path.glob("step*")):
+            while not has_checkpoint(tmp_path):
                 time.sleep(0.01)
             optimizer._replica.abort("a test")
 
