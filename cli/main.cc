@@ -15,9 +15,11 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "cli/clean_up.h"
 #include "cli/command.h"
 #include "transpiler/base/files.h"
 #include "transpiler/base/nearest.h"
+#include "transpiler/base/open_files.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 
@@ -26,6 +28,10 @@ namespace {
 
 constexpr int kFailed = 1;
 constexpr int kBadInput = 2;
+// Not the hard limit, since children inherit it, and some programs close every possible descriptor.
+constexpr uint64_t kWantedOpenFiles = 1 << 16;
+// For a command's first steps, such as looking up a host, whose errors would name another cause.
+constexpr int kMinSpareFiles = 8;
 
 struct Command {
   const char* name;
@@ -49,6 +55,7 @@ constexpr std::array kCommands = {
     Command{"bench", "Time the steps of a standard workload on this machine", BenchCommand},
     Command{"bench-trainer", "", BenchTrainerCommand},
     Command{"agent", "", AgentCommand},
+    Command{"clean-up", "", CleanUpCommand},
 };
 
 class SubcommandFlags final : public Flags {
@@ -191,6 +198,7 @@ absl::Status HandOverToRuntime(char** argv) {
 int Main(int argc, char** argv) {
   // It asks for a checkpoint, and must kill no process that has none to save, or none yet.
   std::signal(SIGUSR1, SIG_IGN);
+  RaiseOpenFileLimit(kWantedOpenFiles);
   CLI::App app("A parameter-server transpiler and runtime for Paddle programs.", "blockmap");
   app.set_version_flag("--version", "blockmap " BLOCKMAP_VERSION);
   app.require_subcommand(0, 1);
@@ -215,7 +223,9 @@ int Main(int argc, char** argv) {
     return app.exit(error) == 0 ? 0 : kBadInput;
   }
   for (const auto& [subcommand, run] : runs) {
-    if (subcommand->parsed()) return Report(run());
+    if (!subcommand->parsed()) continue;
+    const absl::Status has_files = CheckCanOpenFiles(kMinSpareFiles);
+    return Report(has_files.ok() ? run() : has_files);
   }
   std::cerr << app.help();
   return kBadInput;

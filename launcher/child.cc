@@ -16,6 +16,7 @@
 
 #include "absl/strings/match.h"
 #include "launcher/process_list.h"
+#include "transpiler/base/open_files.h"
 #include "transpiler/base/status.h"
 
 namespace blockmap::launcher {
@@ -23,6 +24,8 @@ namespace {
 
 // Above those that shell scripts use.
 constexpr int kLeastLifeline = 64;
+// To start a child with, and then to read logs and /proc while it runs.
+constexpr int kSpareFiles = 12;
 
 // What exec takes.
 class WordList {
@@ -52,7 +55,9 @@ std::vector<std::string> EnvironmentWith(const std::vector<std::string>& changes
 // The parent holds the pipe's only writing end. When that closes, the kernel signals the owner of
 // the reading end, which is the child's group.
 bool HoldLifeline(int reader) {
-  const int held = fcntl(reader, F_DUPFD, kLeastLifeline);
+  int held = fcntl(reader, F_DUPFD, kLeastLifeline);
+  // The limit on open files may allow no number that high.
+  if (held < 0) held = fcntl(reader, F_DUPFD, STDERR_FILENO + 1);
   return held >= 0 && fcntl(held, F_SETOWN, -getpid()) == 0 &&
          fcntl(held, F_SETSIG, SIGKILL) == 0 && fcntl(held, F_SETFL, O_ASYNC) == 0;
 }
@@ -98,6 +103,7 @@ absl::StatusOr<Child> Child::Start(const Command& command) {
 }
 
 absl::StatusOr<Child> Child::Start(const Command& command, Streams streams) {
+  RETURN_IF_ERROR(InContext("cannot start " + command.name, CheckCanOpenFiles(kSpareFiles)));
   WordList arguments(command.arguments);
   WordList variables(EnvironmentWith(command.variables));
   std::array<int, 2> ends{};
@@ -189,11 +195,7 @@ absl::StatusOr<Pipe> MakeOutputPipe() {
 
 void AllowFilesForAJob() {
   // Children inherit it, and some programs close every possible descriptor.
-  constexpr rlim_t kEnough = 1 << 16;
-  rlimit limit{};
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  limit.rlim_cur = std::clamp(kEnough, limit.rlim_cur, limit.rlim_max);
-  setrlimit(RLIMIT_NOFILE, &limit);
+  RaiseOpenFileLimit(1 << 16);
 }
 
 }  // namespace blockmap::launcher

@@ -6,10 +6,14 @@
 #include <cerrno>
 #include <system_error>
 
+#include "transpiler/base/open_files.h"
 #include "transpiler/base/status.h"
 
 namespace blockmap::launcher {
 namespace {
+
+// For the look-up and the sockets, and for what the launcher opens before it starts a process.
+constexpr int kSpareFiles = 8;
 
 // Returns 0, or an errno value.
 int Bind(const sockaddr* address, socklen_t size, std::vector<FileDescriptor>& sockets) {
@@ -24,6 +28,7 @@ int Bind(const sockaddr* address, socklen_t size, std::vector<FileDescriptor>& s
 }
 
 absl::Status Reserve(const std::string& endpoint, std::vector<FileDescriptor>& sockets) {
+  RETURN_IF_ERROR(InContext("cannot keep a port for a pserver", CheckCanOpenFiles(kSpareFiles)));
   ASSIGN_OR_RETURN(const Addresses addresses, LookUp(endpoint));
   const size_t before = sockets.size();
   int error = 0;
