@@ -1,6 +1,7 @@
 #include <memory>
 
 #include "cli/jobs/flags.h"
+#include "runtime/server/dismissal.h"
 #include "transpiler/base/status.h"
 
 namespace blockmap::cli {
@@ -12,6 +13,7 @@ Run PserverCommand(Flags& flags) {
     JobFlags job;
     std::string listen;
     SavingFlags saving;
+    bool ends_with_script = false;
   };
   const auto arguments = std::make_shared<Arguments>();
   arguments->process.Declare(flags);
@@ -20,7 +22,10 @@ Run PserverCommand(Flags& flags) {
   arguments->saving.Declare(flags);
   arguments->pserver.Declare(flags);
   arguments->job.Declare(flags);
+  flags.Switch("--end-with-script", arguments->ends_with_script,
+               "For the Python package, whose script holds a lock on standard input");
   return [arguments]() -> absl::Status {
+    if (arguments->ends_with_script) server::DismissWhenScriptEnds();
     ASSIGN_OR_RETURN(PserverOptions options, arguments->pserver.Options(arguments->job));
     ASSIGN_OR_RETURN(options.index, arguments->process.TakePlace(options.job));
     options.listen = arguments->listen;

@@ -55,8 +55,11 @@ class StatusAsker final : public protocol::Machine {
 absl::StatusOr<std::string> AskStatus(const std::string& endpoint,
                                       std::chrono::milliseconds timeout, const JobOptions& job) {
   StatusAsker asker(timeout);
+  // The question gives nothing away, so whether another user may ask is left to the pserver.
+  JobOptions options = job;
+  options.insecure = transport::CredentialsPath(job).empty();
   ASSIGN_OR_RETURN(std::unique_ptr<transport::Network> network,
-                   transport::Network::Start(asker, -1, job));
+                   transport::Network::Start(asker, -1, options));
   network->Dial(0, endpoint, /*patient=*/false);
   network->WaitUntil([&] { return asker.outcome().has_value(); });
   network.reset();

@@ -122,7 +122,8 @@ absl::StatusOr<PlanShare> AwaitPlan(const JobOptions& job, int index, const std:
   Lobby lobby(job, index, log);
   ASSIGN_OR_RETURN(std::unique_ptr<transport::Network> network,
                    transport::Network::Start(lobby, -1, job, transport::Service::kLobby));
-  RETURN_IF_ERROR(network->Listen(endpoint));
+  // The whole job may call, and wait for this pserver to have its plan.
+  RETURN_IF_ERROR(network->Listen(endpoint, job.trainers.value_or(1) + std::ssize(job.pservers)));
   log(absl::StrCat("waiting on ", endpoint, " for trainer 0 to send the plan"));
   network->WaitUntil([&] { return lobby.is_over(); });
   network.reset();

@@ -2,7 +2,12 @@
 
 #include <sched.h>
 
+#include <algorithm>
+#include <array>
+
 #include "runtime/job.h"
+#include "runtime/metrics/cgroup.h"
+#include "runtime/server/dismissal.h"
 #include "runtime/server/errand_thread.h"
 #include "runtime/server/lobby.h"
 #include "runtime/server/pserver_machine.h"
@@ -77,10 +82,15 @@ absl::Status Serve(const PserverOptions& options, const std::string& endpoint,
       std::unique_ptr<transport::Network> network,
       transport::Network::Start(machine, shard.arena_memory().descriptor(), options.job));
   errands.ReportTo(*network);
-  RETURN_IF_ERROR(network->Listen(endpoint));
+  const int64_t linked_pservers = options.index == 0 ? std::ssize(map.pservers) - 1 : 1;
+  RETURN_IF_ERROR(network->Listen(endpoint, map.trainers + linked_pservers));
   log(absl::StrCat("listening on ", endpoint, " for ", Counted(map.trainers, "trainer")));
   network->Call([&] { machine.Start(); });
   if (machine.needs_coordinator()) network->Dial(0, map.pservers[0]);
+  network->WaitUntil([&] { return machine.is_over() || server::EndedScript().has_value(); });
+  // A worker that the script has forked may keep its socket open. The machine then decides as for
+  // any trainer that is gone: it completes the last save if that had finished, and else fails.
+  if (const std::optional<pid_t> script = server::EndedScript()) network->HangUpOn(*script);
   network->WaitUntil([&] { return machine.is_over(); });
   if (settings.store != nullptr) settings.store->Cancel();
   errands.Finish();
@@ -123,8 +133,11 @@ absl::Status CheckPserverOptions(const PserverOptions& options, const BlockMap& 
 }
 
 int UsableCores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
+  // One set has room for 1,024 cores, and the call fails on a machine that could have more.
+  std::array<cpu_set_t, 8> allowed{};
+  if (sched_getaffinity(0, sizeof(allowed), allowed.data()) != 0) return 1;
+  const int cores = CPU_COUNT_S(sizeof(allowed), allowed.data());
+  return static_cast<int>(std::min<int64_t>(cores, CgroupCores().value_or(cores)));
 }
 
 absl::Status RunPserver(const PserverOptions& options) {

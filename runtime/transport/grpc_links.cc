@@ -13,6 +13,9 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_replace.h"
+#include "runtime/transport/peer_user.h"
+#include "transpiler/base/open_files.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 
@@ -23,6 +26,14 @@ constexpr absl::string_view kJobMethod = "/blockmap.Pserver/Records";
 constexpr absl::string_view kLobbyMethod = "/blockmap.Pserver/Plan";
 constexpr const char* kHasNoPlan = "it waits for trainer 0 to send the plan";
 constexpr const char* kNoPlanKey = "blockmap-no-plan";
+constexpr const char* kRefusedKey = "blockmap-refused";
+constexpr const char* kServesOwnUser =
+    "it serves only the user who started it; to share a job, give every process --credentials";
+constexpr const char* kCannotSeeCaller =
+    "it cannot see which user is calling; give every process --credentials";
+constexpr const char* kIsOfOtherUser =
+    "another user's process is at that port; choose another port, or to share a job give every "
+    "process --credentials";
 constexpr const char* kLocalNameKey = "blockmap-local";
 constexpr size_t kFrameBytes = size_t{1} << 20;
 constexpr size_t kMostFramePieces = 512;
@@ -32,6 +43,8 @@ constexpr std::chrono::milliseconds kDialPause(25);
 constexpr int kHandshakeMilliseconds = 20'000;
 // A call that fails at once so many times in a row is worth a warning.
 constexpr int kSuspectDials = 40;
+// For the socket and for looking up the host, and later for such files as the weights.
+constexpr int kFilesToDial = 4;
 
 // For both ends. Left to itself, gRPC widens the window until it buffers a whole gradient a second
 // time. This one carries 16 Gbit/s on a link whose round trip takes 2 ms.
@@ -85,12 +98,40 @@ std::shared_ptr<grpc::Channel> NewChannel(const std::string& endpoint,
       arguments);
 }
 
+// "[::1]:6170" for gRPC's "ipv6:%5B::1%5D:6170".
+std::string EndpointOf(const std::string& peer) {
+  return absl::StrReplaceAll(peer.substr(peer.find(':') + 1), {{"%5B", "["}, {"%5D", "]"}});
+}
+
+grpc::Status CheckCaller(const std::string& peer) {
+  const absl::StatusOr<PeerUser> user = FindPeerUser(EndpointOf(peer));
+  if (!user.ok()) {
+    // A caller tries again after UNAVAILABLE, and by then a file may have been closed.
+    return {absl::IsResourceExhausted(user.status()) ? grpc::UNAVAILABLE : grpc::PERMISSION_DENIED,
+            std::string(user.status().message())};
+  }
+  if (*user == PeerUser::kOwn) return grpc::Status::OK;
+  return {grpc::PERMISSION_DENIED, *user == PeerUser::kOther ? kServesOwnUser : kCannotSeeCaller};
+}
+
+// Unavailable if the connection has been closed meanwhile.
+absl::Status CheckCallee(const std::string& peer) {
+  const std::string endpoint = EndpointOf(peer);
+  if (!IsLoopback(endpoint)) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const PeerUser user, FindPeerUser(endpoint));
+  if (user == PeerUser::kOwn) return absl::OkStatus();
+  if (user == PeerUser::kOther) return absl::PermissionDeniedError(kIsOfOtherUser);
+  return absl::UnavailableError(
+      "no process of this user is seen at that port; if the port is forwarded, give every process "
+      "--credentials");
+}
+
 struct Dialing {
   int pserver = 0;
   std::shared_ptr<grpc::Channel> channel;
   bool is_patient = true;
   bool is_redial = false;
-  int hang_ups = 0;  // In a row.
+  int suspect_dials = 0;  // In a row.
 };
 
 }  // namespace
@@ -102,7 +143,7 @@ struct GrpcLinks::State {
 
   std::shared_ptr<Hub> hub;
   Shortcut shortcut;
-  std::optional<Credentials> credentials;
+  Access access;
   std::string method;
   std::string local_name;
   grpc::AsyncGenericService service;
@@ -200,6 +241,12 @@ class GrpcLinks::Stream final : public HubLink {
     if (!ok) return;
     state_.Accept();
     address_ = callee_->context.peer();
+    if (const grpc::Status refusal =
+            state_.access.checks_user() ? CheckCaller(address_) : grpc::Status::OK;
+        !refusal.ok()) {
+      callee_->context.AddInitialMetadata(kRefusedKey, "1");
+      return callee_->call.Finish(refusal, Then(setup_, &Stream::OnRefused));
+    }
     if (const std::string& method = callee_->context.method(); method != state_.method) {
       if (method == kJobMethod) callee_->context.AddInitialMetadata(kNoPlanKey, "1");
       return callee_->call.Finish(
@@ -228,20 +275,52 @@ class GrpcLinks::Stream final : public HubLink {
         const bool is_local =
             !dialing.is_redial &&
             state_.shortcut({name->second.begin(), name->second.end()}, dialing.pserver);
-        return is_local ? Close() : Open(dialing.pserver);
+        return is_local ? Close() : OpenIfTrusted();
       }
       // Anything else may never end the call. Cancelling replaces its status.
-      if (!metadata.contains(kNoPlanKey)) caller_->context.TryCancel();
+      if (!metadata.contains(kNoPlanKey) && !metadata.contains(kRefusedKey)) {
+        caller_->context.TryCancel();
+      }
     }
     caller_->call->Finish(&caller_->status, Then(setup_, &Stream::OnDialFailed));
   }
 
+  // A trainer that is short of files fails before it trains. A pserver's may be held by strangers,
+  // and a job that runs may yet get its link back, so those only warn.
+  bool FailIfOutOfFiles() {
+    const absl::Status has_files = CheckCanOpenFiles(kFilesToDial);
+    if (has_files.ok()) return false;
+    protocol::Machine& machine = state_.hub->machine();
+    const bool is_fatal = !caller_->dialing.is_redial && state_.server == nullptr;
+    is_fatal ? machine.Fail(has_files) : machine.DialStalled(std::string(has_files.message()));
+    return is_fatal;
+  }
+
+  // Nothing has been sent yet but the name of the method.
+  void OpenIfTrusted() {
+    if (FailIfOutOfFiles()) return Close();
+    const Dialing& dialing = caller_->dialing;
+    const absl::Status distrust =
+        state_.access.checks_user() ? CheckCallee(caller_->context.peer()) : absl::OkStatus();
+    if (distrust.ok()) return Open(dialing.pserver);
+    caller_->context.TryCancel();
+    const std::string reason(distrust.message());
+    if (dialing.is_redial || (dialing.is_patient && absl::IsUnavailable(distrust))) {
+      return DialAgain(reason);
+    }
+    state_.hub->machine().DialFailed(dialing.pserver, reason);
+  }
+
   // gRPC tells the causes apart only in words.
   void OnDialFailed(bool /*ok*/) {
-    Dialing& dialing = caller_->dialing;
+    const Dialing& dialing = caller_->dialing;
     protocol::Machine& machine = state_.hub->machine();
     const std::string reason = protocol::TextOf(protocol::BytesOf(caller_->status.error_message()));
     const grpc::StatusCode code = caller_->status.error_code();
+    if (!dialing.is_redial && code == grpc::PERMISSION_DENIED) {
+      return machine.DialFailed(dialing.pserver, reason);
+    }
+    if (FailIfOutOfFiles()) return;
     if (!dialing.is_redial &&
         (code == grpc::UNIMPLEMENTED || (code != grpc::UNAVAILABLE && !dialing.is_patient))) {
       return machine.DialFailed(dialing.pserver, "what answers there is not a blockmap pserver");
@@ -259,9 +338,15 @@ class GrpcLinks::Stream final : public HubLink {
     const std::string hint =
         "it hangs up at once; if it has --credentials, give this process the same";
     if (!dialing.is_patient) return machine.DialFailed(dialing.pserver, hangs_up ? hint : reason);
-    dialing.hang_ups = hangs_up ? dialing.hang_ups + 1 : 0;
-    if (dialing.hang_ups == kSuspectDials && !dialing.is_redial) {
-      machine.DialStalled(absl::StrCat("pserver ", dialing.pserver, ": ", hint));
+    DialAgain(hangs_up ? hint : "");
+  }
+
+  // `suspicion` is empty if the pserver just seems not to be up yet.
+  void DialAgain(const std::string& suspicion) {
+    Dialing& dialing = caller_->dialing;
+    dialing.suspect_dials = suspicion.empty() ? 0 : dialing.suspect_dials + 1;
+    if (dialing.suspect_dials == kSuspectDials && !dialing.is_redial) {
+      state_.hub->machine().DialStalled(absl::StrCat("pserver ", dialing.pserver, ": ", suspicion));
     }
     caller_->pause.Set(state_.queue.get(), std::chrono::system_clock::now() + kDialPause,
                        Then(setup_, &Stream::OnPaused));
@@ -321,11 +406,10 @@ void GrpcLinks::State::Serve() {
   }
 }
 
-GrpcLinks::GrpcLinks(std::shared_ptr<Hub> hub, Shortcut shortcut,
-                     std::optional<Credentials> credentials, Service service)
+GrpcLinks::GrpcLinks(std::shared_ptr<Hub> hub, Shortcut shortcut, Access access, Service service)
     : state_(std::make_shared<State>()) {
   SilenceGrpc();
-  state_->credentials = std::move(credentials);
+  state_->access = std::move(access);
   state_->method = std::string(service == Service::kJob ? kJobMethod : kLobbyMethod);
   LetMallocKeepBuffers();
   state_->hub = std::move(hub);
@@ -358,7 +442,7 @@ absl::Status GrpcLinks::Listen(const std::string& endpoint, const std::string& l
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, 4);
   builder.SetMaxReceiveMessageSize(kMostReceivedFrameBytes);
   for (const auto& [name, value] : kFlowArguments) builder.AddChannelArgument(name, value);
-  builder.AddListeningPort("dns:///" + endpoint, ServerCredentials(state_->credentials));
+  builder.AddListeningPort("dns:///" + endpoint, ServerCredentials(state_->access.credentials));
   builder.RegisterAsyncGenericService(&state_->service);
   state_->server = builder.BuildAndStart();
   if (state_->server == nullptr) {
@@ -371,13 +455,14 @@ absl::Status GrpcLinks::Listen(const std::string& endpoint, const std::string& l
 
 void GrpcLinks::Dial(int pserver, const std::string& endpoint, bool patient) {
   state_->dialed[pserver] = endpoint;
-  Stream::New(*state_).Dial({pserver, NewChannel(endpoint, state_->credentials, false), patient});
+  Stream::New(*state_).Dial(
+      {pserver, NewChannel(endpoint, state_->access.credentials, false), patient});
 }
 
 void GrpcLinks::Redial(int pserver) {
   Stream::New(*state_).Dial(
       {.pserver = pserver,
-       .channel = NewChannel(state_->dialed.at(pserver), state_->credentials, true),
+       .channel = NewChannel(state_->dialed.at(pserver), state_->access.credentials, true),
        .is_redial = true});
 }
 

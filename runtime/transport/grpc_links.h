@@ -15,14 +15,22 @@ namespace blockmap::transport {
 // What a pserver answers: a job's records, or before that only the one that brings its plan.
 enum class Service { kJob, kLobby };
 
+// Who may be at the other end of a link. With neither of these it must be this process's own user,
+// unless it is a pserver on another address than loopback, which only runs with one of them.
+struct Access {
+  std::optional<Credentials> credentials;
+  bool is_insecure = false;
+
+  bool checks_user() const { return !credentials && !is_insecure; }
+};
+
 // It has a thread of its own, which takes the hub's lock for each event.
 class GrpcLinks {
  public:
   // Offered the local name that a dialed pserver gives. True if it has opened a link there instead.
   using Shortcut = std::function<bool(const std::string& local_name, int pserver)>;
 
-  GrpcLinks(std::shared_ptr<Hub> hub, Shortcut shortcut, std::optional<Credentials> credentials,
-            Service service);
+  GrpcLinks(std::shared_ptr<Hub> hub, Shortcut shortcut, Access access, Service service);
   // CloseAll must have been called.
   ~GrpcLinks();
 

@@ -10,6 +10,7 @@
 #include <random>
 
 #include "absl/strings/str_format.h"
+#include "transpiler/base/open_files.h"
 #include "transpiler/base/status.h"
 
 namespace blockmap::transport {
@@ -20,6 +21,8 @@ constexpr size_t kBufferBytes = size_t{16} << 10;
 constexpr size_t kMostBytesInATurn = size_t{1} << 20;
 constexpr size_t kMostPieces = 64;
 constexpr int kMostCallersInATurn = 16;
+// For what a trainer opens later, such as its weights.
+constexpr int kSpareFiles = 4;
 // The kernel grants no more than net.core.wmem_max.
 constexpr int kWantedSendBufferBytes = 4 << 20;
 
@@ -82,6 +85,11 @@ class LocalLinks::Link final : public HubLink {
   int peer_memory() const override { return memory_ ? memory_->get() : -1; }
   void Close() override { End("its connection was closed"); }
 
+  // What has arrived can still be read.
+  void HangUpOn(pid_t process) const {
+    if (process == process_) shutdown(socket_.get(), SHUT_RDWR);
+  }
+
   void Flush() override {
     if (is_open() && !is_blocked_) Write();
   }
@@ -122,10 +130,11 @@ class LocalLinks::Link final : public HubLink {
     if (bytes < 0 && errno == EAGAIN) return;
     if (bytes <= 0) return Close();
     const cmsghdr* header = CMSG_FIRSTHDR(&greeting.message);
-    if (header == nullptr || header->cmsg_type != SCM_RIGHTS ||
-        header->cmsg_len != CMSG_LEN(sizeof(int))) {
-      return End("its memory did not arrive; is there a limit on open files?");
-    }
+    // The kernel drops a descriptor for which the receiver has no room.
+    const bool has_memory = header != nullptr && header->cmsg_type == SCM_RIGHTS &&
+                            header->cmsg_len == CMSG_LEN(sizeof(int));
+    if (!has_memory || !owner_.listener_) owner_.CheckFiles();
+    if (!has_memory) return End("its memory did not arrive");
     int descriptor = -1;
     std::memcpy(&descriptor, CMSG_DATA(header), sizeof(int));
     memory_.emplace(descriptor);
@@ -204,6 +213,19 @@ void LocalLinks::Adopt(FileDescriptor socket, std::optional<int> dialed) {
   Watch(EPOLL_CTL_ADD, descriptor, EPOLLIN);
   const auto link = links_[descriptor] = std::make_shared<Link>(*this, std::move(socket), *process);
   hub_.Open(*link, dialed);
+}
+
+// A trainer goes on to keep a second descriptor of each pserver's memory, and cannot do without any
+// of its links. A pserver's job may do without a caller.
+void LocalLinks::CheckFiles() {
+  const absl::Status has_files = CheckCanOpenFiles(std::ssize(links_) + kSpareFiles);
+  if (has_files.ok()) return;
+  if (!listener_) return hub_.machine().Fail(has_files);
+  hub_.machine().DialStalled(absl::StrCat("no caller can be let in: ", has_files.message()));
+}
+
+void LocalLinks::HangUpOn(pid_t process) {
+  for (const auto& each : links_) each.second->HangUpOn(process);
 }
 
 void LocalLinks::CloseAll() {

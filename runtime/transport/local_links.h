@@ -25,6 +25,8 @@ class LocalLinks {
   absl::StatusOr<std::string> Listen();
   // False if the pserver that gave `name` is on another host, or another user's.
   bool Connect(const std::string& name, int pserver);
+  // Links with that process end as if it had closed them.
+  void HangUpOn(pid_t process);
   void CloseAll();
 
   // Waits for sockets, and Serve then handles them.
@@ -39,6 +41,7 @@ class LocalLinks {
   LocalLinks(Hub& hub, int memory);
   void Watch(int operation, int descriptor, uint32_t events) const;
   void Accept();
+  void CheckFiles();
   void Adopt(FileDescriptor socket, std::optional<int> dialed);
 
   Hub& hub_;

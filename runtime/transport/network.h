@@ -21,10 +21,15 @@ class Network {
   // Cuts whatever links are left.
   ~Network();
 
-  absl::Status Listen(const std::string& endpoint);
+  // Fails if the limit on open files leaves no room for links with so many peers.
+  absl::Status Listen(const std::string& endpoint, int64_t peers);
   // A patient call goes on until the pserver is up.
   void Dial(int pserver, const std::string& endpoint, bool patient = true) {
     Call([&] { grpc_->Dial(pserver, endpoint, patient); });
+  }
+  // Ends the local links with a process that is gone, once what it has sent has been read.
+  void HangUpOn(pid_t process) {
+    Call([&] { local_->HangUpOn(process); });
   }
 
   // The machine may be used only within these three.
@@ -39,10 +44,13 @@ class Network {
  private:
   Network() = default;
   void Work(protocol::Duration tick_period);
+  void WarnIfOutOfFiles();
 
   std::shared_ptr<Hub> hub_;
   std::unique_ptr<LocalLinks> local_;
   std::unique_ptr<GrpcLinks> grpc_;
+  bool shares_memory_ = false;
+  std::atomic<bool> is_listening_ = false;
   std::atomic<bool> stopping_ = false;
   std::thread worker_;
 };

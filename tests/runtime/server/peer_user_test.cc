@@ -1,0 +1,71 @@
+#include "runtime/transport/peer_user.h"
+
+#include <gtest/gtest.h>
+#include <sys/fsuid.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <optional>
+
+#include "launcher/ports.h"
+#include "transpiler/base/status.h"
+
+namespace blockmap::test {
+namespace {
+
+using transport::FindPeerUser;
+using transport::PeerUser;
+
+// A socket belongs to the user that its thread had when it made or accepted it.
+struct Connection {
+  Connection(const launcher::ReservedPorts& port, uid_t calling_user, uid_t called_user) {
+    BLOCKMAP_CHECK(listen(port.sockets[0].get(), 1) == 0);
+    const launcher::Addresses callee_address = launcher::LookUp(port.endpoints[0]).value();
+    setfsuid(calling_user);
+    caller.emplace(socket(callee_address->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+    BLOCKMAP_CHECK(connect(caller->get(), callee_address->ai_addr, callee_address->ai_addrlen) ==
+                   0);
+    setfsuid(called_user);
+    callee.emplace(accept4(port.sockets[0].get(), nullptr, nullptr, SOCK_CLOEXEC));
+    setfsuid(geteuid());
+    caller_endpoint = launcher::JoinEndpoint(launcher::OwnEndOf(caller->get()));
+  }
+
+  std::optional<FileDescriptor> caller;
+  std::optional<FileDescriptor> callee;
+  std::string caller_endpoint;
+};
+
+class PeerUsers : public ::testing::TestWithParam<const char*> {
+ protected:
+  void SetUp() override {
+    if (!port_.ok()) GTEST_SKIP() << port_.status();
+  }
+
+  const absl::StatusOr<launcher::ReservedPorts> port_ = launcher::ReserveFreePorts(1, GetParam());
+  const uid_t own_ = geteuid();
+};
+
+TEST_P(PeerUsers, AreKnownOnlyWhileTheyHoldTheirEnd) {
+  EXPECT_EQ(FindPeerUser(port_->endpoints[0]).value(), PeerUser::kUnknown);
+  Connection connection(*port_, own_, own_);
+  EXPECT_EQ(FindPeerUser(port_->endpoints[0]).value(), PeerUser::kOwn);
+  EXPECT_EQ(FindPeerUser(connection.caller_endpoint).value(), PeerUser::kOwn);
+  // Neither the closed socket, which is shown as root's, nor the listener may pass for the peer.
+  connection.callee.reset();
+  EXPECT_EQ(FindPeerUser(port_->endpoints[0]).value(), PeerUser::kUnknown);
+}
+
+TEST_P(PeerUsers, OfAnotherAccountAreFoundAtEitherEnd) {
+  if (own_ != 0) GTEST_SKIP() << "only root can be another user";
+  const Connection called_by_other(*port_, 65534, own_);
+  EXPECT_EQ(FindPeerUser(called_by_other.caller_endpoint).value(), PeerUser::kOther);
+  EXPECT_EQ(FindPeerUser(port_->endpoints[0]).value(), PeerUser::kOwn);
+  const Connection taken_by_other(*port_, own_, 65534);
+  EXPECT_EQ(FindPeerUser(port_->endpoints[0]).value(), PeerUser::kOther);
+}
+
+INSTANTIATE_TEST_SUITE_P(Loopback, PeerUsers, ::testing::Values("127.0.0.1", "127.0.0.2", "::1"));
+
+}  // namespace
+}  // namespace blockmap::test
