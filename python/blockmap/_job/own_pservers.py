@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import resource
 import socket
 import subprocess
 import sys
@@ -10,6 +12,7 @@ from pathlib import Path
 
 from .._command import executable
 from .._errors import BadInput, Error, JobFailed
+from .._lifeline import lifeline
 from .place import Settings
 
 _BAD_INPUT_STATUS = 2
@@ -17,11 +20,11 @@ _BAD_INPUT_STATUS = 2
 
 class _Pserver:
     def __init__(self, words: list[str]) -> None:
-        # In a session of its own, so that a Ctrl-C which the script survives spares it too. It
-        # exits by itself when its trainer is gone.
+        # In a session of its own, so that a Ctrl-C which the script survives spares it too. When
+        # the script ends it exits, after the last save if the script had finished training.
         self.process = subprocess.Popen(
-            [executable(), "pserver", *words],
-            stdin=subprocess.DEVNULL,
+            [executable(), "pserver", "--end-with-script", *words],
+            stdin=lifeline().reader,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             start_new_session=True,
@@ -63,7 +66,12 @@ class OwnPservers:
         """Only reserves their ports."""
         self._settings = settings
         self._pservers: list[_Pserver] = []
+        self._is_saving_last = False
         self.credentials = folder / "credentials.pem"
+        # Each pserver takes a few files here, and the usual soft limit is 1,024.
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with contextlib.suppress(ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
         self._ports = [socket.socket() for _ in range(settings.pservers)]
         for port in self._ports:
             port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -74,7 +82,10 @@ class OwnPservers:
         """Returns once all listen."""
         settings = self._settings
         made = subprocess.run(
-            [executable(), "credentials", self.credentials], capture_output=True, check=False
+            [executable(), "credentials", self.credentials],
+            stdin=lifeline().writer,
+            capture_output=True,
+            check=False,
         )
         if made.returncode != 0:
             raise JobFailed(made.stderr.decode(errors="backslashreplace").strip())
@@ -106,13 +117,17 @@ class OwnPservers:
 
     def finish(self) -> None:
         """Waits for their last checkpoint."""
+        self._is_saving_last = True
         for pserver in self._pservers:
             pserver.wait()
         self.raise_failure()
 
     def kill(self) -> None:
+        """Spares those that `finish` was waiting for, which exit once the training is saved."""
         for port in self._ports:
             port.close()
+        if self._is_saving_last:
+            return
         for pserver in self._pservers:
             pserver.process.kill()
             pserver.wait()

@@ -6,7 +6,6 @@ import atexit
 import os
 import signal
 import sys
-import tempfile
 import warnings
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -18,6 +17,7 @@ from numpy.typing import NDArray
 from .. import _native
 from .._errors import BadInput, Error, JobFailed
 from .._plan import transpile
+from .._temporary_folder import temporary_folder
 from . import saved_state, signals
 from .own_pservers import OwnPservers
 from .place import find_place, settings
@@ -48,9 +48,8 @@ class Session(ABC):
                 warnings.warn(f"the earlier job has ended: {failure}", stacklevel=1)
         self._process = os.getpid()
         self._own: OwnPservers | None = None
-        # Nothing reads it once all are connected, and a script that is killed could not remove it.
-        with tempfile.TemporaryDirectory(prefix="blockmap-") as name:
-            folder = Path(name)
+        # Nothing reads it once all are connected.
+        with temporary_folder() as folder:
             if not self.place.pservers:
                 self._own = OwnPservers(self.settings, folder)
             try:
