@@ -7,7 +7,6 @@ import contextlib
 import os
 import signal
 import sys
-import tempfile
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -20,6 +19,7 @@ from numpy.typing import NDArray
 from .. import _native
 from .._errors import BadInput, Error, JobFailed
 from .._plan import transpile
+from .._temporary_folder import temporary_folder
 from . import own_checkpoints, saved_state, signals
 from .generators import Generator
 from .own_pservers import OwnPservers
@@ -54,9 +54,8 @@ class Session(ABC):
         self._process = os.getpid()
         self._own: OwnPservers | None = None
         self._own_checkpoints = own_checkpoints.OwnCheckpoints()
-        # Nothing reads it once all are connected, and a script that is killed could not remove it.
-        with tempfile.TemporaryDirectory(prefix="blockmap-") as name:
-            folder = Path(name)
+        # Nothing reads it once all are connected.
+        with temporary_folder() as folder:
             if not self.place.pservers:
                 self._own = OwnPservers(self.settings, folder)
             try:
