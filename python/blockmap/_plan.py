@@ -7,7 +7,6 @@ import os
 import re
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +15,8 @@ from typing import TYPE_CHECKING, Any
 from ._block_map import BlockMap, parse_block_map
 from ._command import executable
 from ._errors import BadInput, JobFailed
+from ._lifeline import lifeline
+from ._temporary_folder import temporary_folder
 
 if TYPE_CHECKING:
     from typing import Literal  # Not in Python 3.7.
@@ -73,8 +74,7 @@ def transpile(
         raise BadInput("pservers must be a count, a text or a list of endpoints, not bytes")
     if isinstance(pservers, Iterable) and not isinstance(pservers, str):
         pservers = ",".join(map(str, pservers))
-    with tempfile.TemporaryDirectory(prefix="blockmap-") as name:
-        scratch = Path(name)
+    with temporary_folder() as scratch:
         main = _as_file(program, scratch / "program")
         folder = scratch / "plan" if out is None else _as_word(out)
         flags = {
@@ -149,6 +149,7 @@ def _run(words: list[str], scratch: Path, *, writes_outside: bool) -> None:
             # In a session of its own, so that what Ctrl-C does to it is decided below.
             process = subprocess.Popen(
                 [executable(), *words],
+                stdin=lifeline().writer,
                 stdout=subprocess.DEVNULL,
                 stderr=stream,
                 start_new_session=True,

@@ -167,3 +167,23 @@ def test_the_last_save_outlives_a_script_that_has_finished(scripts, is_killed):
     assert scripts.run(ends_in_the_last_save, is_killed) == (-9 if is_killed else 0)
     scripts.assert_nothing_is_left()
     assert scripts.has_saved()
+
+
+def dies_after_starting(count):
+    class Popen(subprocess.Popen):
+        def __init__(self, *arguments, **options):
+            nonlocal count
+            super().__init__(*arguments, **options)
+            if (count := count - 1) == 0:
+                die()
+
+    subprocess.Popen = Popen
+    trained(checkpoints="saved")[1].close()
+
+
+def test_a_script_that_is_killed_after_any_command_of_its_start(scripts):
+    count = 1
+    while (status := scripts.run(dies_after_starting, count)) == -signal.SIGKILL:
+        scripts.assert_nothing_is_left()
+        count += 1
+    assert (status, count > 4) == (0, True)
