@@ -7,7 +7,6 @@
 #include "runtime/metrics/trace.h"
 #include "runtime/server/lobby.h"
 #include "runtime/transport/network.h"
-#include "transpiler/base/hash.h"
 #include "transpiler/base/log.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
@@ -88,16 +87,18 @@ class ConnectedClient final : public InnerClient {
   absl::Status Push(int variable) override {
     RETURN_IF_ERROR(machine_->VariableAt(variable).status());
     const Trace::Span span(trace_, "push", steps(), variable);
-    const std::optional<uint64_t> offered = machine_->offered_hash(variable);
-    const bool is_as_offered =
-        offered && machine_->travels_over_a_link(variable) && *offered == HashOfGradient(variable);
+    const bool is_as_offered = machine_->IsAsOffered(variable);
     return Call([&] { return machine_->Push(variable, is_as_offered); });
   }
   absl::Status Offer(int variable) override {
-    RETURN_IF_ERROR(machine_->VariableAt(variable).status());
+    RETURN_IF_ERROR(Call([&] { return machine_->CheckCanOffer(variable); }));
     const Trace::Span span(trace_, "offer", steps() + 1, variable);
-    const uint64_t hash = machine_->travels_over_a_link(variable) ? HashOfGradient(variable) : 0;
-    return Call([&] { return machine_->Offer(variable, hash); });
+    ASSIGN_OR_RETURN(const bool is_due, machine_->CopyForOffer(variable));
+    if (!is_due) return absl::OkStatus();
+    return Call([&] {
+      machine_->Offer(variable);
+      return absl::OkStatus();
+    });
   }
   absl::Status Skip(int variable) override {
     return Call([&] { return machine_->Skip(variable); });
@@ -229,11 +230,6 @@ class ConnectedClient final : public InnerClient {
     ASSIGN_OR_RETURN(client::ClientMachine::PackedState packed, machine_->PackState(state));
     packed.is_final = is_final;
     return Call([&] { return machine_->GiveState(std::move(packed)); });
-  }
-
-  uint64_t HashOfGradient(int variable) const {
-    const std::span<std::byte> gradient = buffers_->Gradient(variable);
-    return StableHash({reinterpret_cast<const char*>(gradient.data()), gradient.size()});
   }
 
   void WaitUntil(absl::FunctionRef<bool()> condition) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "runtime/client/buffers.h"
+#include "runtime/client/offered_gradient.h"
 #include "runtime/client/row_batch.h"
 #include "runtime/job.h"
 #include "runtime/protocol/machine.h"
@@ -35,16 +36,20 @@ class ClientMachine final : public protocol::Machine {
   // Once the answers are in, writes the rows that were pulled to where they were asked for.
   void DeliverRows();
 
-  // Nor do these two, once it has connected.
-  bool travels_over_a_link(int variable) const;
-  std::optional<uint64_t> offered_hash(int variable) const { return variables_[variable].offered; }
+  // Nor do these two, which read a whole gradient. The first comes after CheckCanOffer, and returns
+  // whether Offer is to follow.
+  absl::StatusOr<bool> CopyForOffer(int variable);
+  bool IsAsOffered(int variable) const {
+    return variables_[variable].offered.Equals(buffers_.Gradient(variable));
+  }
 
   // These two swap `batch` for an old one, whose memory the caller can use again.
   absl::Status PullRows(int variable, RowBatch& batch, std::span<std::byte> rows);
   absl::Status PushRows(int variable, RowBatch& batch);
   absl::Status SetLearningRate(double rate);
   absl::Status BeginStep(int64_t samples);
-  absl::Status Offer(int variable, uint64_t hash);
+  absl::Status CheckCanOffer(int variable) const;
+  void Offer(int variable);
   absl::Status Push(int variable, bool is_as_offered = false);
   absl::Status Skip(int variable);
   absl::Status PushScalar(const std::string& name, double value);
@@ -124,7 +129,7 @@ class ClientMachine final : public protocol::Machine {
   struct Served {
     std::vector<int> arena_indexes;  // By block.
     int64_t pushed_step = 0;
-    std::optional<uint64_t> offered;
+    OfferedGradient offered;
     RowBatch pushed;
     RowBatch pulled;
     std::byte* pulled_rows = nullptr;

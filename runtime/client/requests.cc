@@ -133,15 +133,10 @@ absl::Status ClientMachine::NotePush(int variable, bool by_rows) {
   return absl::OkStatus();
 }
 
-bool ClientMachine::travels_over_a_link(int variable) const {
-  return std::ranges::any_of(map_.variables[variable].blocks, [&](const Block& block) {
-    return !pservers_[block.pserver].shares_memory;
-  });
-}
-
 void ClientMachine::SendGradient(int variable, Kind kind, bool is_as_offered) {
   const std::vector<Block>& blocks = map_.variables[variable].blocks;
-  const protocol::Bytes gradient = buffers_.Gradient(variable);
+  const protocol::Bytes gradient =
+      kind == Kind::kOffer ? variables_[variable].offered.bytes() : buffers_.Gradient(variable);
   for (size_t i = 0; i < blocks.size(); ++i) {
     const Block& block = blocks[i];
     Header header = {.kind = kind, .index = variables_[variable].arena_indexes[i]};
@@ -164,20 +159,31 @@ void ClientMachine::SendGradient(int variable, Kind kind, bool is_as_offered) {
   }
 }
 
-absl::Status ClientMachine::Offer(int variable, uint64_t hash) {
+absl::Status ClientMachine::CheckCanOffer(int variable) const {
   RETURN_IF_ERROR(CheckBetweenSteps("Offer"));
-  const Variable& offered = map_.variables[variable];
-  if (offered.frozen() || offered.push_rows || finished_) {
-    return BadInput("no dense gradient of ", Quote(offered.name), " is to come");
+  ASSIGN_OR_RETURN(const Variable* offered, VariableAt(variable));
+  if (offered->frozen() || offered->push_rows || finished_) {
+    return BadInput("no dense gradient of ", Quote(offered->name), " is to come");
   }
-  variables_[variable].offered = hash;
-  SendGradient(variable, Kind::kOffer, false);
   return absl::OkStatus();
 }
 
+absl::StatusOr<bool> ClientMachine::CopyForOffer(int variable) {
+  const auto is_shared = [&](const Block& block) { return pservers_[block.pserver].shares_memory; };
+  OfferedGradient& offered = variables_[variable].offered;
+  // A link may still be reading the copy of an offer that stands.
+  if (offered.is_standing() || std::ranges::all_of(map_.variables[variable].blocks, is_shared)) {
+    return false;
+  }
+  RETURN_IF_ERROR(offered.Make(buffers_.Gradient(variable)));
+  return true;
+}
+
+void ClientMachine::Offer(int variable) { SendGradient(variable, Kind::kOffer, false); }
+
 // An async pserver answers from the memory that held them.
 void ClientMachine::ForgetOffers() {
-  for (Served& served : variables_) served.offered.reset();
+  for (Served& served : variables_) served.offered.Withdraw();
 }
 
 absl::Status ClientMachine::Push(int variable, bool is_as_offered) {

@@ -71,13 +71,16 @@ std::vector<Script> RandomScripts(Dice& dice, int trainers) {
 }
 
 Weights WeightsAfter(const std::vector<Script>& scripts, size_t steps) {
-  double dense = 1;
+  double w = 1;
+  double b = 1;
   std::vector<double> table(size_t{kTableRows} * kTableWidth, 1);
   for (int rank = 0; rank < std::ssize(scripts); ++rank) {
     for (size_t index = 0; index < std::min(steps, scripts[rank].steps.size()); ++index) {
       const ScriptedStep& step = scripts[rank].steps[index];
       if (step.samples == 0) continue;
-      dense += Mark(rank, index);
+      if (!step.gradients.at("w").is_skipped) w += Mark(rank, index);
+      if (!step.gradients.at("b").is_skipped) b += Mark(rank, index);
+      if (step.gradients.at("t").is_skipped) continue;
       for (const int64_t id : step.gradients.at("t").ids) {
         for (int column = 0; column < kTableWidth; ++column) {
           table[id * kTableWidth + column] += Mark(rank, index);
@@ -85,7 +88,7 @@ Weights WeightsAfter(const std::vector<Script>& scripts, size_t steps) {
       }
     }
   }
-  return {{"w", std::vector(size_t{9} * 64, dense)}, {"b", std::vector(3, dense)}, {"t", table}};
+  return {{"w", std::vector(size_t{9} * 64, w)}, {"b", std::vector(3, b)}, {"t", table}};
 }
 
 void ExpectSyncSights(ScriptedJob& job, const std::vector<Script>& scripts) {

@@ -34,6 +34,10 @@ void WriteAs(const std::vector<double>& values, std::span<std::byte> bytes) {
   }
 }
 
+auto WriterOf(const Variable& variable) {
+  return variable.dtype == "float64" ? WriteAs<double> : WriteAs<float>;
+}
+
 }  // namespace
 
 ScriptedJob::ScriptedJob(const Plan& plan, std::vector<Script> scripts,
@@ -101,7 +105,7 @@ absl::Status ScriptedJob::AllReduce(int rank) {
   return client.AllReduce("a test", Reduction::kSum, trainer.sums);
 }
 
-void ScriptedJob::AddLook(int rank) {
+void ScriptedJob::AddRowRequests(int rank) {
   const auto ask = [this, rank] {
     for (int index = 0; index < std::ssize(simulation_.map().variables); ++index) {
       const Variable& table = simulation_.map().variables[index];
@@ -116,9 +120,18 @@ void ScriptedJob::AddLook(int rank) {
     }
     return absl::OkStatus();
   };
+  const auto deliver = [this, rank] {
+    simulation_.client(rank).DeliverRows();
+    return absl::OkStatus();
+  };
+  trainers_[rank].calls.push_back({ask, true});
+  trainers_[rank].calls.push_back({deliver, true});
+}
+
+void ScriptedJob::AddLook(int rank) {
+  AddRowRequests(rank);
   const auto look = [this, rank] {
     Trainer& trainer = trainers_[rank];
-    simulation_.client(rank).DeliverRows();
     Weights& seen = trainer.transcript.seen.emplace_back();
     for (int index = 0; index < std::ssize(simulation_.map().variables); ++index) {
       const Variable& each = simulation_.map().variables[index];
@@ -131,7 +144,6 @@ void ScriptedJob::AddLook(int rank) {
     }
     return AnswerCheckpoint(rank);
   };
-  trainers_[rank].calls.push_back({ask, true});
   trainers_[rank].calls.push_back({look, true});
 }
 
@@ -140,10 +152,11 @@ absl::Status ScriptedJob::Push(int rank, int variable, const ScriptedStep& step)
   const auto found = step.gradients.find(pushed.name);
   const ScriptedGradient gradient =
       found == step.gradients.end() ? ScriptedGradient{} : found->second;
-  const auto write = pushed.dtype == "float64" ? WriteAs<double> : WriteAs<float>;
+  const auto write = WriterOf(pushed);
+  if (gradient.is_skipped) return simulation_.client(rank).Skip(variable);
   if (!pushed.push_rows) {
     write(gradient.values, simulation_.buffers(rank).Gradient(variable));
-    return simulation_.client(rank).Push(variable);
+    return simulation_.client(rank).Push(variable, simulation_.client(rank).IsAsOffered(variable));
   }
   std::vector<std::byte> rows(gradient.ids.size() * pushed.row_elements() * pushed.element_bytes());
   write(gradient.values, rows);
@@ -157,6 +170,60 @@ absl::Status ScriptedJob::Push(int rank, int variable, const ScriptedStep& step)
   return simulation_.client(rank).PushRows(variable, batch);
 }
 
+absl::Status ScriptedJob::WriteRest(int rank, const std::string& name, int64_t offset,
+                                    protocol::Bytes rest) {
+  RETURN_IF_ERROR(simulation_.client(rank).WriteSome(name, offset, rest));
+  if (rest.empty()) return absl::OkStatus();
+  trainers_[rank].calls.push_front(
+      {[this, rank, name, offset, rest] { return WriteRest(rank, name, offset, rest); }, true});
+  return absl::OkStatus();
+}
+
+void ScriptedJob::AddWrites(int rank, const ScriptedStep& step) {
+  std::deque<Call>& calls = trainers_[rank].calls;
+  client::ClientMachine& client = simulation_.client(rank);
+  calls.push_back({[this, rank] { return AllReduce(rank); }});
+  if (simulation_.dice().OneIn(2))
+    calls.push_back({[this, rank] { return AnswerCheckpoint(rank); }});
+  for (const Variable& each : simulation_.map().variables) {
+    if (rank != 0 || !step.writes.contains(each.name)) continue;
+    const auto write = [this, rank, &each, &step] {
+      std::vector<std::byte>& bytes = trainers_[rank].fetched[each.name];
+      bytes.resize(each.elements() * each.element_bytes());
+      WriterOf(each)({step.writes.at(each.name)}, bytes);
+      return WriteRest(rank, each.name, 0, bytes);
+    };
+    calls.push_back({[&] { return client.AskLeaveToWrite(); }, true});
+    calls.push_back({write, true});
+  }
+  calls.push_back({[this, rank] { return AllReduce(rank); }, true});
+  calls.push_back({[&] { return client.Refresh(); }});
+  calls.push_back({absl::OkStatus, true});
+}
+
+void ScriptedJob::AddOffers(int rank, const ScriptedStep& step) {
+  client::ClientMachine& client = simulation_.client(rank);
+  for (int index = 0; index < std::ssize(simulation_.map().variables); ++index) {
+    const Variable& each = simulation_.map().variables[index];
+    if (!step.gradients.contains(each.name)) continue;
+    bool is_first = true;
+    for (const double value : step.gradients.at(each.name).earlier_values) {
+      const bool offers = std::exchange(is_first, false) || simulation_.dice().OneIn(4);
+      const auto fill = [this, rank, index, value, offers, &each, &client]() -> absl::Status {
+        WriterOf(each)({value}, simulation_.buffers(rank).Gradient(index));
+        if (!offers) return absl::OkStatus();
+        RETURN_IF_ERROR(client.CheckCanOffer(index));
+        ASSIGN_OR_RETURN(const bool is_due, client.CopyForOffer(index));
+        if (is_due) client.Offer(index);
+        return absl::OkStatus();
+      };
+      trainers_[rank].calls.push_back({fill});
+      // As a lookup does, this sends what has been held back.
+      if (simulation_.dice().OneIn(2)) AddRowRequests(rank);
+    }
+  }
+}
+
 void ScriptedJob::AddStep(int rank, const ScriptedStep& step) {
   std::deque<Call>& calls = trainers_[rank].calls;
   client::ClientMachine& client = simulation_.client(rank);
@@ -167,6 +234,8 @@ void ScriptedJob::AddStep(int rank, const ScriptedStep& step) {
     calls.push_back({[this, rank] { return AllReduce(rank); }});
   }
   if (step.saves) calls.push_back({[this, rank] { return GiveState(rank); }});
+  if (!step.writes.empty()) AddWrites(rank, step);
+  AddOffers(rank, step);
   const auto begin = [this, rank, &client, &step] {
     RETURN_IF_ERROR(AnswerCheckpoint(rank));
     ++trainers_[rank].steps_done;

@@ -19,6 +19,9 @@ using Weights = std::map<std::string, std::vector<double>>;
 struct ScriptedGradient {
   std::vector<double> values;  // One value stands for all.
   std::vector<int64_t> ids;    // For a variable that is pushed by rows.
+  bool is_skipped = false;
+  // Before the step the buffer holds each of these in turn, and is offered after the first.
+  std::vector<double> earlier_values;
 };
 
 struct ScriptedStep {
@@ -29,6 +32,8 @@ struct ScriptedStep {
   bool postpones = false;      // The trainer cannot be saved just before this step.
   int all_reduces = 0;         // Before the step. Each sums 1 and the rank.
   bool saves = false;          // After those, which must be two: asks for a checkpoint of here.
+  // After those: the variables that trainer 0 fills with a value, between two more AllReduces.
+  std::map<std::string, double> writes;
 };
 
 struct Script {
@@ -80,9 +85,13 @@ class ScriptedJob {
   void AddScript(int rank);
   absl::Status GiveState(int rank);
   absl::Status AnswerCheckpoint(int rank);
+  void AddRowRequests(int rank);
   void AddLook(int rank);
   // Makes the call, and puts what follows from its answer next in line.
   absl::Status AllReduce(int rank);
+  void AddWrites(int rank, const ScriptedStep& step);
+  absl::Status WriteRest(int rank, const std::string& name, int64_t offset, protocol::Bytes rest);
+  void AddOffers(int rank, const ScriptedStep& step);
   void AddStep(int rank, const ScriptedStep& step);
   void AddEnding(int rank);
   absl::Status Push(int rank, int variable, const ScriptedStep& step);
