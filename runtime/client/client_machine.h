@@ -179,10 +179,7 @@ class ClientMachine final : public protocol::Machine {
     return keeps_checkpoints_ && rank_ == 0 && sent_frozen_.empty() &&
            restored_frozen_.bytes().empty();
   }
-  // A step that only some pservers have is first completed, so that all save it.
-  bool is_mark_due() const {
-    return announced_save_ > std::max(mark_, postponed_save_) && step_ >= latest_first_step_;
-  }
+  bool is_mark_due() const { return announced_save_ > std::max(mark_, postponed_save_); }
   void MarkIfDue();
   void SendMark();
   absl::Status OnState(const Header& header);
@@ -196,7 +193,7 @@ class ClientMachine final : public protocol::Machine {
   std::string News(const Peer& peer) const override;
   absl::Status OnWelcome(Peer& peer, const Header& header, protocol::Bytes payload);
   absl::Status OnDone(int index, const Header& header);
-  void AgreeOnFirstStep();
+  void TakeUpSteps();
   const OwnedBlock* FindBlock(int pserver, int index) const;
   std::string Awaited() const;
 
@@ -229,7 +226,6 @@ class ClientMachine final : public protocol::Machine {
 
   const StateLimits limits_;
   std::function<SaveRequest()> take_request_;
-  int64_t latest_first_step_ = 0;
   bool keeps_checkpoints_ = false;
   bool has_given_state_ = false;
   int64_t announced_save_ = 0;

@@ -226,23 +226,20 @@ absl::Status ClientMachine::OnDone(int index, const Header& header) {
   pserver.news.clear();
   --awaited_;
   if (--owed_dones_ > 0 || std::exchange(has_started_, true)) return absl::OkStatus();
-  AgreeOnFirstStep();
+  TakeUpSteps();
   // A first Done names a save that was ordered without this process, so it cannot be postponed.
   if (!outcome() && is_mark_due()) SendMark();
   return absl::OkStatus();
 }
 
-// The step in which an earlier process of this rank died may have reached only some pservers.
-void ClientMachine::AgreeOnFirstStep() {
-  int64_t& latest = latest_first_step_ = step_ = pservers_[0].first_step;
+void ClientMachine::TakeUpSteps() {
+  step_ = pservers_[0].first_step;
   for (const Pserver& pserver : pservers_) {
-    if (!pserver.takes_steps) continue;
-    step_ = std::min(step_, pserver.first_step);
-    latest = std::max(latest, pserver.first_step);
+    if (!pserver.takes_steps || pserver.first_step == step_) continue;
+    return Fail(absl::AbortedError(absl::StrCat("one pserver has ", Counted(step_, "step"),
+                                                " of trainer ", rank_, " and another ",
+                                                pserver.first_step, "; start them all again")));
   }
-  if (latest - step_ <= (map_.mode == Mode::kAsync ? 1 : 0)) return;
-  Fail(absl::AbortedError(absl::StrCat("one pserver has ", Counted(latest, "step"), " of trainer ",
-                                       rank_, " and another ", step_, "; start them all again")));
 }
 
 std::string ClientMachine::Awaited() const {

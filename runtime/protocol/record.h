@@ -75,6 +75,12 @@ enum class Kind : uint32_t {
   // Putting off a checkpoint.
   kPostpone,
   kCancelSave,
+
+  // Applying an async step on all pservers or on none.
+  kPrepared,
+  kCommit,
+  kWithdraw,
+  kDiscard,
 };
 
 // The `index` of a State record. Frozen tensors are the same on all trainers, and travel once.

@@ -30,30 +30,43 @@ void PserverMachine::OnGone(Peer& peer) {
   if (peer.is_pserver) {
     const auto found = pservers_.find(peer.index);
     if (found != pservers_.end() && found->second == &peer) pservers_.erase(found);
+    for (Seat& seat : seats_) {
+      const bool is_abandoned = seat.peer == nullptr && seat.is_stepping();
+      if (peer.index == 0 && is_abandoned && !outcome()) SettleAbandonedStep(seat);
+    }
     return;
   }
   if (peer.index < 0) return;
   Seat& seat = seats_[peer.index];
+  if (seat.successor == &peer) {
+    seat.successor = nullptr;
+    return;
+  }
   seat.Detach();
   if (!seat.has_joined() || seat.state == Seat::State::kLeft || outcome()) return;
   if (!MayReturn(seat)) return Leave(seat);
   if (std::exchange(seat.finished, false)) --finished_;
   seat.away_since = now();
-  // A step that is being applied is completed. One that is not, its trainer will take again.
-  if (std::ranges::count(stepping_, &seat) > 0) return;
-  if (seat.state == Seat::State::kOpen) trace_.End(seat.track());
-  if (seat.is_stepping()) --opened_;
-  std::erase(closed_, &seat);
+  seat.is_stepping() ? SettleAbandonedStep(seat) : Vacate(seat);
+}
+
+void PserverMachine::Vacate(Seat& seat) {
   seat.state = Seat::State::kVacant;
+  may_advance_ = true;
+  Peer* const successor = std::exchange(seat.successor, nullptr);
+  if (successor == nullptr) return;
+  if (const absl::Status status = seat.Reserve(*successor); !status.ok()) {
+    return Part(*successor, protocol::Kind::kRefuse, status.message());
+  }
+  if (successor->standing == Peer::Standing::kMember) OnJoin(seat);
 }
 
 void PserverMachine::MakeRoomFor(Seat& seat) {
-  if (seat.peer != nullptr && IsFaltering(*seat.peer) && (MayReturn(seat) || !seat.has_joined())) {
-    log_(absl::StrCat("a new process takes the place of ", seat.peer->name, ", which is silent"));
-    Cut(*seat.peer);
+  Peer* const holder = seat.peer != nullptr ? seat.peer : seat.successor;
+  if (holder != nullptr && IsFaltering(*holder) && (MayReturn(seat) || !seat.has_joined())) {
+    log_(absl::StrCat("a new process takes the place of ", holder->name, ", which is silent"));
+    Cut(*holder);
   }
-  // The step still reads the earlier process's memory.
-  while (seat.peer == nullptr && seat.is_stepping() && !outcome()) Work();
 }
 
 std::string PserverMachine::AbsentPservers() const {

@@ -51,7 +51,8 @@ PserverMachine::PserverMachine(const PserverSettings& settings, update::Shard& s
       most_totals_(MostTotals(map_)),
       has_frozen_tensors_(HasFrozenTensors(map_)),
       round_(shard, settings.slice_elements),
-      desk_(shard.compiled().stages, most_totals_) {
+      desk_(shard.compiled().stages, most_totals_),
+      others_prepared_(map_) {
   start_.is_done = store_ == nullptr;
   // A trainer has one request for each block at a time, and the answers before it may still await
   // their acknowledgement.
@@ -167,11 +168,14 @@ absl::Status PserverMachine::OnHello(Peer& peer, const Header& header, Bytes pay
   }
   if (outcome()) return absl::OkStatus();
   if (hello.from_pserver() ? pservers_.contains(index) || met_.contains(index)
-                           : seats_[index].state != Seat::State::kVacant) {
+                           : !seats_[index].is_open_to_a_new_process()) {
     return BadInput("the job has a ", name, " already; give each process an index of its own");
   }
   if (hello.from_pserver()) {
     pservers_[index] = &peer;
+  } else if (seats_[index].is_stepping()) {
+    // That step still reads the earlier process's memory.
+    seats_[index].successor = &peer;
   } else {
     RETURN_IF_ERROR(seats_[index].Reserve(peer));
     seats_[index].batches = hello.batches();
@@ -230,7 +234,7 @@ absl::Status PserverMachine::OnGuestRecord(Peer& peer, const Header& header, Byt
   } else if (header.kind != Kind::kJoin) {
     return Unexpected(header);
   } else if (!peer.is_pserver) {
-    OnJoin(seats_[peer.index]);
+    if (seats_[peer.index].peer == &peer) OnJoin(seats_[peer.index]);
   } else if (start_.has_begun) {
     AskToLoad(peer);
   }
@@ -244,7 +248,6 @@ void PserverMachine::OnJoin(Seat& seat) {
   if (watches_dismissal_ && joined_ == 0) WatchDismissal();
   seat.state = Seat::State::kDue;
   seat.is_new = true;
-  seat.may_repeat = seat.has_ever_joined;
   seat.away_since.reset();
   seat.mark = 0;
   unreached_.clear();
@@ -280,7 +283,8 @@ std::string PserverMachine::Awaited() const {
     return !seat.finished && seat.state != Seat::State::kClosed && !seat.meeting &&
            (!holds_some_back || seat.steps == slowest);
   });
-  if (trainers.empty() && stepping_.empty() && store_ != nullptr) {
+  if (trainers.empty() && stepping_.empty() &&
+      std::ranges::any_of(seats_, [&](const Seat& seat) { return IsHeld(seat); })) {
     return std::string(kSavingNews);
   }
   if (!trainers.empty() || round_.state() != update::Round::State::kNeedsTotals) return trainers;

@@ -1,6 +1,6 @@
 // A pserver's side of the protocol: who may come in (members.cc) and who may be missing
-// (absences.cc), the first values (start.cc), the steps (steps.cc), what trainers do between them
-// (interludes.cc) and checkpoints (saves.cc).
+// (absences.cc), the first values (start.cc), the steps (steps.cc) and how async ones are agreed
+// on (commits.cc), what trainers do between them (interludes.cc) and checkpoints (saves.cc).
 #pragma once
 
 #include <map>
@@ -14,6 +14,7 @@
 #include "runtime/metrics/trace.h"
 #include "runtime/save_signals.h"
 #include "runtime/server/errands.h"
+#include "runtime/server/prepared_steps.h"
 #include "runtime/server/roll_call.h"
 #include "runtime/server/seat.h"
 #include "runtime/server/shard_store.h"
@@ -125,6 +126,8 @@ class PserverMachine final : public protocol::Machine {
   bool MayReturn(const Seat& seat) const;
   // Frees the seat for a new process if the one that has it is gone, or as good as gone.
   void MakeRoomFor(Seat& seat);
+  // Once nothing of an earlier process's step is left. Seats the one that waits for that, if any.
+  void Vacate(Seat& seat);
   std::string AbsentPservers() const;
   void CheckAbsences();
 
@@ -181,6 +184,14 @@ class PserverMachine final : public protocol::Machine {
   void EndMeeting(const Seat& first);
   ValueOrigin OriginOfValues() const;
 
+  // commits.cc
+  void Prepare(Seat& seat);
+  void CommitPreparedSteps();
+  absl::Status OnCommitRecord(Peer& peer, const Header& header);
+  // For a seat that is stepping and has lost its trainer. A committed step is still applied.
+  void SettleAbandonedStep(Seat& seat);
+  void Discard(Seat& seat);
+
   // steps.cc
   absl::Status OnTrainerRecord(Seat& seat, const Header& header, protocol::Bytes payload);
   absl::Status OnPserverRecord(Peer& peer, const Header& header, protocol::Bytes payload);
@@ -228,10 +239,12 @@ class PserverMachine final : public protocol::Machine {
 
   update::Round round_;
   TotalsDesk desk_;
+  PreparedSteps others_prepared_;
   int64_t steps_ = 0;
-  int opened_ = 0;               // Sync: the trainers that have opened this step.
-  std::vector<Seat*> closed_;    // Async: the steps to take, in order of arrival.
-  std::vector<Seat*> stepping_;  // Whose step is being taken.
+  int opened_ = 0;                // Sync: the trainers that have opened this step.
+  std::vector<Seat*> prepared_;   // Async: whose step has arrived whole, and is not committed.
+  std::vector<Seat*> committed_;  // Async: the steps to take, in pserver 0's order.
+  std::vector<Seat*> stepping_;   // Whose step is being taken.
   bool totals_offered_ = false;
   bool may_advance_ = false;  // Something has happened that Work must look at.
   protocol::Duration waiting_since_{};

@@ -44,6 +44,9 @@ class Seat {
   const update::Contribution& contribution() const { return contribution_; }
   bool has_joined() const { return state > State::kReserved; }
   bool is_stepping() const { return state == State::kOpen || state == State::kClosed; }
+  bool is_open_to_a_new_process() const {
+    return state == State::kVacant || (is_stepping() && peer == nullptr && successor == nullptr);
+  }
   int track() const { return 1 + contribution_.rank; }  // In the trace.
   TrainerTotals totals() const;
   void Detach();
@@ -58,10 +61,8 @@ class Seat {
 
   bool has_ever_joined = false;
   bool is_new = false;  // This process has had no Done.
-  // An async trainer may have died when its step had reached only some pservers. It takes that step
-  // again, and those pservers pass over it.
-  bool may_repeat = false;
-  bool is_repeating = false;
+  // A new process of the rank, while the step that the earlier one left is not yet settled.
+  protocol::Peer* successor = nullptr;
   std::optional<protocol::Duration> away_since;
 
   // What it has asked for between steps, if it is due for that reason.

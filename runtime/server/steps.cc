@@ -25,9 +25,8 @@ std::vector<std::string> PserverMachine::TrackNames(int trainers) {
 
 absl::Status PserverMachine::OnOpen(Seat& seat, const Header& header) {
   const double rate = protocol::FromField(header.offset);
-  seat.is_repeating = std::exchange(seat.may_repeat, false) && header.step == seat.steps;
-  if (seat.finished || !takes_steps_ || (header.step != seat.steps + 1 && !seat.is_repeating) ||
-      header.size < 0 || header.size > protocol::kMostSamples ||
+  if (seat.finished || !takes_steps_ || header.step != seat.steps + 1 || header.size < 0 ||
+      header.size > protocol::kMostSamples ||
       !(std::isnan(rate) || (std::isfinite(rate) && shard_.rate_is_settable()))) {
     return Unexpected(header);
   }
@@ -91,7 +90,8 @@ absl::Status PserverMachine::OnTrainerRecord(Seat& seat, const Header& header, B
       Finish(seat);
       return absl::OkStatus();
     case Kind::kBye:
-      if (seat.is_stepping()) break;
+      // The others would go on as if one that has failed had finished.
+      if (!seat.finished) break;
       Leave(seat);
       return absl::OkStatus();
     case Kind::kState:
@@ -128,13 +128,8 @@ absl::Status PserverMachine::OnClose(Seat& seat) {
   trace_.End(seat.track());
   seat.waited += now() - seat.free_since;
   may_advance_ = true;
-  if (seat.is_repeating) {
-    --opened_;
-    seat.state = Seat::State::kDue;
-    return absl::OkStatus();
-  }
   if (map_.mode == Mode::kAsync) {
-    closed_.push_back(&seat);
+    Prepare(seat);
     return absl::OkStatus();
   }
   // It is only now known that a block of which no rows came gets none.
@@ -159,6 +154,9 @@ void PserverMachine::Leave(Seat& seat) {
 absl::Status PserverMachine::OnPserverRecord(Peer& peer, const Header& header, Bytes payload) {
   if (header.kind == Kind::kBye) {
     return index_ == 0 && !HasSavedLast() ? Unexpected(header) : absl::OkStatus();
+  }
+  if (header.kind >= Kind::kPrepared && header.kind <= Kind::kDiscard) {
+    return OnCommitRecord(peer, header);
   }
   if (store_ != nullptr && header.kind >= Kind::kLoad) {
     return header.kind <= Kind::kGo ? OnStartRecord(peer, header, payload)
@@ -216,10 +214,10 @@ void PserverMachine::Work() {
 
 void PserverMachine::BeginStepIfReady() {
   if (map_.mode == Mode::kAsync) {
-    const auto next = std::ranges::find_if(closed_, [&](Seat* seat) { return !IsHeld(*seat); });
-    if (next == closed_.end()) return;
-    stepping_.push_back(*next);
-    closed_.erase(next);
+    CommitPreparedSteps();
+    if (committed_.empty() || IsHeld(*committed_.front())) return;
+    stepping_.push_back(committed_.front());
+    committed_.erase(committed_.begin());
   } else if (opened_ + finished_ == map_.trainers) {
     for (Seat& seat : seats_) {
       if (!seat.is_stepping()) continue;
@@ -280,13 +278,14 @@ void PserverMachine::EndStep() {
     ++seat->steps;
     --opened_;
     samples += seat->contribution().samples;
-    seat->state = seat->peer != nullptr ? Seat::State::kDue : Seat::State::kVacant;
+    seat->state = Seat::State::kDue;
+    if (seat->peer == nullptr) Vacate(*seat);
     if (map_.mode == Mode::kSync) SendDone(*seat);
   }
   stepping_.clear();
   if (store_ != nullptr) AdvanceSaves();
   ReleaseDueTrainers();
-  may_advance_ |= !closed_.empty();
+  may_advance_ |= !committed_.empty() || !prepared_.empty();
   SettleMeeting();
   trainer_totals_.clear();
   for (const Seat& seat : seats_) trainer_totals_.push_back(seat.totals());
