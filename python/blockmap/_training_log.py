@@ -141,12 +141,13 @@ class TrainingLog:
             return
         figures: dict[str, float] = {"step": self._step}
         texts = [f"step: {self._step}"]
+        speed = window.ips.mean() if window.batch_cost.mean() > 0 else None
         for name, value, decimals, unit in (
-            ("lr", self._lr, 6, ""),
-            ("loss", window.loss.mean(), 6, ""),
+            ("lr", self._lr, _decimals_of_rate(self._lr, 6), ""),
+            ("loss", window.loss.mean() if window.samples > 0 else None, 6, ""),
             ("batch_cost", window.batch_cost.mean(), 5, " s"),
             ("reader_cost", window.reader_cost.mean(), 5, " s"),
-            ("ips", window.ips.mean(), 2, " samples/s"),
+            ("ips", speed, _decimals_of_rate(speed, 2), " samples/s"),
         ):
             if value is not None:
                 figures[name] = value
@@ -190,6 +191,13 @@ class TrainingLog:
             except OSError as error:
                 return f"cannot write {str(self._metrics)!r}: {error.strerror}"
         return None
+
+
+def _decimals_of_rate(rate: float | None, least: int) -> int:
+    """Enough for three significant digits, so that no rate reads as 0."""
+    if rate is None or not 0 < rate < 1:
+        return least
+    return max(least, 2 - math.floor(math.log10(rate)))
 
 
 def _number(value: Any, name: str) -> float:

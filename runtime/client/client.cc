@@ -80,10 +80,9 @@ class ConnectedClient final : public InnerClient {
     return Call([&] { return machine_->SetLearningRate(rate); });
   }
   absl::Status BeginStep(int64_t samples) override {
-    RETURN_IF_ERROR(Call([&] { return machine_->BeginStep(samples); }));
-    trace_.Begin(0, "step", steps());
-    return absl::OkStatus();
+    return Begin(samples, protocol::kCountedSamples);
   }
+  absl::Status BeginUncountedStep() override { return Begin(1, protocol::kUncountedSamples); }
   absl::Status Push(int variable) override {
     RETURN_IF_ERROR(machine_->VariableAt(variable).status());
     const Trace::Span span(trace_, "push", steps(), variable);
@@ -226,6 +225,12 @@ class ConnectedClient final : public InnerClient {
   }
 
  private:
+  absl::Status Begin(int64_t samples, protocol::SampleCount count) {
+    RETURN_IF_ERROR(Call([&] { return machine_->BeginStep(samples, count); }));
+    trace_.Begin(0, "step", steps());
+    return absl::OkStatus();
+  }
+
   absl::Status Give(const TrainerState& state, bool is_final) {
     ASSIGN_OR_RETURN(client::ClientMachine::PackedState packed, machine_->PackState(state));
     packed.is_final = is_final;

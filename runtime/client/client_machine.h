@@ -47,7 +47,7 @@ class ClientMachine final : public protocol::Machine {
   absl::Status PullRows(int variable, RowBatch& batch, std::span<std::byte> rows);
   absl::Status PushRows(int variable, RowBatch& batch);
   absl::Status SetLearningRate(double rate);
-  absl::Status BeginStep(int64_t samples);
+  absl::Status BeginStep(int64_t samples, protocol::SampleCount count = protocol::kCountedSamples);
   absl::Status CheckCanOffer(int variable) const;
   void Offer(int variable);
   absl::Status Push(int variable, bool is_as_offered = false);

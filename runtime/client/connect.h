@@ -12,6 +12,9 @@ namespace blockmap {
 class InnerClient : public Client {
  public:
   virtual std::vector<client::ParameterPages> Pages() const = 0;
+  // Like BeginStep(1), for a script that does not say how many samples its batch has. Pservers then
+  // log no samples a second.
+  virtual absl::Status BeginUncountedStep() = 0;
   // Like GiveState, but a checkpoint that is due goes on waiting for that call or for a step.
   virtual absl::Status GiveStateForNow(const TrainerState& state) = 0;
   // Between steps, in place of GiveState while wants_state(): the job could not resume from here.

@@ -99,7 +99,7 @@ absl::Status ClientMachine::SetLearningRate(double rate) {
   return absl::OkStatus();
 }
 
-absl::Status ClientMachine::BeginStep(int64_t samples) {
+absl::Status ClientMachine::BeginStep(int64_t samples, protocol::SampleCount count) {
   RETURN_IF_ERROR(CheckBetweenSteps("BeginStep"));
   if (finished_) return BadInput("a trainer takes no step after Finish");
   if (samples < 0 || samples > protocol::kMostSamples) {
@@ -113,8 +113,11 @@ absl::Status ClientMachine::BeginStep(int64_t samples) {
   samples_ = samples;
   for (int index = 0; index < std::ssize(pservers_); ++index) {
     if (!pservers_[index].takes_steps) continue;
-    Batched(index, 0).Add(
-        {.kind = Kind::kOpen, .step = step_, .offset = protocol::ToField(rate_), .size = samples});
+    Batched(index, 0).Add({.kind = Kind::kOpen,
+                           .index = count,
+                           .step = step_,
+                           .offset = protocol::ToField(rate_),
+                           .size = samples});
   }
   return absl::OkStatus();
 }

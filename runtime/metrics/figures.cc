@@ -1,10 +1,16 @@
 #include "runtime/metrics/figures.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "absl/strings/str_format.h"
 
 namespace blockmap {
+
+int DecimalsOfRate(double rate, int decimals) {
+  if (!(rate > 0 && rate < 1)) return decimals;
+  return std::max(decimals, 2 - static_cast<int>(std::floor(std::log10(rate))));
+}
 
 int64_t EtaSeconds(int64_t steps_left, double seconds_per_step) {
   constexpr double kMostSeconds = 1e18;  // Fits the result's type.

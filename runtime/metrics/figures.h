@@ -13,13 +13,17 @@ class Averager {
     amount_ += amount;
     per_ += per;
   }
+  bool has_mean() const { return per_ > 0; }
   // 0 if there is nothing to divide by.
-  double Mean() const { return per_ > 0 ? amount_ / per_ : 0; }
+  double Mean() const { return has_mean() ? amount_ / per_ : 0; }
 
  private:
   double amount_ = 0;
   double per_ = 0;
 };
+
+// At least `decimals`, and enough for three significant digits, so that no rate reads as 0.
+int DecimalsOfRate(double rate, int decimals);
 
 // The whole seconds that the steps left will take. Never negative.
 int64_t EtaSeconds(int64_t steps_left, double seconds_per_step);

@@ -23,17 +23,27 @@ Figure SecondsByTrainer(const char* name, const std::vector<double>& seconds) {
   return {name, seconds, absl::StrCat(name, ": [", absl::StrJoin(seconds, " ", format), "] s")};
 }
 
+Figure AllRates(const std::vector<double>& rates) {
+  const auto format = [](std::string* text, double rate) {
+    absl::StrAppendFormat(text, "%.*f", DecimalsOfRate(rate, 6), rate);
+  };
+  return {"lrs", rates, absl::StrCat("lrs: [", absl::StrJoin(rates, " ", format), "]")};
+}
+
 class WindowedPserverLog final : public PserverLog {
  public:
   explicit WindowedPserverLog(Reporter reporter) : reporter_(std::move(reporter)) {}
 
   void Record(const PserverStep& step) override {
     window_.batch_cost.Add(step.seconds);
-    window_.ips.Add(static_cast<double>(step.samples), step.seconds);
-    window_.samples += step.samples;
+    window_.ips.Add(static_cast<double>(step.samples.value_or(0)), step.seconds);
+    window_.samples += step.samples.value_or(0);
+    window_.has_counts &= step.samples.has_value();
     ++window_.steps;
     step_ = step.step;
-    learning_rate_ = step.learning_rate;
+    if (!step.learning_rates.empty()) {
+      learning_rates_.assign(step.learning_rates.begin(), step.learning_rates.end());
+    }
     device_memory_ = step.device_memory;
     trainers_.assign(step.trainers.begin(), step.trainers.end());
     if (reporter_.IsDue(step.step)) Flush();
@@ -49,16 +59,17 @@ class WindowedPserverLog final : public PserverLog {
       bytes_out.push_back(trainer.bytes_out);
       waited.push_back(trainer.wait_seconds);
     }
-    std::vector<Figure> figures = {
-        {"step", step_, absl::StrCat("step: ", step_)},
-        Decimal("lr", learning_rate_, 6),
-        Decimal("batch_cost", window_.batch_cost.Mean(), 5, " s"),
-        Decimal("ips", window_.ips.Mean(), 2, " samples/s"),
-        {"samples", window_.samples, ""},
-        BytesByTrainer("bytes_in", bytes_in),
-        BytesByTrainer("bytes_out", bytes_out),
-        SecondsByTrainer("waited", waited),
-    };
+    std::vector<Figure> figures = {{"step", step_, absl::StrCat("step: ", step_)}};
+    if (!learning_rates_.empty()) figures.push_back(LearningRate(learning_rates_.front()));
+    if (learning_rates_.size() > 1) figures.push_back(AllRates(learning_rates_));
+    figures.push_back(Decimal("batch_cost", window_.batch_cost.Mean(), 5, " s"));
+    if (window_.has_counts) {
+      if (window_.ips.has_mean()) figures.push_back(SamplesPerSecond(window_.ips.Mean()));
+      figures.push_back({"samples", window_.samples, ""});
+    }
+    figures.push_back(BytesByTrainer("bytes_in", bytes_in));
+    figures.push_back(BytesByTrainer("bytes_out", bytes_out));
+    figures.push_back(SecondsByTrainer("waited", waited));
     if (device_memory_) {
       AddPeakMemory(figures, device_memory_->reserved_bytes, device_memory_->allocated_bytes);
     } else {
@@ -66,12 +77,14 @@ class WindowedPserverLog final : public PserverLog {
     }
     reporter_.Write("step", "", figures);
     window_ = {};
+    learning_rates_.clear();
   }
 
  private:
   struct Window {  // Since the last line.
     int64_t steps = 0;
     int64_t samples = 0;
+    bool has_counts = true;
     Averager batch_cost;
     Averager ips;
   };
@@ -79,7 +92,7 @@ class WindowedPserverLog final : public PserverLog {
   Reporter reporter_;
   Window window_;
   int64_t step_ = 0;
-  double learning_rate_ = 0;
+  std::vector<double> learning_rates_;  // Of the last update since the last line.
   std::optional<kernels::MemoryPeaks> device_memory_;
   std::vector<TrainerTotals> trainers_;
 };

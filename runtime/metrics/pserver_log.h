@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -20,10 +21,10 @@ struct TrainerTotals {
 };
 
 struct PserverStep {
-  int64_t step = 0;    // From 1.
-  double seconds = 0;  // Since the step before.
-  int64_t samples = 0;
-  double learning_rate = 0;
+  int64_t step = 0;                        // From 1.
+  double seconds = 0;                      // Since the step before.
+  std::optional<int64_t> samples;          // Absent if some trainer does not count them.
+  std::span<const double> learning_rates;  // Empty if the step updated nothing.
   std::span<const TrainerTotals> trainers;
   std::optional<kernels::MemoryPeaks> device_memory;  // Logged in place of the host's.
 };

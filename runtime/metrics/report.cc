@@ -31,6 +31,12 @@ Figure Decimal(const std::string& name, double value, int decimals, const char* 
           .text = absl::StrFormat("%s: %.*f%s", QuoteIfOdd(name), decimals, value, unit)};
 }
 
+Figure LearningRate(double rate) { return Decimal("lr", rate, DecimalsOfRate(rate, 6)); }
+
+Figure SamplesPerSecond(double speed) {
+  return Decimal("ips", speed, DecimalsOfRate(speed, 2), " samples/s");
+}
+
 void AddPeakMemory(std::vector<Figure>& figures, int64_t reserved_bytes, int64_t allocated_bytes) {
   figures.push_back(Memory("max_mem_reserved", reserved_bytes));
   figures.push_back(Memory("max_mem_allocated", allocated_bytes));

@@ -27,6 +27,9 @@ struct Figure {
 // "<name>: 0.01234<unit>", in plain decimals, which is all that Paddle's tuner can read.
 Figure Decimal(const std::string& name, double value, int decimals, const char* unit = "");
 
+Figure LearningRate(double rate);
+Figure SamplesPerSecond(double speed);
+
 // Appends max_mem_reserved and max_mem_allocated, by default the host's.
 void AddPeakMemory(std::vector<Figure>& figures, int64_t reserved_bytes = PeakResidentBytes(),
                    int64_t allocated_bytes = PeakTensorBytes());

@@ -44,16 +44,16 @@ class WindowedTrainerLog final : public TrainerLog {
     std::vector<Figure> figures = {
         {"step", last_.step, absl::StrCat("step: ", last_.step, "/", total_steps_)},
         {"total_steps", total_steps_, ""},
-        Decimal("lr", last_.learning_rate, 6),
-        Decimal("loss", window_.loss.Mean(), 6),
-        Decimal("batch_cost", window_.batch_cost.Mean(), 5, " s"),
-        Decimal("reader_cost", window_.reader_cost.Mean(), 5, " s"),
-        Decimal("ips", window_.ips.Mean(), 2, " samples/s"),
-        {"eta_seconds", eta, "eta: " + ClockText(eta)},
-        {"samples", window_.samples, ""},
-        {"bytes_in", last_.traffic.received_bytes, ""},
-        {"bytes_out", last_.traffic.sent_bytes, ""},
     };
+    if (last_.learning_rate > 0) figures.push_back(LearningRate(last_.learning_rate));
+    if (window_.loss.has_mean()) figures.push_back(Decimal("loss", window_.loss.Mean(), 6));
+    figures.push_back(Decimal("batch_cost", window_.batch_cost.Mean(), 5, " s"));
+    figures.push_back(Decimal("reader_cost", window_.reader_cost.Mean(), 5, " s"));
+    if (window_.ips.has_mean()) figures.push_back(SamplesPerSecond(window_.ips.Mean()));
+    figures.push_back({"eta_seconds", eta, "eta: " + ClockText(eta)});
+    figures.push_back({"samples", window_.samples, ""});
+    figures.push_back({"bytes_in", last_.traffic.received_bytes, ""});
+    figures.push_back({"bytes_out", last_.traffic.sent_bytes, ""});
     AddPeakMemory(figures);
     reporter_.Write("step", "", figures);
     window_ = {};

@@ -13,8 +13,8 @@
 namespace blockmap {
 
 struct TrainerStep {
-  int64_t step = 0;  // From 1.
-  double learning_rate = 0;
+  int64_t step = 0;          // From 1.
+  double learning_rate = 0;  // 0 if it is not known, as Client::learning_rate gives it.
   double loss = 0;           // Of this trainer's samples. Not read if it had none.
   double batch_seconds = 0;  // The whole step, `reader_seconds` included.
   double reader_seconds = 0;

@@ -86,6 +86,9 @@ enum class Kind : uint32_t {
 // The `index` of a State record. Frozen tensors are the same on all trainers, and travel once.
 enum StatePart : int32_t { kOwnState, kFrozenState };
 
+// The `index` of an Open record.
+enum SampleCount : int32_t { kCountedSamples, kUncountedSamples };
+
 // The `index` of a Ping record. No step times out while a checkpoint holds it up.
 enum PingState : int32_t { kNotSaving, kSaving };
 

@@ -52,7 +52,8 @@ PserverMachine::PserverMachine(const PserverSettings& settings, update::Shard& s
       has_frozen_tensors_(HasFrozenTensors(map_)),
       round_(shard, settings.slice_elements),
       desk_(shard.compiled().stages, most_totals_),
-      others_prepared_(map_) {
+      others_prepared_(map_),
+      step_rates_(shard) {
   start_.is_done = store_ == nullptr;
   // A trainer has one request for each block at a time, and the answers before it may still await
   // their acknowledgement.

@@ -18,6 +18,7 @@
 #include "runtime/server/roll_call.h"
 #include "runtime/server/seat.h"
 #include "runtime/server/shard_store.h"
+#include "runtime/server/step_rates.h"
 #include "runtime/server/totals_desk.h"
 
 namespace blockmap::server {
@@ -240,6 +241,7 @@ class PserverMachine final : public protocol::Machine {
   update::Round round_;
   TotalsDesk desk_;
   PreparedSteps others_prepared_;
+  StepRates step_rates_;
   int64_t steps_ = 0;
   int opened_ = 0;                // Sync: the trainers that have opened this step.
   std::vector<Seat*> prepared_;   // Async: whose step has arrived whole, and is not committed.

@@ -91,6 +91,7 @@ absl::Status Seat::Reserve(protocol::Peer& trainer) {
 void Seat::Open(const Header& header) {
   contribution_.step = header.step;
   contribution_.samples = header.size;
+  counts_samples = header.index == protocol::kCountedSamples;
   contribution_.rate = protocol::FromField(header.offset);
   contribution_.closed = false;
   contribution_.arrived_elements.assign(rows_.size(), 0);

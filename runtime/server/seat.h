@@ -56,6 +56,7 @@ class Seat {
   int64_t steps = 0;    // That this pserver has completed.
   std::string batches;  // Of the trainer's terms.
   bool finished = false;
+  bool counts_samples = true;  // Or else its step's samples are only a weight.
   protocol::Duration free_since{};
   protocol::Duration waited{};
 

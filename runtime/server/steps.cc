@@ -273,8 +273,11 @@ void PserverMachine::EndStep() {
     saves_.is_wanted |= every && steps_ % *every == 0 && !IsSavePostponed();
     if (map_.mode == Mode::kSync) Announce();
   }
+  const std::span<const double> rates = step_rates_.After(parts_);
   int64_t samples = 0;
+  bool has_counts = true;
   for (Seat* seat : stepping_) {
+    has_counts &= seat->counts_samples;
     ++seat->steps;
     --opened_;
     samples += seat->contribution().samples;
@@ -289,11 +292,10 @@ void PserverMachine::EndStep() {
   SettleMeeting();
   trainer_totals_.clear();
   for (const Seat& seat : seats_) trainer_totals_.push_back(seat.totals());
-  const double rate = shard_.rate();
   step_log_.Record({.step = steps_,
                     .seconds = std::chrono::duration<double>(now() - last_step_end_).count(),
-                    .samples = samples,
-                    .learning_rate = std::isnan(rate) ? 0 : rate,
+                    .samples = has_counts ? std::optional(samples) : std::nullopt,
+                    .learning_rates = rates,
                     .trainers = trainer_totals_,
                     .device_memory = shard_.device().peaks()});
   waiting_since_ = last_step_end_ = now();

@@ -96,9 +96,18 @@ def test_a_resumed_log_counts_on_and_its_hours_pass_24(clock, lines, monkeypatch
     clock.now += 90.5
     log.step(None, 0)
     assert lines() == [
-        "trainer 3: step: 10/1010, loss: 0.000000, batch_cost: 90.50000 s, reader_cost: 0.00000 s, "
+        "trainer 3: step: 10/1010, batch_cost: 90.50000 s, reader_cost: 0.00000 s, "
         "ips: 0.00 samples/s, eta: 25:08:20"
     ]
+
+
+def test_a_small_rate_does_not_read_as_zero(clock, lines):
+    log = TrainingLog(log_every=1)
+    clock.now += 400
+    log.step(1, 1, lr=2.5e-7)
+    (line,) = lines()
+    assert "lr: 0.000000250," in line
+    assert "ips: 0.00250 samples/s" in line
 
 
 def test_an_evaluation_follows_its_steps_and_is_in_no_cost(clock, lines):

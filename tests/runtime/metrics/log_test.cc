@@ -101,11 +101,19 @@ TEST(TrainerLog, GivesMeansSinceTheLastLineInTextAndJson) {
       "bytes_in": 40, "bytes_out": 30})"));
 }
 
-TEST(TrainerLog, AStepWithoutSamplesOrTimeGivesZeros) {
+TEST(TrainerLog, LeavesOutWhatIsNotKnown) {
   const auto log = TrainerLog::Open("trainer 0", 1, 1, "").value();
   EXPECT_THAT(Logged([&] { log->Record({.step = 2, .loss = NAN}); }),
-              ElementsAre(HasSubstr("loss: 0.000000, batch_cost: 0.00000 s, reader_cost: 0.00000 "
-                                    "s, ips: 0.00 samples/s, eta: 00:00:00")));
+              ElementsAre(HasSubstr("step: 2/1, batch_cost: 0.00000 s, reader_cost: 0.00000 s, "
+                                    "eta: 00:00:00")));
+}
+
+TEST(TrainerLog, ASmallRateDoesNotReadAsZero) {
+  const auto log = TrainerLog::Open("trainer 0", 1, 1, "").value();
+  EXPECT_THAT(Logged([&] {
+                log->Record({1, 2.5e-7, 1, 400, 0, 1});
+              }),
+              ElementsAre(MatchesRegex(".* lr: 0.000000250, .* ips: 0.00250 samples/s, .*")));
 }
 
 TEST(TrainerLog, AnEvaluationFollowsThePendingSteps) {
@@ -140,14 +148,31 @@ TEST(PserverLog, GivesBytesAndWaitingByTrainer) {
   const auto log = PserverLog::Open("pserver 0", 2, scratch / "m").value();
   const std::array totals = {TrainerTotals{100, 200, 0.5}, TrainerTotals{300, 400, 2.25}};
   EXPECT_THAT(Logged([&] {
-                log->Record({1, 1.0, 10, 0.1, totals});
-                log->Record({2, 3.0, 30, 0.1, totals});
+                log->Record({1, 1.0, 10, std::array{0.1}, totals});
+                log->Record({2, 3.0, 30, std::array{0.1}, totals});
                 log->Flush();
               }),
               ElementsAre(HasSubstr("pserver 0: step: 2, lr: 0.100000, batch_cost: 2.00000 s, ips: "
                                     "10.00 samples/s, bytes_in: [100 300], bytes_out: [200 400], "
                                     "waited: [0.500 2.250] s, max_mem_reserved: ")));
   EXPECT_EQ(JsonLines(scratch / "m").at(0).at("waited"), nlohmann::json({0.5, 2.25}));
+}
+
+TEST(PserverLog, GivesTheRatesOfTheLastUpdateAndLeavesOutWhatIsNotKnown) {
+  const ScratchFolder scratch;
+  const auto log = PserverLog::Open("pserver 0", 2, scratch / "m").value();
+  EXPECT_THAT(Logged([&] {
+                log->Record({1, 1.0, std::nullopt, std::array{0.01, 0.05}});
+                log->Record({2, 1.0, 0});
+                log->Record({3, 1.0, 0});
+                log->Flush();
+              }),
+              ElementsAre(HasSubstr("step: 2, lr: 0.010000, lrs: [0.010000 0.050000], "
+                                    "batch_cost: 1.00000 s, bytes_in"),
+                          HasSubstr("step: 3, batch_cost: 1.00000 s, ips: 0.00 samples/s")));
+  const std::vector<nlohmann::json> objects = JsonLines(scratch / "m");
+  EXPECT_FALSE(objects.at(0).contains("ips") || objects.at(0).contains("samples"));
+  EXPECT_FALSE(objects.at(1).contains("lr"));
 }
 
 }  // namespace
