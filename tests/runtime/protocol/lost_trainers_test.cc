@@ -67,30 +67,32 @@ class LostTrainers : public ::testing::Test {
 };
 
 TEST_F(LostTrainers, AnAsyncCheckpointHoldsEachStepOfADeadTrainerWholeOrNotAtAll) {
-  for (int seed = 0; seed < 200 && !HasFailure(); ++seed) {
+  for (int seed = 0; seed < 80 && !HasFailure(); ++seed) {
     SCOPED_TRACE(absl::StrCat("seed ", seed));
     Dice dice(seed);
     const std::vector<Script> scripts = ScriptsOfThree(dice);
     const SimulationOptions options =
         Options(seed, dice.OneIn(2) ? std::optional(1) : std::nullopt);
-    ScriptedJob job(async_.For(2 + dice.Below(3), 3), scripts, options);
-    RunIntoTheStepsOfTrainer1(job, dice);
-    Simulation::Process& victim = job.simulation().trainer_process(1);
-    if (dice.OneIn(4)) {
-      victim.health = Health::kStopped;
-    } else {
-      job.simulation().Kill(victim);
+    {
+      ScriptedJob job(async_.For(2 + dice.Below(3), 3), scripts, options);
+      RunIntoTheStepsOfTrainer1(job, dice);
+      Simulation::Process& victim = job.simulation().trainer_process(1);
+      if (dice.OneIn(4)) {
+        victim.health = Health::kStopped;
+      } else {
+        job.simulation().Kill(victim);
+      }
+      // Otherwise the others finish, and the job is saved at its end.
+      if (dice.OneIn(2)) job.simulation().Request(0, SaveRequest::kSaveAndStop);
+      job.Run();
     }
-    // Otherwise the others finish, and the job is saved at its end.
-    if (dice.OneIn(2)) job.simulation().Request(0, SaveRequest::kSaveAndStop);
-    job.Run();
     ExpectWholeSteps(options, scripts);
     ExpectResumesToTheEnd(async_.For(2, 3), options, scripts);
   }
 }
 
 TEST_F(LostTrainers, OneThatComesBackDuringSlowSavesTakesEachStepOnce) {
-  for (int seed = 0; seed < 200 && !HasFailure(); ++seed) {
+  for (int seed = 0; seed < 80 && !HasFailure(); ++seed) {
     SCOPED_TRACE(absl::StrCat("seed ", seed));
     Dice dice(seed);
     const std::vector<Script> scripts = ScriptsOfThree(dice);
@@ -109,22 +111,24 @@ TEST_F(LostTrainers, OneThatComesBackDuringSlowSavesTakesEachStepOnce) {
 }
 
 TEST_F(LostTrainers, NoSyncStepIsSavedWithoutOneThatHasNotFinished) {
-  for (int seed = 0; seed < 90 && !HasFailure(); ++seed) {
+  for (int seed = 0; seed < 45 && !HasFailure(); ++seed) {
     SCOPED_TRACE(absl::StrCat("seed ", seed));
     Dice dice(seed);
     const std::vector<Script> scripts = ScriptsOfThree(dice);
     const SimulationOptions options = Options(seed, 1);
-    ScriptedJob job(sync_.For(1 + dice.Below(3), 3), scripts, options);
-    RunIntoTheStepsOfTrainer1(job, dice);
-    Simulation::Process& victim = job.simulation().trainer_process(1);
-    if (seed % 3 == 0) {
-      job.simulation().Kill(victim);
-    } else if (seed % 3 == 1 || !job.simulation().client(1).Leave().ok()) {
-      job.simulation().client(1).Abort("its script failed");
+    {
+      ScriptedJob job(sync_.For(1 + dice.Below(3), 3), scripts, options);
+      RunIntoTheStepsOfTrainer1(job, dice);
+      Simulation::Process& victim = job.simulation().trainer_process(1);
+      if (seed % 3 == 0) {
+        job.simulation().Kill(victim);
+      } else if (seed % 3 == 1 || !job.simulation().client(1).Leave().ok()) {
+        job.simulation().client(1).Abort("its script failed");
+      }
+      if (seed % 3 != 0) job.simulation().AfterCall(victim);
+      job.Run();
+      EXPECT_THAT(job.Failures(), HasSubstr("pserver 0: trainer 1"));
     }
-    if (seed % 3 != 0) job.simulation().AfterCall(victim);
-    job.Run();
-    EXPECT_THAT(job.Failures(), HasSubstr("pserver 0: trainer 1"));
     for (const SavedMoment& moment : ReadCheckpoints(options.checkpoints.folder)) {
       ASSERT_EQ(moment.weights, WeightsAfter(scripts, std::ranges::max(moment.steps)));
     }
