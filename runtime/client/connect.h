@@ -19,6 +19,9 @@ class InnerClient : public Client {
   virtual absl::StatusOr<std::vector<std::byte>> ReadColumn(const std::string& persistable) = 0;
   // Like WriteRows, but drops all other keys of the table, and changes no row.
   virtual absl::Status RetainKeys(int variable, std::span<const int64_t> keys) = 0;
+  // Like BeginStep(1), for a script that does not say how many samples its batch has. Pservers then
+  // log no samples a second.
+  virtual absl::Status BeginUncountedStep() = 0;
   // Like GiveState, but a checkpoint that is due goes on waiting for that call or for a step.
   virtual absl::Status GiveStateForNow(const TrainerState& state) = 0;
   // Between steps, in place of GiveState while wants_state(): the job could not resume from here.

@@ -76,6 +76,12 @@ enum class Kind : uint32_t {
   // Putting off a checkpoint.
   kPostpone,
   kCancelSave,
+
+  // Applying an async step on all pservers or on none.
+  kPrepared,
+  kCommit,
+  kWithdraw,
+  kDiscard,
 };
 
 // The `step` of an AskKeys record that asks for the keys themselves, and not for their values.
@@ -83,6 +89,9 @@ inline constexpr int64_t kCodesColumn = -1;
 
 // The `index` of a State record. Frozen tensors are the same on all trainers, and travel once.
 enum StatePart : int32_t { kOwnState, kFrozenState };
+
+// The `index` of an Open record.
+enum SampleCount : int32_t { kCountedSamples, kUncountedSamples };
 
 // The `index` of a Ping record. No step times out while a checkpoint holds it up.
 enum PingState : int32_t { kNotSaving, kSaving };
