@@ -60,7 +60,8 @@ std::string ProgressLine(const Latest& trainer, double job_ips, int columns) {
   std::vector<std::string> parts = {
       absl::StrCat("[", std::string(filled, '#'), std::string(width - filled, '.'), "]"),
       absl::StrCat("  ", trainer.step, "/", trainer.total_steps),
-      "  eta " + ClockText(trainer.eta_seconds), absl::StrFormat("  loss %.4f", trainer.loss)};
+      "  eta " + ClockText(trainer.eta_seconds)};
+  if (trainer.samples > 0) parts.push_back(absl::StrFormat("  loss %.4f", trainer.loss));
   // An evaluation's loss comes first and says least, so an accuracy gets the room before it.
   for (size_t left = trainer.evaluation.size(); left > 0; --left) {
     const auto& [name, value] = trainer.evaluation[left - 1];

@@ -92,8 +92,10 @@ void JudgeMetric(const Config& config, const std::vector<double>& values, Stop s
     trial.outcome = stop == Stop::kBehind ? Outcome::kDropped : Outcome::kMeasured;
     trial.curve = MetricCurve(values);
   } else if (values.empty()) {
-    trial.error = absl::StrCat(QuoteIfOdd(config.metric_log.string()), " has no value of ",
-                               Quote(config.metric), "; see metric_cfg");
+    trial.error =
+        absl::StrCat(QuoteIfOdd(config.metric_log.string()), " has no value of ",
+                     Quote(config.metric), "; see metric_cfg",
+                     config.metric == "ips" ? ", or have the script call step(samples=n)" : "");
   } else {
     trial.error = absl::StrCat(Quote(config.metric),
                                " was NaN or infinite, or was written with a decimal comma");

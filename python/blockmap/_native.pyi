@@ -51,7 +51,7 @@ class Client:
     def offer(self, variable: int, /) -> None: ...
     def take_step(
         self,
-        samples: int,
+        samples: int | None,
         scalars: dict[str, float],
         dense: list[int],
         by_rows: list[tuple[int, NDArray[Any], NDArray[Any]]],
@@ -77,6 +77,7 @@ class Client:
     def give_state(self, position: int, tensors: dict[str, _Raw], is_final: bool, /) -> None: ...
     def ask_for_checkpoint(self, and_stop: bool, /) -> None: ...
     def postpone_checkpoint(self) -> None: ...
+    def await_checkpoint(self) -> None: ...
     def close(self) -> None:
         """Finish, which waits for the other trainers, and Close."""
     def close_at_exit(self, has_failed: bool, own_pservers: list[tuple[int, int]], /) -> None:

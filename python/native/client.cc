@@ -144,12 +144,12 @@ void PullRows(PythonClient& self, int variable, const Ids& ids, const AnyArray& 
 }
 
 // One call, so that Ctrl-C cannot come between its parts and leave a step half taken.
-void TakeStep(PythonClient& self, int64_t samples, const std::map<std::string, double>& scalars,
-              const std::vector<int>& dense, const std::vector<RowGradient>& by_rows,
-              const std::vector<int>& absent) {
+void TakeStep(PythonClient& self, std::optional<int64_t> samples,
+              const std::map<std::string, double>& scalars, const std::vector<int>& dense,
+              const std::vector<RowGradient>& by_rows, const std::vector<int>& absent) {
   self.Receive([&]() -> absl::Status {
-    Client& client = self.get();
-    RETURN_IF_ERROR(client.BeginStep(samples));
+    InnerClient& client = self.get();
+    RETURN_IF_ERROR(samples ? client.BeginStep(*samples) : client.BeginUncountedStep());
     absl::Status status;
     for (const auto& [name, value] : scalars) status.Update(client.PushScalar(name, value));
     for (const int variable : dense) status.Update(client.Push(variable));
@@ -254,7 +254,7 @@ void AddClient(nb::module_& module) {
       .def("pull_rows", PullRows)
       .def("set_learning_rate", Plain(&Client::SetLearningRate))
       .def("offer", Plain(&Client::Offer))
-      .def("take_step", TakeStep)
+      .def("take_step", TakeStep, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
       .def("refresh", [](Self self) { self.Receive([&] { return self.get().Refresh(); }); })
       .def("read",
            [](Self self, const std::string& name, int64_t offset, const AnyArray& values) {
@@ -283,6 +283,8 @@ void AddClient(nb::module_& module) {
       .def("ask_for_checkpoint", Plain(&Client::AskForCheckpoint))
       .def("postpone_checkpoint",
            [](Self self) { self.Call([&] { return self.get().PostponeCheckpoint(); }); })
+      .def("await_checkpoint",
+           [](Self self) { self.Call([&] { return self.get().AwaitCheckpoint(); }); })
       .def("close", Close)
       .def("close_at_exit", CloseAtExit)
       .def("abort", [](Self self, const std::string& reason) {

@@ -233,6 +233,10 @@ class ConnectedClient final : public InnerClient {
   absl::Status PostponeCheckpoint() override {
     return Call([&] { return machine_->PostponeCheckpoint(); });
   }
+  absl::Status AwaitCheckpoint() override {
+    RETURN_IF_ERROR(Call([&] { return machine_->AwaitCheckpoint(); }));
+    return Wait();
+  }
   absl::Status AskForCheckpoint(bool and_stop) override {
     return Call([&] { return machine_->AskForCheckpoint(and_stop); });
   }

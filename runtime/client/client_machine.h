@@ -107,6 +107,7 @@ class ClientMachine final : public protocol::Machine {
   }
   absl::Status GiveState(PackedState packed);
   absl::Status PostponeCheckpoint();
+  absl::Status AwaitCheckpoint();
   absl::Status AskForCheckpoint(bool and_stop);
   // It is asked at every tick, so a request gets through whatever the trainer is doing.
   void PassOn(std::function<SaveRequest()> take_request) {
@@ -178,7 +179,7 @@ class ClientMachine final : public protocol::Machine {
   // Sets the pserver and the size of the range's first record.
   static void PlaceNextPiece(Reading& range, int64_t bytes);
   void AskNextRange();
-  absl::Status AskForDone(absl::string_view call, bool with_values);
+  absl::Status AskForDone(absl::string_view call, protocol::Request request);
   void OnReduced(const Header& header);
 
   // keys.cc

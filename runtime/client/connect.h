@@ -29,6 +29,9 @@ class InnerClient : public Client {
   // trainers give their state at the same step. In an async one, those that have given it wait for
   // the rest. A GiveState that follows still counts, and the save at the job's end asks no one.
   virtual absl::Status PostponeCheckpoint() = 0;
+  // Between steps, waits until the checkpoint that has this trainer's state is written, or is not
+  // going to be.
+  virtual absl::Status AwaitCheckpoint() = 0;
 };
 
 // Pservers refuse a trainer whose terms are not the job's. While a call waits it asks

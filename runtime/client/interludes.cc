@@ -23,7 +23,7 @@ absl::StatusOr<ClientMachine::Reading> ClientMachine::FindRange(const std::strin
   const bool is_cut = variable != map_.variables.end();
   if (is_cut && variable->hashing) {
     return BadInput(Quote(follows),
-                    " is a hashed table, so it has keys and no ranges; only a checkpoint gives its "
+                    " is a hashed table, so it has keys and no ranges; an export --with-state has its "
                     "optimizer's state");
   }
   const std::optional<DataType> dtype = DataTypeNamed(wanted.dtype);
@@ -73,13 +73,13 @@ void ClientMachine::AskNextRange() {
   Await();
 }
 
-absl::Status ClientMachine::AskForDone(absl::string_view call, bool with_values) {
+absl::Status ClientMachine::AskForDone(absl::string_view call, protocol::Request request) {
   RETURN_IF_ERROR(CheckBetweenSteps(call));
   if (finished_) return BadInput(call, " comes before Finish");
-  if (!with_values && std::exchange(may_write_, true)) return absl::OkStatus();
+  if (request == protocol::kLeaveToWrite && std::exchange(may_write_, true)) return absl::OkStatus();
   ForgetOffers();
   for (Pserver& pserver : pservers_) {
-    To(*pserver.peer).Add({.kind = Kind::kAskValues, .size = with_values ? 1 : 0});
+    To(*pserver.peer).Add({.kind = Kind::kAskValues, .size = request});
     pserver.owes_done = true;
     ++owed_dones_;
     Await();
@@ -87,9 +87,13 @@ absl::Status ClientMachine::AskForDone(absl::string_view call, bool with_values)
   return absl::OkStatus();
 }
 
-absl::Status ClientMachine::Refresh() { return AskForDone("Refresh", true); }
+absl::Status ClientMachine::Refresh() { return AskForDone("Refresh", protocol::kFreshValues); }
 
-absl::Status ClientMachine::AskLeaveToWrite() { return AskForDone("Write", false); }
+absl::Status ClientMachine::AskLeaveToWrite() { return AskForDone("Write", protocol::kLeaveToWrite); }
+
+absl::Status ClientMachine::AwaitCheckpoint() {
+  return AskForDone("AwaitCheckpoint", protocol::kWrittenCheckpoint);
+}
 
 absl::Status ClientMachine::WriteSome(const std::string& persistable, int64_t& offset_elements,
                                       protocol::Bytes& values) {

@@ -71,7 +71,6 @@ enum class Kind : uint32_t {
   kAskKeys,
   kKeys,
   kAssignKeys,
-  kRetainKeys,
 
   // Putting off a checkpoint.
   kPostpone,
@@ -82,7 +81,12 @@ enum class Kind : uint32_t {
   kCommit,
   kWithdraw,
   kDiscard,
+
+  kRetainKeys,  // For loading a hashed table.
 };
+
+// The `size` of an AskValues record: what the trainer wants before the Done that answers it.
+enum Request : int64_t { kLeaveToWrite, kFreshValues, kWrittenCheckpoint };
 
 // The `step` of an AskKeys record that asks for the keys themselves, and not for their values.
 inline constexpr int64_t kCodesColumn = -1;

@@ -107,7 +107,10 @@ void PserverMachine::CheckAbsences() {
       is_dismissed ? absent + " exited without finishing"
                    : absl::StrCat("there has been no sign of ", absent, " for ", timeout);
   if (finished_ == 0) return Fail(absl::DeadlineExceededError(message));
-  log_(absl::StrCat("warning: ", message, "; the job ends without the steps that are left there"));
+  // What the others have trained is saved first.
+  unfinished_ = absl::DeadlineExceededError(
+      absl::StrCat(message, ", so the job lacks the steps that were left there",
+                   store_ == nullptr ? "" : "; --resume takes them"));
   for (Seat& seat : seats_) {
     if (!seat.finished) Leave(seat);
   }

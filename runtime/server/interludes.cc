@@ -45,8 +45,9 @@ absl::Status PserverMachine::OnInterludeRecord(Seat& seat, const Header& header,
   if (header.kind == Kind::kAssignKeys) return AssignKeys(seat, header, payload);
   if (header.kind == Kind::kRetainKeys) return RetainKeys(seat, header, payload);
   if (header.kind == Kind::kReduce) return JoinMeeting(seat, header, payload);
-  if (header.size == 0) saves_.saved_step.reset();  // What is written belongs in the last save.
-  seat.wish = header.size != 0 ? Seat::Wish::kValues : Seat::Wish::kLeaveToWrite;
+  seat.wish = Seat::Wish::kValues;
+  if (header.size == protocol::kLeaveToWrite) seat.wish = Seat::Wish::kLeaveToWrite;
+  if (header.size == protocol::kWrittenCheckpoint) seat.wish = Seat::Wish::kWrittenCheckpoint;
   seat.state = Seat::State::kDue;
   return absl::OkStatus();
 }

@@ -236,6 +236,7 @@ class PserverMachine final : public protocol::Machine {
   int joined_ = 0;  // At some time.
   int finished_ = 0;
   int left_ = 0;
+  absl::Status unfinished_;  // Names the async trainers that the job has given up waiting for.
   // On pserver 0 the others that are connected, and on those pserver 0.
   std::map<int, Peer*> pservers_;
   std::set<int> met_;      // Those that have been connected.

@@ -142,6 +142,12 @@ absl::Status PserverMachine::OnPostpone(Seat& seat, const Header& header) {
   if (index_ != 0 || header.size <= seat.mark || header.size > saves_.announced) {
     return Unexpected(header);
   }
+  // A table that is full would go on growing meanwhile.
+  if (!saves_.stop_reason.empty()) {
+    Fail(absl::ResourceExhaustedError(absl::StrCat(
+        saves_.stop_reason, ". No checkpoint was saved, since the job could not resume from here")));
+    return absl::OkStatus();
+  }
   seat.is_postponing = true;
   // Sync trainers take no step without each other, so none can wait for this one.
   if (map_.mode == Mode::kSync && header.size == saves_.announced && IsSavePending()) CancelSave();

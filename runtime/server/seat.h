@@ -67,7 +67,7 @@ class Seat {
   std::optional<protocol::Duration> away_since;
 
   // What it has asked for between steps, if it is due for that reason.
-  enum class Wish { kNone, kValues, kLeaveToWrite };
+  enum class Wish { kNone, kValues, kLeaveToWrite, kWrittenCheckpoint };
   Wish wish = Wish::kNone;
   struct Meeting {
     std::string purpose;

@@ -195,7 +195,8 @@ void PserverMachine::Work() {
     ReleaseDueTrainers();
     SettleMeeting();
     if (left_ == map_.trainers && HasSavedLast()) {
-      return saves_.failure.ok() ? Succeed() : Fail(saves_.failure);
+      if (!saves_.failure.ok()) return Fail(saves_.failure);
+      return unfinished_.ok() ? Succeed() : Fail(unfinished_);
     }
     BeginStepIfReady();
     if (stepping_.empty()) return;
@@ -324,6 +325,11 @@ void PserverMachine::ReleaseDueTrainers() {
       if (IsHeld(seat)) continue;
       saves_.saved_step.reset();
       SendDone(seat);
+      continue;
+    }
+    if (seat.wish == Seat::Wish::kWrittenCheckpoint) {
+      const bool is_unsettled = index_ == 0 && saves_.ordered > saves_.settled;
+      if (!AwaitsSave(seat) && !is_unsettled) SendDone(seat);
       continue;
     }
     const bool is_paced = staleness_ && !seat.is_new && seat.wish == Seat::Wish::kNone;

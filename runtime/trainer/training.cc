@@ -48,6 +48,17 @@ absl::Status NoSamples(const std::filesystem::path& path) {
   return BadInput("the data in ", Quote(path.string()), " has no samples");
 }
 
+// The program's rate moves nothing if only tables with rates of their own are updated.
+double RateInUse(const Client& client) {
+  double own_rate = 0;
+  for (const Variable& variable : client.map().variables) {
+    if (variable.frozen()) continue;
+    if (!variable.own_rate) return client.learning_rate();
+    if (own_rate == 0) own_rate = *variable.own_rate;
+  }
+  return own_rate;
+}
+
 }  // namespace
 
 absl::StatusOr<Training> Training::Prepare(const TrainerOptions& options) {
@@ -159,7 +170,7 @@ absl::Status Training::TakeSteps(Client& client, TrainerLog& log) {
       return is_ours ? InContext(absl::StrCat("step ", step + 1), status) : status;
     }
     log.Record({.step = step + 1,
-                .learning_rate = client.learning_rate(),
+                .learning_rate = RateInUse(client),
                 .loss = replica_->LossPerSample(samples),
                 .batch_seconds = SecondsSince(start),
                 .reader_seconds = reader_seconds,

@@ -32,7 +32,7 @@ class Member:
         return self._replica.resume(state)
 
     def save_checkpoint(self) -> None:
-        """Has the job saved as it is now, in the background. All trainers must call it."""
+        """Saves the job as it is now, and returns once that is written. All trainers must call it."""
         self._replica.save_checkpoint()
 
     def close(self) -> None:

@@ -264,11 +264,11 @@ class Replica(Session):
     ) -> None:
         """Updates the `chosen`. `settings` has at least the description's, by their short names."""
         self.check_is_open("step()")
-        samples = 1 if samples is None else operator.index(samples)
+        samples = None if samples is None else operator.index(samples)
         self.begin_step()
         chosen = {*chosen, *self._self_updating}
         gradients = {
-            each.value.name: each.gradient() if samples and each in chosen else None
+            each.value.name: each.gradient() if samples != 0 and each in chosen else None
             for each in self._served
         }
         numbers = {"blockmap.no_rate": 0.0} | {f"blockmap.{k}": v for k, v in settings.items()}
@@ -292,7 +292,7 @@ class Replica(Session):
         try:
             if self.steps_to_replay:
                 self.steps_to_replay -= 1
-            elif samples:
+            elif samples != 0:
                 self.client.take_step(samples, scalars, dense, by_rows, absent)
             else:
                 self.client.take_step(0, {}, [], [], [])

@@ -281,6 +281,9 @@ class Session(ABC):
         is_async = self.settings.mode == "async"
         if is_async:
             self.settle_edits()
+            # The script may have yet to count the last step.
+            if self._wants_state() and not self.progress.is_starting:
+                self.client.postpone_checkpoint()
         # Under any reduction, another trainer changes one of these.
         own_mark = [self.place.rank + 1, -self.place.rank - 1]
         combined, idle_steps = np.append(values, own_mark).astype("float64"), 0
@@ -324,6 +327,8 @@ class Session(ABC):
                 stacklevel=3,
             )
         self._give_state(Moment.BETWEEN_STEPS)
+        # The script may fail or exit on its next line, which would break the save off.
+        self.client.await_checkpoint()
 
     def _hand_over(self, moment: Moment) -> BadInput | None:
         """Returns what is wrong with the script's state, which is no reason to lose the weights."""
