@@ -2,12 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
-#include <nlohmann/json.hpp>
-#include <set>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
+#include "transpiler/base/abridge.h"
+#include "transpiler/base/json_reader.h"
 #include "transpiler/base/nearest.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
@@ -17,7 +17,8 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr int kMostDepth = 8;
+constexpr int kMaxDepth = 8;
+constexpr int64_t kMaxValues = 10'000'000;
 constexpr size_t kMostShownFaults = 20;
 constexpr size_t kMostShownBytes = 60;
 
@@ -31,18 +32,30 @@ std::string Shown(const Json& json) {
   return text.size() > kMostShownBytes ? "a long text" : "the text " + Quote(text);
 }
 
-// Less the library's "[json.exception.parse_error.101] ", and less its echo of the file's bytes.
-std::string Reason(const Json::exception& error) {
-  absl::string_view reason = error.what();
-  reason.remove_prefix(reason.find("] ") + 2);
-  return std::string(reason.substr(0, std::min(reason.find("; last read"), size_t{200})));
+absl::Status Refusal(const JsonFault& fault) {
+  switch (fault.kind) {
+    case JsonFault::kTooDeep:
+      return BadInput("lists and objects may be nested at most ", kMaxDepth, " deep");
+    case JsonFault::kRepeatedKey:
+      return BadInput(fault.message, "; remove one");
+    case JsonFault::kTooLarge:
+      return BadInput(fault.message);
+    default:
+      return BadInput("the file is not JSON: ", fault.details);
+  }
+}
+
+// Each value carries its place, so a long key must not be copied to all that lie below it.
+std::string PlaceOfMember(const std::string& place, absl::string_view key) {
+  return absl::StrCat(place, place.empty() ? "" : ".", QuoteIfOdd(Abridged(key)));
 }
 
 }  // namespace
 
 struct ConfigValue::File {
   Json root;
-  std::vector<std::string> faults;
+  std::vector<std::string> shown_faults;
+  size_t faults = 0;
 };
 
 absl::StatusOr<ConfigValue> ConfigValue::Parse(absl::string_view text) {
@@ -51,27 +64,11 @@ absl::StatusOr<ConfigValue> ConfigValue::Parse(absl::string_view text) {
   if (absl::StrContains(text, '\0') || !IsUtf8(text)) {
     return BadInput("the file is not UTF-8 text; save it as UTF-8");
   }
-  std::vector<std::set<std::string>> keys(kMostDepth + 1);
-  absl::Status status;
-  const auto check = [&](int depth, Json::parse_event_t event, const Json& parsed) {
-    if (depth >= kMostDepth) {
-      status.Update(BadInput("lists and objects may be nested at most ", kMostDepth, " deep"));
-    } else if (event == Json::parse_event_t::object_start) {
-      keys[depth + 1].clear();
-    } else if (event == Json::parse_event_t::key &&
-               !keys[depth].insert(parsed.get<std::string>()).second) {
-      status.Update(BadInput("the key ", Quote(parsed.get<std::string>()),
-                             " stands twice in one object; remove one"));
-    }
-    return status.ok();
-  };
+  JsonDocument document =
+      ReadJson(text, {.max_depth = kMaxDepth, .max_values = kMaxValues, .allows_comments = true});
+  if (document.fault) return Refusal(*document.fault);
   const auto file = std::make_shared<File>();
-  try {
-    file->root = Json::parse(text, check, /*allow_exceptions=*/true, /*ignore_comments=*/true);
-  } catch (const Json::exception& error) {
-    status.Update(BadInput("the file is not JSON: ", Reason(error)));
-  }
-  RETURN_IF_ERROR(status);
+  file->root = std::move(document.root);
   if (!file->root.is_object()) return BadInput("the file must hold one object, in { and }");
   return ConfigValue(file, &file->root, "");
 }
@@ -82,22 +79,25 @@ bool ConfigValue::is_list() const { return json_->is_array(); }
 bool ConfigValue::is_number() const { return json_->is_number(); }
 
 bool ConfigValue::is_text(absl::string_view text) const {
-  return json_->is_string() && absl::EqualsIgnoreCase(json_->get<std::string>(), text);
+  return json_->is_string() && absl::EqualsIgnoreCase(json_->get_ref<const std::string&>(), text);
 }
 
 void ConfigValue::AllowOnly(const std::vector<absl::string_view>& keys) const {
   for (const auto& member : Members()) {
     const std::string& key = member.first;
     if (std::ranges::find(keys, key) != keys.end()) continue;
-    Fault(absl::StrCat("has the unknown key ", Quote(key), "; the nearest known one is ",
+    if (file_->faults >= kMostShownFaults) {
+      ++file_->faults;
+      continue;
+    }
+    Fault(absl::StrCat("has the unknown key ", Quote(Abridged(key)), "; the nearest known one is ",
                        Quote(Nearest(key, keys))));
   }
 }
 
 ConfigValue ConfigValue::operator[](absl::string_view key) const {
   const auto found = json_->find(std::string(key));
-  return {file_, found == json_->end() ? &kAbsent : &*found,
-          absl::StrCat(place_, place_.empty() ? "" : ".", QuoteIfOdd(key))};
+  return {file_, found == json_->end() ? &kAbsent : &*found, PlaceOfMember(place_, key)};
 }
 
 std::vector<std::pair<std::string, ConfigValue>> ConfigValue::Members() const {
@@ -106,8 +106,9 @@ std::vector<std::pair<std::string, ConfigValue>> ConfigValue::Members() const {
     Expected("an object, in { and }");
     return members;
   }
-  for (const auto& member : json_->items())
-    members.emplace_back(member.key(), (*this)[member.key()]);
+  for (const auto& [key, json] : json_->get_ref<const Json::object_t&>()) {
+    members.emplace_back(key, ConfigValue(file_, &json, PlaceOfMember(place_, key)));
+  }
   return members;
 }
 
@@ -174,7 +175,8 @@ std::vector<std::string> ConfigValue::Words() const {
 }
 
 void ConfigValue::Fault(absl::string_view message) const {
-  file_->faults.push_back(absl::StrCat(place_.empty() ? "the file" : place_, " ", message));
+  if (++file_->faults > kMostShownFaults) return;
+  file_->shown_faults.push_back(absl::StrCat(place_.empty() ? "the file" : place_, " ", message));
 }
 
 std::nullopt_t ConfigValue::Expected(absl::string_view wanted) const {
@@ -183,12 +185,10 @@ std::nullopt_t ConfigValue::Expected(absl::string_view wanted) const {
 }
 
 absl::Status ConfigValue::Faults() const {
-  const std::vector<std::string>& faults = file_->faults;
-  if (faults.size() <= 1) return faults.empty() ? absl::OkStatus() : BadInput(faults[0]);
-  const size_t shown = std::min(faults.size(), kMostShownFaults);
-  return BadInput(faults.size(), " faults:\n  ",
-                  absl::StrJoin(faults.begin(), faults.begin() + shown, "\n  "),
-                  shown < faults.size() ? "\n  ..." : "");
+  const std::vector<std::string>& shown = file_->shown_faults;
+  if (shown.size() <= 1) return shown.empty() ? absl::OkStatus() : BadInput(shown[0]);
+  return BadInput(file_->faults, " faults:\n  ", absl::StrJoin(shown, "\n  "),
+                  shown.size() < file_->faults ? "\n  ..." : "");
 }
 
 }  // namespace blockmap

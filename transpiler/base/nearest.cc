@@ -1,29 +1,33 @@
 #include "transpiler/base/nearest.h"
 
 #include <algorithm>
-#include <set>
-#include <string>
+#include <utility>
+#include <vector>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/ascii.h"
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 
 namespace blockmap {
 namespace {
 
-std::set<std::string> LetterPairs(absl::string_view name) {
-  const std::string padded = absl::StrCat(" ", absl::AsciiStrToLower(name), " ");
-  std::set<std::string> pairs;
-  for (size_t at = 0; at + 1 < padded.size(); ++at) pairs.insert(padded.substr(at, 2));
+using LetterPairs = absl::flat_hash_set<std::pair<char, char>>;
+
+LetterPairs PairsOf(absl::string_view name) {
+  LetterPairs pairs;
+  char previous = ' ';
+  for (const char letter : name) {
+    pairs.emplace(previous, absl::ascii_tolower(letter));
+    previous = absl::ascii_tolower(letter);
+  }
+  pairs.emplace(previous, ' ');
   return pairs;
 }
 
-// Unlike a count of edits, this also finds a name that has lost or gained a whole word.
-double Resemblance(absl::string_view a, absl::string_view b) {
-  const std::set<std::string> ours = LetterPairs(a);
-  const std::set<std::string> theirs = LetterPairs(b);
-  const auto shared =
-      std::ranges::count_if(ours, [&](auto& pair) { return theirs.contains(pair); });
+// Unlike a count of edits, this also finds a name that has lost or gained a whole word. It takes as
+// long as `theirs` is.
+double Resemblance(const LetterPairs& ours, const LetterPairs& theirs) {
+  const auto shared = std::ranges::count_if(theirs, [&](auto pair) { return ours.contains(pair); });
   return static_cast<double>(shared) / static_cast<double>(ours.size() + theirs.size());
 }
 
@@ -31,9 +35,11 @@ double Resemblance(absl::string_view a, absl::string_view b) {
 
 absl::string_view Nearest(absl::string_view name, std::span<const absl::string_view> known) {
   // Paddle has both words for one role.
-  const std::string meant = absl::StrReplaceAll(name, {{"worker", "trainer"}});
-  return std::ranges::max(known, {},
-                          [&](absl::string_view each) { return Resemblance(meant, each); });
+  const LetterPairs meant = PairsOf(absl::StrReplaceAll(name, {{"worker", "trainer"}}));
+  std::vector<double> scores;
+  scores.reserve(known.size());
+  for (const absl::string_view each : known) scores.push_back(Resemblance(meant, PairsOf(each)));
+  return known[std::ranges::max_element(scores) - scores.begin()];
 }
 
 }  // namespace blockmap
