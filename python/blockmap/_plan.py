@@ -131,7 +131,7 @@ def _as_config(config: Any, spare: Path) -> str | None:
     try:
         # NumPy's numbers are no numbers to JSON.
         spare.write_text(json.dumps(config, default=float, allow_nan=False))
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise BadInput(f"a table's settings are finite numbers, text and lists: {error}") from None
     return str(spare)
 

@@ -9,6 +9,8 @@
 #include "absl/strings/match.h"
 #include "transpiler/base/files.h"
 #include "transpiler/base/hash.h"
+#include "transpiler/base/input_file.h"
+#include "transpiler/base/json_reader.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 #include "transpiler/plan/folder.h"
@@ -102,6 +104,7 @@ class Surveyor {
     if (IsNewerFormat(map.status())) {
       return InContext(Quote((folder_ / kMapFile).string()), map.status());
     }
+    if (absl::IsUnavailable(map.status())) return map.status();
     if (!map.ok()) {
       Damage(kMapFile, map.status().message());
       return std::move(survey_);
@@ -109,6 +112,7 @@ class Surveyor {
     survey_.plan.map = *std::move(map);
     for (const ProgramFile& file : survey_.plan.map.programs) listed_.emplace(file.name, &file);
     ReadPrograms();
+    RETURN_IF_ERROR(machine_failure_);
     if (with_other_files) {
       CheckTable();
       CheckForStrays();
@@ -136,6 +140,7 @@ class Surveyor {
       const auto found = listed_.find(name);
       absl::StatusOr<Program> read = ReadListedProgram(
           folder_, plan.map, stem, found == listed_.end() ? nullptr : found->second);
+      if (absl::IsUnavailable(read.status())) machine_failure_.Update(read.status());
       if (!read.ok()) return Damage(name, read.status().message());
       program = *std::move(read);
     });
@@ -162,6 +167,7 @@ class Surveyor {
 
   const fs::path& folder_;
   SurveyedPlan survey_;
+  absl::Status machine_failure_;  // Such as too many open files, which says nothing of the plan.
   absl::flat_hash_map<absl::string_view, const ProgramFile*> listed_;
 };
 
@@ -211,7 +217,7 @@ absl::StatusOr<BlockMap> ReadBlockMap(const fs::path& path) {
   if (is_folder) {
     map = ReadMapOf(path);
   } else {
-    ASSIGN_OR_RETURN(const std::string text, ReadFile(path));
+    ASSIGN_OR_RETURN(const std::string text, ReadFileIf(CheckStartsAsJsonObject, path));
     map = ParseBlockMap(text);
   }
   if (map.ok()) return map;
@@ -230,7 +236,7 @@ absl::StatusOr<Program> ReadPlanProgram(const fs::path& folder, const BlockMap& 
   const auto listed = std::ranges::find(map.programs, name, &ProgramFile::name);
   absl::StatusOr<Program> program =
       ReadListedProgram(folder, map, stem, listed == map.programs.end() ? nullptr : &*listed);
-  if (program.ok()) return program;
+  if (program.ok() || absl::IsUnavailable(program.status())) return program;
   return DamagedPlan(folder, InContext(name, program.status()).message());
 }
 

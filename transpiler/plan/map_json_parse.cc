@@ -5,23 +5,24 @@
 #include <initializer_list>
 #include <iterator>
 #include <limits>
-#include <nlohmann/json.hpp>
+#include <span>
 #include <utility>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
+#include "transpiler/base/json_reader.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 #include "transpiler/plan/figures.h"
 #include "transpiler/plan/map_json.h"
 #include "transpiler/plan/plan.h"
+#include "transpiler/program/rank.h"
 
 namespace blockmap {
 namespace {
 
-using Json = nlohmann::json;
+using Json = nlohmann::ordered_json;
 
-constexpr int kMostDepth = 32;
 constexpr int64_t kMostInt = std::numeric_limits<int>::max();
 constexpr int64_t kMostInt64 = std::numeric_limits<int64_t>::max();
 constexpr int64_t kMostTotalElements = int64_t{1} << 58;  // An element takes at most 16 bytes.
@@ -66,7 +67,11 @@ class Fields {
     Fail(key, absl::StrCat("must be a number from 0 to ", most));
     return std::nullopt;
   }
-  void Numbers(const char* key, std::vector<int64_t>& target, int64_t least, int64_t most) const {
+  void Dimensions(const char* key, std::vector<int64_t>& target, int64_t least,
+                  int64_t most) const {
+    if (List(key).size() > kMaxRank) {
+      return Fail(key, absl::StrCat("has more than ", kMaxRank, " dimensions"));
+    }
     for (const Json& value : List(key)) {
       target.push_back(AsNumber(Item(key, target.size()), value, least, most));
     }
@@ -136,22 +141,12 @@ class Fields {
 class MapReader {
  public:
   absl::StatusOr<BlockMap> Read(absl::string_view text) {
-    Json top;
-    try {
-      top = Json::parse(text.begin(), text.end(),
-                        [this](int depth, Json::parse_event_t event, const Json& value) {
-                          return OnEvent(depth, event, value);
-                        });
-    } catch (const TooDeep&) {
-      return BadInput("field ", QuoteIfOdd(section_), " is nested more than ", kMostDepth, " deep",
-                      kRemedy);
-    } catch (const Json::parse_error& error) {
-      if (error.byte > text.size()) return BadInput("the JSON is cut short", kRemedy);
-      const absl::string_view before = text.substr(0, std::max<size_t>(error.byte, 1) - 1);
-      return BadInput("not valid JSON at line ", std::ranges::count(before, '\n') + 1, kRemedy);
-    } catch (const Json::out_of_range&) {
-      return BadInput("a number in field ", QuoteIfOdd(section_), " overflows", kRemedy);
-    }
+    const auto take = [this](std::span<const JsonStep> place, const Json& object) {
+      return Take(place, object);
+    };
+    const JsonDocument document = ReadJson(text, {.take = take});
+    if (document.fault) return BadInput(document.fault->message, kRemedy);
+    const Json& top = document.root;
     RETURN_IF_ERROR(CheckFormat(top));
     // A fault of the whole explains those of its entries.
     std::string fault;
@@ -167,8 +162,6 @@ class MapReader {
   }
 
  private:
-  struct TooDeep {};
-
   static absl::Status CheckFormat(const Json& top) {
     if (!top.contains("format_version") ||
         (top.contains("format") && top["format"] != "blockmap")) {
@@ -183,42 +176,34 @@ class MapReader {
     return absl::OkStatus();
   }
 
-  // Returns whether the parser is to keep `value`.
-  bool OnEvent(int depth, Json::parse_event_t event, const Json& value) {
-    if (depth > kMostDepth) throw TooDeep{};
-    if (event == Json::parse_event_t::key && depth == 1) {
-      section_ = value.get<std::string>();
-      entries_ = 0;
+  // Converts `object` if it is a block or an entry of one of the lists, and says whether it was.
+  bool Take(std::span<const JsonStep> place, const Json& object) {
+    const absl::string_view list = place[0].key;
+    const bool of_variables = list == "variables" || list == "frozen_tables";
+    const bool is_block = of_variables && place.size() == 4 && place[2].key == "blocks";
+    const bool is_entry = place.size() == 2 && (of_variables || list == "persistables" ||
+                                                list == "programs" || list == "loads");
+    if (!is_block && !is_entry) return false;
+    // After a fault only the top is still checked, which counts the loads.
+    if (!entry_fault_.empty() && list != "loads") return true;
+    std::string path = absl::StrCat(list, "[", place[1].index, "].");
+    if (is_block) absl::StrAppend(&path, "blocks[", place[3].index, "].");
+    const Fields fields(object, std::move(path), entry_fault_);
+    if (is_block) {
+      ReadBlock(fields);
+    } else if (of_variables) {
+      ReadVariable(fields, /*frozen=*/list == "frozen_tables");
+    } else if (list == "persistables") {
+      ReadPersistable(fields);
+    } else if (list == "programs") {
+      fields.Require({"name", "checksum"});
+      fields.Text("name", map_.programs.emplace_back().name);
+      fields.Text("checksum", map_.programs.back().checksum);
+    } else if (fields.Has("memory_bytes")) {
+      fields.Number("memory_bytes", map_.pserver_memory_bytes.emplace_back(), 0, kMostInt64);
     }
-    if (event == Json::parse_event_t::key && depth == 3) in_blocks_ = value == "blocks";
-    if (event != Json::parse_event_t::object_end) return true;
-    const bool of_variables = section_ == "variables" || section_ == "frozen_tables";
-    if (depth == 4 && of_variables && in_blocks_) {
-      ReadBlock({value, absl::StrCat(EntryPath(), "blocks[", blocks_.size(), "]."), entry_fault_});
-      return false;
-    }
-    if (depth != 2) return true;
-    const Fields entry(value, EntryPath(), entry_fault_);
-    ++entries_;
-    if (of_variables) {
-      ReadVariable(entry, /*frozen=*/section_ == "frozen_tables");
-    } else if (section_ == "persistables") {
-      ReadPersistable(entry);
-    } else if (section_ == "programs") {
-      entry.Require({"name", "checksum"});
-      entry.Text("name", map_.programs.emplace_back().name);
-      entry.Text("checksum", map_.programs.back().checksum);
-    } else if (section_ == "loads") {
-      if (entry.Has("memory_bytes")) {
-        entry.Number("memory_bytes", map_.pserver_memory_bytes.emplace_back(), 0, kMostInt64);
-      }
-    } else {
-      return true;
-    }
-    return false;
+    return true;
   }
-
-  std::string EntryPath() const { return absl::StrCat(section_, "[", entries_, "]."); }
 
   void ReadBlock(const Fields& fields) {
     Block& block = blocks_.emplace_back();
@@ -246,7 +231,7 @@ class MapReader {
     Variable& variable = (frozen ? frozen_tables_ : map_.variables).emplace_back();
     fields.Require({"name", "shape", "blocks"});
     fields.Text("name", variable.name);
-    fields.Numbers("shape", variable.shape, 0, kMostElements);
+    fields.Dimensions("shape", variable.shape, 0, kMostElements);
     if (!ElementCount(variable.shape)) fields.Fail("shape", "has more than 2^50 elements");
     variable.dtype = "float32";
     fields.Text("dtype", variable.dtype);
@@ -274,7 +259,7 @@ class MapReader {
     fields.Text("name", each.name);
     fields.Choice("class", each.kind, {kParameter, kState, kReplicated, kFrozen, kTrainer});
     // What a trainer keeps for itself may have dimensions that are unknown.
-    fields.Numbers("shape", each.shape, -kMostInt64, kMostInt64);
+    fields.Dimensions("shape", each.shape, -kMostInt64, kMostInt64);
     fields.Text("dtype", each.dtype);
     fields.Text("parameter", each.parameter);
     fields.Number("pserver", each.pserver, 0, kMostInt);
@@ -340,9 +325,6 @@ class MapReader {
   BlockMap map_;
   std::vector<Variable> frozen_tables_;
   std::vector<Block> blocks_;  // Of the variable that is being parsed.
-  std::string section_;        // The top-level field that is being parsed,
-  size_t entries_ = 0;         // and how many of its entries are done.
-  bool in_blocks_ = false;
   int64_t total_elements_ = 0;
   std::string entry_fault_;
 };

@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <cmath>
-#include <nlohmann/json.hpp>
-#include <sstream>
+#include <span>
+#include <utility>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "transpiler/base/json_reader.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 #include "transpiler/plan/map_json.h"
@@ -15,7 +17,7 @@
 namespace blockmap {
 namespace {
 
-using Json = nlohmann::json;
+using Json = nlohmann::ordered_json;
 
 constexpr absl::string_view kFormat = "blockmap-profile";
 constexpr absl::string_view kHead = R"({"format": "blockmap-profile", )";
@@ -50,8 +52,42 @@ absl::Status CheckFormat(const Json& entry) {
   return absl::OkStatus();
 }
 
+absl::Status ReadRanges(const Json& json, ProfileEntry::Table& table) {
+  ASSIGN_OR_RETURN(table.rows, Count(Field(json, "rows"), "rows", 1));
+  const Json& ranges = Field(json, "ranges");
+  const auto is_triple = [](const Json& range) { return range.is_array() && range.size() == 3; };
+  if (!ranges.is_array() || !std::all_of(ranges.begin(), ranges.end(), is_triple)) {
+    return BadInput("ranges must be a list of [first row, rows, touches]");
+  }
+  for (const Json& range : ranges) {
+    ASSIGN_OR_RETURN(const int64_t first, Count(range[0], "a range's first row", 0));
+    ASSIGN_OR_RETURN(const int64_t rows, Count(range[1], "a range's rows", 1));
+    ASSIGN_OR_RETURN(const int64_t touches, Count(range[2], "a range's touches", 0));
+    if (first + rows > table.rows) {
+      return BadInput("the range from row ", first, " ends past its ", table.rows, " rows");
+    }
+    table.ranges.push_back({first, rows, touches});
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ReadTable(const Json& json, ProfileEntry::Table& table) {
+  const Json& name = Field(json, "name");
+  if (!name.is_string()) return BadInput("a table's name must be a string");
+  table.name = name.get<std::string>();
+  return InContext("table " + Quote(table.name), ReadRanges(json, table));
+}
+
 class ProfileReader {
  public:
+  // Converts an entry's tables as they are parsed, since a tree of thousands would take gigabytes.
+  bool Take(std::span<const JsonStep> place, const Json& object) {
+    if (place.size() != 2 || place[0].key != "tables") return false;
+    if (table_fault_.ok()) table_fault_ = ReadTable(object, tables_.emplace_back());
+    return true;
+  }
+
+  // `entry` is what Take has left of one.
   absl::Status Add(const Json& entry) {
     RETURN_IF_ERROR(CheckFormat(entry));
     const Json& plan = Field(entry, "plan");
@@ -63,11 +99,10 @@ class ProfileReader {
       return BadInput("it is of another plan than entry 1; join only the files of one run");
     }
     ASSIGN_OR_RETURN(const int64_t steps, Count(Field(entry, "trainer_steps"), "trainer_steps", 1));
-    for (const Json& table : tables) {
-      const Json& name = Field(table, "name");
-      if (!name.is_string()) return BadInput("a table's name must be a string");
-      RETURN_IF_ERROR(InContext("table " + Quote(name.get<std::string>()),
-                                AddTable(name.get<std::string>(), table, steps)));
+    if (!tables.empty()) return BadInput("tables must be a list of objects");
+    RETURN_IF_ERROR(table_fault_);
+    for (const ProfileEntry::Table& table : std::exchange(tables_, {})) {
+      RETURN_IF_ERROR(AddTable(table, steps));
     }
     return absl::OkStatus();
   }
@@ -81,26 +116,14 @@ class ProfileReader {
   }
 
  private:
-  absl::Status AddTable(const std::string& name, const Json& table, int64_t steps) {
-    ASSIGN_OR_RETURN(const int64_t table_rows, Count(Field(table, "rows"), "rows", 1));
-    if (rows_.try_emplace(name, table_rows).first->second != table_rows) {
-      return BadInput("its rows are not those of an earlier entry");
+  absl::Status AddTable(const ProfileEntry::Table& table, int64_t steps) {
+    if (rows_.try_emplace(table.name, table.rows).first->second != table.rows) {
+      return BadInput("table ", Quote(table.name), ": its rows are not those of an earlier entry");
     }
-    const Json& ranges = Field(table, "ranges");
-    const auto is_triple = [](const Json& range) { return range.is_array() && range.size() == 3; };
-    if (!ranges.is_array() || !std::all_of(ranges.begin(), ranges.end(), is_triple)) {
-      return BadInput("ranges must be a list of [first row, rows, touches]");
-    }
-    std::vector<RangeRate>& rates = profile_[name];
-    for (const Json& range : ranges) {
-      ASSIGN_OR_RETURN(const int64_t first, Count(range[0], "a range's first row", 0));
-      ASSIGN_OR_RETURN(const int64_t rows, Count(range[1], "a range's rows", 1));
-      ASSIGN_OR_RETURN(const int64_t touches, Count(range[2], "a range's touches", 0));
-      if (first + rows > table_rows) {
-        return BadInput("the range from row ", first, " ends past its ", table_rows, " rows");
-      }
-      rates.push_back(
-          {first, first + rows, static_cast<double>(touches) / static_cast<double>(steps)});
+    std::vector<RangeRate>& rates = profile_[table.name];
+    for (const TouchedRange& range : table.ranges) {
+      rates.push_back({range.first_row, range.first_row + range.rows,
+                       static_cast<double>(range.touches) / static_cast<double>(steps)});
     }
     return absl::OkStatus();
   }
@@ -122,10 +145,18 @@ class ProfileReader {
     return end == rows_.at(name) ? absl::OkStatus() : gap(rows_.at(name));
   }
 
+  std::vector<ProfileEntry::Table> tables_;  // Of the entry that is being parsed.
+  absl::Status table_fault_;
   std::string plan_;
   std::map<std::string, int64_t> rows_;
   Profile profile_;
 };
+
+// What follows "entry 3". The fault's own line would count from that entry.
+std::string FaultText(const JsonFault& fault) {
+  if (fault.kind == JsonFault::kCutShort) return " is cut short";
+  return fault.kind == JsonFault::kSyntax ? " is not valid JSON" : ": " + fault.message;
+}
 
 void AppendTable(std::string* text, const ProfileEntry::Table& table) {
   const auto append_range = [](std::string* out, const TouchedRange& range) {
@@ -161,18 +192,18 @@ absl::StatusOr<Profile> ParseProfile(absl::string_view text) {
   if (absl::StartsWith(text, "\xFF\xFE") || absl::StartsWith(text, "\xFE\xFF")) {
     return BadInput("the file is UTF-16 text; save it as UTF-8");
   }
-  std::istringstream stream{std::string(text)};
   ProfileReader reader;
+  const auto take = [&](std::span<const JsonStep> place, const Json& object) {
+    return reader.Take(place, object);
+  };
+  const JsonOptions options = {.allows_more_text = true, .take = take};
   int entries = 0;
-  while (!(stream >> std::ws).eof()) {
+  while (!(text = absl::StripLeadingAsciiWhitespace(text)).empty()) {
     const std::string context = absl::StrCat("entry ", ++entries);
-    Json entry;
-    try {
-      stream >> entry;
-    } catch (const Json::exception&) {
-      return BadInput(context, stream.eof() ? " is cut short" : " is not valid JSON", kRemedy);
-    }
-    RETURN_IF_ERROR(InContext(context, reader.Add(entry)));
+    const JsonDocument entry = ReadJson(text, options);
+    if (entry.fault) return BadInput(context, FaultText(*entry.fault), kRemedy);
+    RETURN_IF_ERROR(InContext(context, reader.Add(entry.root)));
+    text.remove_prefix(entry.bytes);
   }
   if (entries == 0) return BadInput("the file is empty, as after a run that took no step", kRemedy);
   return std::move(reader).Finish();

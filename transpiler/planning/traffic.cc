@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "transpiler/base/files.h"
+#include "transpiler/base/input_file.h"
+#include "transpiler/base/json_reader.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 #include "transpiler/plan/figures.h"
@@ -52,7 +53,7 @@ int64_t WholeBytes(double bytes) {
 absl::StatusOr<std::vector<Heat>> ReadTraffic(const std::filesystem::path& profile,
                                               const BlockMap& map,
                                               std::vector<std::string>& warnings) {
-  ASSIGN_OR_RETURN(const std::string text, ReadFile(profile));
+  ASSIGN_OR_RETURN(const std::string text, ReadFileIf(CheckStartsAsJsonObject, profile));
   const absl::StatusOr<Profile> tables = ParseProfile(text);
   if (!tables.ok()) return InContext(Quote(profile.string()), tables.status());
   std::vector<Heat> traffic;

@@ -10,7 +10,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
-#include "transpiler/base/files.h"
+#include "transpiler/base/input_file.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 #include "transpiler/program/codec.h"
@@ -231,6 +231,27 @@ bool IsText(absl::string_view bytes) {
   });
 }
 
+// Both forms begin with a field: the binary one with its number, and text with its name.
+bool StartsWithField(absl::string_view start) {
+  const google::protobuf::Descriptor& schema = *proto::ProgramDesc::descriptor();
+  if (!IsText(start)) {
+    google::protobuf::io::CodedInputStream input(reinterpret_cast<const uint8_t*>(start.data()),
+                                                 static_cast<int>(start.size()));
+    return WireFormatLite::GetTagFieldNumber(input.ReadTag()) != 0;
+  }
+  start = absl::StripPrefix(start, "\xEF\xBB\xBF");
+  google::protobuf::io::ArrayInputStream input(start.data(), static_cast<int>(start.size()));
+  FirstError ignored;
+  google::protobuf::io::Tokenizer words(&input, &ignored);
+  words.set_comment_style(google::protobuf::io::Tokenizer::SH_COMMENT_STYLE);
+  return !words.Next() || schema.FindFieldByName(words.current().text) != nullptr;
+}
+
+// The parser fails at once on such a start, and says best what the file is instead.
+absl::Status CheckStartsAsProgram(absl::string_view start) {
+  return StartsWithField(start) ? absl::OkStatus() : ParseProgram(start).status();
+}
+
 }  // namespace
 
 absl::StatusOr<Program> ParseProgram(absl::string_view bytes) {
@@ -246,7 +267,7 @@ absl::StatusOr<Program> ParseProgram(absl::string_view bytes) {
 }
 
 absl::StatusOr<Program> ReadProgram(const std::filesystem::path& path) {
-  ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path));
+  ASSIGN_OR_RETURN(const std::string bytes, ReadFileIf(CheckStartsAsProgram, path));
   absl::StatusOr<Program> program = ParseProgram(bytes);
   if (!program.ok()) return InContext(Quote(path.string()), program.status());
   return program;

@@ -5,6 +5,7 @@
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 #include "transpiler/program/codec.h"
+#include "transpiler/program/rank.h"
 
 namespace blockmap {
 namespace {
@@ -14,13 +15,17 @@ absl::Status Damaged(const Pieces&... pieces) {
   return BadInput("the program is damaged: ", pieces..., "; save it again from Paddle");
 }
 
-absl::Status CheckNames(const OpBlock& block) {
+absl::Status CheckVariables(const OpBlock& block) {
   absl::flat_hash_set<absl::string_view> names;
   names.reserve(block.vars.size());
   for (const Var& var : block.vars) {
     if (!IsUtf8(var.name)) {
       return BadInput("the name of variable ", Quote(var.name),
                       " is not UTF-8, so a block map could not hold it; rename it");
+    }
+    if (var.is_tensor() && var.shape().size() > kMaxRank) {
+      return BadInput("variable ", Quote(var.name), " has ", var.shape().size(),
+                      " dimensions, and the limit is ", kMaxRank, "; reshape it");
     }
     if (!names.insert(var.name).second) {
       return Damaged("block ", block.header.idx(), " declares ", Quote(var.name), " twice");
@@ -52,7 +57,7 @@ absl::Status CheckStructure(const Program& program) {
     if (depth[index] > kMostNesting) {
       return BadInput("blocks are nested past the limit of ", kMostNesting, " levels");
     }
-    RETURN_IF_ERROR(CheckNames(block));
+    RETURN_IF_ERROR(CheckVariables(block));
     for (const Op& op : block.ops) {
       for (const int sub_block : op.SubBlocks()) {
         if (sub_block <= index || sub_block >= count || has_caller[sub_block]) {

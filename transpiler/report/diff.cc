@@ -7,6 +7,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_format.h"
+#include "transpiler/base/abridge.h"
 #include "transpiler/base/text.h"
 #include "transpiler/plan/figures.h"
 #include "transpiler/plan/plan.h"
@@ -204,7 +205,7 @@ class Differ {
       }
       moves_.Add({RowsText(RowsOf(variable, move.offset_elements, move.size_elements)),
                   move.offset_elements, move.size_elements, move.from, move.to, BytesText(bytes),
-                  BytesText(all_bytes), QuoteIfOdd(variable.name)});
+                  BytesText(all_bytes), QuoteIfOdd(Abridged(variable.name))});
     }
   }
 

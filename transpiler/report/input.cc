@@ -1,10 +1,6 @@
 #include "transpiler/report/input.h"
 
-#include <fcntl.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <cerrno>
 #include <initializer_list>
 
 #include "absl/strings/ascii.h"
@@ -17,8 +13,6 @@
 
 namespace blockmap {
 namespace {
-
-constexpr size_t kPieceBytes = 256 << 10;
 
 bool StartsWithAny(absl::string_view text, std::initializer_list<absl::string_view> starts) {
   return std::ranges::any_of(starts, [&](auto start) { return absl::StartsWith(text, start); });
@@ -59,11 +53,10 @@ Input::Kind KindOf(const std::filesystem::path& path, absl::string_view start) {
 }  // namespace
 
 absl::StatusOr<Input> Input::Open(const std::filesystem::path& path) {
-  FileDescriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  if (file.get() < 0) return FileError("read", path, errno);
-  Input input(path, std::move(file));
+  ASSIGN_OR_RETURN(InputFile file, InputFile::Open(path));
+  Input input(std::move(file));
   if (std::error_code unknown; std::filesystem::is_directory(path, unknown)) return input;
-  RETURN_IF_ERROR(input.Fill());
+  ASSIGN_OR_RETURN(input.piece_, input.file_.ReadStart());
   input.piece_unread_ = true;
   const std::string name = Quote(path.string());
   if (StartsWithAny(input.piece_, {"\xFF\xFE", "\xFE\xFF"})) {
@@ -77,35 +70,14 @@ absl::StatusOr<Input> Input::Open(const std::filesystem::path& path) {
   return input;
 }
 
-absl::Status Input::Fill() {
-  piece_.resize(kPieceBytes);
-  size_t filled = 0;
-  while (filled < kPieceBytes) {
-    const ssize_t got = read(file_.get(), piece_.data() + filled, kPieceBytes - filled);
-    if (got == 0) break;
-    if (got < 0 && errno != EINTR) return FileError("read", path_, errno);
-    filled += std::max<ssize_t>(got, 0);
-  }
-  piece_.resize(filled);
-  return absl::OkStatus();
-}
-
 absl::StatusOr<absl::string_view> Input::Read() {
-  if (!std::exchange(piece_unread_, false)) RETURN_IF_ERROR(Fill());
+  if (!std::exchange(piece_unread_, false)) {
+    piece_.clear();
+    RETURN_IF_ERROR(file_.Append(InputFile::kPieceBytes, piece_));
+  }
   return absl::string_view(piece_);
 }
 
-absl::StatusOr<std::string> Input::ReadAll() {
-  if (std::error_code unknown; std::filesystem::is_regular_file(path_, unknown)) {
-    return ReadFile(path_);
-  }
-  std::string bytes;
-  while (std::ssize(bytes) <= kMostFileBytes) {
-    ASSIGN_OR_RETURN(const absl::string_view piece, Read());
-    if (piece.empty()) return bytes;
-    bytes.append(piece.data(), piece.size());
-  }
-  return BadInput(Quote(path_.string()), " is past the limit of 2 GiB for a map or a program");
-}
+absl::StatusOr<std::string> Input::ReadAll() { return file_.ReadRest(std::move(piece_)); }
 
 }  // namespace blockmap

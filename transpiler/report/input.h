@@ -7,7 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
-#include "transpiler/base/files.h"
+#include "transpiler/base/input_file.h"
 
 namespace blockmap {
 
@@ -19,7 +19,8 @@ class Input {
   static absl::StatusOr<Input> Open(const std::filesystem::path& path);
 
   Kind kind() const { return kind_; }
-  const std::filesystem::path& path() const { return path_; }
+  const std::filesystem::path& path() const { return file_.path(); }
+  bool may_be_endless() const { return !file_.has_size(); }
 
   // The next piece of the file, valid until the next call. Empty at the end.
   absl::StatusOr<absl::string_view> Read();
@@ -27,12 +28,9 @@ class Input {
   absl::StatusOr<std::string> ReadAll();
 
  private:
-  Input(std::filesystem::path path, FileDescriptor file)
-      : path_(std::move(path)), file_(std::move(file)) {}
-  absl::Status Fill();
+  explicit Input(InputFile file) : file_(std::move(file)) {}
 
-  std::filesystem::path path_;
-  FileDescriptor file_;
+  InputFile file_;
   Kind kind_ = kFolder;
   std::string piece_;
   bool piece_unread_ = false;

@@ -6,6 +6,12 @@
 #include "transpiler/base/text.h"
 
 namespace blockmap {
+namespace {
+
+// A longer cell sticks out, or one of them would lengthen every line of its table.
+constexpr size_t kMaxColumnBytes = 128;
+
+}  // namespace
 
 std::string OneLine(absl::string_view text) {
   std::string quoted = Quote(text);
@@ -25,7 +31,7 @@ void Columns::Add(std::initializer_list<absl::AlphaNum> cells) {
   auto width = widths_.begin();
   for (const absl::AlphaNum& cell : cells) {
     cells_.emplace_back(cell.Piece());
-    *width = std::max(*width, cell.size());
+    if (cell.size() <= kMaxColumnBytes) *width = std::max(*width, cell.size());
     ++width;
   }
 }
@@ -35,7 +41,7 @@ std::string Columns::Text() const {
   for (size_t i = 0; i < cells_.size(); ++i) {
     const size_t column = i % widths_.size();
     const bool last = column + 1 == widths_.size();
-    const size_t padding = widths_[column] - cells_[i].size();
+    const size_t padding = widths_[column] - std::min(widths_[column], cells_[i].size());
     text.append(2 + (alignment_[column] == 'r' ? padding : 0), ' ');
     text += cells_[i];
     if (last) {

@@ -1,11 +1,13 @@
 #include "transpiler/report/log_compare.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_join.h"
+#include "transpiler/base/hash.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 #include "transpiler/report/layout.h"
@@ -15,22 +17,39 @@ namespace blockmap {
 namespace {
 
 constexpr size_t kMostListed = 20;
+// What a pipe may give before its first block map line. Later only the bytes of one line count.
+constexpr int64_t kMaxIdleBytes = int64_t{1} << 30;
+constexpr int64_t kMaxIdleLines = 20'000'000;
 
 using Lines = std::vector<std::string>;
 
-std::string Listed(const Lines& lines) {
-  std::string text;
-  for (size_t i = 0; i < std::min(lines.size(), kMostListed); ++i) {
+// `lines` are at least the first kMostListed of `count`.
+std::string Section(absl::string_view title, const Lines& lines, size_t count) {
+  if (count == 0) return "";
+  std::string text = absl::StrCat(title, "\n");
+  for (size_t i = 0; i < std::min(count, kMostListed); ++i) {
     absl::StrAppend(&text, "  ", lines[i], "\n");
   }
-  if (lines.size() > kMostListed) {
-    absl::StrAppend(&text, "  and ", lines.size() - kMostListed, " more\n");
-  }
-  return text;
+  if (count > kMostListed) absl::StrAppend(&text, "  and ", count - kMostListed, " more\n");
+  return text + "\n";
 }
 
 std::string Section(absl::string_view title, const Lines& lines) {
-  return lines.empty() ? "" : absl::StrCat(title, "\n", Listed(lines), "\n");
+  return Section(title, lines, lines.size());
+}
+
+// Of all that a line tells.
+uint64_t HashOf(const LoggedMap& logged) {
+  SequenceHash hash;
+  hash.Add(logged.form).Add(logged.map.fingerprint).Add(logged.map.pservers.size());
+  for (const std::string& endpoint : logged.map.pservers) hash.Add(endpoint);
+  for (const Variable& variable : logged.map.variables) {
+    hash.Add(variable.name).Add(variable.blocks.size());
+    for (const Block& block : variable.blocks) {
+      hash.Add(block.offset_elements).Add(block.size_elements).Add(block.pserver);
+    }
+  }
+  return hash.value();
 }
 
 void CompareEndpoints(const Lines& usual, const Lines& other, Lines& differences) {
@@ -131,17 +150,25 @@ std::string Description(const LoggedMap& logged) {
                       Counted(std::ssize(logged.map.pservers), "pserver"));
 }
 
-// The index of the map with which the one at `index` is compared; its own if it is the first of
-// its kind. Paddle's line of gradients has other names than its line of parameters.
+// For each map the index of the one with which it is compared; its own if it is the first of its
+// kind. Paddle's line of gradients has other names than its line of parameters.
 template <typename Groups>
-size_t ReferenceOf(const Groups& ranked, size_t index) {
-  const auto of_gradients = [](const auto* group) {
-    return group->logged.form == LoggedMap::kFluidGradients;
-  };
-  return std::ranges::find(ranked, of_gradients(ranked[index]), of_gradients) - ranked.begin();
+std::vector<size_t> References(const Groups& ranked) {
+  std::array<size_t, 2> first_of_kind = {ranked.size(), ranked.size()};
+  std::vector<size_t> references;
+  for (const auto* group : ranked) {
+    size_t& first = first_of_kind[group->logged.form == LoggedMap::kFluidGradients ? 1 : 0];
+    first = std::min(first, references.size());
+    references.push_back(first);
+  }
+  return references;
 }
 
 }  // namespace
+
+void LogComparison::Listing::Add(std::string line) {
+  if (++count <= kMostListed) lines.push_back(std::move(line));
+}
 
 absl::Status LogComparison::AddLog(Input& input) {
   const std::string name = QuoteIfOdd(input.path().string());
@@ -156,10 +183,22 @@ absl::Status LogComparison::AddLog(Input& input) {
     }
     AddSighting(source, std::move(sighting));
   });
+  int64_t idle_bytes = 0;
   while (true) {
     ASSIGN_OR_RETURN(const absl::string_view piece, input.Read());
     if (piece.empty()) break;
+    const int64_t ended_before = scanner.lines();
     scanner.Feed(piece);
+    if (!input.may_be_endless()) continue;
+    const bool has_map = lines_ > lines_before;
+    idle_bytes = has_map && scanner.lines() > ended_before ? 0 : idle_bytes + std::ssize(piece);
+    if (idle_bytes > kMaxIdleBytes || (!has_map && scanner.lines() > kMaxIdleLines)) {
+      return BadInput(
+          name, " has given ",
+          idle_bytes > kMaxIdleBytes ? BytesText(kMaxIdleBytes) : Counted(kMaxIdleLines, "line"),
+          has_map ? " without a line break" : " without a block map line",
+          ", which is the limit for a pipe; if it is a log, save it to a file first");
+    }
   }
   scanner.Finish();
   ++logs_;
@@ -170,11 +209,16 @@ absl::Status LogComparison::AddLog(Input& input) {
 
 void LogComparison::AddSighting(const std::string& source, Sighting sighting) {
   ++lines_;
-  if (!sighting.cut.empty()) cut_lines_.push_back(absl::StrCat(source, " is cut ", sighting.cut));
+  if (!sighting.cut.empty()) cut_lines_.Add(absl::StrCat(source, " is cut ", sighting.cut));
   if (!sighting.map) return;
-  auto group = std::ranges::find(groups_, *sighting.map, &Group::logged);
-  if (group == groups_.end()) group = groups_.insert(group, {*std::move(sighting.map), {}});
-  group->sources.push_back(source);
+  const uint64_t hash = HashOf(*sighting.map);
+  for (auto [known, end] = groups_by_hash_.equal_range(hash); known != end; ++known) {
+    Group& group = groups_[known->second];
+    if (group.logged == *sighting.map) return group.sources.Add(source);
+  }
+  groups_by_hash_.emplace(hash, groups_.size());
+  groups_.push_back({*std::move(sighting.map), {}});
+  groups_.back().sources.Add(source);
 }
 
 std::vector<const LogComparison::Group*> LogComparison::RankedGroups() const {
@@ -182,16 +226,21 @@ std::vector<const LogComparison::Group*> LogComparison::RankedGroups() const {
   ranked.reserve(groups_.size());
   for (const Group& group : groups_) ranked.push_back(&group);
   std::ranges::stable_sort(ranked, {}, [](const Group* group) {
-    return std::pair(group->logged.form, -std::ssize(group->sources));
+    return std::pair(group->logged.form, -static_cast<int64_t>(group->sources.count));
   });
   return ranked;
 }
 
 bool LogComparison::Disagree() const {
   const std::vector<const Group*> ranked = RankedGroups();
+  const std::vector<size_t> references = References(ranked);
   for (size_t i = 1; i < ranked.size(); ++i) {
-    const size_t reference = ReferenceOf(ranked, i);
-    if (reference != i && !Differences(ranked[reference]->logged, ranked[i]->logged).empty()) {
+    if (references[i] == i) continue;
+    const LoggedMap& usual = ranked[references[i]]->logged;
+    const LoggedMap& other = ranked[i]->logged;
+    // The counts come first, so that a large map is not walked for each of many small ones.
+    if (usual.map.variables.size() != other.map.variables.size() ||
+        !Differences(usual, other).empty()) {
       return true;
     }
   }
@@ -208,15 +257,21 @@ std::string LogComparison::Report() const {
   if (lines_ == 0) return "";
   std::string text;
   const std::vector<const Group*> ranked = RankedGroups();
-  for (size_t i = 0; i < ranked.size(); ++i) {
+  const std::vector<size_t> references = References(ranked);
+  for (size_t i = 0; i < std::min(ranked.size(), kMostListed); ++i) {
     const Group& group = *ranked[i];
-    text += Section(absl::StrCat("Map ", i + 1, ": ", Description(group.logged)), group.sources);
-    const size_t reference = ReferenceOf(ranked, i);
+    text += Section(absl::StrCat("Map ", i + 1, ": ", Description(group.logged)),
+                    group.sources.lines, group.sources.count);
+    const size_t reference = references[i];
     if (reference == i) continue;
     text += Section(absl::StrCat("Map ", i + 1, " differs from map ", reference + 1),
                     Differences(ranked[reference]->logged, group.logged));
   }
-  text += Section("Cut lines", cut_lines_);
+  if (ranked.size() > kMostListed) {
+    absl::StrAppend(&text, "And ", Counted(std::ssize(ranked) - int64_t{kMostListed}, "more map"),
+                    "\n\n");
+  }
+  text += Section("Cut lines", cut_lines_.lines, cut_lines_.count);
   text += Section("No block map line", logs_without_line_);
   if (Disagree()) {
     text += Section("Several runs, whose maps may rightly differ, are in", logs_of_several_runs_);
@@ -236,9 +291,9 @@ absl::Status LogComparison::Verdict() const {
   }
   Lines faults;
   if (Disagree()) faults.emplace_back("the maps disagree");
-  if (!cut_lines_.empty()) {
-    faults.push_back(absl::StrCat(Counted(std::ssize(cut_lines_), "line"),
-                                  cut_lines_.size() == 1 ? " is cut" : " are cut"));
+  if (cut_lines_.count > 0) {
+    faults.push_back(absl::StrCat(Counted(static_cast<int64_t>(cut_lines_.count), "line"),
+                                  cut_lines_.count == 1 ? " is cut" : " are cut"));
   }
   if (!logs_without_line_.empty()) {
     faults.push_back(absl::StrCat("there is no block map line in ",

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -14,6 +15,7 @@ namespace blockmap {
 // Keeps each distinct map once, however many logs hold it.
 class LogComparison {
  public:
+  // A file may have any size. A pipe is refused once it looks endless.
   absl::Status AddLog(Input& input);
 
   // The distinct maps, who logged each, how they differ, and the lines that are cut or missing.
@@ -24,9 +26,16 @@ class LogComparison {
   const BlockMap* CommonestMap() const;
 
  private:
+  // The first few lines of a list in the report, and how many it has in all.
+  struct Listing {
+    std::vector<std::string> lines;
+    size_t count = 0;
+
+    void Add(std::string line);
+  };
   struct Group {
     LoggedMap logged;
-    std::vector<std::string> sources;  // "'serverlog.0' line 3 (pserver 0)"
+    Listing sources;  // "'serverlog.0' line 3 (pserver 0)"
   };
 
   void AddSighting(const std::string& source, Sighting sighting);
@@ -35,7 +44,8 @@ class LogComparison {
   bool Disagree() const;
 
   std::vector<Group> groups_;
-  std::vector<std::string> cut_lines_;
+  std::unordered_multimap<uint64_t, size_t> groups_by_hash_;
+  Listing cut_lines_;
   std::vector<std::string> logs_without_line_;
   std::vector<std::string> logs_of_several_runs_;
   int64_t logs_ = 0;

@@ -4,6 +4,7 @@
 #include <charconv>
 #include <cstring>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
@@ -11,7 +12,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
+#include "transpiler/base/abridge.h"
 #include "transpiler/base/text.h"
+#include "transpiler/program/codec.h"
 #include "transpiler/program/program.h"
 #include "transpiler/report/log_line.h"
 
@@ -128,8 +131,10 @@ class LineParser {
   bool List(const Item& item, absl::string_view open = "[", absl::string_view close = "]") {
     if (!Skip(open)) return false;
     if (Skip(close)) return true;
+    int64_t items = 0;
     do {
-      if (!item()) return false;
+      // No program has as many variables, and each takes far more memory than text.
+      if (++items > kMostOpsAndVars || !item()) return false;
     } while (Skip(", "));
     return Skip(close);
   }
@@ -156,7 +161,7 @@ class LineParser {
   std::string PlaceInBlocks() const {
     if (map_.variables.empty()) return "before the first variable's blocks";
     return absl::StrCat("after the name of variable ", map_.variables.size(), ", ",
-                        Quote(map_.variables.back().name));
+                        Quote(Abridged(map_.variables.back().name)));
   }
 
   bool SetOwners(const std::vector<std::vector<int64_t>>& owners) {
@@ -220,27 +225,28 @@ std::string RoleIfCutAtOnce(absl::string_view line) {
   return RoleAtEnd(line.substr(0, start));
 }
 
-std::vector<Sighting> FindInPlainLine(absl::string_view line) {
-  std::vector<Sighting> sightings;
+bool FindInPlainLine(absl::string_view line, absl::FunctionRef<void(Sighting)> found) {
   size_t whole = FindWholeStart(line, 0);
   size_t bare = FindBareStart(line, 0);
+  if (whole == kNowhere && bare == kNowhere) {
+    std::string role = RoleIfCutAtOnce(line);
+    if (role.empty()) return false;
+    found({.role = std::move(role), .cut = "before the fingerprint"});
+  }
   while (whole != kNowhere || bare != kNowhere) {
     const size_t start = std::min(whole, bare);
     LineParser parser(line.substr(start));
-    sightings.push_back(start == whole ? parser.WholeLine() : parser.BareLine());
-    sightings.back().role = RoleAtEnd(line.substr(0, start));
+    Sighting sighting = start == whole ? parser.WholeLine() : parser.BareLine();
+    sighting.role = RoleAtEnd(line.substr(0, start));
     // A cut string swallows the start of whatever follows, so only a whole map is skipped.
-    const bool parsed = sightings.back().map.has_value();
+    const bool parsed = sighting.map.has_value();
+    found(std::move(sighting));
     const size_t resume = parsed ? line.size() - parser.left() : start + 1;
     if (whole < resume) whole = FindWholeStart(line, resume);
     if (!parsed && bare < whole) bare = FindBareStart(line, whole);
     if (bare < resume) bare = FindBareStart(line, resume);
   }
-  if (!sightings.empty()) return sightings;
-  if (std::string role = RoleIfCutAtOnce(line); !role.empty()) {
-    sightings.push_back({.role = std::move(role), .cut = "before the fingerprint"});
-  }
-  return sightings;
+  return true;
 }
 
 }  // namespace
@@ -250,10 +256,10 @@ bool MayHoldBlockMap(absl::string_view text) {
   return Find(plain, kLogFingerprint) != kNowhere || Find(plain, kBareStart) != kNowhere;
 }
 
-std::vector<Sighting> FindBlockMaps(absl::string_view line) {
+bool FindBlockMaps(absl::string_view line, absl::FunctionRef<void(Sighting)> found) {
   while (absl::ConsumeSuffix(&line, "\r")) continue;
   const bool plain = line.find('\x1B') == kNowhere && line.find(kNoBreakSpace) == kNowhere;
-  return plain ? FindInPlainLine(line) : FindInPlainLine(Undecorated(line));
+  return plain ? FindInPlainLine(line, found) : FindInPlainLine(Undecorated(line), found);
 }
 
 bool EndsLikeBlockMap(absl::string_view line) {

@@ -3,8 +3,8 @@
 
 #include <optional>
 #include <string>
-#include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/strings/string_view.h"
 #include "blockmap/block_map.h"
 
@@ -34,7 +34,8 @@ struct Sighting {
 bool MayHoldBlockMap(absl::string_view text);
 
 // There can be several, since a line that is cut loses its newline too. Colour codes are ignored.
-std::vector<Sighting> FindBlockMaps(absl::string_view line);
+// Returns whether there was one.
+bool FindBlockMaps(absl::string_view line, absl::FunctionRef<void(Sighting)> found);
 
 // Whether `line` ends as a block map line does, as the first line of a rotated log may.
 bool EndsLikeBlockMap(absl::string_view line);

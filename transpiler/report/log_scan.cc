@@ -1,10 +1,9 @@
 #include "transpiler/report/log_scan.h"
 
-#include <nlohmann/json.hpp>
-
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
+#include "transpiler/base/json_reader.h"
 
 namespace blockmap {
 namespace {
@@ -13,6 +12,7 @@ constexpr size_t kMostIdleBytes = 1 << 20;
 constexpr size_t kKeptBytes = 256;  // Enough for a role and half of our first words.
 constexpr size_t kMostLineBytes = size_t{1} << 30;
 constexpr size_t kMostTimeBytes = 40;
+constexpr int64_t kMaxDockerValues = 10'000;  // An entry has three, and the container's labels.
 
 }  // namespace
 
@@ -45,8 +45,9 @@ void LogScanner::OnFileLine(absl::string_view line) {
   ++file_lines_;
   // Docker: {"log":"text\n","stream":"stderr","time":"..."}, and only the last part has the \n.
   if (absl::StartsWith(line, R"({"log":")")) {
-    auto entry = nlohmann::json::parse(line.begin(), line.end(), nullptr, false);
-    if (entry.is_object() && entry["log"].is_string()) {
+    JsonDocument document = ReadJson(line, {.max_values = kMaxDockerValues});
+    nlohmann::ordered_json& entry = document.root;
+    if (!document.fault && entry["log"].is_string()) {
       const bool is_stderr = entry["stream"] == "stderr";
       absl::string_view part = entry["log"].get_ref<const std::string&>();
       const bool last = absl::ConsumeSuffix(&part, "\n");
@@ -76,11 +77,10 @@ void LogScanner::OnPart(bool is_stderr, absl::string_view part, bool last) {
 }
 
 void LogScanner::OnLine(int64_t number, absl::string_view line) {
-  std::vector<Sighting> sightings = FindBlockMaps(line);
-  if (sightings.empty() && number == 1 && EndsLikeBlockMap(line)) {
-    sightings.push_back({.cut = "at its beginning"});
+  const auto found = [&](Sighting sighting) { found_(number, std::move(sighting)); };
+  if (!FindBlockMaps(line, found) && number == 1 && EndsLikeBlockMap(line)) {
+    found({.cut = "at its beginning"});
   }
-  for (Sighting& sighting : sightings) found_(number, std::move(sighting));
 }
 
 }  // namespace blockmap

@@ -21,6 +21,7 @@ class LogScanner {
 
   void Feed(absl::string_view piece);
   void Finish();
+  int64_t lines() const { return file_lines_; }  // Those that have ended.
 
  private:
   struct OpenLine {

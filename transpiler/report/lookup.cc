@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "transpiler/base/abridge.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 #include "transpiler/plan/figures.h"
@@ -57,10 +58,11 @@ absl::StatusOr<std::string> OwnerOfRow(const BlockMap& map, const Variable& vari
   for (const Block& block : variable.blocks) {
     const Rows held = RowsOf(variable, block);
     if (row < held.first || row >= held.first + held.count) continue;
-    absl::StrAppend(&text, "row ", row, " of ", QuoteIfOdd(variable.name), " is on pserver ",
-                    block.pserver, " (", OneLine(map.pservers[block.pserver]), "), as row ",
-                    row - held.first, " of block ", QuoteIfOdd(block.name), " (id ", block.id,
-                    ", rows ", RowsText(held), ")\n");
+    absl::StrAppend(&text, "row ", row, " of ", QuoteIfOdd(Abridged(variable.name)),
+                    " is on pserver ", block.pserver, " (",
+                    OneLine(Abridged(map.pservers[block.pserver])), "), as row ", row - held.first,
+                    " of block ", QuoteIfOdd(block.name), " (id ", block.id, ", rows ",
+                    RowsText(held), ")\n");
   }
   if (!text.empty()) return text;
   return absl::FailedPreconditionError(absl::StrCat("no block holds row ", row, " of ",
@@ -119,7 +121,7 @@ absl::StatusOr<std::string> LookUpLogged(const BlockMap& map, const std::string&
   table.Add({"offset", "size", "pserver", "endpoint"});
   for (const Block& block : variable->blocks) {
     table.Add({block.offset_elements, block.size_elements, block.pserver,
-               OneLine(map.pservers[block.pserver])});
+               OneLine(Abridged(map.pservers[block.pserver]))});
   }
   return absl::StrCat(QuoteIfOdd(name), ": ", Counted(std::ssize(variable->blocks), "block"), "\n",
                       table.Text());

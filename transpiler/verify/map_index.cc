@@ -69,7 +69,10 @@ class MapVerifier {
     if (!variable.whole_reason.empty() && variable.blocks.size() > 1) {
       Fault("variable ", Quote(variable.name), " is split although it is said to stay whole");
     }
-    for (const Block& block : variable.blocks) AddBlock(variable, block, number);
+    for (const Block& block : variable.blocks) {
+      if (faults_.full()) return;
+      AddBlock(variable, block, number);
+    }
     if (variable.hashing) CheckHashing(variable);
     CheckTiling(variable);
     CheckClass(variable, index_.variables.back().persistable);
