@@ -98,7 +98,10 @@ absl::Status ReadSetting(const std::string& word, absl::flat_hash_set<std::strin
   return absl::OkStatus();
 }
 
-absl::Status ReadLine(absl::string_view line, std::vector<HostEntry>& hosts) {
+// Each destination in lower case, with its port or 0.
+using Listed = absl::flat_hash_set<std::pair<std::string, int>>;
+
+absl::Status ReadLine(absl::string_view line, Listed& listed, std::vector<HostEntry>& hosts) {
   ASSIGN_OR_RETURN(const std::vector<std::string> words, WordsOf(line));
   if (words.empty()) return absl::OkStatus();
   if (hosts.size() == kMostHosts) return BadInput("a job has at most ", kMostHosts, " hosts");
@@ -108,10 +111,7 @@ absl::Status ReadLine(absl::string_view line, std::vector<HostEntry>& hosts) {
   for (const std::string& word : std::span(words).subspan(1)) {
     RETURN_IF_ERROR(ReadSetting(word, seen, host));
   }
-  const auto is_same = [&](const HostEntry& other) {
-    return absl::EqualsIgnoreCase(other.destination, host.destination) && other.port == host.port;
-  };
-  if (std::ranges::any_of(hosts, is_same)) {
+  if (!listed.emplace(absl::AsciiStrToLower(host.destination), host.port.value_or(0)).second) {
     return BadInput(host.destination, " is listed already; list it once, as with trainers=4");
   }
   hosts.push_back(host);
@@ -126,10 +126,11 @@ absl::StatusOr<std::vector<HostEntry>> ParseHostFile(absl::string_view text) {
   const std::string clean = absl::StrReplaceAll(
       text, {{"\r\n", "\n"}, {"\r", "\n"}, {"\uFEFF", ""}, {"\u00A0", " "}, {"\u200B", ""}});
   std::vector<HostEntry> hosts;
+  Listed listed;
   int number = 0;
   for (const absl::string_view line : absl::StrSplit(clean, '\n')) {
     ++number;
-    RETURN_IF_ERROR(InContext(absl::StrCat("line ", number), ReadLine(line, hosts)));
+    RETURN_IF_ERROR(InContext(absl::StrCat("line ", number), ReadLine(line, listed, hosts)));
   }
   if (hosts.empty()) return BadInput("it lists no host");
   return hosts;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_replace.h"
 #include "launcher/tuner/dimensions.h"
 #include "launcher/tuner/metric.h"
@@ -41,13 +42,17 @@ Stage ReadStage(const ConfigValue& source, const Space& space, Stage stage) {
   for (const std::string& word : ReadArguments(source["launch_args"], refused)) {
     stage.launch_args.push_back(word);
   }
-  for (const auto& member : source["params"].Members()) {
+  const ConfigValue params = source["params"];
+  const std::vector<std::pair<std::string, ConfigValue>> members = params.Members();
+  absl::flat_hash_set<absl::string_view> replaced;
+  for (const auto& member : members) replaced.insert(member.first);
+  std::erase_if(stage.params, [&](const auto& param) { return replaced.contains(param.first); });
+  for (const auto& member : members) {
     const std::string& key = member.first;
-    CheckParameterKey(source["params"], key);
+    CheckParameterKey(params, key);
     if (searched.contains(key) && IsParameter(key)) {
       member.second.Fault("is also a dimension; remove one of them");
     }
-    std::erase_if(stage.params, [&](const auto& param) { return param.first == key; });
     if (const auto word = member.second.Word()) stage.params.emplace_back(key, *word);
   }
   return stage;

@@ -7,6 +7,7 @@
 #include "transpiler/base/files.h"
 #include "transpiler/base/hash.h"
 #include "transpiler/base/status.h"
+#include "transpiler/base/text.h"
 
 namespace blockmap::tuner {
 namespace {
@@ -15,6 +16,7 @@ using Json = nlohmann::ordered_json;
 
 constexpr const char* kFormat = "blockmap-tuner-state";
 constexpr int kVersion = 1;
+constexpr int64_t kMaxStateBytes = int64_t{1} << 30;
 
 // A command's other files may be its outputs, or terabytes of data.
 bool IsScript(const std::filesystem::path& path) {
@@ -90,6 +92,9 @@ std::string StateJson(const State& state) {
 }
 
 absl::StatusOr<State> ParseState(absl::string_view text) {
+  if (std::ssize(text) > kMaxStateBytes) {
+    return BadInput("a state may have at most ", BytesText(kMaxStateBytes));
+  }
   ASSIGN_OR_RETURN(const ConfigValue root, ConfigValue::Parse(text));
   if (!root["format"].is_text(kFormat) || !root["trials"].is_list()) {
     return BadInput("this is not the state of a search");
@@ -101,7 +106,10 @@ absl::StatusOr<State> ParseState(absl::string_view text) {
   }
   State state = {.model_fingerprint = root["model_fingerprint"].Word().value_or(""),
                  .job_fingerprint = root["job_fingerprint"].Word().value_or("")};
-  for (const ConfigValue& trial : root["trials"].Items()) state.trials.push_back(ReadTrial(trial));
+  for (const ConfigValue& trial : root["trials"].Items()) {
+    state.trials.push_back(ReadTrial(trial));
+    RETURN_IF_ERROR(root.Faults());  // Nobody types this file, so one bad trial says enough.
+  }
   RETURN_IF_ERROR(root.Faults());
   return state;
 }

@@ -117,6 +117,9 @@ absl::StatusOr<TableRules> ConfigureTables(const TranspileOptions& options, cons
     if (var.is_sparse() && tables.contains(var.name)) configs[var.name].hashed = true;
   }
   TableRules rules;
+  if (configs.empty()) return rules;
+  IndexedProgram indexed_main(main);
+  IndexedProgram indexed_startup(startup);
   for (const auto& each : configs) {
     const std::string& name = each.first;
     const TableConfig& config = each.second;
@@ -127,7 +130,7 @@ absl::StatusOr<TableRules> ConfigureTables(const TranspileOptions& options, cons
                       ": stock Paddle has neither hashed nor configured tables; leave out ",
                       "--target, or use an embedding with a real row count");
     }
-    TableRewriter table(name, main, startup);
+    TableRewriter table(name, indexed_main, indexed_startup);
     if (table.declaration().is_sparse() && !config.optimizer && table.optimizer() != nullptr) {
       rules.warnings.push_back(absl::StrCat(
           "the sparse_embedding ", Quote(name), " trains with the program's op ",
@@ -141,6 +144,8 @@ absl::StatusOr<TableRules> ConfigureTables(const TranspileOptions& options, cons
     RETURN_IF_ERROR(InContext(context, hashing.status()));
     rules.hashing[name] = *hashing;
   }
+  std::move(indexed_main).Finish();
+  std::move(indexed_startup).Finish();
   return rules;
 }
 

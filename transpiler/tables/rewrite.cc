@@ -1,12 +1,13 @@
 #include "transpiler/tables/rewrite.h"
 
 #include <algorithm>
+#include <set>
 
+#include "absl/container/flat_hash_set.h"
 #include "transpiler/analysis/op_traits.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 #include "transpiler/plan/keys.h"
-#include "transpiler/program/dataflow.h"
 
 namespace blockmap {
 namespace {
@@ -24,9 +25,13 @@ bool Uses(const Op& op, const std::string& name) {
   return Names(op.inputs, name) || Names(op.outputs, name);
 }
 
-Var* Declared(Program& program, const std::string& name) {
-  const auto found = std::ranges::find(program.top().vars, name, &Var::name);
-  return found == program.top().vars.end() ? nullptr : &*found;
+// Not those that reach it only through a sub-block. A copy, so that they may be edited.
+std::vector<int> OpsNaming(const IndexedProgram& program, const std::string& name) {
+  std::vector<int> numbers;
+  for (const int number : program.Users(name)) {
+    if (Uses(program.op(number), name)) numbers.push_back(number);
+  }
+  return numbers;
 }
 
 Op FillOp(const Var& var, const TableConfig::Initializer& initializer) {
@@ -44,34 +49,40 @@ bool IsLazy(const Op& op) {
 
 }  // namespace
 
-TableRewriter::TableRewriter(std::string table, Program& main, Program& startup)
+TableRewriter::TableRewriter(std::string table, IndexedProgram& main, IndexedProgram& startup)
     : table_(std::move(table)), main_(main), startup_(startup) {}
 
-const Var& TableRewriter::declaration() const { return *Declared(main_, table_); }
+const Var& TableRewriter::declaration() const { return *main_.FindVar(table_); }
+
+std::optional<int> TableRewriter::OptimizerNumber() const {
+  std::vector<int> numbers = OpsNaming(main_, table_);
+  std::erase_if(numbers, [&](int number) {
+    return !IsOptimizer(main_.op(number)) || main_.op(number).Input("Param") != table_;
+  });
+  return numbers.size() == 1 ? std::optional(numbers[0]) : std::nullopt;
+}
 
 Op* TableRewriter::optimizer() const {
-  std::vector<Op>& ops = main_.top().ops;
-  const auto is_its = [&](const Op& op) { return IsOptimizer(op) && op.Input("Param") == table_; };
-  return std::ranges::count_if(ops, is_its) == 1 ? &*std::ranges::find_if(ops, is_its) : nullptr;
+  const std::optional<int> number = OptimizerNumber();
+  return number ? &main_.op(*number) : nullptr;
 }
 
 void TableRewriter::RemoveIfUnused(const std::string& name) {
-  for (const OpBlock& block : main_.blocks) {
-    if (std::ranges::any_of(block.ops, [&](const Op& op) { return Uses(op, name); })) return;
+  if (!main_.Users(name).empty() || main_.IsNamedInSubBlock(name)) return;
+  for (const int number : OpsNaming(startup_, name)) {
+    const Op& op = startup_.op(number);
+    if (op.type == "fill_constant" && op.Output("Out") == name) startup_.RemoveOp(number);
   }
-  std::erase_if(startup_.top().ops, [&](const Op& op) {
-    return op.type == "fill_constant" && op.Output("Out") == name;
-  });
-  if (std::ranges::any_of(startup_.top().ops, [&](const Op& op) { return Uses(op, name); })) return;
-  for (Program* program : {&main_, &startup_}) {
-    std::erase_if(program->top().vars, [&](const Var& var) { return var.name == name; });
-  }
+  if (!OpsNaming(startup_, name).empty()) return;
+  main_.RemoveVar(name);
+  startup_.RemoveVar(name);
 }
 
 std::string TableRewriter::AddState(const std::string& name, const Shape& shape, double value) {
   const Var var = TensorVar(name, declaration().dtype(), shape).WithPersistable(true);
-  for (Program* program : {&main_, &startup_}) program->top().vars.push_back(var);
-  startup_.top().ops.push_back(FillOp(var, {"fill_constant", {{"value", value}}}));
+  main_.AddVar(var);
+  startup_.AddVar(var);
+  startup_.AppendOp(FillOp(var, {"fill_constant", {{"value", value}}}));
   return name;
 }
 
@@ -103,7 +114,7 @@ void TableRewriter::ReplaceOptimizer(const TableConfig::Optimizer& wanted, const
     keep("SquaredAccumulator", "SquaredAccumOut", shape, wanted.settings.at("initial_accumulator"));
     keep("LinearAccumulator", "LinearAccumOut", shape, 0);
   }
-  *optimizer() = std::move(op);
+  main_.ReplaceOp(*OptimizerNumber(), std::move(op));
   ForEachArg(old.inputs, [&](const std::string& name) { RemoveIfUnused(name); });
 }
 
@@ -113,34 +124,31 @@ void TableRewriter::SetBounds(double low, double high) const {
 }
 
 void TableRewriter::ReplaceInitializer(const TableConfig::Initializer& wanted) {
-  std::vector<Op>& ops = startup_.top().ops;
-  std::erase_if(ops, [&](const Op& op) { return Names(op.outputs, table_); });
-  ops.insert(ops.begin(), FillOp(declaration(), wanted));
+  for (const int number : OpsNaming(startup_, table_)) {
+    if (Names(startup_.op(number).outputs, table_)) startup_.RemoveOp(number);
+  }
+  startup_.PrependOp(FillOp(declaration(), wanted));
 }
 
 std::vector<std::string> TableRewriter::ShapedLikeTheTable() const {
-  const Dataflow flow(main_);
-  std::vector<int> found = {flow.Find(table_)};
+  std::vector<std::string> names = {table_};
+  absl::flat_hash_set<std::string> found = {table_};
   const auto note = [&](const std::string& name) {
-    const Var* var = flow.Declaration(name);
+    const Var* var = main_.FindVar(name);
     if (var != nullptr && std::ranges::equal(var->shape(), declaration().shape()) &&
-        std::ranges::find(found, flow.Find(name)) == found.end()) {
-      found.push_back(flow.Find(name));
+        found.insert(name).second) {
+      names.push_back(name);
     }
   };
-  std::vector<std::string> names;
-  // NOLINTNEXTLINE(modernize-loop-convert): `note` appends to `found`.
-  for (size_t next = 0; next < found.size(); ++next) {
-    const int var = found[next];
-    names.emplace_back(flow.name(var));
-    for (const std::span<const int> users : {flow.readers(var), flow.writers(var)}) {
-      for (const int index : users) {
-        const Op& op = main_.top().ops[index];
-        // A batch may happen to have as many ids as the table has rows.
-        if (IsLookup(op)) continue;
-        if (!IsLookupGradient(op)) ForEachArg(op.inputs, note);
-        ForEachArg(op.outputs, note);
-      }
+  absl::flat_hash_set<int> visited;
+  // NOLINTNEXTLINE(modernize-loop-convert): `note` appends to `names`.
+  for (size_t next = 0; next < names.size(); ++next) {
+    for (const int number : main_.Users(names[next])) {
+      const Op& op = main_.op(number);
+      // A batch may happen to have as many ids as the table has rows.
+      if (IsLookup(op) || !visited.insert(number).second) continue;
+      if (!IsLookupGradient(op)) ForEachArg(op.inputs, note);
+      ForEachArg(op.outputs, note);
     }
   }
   return names;
@@ -148,13 +156,15 @@ std::vector<std::string> TableRewriter::ShapedLikeTheTable() const {
 
 absl::Status TableRewriter::CheckIsLazy(const std::vector<std::string>& stored) const {
   const Op* const own = optimizer();
-  for (const Op& op : main_.top().ops) {
-    if (std::ranges::none_of(stored, [&](const std::string& name) { return Uses(op, name); })) {
-      continue;
-    }
+  std::set<int> users;
+  for (const std::string& name : stored) {
+    for (const int number : OpsNaming(main_, name)) users.insert(number);
+  }
+  for (const int number : users) {
+    const Op& op = main_.op(number);
     if (IsLookup(op)) continue;
     if (IsLookupGradient(op)) {
-      const Var* gradient = Declared(main_, op.Output("W@GRAD"));
+      const Var* gradient = main_.FindVar(op.Output("W@GRAD"));
       if (gradient == nullptr || gradient->is_sparse()) continue;
       return BadInput("its gradient is dense; look it up with is_sparse=True");
     }
@@ -170,8 +180,8 @@ absl::Status TableRewriter::CheckIsLazy(const std::vector<std::string>& stored) 
 
 absl::Status TableRewriter::ReshapeInitializer(const std::string& name, const Shape& shape) {
   int writers = 0;
-  for (Op& op : startup_.top().ops) {
-    if (!Uses(op, name)) continue;
+  for (const int number : OpsNaming(startup_, name)) {
+    Op& op = startup_.op(number);
     const bool draws_each = op.type == "fill_constant" || ActionOf(op) == OpAction::kRandomFill;
     if (!draws_each || ActionOf(op) == OpAction::kUnknown || !op.Input("ValueTensor").empty() ||
         ++writers > 1) {
@@ -198,18 +208,19 @@ absl::StatusOr<int64_t> TableRewriter::MakeHashed() {
   }
   const std::vector<std::string> members = ShapedLikeTheTable();
   std::vector<std::string> stored = members;
-  std::erase_if(stored, [&](const auto& name) { return !Declared(main_, name)->persistable(); });
+  std::erase_if(stored, [&](const auto& name) { return !main_.FindVar(name)->persistable(); });
   RETURN_IF_ERROR(CheckIsLazy(stored));
   for (const std::string& name : stored) RETURN_IF_ERROR(ReshapeInitializer(name, shape));
-  for (Program* program : {&main_, &startup_}) {
+  for (const IndexedProgram* program : {&main_, &startup_}) {
     for (const std::string& name : members) {
-      Var* var = Declared(*program, name);
+      Var* var = program->FindVar(name);
       if (var == nullptr) continue;
       *var = name == table_ ? TensorVar(name, table.dtype(), shape).WithPersistable(true)
                             : var->WithShape(shape);
     }
   }
-  for (Op& op : main_.top().ops) {
+  for (const int number : main_.Users(table_)) {
+    Op& op = main_.op(number);
     if (!(IsLookup(op) || IsLookupGradient(op)) || op.Input("W") != table_) continue;
     op.SetAttr(BoolAttr("is_distributed", true));
     if (op.FindAttr("entry") != nullptr) op.SetAttr(StringAttr("entry", "none"));

@@ -2,18 +2,20 @@
 // that is used in another is not pulled by rows.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
 #include "transpiler/program/edit.h"
 #include "transpiler/tables/config.h"
+#include "transpiler/tables/indexed_program.h"
 
 namespace blockmap {
 
 class TableRewriter {
  public:
   // `table` must be declared in `main`.
-  TableRewriter(std::string table, Program& main, Program& startup);
+  TableRewriter(std::string table, IndexedProgram& main, IndexedProgram& startup);
 
   const Var& declaration() const;
   // Null if there is none, or several.
@@ -29,6 +31,7 @@ class TableRewriter {
   absl::StatusOr<int64_t> MakeHashed();
 
  private:
+  std::optional<int> OptimizerNumber() const;
   void RemoveIfUnused(const std::string& name);
   std::string AddState(const std::string& name, const Shape& shape, double value);
   std::vector<std::string> ShapedLikeTheTable() const;
@@ -36,8 +39,8 @@ class TableRewriter {
   absl::Status ReshapeInitializer(const std::string& name, const Shape& shape);
 
   const std::string table_;
-  Program& main_;
-  Program& startup_;
+  IndexedProgram& main_;
+  IndexedProgram& startup_;
 };
 
 }  // namespace blockmap
