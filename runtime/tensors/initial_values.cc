@@ -1,11 +1,11 @@
 #include "runtime/tensors/initial_values.h"
 
-#include <algorithm>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "runtime/checkpoint/folder.h"
+#include "runtime/tensors/stored_type.h"
 #include "transpiler/base/hash.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
@@ -17,8 +17,8 @@ namespace {
 absl::Status CheckFits(const StoredTensor& tensor, const Persistable& persistable) {
   if (persistable.dtype.empty()) return BadInput("in the program it is no tensor; leave it out");
   if (DataTypeName(tensor.dtype) != persistable.dtype) {
-    return BadInput("it is ", DataTypeName(tensor.dtype), " but the program's is ",
-                    persistable.dtype, "; save it with astype('", persistable.dtype, "')");
+    return BadInput("it is ", StoredTypeText(tensor), " but the program's is ", persistable.dtype,
+                    "; save it with astype('", persistable.dtype, "')");
   }
   if (!SameButForOnes(tensor.shape, persistable.shape)) {
     const Shape reversed(tensor.shape.rbegin(), tensor.shape.rend());
@@ -30,7 +30,8 @@ absl::Status CheckFits(const StoredTensor& tensor, const Persistable& persistabl
 }
 
 // The keys of a hashed table, and for each a row of the table and perhaps of its state.
-absl::Status CheckKeys(const TensorFile& file, const Variable& table, const BlockMap& map,
+absl::Status CheckKeys(const TensorFile& file, const Variable& table,
+                       const std::vector<const Persistable*>& with_state,
                        absl::flat_hash_set<std::string>& checked) {
   const std::string keys_name = table.name + kKeysSuffix;
   const auto keys = file.tensors().find(keys_name);
@@ -44,11 +45,10 @@ absl::Status CheckKeys(const TensorFile& file, const Variable& table, const Bloc
     return BadInput("it has only what changed in ", Quote(table.name), "; export without --since");
   }
   checked.insert(keys_name);
-  for (const Persistable& each : map.persistables) {
+  for (const Persistable* persistable : with_state) {
+    const Persistable& each = *persistable;
     const auto rows = file.tensors().find(each.name);
-    if ((each.name != table.name && each.parameter != table.name) || rows == file.tensors().end()) {
-      continue;
-    }
+    if (rows == file.tensors().end()) continue;
     if (!has_keys)
       return BadInput(Quote(table.name), " is hashed; give its keys as ", Quote(keys_name));
     const bool is_row_wise =
@@ -74,13 +74,14 @@ absl::StatusOr<TensorFile> OpenFolder(const std::filesystem::path& folder, const
   }
   ASSIGN_OR_RETURN(TensorFile file, TensorFile::OpenPaddleFolder(folder, names));
   std::vector<std::string> absent;
+  absl::flat_hash_set<absl::string_view> hashed;
+  for (const Variable& variable : map.variables) {
+    if (variable.hashing) hashed.insert(variable.name);
+  }
   for (const Persistable& each : map.persistables) {
-    const auto is_its_table = [&](const Variable& table) {
-      return table.hashing && table.name == each.name;
-    };
     const bool is_needed =
         (each.kind == PersistableClass::kParameter || each.kind == PersistableClass::kFrozen) &&
-        std::ranges::none_of(map.variables, is_its_table);
+        !hashed.contains(each.name);
     if (is_needed && !file.tensors().contains(each.name)) absent.push_back(each.name);
   }
   if (absent.empty()) return file;
@@ -100,12 +101,17 @@ absl::StatusOr<TensorFile> OpenInitialValues(const std::filesystem::path& path,
   const std::string context = "the initial values in " + Quote(path.string());
   if (file.tensors().empty()) return BadInput(context, ": the file has no tensors");
   absl::flat_hash_map<absl::string_view, const Persistable*> persistables;
-  for (const Persistable& each : map.persistables) persistables[each.name] = &each;
+  absl::flat_hash_map<absl::string_view, std::vector<const Persistable*>> with_state;
+  for (const Persistable& each : map.persistables) {
+    persistables[each.name] = &each;
+    with_state[each.parameter.empty() ? each.name : each.parameter].push_back(&each);
+  }
 
   absl::flat_hash_set<std::string> of_hashed_tables;
   for (const Variable& variable : map.variables) {
     if (!variable.hashing) continue;
-    RETURN_IF_ERROR(InContext(context, CheckKeys(file, variable, map, of_hashed_tables)));
+    RETURN_IF_ERROR(
+        InContext(context, CheckKeys(file, variable, with_state[variable.name], of_hashed_tables)));
   }
   std::vector<std::string> unknown;
   for (const auto& [name, tensor] : file.tensors()) {

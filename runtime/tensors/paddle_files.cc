@@ -13,6 +13,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr uint64_t kMaxLodLevels = 256;
+constexpr size_t kMaxDescriptionBytes = 1024;
+
 // Once it has run past the end, it gives zeros and empty spans.
 class Cursor {
  public:
@@ -62,14 +65,16 @@ absl::Status CheckIsFileName(const std::string& name) {
 absl::StatusOr<StoredTensor> ParsePaddleTensor(std::span<const std::byte> file) {
   Cursor cursor(file);
   uint32_t versions = cursor.Number<uint32_t>();
-  for (auto levels = cursor.Number<uint64_t>(); levels > 0 && !cursor.is_past_end(); --levels) {
+  const auto levels = cursor.Number<uint64_t>();
+  for (uint64_t level = 0; level < std::min(levels, kMaxLodLevels); ++level) {
     cursor.Take(cursor.Number<uint64_t>());
   }
   versions |= cursor.Number<uint32_t>();
   const std::span<const std::byte> text = cursor.Take(cursor.Number<uint32_t>());
   proto::VarType::Tensor description;
   const bool has_header =
-      versions == 0 && !cursor.is_past_end() && text.size() <= 1024 &&
+      versions == 0 && levels <= kMaxLodLevels && !cursor.is_past_end() &&
+      text.size() <= kMaxDescriptionBytes &&
       description.ParsePartialFromArray(text.data(), static_cast<int>(text.size()));
   StoredTensor tensor = {description.data_type(),
                          {description.dims().begin(), description.dims().end()}};

@@ -9,13 +9,16 @@
 
 #include "absl/strings/match.h"
 #include "runtime/tensors/mapped_file.h"
+#include "transpiler/base/abridge.h"
+#include "transpiler/base/json_reader.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
+#include "transpiler/program/rank.h"
 
 namespace blockmap {
 namespace {
 
-using Json = nlohmann::json;
+using Json = nlohmann::ordered_json;
 using proto::VarType;
 
 static_assert(std::endian::native == std::endian::little, "safetensors are little-endian");
@@ -24,6 +27,8 @@ constexpr size_t kLengthBytes = 8;
 constexpr int64_t kPieceBytes = 4 << 20;
 constexpr absl::string_view kMetadataKey = "__metadata__";
 constexpr const char* kNotesKey = "notes";
+// More than the tensors that fit in a header.
+constexpr int64_t kMaxHeaderValues = 2'000'000;
 
 struct TypeCode {
   DataType dtype;
@@ -71,19 +76,61 @@ absl::StatusOr<StoredTensor> ParseEntry(const Json& entry, std::span<const std::
   if (!shape || !range || range->size() != 2 || code == entry.end() || !code->is_string()) {
     return BadInput("its entry in the header is damaged; save the file again");
   }
+  if (shape->size() > kMaxRank) return BadInput("it has more than ", kMaxRank, " dimensions");
   const auto& code_text = code->get_ref<const std::string&>();
   const auto* type = std::ranges::find(kTypeCodes, code_text, &TypeCode::code);
-  if (type == kTypeCodes.end()) return BadInput("its type ", Quote(code_text), " is unknown");
+  // The format gains types. Only the reader of such a tensor has cause to refuse it.
+  const DataType dtype = type == kTypeCodes.end() ? VarType::RAW : type->dtype;
   const std::optional<int64_t> elements = ElementCount(*shape);
   const int64_t size = range->back() - range->front();
-  if (!elements || *elements * DataTypeBytes(type->dtype) != size) {
-    return BadInput("it is ", DataTypeName(type->dtype), " ", ShapeText(*shape), " but has ", size,
-                    " bytes; save the file again");
+  const bool is_known = dtype != VarType::RAW;
+  if (!elements || size < 0 || (is_known && *elements * DataTypeBytes(dtype) != size)) {
+    return BadInput("it is ", is_known ? DataTypeName(dtype) : Quote(Abridged(code_text)), " ",
+                    ShapeText(*shape), " but has ", size, " bytes; save the file again");
   }
   if (range->back() > std::ssize(data)) {
     return BadInput("the file ends before it does; copy or save the file again");
   }
-  return StoredTensor{type->dtype, *shape, data.subspan(range->front(), size)};
+  return StoredTensor{dtype, *shape, data.subspan(range->front(), size)};
+}
+
+// Fills `tensors` as their entries are parsed, and returns the notes.
+absl::StatusOr<std::string> ParseHeader(absl::string_view text, std::span<const std::byte> data,
+                                        std::map<std::string, StoredTensor>& tensors) {
+  absl::Status fault;
+  const auto add = [&](const std::string& name, const Json& entry) {
+    if (!fault.ok()) return;
+    absl::StatusOr<StoredTensor> tensor = ParseEntry(entry, data);
+    const size_t count = tensors.size();
+    // Writers mostly sort the names, and the hint then spares a search.
+    if (tensor.ok()) tensors.try_emplace(tensors.end(), name, *std::move(tensor));
+    if (tensors.size() > count) return;
+    fault = InContext(
+        "tensor " + Quote(Abridged(name)),
+        tensor.ok() ? BadInput("the header lists it twice; save the file again") : tensor.status());
+  };
+  const auto take = [&](std::span<const JsonStep> place, const Json& object) {
+    if (place.size() != 1 || place[0].key == kMetadataKey) return false;
+    add(place[0].key, object);
+    return true;
+  };
+  const JsonDocument header = ReadJson(text, {.max_values = kMaxHeaderValues, .take = take});
+  if (header.fault) {
+    return BadInput(header.fault->details.empty() ? "in its header, " + header.fault->message
+                                                  : "its header is not JSON",
+                    "; save the file again");
+  }
+  std::string notes;
+  for (const auto& [key, value] : header.root.get_ref<const Json::object_t&>()) {
+    if (key != kMetadataKey) {
+      add(key, value);
+    } else if (const auto found = value.find(kNotesKey);
+               found != value.end() && found->is_string()) {
+      notes = *found;
+    }
+  }
+  RETURN_IF_ERROR(fault);
+  return notes;
 }
 
 }  // namespace
@@ -93,25 +140,21 @@ absl::Status TensorFile::Parse(int64_t most_header_bytes) {
   if (text.size() <= kLengthBytes || text[kLengthBytes] != '{') return NotSafetensors(text);
   uint64_t length = 0;
   std::memcpy(&length, text.data(), kLengthBytes);
-  if (length > static_cast<uint64_t>(most_header_bytes)) return NotSafetensors(text);
+  if (length > static_cast<uint64_t>(most_header_bytes)) {
+    if (length > text.size()) return NotSafetensors(text);
+    return BadInput("its header has ", length, " bytes, and the limit is ", most_header_bytes,
+                    "; save fewer tensors or less metadata in one file");
+  }
   if (length > text.size() - kLengthBytes) {
     return BadInput("the file ends within its header; copy or save it again");
   }
-  const Json header = Json::parse(text.substr(kLengthBytes, length), nullptr, false);
-  if (!header.is_object()) return BadInput("its header is not JSON; save the file again");
-
   const std::span<const std::byte> data = bytes_.subspan(kLengthBytes + length);
+  ASSIGN_OR_RETURN(notes_, ParseHeader(text.substr(kLengthBytes, length), data, tensors_));
+
   std::vector<std::pair<const std::byte*, size_t>> ranges;
-  for (const auto& entry : header.items()) {
-    if (entry.key() == kMetadataKey) {
-      const auto notes = entry.value().find(kNotesKey);
-      if (notes != entry.value().end() && notes->is_string()) notes_ = *notes;
-      continue;
-    }
-    absl::StatusOr<StoredTensor> tensor = ParseEntry(entry.value(), data);
-    if (!tensor.ok()) return InContext("tensor " + Quote(entry.key()), tensor.status());
-    ranges.emplace_back(tensor->bytes.data(), tensor->bytes.size());
-    tensors_[entry.key()] = *std::move(tensor);
+  ranges.reserve(tensors_.size() + 1);
+  for (const auto& [name, tensor] : tensors_) {
+    ranges.emplace_back(tensor.bytes.data(), tensor.bytes.size());
   }
   // The format leaves no byte over, which catches a file whose line ends were converted.
   std::ranges::sort(ranges);
@@ -142,6 +185,11 @@ absl::StatusOr<TensorFile> TensorFile::FromBytes(std::string bytes, int64_t most
   file.memory_ = {kept};
   file.bytes_ = std::as_bytes(std::span(*kept));
   RETURN_IF_ERROR(file.Parse(most_header_bytes));
+  // These are trainers' states, of which every tensor is used.
+  for (const auto& [name, tensor] : file.tensors_) {
+    if (tensor.dtype != VarType::RAW) continue;
+    return BadInput("tensor ", Quote(Abridged(name)), ": its type is unknown");
+  }
   return file;
 }
 
@@ -153,7 +201,7 @@ absl::StatusOr<TensorLayout> LayOutTensors(const std::vector<TensorHeading>& hea
   std::iota(layout.order.begin(), layout.order.end(), 0);
   std::ranges::stable_sort(layout.order, {},
                            [&](size_t i) { return -DataTypeBytes(headings[i].dtype); });
-  Json header = Json::object();
+  nlohmann::json header = nlohmann::json::object();
   if (!notes.empty()) header[std::string(kMetadataKey)] = {{kNotesKey, notes}};
   for (const size_t index : layout.order) {
     const TensorHeading& heading = headings[index];

@@ -17,7 +17,7 @@
 namespace blockmap {
 
 struct StoredTensor {
-  DataType dtype = proto::VarType::FP32;
+  DataType dtype = proto::VarType::FP32;  // RAW if Open met a type that blockmap does not know.
   Shape shape;
   std::span<const std::byte> bytes;  // Not always aligned for the type.
 };

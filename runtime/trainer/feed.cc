@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "runtime/executor/elements.h"
+#include "runtime/tensors/stored_type.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 
@@ -43,7 +44,7 @@ absl::StatusOr<Feed> Feed::Open(const std::filesystem::path& path,
 
 absl::StatusOr<Feed::Column> Feed::Fit(const ProgramInput& input, const StoredTensor& tensor) {
   if (tensor.dtype != input.dtype) {
-    return BadInput("it is ", DataTypeName(tensor.dtype), " but the program takes ",
+    return BadInput("it is ", StoredTypeText(tensor), " but the program takes ",
                     DataTypeName(input.dtype), "; save it with astype('", DataTypeName(input.dtype),
                     "')");
   }

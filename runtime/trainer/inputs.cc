@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 #include "transpiler/analysis/op_traits.h"
 #include "transpiler/base/text.h"
@@ -16,7 +17,9 @@ constexpr int kNone = Dataflow::kNone;
 class InputFinder {
  public:
   InputFinder(const BlockMap& map, const Program& program)
-      : map_(map), ops_(program.top().ops), flow_(program), input_of_(flow_.var_count(), kNone) {}
+      : ops_(program.top().ops), flow_(program), input_of_(flow_.var_count(), kNone) {
+    for (const Variable& variable : map.variables) served_.emplace(variable.name, &variable);
+  }
 
   std::vector<ProgramInput> Run() && {
     for (int op = 0; op < flow_.op_count(); ++op) {
@@ -76,10 +79,11 @@ class InputFinder {
         if (ProgramInput* input = Source(name, index)) input->goes_to_pservers = true;
       }
     } else if (op.type == kPullRowsOp) {
-      const auto table =
-          std::ranges::find(map_.variables, op.GetString("variable"), &Variable::name);
-      if (table == map_.variables.end() || table->shape.empty() || table->hashing) return;
-      NoteRange(index, "Ids", {rows_of(table->name), table->shape[0]});
+      const auto found = served_.find(op.GetString("variable"));
+      if (found == served_.end()) return;
+      const Variable& table = *found->second;
+      if (table.shape.empty() || table.hashing) return;
+      NoteRange(index, "Ids", {rows_of(table.name), table.shape[0]});
     } else if (IsLookup(op)) {
       IndexRange range = {rows_of(op.Input("W")), DeclaredSize(op.Input("W"), 0)};
       if (const int64_t padding = op.GetInt("padding_idx", -1); padding != -1)
@@ -95,7 +99,7 @@ class InputFinder {
     }
   }
 
-  const BlockMap& map_;
+  absl::flat_hash_map<absl::string_view, const Variable*> served_;
   const std::vector<Op>& ops_;
   const Dataflow flow_;
   std::vector<int> input_of_;

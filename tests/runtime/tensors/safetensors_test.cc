@@ -4,8 +4,12 @@
 
 #include <cstring>
 
+#include "absl/strings/str_cat.h"
 #include "runtime/tensors/initial_values.h"
+#include "runtime/tensors/paddle_files.h"
+#include "runtime/trainer/feed.h"
 #include "tests/support/locations.h"
+#include "tests/support/long_text.h"
 #include "tests/support/refusal.h"
 #include "transpiler/base/files.h"
 
@@ -92,11 +96,57 @@ TEST_F(Safetensors, OtherFilesAreRefusedWithTheCause) {
               HasSubstr("tensor 'x': it is float32 [3] but has 8 bytes"));
   EXPECT_THAT(RefusalOf(entry(R"("dtype":"F32","shape":[-2],"data_offsets":[0,8])")),
               HasSubstr("damaged"));
-  EXPECT_THAT(RefusalOf(entry(R"("dtype":"F31","shape":[2],"data_offsets":[0,8])")),
-              HasSubstr("'F31' is unknown"));
+  EXPECT_THAT(RefusalOf(entry(R"("dtype":"F31","shape":[2],"data_offsets":[8,0])")),
+              HasSubstr("it is 'F31' [2] but has -8 bytes"));
   EXPECT_THAT(RefusalOf(entry(R"("dtype":"F32","shape":[1],"data_offsets":[0,4])")),
               HasSubstr("leave bytes over"));
   EXPECT_THAT(Refusal(TensorFile::Open(scratch_.path())), HasSubstr("a folder"));
+}
+
+TEST_F(Safetensors, ATensorOfANewerTypeIsRefusedOnlyWhereItIsUsed) {
+  // Two elements of F4 share a byte.
+  const std::string bytes = WithLength(R"({"scale":{"dtype":"F4","shape":[6],"data_offsets":[0,3]},
+      "x":{"dtype":"I8","shape":[2,1],"data_offsets":[3,5]}})") +
+                            "sssab";
+  ASSERT_TRUE(WriteFile(path_, bytes).ok());
+  const Feed feed = Feed::Open(path_, {{"x", VarType::INT8, {-1, 1}}}).value();
+  EXPECT_EQ(feed.samples(), 2);
+  EXPECT_EQ(feed.file().tensors().at("x").bytes[1], std::byte{'b'});
+
+  const std::string unknown = "tensor 'scale': it is of a type that blockmap does not know";
+  EXPECT_THAT(Refusal(Feed::Open(path_, {{"scale", VarType::FP32, {-1}}})), HasSubstr(unknown));
+  const BlockMap map = {.persistables = {{.name = "scale", .shape = {6}, .dtype = "float32"}}};
+  EXPECT_THAT(Refusal(OpenInitialValues(path_, map)), HasSubstr(unknown));
+  EXPECT_THAT(Refusal(TensorFile::FromBytes(bytes)), HasSubstr("its type is unknown"));
+}
+
+TEST_F(Safetensors, AHeaderHasLimits) {
+  const std::string empty = R"({"dtype":"U8","shape":[0],"data_offsets":[0,0]})";
+  EXPECT_THAT(RefusalOf(WithLength(R"({"x":)" + std::string(1000, '['))),
+              HasSubstr("field x is nested more than 32 deep"));
+  EXPECT_THAT(RefusalOf(WithLength(R"({"x":[)" + test::Repeated("0,", 2'000'000))),
+              HasSubstr("limit of 2000000 values"));
+  EXPECT_THAT(RefusalOf(WithLength(R"({"x":{"dtype":"U8","data_offsets":[0,0],"shape":[)" +
+                                   test::Repeated("1,", 256) + "0]}}")),
+              HasSubstr("more than 256 dimensions"));
+  EXPECT_THAT(RefusalOf(WithLength(absl::StrCat(R"({"x":)", empty, R"(,"x":)", empty, "}"))),
+              HasSubstr("tensor 'x': the header lists it twice"));
+  EXPECT_THAT(RefusalOf(WithLength(R"({"x":7})")), HasSubstr("tensor 'x': its entry"));
+  EXPECT_THAT(Refusal(TensorFile::FromBytes(WithLength("{    }"), /*most_header_bytes=*/5)),
+              HasSubstr("its header has 6 bytes, and the limit is 5"));
+  const std::string many = test::Numbered(R"("t#":)" + empty, 100'000, ",");
+  EXPECT_EQ(TensorFile::FromBytes(WithLength("{" + many + "}"))->tensors().size(), 100'000);
+}
+
+TEST(PaddleFiles, ATensorHasFewLevelsOfSequences) {
+  const auto with_levels = [](uint64_t levels) {
+    std::string bytes(4 + 8 + 8 * levels + 4, '\0');
+    std::memcpy(&bytes[4], &levels, 8);
+    bytes += std::string("\2\0\0\0\x08\x05", 6) + "1234";  // A float32 of no dimensions.
+    return ParsePaddleTensor(std::as_bytes(std::span(bytes))).ok();
+  };
+  EXPECT_TRUE(with_levels(256));
+  EXPECT_FALSE(with_levels(257));
 }
 
 TEST_F(Safetensors, InitialValuesMustFitThePersistables) {
