@@ -3,10 +3,12 @@
 #include "absl/strings/str_join.h"
 #include "transpiler/analysis/op_traits.h"
 #include "transpiler/analysis/stages.h"
+#include "transpiler/analysis/warnings.h"
 #include "transpiler/base/status.h"
 #include "transpiler/fluid/target.h"
 #include "transpiler/passes/dumps.h"
 #include "transpiler/passes/passes.h"
+#include "transpiler/plan/outside_rate.h"
 #include "transpiler/planning/endpoints.h"
 #include "transpiler/planning/layout.h"
 #include "transpiler/tables/configure.h"
@@ -74,11 +76,20 @@ ProgramPair MakeTrainer(const NameMaker& names, Model& model, Dumps& dumps) {
   return {std::move(model.trainer), std::move(model.trainer_startup)};
 }
 
+void NoteOutsideRate(const std::string& rate, Program& trainer) {
+  for (Op& op : trainer.top().ops) {
+    if (!IsOneOf(op.type, {kPushOp, kPushRowsOp})) continue;
+    return op.SetAttr(StringAttr(kOutsideRateAttribute, rate));
+  }
+}
+
 absl::Status MakeNativePrograms(const TranspileOptions& options, const NameMaker& names,
                                 Model& model, Dumps& dumps, Plan& plan) {
+  const std::string outside_rate = RateThatTrainersMustSet(model);
   RestateUpdate(names, model, dumps);
   ASSIGN_OR_RETURN(plan.pservers, MakePservers(options, names, model, dumps));
   plan.trainers.push_back(MakeTrainer(names, model, dumps));
+  if (!outside_rate.empty()) NoteOutsideRate(outside_rate, plan.trainers.back().main);
   return absl::OkStatus();
 }
 
@@ -107,6 +118,7 @@ absl::StatusOr<Plan> MakePlan(Program main, Program startup, const TranspileOpti
   ASSIGN_OR_RETURN(const TableRules rules, ConfigureTables(options, names, main, startup));
   ASSIGN_OR_RETURN(Model model,
                    BuildModel(std::move(main), std::move(startup), options.loss_reduction));
+  RETURN_IF_ERROR(CheckBatchCanBeShared(model, options));
   ApplyTableRules(rules, model);
   model.map.target = options.target;
   model.map.mode = options.mode;

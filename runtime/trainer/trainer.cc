@@ -10,14 +10,16 @@ namespace blockmap {
 absl::Status RunTrainer(const TrainerOptions& options) {
   ASSIGN_OR_RETURN(Training training, Training::Prepare(options));
   const std::string role = absl::StrCat("trainer ", options.rank);
-  if (options.rank == 0 && options.weights.empty()) {
-    Log(role, "warning: trainer 0 has no --weights, so the result will not be saved");
-  }
   if (options.rank != 0 && !options.weights.empty()) Log(role, "only trainer 0 writes --weights");
   ASSIGN_OR_RETURN(const std::unique_ptr<TrainerLog> log,
                    TrainerLog::Open(role, options.log_every, training.steps(), options.metrics));
   ASSIGN_OR_RETURN(const std::unique_ptr<Client> client,
                    ConnectOnTerms(options.job, options.rank, training.terms()));
+  if (options.rank == 0 && options.weights.empty() && !client->wants_state()) {
+    Log(role,
+        "warning: the job has no checkpoints and trainer 0 has no --weights, so the result will "
+        "not be saved");
+  }
   return training.Run(*client, *log);
 }
 

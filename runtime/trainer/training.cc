@@ -11,6 +11,7 @@
 #include "transpiler/base/log.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
+#include "transpiler/plan/outside_rate.h"
 
 namespace blockmap {
 namespace {
@@ -44,6 +45,19 @@ absl::Status CheckOptions(const TrainerOptions& options, int trainers) {
   return CheckWeightsCanBeWritten(options.weights);
 }
 
+absl::Status CheckRateIsGiven(const TrainerOptions& options, const Program& step) {
+  if (!options.learning_rates.empty() || options.steps == 0) return absl::OkStatus();
+  for (const Op& op : step.top().ops) {
+    const std::string rate = op.GetString(kOutsideRateAttribute);
+    if (rate.empty()) continue;
+    return BadInput("the learning rate ", Quote(rate),
+                    " is set from outside the program, as by an ",
+                    "LRScheduler, and would never leave its first value; give --learning-rate ",
+                    "RATE, or STEP:RATE for each change, as in 0:0.1,100:0.01");
+  }
+  return absl::OkStatus();
+}
+
 absl::Status NoSamples(const std::filesystem::path& path) {
   return BadInput("the data in ", Quote(path.string()), " has no samples");
 }
@@ -58,6 +72,7 @@ absl::StatusOr<Training> Training::Prepare(const TrainerOptions& options) {
   ASSIGN_OR_RETURN(training.replica_, Replica::Bind(training.programs_, own.seed, own.rank));
   RETURN_IF_ERROR(CheckRank(training.programs_.map, own.rank));
   RETURN_IF_ERROR(CheckOptions(own, training.programs_.map.trainers));
+  RETURN_IF_ERROR(CheckRateIsGiven(own, training.programs_.step));
   RETURN_IF_ERROR(training.OpenData());
   RETURN_IF_ERROR(training.OpenEvaluationData());
   if (!own.init.empty()) {

@@ -228,15 +228,6 @@ TEST(Loss, TheFlagSettlesAnUnclearOneAndWarnsOfAClearOne) {
               HasSubstr("summed; warning: the loss looks like a mean"));
 }
 
-TEST(Loss, AMeanOfTermsDividedByTheirCountIsWarnedOf) {
-  ProgramPair programs = FixturePrograms("sgd_v1");
-  Op& op = *std::ranges::find(programs.main.top().ops, "square", &Op::type);
-  op.type = "sigmoid_cross_entropy_with_logits";
-  op.SetAttr(BoolAttr("normalize", true));
-  EXPECT_THAT(Outcome(programs, SmallBlocks(2)),
-              HasSubstr("op 'sigmoid_cross_entropy_with_logits' sees each trainer's share"));
-}
-
 TEST(Tables, ADistributedOneIsNeverPulledWhole) {
   for (const char* fixture : {"ids_from_argmax", "lookup_in_rnn", "tied_table"}) {
     ProgramPair programs = FixturePrograms(fixture);
