@@ -94,20 +94,24 @@ absl::StatusOr<StoredTensor> ParseEntry(const Json& entry, std::span<const std::
   return StoredTensor{dtype, *shape, data.subspan(range->front(), size)};
 }
 
+absl::Status AddEntry(const std::string& name, const Json& entry, std::span<const std::byte> data,
+                      std::map<std::string, StoredTensor>& tensors) {
+  ASSIGN_OR_RETURN(StoredTensor tensor, ParseEntry(entry, data));
+  const size_t count = tensors.size();
+  // Writers mostly sort the names, and the hint then spares a search.
+  tensors.try_emplace(tensors.end(), name, std::move(tensor));
+  if (tensors.size() > count) return absl::OkStatus();
+  return BadInput("the header lists it twice; save the file again");
+}
+
 // Fills `tensors` as their entries are parsed, and returns the notes.
 absl::StatusOr<std::string> ParseHeader(absl::string_view text, std::span<const std::byte> data,
                                         std::map<std::string, StoredTensor>& tensors) {
   absl::Status fault;
   const auto add = [&](const std::string& name, const Json& entry) {
     if (!fault.ok()) return;
-    absl::StatusOr<StoredTensor> tensor = ParseEntry(entry, data);
-    const size_t count = tensors.size();
-    // Writers mostly sort the names, and the hint then spares a search.
-    if (tensor.ok()) tensors.try_emplace(tensors.end(), name, *std::move(tensor));
-    if (tensors.size() > count) return;
-    fault = InContext(
-        "tensor " + Quote(Abridged(name)),
-        tensor.ok() ? BadInput("the header lists it twice; save the file again") : tensor.status());
+    const absl::Status added = AddEntry(name, entry, data, tensors);
+    if (!added.ok()) fault = InContext("tensor " + Quote(Abridged(name)), added);
   };
   const auto take = [&](std::span<const JsonStep> place, const Json& object) {
     if (place.size() != 1 || place[0].key == kMetadataKey) return false;

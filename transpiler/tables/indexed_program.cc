@@ -1,5 +1,6 @@
 #include "transpiler/tables/indexed_program.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "transpiler/program/dataflow.h"
@@ -86,7 +87,7 @@ void IndexedProgram::Finish() && {
   const auto place = [&](int number) {
     if (removed_.insert(number).second) ops.push_back(std::move(top.ops[number]));
   };
-  for (auto number = prepended_.rbegin(); number != prepended_.rend(); ++number) place(*number);
+  std::for_each(prepended_.rbegin(), prepended_.rend(), place);
   for (int number = 0; number < std::ssize(top.ops); ++number) place(number);
   top.ops = std::move(ops);
   std::erase_if(top.vars, [&](const Var& var) { return !var_positions_.contains(var.name); });
