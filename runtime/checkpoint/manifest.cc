@@ -8,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "runtime/checkpoint/key_shard.h"
 #include "transpiler/base/hash.h"
+#include "transpiler/base/json_reader.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 #include "transpiler/plan/keys.h"
@@ -203,7 +204,8 @@ std::string ManifestJson(const Manifest& manifest) {
 }
 
 absl::StatusOr<Manifest> ParseManifest(absl::string_view text) {
-  const Json json = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+  const JsonDocument document = ReadJson(text);
+  const Json json = document.fault ? Json() : Json(document.root);
   if (!json.is_object()) return absl::DataLossError("its manifest is cut short or is not JSON");
   try {
     Require(json.at("format") == kFormat, "format");

@@ -37,6 +37,8 @@ def raw_of(array: NDArray[Any]) -> Raw:
 
 
 def view_of(raw: Raw) -> NDArray[Any]:
+    if raw[0] not in np.sctypeDict:
+        raise BadInput("a tensor to load has a type that NumPy lacks; save it as float32")
     return raw[2].view(raw[0]).reshape(raw[1])
 
 

@@ -22,7 +22,7 @@ def load(program: Any) -> Any:
     """From a Paddle program, bytes or a path. None for the rest, which the transpiler judges."""
     try:
         if isinstance(program, str | os.PathLike):
-            program = Path(program).read_bytes()
+            program = Path(program).read_bytes() if Path(program).is_file() else None
         elif isinstance(program, Program):
             program = program.desc.serialize_to_string()
         parsed = parse(program) if isinstance(program, bytes) else None

@@ -47,6 +47,9 @@ class ProgramReplica(Replica):
             programs = [desc.parse(self.plan.files[f"trainer{end}.pb"]) for end in ("", "_startup")]
             for program in programs:
                 modernise(program)
+            self._needs_rate = any(
+                desc.attribute(op, "outside_rate").s for op in programs[0].blocks[0].ops
+            )
             served += self._read_plan(programs)
             self._drop_rows_in_scope(given.sparse_embeddings)
             self._runner = Runner(programs[0], scope, self.client, self._tables)
@@ -269,6 +272,11 @@ class ProgramReplica(Replica):
         if samples == 0:
             self.step((), {}, 0)
             return []
+        if self._needs_rate and self.set_rate is None:
+            raise BadInput(
+                "the program's learning rate is set from outside it, as by an LRScheduler that a "
+                "saved program lacks; call set_lr() before the first step"
+            )
         feed = self._with_rate(feed)
         self._check_fetches(names, self._runner.computed | feed.keys())
         self.prepare_for_step(feed)

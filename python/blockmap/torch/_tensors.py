@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
+from .._errors import BadInput
 from .._job.saved_state import Raw
 
 
@@ -30,6 +31,8 @@ def to_raw(tensor: torch.Tensor) -> Raw:
 
 
 def from_raw(raw: Raw) -> torch.Tensor:
+    if not hasattr(torch, raw[0]):
+        raise BadInput("a tensor to load has a type that blockmap lacks; save it as float32")
     tensor = torch.empty(raw[1], dtype=getattr(torch, raw[0]))
     tensor.reshape(-1).view(torch.uint8).numpy()[:] = raw[2]
     return tensor.clone()

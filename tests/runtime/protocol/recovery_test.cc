@@ -158,7 +158,7 @@ TEST(Recovery, AnAsyncJobThatLosesAPserverOnceATrainerHasValuesEndsInTime) {
   }
 }
 
-TEST(Recovery, AsyncTrainersGoOnWithoutOneThatNeverComesAndThenEnd) {
+TEST(Recovery, AsyncTrainersGoOnWithoutOneThatNeverComesAndThenTheJobFails) {
   MarkedPlans plans(MarkedModel(), Mode::kAsync);
   Dice dice(1);
   std::vector<Script> scripts = ScriptsWithASlowEnd(dice);
@@ -166,9 +166,8 @@ TEST(Recovery, AsyncTrainersGoOnWithoutOneThatNeverComesAndThenEnd) {
   ScriptedJob job(plans.For(2, 3), scripts, {.staleness = 1});
   job.simulation().trainer_process(2).health = Health::kStopped;
   job.Run();
-  ASSERT_EQ(job.Failures(), "");
+  EXPECT_THAT(job.Failures(), HasSubstr("no sign of trainer 2 for 8 s, so the job lacks"));
   ExpectLastWeights(job, scripts);
-  EXPECT_THAT(job.simulation().processes()[0].log, HasSubstr("no sign of trainer 2 for 8 s"));
 }
 
 }  // namespace
