@@ -11,6 +11,7 @@
 #include "transpiler/plan/folder.h"
 #include "transpiler/program/codec.h"
 #include "transpiler/report/log_line.h"
+#include "transpiler/staged_dumps.h"
 
 namespace blockmap {
 namespace {
@@ -49,8 +50,11 @@ absl::StatusOr<Plan> TranspileToPlan(const std::filesystem::path& main_program,
         "pass it as --startup");
   }
   ASSIGN_OR_RETURN(Program startup, ReadProgram(startup_program));
-  ASSIGN_OR_RETURN(Plan plan, MakePlan(std::move(main), std::move(startup), options));
-  RETURN_IF_ERROR(VerifyAndWrite(plan, out));
+  Plan plan;
+  RETURN_IF_ERROR(WithStagedDumps(options, [&](const TranspileOptions& staged) -> absl::Status {
+    ASSIGN_OR_RETURN(plan, MakePlan(std::move(main), std::move(startup), staged));
+    return VerifyAndWrite(plan, out);
+  }));
   LogMap(plan.map);
   return plan;
 }

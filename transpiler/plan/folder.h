@@ -10,17 +10,22 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "transpiler/plan/plan.h"
+#include "transpiler/plan/plan_lock.h"
 
 namespace blockmap {
 
 // Writes a stamped plan to `folder`, and lists its files and checksums in `plan.map.programs`. A
 // plan that is there already is replaced whole or not at all. No other file is touched, and one
-// that has a name which the plan needs is bad input.
+// that has a name which the plan needs is bad input. So is a folder whose plan a job holds with a
+// PlanLock, unless that plan has the same bytes, and then it stays as it is.
 absl::Status WritePlan(Plan& plan, const std::filesystem::path& folder);
 
 // The same, but calls `approve` once the files are staged, and changes nothing if that fails.
 absl::Status WritePlanIf(absl::FunctionRef<absl::Status()> approve, Plan& plan,
                          const std::filesystem::path& folder);
+
+// Writes the plan of a job that is about to start, and locks it for that job.
+absl::StatusOr<PlanLock> WritePlanForJob(Plan& plan, const std::filesystem::path& folder);
 
 // Reads the map and every program, with checksums and stamps checked.
 absl::StatusOr<Plan> ReadPlan(const std::filesystem::path& folder);

@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdio>
 #include <optional>
@@ -11,11 +12,13 @@
 #include "absl/container/flat_hash_set.h"
 #include "transpiler/base/files.h"
 #include "transpiler/base/hash.h"
+#include "transpiler/base/output_paths.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 #include "transpiler/plan/folder.h"
 #include "transpiler/plan/folder_layout.h"
 #include "transpiler/plan/map_json.h"
+#include "transpiler/plan/plan_lock.h"
 #include "transpiler/program/codec.h"
 #include "transpiler/report/table.h"
 
@@ -168,6 +171,14 @@ absl::Status FinishInterruptedWrite(const fs::path& folder) {
   return MoveUp(folder);
 }
 
+bool HaveSameFiles(const fs::path& one, const fs::path& other,
+                   const std::vector<std::string>& names) {
+  return std::ranges::all_of(names, [&](const std::string& name) {
+    const absl::StatusOr<std::string> bytes = ReadFile(one / name);
+    return bytes.ok() && bytes == ReadFile(other / name);
+  });
+}
+
 // The folder itself stays: it may be a mount point or someone's working directory, or hold logs.
 absl::Status WriteInside(Approve approve, Plan& plan, const fs::path& folder) {
   WriterLock lock(folder / kLockFile);
@@ -178,9 +189,24 @@ absl::Status WriteInside(Approve approve, Plan& plan, const fs::path& folder) {
     names.push_back(ProgramFileName(stem));
   });
   for (const std::string& name : names) RETURN_IF_ERROR(CheckReplaceable(folder / name));
-  RETURN_IF_ERROR(
-      StageAndCommit(approve, plan, folder / kStagingFolder, folder / kCommittedFolder));
-  absl::Status status = RemoveStalePrograms(folder, plan.map);
+  std::optional<PlanLock> old_plan;
+  bool is_there_already = false;
+  const auto approve_unless_in_use = [&]() -> absl::Status {
+    RETURN_IF_ERROR(approve());
+    if (std::optional<PlanLock> unused = PlanLock::ForWriter(folder)) {
+      old_plan.emplace(*std::move(unused));
+      return absl::OkStatus();
+    }
+    // Each machine of a job may transpile into a shared folder while others have started.
+    is_there_already = HaveSameFiles(folder / kStagingFolder, folder, names);
+    return BadInput("a job is running on the plan in ", Quote(folder.string()),
+                    "; wait for it, or write the new plan to another folder");
+  };
+  absl::Status status = StageAndCommit(approve_unless_in_use, plan, folder / kStagingFolder,
+                                       folder / kCommittedFolder);
+  if (!status.ok()) return is_there_already ? absl::OkStatus() : status;
+  old_plan.reset();
+  status = RemoveStalePrograms(folder, plan.map);
   if (status.ok()) status = MoveUp(folder);
   return InContext(absl::StrCat("the new plan is whole, but part of it is still in ",
                                 Quote((folder / kCommittedFolder).string())),
@@ -206,24 +232,25 @@ absl::StatusOr<bool> WriteNewFolder(Approve approve, Plan& plan, const fs::path&
   if (!error) target = fs::weakly_canonical(target, error);
   if (error) return FileError("create", folder, error.value());
   if (!target.has_filename()) target = target.parent_path();
-  std::vector<fs::path> new_parents;  // Innermost first.
-  for (fs::path parent = target.parent_path();
-       EntryStatus(parent).type() == fs::file_type::not_found; parent = parent.parent_path()) {
-    new_parents.push_back(parent);
-  }
-  fs::create_directories(target.parent_path(), error);
-  absl::StatusOr<bool> written =
-      error ? FileError("create", folder, error.value()) : WriteBeside(approve, plan, target);
-  if (!written.ok()) {
-    for (const fs::path& parent : new_parents) rmdir(parent.c_str());
-  }
-  return written;
+  RETURN_IF_ERROR(CheckCanWriteFolder(folder));
+  NewFolders parents;
+  RETURN_IF_ERROR(parents.Create(target.parent_path()));
+  return WriteBeside(approve, plan, target);
 }
 
 }  // namespace
 
 absl::Status WritePlan(Plan& plan, const fs::path& folder) {
   return WritePlanIf([] { return absl::OkStatus(); }, plan, folder);
+}
+
+absl::StatusOr<PlanLock> WritePlanForJob(Plan& plan, const fs::path& folder) {
+  RETURN_IF_ERROR(WritePlan(plan, folder));
+  PlanLock lock = PlanLock::ForJob(folder);
+  ASSIGN_OR_RETURN(const BlockMap locked, ReadBlockMap(folder));
+  if (locked.programs == plan.map.programs) return lock;
+  return absl::AbortedError(absl::StrCat("another plan was written to ", Quote(folder.string()),
+                                         " while the job was starting; start it again"));
 }
 
 absl::Status WritePlanIf(Approve approve, Plan& plan, const fs::path& folder) {
