@@ -41,6 +41,7 @@ absl::Status WriteWorkloadPlan(LocalBench& bench, const std::filesystem::path& f
   ASSIGN_OR_RETURN(
       Plan plan, MakePlan(std::move(programs.main), std::move(programs.startup), bench.transpile));
   RETURN_IF_ERROR(CheckOwnPlan(plan));
+  RETURN_IF_ERROR(CheckPserverOptions(bench.pserver, plan.map));
   return WritePlan(plan, folder);
 }
 

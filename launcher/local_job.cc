@@ -1,8 +1,6 @@
 #include "launcher/local_job.h"
 
 #include <algorithm>
-#include <cerrno>
-#include <cstdlib>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
@@ -12,19 +10,6 @@
 #include "transpiler/planning/endpoints.h"
 
 namespace blockmap::launcher {
-
-absl::StatusOr<TemporaryFolder> TemporaryFolder::Create() {
-  std::error_code error;
-  std::string path = std::filesystem::temp_directory_path(error) / "blockmap-XXXXXX";
-  if (error) return BadInput("TMPDIR, or else /tmp, must be a folder: ", error.message());
-  if (mkdtemp(path.data()) == nullptr) return FileError("create", path, errno);
-  return TemporaryFolder(path);
-}
-
-TemporaryFolder::~TemporaryFolder() {
-  std::error_code ignored;
-  std::filesystem::remove_all(path_, ignored);
-}
 
 absl::StatusOr<ReservedPorts> ReservePservers(TranspileOptions& options) {
   ASSIGN_OR_RETURN(const std::vector<std::string> endpoints, ParseEndpoints(options.pservers));

@@ -11,6 +11,7 @@
 #include "launcher/run_folder.h"
 #include "launcher/supervisor.h"
 #include "runtime/server/pserver.h"
+#include "transpiler/base/temporary_folder.h"
 
 namespace blockmap::launcher {
 
@@ -19,21 +20,6 @@ inline constexpr int kMostLocalProcesses = 512;
 struct LocalResult {
   JobEnd end;
   std::string summary;  // Empty unless the job succeeded.
-};
-
-// Removed, with all that it holds, when this goes out of scope.
-class TemporaryFolder {
- public:
-  static absl::StatusOr<TemporaryFolder> Create();
-  TemporaryFolder(TemporaryFolder&& other) noexcept : path_(std::exchange(other.path_, {})) {}
-  ~TemporaryFolder();
-
-  const std::filesystem::path& path() const { return path_; }
-
- private:
-  explicit TemporaryFolder(std::filesystem::path path) : path_(std::move(path)) {}
-
-  std::filesystem::path path_;
 };
 
 // A count of pservers means free loopback ports. Leaves the endpoints in `options`.

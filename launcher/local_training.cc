@@ -4,19 +4,24 @@
 
 #include <algorithm>
 #include <iostream>
+#include <sstream>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "launcher/commands.h"
 #include "launcher/job_credentials.h"
 #include "launcher/narrator.h"
+#include "launcher/preflight.h"
 #include "launcher/progress.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/reader.h"
+#include "runtime/checkpoint/report.h"
 #include "runtime/transport/credentials.h"
 #include "transpiler/base/log.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 #include "transpiler/plan/folder.h"
+#include "transpiler/staged_dumps.h"
 
 namespace blockmap::launcher {
 namespace {
@@ -47,6 +52,26 @@ absl::Status CheckOptions(const LocalTraining& training) {
   return absl::OkStatus();
 }
 
+// Reads every byte. Damage is kDataLoss.
+absl::Status CheckIsWhole(const fs::path& path) {
+  std::ostringstream findings;
+  absl::Status status = checkpoint::Verify(path, findings);
+  if (!absl::IsDataLoss(status)) return status;
+  return absl::DataLossError(absl::StripAsciiWhitespace(findings.str()));
+}
+
+absl::Status CheckCanResume(const fs::path& path, const BlockMap& map,
+                            const TrainerOptions& trainer) {
+  ASSIGN_OR_RETURN(const checkpoint::Manifest manifest, checkpoint::ReadManifest(path));
+  RETURN_IF_ERROR(checkpoint::CheckSameModel(manifest, map));
+  if (manifest.trainers.empty() || manifest.trainers[0].file == checkpoint::kNoFile) {
+    return absl::OkStatus();
+  }
+  ASSIGN_OR_RETURN(const TensorFile state,
+                   checkpoint::Reader(path, manifest).ReadTensors(manifest.trainers[0].file));
+  return CheckTrainerCanResume(trainer, state.notes());
+}
+
 // The pservers would refuse these too, but only once the run's plan and results had been replaced.
 absl::Status CheckCheckpoints(const LocalTraining& training, const BlockMap& map,
                               const TrainerOptions& trainer) {
@@ -61,29 +86,22 @@ absl::Status CheckCheckpoints(const LocalTraining& training, const BlockMap& map
         "; add --resume to go on from there or --start-over to set them aside, or give ",
         "another --out");
   }
-  if (labels.empty() && !saving.continue_from.empty()) {
-    ASSIGN_OR_RETURN(const fs::path path, checkpoint::Locate(saving.continue_from));
-    const absl::StatusOr<checkpoint::Manifest> manifest = checkpoint::ReadManifest(path);
-    const absl::Status fault = checkpoint::NamingCheckpoint(
-        path, manifest.ok() ? checkpoint::CheckSameModel(*manifest, map) : manifest.status());
+  if (labels.empty()) {
+    if (saving.continue_from.empty()) return absl::OkStatus();
+    RETURN_IF_ERROR(
+        CheckPserverInputs({.checkpoints = {.continue_from = saving.continue_from}}, &map));
+    ASSIGN_OR_RETURN(const fs::path source, checkpoint::Locate(saving.continue_from));
+    const absl::Status fault = CheckIsWhole(source);
     return fault.ok() ? fault : BadInput(fault.message());
   }
+  absl::Status fault;
   for (const checkpoint::Label& label : labels) {
     const fs::path path = folder / label.Text();
-    const auto check = [&]() -> absl::Status {
-      ASSIGN_OR_RETURN(const checkpoint::Manifest manifest, checkpoint::ReadManifest(path));
-      RETURN_IF_ERROR(checkpoint::CheckSameModel(manifest, map));
-      if (manifest.trainers.empty() || manifest.trainers[0].file == checkpoint::kNoFile)
-        return absl::OkStatus();
-      ASSIGN_OR_RETURN(const TensorFile state,
-                       checkpoint::Reader(path, manifest).ReadTensors(manifest.trainers[0].file));
-      return CheckTrainerCanResume(trainer, state.notes());
-    };
-    if (const absl::Status fault = check(); !absl::IsDataLoss(fault)) {
-      return checkpoint::NamingCheckpoint(path, fault);
-    }
+    fault = checkpoint::NamingCheckpoint(path, CheckCanResume(path, map, trainer));
+    if (fault.ok()) fault = CheckIsWhole(path);
+    if (!absl::IsDataLoss(fault)) return fault;
   }
-  return absl::OkStatus();
+  return BadInput("no checkpoint in ", Quote(folder.string()), " is whole: ", fault.message());
 }
 
 // Gives every role's refusal at once, so that one attempt shows all the missing ops.
@@ -104,28 +122,45 @@ absl::Status CheckCanRun(const Plan& plan, const TrainerOptions& trainer) {
 }
 
 // The trainer's checks read a plan from disk, and a refused one must not replace the run's.
-absl::StatusOr<Plan> MakeCheckedPlan(const LocalTraining& training) {
+absl::StatusOr<Plan> MakeCheckedPlan(const LocalTraining& training,
+                                     const TranspileOptions& options) {
   ASSIGN_OR_RETURN(const TemporaryFolder folder, TemporaryFolder::Create());
   const fs::path& scratch = folder.path();
   RETURN_IF_ERROR(
-      Transpile(training.main_program, training.startup_program, training.transpile, scratch)
-          .status());
+      Transpile(training.main_program, training.startup_program, options, scratch).status());
   ASSIGN_OR_RETURN(Plan plan, ReadPlan(scratch));
   TrainerOptions trainer = training.trainer;
   trainer.job.plan = scratch;
   RETURN_IF_ERROR(CheckCanRun(plan, trainer));
+  RETURN_IF_ERROR(CheckPserverOptions(training.pserver, plan.map));
   RETURN_IF_ERROR(CheckCheckpoints(training, plan.map, trainer));
   return plan;
 }
 
+absl::Status CheckOutputs(const LocalTraining& training, const RunFolder& run) {
+  NewFolders folders;
+  RETURN_IF_ERROR(run.CreateSubfolders(folders));
+  RETURN_IF_ERROR(CheckTracePath(training.pserver.job.trace));
+  return CheckPserverOutputs(training.pserver);
+}
+
+// Every refusal comes from here, and writing the plan is the last step.
+absl::StatusOr<RunFolder> ClaimRun(const LocalTraining& training) {
+  std::optional<RunFolder> run;
+  const auto claim = [&](const TranspileOptions& options) -> absl::Status {
+    ASSIGN_OR_RETURN(Plan plan, MakeCheckedPlan(training, options));
+    ASSIGN_OR_RETURN(RunFolder claimed, RunFolder::Claim(training.out));
+    RETURN_IF_ERROR(CheckOutputs(training, claimed));
+    return run.emplace(std::move(claimed)).InstallPlan(plan);
+  };
+  RETURN_IF_ERROR(WithStagedDumps(training.transpile, claim));
+  return std::move(run).value();
+}
+
 absl::StatusOr<RunFolder> PrepareRun(LocalTraining& training, const ReservedPorts& ports) {
-  ASSIGN_OR_RETURN(Plan plan, MakeCheckedPlan(training));
-  ASSIGN_OR_RETURN(RunFolder run, RunFolder::Claim(training.out));
   CheckpointOptions& saving = training.pserver.checkpoints;
-  if (training.saves) saving.folder = run.checkpoints();
-  ASSIGN_OR_RETURN(training.pserver.job,
-                   PrepareJob(training.pserver.job, run, ports, training.transpile));
-  RETURN_IF_ERROR(WritePlan(plan, run.path()));
+  if (training.saves) saving.folder = training.out / checkpoint::kFolderOfARun;
+  ASSIGN_OR_RETURN(RunFolder run, ClaimRun(training));
   std::error_code absent;
   const bool from_own_weights = fs::equivalent(training.trainer.init, run.weights(), absent);
   // So that a restart means the same checkpoint, even if that job has saved another meanwhile.
@@ -144,6 +179,8 @@ absl::StatusOr<RunFolder> PrepareRun(LocalTraining& training, const ReservedPort
   if (from_own_weights) {
     training.pserver.init = training.trainer.init = aside / run.weights().filename();
   }
+  ASSIGN_OR_RETURN(training.pserver.job,
+                   PrepareJob(training.pserver.job, run, ports, training.transpile));
   return run;
 }
 
@@ -184,7 +221,7 @@ absl::StatusOr<LocalResult> TrainLocally(LocalTraining training) {
                    });
   const Supervision supervision = {
       .stop_timeout = training.pserver.job.failure_timeout,
-      .saves = training.saves,
+      .saves = [&] { return training.saves; },
       .most_restarts = training.most_restarts,
       .restart_commands = restart_commands,
       .log = [&](const std::string& message) { narrator->Say(message); }};

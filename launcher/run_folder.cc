@@ -6,9 +6,9 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/strip.h"
 #include "runtime/checkpoint/folder.h"
-#include "runtime/checkpoint/job_lock.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
+#include "transpiler/plan/folder.h"
 
 namespace blockmap::launcher {
 namespace {
@@ -18,6 +18,7 @@ namespace fs = std::filesystem;
 constexpr const char* kWeights = "weights.safetensors";
 constexpr const char* kLogs = "log";
 constexpr const char* kMetrics = "metrics";
+constexpr const char* kEarlier = "earlier";
 
 absl::Status MakeFolder(const fs::path& path) { return FileSystem::Real().CreateFolder(path); }
 
@@ -56,11 +57,24 @@ std::string LogName(Role role, int index) {
 }
 
 absl::StatusOr<RunFolder> RunFolder::Claim(const fs::path& path) {
-  RETURN_IF_ERROR(MakeFolder(path));
   const absl::Status taken = BadInput("another job is running in ", Quote(path.string()),
                                       "; wait for it, or give another --out");
-  ASSIGN_OR_RETURN(FileDescriptor lock, LockForJob(path / ".blockmap-run-lock", taken));
+  ASSIGN_OR_RETURN(FolderLock lock, FolderLock::Take(path / kJobLockFile, taken));
   return RunFolder(path, std::move(lock));
+}
+
+absl::Status RunFolder::CreateSubfolders(NewFolders& folders) const {
+  for (const char* name : {kLogs, kMetrics, kEarlier}) {
+    RETURN_IF_ERROR(CheckCanWriteFolder(path_ / name));
+    RETURN_IF_ERROR(folders.Create(path_ / name));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status RunFolder::InstallPlan(Plan& plan) {
+  ASSIGN_OR_RETURN(PlanLock lock, WritePlanForJob(plan, path_));
+  plan_lock_.emplace(std::move(lock));
+  return absl::OkStatus();
 }
 
 absl::StatusOr<fs::path> RunFolder::SetEarlierRunAside(bool with_checkpoints) const {
@@ -74,7 +88,7 @@ absl::StatusOr<fs::path> RunFolder::SetEarlierRunAside(bool with_checkpoints) co
   if (results.empty() && labels.empty()) return fs::path();
   fs::path aside;
   for (int n = 1; aside.empty() || Exists(aside) || Exists(CheckpointsOf(aside)); ++n)
-    aside = path_ / "earlier" / absl::StrCat(n);
+    aside = path_ / kEarlier / absl::StrCat(n);
   // They stay within their folder, which may be a link to another disk.
   for (const checkpoint::Label& label : labels) {
     RETURN_IF_ERROR(MakeFolder(CheckpointsOf(aside)));
@@ -102,7 +116,7 @@ void RunFolder::RemovePartialWeights() const {
 fs::path RunFolder::checkpoints() const { return path_ / checkpoint::kFolderOfARun; }
 
 fs::path RunFolder::CheckpointsOf(const fs::path& earlier) const {
-  return checkpoints() / "earlier" / earlier.filename();
+  return checkpoints() / kEarlier / earlier.filename();
 }
 
 fs::path RunFolder::weights() const { return path_ / kWeights; }

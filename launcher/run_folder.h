@@ -2,11 +2,15 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <utility>
 
 #include "absl/status/statusor.h"
+#include "launcher/folder_lock.h"
 #include "launcher/membership.h"
 #include "transpiler/base/files.h"
+#include "transpiler/plan/plan.h"
+#include "transpiler/plan/plan_lock.h"
 
 namespace blockmap::launcher {
 
@@ -17,6 +21,11 @@ class RunFolder {
  public:
   // Makes the folder if need be, and keeps other jobs out of it for as long as this lives.
   static absl::StatusOr<RunFolder> Claim(const std::filesystem::path& path);
+
+  // Creates the folders that a run writes in, so that what cannot be written is known beforehand.
+  absl::Status CreateSubfolders(NewFolders& folders) const;
+  // Nothing can replace the plan for as long as this lives.
+  absl::Status InstallPlan(Plan& plan);
 
   // Makes room for a new run. An earlier one's weights, logs and metrics move to earlier/<n>, which
   // is returned; the path is empty if there were none. Nothing is deleted.
@@ -33,11 +42,12 @@ class RunFolder {
   std::filesystem::path metrics(Role role, int index) const;
 
  private:
-  RunFolder(std::filesystem::path path, FileDescriptor lock)
+  RunFolder(std::filesystem::path path, FolderLock lock)
       : path_(std::move(path)), lock_(std::move(lock)) {}
 
   std::filesystem::path path_;
-  FileDescriptor lock_;
+  FolderLock lock_;
+  std::optional<PlanLock> plan_lock_;
 };
 
 }  // namespace blockmap::launcher

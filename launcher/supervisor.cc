@@ -79,7 +79,7 @@ class Job {
       if (phase_ == Phase::kRunning) Interrupt(signal, now);
       return;
     }
-    if (supervision_.saves) return members_.front().process->Signal(SIGUSR1);
+    if (supervision_.saves()) return members_.front().process->Signal(SIGUSR1);
     if (std::ranges::all_of(members_, [](const Member& m) { return m.command->is_ours; })) {
       Say("SIGUSR1 is ignored, since the job has no checkpoints");
     }
@@ -156,7 +156,7 @@ class Job {
       interrupted_at_ = now;
     }
     if (signal == SIGQUIT) phase_ = Phase::kEnding;
-    is_saving_ = phase_ == Phase::kRunning && supervision_.saves;
+    is_saving_ = phase_ == Phase::kRunning && supervision_.saves();
     Escalate(now);
     if (!is_saving_) return;
     Say("saving a checkpoint before the job stops; a second signal ends it at once");

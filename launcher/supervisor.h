@@ -22,9 +22,10 @@ struct Supervision {
   std::chrono::milliseconds stop_timeout = std::chrono::seconds(20);
   // After a failure the others have so long to say why and exit, and so long again after SIGTERM.
   std::chrono::milliseconds grace = std::chrono::seconds(2);
-  // The first process saves a checkpoint on SIGUSR1, and ours stop by themselves on SIGTERM, once
-  // it has. They are given as long as that takes.
-  bool saves = false;
+  // Whether the first process saves a checkpoint on SIGUSR1, and ours stop by themselves on SIGTERM
+  // once it has. They are given as long as that takes. It is asked when a signal comes, since
+  // pservers that wait for their plan do not know yet.
+  std::function<bool()> saves = [] { return false; };
   bool stops_on_usr1 = false;
   std::optional<int64_t> most_bytes;  // Of one process's peak.
   // How often in all processes that are killed or stay stopped are started again.

@@ -47,6 +47,13 @@ absl::Status CheckRank(const BlockMap& map, int rank) {
                   "; ranks count from 0");
 }
 
+const Variable* FindPserverOnlyTable(const BlockMap& map) {
+  for (const Variable& variable : map.variables) {
+    if (variable.pull_rows && !variable.frozen()) return &variable;
+  }
+  return nullptr;
+}
+
 StateLimits StateLimitsOf(const BlockMap& map) {
   constexpr int64_t kEntryBytes = 128;
   absl::flat_hash_set<absl::string_view> served;

@@ -12,6 +12,10 @@ absl::StatusOr<BlockMap> MapOfJob(BlockMap map, const JobOptions& options);
 
 absl::Status CheckRank(const BlockMap& map, int rank);
 
+// A table that is trained and that no trainer holds, so that only a checkpoint keeps it. Null if
+// the plan has none.
+const Variable* FindPserverOnlyTable(const BlockMap& map);
+
 // The most that a trainer may put in a checkpoint: what the plan has it keep, and some of its own.
 struct StateLimits {
   int64_t bytes = int64_t{64} << 20;

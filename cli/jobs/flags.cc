@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include "launcher/manifests/restart_mark.h"
 #include "runtime/job.h"
 #include "runtime/kernels/cuda/cuda_gpu.h"
 #include "transpiler/base/status.h"
@@ -115,6 +116,15 @@ absl::StatusOr<PserverOptions> PserverFlags::Options(const JobFlags& job) const 
 }
 
 void SavingFlags::Declare(Flags& flags) {
+  DeclareFolder(flags);
+  flags.Switch("--only-for-tables", only_for_tables,
+               "Use that folder only if the plan has a table that no trainer holds");
+  flags.Text("--resume-job", resume_job,
+             "An id that stays the same at each restart. Resume only from that job's checkpoints",
+             Flags::kOptional);
+}
+
+void SavingFlags::DeclareFolder(Flags& flags) {
   flags.Text("--checkpoints", checkpoints, "The folder to save in, which all pservers must share",
              Flags::kOptional);
   flags.Text("--pserver-memory", memory,
@@ -122,8 +132,15 @@ void SavingFlags::Declare(Flags& flags) {
 }
 
 absl::Status SavingFlags::AddTo(CheckpointOptions& options) const {
+  if ((only_for_tables || !resume_job.empty()) && checkpoints.empty()) {
+    return BadInput("--only-for-tables and --resume-job need --checkpoints FOLDER");
+  }
   options.folder = checkpoints;
+  options.only_for_tables = only_for_tables;
   ASSIGN_OR_RETURN(options.memory_bytes, BytesFlag("--pserver-memory", memory));
+  if (!resume_job.empty() && !options.resume) {
+    ASSIGN_OR_RETURN(options.resume, launcher::MarkCheckpointsAsOwn(checkpoints, resume_job));
+  }
   return absl::OkStatus();
 }
 
@@ -178,13 +195,14 @@ void ProcessFlags::Declare(Flags& flags) {
              Flags::kOptional);
 }
 
-absl::StatusOr<int> ProcessFlags::TakePlace(JobOptions& job) const {
+absl::StatusOr<int> ProcessFlags::TakePlace(JobOptions& job) {
   job.plan = plan.empty()
                  ? absl::StrCat(absl::NullSafeStringView(std::getenv(launcher::kPlanVariable)))
                  : plan;
   if (job.plan.empty() && role == launcher::Role::kTrainer) {
     return BadInput("name the plan's folder, or give `blockmap launch` a --plan");
   }
+  if (!job.plan.empty()) plan_lock.emplace(PlanLock::ForJob(job.plan));
   ASSIGN_OR_RETURN(const BlockMap map, job.plan.empty() ? BlockMap() : ReadJobMap(job));
   ASSIGN_OR_RETURN(const launcher::Membership found,
                    launcher::FindMembership(role, membership, std::getenv, map));

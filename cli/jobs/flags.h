@@ -12,6 +12,7 @@
 #include "launcher/membership.h"
 #include "runtime/server/pserver.h"
 #include "runtime/trainer/trainer.h"
+#include "transpiler/plan/plan_lock.h"
 
 namespace blockmap::cli {
 
@@ -56,8 +57,12 @@ struct PserverFlags {
 struct SavingFlags {
   std::string checkpoints;
   std::string memory;
+  bool only_for_tables = false;
+  std::string resume_job;
 
   void Declare(Flags& flags);
+  void DeclareFolder(Flags& flags);  // A part of the above.
+  // With --resume-job it may mark the folder as this job's.
   absl::Status AddTo(CheckpointOptions& options) const;
 };
 
@@ -80,10 +85,12 @@ struct ProcessFlags {
   std::string plan;
   launcher::MembershipFlags membership;
   std::string metrics;
+  std::optional<PlanLock> plan_lock;
 
   void Declare(Flags& flags);
-  // Fills in the plan and who is in the job, and returns this process's index or rank.
-  absl::StatusOr<int> TakePlace(JobOptions& job) const;
+  // Fills in the plan and who is in the job, and returns this process's index or rank. The plan
+  // cannot be replaced from then on, for as long as this lives.
+  absl::StatusOr<int> TakePlace(JobOptions& job);
 };
 
 }  // namespace blockmap::cli

@@ -76,6 +76,8 @@ void LaunchArguments::DeclareJob(Flags& flags) {
              Flags::kOptional);
   flags.Text("--grace", grace, "How long a process has between SIGTERM and SIGKILL",
              Flags::kOptional);
+  flags.Switch("--no-checkpoints", options.no_checkpoints,
+               "Save nothing, not even a table that only the pservers hold");
   flags.Switch("--stop-on-usr1", options.stops_on_usr1, "On SIGUSR1 save, and exit with 138");
   flags.Switch("--dry-run", dry_run, "Print the commands, and start nothing");
 }
@@ -130,6 +132,8 @@ absl::Status CheckCombination(const LaunchArguments& arguments) {
         {"--sbatch", "--only --kubernetes --dry-run"},
         {"--kubernetes",
          "--only --dry-run --interface --log-dir --max-memory --grace --stop-on-usr1 --trace"},
+        {"--no-checkpoints",
+         "--checkpoints --checkpoint-every --resume --continue-from --stop-on-usr1"},
         {"--pserver-command",
          "--checkpoints --checkpoint-every --keep --resume --continue-from --pserver-memory "
          "--write-profile "
@@ -195,9 +199,9 @@ absl::Status Launch(const LaunchArguments& arguments) {
     if (end.interruption != 0 && end.interruption != SIGUSR1) DieOf(end.interruption);
     std::exit(end.exit_status);
   }
-  ASSIGN_OR_RETURN(const launcher::LaunchJob job, launcher::CheckLaunch(std::move(options)));
+  ASSIGN_OR_RETURN(launcher::LaunchJob job, launcher::CheckLaunch(std::move(options)));
   if (!arguments.dry_run) return WriteForCluster(arguments, job);
-  ASSIGN_OR_RETURN(const std::string commands, launcher::DescribeLaunch(job));
+  ASSIGN_OR_RETURN(const std::string commands, launcher::DescribeLaunch(std::move(job)));
   std::cout << commands;
   return absl::OkStatus();
 }
@@ -208,7 +212,7 @@ Run LaunchCommand(Flags& flags) {
   const auto arguments = std::make_shared<LaunchArguments>();
   arguments->DeclareJob(flags);
   arguments->DeclareBackEnds(flags);
-  arguments->saving.Declare(flags);
+  arguments->saving.DeclareFolder(flags);
   arguments->pserver.Declare(flags);
   arguments->job.Declare(flags);
   flags.Record(arguments->given);

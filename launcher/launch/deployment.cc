@@ -7,6 +7,7 @@
 #include "launcher/run_folder.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
+#include "transpiler/plan/map_json.h"
 
 namespace blockmap::launcher {
 namespace {
@@ -16,8 +17,25 @@ using Answers = std::vector<proto::Report::Done>;
 
 constexpr int kFirstImaginedPort = 6170;
 constexpr size_t kPieceBytes = 4 << 20;
+// Well within what a channel carries. With a larger map, the pservers compare the files to it.
+constexpr size_t kMaxPreflightMapBytes = 32 << 20;
 
 bool IsForOthers(const std::string& address) { return !address.empty() && !NamesLoopback(address); }
+
+proto::Order::Preflight::Pserver PserverPreflight(const LaunchJob& job, bool resumes) {
+  const PserverOptions& options = job.options.pserver;
+  proto::Order::Preflight::Pserver pserver;
+  pserver.set_init(options.init);
+  pserver.set_seed(options.seed);
+  pserver.set_checkpoints(options.checkpoints.folder);
+  pserver.set_only_for_tables(options.checkpoints.only_for_tables);
+  pserver.set_resume(options.checkpoints.resume || (resumes && job.saves()));
+  pserver.set_continue_from(options.checkpoints.continue_from);
+  pserver.set_profile(options.job.profile);
+  if (job.plan) pserver.set_block_map(BlockMapJson(job.plan->map));
+  if (pserver.block_map().size() > kMaxPreflightMapBytes) pserver.clear_block_map();
+  return pserver;
+}
 
 }  // namespace
 
@@ -156,6 +174,23 @@ absl::Status Deployment::ReserveGivenPorts() {
   return AskAll([&](size_t site) { return orders[site]; }).status();
 }
 
+absl::Status Deployment::Preflight(bool resumes) {
+  const auto check = [&](size_t site) {
+    const Share& share = team_[site].share;
+    proto::Order order;
+    proto::Order::Preflight& preflight = *order.mutable_preflight();
+    if (job_.has_our_pservers() && !share.pservers.empty() && share.pservers[0] == 0) {
+      *preflight.mutable_pserver() = PserverPreflight(job_, resumes);
+    }
+    if (!share.trainers.empty()) preflight.set_trainer_program(job_.trainer_words[0]);
+    for (const UserVariable& variable : job_.variables) {
+      if (variable.name == "PATH") preflight.set_search_path(variable.value);
+    }
+    return order;
+  };
+  return AskAll(check).status();
+}
+
 absl::Status Deployment::SendFile(const fs::path& file, const fs::path& name,
                                   fs::path JobFiles::*known_as) {
   ASSIGN_OR_RETURN(const std::string bytes, ReadFile(file));
@@ -204,16 +239,38 @@ void Deployment::Sweep() {
   AskAll([&](size_t /*site*/) { return order; }).IgnoreError();
 }
 
-std::optional<checkpoint::Label> Deployment::NewestCheckpoint() {
-  const auto site =
-      std::ranges::find_if(team_, [](const Site& each) { return !each.share.pservers.empty(); });
-  if (!job_.saves() || site == team_.end()) return std::nullopt;
+absl::StatusOr<proto::Report::Done> Deployment::AskFirstPserversSite(const proto::Order& order) {
+  const Site* const site = FirstPserversSite(team_);
+  if (site == nullptr) return proto::Report::Done();
+  if (site->remote == nullptr) return here_.Obey(order);
+  site->remote->Tell(order);
+  return site->remote->Settle();
+}
+
+absl::StatusOr<proto::Report::Done> Deployment::SurveyCheckpoints() {
+  if (!job_.saves()) return proto::Report::Done();
   proto::Order order;
   order.mutable_survey()->set_folder(job_.options.pserver.checkpoints.folder);
-  if (site->remote != nullptr) site->remote->Tell(order);
-  const auto answer = site->remote != nullptr ? site->remote->Settle() : here_.Obey(order);
+  return AskFirstPserversSite(order);
+}
+
+std::optional<checkpoint::Label> Deployment::NewestCheckpoint() {
+  const absl::StatusOr<proto::Report::Done> answer = SurveyCheckpoints();
   if (!answer.ok() || !answer->has_step()) return std::nullopt;
   return checkpoint::Label{answer->step(), answer->revision()};
+}
+
+bool Deployment::Saves() {
+  if (!job_.options.pserver.checkpoints.only_for_tables) return job_.saves();
+  const absl::StatusOr<proto::Report::Done> answer = SurveyCheckpoints();
+  return answer.ok() && answer->folder_exists();
+}
+
+void Deployment::Tidy() {
+  if (job_.saved_by_default.empty()) return;
+  proto::Order order;
+  order.mutable_tidy()->set_folder(job_.options.pserver.checkpoints.folder);
+  AskFirstPserversSite(order).IgnoreError();  // An empty folder does no harm.
 }
 
 // Pservers that may run on the same cores divide them.

@@ -24,6 +24,9 @@ class Deployment {
   void Imagine();
   const std::vector<std::string>& endpoints() const { return start_.endpoints; }
 
+  // Refuses what the job's processes would refuse on their machines, and changes nothing.
+  absl::Status Preflight(bool resumes);
+
   // `files` are on this machine. Those that cannot see them get copies.
   absl::Status Distribute(const JobFiles& files);
 
@@ -34,6 +37,11 @@ class Deployment {
   void Sweep();
   // As the first pserver's machine sees the folder. Nothing if there is none, or no answer.
   std::optional<checkpoint::Label> NewestCheckpoint();
+  // Whether the job keeps checkpoints. Pservers that get their plan from trainer 0 may only decide
+  // then, and pserver 0 shows it by creating the folder.
+  bool Saves();
+  // Once the job is over: removes a default folder of checkpoints in which nothing was saved.
+  void Tidy();
 
  private:
   struct Station {
@@ -44,6 +52,8 @@ class Deployment {
   using OrderOfSite = std::function<std::optional<proto::Order>(size_t site)>;
 
   absl::StatusOr<std::vector<proto::Report::Done>> AskAll(const OrderOfSite& order_of);
+  absl::StatusOr<proto::Report::Done> AskFirstPserversSite(const proto::Order& order);
+  absl::StatusOr<proto::Report::Done> SurveyCheckpoints();
   bool IsOnOneMachine() const;
   std::string AddressOf(size_t site) const;
   std::string ListeningAddress(size_t site) const;

@@ -5,6 +5,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/strip.h"
 #include "launcher/launch/params.h"
 #include "launcher/launch/role_command.h"
 #include "launcher/shell.h"
@@ -90,14 +91,21 @@ absl::Status CheckPservers(const LaunchJob& job) {
         transport::ReadCredentials(transport::CredentialsPath(options.pserver.job)).status());
   }
   if (!job.has_our_pservers()) return absl::OkStatus();
+  PserverOptions pserver = options.pserver;
+  if (CheckpointOptions& saving = pserver.checkpoints; !job.saves()) {
+    if (saving.every || saving.resume) {
+      return BadInput("--checkpoint-every and --resume need --checkpoints FOLDER");
+    }
+    saving.folder = "default";  // --continue-from needs one, and is given it when the job starts.
+  }
   if (!job.plan) {
-    return CheckPserverOptions(options.pserver, {.mode = Mode::kAsync, .pservers = {""}});
+    return CheckPserverOptions(pserver, {.mode = Mode::kAsync, .pservers = {""}});
   }
   if (job.plan->map.target != Target::kNative) {
     return BadInput("the plan in ", Quote(options.plan.string()), " is for stock Paddle; give a ",
                     "--pserver-command that runs it, or transpile again without --target");
   }
-  return CheckPserverOptions(options.pserver, job.plan->map);
+  return CheckPserverOptions(pserver, job.plan->map);
 }
 
 absl::Status CheckPart(const LaunchJob& job) {
@@ -119,6 +127,23 @@ absl::Status CheckPart(const LaunchJob& job) {
 }
 
 }  // namespace
+
+bool LaunchJob::has_our_trainers() const {
+  return trainer_words.size() > 1 &&
+         std::filesystem::path(trainer_words[0]).filename() == "blockmap" &&
+         trainer_words[1] == "trainer";
+}
+
+std::filesystem::path LaunchJob::weights_file() const {
+  if (!has_our_trainers()) return {};
+  for (size_t i = 1; i < trainer_words.size(); ++i) {
+    absl::string_view word = trainer_words[i];
+    if (trainer_words[i - 1] == "--weights" || absl::ConsumePrefix(&word, "--weights=")) {
+      return std::string(word);
+    }
+  }
+  return {};
+}
 
 absl::StatusOr<LaunchJob> CheckLaunch(LaunchOptions options) {
   LaunchJob job = {std::move(options)};

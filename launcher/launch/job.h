@@ -26,6 +26,7 @@ struct LaunchOptions {
   std::vector<std::string> env;
   PserverOptions pserver;  // Less its place in the job.
   bool pservers_use_gpus = false;
+  bool no_checkpoints = false;
 
   std::filesystem::path log_dir;
   int64_t most_restarts = 0;
@@ -54,8 +55,13 @@ struct LaunchJob {
   std::vector<std::string> trainer_words;
   std::vector<std::string> pserver_words;  // Empty for our own.
   std::vector<UserVariable> variables;
+  // If the checkpoints' folder is of our choosing: what it keeps, as words for a message.
+  std::string saved_by_default;
 
   bool has_our_pservers() const { return pserver_words.empty(); }
+  bool has_our_trainers() const;
+  // The --weights of our own trainers. Empty if they have none, or are not ours.
+  std::filesystem::path weights_file() const;
   bool saves() const { return !options.pserver.checkpoints.folder.empty(); }
 };
 

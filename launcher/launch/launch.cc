@@ -7,10 +7,12 @@
 #include <random>
 
 #include "absl/strings/match.h"
+#include "launcher/launch/default_checkpoints.h"
 #include "launcher/launch/deployment.h"
 #include "launcher/launch/log_folder.h"
 #include "launcher/log_files.h"
 #include "launcher/narrator.h"
+#include "launcher/preflight.h"
 #include "launcher/remote/agent.h"
 #include "launcher/remote/engine.h"
 #include "launcher/remote/rendezvous.h"
@@ -22,6 +24,7 @@
 #include "runtime/metrics/trace_file.h"
 #include "transpiler/base/hash.h"
 #include "transpiler/base/log.h"
+#include "transpiler/base/output_paths.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 
@@ -88,6 +91,7 @@ class Launcher {
       team_ = hosts_->sites();
     }
     RETURN_IF_ERROR(CheckSizes(team_));
+    RETURN_IF_ERROR(UseDefaultCheckpoints(job_, team_));
     ASSIGN_OR_RETURN(LogFolder folder, LogFolder::Claim(job_, team_[0].share));
     LogEcho echo(job_.options.log_dir / ShownLog(team_));
     WarningEcho warnings;
@@ -114,8 +118,6 @@ class Launcher {
  private:
   // A lost host needs a new connection, and with it new ports.
   absl::StatusOr<JobEnd> RunOnEveryTeam(LogFolder& folder, Narrator& narrator) {
-    const std::filesystem::path& trace = job_.options.pserver.job.trace;
-    if (!trace.empty()) RETURN_IF_ERROR(StartTraceFile(trace));
     for (int64_t restarts = 0;;) {
       if (hosts_) {
         ASSIGN_OR_RETURN(team_, hosts_->Connect(/*is_patient=*/restarts > 0));
@@ -137,9 +139,10 @@ class Launcher {
     std::random_device random;
     RETURN_IF_ERROR(deployment.Reserve(HashText(uint64_t{random()} << 32 | random())));
     const bool resumes = restarts > 0 || IsRequeued(std::getenv);
-    if (restarts == 0) earlier_checkpoint_ = deployment.NewestCheckpoint();
-    if (!resumes) RETURN_IF_ERROR(CheckCheckpointsAreOwn());
+    if (restarts == 0) RETURN_IF_ERROR(Preflight(deployment, resumes));
     RETURN_IF_ERROR(folder.Begin(job_, deployment.endpoints()));
+    const std::filesystem::path& trace = options.pserver.job.trace;
+    if (restarts == 0 && !trace.empty()) RETURN_IF_ERROR(StartTraceFile(trace));
     RETURN_IF_ERROR(deployment.Distribute(folder.files()));
     const std::vector<Command> commands = deployment.Commands(resumes);
     const std::vector<Command> restart_commands = deployment.Commands(true);
@@ -148,7 +151,7 @@ class Launcher {
     const Supervision supervision = {
         .stop_timeout = options.pserver.job.failure_timeout,
         .grace = options.grace,
-        .saves = job_.saves() && is_pserver(commands.front()),
+        .saves = [&] { return is_pserver(commands.front()) && deployment.Saves(); },
         .stops_on_usr1 = options.stops_on_usr1,
         .most_bytes = options.most_bytes,
         .most_restarts = options.most_restarts,
@@ -159,9 +162,39 @@ class Launcher {
     narrator.Say(absl::StrCat("starting ", Counted(trainer - commands.begin(), "pserver"), " and ",
                               Counted(commands.end() - trainer, "trainer"), ", with logs in ",
                               Quote(options.log_dir.string())));
+    if (restarts == 0 && !job_.saved_by_default.empty()) {
+      narrator.Say(absl::StrCat(job_.saved_by_default, " will be saved in ", CheckpointsText(),
+                                "; --checkpoints names another folder, which all pservers must ",
+                                "share, and --no-checkpoints saves nothing"));
+    }
     ASSIGN_OR_RETURN(JobEnd end, SuperviseJob(commands, options.pserver.job, supervision));
     ExplainStop(deployment, end);
+    if (!job_.saved_by_default.empty()) {
+      if (const std::optional<checkpoint::Label> newest = deployment.NewestCheckpoint()) {
+        narrator.Say(absl::StrCat(newest->Text(), " is saved in ", CheckpointsText()));
+      }
+      deployment.Tidy();
+    }
     return end;
+  }
+
+  // The last of the refusals that come before any file is changed.
+  absl::Status Preflight(Deployment& deployment, bool resumes) {
+    earlier_checkpoint_ = deployment.NewestCheckpoint();
+    if (!resumes) RETURN_IF_ERROR(CheckCheckpointsAreOwn());
+    RETURN_IF_ERROR(CheckTracePath(job_.options.pserver.job.trace));
+    for (const Command& command : deployment.Commands(resumes)) {
+      RETURN_IF_ERROR(CheckCanWriteFile(command.log));
+    }
+    return deployment.Preflight(resumes);
+  }
+
+  // For a job that saves.
+  std::string CheckpointsText() const {
+    const Site& site = *FirstPserversSite(team_);
+    const std::string path =
+        Quote((site.folder / job_.options.pserver.checkpoints.folder).string());
+    return job_.options.hosts.empty() ? path : absl::StrCat(path, " on ", site.name);
   }
 
   // Pserver 0 refuses them too, but a restart before it has done so would resume from them. With
@@ -185,10 +218,15 @@ class Launcher {
     // Only the launcher of pserver 0 knows when the save is over.
     const std::vector<int>& own = team_[0].share.pservers;
     const bool sees_save = job_.options.only.empty() || (!own.empty() && own[0] == 0);
-    if (end.interruption == 0 || !job_.saves() || !sees_save) return;
+    if (end.interruption == 0 || !sees_save || !deployment.Saves()) return;
     const std::optional<checkpoint::Label> newest = deployment.NewestCheckpoint();
     if (newest && (!earlier_checkpoint_ || earlier_checkpoint_->step != newest->step)) {
-      absl::StrAppend(&end.cause, "; --resume goes on from ", newest->Text());
+      absl::StrAppend(&end.cause, "; ");
+      if (!job_.saved_by_default.empty()) {
+        absl::StrAppend(&end.cause, "--checkpoints ",
+                        ShellWord(job_.options.pserver.checkpoints.folder.string()), " ");
+      }
+      absl::StrAppend(&end.cause, "--resume goes on from ", newest->Text());
       return;
     }
     absl::StrAppend(&end.cause, ", and has no new checkpoint");
@@ -204,7 +242,9 @@ class Launcher {
 // Only rank 0 checks the job, so that one task speaks of a fault.
 absl::StatusOr<JobEnd> Lead(LaunchOptions options, const std::optional<Rendezvous>& rendezvous,
                             Team& team) {
+  NewFolders folders;
   if (rendezvous) {
+    RETURN_IF_ERROR(folders.Create(rendezvous->folder));
     ASSIGN_OR_RETURN(team, GatherTasks(*rendezvous));
   }
   AddOwnFolderToPath();
@@ -240,7 +280,7 @@ JobEnd Launch(LaunchOptions options) {
   return end;
 }
 
-absl::StatusOr<std::string> DescribeLaunch(const LaunchJob& job) {
+absl::StatusOr<std::string> DescribeLaunch(LaunchJob job) {
   Team team(1);
   if (job.options.hosts.empty()) {
     RETURN_IF_ERROR(GiveShares(job, team));
@@ -249,6 +289,7 @@ absl::StatusOr<std::string> DescribeLaunch(const LaunchJob& job) {
     team = hosts.sites();
   }
   RETURN_IF_ERROR(CheckSizes(team));
+  RETURN_IF_ERROR(UseDefaultCheckpoints(job, team));
   Deployment deployment(job, team);
   deployment.Imagine();
   RETURN_IF_ERROR(deployment.Distribute(FilesOfLaunch(job, team[0].share)));

@@ -13,6 +13,6 @@ namespace blockmap::launcher {
 JobEnd Launch(LaunchOptions options);
 
 // A shell command for each process.
-absl::StatusOr<std::string> DescribeLaunch(const LaunchJob& job);
+absl::StatusOr<std::string> DescribeLaunch(LaunchJob job);
 
 }  // namespace blockmap::launcher

@@ -1,7 +1,5 @@
 #include "launcher/launch/log_folder.h"
 
-#include "runtime/checkpoint/job_lock.h"
-#include "runtime/tensors/file_system.h"
 #include "runtime/transport/credentials.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
@@ -37,19 +35,15 @@ JobFiles FilesOfLaunch(const LaunchJob& job, const Share& first) {
 absl::StatusOr<LogFolder> LogFolder::Claim(const LaunchJob& job, const Share& first) {
   const fs::path& path = job.options.log_dir;
   const std::string suffix = SuffixOf(job, first);
-  RETURN_IF_ERROR(FileSystem::Real().CreateFolder(path));
   const absl::Status taken = BadInput("another job has its logs in ", Quote(path.string()),
                                       "; wait for it, or give another --log-dir");
-  ASSIGN_OR_RETURN(FileDescriptor lock, LockForJob(path / (".blockmap-lock" + suffix), taken));
+  ASSIGN_OR_RETURN(FolderLock lock, FolderLock::Take(path / (kJobLockFile + suffix), taken));
   if (std::error_code absent; suffix.empty() && fs::exists(JobRecordPath(path), absent)) {
     if (const absl::Status foreign = ReadJobRecord(JobRecordPath(path)).status(); !foreign.ok()) {
       return BadInput(foreign.message(), "; move it, or give another --log-dir");
     }
-    fs::remove(JobRecordPath(path), absent);
   }
-  JobOptions options = job.options.pserver.job;
-  ASSIGN_OR_RETURN(JobCredentials credentials, JobCredentials::Provide(path, options));
-  LogFolder folder(std::move(lock), std::move(credentials));
+  LogFolder folder(std::move(lock));
   folder.files_ = FilesOfLaunch(job, first);
   if (suffix.empty()) folder.record_ = {.trainers = job.trainers};
   return folder;
@@ -58,7 +52,16 @@ absl::StatusOr<LogFolder> LogFolder::Claim(const LaunchJob& job, const Share& fi
 absl::Status LogFolder::Begin(LaunchJob& job, const std::vector<std::string>& endpoints) {
   if (job.plan) {
     RETURN_IF_ERROR(BindPlan(*job.plan, endpoints, job.trainers));
-    RETURN_IF_ERROR(WritePlan(*job.plan, files_.plan));
+    plan_locks_.clear();  // After a host is lost, the job begins again with new addresses.
+    ASSIGN_OR_RETURN(PlanLock bound, WritePlanForJob(*job.plan, files_.plan));
+    plan_locks_.push_back(std::move(bound));
+    // The user's command may name that one, and reads it again at each restart.
+    plan_locks_.push_back(PlanLock::ForJob(job.options.plan));
+  }
+  if (!std::exchange(has_begun_, true)) {
+    JobOptions options = job.options.pserver.job;
+    ASSIGN_OR_RETURN(JobCredentials credentials, JobCredentials::Provide(files_.log_dir, options));
+    credentials_.emplace(std::move(credentials));
   }
   if (!record_) return absl::OkStatus();
   record_->pservers = endpoints;
@@ -66,7 +69,7 @@ absl::Status LogFolder::Begin(LaunchJob& job, const std::vector<std::string>& en
 }
 
 absl::Status LogFolder::End(const JobEnd& end) {
-  if (!record_) return absl::OkStatus();
+  if (!record_ || (!has_begun_ && end.exit_status == kBadInputStatus)) return absl::OkStatus();
   record_->end = end;
   return WriteJobRecord(*record_, JobRecordPath(files_.log_dir));
 }

@@ -7,11 +7,13 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "launcher/folder_lock.h"
 #include "launcher/job_credentials.h"
 #include "launcher/launch/job.h"
 #include "launcher/launch/job_record.h"
 #include "launcher/launch/role_command.h"
 #include "launcher/remote/team.h"
+#include "transpiler/plan/plan_lock.h"
 
 namespace blockmap::launcher {
 
@@ -21,23 +23,26 @@ JobFiles FilesOfLaunch(const LaunchJob& job, const Share& first);
 
 class LogFolder {
  public:
-  // Keeps other jobs out of it, and has the job's credentials, for as long as it lives.
+  // Keeps other jobs out of it for as long as it lives, and changes none of its files.
   static absl::StatusOr<LogFolder> Claim(const LaunchJob& job, const Share& first);
 
   const JobFiles& files() const { return files_; }
 
-  // Writes the bound plan and job.json.
+  // Writes the bound plan, the credentials and job.json. From then on nothing can replace that
+  // plan, or the one that it was copied from.
   absl::Status Begin(LaunchJob& job, const std::vector<std::string>& endpoints);
+  // A job that was refused before it began leaves the record of the job before it.
   absl::Status End(const JobEnd& end);
 
  private:
-  LogFolder(FileDescriptor lock, JobCredentials credentials)
-      : lock_(std::move(lock)), credentials_(std::move(credentials)) {}
+  explicit LogFolder(FolderLock lock) : lock_(std::move(lock)) {}
 
-  FileDescriptor lock_;
-  JobCredentials credentials_;
+  FolderLock lock_;
+  std::vector<PlanLock> plan_locks_;
+  std::optional<JobCredentials> credentials_;
   JobFiles files_;
   std::optional<JobRecord> record_;  // Absent if it is another launcher's to write.
+  bool has_begun_ = false;
 };
 
 }  // namespace blockmap::launcher

@@ -52,11 +52,6 @@ std::vector<std::string> OurPserverWords(const LaunchJob& job, const JobStart& s
   return words;
 }
 
-bool IsOurTrainer(const std::vector<std::string>& words) {
-  return words.size() > 1 && std::filesystem::path(words[0]).filename() == "blockmap" &&
-         words[1] == "trainer";
-}
-
 }  // namespace
 
 Command RoleCommand(const LaunchJob& job, const JobStart& start, const Post& post) {
@@ -67,7 +62,7 @@ Command RoleCommand(const LaunchJob& job, const JobStart& start, const Post& pos
     command.arguments = command.is_ours ? OurPserverWords(job, start, post) : job.pserver_words;
   } else {
     command.name = "trainer " + post.index;
-    command.is_ours = IsOurTrainer(job.trainer_words);
+    command.is_ours = job.has_our_trainers();
     command.arguments = job.trainer_words;
   }
   command.variables.assign(kRemoved.begin(), kRemoved.end());

@@ -8,6 +8,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "launcher/launch/default_checkpoints.h"
 #include "launcher/launch/role_command.h"
 #include "launcher/local_job.h"
 #include "launcher/manifests/own_file.h"
@@ -24,8 +25,10 @@ using Json = nlohmann::ordered_json;
 constexpr int kPort = 6170;
 constexpr const char* kSecretFolder = "/run/secrets/blockmap";
 constexpr const char* kCredentialsKey = "credentials.pem";
-// Given to every process of a pod, so that any user of the image can read the credentials.
-constexpr int kSecretGroup = 6170;
+// The kubelet writes a Secret's files as root, so with this group any user of the image can read
+// the credentials. An fsGroup would do that too, but the kubelet then also changes the group and
+// the mode of every file on the user's volumes.
+constexpr int kSecretGroup = 0;
 // Stands for the pod's index. No argument or variable can have it.
 constexpr absl::string_view kIndexMark("\0", 1);
 
@@ -39,7 +42,6 @@ class Manifests {
  public:
   Manifests(const LaunchJob& job, const ClusterRequest& request, const KubernetesOptions& options)
       : job_(job), request_(request), options_(options) {
-    start_.resumes = job.options.most_restarts > 0;
     for (int j = 0; j < job.pservers; ++j) {
       start_.endpoints.push_back(absl::StrCat(HostOf(Role::kPserver, absl::StrCat(j)), ":", kPort));
     }
@@ -61,6 +63,16 @@ class Manifests {
         job_.saves() && !IsOnVolume(folder)) {
       return BadInput("checkpoints in ", Quote(folder.string()), " would go with their pod; give ",
                       "a --volume CLAIM:/PATH, and a folder that starts with that /PATH");
+    }
+    if (const std::string at_risk = ResultAtRisk(job_); !at_risk.empty()) {
+      return BadInput("the job would lose ", at_risk, " when its pods end; give a --volume ",
+                      "CLAIM:/PATH and --checkpoints /PATH/FOLDER, or --no-checkpoints to save ",
+                      "nothing");
+    }
+    if (const fs::path file = job_.weights_file();
+        !file.empty() && !IsOnVolume(file) && !job_.saves() && !job_.options.no_checkpoints) {
+      return BadInput("the weights in ", Quote(file.string()), " would go with their pod; give a ",
+                      "--volume CLAIM:/PATH, and a file that starts with that /PATH");
     }
     if (const fs::path& file = job_.options.pserver.job.profile;
         !file.empty() && !IsOnVolume(file)) {
@@ -180,6 +192,12 @@ class Manifests {
       ASSIGN_OR_RETURN(container["command"].emplace_back(), PodText(word));
     }
     ASSIGN_OR_RETURN(container["env"], Variables(command));
+    if (role == Role::kPserver && job_.saves() && job_.options.most_restarts > 0) {
+      // Only its Job's uid tells a pod that replaces another from one of a new job.
+      const Json uid = {{"fieldPath", "metadata.labels['batch.kubernetes.io/controller-uid']"}};
+      container["env"].push_back({{"name", "JOB_UID"}, {"valueFrom", {{"fieldRef", uid}}}});
+      container["command"].push_back("--resume-job=$(JOB_UID)");
+    }
     if (resources.cpus) container["resources"]["requests"]["cpu"] = absl::StrCat(*resources.cpus);
     if (resources.memory_mib) {
       container["resources"]["requests"]["memory"] = absl::StrCat(*resources.memory_mib, "Mi");
@@ -201,6 +219,7 @@ class Manifests {
       const Json item = {{"key", kCredentialsKey}, {"path", kCredentialsKey}};
       add("credentials", kSecretFolder, "secret",
           {{"secretName", request_.name}, {"defaultMode", 0440}, {"items", Json::array({item})}});
+      pod["securityContext"]["supplementalGroups"] = Json::array({kSecretGroup});
     }
     const auto is_in_claim = [](char c) {
       return absl::ascii_islower(c) || absl::ascii_isdigit(c) || c == '-' || c == '.';
@@ -222,15 +241,13 @@ class Manifests {
 
   absl::StatusOr<Json> IndexedJob(Role role) const {
     ASSIGN_OR_RETURN(const Json container, Container(role));
-    Json pod = {
-        {"restartPolicy", "Never"},
-        {"subdomain", request_.name},
-        {"enableServiceLinks", false},
-        {"automountServiceAccountToken", false},
-        // As process 1, a command without a handler would not die of SIGTERM.
-        {"shareProcessNamespace", true},
-        {"securityContext", {{"fsGroup", kSecretGroup}, {"fsGroupChangePolicy", "OnRootMismatch"}}},
-        {"containers", Json::array({container})}};
+    Json pod = {{"restartPolicy", "Never"},
+                {"subdomain", request_.name},
+                {"enableServiceLinks", false},
+                {"automountServiceAccountToken", false},
+                // As process 1, a command without a handler would not die of SIGTERM.
+                {"shareProcessNamespace", true},
+                {"containers", Json::array({container})}};
     if (job_.saves()) pod["terminationGracePeriodSeconds"] = 300;
     RETURN_IF_ERROR(Mount(pod));
     const int pods = role == Role::kPserver ? job_.pservers : job_.trainers;

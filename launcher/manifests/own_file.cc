@@ -7,6 +7,7 @@
 #include "absl/strings/match.h"
 #include "runtime/tensors/file_system.h"
 #include "transpiler/base/files.h"
+#include "transpiler/base/output_paths.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 
@@ -26,7 +27,8 @@ absl::Status CheckIsOursToWrite(const fs::path& path) {
 
 absl::Status WriteOwnFile(const fs::path& path, absl::string_view text, fs::perms permissions) {
   RETURN_IF_ERROR(CheckIsOursToWrite(path));
-  RETURN_IF_ERROR(FileSystem::Real().CreateFolder(fs::absolute(path).parent_path()));
+  NewFolders folders;
+  RETURN_IF_ERROR(folders.Create(fs::absolute(path).parent_path()));
   return WriteWhole(path, [&](const fs::path& part) {
     const FileDescriptor file(
         open(part.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, static_cast<int>(permissions)));

@@ -8,7 +8,7 @@
 
 namespace blockmap::launcher {
 
-inline constexpr int kAgentVersion = 2;
+inline constexpr int kAgentVersion = 3;
 
 struct AgentOptions {
   int rank = 0;

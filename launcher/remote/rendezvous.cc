@@ -16,8 +16,8 @@
 #include "launcher/remote/agent.h"
 #include "launcher/remote/workplace.h"
 #include "launcher/signal_watch.h"
-#include "runtime/tensors/file_system.h"
 #include "runtime/transport/credentials.h"
+#include "transpiler/base/output_paths.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 
@@ -69,7 +69,6 @@ absl::StatusOr<ReservedPorts> ListenAndTell(const Rendezvous& rendezvous) {
   for (const std::string& host : hosts) {
     absl::StrAppend(&text, JoinEndpoint({host, OwnEndOf(listener).port}), "\n");
   }
-  RETURN_IF_ERROR(FileSystem::Real().CreateFolder(rendezvous.folder));
   std::error_code absent;
   fs::remove(KeyFile(rendezvous), absent);
   RETURN_IF_ERROR(transport::CreateCredentials(KeyFile(rendezvous)));
@@ -91,8 +90,11 @@ std::optional<FileDescriptor> Connect(const std::string& endpoint) {
 
 // Loopback is for a task on rank 0's machine, or for a job that has no other.
 std::vector<std::string> EndpointsToTry(const Rendezvous& rendezvous) {
-  // Opening the folder makes NFS forget that the file was missing.
-  const FileDescriptor folder(open(rendezvous.folder.c_str(), O_RDONLY | O_CLOEXEC));
+  // Opening a folder makes NFS forget that a name in it was missing.
+  fs::path folder;
+  for (const fs::path& name : fs::absolute(rendezvous.folder)) {
+    const FileDescriptor opened(open((folder /= name).c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  }
   std::ifstream file(AddressFile(rendezvous));
   std::string identity;
   std::getline(file, identity);
@@ -152,7 +154,7 @@ absl::StatusOr<Team> GatherTasks(const Rendezvous& rendezvous) {
 
 absl::StatusOr<int> ServeRankZero(const Rendezvous& rendezvous) {
   // If rank 0 cannot, the others should not wait for it.
-  RETURN_IF_ERROR(FileSystem::Real().CreateFolder(rendezvous.folder));
+  RETURN_IF_ERROR(CheckCanWriteFolder(rendezvous.folder));
   std::vector<std::string> endpoints;
   for (const Clock::time_point deadline = Clock::now() + rendezvous.timeout;
        Clock::now() < deadline; std::this_thread::sleep_for(50ms)) {

@@ -18,7 +18,7 @@ struct Rendezvous {
   std::chrono::milliseconds timeout;
 };
 
-// For rank 0. Gives a site for each rank, without its share.
+// For rank 0, once the folder is there. Gives a site for each rank, without its share.
 absl::StatusOr<Team> GatherTasks(const Rendezvous& rendezvous);
 
 // For the others: serves as an agent, and returns the job's exit status.

@@ -2,6 +2,13 @@
 
 namespace blockmap::launcher {
 
+const Site* FirstPserversSite(const Team& team) {
+  for (const Site& site : team) {
+    if (!site.share.pservers.empty()) return &site;
+  }
+  return nullptr;
+}
+
 void DismissTeam(const Team& team, int exit_status) {
   using Clock = std::chrono::steady_clock;
   for (const Site& site : team) {

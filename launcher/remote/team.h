@@ -30,6 +30,9 @@ struct Site {
 
 using Team = std::vector<Site>;
 
+// Null if the team has no pserver.
+const Site* FirstPserversSite(const Team& team);
+
 // Tells every agent that the job is over, and gives them a moment to clean up.
 void DismissTeam(const Team& team, int exit_status);
 

@@ -5,16 +5,45 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdlib>
 #include <fstream>
 
+#include "launcher/launch/default_checkpoints.h"
+#include "launcher/preflight.h"
 #include "launcher/process_list.h"
 #include "runtime/checkpoint/folder.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
+#include "transpiler/plan/map_json.h"
 
 namespace blockmap::launcher {
+namespace {
 
 namespace fs = std::filesystem;
+
+absl::Status CheckPserver(const proto::Order::Preflight::Pserver& given) {
+  const PserverOptions options = {.job = {.profile = given.profile()},
+                                  .seed = given.seed(),
+                                  .init = given.init(),
+                                  .checkpoints = {.folder = given.checkpoints(),
+                                                  .resume = given.resume(),
+                                                  .continue_from = given.continue_from(),
+                                                  .only_for_tables = given.only_for_tables()}};
+  RETURN_IF_ERROR(CheckPserverOutputs(options));
+  if (!given.has_block_map()) return CheckPserverInputs(options, nullptr);
+  ASSIGN_OR_RETURN(const BlockMap map, ParseBlockMap(given.block_map()));
+  return CheckPserverInputs(options, &map);
+}
+
+absl::Status Preflight(const proto::Order::Preflight& given) {
+  if (given.has_pserver()) RETURN_IF_ERROR(CheckPserver(given.pserver()));
+  if (!given.has_trainer_program()) return absl::OkStatus();
+  const std::string own_path(absl::NullSafeStringView(std::getenv("PATH")));
+  return CheckProgramExists(given.trainer_program(),
+                            given.has_search_path() ? given.search_path() : own_path);
+}
+
+}  // namespace
 
 std::string HostName() {
   utsname system{};
@@ -48,7 +77,13 @@ absl::StatusOr<proto::Report::Done> Workplace::Obey(const proto::Order& order) {
     done.mutable_endpoints()->Add(ports_.endpoints.begin(), ports_.endpoints.end());
   } else if (order.has_sweep()) {
     Sweep();
+  } else if (order.has_preflight()) {
+    RETURN_IF_ERROR(Preflight(order.preflight()));
+  } else if (order.has_tidy()) {
+    RemoveUnusedDefaultCheckpoints(order.tidy().folder());
   } else if (order.has_survey()) {
+    std::error_code absent;
+    done.set_folder_exists(fs::exists(order.survey().folder(), absent));
     ASSIGN_OR_RETURN(const auto labels, checkpoint::List(order.survey().folder()));
     if (labels.empty()) return done;
     done.set_step(labels.front().step);

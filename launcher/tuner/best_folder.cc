@@ -1,24 +1,24 @@
 #include "launcher/tuner/best_folder.h"
 
-#include <unistd.h>
-
-#include <cerrno>
-
+#include "launcher/folder_lock.h"
 #include "launcher/shell.h"
 #include "runtime/tensors/file_system.h"
 #include "transpiler/base/files.h"
+#include "transpiler/base/output_paths.h"
 #include "transpiler/base/status.h"
+#include "transpiler/base/text.h"
 
 namespace blockmap::tuner {
 
 namespace fs = std::filesystem;
 
 absl::Status CheckBestFolder(const fs::path& folder) {
-  std::error_code absent;
-  fs::path nearest = fs::absolute(folder);
-  while (!fs::exists(nearest, absent)) nearest = nearest.parent_path();
-  if (access((nearest / ".").c_str(), W_OK) == 0) return absl::OkStatus();
-  return InContext("best_cfg_dir", FileError("write", folder, errno));
+  RETURN_IF_ERROR(
+      InContext("best_cfg_dir: cannot write the winner's files", CheckCanWriteFolder(folder)));
+  return launcher::FolderLock::CheckIsFree(
+      folder / launcher::kJobLockFile,
+      BadInput("a job is running in ", Quote(folder.string()),
+               "; wait for it, or give another --out or best_cfg_dir"));
 }
 
 absl::StatusOr<Words> WriteBestFolder(const Config& config, Setting winner, Runner& runner,

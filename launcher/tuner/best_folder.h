@@ -11,7 +11,8 @@ namespace blockmap::tuner {
 
 inline constexpr const char* kBestScript = "command.sh";
 
-// Whether `folder` could be written, without making it. Hours of search should not end in a typo.
+// Whether `folder` could be written and holds no running job, without making it. Hours of search
+// should not end in a refusal.
 absl::Status CheckBestFolder(const std::filesystem::path& folder);
 
 // Returns the winner's command, which logs to `config.best_folder`. Other files there stay.

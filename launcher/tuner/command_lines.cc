@@ -1,5 +1,7 @@
 #include "launcher/tuner/command_lines.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "launcher/launch/params.h"
@@ -57,6 +59,18 @@ Words LaunchWords(const Config& config, const Stage& stage, Setting setting,
   for (const std::string& word : stage.launch_args) words.push_back(filled(word));
   words.emplace_back("--");
   for (const std::string& word : config.command) words.push_back(filled(word));
+  return words;
+}
+
+Words TrialWords(const Config& config, Setting setting, const std::filesystem::path& plan,
+                 const std::filesystem::path& log_folder) {
+  Words words = LaunchWords(config, config.search_stage, setting, plan, log_folder);
+  const auto names_folder = [](const std::string& word) {
+    return word == "--checkpoints" || word.starts_with("--checkpoints=");
+  };
+  if (std::ranges::none_of(config.search_stage.launch_args, names_folder)) {
+    words.insert(words.begin() + 1, "--no-checkpoints");
+  }
   return words;
 }
 

@@ -17,4 +17,9 @@ Words TranspileWords(const Config& config, Setting setting, const std::filesyste
 Words LaunchWords(const Config& config, const Stage& stage, Setting setting,
                   const std::filesystem::path& plan, const std::filesystem::path& log_folder);
 
+// The same for the search stage. What a trial trains is thrown away, so it saves only if told
+// where.
+Words TrialWords(const Config& config, Setting setting, const std::filesystem::path& plan,
+                 const std::filesystem::path& log_folder);
+
 }  // namespace blockmap::tuner

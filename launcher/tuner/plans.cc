@@ -24,21 +24,20 @@ std::string LayoutName(const Values& values) {
 
 }  // namespace
 
-absl::StatusOr<Plans> MakePlans(const Config& config, const Workspace& workspace, Runner& runner) {
+absl::StatusOr<Plans> MakePlans(const Config& config, const std::filesystem::path& parent,
+                                const std::filesystem::path& log, Runner& runner) {
   const int count = config.space.size();
   Plans plans = {.folders = std::vector<std::filesystem::path>(count)};
   for (Setting setting = 0; setting < count; ++setting) plans.forecasts.push_back({setting});
   if (config.program.empty()) return plans;
 
-  RETURN_IF_ERROR(FileSystem::Real().Remove(workspace.plans()));
   std::map<std::filesystem::path, Layout> layouts;
   std::map<std::pair<std::string, Values>, Setting> first_settings;
   for (Setting setting = 0; setting < count; ++setting) {
     Values values = config.space.ValuesOf(setting);
-    const std::filesystem::path folder = workspace.plans() / LayoutName(values);
+    const std::filesystem::path folder = parent / LayoutName(values);
     if (!layouts.contains(folder)) {
-      RETURN_IF_ERROR(
-          runner.RunToSuccess(TranspileWords(config, setting, folder), workspace.scratch_log()));
+      RETURN_IF_ERROR(runner.RunToSuccess(TranspileWords(config, setting, folder), log));
       ASSIGN_OR_RETURN(const BlockMap map, ReadBlockMap(folder));
       plans.model_fingerprint = map.model_fingerprint;
       layouts[folder] = {map.fingerprint, std::ranges::max(map.pserver_memory_bytes)};
@@ -51,6 +50,14 @@ absl::StatusOr<Plans> MakePlans(const Config& config, const Workspace& workspace
     plans.forecasts[setting] = {first->second, layout.pserver_bytes};
   }
   return plans;
+}
+
+absl::Status MovePlans(Plans& plans, const std::filesystem::path& parent) {
+  if (plans.folders[0].empty()) return absl::OkStatus();
+  RETURN_IF_ERROR(FileSystem::Real().Remove(parent));
+  RETURN_IF_ERROR(FileSystem::Real().Rename(plans.folders[0].parent_path(), parent));
+  for (std::filesystem::path& folder : plans.folders) folder = parent / folder.filename();
+  return absl::OkStatus();
 }
 
 }  // namespace blockmap::tuner

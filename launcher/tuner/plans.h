@@ -8,7 +8,6 @@
 #include "absl/status/statusor.h"
 #include "launcher/tuner/config.h"
 #include "launcher/tuner/runner.h"
-#include "launcher/tuner/workspace.h"
 
 namespace blockmap::tuner {
 
@@ -18,6 +17,11 @@ struct Plans {
   std::vector<Forecast> forecasts;             // Likewise.
 };
 
-absl::StatusOr<Plans> MakePlans(const Config& config, const Workspace& workspace, Runner& runner);
+// Writes them under `parent`, and what `transpile` says to `log`.
+absl::StatusOr<Plans> MakePlans(const Config& config, const std::filesystem::path& parent,
+                                const std::filesystem::path& log, Runner& runner);
+
+// Their parent folder takes the place of `parent`.
+absl::Status MovePlans(Plans& plans, const std::filesystem::path& parent);
 
 }  // namespace blockmap::tuner

@@ -7,6 +7,7 @@
 #include "launcher/tuner/plans.h"
 #include "launcher/tuner/search.h"
 #include "launcher/tuner/state.h"
+#include "launcher/tuner/workspace.h"
 
 namespace blockmap::tuner {
 

@@ -138,11 +138,10 @@ void Judge(const Config& config, const TrialOrder& order, int status, Watch& wat
 absl::StatusOr<Trial> RunTrial(const Config& config, const TrialOrder& order, Runner& runner) {
   RETURN_IF_ERROR(FileSystem::Real().Remove(order.folder));
   RETURN_IF_ERROR(FileSystem::Real().CreateFolder(order.folder));
-  Stage stage = config.search_stage;
+  Words words = TrialWords(config, order.pick.setting, order.plan, order.folder);
   if (config.capacity_bytes) {
-    stage.launch_args.push_back(absl::StrCat("--max-memory=", *config.capacity_bytes));
+    words.insert(words.begin() + 1, absl::StrCat("--max-memory=", *config.capacity_bytes));
   }
-  const Words words = LaunchWords(config, stage, order.pick.setting, order.plan, order.folder);
   Watch watch(config, order);
   ASSIGN_OR_RETURN(const int status, runner.Run(words, order.folder / kLaunchLog,
                                                 [&] { return watch.ShouldStop(); }));

@@ -1,14 +1,16 @@
 #include "launcher/tuner/tuner.h"
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_join.h"
-#include "launcher/local_job.h"
+#include "launcher/folder_lock.h"
 #include "launcher/shell.h"
 #include "launcher/tuner/best_folder.h"
 #include "launcher/tuner/plans.h"
 #include "launcher/tuner/session.h"
-#include "runtime/checkpoint/job_lock.h"
 #include "runtime/tensors/file_system.h"
+#include "transpiler/base/output_paths.h"
 #include "transpiler/base/status.h"
+#include "transpiler/base/temporary_folder.h"
 #include "transpiler/base/text.h"
 
 namespace blockmap::tuner {
@@ -25,22 +27,23 @@ absl::StatusOr<Config> ReadConfig(const TuneOptions& options) {
   return config;
 }
 
-// Only `transpile` and `launch` can judge their own flags, so they do before the first trial.
-absl::StatusOr<Plans> Prepare(const Config& config, const Workspace& workspace, Runner& runner) {
-  ASSIGN_OR_RETURN(Plans plans, MakePlans(config, workspace, runner));
-  for (const Stage* stage : {&config.search_stage, &config.best_stage}) {
-    Words words = LaunchWords(config, *stage, 0, plans.folders[0], workspace.trial(0));
+// Only `transpile` and `launch` can judge their own flags, so they do before the first trial. It
+// writes in the folder `staging` alone.
+absl::StatusOr<Plans> Prepare(const Config& config, const std::filesystem::path& staging,
+                              Runner& runner) {
+  const std::filesystem::path log = staging / "command.log";
+  ASSIGN_OR_RETURN(Plans plans, MakePlans(config, staging / "plans", log, runner));
+  for (Words words : {TrialWords(config, 0, plans.folders[0], staging),
+                      LaunchWords(config, config.best_stage, 0, plans.folders[0], staging)}) {
     words.insert(words.begin() + 1, "--dry-run");
-    RETURN_IF_ERROR(runner.RunToSuccess(words, workspace.scratch_log()));
+    RETURN_IF_ERROR(runner.RunToSuccess(words, log));
   }
   return plans;
 }
 
 absl::Status DryRun(const Config& config, Runner& runner, std::ostream& out) {
-  ASSIGN_OR_RETURN(const auto scratch, launcher::TemporaryFolder::Create());
-  const Workspace workspace("dry_run", scratch.path());
-  RETURN_IF_ERROR(FileSystem::Real().CreateFolder(workspace.folder()));
-  ASSIGN_OR_RETURN(const Plans plans, Prepare(config, workspace, runner));
+  ASSIGN_OR_RETURN(const auto scratch, TemporaryFolder::Create());
+  ASSIGN_OR_RETURN(const Plans plans, Prepare(config, scratch.path(), runner));
   const Problem problem = {config.space, config.rules, plans.forecasts};
   const Standings standings = Rank(problem, {});
   out << GoalText(config) << ":\n";
@@ -48,8 +51,7 @@ absl::Status DryRun(const Config& config, Runner& runner, std::ostream& out) {
     out << config.space.Text(setting) << ": " << VerdictText(standings.settings[setting].verdict)
         << '\n';
   }
-  const Words words =
-      LaunchWords(config, config.search_stage, 0, config.program.empty() ? "" : "PLAN", "LOG_DIR");
+  const Words words = TrialWords(config, 0, config.program.empty() ? "" : "PLAN", "LOG_DIR");
   out << "A trial of the first: blockmap " << launcher::ShellLine(words) << '\n';
   return absl::OkStatus();
 }
@@ -57,15 +59,22 @@ absl::Status DryRun(const Config& config, Runner& runner, std::ostream& out) {
 absl::StatusOr<Words> SearchAndConclude(const Config& config, const TuneOptions& options,
                                         Runner& runner, std::ostream& out) {
   const Workspace workspace(options.config, options.out);
-  RETURN_IF_ERROR(FileSystem::Real().CreateFolder(workspace.folder()));
-  ASSIGN_OR_RETURN(const FileDescriptor lock,
-                   LockForJob(workspace.lock(), BadInput("another search is running in ",
-                                                         Quote(workspace.folder().string()),
-                                                         "; wait for it, or give another --out")));
-  ASSIGN_OR_RETURN(const Plans plans, Prepare(config, workspace, runner));
+  const absl::Status taken =
+      BadInput("another search is running in ", Quote(workspace.folder().string()),
+               "; wait for it, or give another --out");
+  ASSIGN_OR_RETURN(const auto lock, launcher::FolderLock::Take(workspace.lock(), taken));
+  for (const std::filesystem::path& result : {workspace.history(), workspace.report()}) {
+    RETURN_IF_ERROR(CheckCanWriteFile(result));
+  }
+  FileSystem& disk = FileSystem::Real();
+  RETURN_IF_ERROR(disk.Remove(workspace.staging()));  // A killed search's.
+  RETURN_IF_ERROR(disk.CreateFolder(workspace.staging()));
+  const absl::Cleanup remove_staging = [&] { disk.Remove(workspace.staging()).IgnoreError(); };
+  ASSIGN_OR_RETURN(Plans plans, Prepare(config, workspace.staging(), runner));
   Session session(config, plans, workspace, runner);
   RETURN_IF_ERROR(options.starts_over ? session.StartOver()
                                       : session.Resume(options.retries_failed));
+  RETURN_IF_ERROR(MovePlans(plans, workspace.plans()));
   const absl::Status searched = session.Search();
 
   const Findings findings = session.findings();

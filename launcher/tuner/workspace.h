@@ -26,6 +26,8 @@ class Workspace {
   Path plans() const { return folder() / "plans"; }
   Path trials() const { return folder() / "trials"; }
   Path trial(int id) const { return trials() / absl::StrCat(id); }
+  // For the plans and the log of a search that may yet be refused.
+  Path staging() const { return folder() / "staging"; }
   // Of the latest command that was no trial.
   Path scratch_log() const { return folder() / "command.log"; }
 

@@ -14,6 +14,8 @@ struct CheckpointOptions {
   bool resume = false;
   std::filesystem::path continue_from;
   std::optional<int64_t> memory_bytes;  // What this pserver may use, a snapshot included.
+  // The folder is used only if the plan has a table that only the pservers hold.
+  bool only_for_tables = false;
 };
 
 }  // namespace blockmap

@@ -34,7 +34,9 @@ class Pod:
         self.metadata, self.spec = manifest["metadata"], manifest["spec"]
         self.path = f"{CORE}/pods/{self.metadata['name']}"
         (self.container,) = self.spec["containers"]
-        self.group = self.spec["securityContext"].get("fsGroup", IMAGE_USER)
+        security = self.spec.get("securityContext", {})
+        assert "fsGroup" not in security, "a kubelet would change every file on the volumes"
+        groups = ",".join(map(str, [IMAGE_USER, *security.get("supplementalGroups", [])]))
         self.exit_status = None
         self.was_told_to_stop = False
         target = {"kind": "Node", "name": NODE}
@@ -44,7 +46,7 @@ class Pod:
         self.mount(kubelet.image_files)
         variables = self.variables()
         command = [*self.container["command"], *self.container.get("args", [])]
-        user = [f"--reuid={IMAGE_USER}", f"--regid={IMAGE_USER}", f"--groups={self.group}"]
+        user = [f"--reuid={IMAGE_USER}", f"--regid={IMAGE_USER}", f"--groups={groups}"]
         self.process = self.host.start(
             *("setpriv", *user, *(expand(word, variables) for word in command)),
             environment={"PATH": IMAGE_PATH, "HOSTNAME": self.host.name} | variables,
@@ -75,19 +77,14 @@ class Pod:
 
     def folder_of(self, volume):
         if "persistentVolumeClaim" in volume:
-            folder = self.claims[volume["persistentVolumeClaim"]["claimName"]]
-            for path in (folder, *folder.rglob("*")):
-                if path.stat().st_uid == 0:
-                    os.chown(path, -1, self.group)
-                    path.chmod(path.stat().st_mode | (0o2770 if path.is_dir() else 0o660))
-            return folder
+            return self.claims[volume["persistentVolumeClaim"]["claimName"]]
         folder = self.host.disk.with_name(f"{self.host.address}-{volume['name']}")
         folder.mkdir()
         data = self.secret(volume["secret"]["secretName"])
         for item in volume["secret"]["items"]:
             (folder / item["path"]).write_bytes(data[item["key"]])
             (folder / item["path"]).chmod(volume["secret"]["defaultMode"])
-            os.chown(folder / item["path"], 0, self.group)
+            os.chown(folder / item["path"], 0, 0)
         return folder
 
     def mount(self, image_files):

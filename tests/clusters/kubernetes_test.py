@@ -3,12 +3,13 @@
 
 import itertools
 import json
+import os
 from http import HTTPStatus
 
 from cluster_case import JOB, PSERVERS, TRAINERS, ClusterCase
 from control_plane import CORE, JOBS, KUBECTL, KUBERNETES_PROGRAMS, ControlPlane
 from every_back_end import EveryBackEnd
-from kubelet import Kubelet
+from kubelet import IMAGE_USER, Kubelet
 from prerequisites import run_tests
 from waiting import Running
 
@@ -75,6 +76,9 @@ class Kubernetes(EveryBackEnd, ClusterCase):
         # A pod that is gone resets no connection, so its peers wait for all of this time.
         self.write_manifests("--failure-timeout", "10s", *flags)
         self.at_home(*APPLY)
+        # As whoever made the volume would, since nothing changes its files for the pods.
+        for path in (self.shared, *self.shared.rglob("*")):
+            os.chown(path, IMAGE_USER, IMAGE_USER)
         selector = f"app.kubernetes.io/instance={self.name}"
         claims, image_files = {"work": self.shared}, [self.head.disk / "plan"]
         kubelet = Kubelet(self.api, self.network, selector, claims, image_files)

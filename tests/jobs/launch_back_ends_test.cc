@@ -127,7 +127,7 @@ TEST_F(BackEnd, ASignalBeforeTheJobHasStartedLeavesNoKey) {
         [](const auto& file) { return file.path().extension() == ".pem"; });
   };
   const auto interrupt = [&](Process launch) {
-    ASSERT_TRUE(Eventually([&] { return keys() > 0; }));
+    ASSERT_TRUE(Eventually([&] { return keys() > 0 || !Text("ssh_has_started").empty(); }));
     launch.Signal(SIGTERM);
     const Outcome outcome = launch.Wait();
     EXPECT_EQ(outcome.status, 128 + SIGTERM);
@@ -137,7 +137,7 @@ TEST_F(BackEnd, ASignalBeforeTheJobHasStartedLeavesNoKey) {
   interrupt(Process(LaunchWords({"true"}), {"OMPI_COMM_WORLD_RANK=0", "OMPI_COMM_WORLD_SIZE=2",
                                             "OMPI_COMM_WORLD_LOCAL_SIZE=2"}));
   FlagValues flags = OverSsh();
-  flags["--ssh"] = WriteScript("ssh", "exec sleep 1000");
+  flags["--ssh"] = WriteScript("ssh", R"(echo >"$0"_has_started; exec sleep 1000)");
   interrupt(Process(LaunchWords({"true"}, flags)));
   EXPECT_THAT(Text("log/job.json"), HasSubstr("the job was ended by SIGTERM"));
 }
@@ -204,6 +204,18 @@ TEST_F(BackEnd, ManifestsNeedCheckpointsAndProfilesToLieOnAVolume) {
     EXPECT_EQ(WriteManifests({{"--write-profile", folder}, {"--volume", "v:/work/"}}).status,
               status)
         << folder;
+  }
+}
+
+// With an fsGroup, the kubelet would change the group and the mode of every file on the volume.
+TEST_F(BackEnd, ManifestsLetPodsReadTheCredentialsAndLeaveVolumesAsTheyAre) {
+  ASSERT_EQ(WriteManifests({{"--volume", "v:/work"}}).status, 0);
+  EXPECT_THAT(Text("k8s/manifests.json"), Not(HasSubstr("fsGroup")));
+  const nlohmann::json jobs = nlohmann::json::parse(Text("k8s/manifests.json")).at("items");
+  for (const int item : {1, 2}) {
+    const nlohmann::json pod = jobs[item]["spec"]["template"]["spec"];
+    EXPECT_EQ(pod.at("securityContext").dump(), R"({"supplementalGroups":[0]})");
+    EXPECT_EQ(pod.at("volumes")[0].at("secret").at("defaultMode"), 0440);
   }
 }
 

@@ -265,6 +265,7 @@ TEST_F(Launching, RefusesBadInputBeforeItStartsAnything) {
       {{{"--env", "LOCAL_RANK=1"}}, "launch sets LOCAL_RANK itself"},
       {{{"--env", "BLOCKMAP_UNSET"}}, "is not set here"},
       {{{"--resume", kOn}}, "need --checkpoints"},
+      {{{"--no-checkpoints", kOn}, {"--checkpoints", "c"}}, "has no use with --no-checkpoints"},
       {{{"--staleness", "1"}}, "--mode async"},
       {{{"--only", "pserver:0"}}, "the same --pservers HOST:PORT"},
       {{{"--time", "1h"}}, "--time needs --sbatch"},

@@ -145,7 +145,7 @@ TEST_F(Supervisor, OnlyASecondSignalThatIsMeantEndsASave) {
     std::filesystem::remove(scratch_ / "p0");
     RunScripts({"trap '" + signals + "; sleep 0.3; echo saved; exit' TERM; kill -TERM $PPID\n" +
                 "while :; do sleep 0.01; done"},
-               {.saves = true});
+               {.saves = [] { return true; }});
     return absl::StrContains(Text("p0"), "saved\n");
   };
   EXPECT_TRUE(saves_despite("kill -TERM $PPID; sleep 1.1; kill -HUP $PPID"));

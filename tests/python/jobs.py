@@ -18,6 +18,7 @@ from blockmap._job.session import Session
 from blockmap._native import Reduction
 
 _SECONDS = 120
+_PACKAGES = str(Path(blockmap.__file__).absolute().parents[1])
 
 
 class Launcher:
@@ -25,7 +26,7 @@ class Launcher:
         self._folder = folder
         self._count = 0
 
-    def run(self, function, *arguments, pservers=1, trainers=2, flags=()):
+    def run(self, function, *arguments, pservers=1, trainers=2, flags=(), saves_by_default=False):
         """The finished `blockmap launch`, with each trainer's return value in `results`."""
         self._count += 1
         folder = self._folder / f"job{self._count}"
@@ -33,14 +34,19 @@ class Launcher:
         call = (inspect.getfile(function), function.__name__, arguments)
         (folder / "call").write_bytes(pickle.dumps(call))
         layout = [f"--pservers={pservers}", f"--trainers={trainers}", f"--log-dir={folder}/log"]
+        asks_to_save = any(str(f).startswith(("--checkpoints", "--continue-from")) for f in flags)
+        if not saves_by_default and not asks_to_save:
+            layout.append("--no-checkpoints")
         job = subprocess.run(
             [executable(), "launch", *layout, *flags, "--", sys.executable, __file__, folder],
-            env={**os.environ, "OMP_NUM_THREADS": "1"},
+            cwd=folder,  # Where a job saves by default.
+            env={**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": _PACKAGES},
             capture_output=True,
             text=True,
             timeout=_SECONDS,
             check=False,
         )
+        job.folder = folder
         job.results = [pickle.loads(path.read_bytes()) for path in sorted(folder.glob("result*"))]
         return job
 

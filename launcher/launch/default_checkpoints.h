@@ -1,0 +1,24 @@
+// Where a launched job saves if it has no --checkpoints, and its result would otherwise be lost.
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "absl/status/status.h"
+#include "launcher/launch/job.h"
+#include "launcher/remote/team.h"
+
+namespace blockmap::launcher {
+
+// What would end with the pservers, as words for a message. Empty if there is nothing, or if the
+// user has said where to save or not to.
+std::string ResultAtRisk(const LaunchJob& job);
+
+// If a result is at risk, gives the job a folder that no other job has, and creates nothing.
+// Refuses a job whose pservers are started by several launchers, which could not agree on one.
+absl::Status UseDefaultCheckpoints(LaunchJob& job, const Team& team);
+
+// Removes such a folder if the job has saved nothing there.
+void RemoveUnusedDefaultCheckpoints(const std::filesystem::path& folder);
+
+}  // namespace blockmap::launcher
