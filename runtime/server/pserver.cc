@@ -141,14 +141,15 @@ int UsableCores() {
 }
 
 absl::Status RunPserver(const PserverOptions& options) {
-  const bool saves = !options.checkpoints.folder.empty();
-  const bool watches_save_signals = saves && options.watches_signals;
+  const bool may_save = !options.checkpoints.folder.empty();
   // One that waits for its plan has nothing to save, and may just die of SIGTERM.
-  if (watches_save_signals && !options.job.plan.empty()) WatchSaveSignals();
+  if (may_save && options.watches_signals && !options.job.plan.empty()) WatchSaveSignals();
   const protocol::Logger log = [role = absl::StrCat("pserver ", options.index)](
                                    const std::string& message) { Log(role, message); };
   ASSIGN_OR_RETURN(server::PlanShare plan, GetPlan(options, log));
-  if (watches_save_signals) WatchSaveSignals();
+  const bool saves = may_save && (!options.checkpoints.only_for_tables ||
+                                  FindPserverOnlyTable(plan.map) != nullptr);
+  if (saves && options.watches_signals) WatchSaveSignals();
   const BlockMap& map = plan.map;
   const std::string& endpoint =
       options.listen.empty() ? map.pservers[options.index] : options.listen;

@@ -32,3 +32,16 @@ def test_the_job_saves_at_its_end_and_says_where(rows, launcher, tmp_path):
     tensors = _native.map_tensors(tmp_path / "export")
     (trained,) = job.results
     assert_same_bits({name: tensors[name][2] for name in trained}, trained)
+
+
+def train_a_dense_model():
+    model = torch.nn.Linear(4, 1)
+    optimizer = DistributedOptimizer(torch.optim.Adam(model.parameters()), model)
+    model(torch.ones(2, 4)).sum().backward()
+    optimizer.step()
+
+
+def test_a_job_whose_trainers_hold_all_the_weights_saves_nothing(launcher):
+    job = launcher.run(train_a_dense_model, trainers=1, saves_by_default=True)
+    assert job.returncode == 0, job.stderr
+    assert not (job.folder / "blockmap-checkpoints").exists()
