@@ -76,7 +76,7 @@ def pytorch(args: argparse.Namespace) -> None:
             commands: dict[str, Command] = {
                 name: [*script, "--model", model, "--on", side] for name, side in sides.items()
             }
-            layout = ["--pservers=1", "--trainers=2", f"--log-dir={logs}", "--"]
+            layout = ["--pservers=1", "--trainers=2", "--no-checkpoints", f"--log-dir={logs}", "--"]
             commands[OURS] = [BUILD / "blockmap", "launch", *layout, *commands[OURS]]
             runs = take_turns(commands, args.rounds)
         losses = [figures["loss"] for each in runs.values() for figures in each]

@@ -1,6 +1,5 @@
 #include "launcher/folder_lock.h"
 
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "runtime/checkpoint/job_lock.h"
@@ -16,13 +15,6 @@ bool Exists(const fs::path& path) {
   return fs::exists(path, absent);
 }
 
-bool IsNamed(const FileDescriptor& file, const fs::path& path) {
-  struct stat opened {};
-  struct stat named {};
-  return fstat(file.get(), &opened) == 0 && lstat(path.c_str(), &named) == 0 &&
-         opened.st_ino == named.st_ino;
-}
-
 }  // namespace
 
 absl::StatusOr<FolderLock> FolderLock::Take(const fs::path& lock_file,
@@ -31,8 +23,6 @@ absl::StatusOr<FolderLock> FolderLock::Take(const fs::path& lock_file,
   RETURN_IF_ERROR(folders.Create(lock_file.parent_path()));
   const bool is_new = !Exists(lock_file);
   ASSIGN_OR_RETURN(FileDescriptor lock, LockForJob(lock_file, if_taken));
-  // A job that still ran when the file was opened has removed it since.
-  if (!IsNamed(lock, lock_file)) return if_taken;
   return FolderLock(std::move(folders), std::move(lock), is_new ? lock_file : fs::path());
 }
 

@@ -43,10 +43,7 @@ absl::Status CheckProfilePath(const fs::path& path) {
 
 absl::Status CheckCheckpointsFolder(const fs::path& folder) {
   const std::string name = Quote(folder.string());
-  if (const fs::path inner = folder / checkpoint::kFolderOfARun;
-      checkpoint::LooksLikeCheckpoints(inner)) {
-    return BadInput(name, " is a run's folder; give --checkpoints ", Quote(inner.string()));
-  }
+  RETURN_IF_ERROR(checkpoint::CheckIsFolderForCheckpoints(folder));
   // A job that only reads the checkpoints that are there may do without writing.
   if (const absl::Status status = CheckCanWriteFolder(folder); !status.ok()) {
     return checkpoint::LooksLikeCheckpoints(folder) ? absl::OkStatus() : status;

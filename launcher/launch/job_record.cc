@@ -4,6 +4,7 @@
 
 #include "runtime/tensors/file_system.h"
 #include "transpiler/base/files.h"
+#include "transpiler/base/json_reader.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 
@@ -14,6 +15,7 @@ using Json = nlohmann::ordered_json;
 
 constexpr const char* kFormat = "blockmap-job";
 constexpr int kFormatVersion = 1;
+constexpr int64_t kMaxValues = 1'000'000;  // A record has two for each process.
 
 // Throws for a field that is missing or of the wrong type.
 absl::StatusOr<JobRecord> FromJson(const Json& json) {
@@ -55,9 +57,11 @@ absl::Status WriteJobRecord(const JobRecord& record, const std::filesystem::path
 
 absl::StatusOr<JobRecord> ReadJobRecord(const std::filesystem::path& path) {
   ASSIGN_OR_RETURN(const std::string text, ReadFile(path));
+  const JsonDocument document = ReadJson(text, {.max_values = kMaxValues});
   absl::StatusOr<JobRecord> record;
   try {
-    record = FromJson(Json::parse(text));
+    record = document.fault ? BadInput("it is not the record of a job: ", document.fault->message)
+                            : FromJson(document.root);
   } catch (const Json::exception& error) {
     record = BadInput("it is not the record of a job: ", error.what());
   }

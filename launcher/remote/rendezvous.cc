@@ -18,6 +18,7 @@
 #include "launcher/signal_watch.h"
 #include "runtime/transport/credentials.h"
 #include "transpiler/base/output_paths.h"
+#include "transpiler/base/open_files.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 
@@ -135,6 +136,7 @@ absl::StatusOr<Team> GatherTasks(const Rendezvous& rendezvous) {
       callers.push_back(std::make_shared<RemoteHost>(
           std::move(channel), [] { return "the connection to its task was closed"; }));
     }
+    RETURN_IF_ERROR(CheckCanOpenFiles(2));
     std::erase_if(callers, take_seat);
     std::vector<int> absent;
     for (int rank = 1; rank < std::ssize(team); ++rank) {
