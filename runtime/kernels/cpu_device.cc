@@ -34,7 +34,7 @@ class CpuDevice final : public Device {
     for (std::thread& helper : helpers_) helper.join();
   }
 
-  std::optional<size_t> Run(std::span<const Task> tasks, std::span<ExactSum> totals) override {
+  std::optional<Fault> Run(std::span<const Task> tasks, std::span<ExactSum> totals) override {
     int64_t elements = 0;
     for (const Task& task : tasks) elements += (task.end - task.begin) * CostOfAnElement(task);
     const int64_t wanted =
@@ -46,11 +46,11 @@ class CpuDevice final : public Device {
     totals_.totals = totals;
     next_task_ = 0;
     next_position_ = 0;
-    faulty_.reset();
+    fault_.reset();
     for (int64_t i = 0; i < wanted; ++i) work_posted_.notify_one();
     Work(lock, *scratch_);
     work_done_.wait(lock, [&] { return working_ == 0; });
-    return faulty_;
+    return fault_;
   }
 
  private:
@@ -73,9 +73,9 @@ class CpuDevice final : public Device {
       const size_t index = next_task_;
       const Task share = TakeShare();
       lock.unlock();
-      const bool finite = RunPass(share, scratch, totals_);
+      const std::optional<int> operand = RunPass(share, scratch, totals_);
       lock.lock();
-      if (!finite) faulty_ = std::min(index, faulty_.value_or(index));
+      if (operand) KeepFirst(fault_, {index, *operand});
     }
     --working_;
   }
@@ -105,7 +105,7 @@ class CpuDevice final : public Device {
   size_t next_task_ = 0;
   int64_t next_position_ = 0;
   int working_ = 0;
-  std::optional<size_t> faulty_;
+  std::optional<Fault> fault_;
   bool stopping_ = false;
 };
 

@@ -2,12 +2,19 @@
 // it has no include guard and cpu_pass.h includes what it needs. The loops are plain and the
 // compiler vectorises them, so that maths.h also serves CUDA.
 
+// As wide as T, so that a loop keeps one in each lane of a vector.
+template <typename T>
+using FlagOf = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+
+// Returns a bit for each of the kernel's operands that it has spoiled. Within this loop the check
+// overlaps the wait for memory. A loop of its own would not.
 template <typename Step, typename T, size_t... Index>
-[[gnu::noinline]] void RunStep(const Instruction& instruction, T* const* data, int count,
-                               std::index_sequence<Index...> /*operands*/) {
+[[gnu::noinline]] uint64_t RunStep(const Instruction& instruction, T* const* data, int count,
+                                   std::index_sequence<Index...> /*operands*/) {
   std::array<T, kMostConstants> constants;
   for (int i = 0; i < kMostConstants; ++i) constants[i] = static_cast<T>(instruction.constants[i]);
   const std::array<T*, sizeof...(Index)> operands = {data[instruction.operands[Index]]...};
+  std::array<FlagOf<T>, sizeof...(Index)> spoiled = {};
   // Operands are the same array or apart, never shifted against each other.
 #if defined(__clang__)
 #pragma clang loop vectorize(assume_safety)
@@ -15,10 +22,15 @@ template <typename Step, typename T, size_t... Index>
 #pragma GCC ivdep
 #endif
   for (int i = 0; i < count; ++i) {
-    std::array<T, sizeof...(Index)> values = {operands[Index][i]...};
+    const std::array<T, sizeof...(Index)> before = {operands[Index][i]...};
+    std::array<T, sizeof...(Index)> values = {before[Index]...};
     Step::Apply(constants.data(), values[Index]...);
-    ((void)((Step::kWrites >> Index & 1) != 0 && (operands[Index][i] = values[Index], true)), ...);
+    ((void)((Step::kWrites >> Index & 1) != 0 &&
+            (spoiled[Index] |= IsSpoiled(before[Index], values[Index]) ? ~FlagOf<T>{0} : 0,
+             operands[Index][i] = values[Index], true)),
+     ...);
   }
+  return ((uint64_t{spoiled[Index] != 0} << instruction.operands[Index]) | ...);
 }
 
 template <typename T>
@@ -31,7 +43,7 @@ class Pass {
         stored_rows_(task.stored_rows != nullptr ? task.stored_rows : task.touched_rows),
         scratch_(scratch) {}
 
-  bool Run(SharedTotals& shared) {
+  std::optional<int> Run(SharedTotals& shared) {
     const auto is_sum = [](const Instruction& instruction) { return IsSum(instruction.opcode); };
     const std::span instructions(kernel_.instructions, kernel_.instruction_count);
     // Left uninitialised, since most kernels have no sum and each one is half a kilobyte.
@@ -44,17 +56,18 @@ class Pass {
       PlaceTile();
       ExactSum* sum = sums;
       for (const Instruction& instruction : instructions) {
-        if (!Execute(instruction, sum)) return false;
+        if (!Execute(instruction, sum)) return kFaultyGradient;
       }
+      if (spoiled_ != 0) CheckSpoiledOperands();
       if (kernel_.domain == Domain::kTouchedRows) Scatter();
     }
-    if (sum_count == 0) return true;
+    if (sum_count == 0) return faulty_operand_;
     const std::lock_guard lock(shared.mutex);
     const ExactSum* sum = sums;
     for (const Instruction& instruction : instructions) {
       if (is_sum(instruction)) shared.totals[instruction.total].Merge(*sum++);
     }
-    return true;
+    return faulty_operand_;
   }
 
  private:
@@ -212,11 +225,19 @@ class Pass {
   }
 
   bool IsFinite(const T* values) const {
-    std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t> faults = 0;
+    FlagOf<T> faults = 0;
     for (int i = 0; i < count_; ++i) {
       faults |= std::abs(values[i]) <= std::numeric_limits<T>::max() ? 0 : 1;
     }
     return faults == 0;
+  }
+
+  void CheckSpoiledOperands() {
+    for (int index = 0; index < faulty_operand_.value_or(kernel_.operand_count); ++index) {
+      if ((spoiled_ >> index & 1) == 0 || !IsChecked(kernel_.operands[index])) continue;
+      if (!IsFinite(data_[index])) faulty_operand_ = index;
+    }
+    spoiled_ = 0;
   }
 
   template <bool Squared>
@@ -247,10 +268,10 @@ class Pass {
       case Opcode::kSumOfSquares:
         AddUp<true>(first, *next_sum++);
         break;
-#define BLOCKMAP_RUN_STEP(Name)                                               \
-  case Opcode::k##Name:                                                       \
-    RunStep<maths::Name>(instruction, data_.data(), count_,                   \
-                         std::make_index_sequence<maths::Name::kOperands>()); \
+#define BLOCKMAP_RUN_STEP(Name)                                                           \
+  case Opcode::k##Name:                                                                   \
+    spoiled_ |= RunStep<maths::Name>(instruction, data_.data(), count_,                   \
+                                     std::make_index_sequence<maths::Name::kOperands>()); \
     break;
         BLOCKMAP_FOR_EACH_STEP(BLOCKMAP_RUN_STEP)
 #undef BLOCKMAP_RUN_STEP
@@ -270,9 +291,12 @@ class Pass {
   int rows_ = 0;
   int columns_ = 0;
   int count_ = 0;
+  uint64_t spoiled_ = 0;  // In this tile, a bit for each operand.
+  std::optional<int> faulty_operand_;
 };
 
-inline bool RunPassOfTarget(const Task& task, PassScratch& scratch, SharedTotals& totals) {
+inline std::optional<int> RunPassOfTarget(const Task& task, PassScratch& scratch,
+                                          SharedTotals& totals) {
   return task.kernel->is_double ? Pass<double>(task, scratch).Run(totals)
                                 : Pass<float>(task, scratch).Run(totals);
 }

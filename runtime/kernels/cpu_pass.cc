@@ -22,7 +22,7 @@ namespace blockmap::kernels {
 
 HWY_EXPORT(RunPassOfTarget);
 
-bool RunPass(const Task& task, PassScratch& scratch, SharedTotals& totals) {
+std::optional<int> RunPass(const Task& task, PassScratch& scratch, SharedTotals& totals) {
   return HWY_DYNAMIC_DISPATCH(RunPassOfTarget)(task, scratch, totals);
 }
 

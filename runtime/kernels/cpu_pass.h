@@ -7,6 +7,7 @@
 #include <cstring>
 #include <limits>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <utility>
 
@@ -33,7 +34,7 @@ struct SharedTotals {
 // A task may have this many positions, which keeps its sums' limbs from overflowing.
 inline constexpr int64_t kMostPassElements = int64_t{1} << 30;
 
-// False if a combined gradient is not finite. The tile with that element is then left unchanged.
-bool RunPass(const Task& task, PassScratch& scratch, SharedTotals& totals);
+// Returns the lowest operand with a fault. A faulty gradient stops the pass at that tile.
+std::optional<int> RunPass(const Task& task, PassScratch& scratch, SharedTotals& totals);
 
 }  // namespace blockmap::kernels

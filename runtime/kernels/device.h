@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 
 #include "runtime/kernels/kernel.h"
 
@@ -15,6 +16,19 @@ struct MemoryPeaks {
   int64_t reserved_bytes = 0;
   int64_t allocated_bytes = 0;
 };
+
+// Values that are not finite, in a task's combined gradient or in an operand that it has written.
+struct Fault {
+  size_t task = 0;
+  int operand = kFaultyGradient;
+};
+
+// Keeps the one of the lowest task and operand, so that no order of work changes what is reported.
+inline void KeepFirst(std::optional<Fault>& first, Fault found) {
+  if (!first || std::pair(found.task, found.operand) < std::pair(first->task, first->operand)) {
+    first = found;
+  }
+}
 
 // All addresses are the host's. A device with memory of its own keeps a copy of each array that it
 // holds, and that copy is then the true one. What is given here is right for one without.
@@ -29,9 +43,9 @@ class Device {
     return nullptr;
   }
 
-  // Runs tasks whose ranges do not overlap, and adds their sums to `totals`. Returns the index of
-  // a task whose combined gradient is not finite, if there is one.
-  virtual std::optional<size_t> Run(std::span<const Task> tasks, std::span<ExactSum> totals) = 0;
+  // Runs tasks whose ranges do not overlap, and adds their sums to `totals`. After a fault, which
+  // it returns, the arrays are of no more use.
+  virtual std::optional<Fault> Run(std::span<const Task> tasks, std::span<ExactSum> totals) = 0;
 
   // These copy true values to `out`, which need not be aligned.
   virtual void Read(std::span<const std::byte> values, std::byte* out);

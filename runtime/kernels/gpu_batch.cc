@@ -81,7 +81,7 @@ int64_t GpuBatch::CostOf(const Task& task, int64_t begin, int64_t end) const {
   const int64_t unit = ElementBytes(kernel);
   const int64_t array = Aligned((end - begin) * unit);
   const auto items = [](int64_t count, int64_t bytes) { return Aligned(count * bytes); };
-  int64_t cost = items(1, sizeof(GpuPart)) + items(1, sizeof(int32_t)) +
+  int64_t cost = items(1, sizeof(GpuPart)) + items(1 + kernel.operand_count, 1) +
                  items(kernel.instruction_count, sizeof(Instruction)) +
                  items(kernel.operand_count, sizeof(GpuOperand)) +
                  items(task.source_count, sizeof(Source)) +
@@ -140,7 +140,7 @@ const GpuOperand* GpuBatch::UploadOperands(const Kernel& kernel, int64_t begin, 
   operands_.clear();
   for (const Operand& operand : std::span(kernel.operands, kernel.operand_count)) {
     if (operand.place != Place::kTemporary) {
-      operands_.push_back({operand.place, arrays_.Find(operand.memory)});
+      operands_.push_back({operand.place, arrays_.Find(operand.memory), 0, IsChecked(operand)});
     } else if (std::ssize(operands_) < kGpuThreadOperands) {
       operands_.emplace_back();
     } else {
@@ -163,6 +163,7 @@ void GpuBatch::Add(const Task& task, size_t index, int64_t begin, int64_t end) {
       .instructions = Pack(InstructionsOf(kernel)),
       .instruction_count = kernel.instruction_count,
       .operands = UploadOperands(kernel, begin, end),
+      .operand_count = kernel.operand_count,
       .sources = ReadsGradients(kernel) ? UploadSources(task, begin, end) : nullptr,
       .source_count = task.source_count,
       .is_double = kernel.is_double,
@@ -174,7 +175,7 @@ void GpuBatch::Add(const Task& task, size_t index, int64_t begin, int64_t end) {
       .first_tile = tiles_,
       .terms = scratch_.Take(sums * array_bytes),
       .sums = reinterpret_cast<ExactSum*>(outputs_.Take(sums * int64_t{sizeof(ExactSum)})),
-      .is_faulty = reinterpret_cast<int32_t*>(outputs_.Take(sizeof(int32_t))),
+      .faults = reinterpret_cast<uint8_t*>(outputs_.Take(1 + kernel.operand_count)),
       .values = arrays_.Find(task.published),
       .published = packs_values ? outputs_.Take(array_bytes) : nullptr,
   });
@@ -216,16 +217,16 @@ void GpuBatch::Unpack(const Task& task, const GpuPart& part) const {
   }
 }
 
-void GpuBatch::Finish(std::span<ExactSum> totals, std::optional<size_t>& faulty) {
+void GpuBatch::Finish(std::span<ExactSum> totals, std::optional<Fault>& fault) {
   if (empty()) return;
   gpu_.Finish(lane_);
   if (!gpu_.failure().empty()) return Clear();
   for (size_t i = 0; i < parts_.size(); ++i) {
     const GpuPart& part = parts_[i];
     const Origin& origin = origins_[i];
-    if (*reinterpret_cast<const int32_t*>(outputs_.OnHost(part.is_faulty)) != 0) {
-      faulty = std::min(origin.index, faulty.value_or(origin.index));
-      continue;
+    const std::byte* const faults = outputs_.OnHost(part.faults);
+    for (int operand = kFaultyGradient; operand < part.operand_count; ++operand) {
+      if (faults[1 + operand] != std::byte{0}) KeepFirst(fault, {origin.index, operand});
     }
     const auto* sum = reinterpret_cast<const ExactSum*>(outputs_.OnHost(part.sums));
     for (const Instruction& instruction : InstructionsOf(*origin.task->kernel)) {

@@ -24,8 +24,8 @@ class GpuBatch {
   int64_t room() const { return capacity_ - cost_; }
   void Add(const Task& task, size_t index, int64_t begin, int64_t end);
   void Launch();
-  // Waits, takes the results and is empty again. Lowers `faulty` to the index of a faulty task.
-  void Finish(std::span<ExactSum> totals, std::optional<size_t>& faulty);
+  // Waits, takes the results and is empty again. `fault` keeps the first that is found.
+  void Finish(std::span<ExactSum> totals, std::optional<Fault>& fault);
 
   // While it is empty. The rows and their ids must fit.
   void Gather(const std::byte* table, std::span<const int64_t> rows, int64_t row_bytes,

@@ -25,8 +25,8 @@ class GpuDevice final : public Device {
     return memory.empty() ? nullptr : gpu_.Pin(memory, read_only);
   }
 
-  std::optional<size_t> Run(std::span<const Task> tasks, std::span<ExactSum> totals) override {
-    std::optional<size_t> faulty;
+  std::optional<Fault> Run(std::span<const Task> tasks, std::span<ExactSum> totals) override {
+    std::optional<Fault> fault;
     for (const Task& task : tasks) UploadHostsArrays(*task.kernel);
     size_t lane = 0;
     for (size_t index = 0; index < tasks.size(); ++index) {
@@ -35,15 +35,15 @@ class GpuDevice final : public Device {
         if (begin < tasks[index].end) {
           batches_[lane].Launch();
           lane = (lane + 1) % batches_.size();
-          batches_[lane].Finish(totals, faulty);
+          batches_[lane].Finish(totals, fault);
         }
       }
     }
     batches_[lane].Launch();
     for (size_t i = 1; i <= batches_.size(); ++i) {
-      batches_[(lane + i) % batches_.size()].Finish(totals, faulty);
+      batches_[(lane + i) % batches_.size()].Finish(totals, fault);
     }
-    return faulty;
+    return fault;
   }
 
   void Read(std::span<const std::byte> values, std::byte* out) override {

@@ -19,6 +19,7 @@ struct GpuOperand {
   Operand::Place place = Operand::Place::kTemporary;
   void* memory = nullptr;
   int64_t origin = 0;  // The position of memory[0], for kByPosition.
+  bool is_checked = false;
 };
 
 // A range of one task. Its gradients and rows start at `begin`.
@@ -26,6 +27,7 @@ struct GpuPart {
   const Instruction* instructions = nullptr;
   int instruction_count = 0;
   const GpuOperand* operands = nullptr;
+  int operand_count = 0;
   const Source* sources = nullptr;
   int source_count = 0;
   bool is_double = false;
@@ -38,7 +40,7 @@ struct GpuPart {
 
   void* terms = nullptr;  // For each sum in turn, its operand at each position.
   ExactSum* sums = nullptr;
-  int32_t* is_faulty = nullptr;
+  uint8_t* faults = nullptr;  // A flag for the gradient, and then one for each operand.
   // If `published` is set, it gets the new `values` at each position.
   const void* values = nullptr;
   void* published = nullptr;

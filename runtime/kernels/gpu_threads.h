@@ -41,6 +41,7 @@ class UpdateThread {
     for (int index = 0; index < part_.instruction_count; ++index) {
       if (!Execute(part_.instructions[index], terms)) return;
     }
+    if (spoiled_ != 0) CheckSpoiledOperands();
     if (part_.published == nullptr) return;
     Values values;
     Load({Operand::Place::kByElement, const_cast<void*>(part_.values)}, 0, values);
@@ -75,6 +76,18 @@ class UpdateThread {
         temporaries_[index][i] = values[i];
       } else if (has(i)) {
         At(operand, i) = values[i];
+      }
+    }
+  }
+
+  BLOCKMAP_INLINE void CheckSpoiledOperands() const {
+    for (int index = 0; index < part_.operand_count; ++index) {
+      if ((spoiled_ >> index & 1) == 0 || !part_.operands[index].is_checked) continue;
+      Values values;
+      Load(part_.operands[index], index, values);
+      BLOCKMAP_UNROLL
+      for (int i = 0; i < kGpuThreadElements; ++i) {
+        if (!std::isfinite(values[i])) part_.faults[1 + index] = 1;
       }
     }
   }
@@ -120,13 +133,13 @@ class UpdateThread {
       is_finite &= std::isfinite(sums[i]);
     }
     Store(part_.operands[instruction.operands[0]], instruction.operands[0], sums);
-    if (!is_finite) *part_.is_faulty = 1;
+    if (!is_finite) part_.faults[0] = 1;
     return is_finite;
   }
 
   template <typename Step, size_t... Index>
   BLOCKMAP_INLINE void RunStep(const Instruction& instruction,
-                               std::index_sequence<Index...> /*operands*/) const {
+                               std::index_sequence<Index...> /*operands*/) {
     const uint8_t* const operands = instruction.operands;
     Values values[sizeof...(Index)];
     (Load(part_.operands[operands[Index]], operands[Index], values[Index]), ...);
@@ -135,14 +148,21 @@ class UpdateThread {
     for (int i = 0; i < kMostConstants; ++i)
       constants[i] = static_cast<T>(instruction.constants[i]);
     BLOCKMAP_UNROLL
-    for (int i = 0; i < kGpuThreadElements; ++i) Step::Apply(constants, values[Index][i]...);
+    for (int i = 0; i < kGpuThreadElements; ++i) {
+      const T before[] = {values[Index][i]...};
+      Step::Apply(constants, values[Index][i]...);
+      (((Step::kWrites >> Index & 1) != 0 && has(i) && IsSpoiled(before[Index], values[Index][i])
+            ? void(spoiled_ |= uint64_t{1} << operands[Index])
+            : void()),
+       ...);
+    }
     (((Step::kWrites >> Index & 1) != 0
           ? Store(part_.operands[operands[Index]], operands[Index], values[Index])
           : void()),
      ...);
   }
 
-  BLOCKMAP_INLINE bool Execute(const Instruction& instruction, T*& next_terms) const {
+  BLOCKMAP_INLINE bool Execute(const Instruction& instruction, T*& next_terms) {
     switch (instruction.opcode) {
       case Opcode::kCombine:
       case Opcode::kPresent:
@@ -172,6 +192,7 @@ class UpdateThread {
   const int64_t left_;
   Values* const temporaries_;
   int64_t elements_[kGpuThreadElements];
+  uint64_t spoiled_ = 0;  // A bit for each operand.
 };
 
 template <typename T>

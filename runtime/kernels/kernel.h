@@ -25,7 +25,7 @@ BLOCKMAP_INLINE bool IsSum(Opcode opcode) {
 
 inline constexpr int kMostStepOperands = 6;
 inline constexpr int kMostConstants = 6;
-inline constexpr int kMostKernelOperands = 64;
+inline constexpr int kMostKernelOperands = 64;  // A uint64_t has a bit for each.
 inline constexpr int kMostKernelSums = 8;
 
 // NOLINTBEGIN(modernize-avoid-c-arrays): CUDA code indexes them.
@@ -57,6 +57,23 @@ struct Operand {
   bool is_hosts = false;        // Ops on the host write it anew in each step.
   bool is_one_per_row = false;  // Of a hashed table: `memory` has one number for a whole row.
 };
+
+// Whether a pass changes values that outlive the step, and so must leave them finite.
+BLOCKMAP_INLINE bool IsChecked(const Operand& operand) {
+  return operand.written && operand.place == Operand::Place::kByElement;
+}
+
+// Whether an instruction has made a NaN or an infinity. An infinity that it leaves as it was is the
+// model's own, such as a forbidden transition. The operand has a fault if it is still not finite
+// when the pass ends, since a later instruction may clip the value or take it back.
+template <typename T>
+BLOCKMAP_INLINE bool IsSpoiled(T before, T after) {
+  // Without a branch, so that loops are vectorised.
+  return static_cast<int>(after != before) > static_cast<int>(std::isfinite(after));
+}
+
+// Stands for the combined gradient where a fault names an operand.
+inline constexpr int kFaultyGradient = -1;
 
 struct Kernel {
   const Instruction* instructions = nullptr;

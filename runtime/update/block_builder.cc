@@ -35,8 +35,9 @@ BlockBuilder::BlockBuilder(bool is_double, int64_t row_elements, bool rows_trave
   Temporary(true);
 }
 
-BlockBuilder::Value BlockBuilder::Stored(std::function<void*()> address, bool is_hosts) {
-  values_.push_back({.address = std::move(address), .is_hosts = is_hosts});
+BlockBuilder::Value BlockBuilder::Stored(std::string name, std::function<void*()> address,
+                                         bool is_hosts) {
+  values_.push_back({.name = std::move(name), .address = std::move(address), .is_hosts = is_hosts});
   return static_cast<Value>(values_.size()) - 1;
 }
 
@@ -98,6 +99,7 @@ absl::Status BlockBuilder::FinishPass(std::span<Draft> drafts, BlockPass& pass) 
     if (index < used.size()) return index;
     used.push_back(value);
     const Facts& facts = values_[value];
+    pass.names.push_back(facts.name);
     if (is_stored(value)) {
       pass.operands.push_back(
           {.place = Place::kByElement, .memory = facts.address(), .is_hosts = facts.is_hosts});

@@ -6,6 +6,7 @@
 #include <initializer_list>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -15,11 +16,12 @@ namespace blockmap::update {
 
 using Constants = std::array<double, kernels::kMostConstants>;
 
-// What a stage does to one block. `kernel` points into the two lists.
+// What a stage does to one block. `kernel` points into the first two lists.
 struct BlockPass {
   int stage = 0;
   std::vector<kernels::Instruction> instructions;
   std::vector<kernels::Operand> operands;
+  std::vector<std::string> names;  // By operand: of the whole variable, if it is a stored one.
   kernels::Kernel kernel;
 };
 
@@ -42,7 +44,7 @@ class BlockBuilder {
   // 1 in the rows that some trainer sent.
   static Value present() { return kPresent; }
   // An array that outlives the pass. Its address is read by Finish.
-  Value Stored(std::function<void*()> address, bool is_hosts);
+  Value Stored(std::string name, std::function<void*()> address, bool is_hosts);
   // `by_rows`: like selected rows, it has a meaning only in the rows that were sent.
   Value Temporary(bool by_rows);
   bool by_rows(Value value) const { return values_[value].by_rows; }
@@ -64,6 +66,7 @@ class BlockBuilder {
 
   struct Facts {
     bool by_rows = false;
+    std::string name;
     std::function<void*()> address;
     bool is_hosts = false;
     std::optional<int> first_stage;

@@ -4,6 +4,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
 #include "runtime/memory/round_up.h"
 #include "runtime/update/block_members.h"
 #include "transpiler/analysis/op_traits.h"
@@ -103,8 +104,10 @@ class Compiler final : public Lowering {
     Tensor* tensor = &scope_[name];
     if (!is_member) read_late_.insert(name);
     if (!var->persistable()) tensor->Resize(var->dtype(), var->shape());
-    return values_[{block_, name}] =
-               builder().Stored([tensor] { return tensor->data<void>(); }, !is_member);
+    const OwnedBlock& owned = arena_.blocks[block_];
+    std::string whole(absl::StripSuffix(name, BlockSuffix(*owned.variable, *owned.block)));
+    return values_[{block_, name}] = builder().Stored(
+               std::move(whole), [tensor] { return tensor->data<void>(); }, !is_member);
   }
 
   void Assign(const std::string& name, Value value) override {

@@ -7,6 +7,7 @@
 
 #include "runtime/kernels/rows.h"
 #include "runtime/metrics/memory.h"
+#include "runtime/update/written_values.h"
 #include "transpiler/base/hash.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
@@ -246,6 +247,11 @@ void HashedBlock::EndStep() {
 }
 
 absl::Status HashedBlock::Assign(int64_t code, std::span<const std::byte* const> values) {
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (values[i] == nullptr) continue;
+    RETURN_IF_ERROR(CheckHasNoNan(columns_[i].name(), owned_.variable->dtype,
+                                  {values[i], values[i] + columns_[i].row_bytes()}));
+  }
   RETURN_IF_ERROR(MakeRoom(1));
   Entry& entry = IndexOf(ShardOfCode(code)).FindOrAdd(code);
   const bool is_new = !entry.has_row() || IsExpired(entry);

@@ -160,9 +160,13 @@ absl::Status Round::Work(OnFinal on_final) {
   }
   queue_.erase(queue_.begin(), next);
   RETURN_IF_ERROR(failure_);
-  const std::optional<size_t> faulty = shard_.device().Run(tasks_, sums_);
+  const std::optional<kernels::Fault> fault = shard_.device().Run(tasks_, sums_);
   RETURN_IF_ERROR(shard_.CheckDevice());
-  if (faulty) return BlameGradient(slices_[*faulty].block);
+  if (fault) {
+    const int block = slices_[fault->task].block;
+    return fault->operand == kernels::kFaultyGradient ? BlameGradient(block)
+                                                      : BlameUpdate(block, fault->operand);
+  }
   for (size_t i = 0; i < slices_.size(); ++i) {
     const int block = slices_[i].block;
     Progress& progress = progress_[block];
@@ -232,6 +236,18 @@ absl::Status Round::BlameGradient(int block) const {
   }
   return absl::AbortedError(absl::StrCat("the trainers' gradients of ", name,
                                          " add up to infinity in step ", parts_.front()->step));
+}
+
+absl::Status Round::BlameUpdate(int block, int operand) const {
+  const std::string& parameter = shard_.arena().blocks[block].variable->name;
+  const std::string& name = PassOf(block)->names[operand];
+  const Contribution& first = *parts_.front();
+  return absl::AbortedError(absl::StrCat(
+      "the update made ", Quote(name),
+      name == parameter ? "" : absl::StrCat(", the optimizer's state of ", Quote(parameter), ","),
+      " NaN or infinite in step ", first.step,
+      shard_.map().mode == Mode::kAsync ? absl::StrCat(" of trainer ", first.rank) : "",
+      "; lower the learning rate, or clip the gradients"));
 }
 
 }  // namespace blockmap::update

@@ -72,6 +72,7 @@ class Round {
   // Returns whether the block has more that could be done now.
   bool AddTask(int block, int64_t& budget);
   absl::Status BlameGradient(int block) const;
+  absl::Status BlameUpdate(int block, int operand) const;
 
   const Shard& shard_;
   const int64_t slice_elements_;

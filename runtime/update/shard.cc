@@ -10,6 +10,7 @@
 #include "runtime/memory/round_up.h"
 #include "runtime/tensors/mapped_file.h"
 #include "runtime/update/hashed_setup.h"
+#include "runtime/update/written_values.h"
 #include "transpiler/analysis/op_traits.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
@@ -217,6 +218,7 @@ absl::Status Shard::Initialize(const Program& startup, const TensorFile* initial
       return BadInput("the initial values of ", Quote(found->first), " are too few");
     }
     CopyAndForget(found->second.bytes.subspan(start, holding.values.size()), holding.values.data());
+    RETURN_IF_ERROR(CheckHasNoNan(found->first, holding.persistable->dtype, holding.values));
   }
   return absl::OkStatus();
 }

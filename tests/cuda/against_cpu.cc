@@ -10,7 +10,7 @@ namespace blockmap::kernels {
 #include "runtime/kernels/cpu_loops.h"
 
 // In place of cpu_pass.cc, which needs Highway.
-bool RunPass(const Task& task, PassScratch& scratch, SharedTotals& totals) {
+std::optional<int> RunPass(const Task& task, PassScratch& scratch, SharedTotals& totals) {
   return RunPassOfTarget(task, scratch, totals);
 }
 

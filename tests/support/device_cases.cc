@@ -45,20 +45,25 @@ class Case {
     }
   }
 
-  // All that the device has made, as numbers. The last says which task was faulty.
+  // All that the device has made, as numbers. Each run adds the fault that it has found.
   std::vector<double> RunOn(kernels::Device& device) {
     device.Hold(arrays_);
     std::vector<kernels::ExactSum> totals(2);
-    device.Run(first_tasks_, totals);
-    device.Run(last_tasks_, totals);
-    std::vector<double> results = {totals[0].Value(), totals[1].Value()};
+    std::vector<double> results;
+    const auto run = [&](const std::vector<kernels::Task>& tasks) {
+      const kernels::Fault fault = device.Run(tasks, totals).value_or(kernels::Fault{99});
+      results.insert(results.end(), {static_cast<double>(fault.task), 1.0 * fault.operand});
+    };
+    run(first_tasks_);
+    run(last_tasks_);
+    results.insert(results.end(), {totals[0].Value(), totals[1].Value()});
     for (const Block& block : blocks_) Collect(device, block, results);
     for (size_t index = blocks_.size() / 2; index < blocks_.size(); ++index) {
       for (std::vector<T>& gradient : blocks_[index].gradients) {
         if (!gradient.empty()) gradient.back() = std::numeric_limits<T>::infinity();
       }
     }
-    results.push_back(static_cast<double>(device.Run(last_tasks_, totals).value_or(99)));
+    run(last_tasks_);
     return results;
   }
 
@@ -113,6 +118,9 @@ class Case {
     const auto add_array = [&](Place place) {
       T* memory =
           block.arrays.emplace_back(Values(block.rows * block.width + kGuardElements, 0.5)).data();
+      if (Below(4) == 0) {
+        memory[Below(block.rows * block.width)] = -std::numeric_limits<T>::infinity();
+      }
       arrays_.push_back(std::as_writable_bytes(std::span(memory, block.rows * block.width)));
       block.operands.push_back({place, true, memory});
       return static_cast<uint8_t>(block.operands.size() - 1);

@@ -17,12 +17,12 @@ class OneInstructionSet final : public Device {
  public:
   explicit OneInstructionSet(int64_t target) : target_(target) {}
 
-  std::optional<size_t> Run(std::span<const kernels::Task> tasks,
-                            std::span<kernels::ExactSum> totals) override {
+  std::optional<kernels::Fault> Run(std::span<const kernels::Task> tasks,
+                                    std::span<kernels::ExactSum> totals) override {
     hwy::SetSupportedTargetsForTest(target_);
-    const std::optional<size_t> faulty = cpu_->Run(tasks, totals);
+    const std::optional<kernels::Fault> fault = cpu_->Run(tasks, totals);
     hwy::SetSupportedTargetsForTest(0);
-    return faulty;
+    return fault;
   }
 
  private:
