@@ -40,11 +40,21 @@ class Client:
     ) -> None:
         """Stops waiting for the pservers once `is_hopeless()`."""
     def find(self, variable: str, /) -> int: ...
+    def job_values(self, variable: int, /) -> NDArray[Any]:
+        """Its bytes as the pservers last gave them. They must not be written."""
     def parameter(self, variable: int, /) -> NDArray[Any]:
-        """Its bytes. A write stays in this process until `take_step`, `refresh` or `write`."""
-    def gradient(self, variable: int, /) -> NDArray[Any]: ...
+        """A view of those bytes that may be written. A write stays in this process."""
+    def is_parameter_edited(self, variable: int, /) -> bool:
+        """Whether that view differs from `job_values`."""
     def is_edited(self) -> bool:
-        """Whether some parameter has been written to since then."""
+        """Whether any view does."""
+    def reset_parameter(self, variable: int, /) -> None:
+        """Makes the view equal to `job_values`. Call it whenever those have changed."""
+    def snapshot_parameter(self, variable: int, /) -> None:
+        """The view keeps its values until it is reset."""
+    def detach(self, variable: int, /) -> None:
+        """The view keeps its values from now on, and `parameter` makes a new one."""
+    def gradient(self, variable: int, /) -> NDArray[Any]: ...
     def pull_rows(self, variable: int, ids: NDArray[Any], rows: NDArray[Any], /) -> None:
         """PullRows and Wait."""
     def set_learning_rate(self, rate: float, /) -> None: ...

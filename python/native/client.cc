@@ -11,7 +11,7 @@
 #include <mutex>
 
 #include "python/native/conversions.h"
-#include "python/native/edit_watch.h"
+#include "python/native/parameter_views.h"
 #include "runtime/client/connect.h"
 #include "transpiler/base/status.h"
 
@@ -32,11 +32,10 @@ class PythonClient {
  public:
   PythonClient(const JobOptions& options, int rank, nb::callable is_hopeless)
       : is_hopeless_(std::move(is_hopeless)) {
-    if (EditWatch::IsInUse()) Check(BadInput("this process is in a job already; close that first"));
     Call([&]() -> absl::Status {
       ASSIGN_OR_RETURN(client_,
                        ConnectOnTerms(options, rank, {}, [this] { return IsInterrupted(); }));
-      watch_.emplace(client_->Pages());
+      views_.emplace(*client_);
       return absl::OkStatus();
     });
     is_hopeless_.reset();
@@ -49,7 +48,7 @@ class PythonClient {
   }
 
   InnerClient& get() const { return *client_; }
-  bool is_edited() const { return watch_ && watch_->has_seen_a_write(); }
+  ParameterViews& views() { return *views_; }
 
   // Without the GIL. Hooks may call from the framework's own threads, hence the lock.
   void Call(absl::FunctionRef<absl::Status()> call) {
@@ -64,25 +63,6 @@ class PythonClient {
     }
     if (interruption_) throw *std::exchange(interruption_, std::nullopt);
     Check(status);
-  }
-
-  // For a call after which the parameters are the pservers' again.
-  void Receive(absl::FunctionRef<absl::Status()> call) {
-    Call([&] {
-      if (watch_) watch_->Suspend();
-      absl::Status status = call();
-      if (watch_) watch_->Resume();
-      return status;
-    });
-  }
-
-  void Leave(absl::FunctionRef<absl::Status()> call) {
-    Call([&] {
-      if (watch_) watch_->Suspend();
-      absl::Status status = call();
-      watch_.reset();
-      return status;
-    });
   }
 
  private:
@@ -105,7 +85,7 @@ class PythonClient {
   std::optional<nb::python_error> interruption_;
   Clock::time_point interrupted_at_;
   std::unique_ptr<InnerClient> client_;
-  std::optional<EditWatch> watch_;
+  std::optional<ParameterViews> views_;
 };
 
 // Binds a method that returns a status, and whose arguments need no conversion.
@@ -126,6 +106,13 @@ void Connect(PythonClient* self, const std::filesystem::path& plan, int rank,
                           rank, std::move(is_hopeless));
 }
 
+nb::object Parameter(PythonClient& self, int variable) {
+  using Holder = std::shared_ptr<PrivateView>;
+  auto* const view = new Holder(Take(self.views().Get(variable)));
+  const nb::capsule owner(view, [](void* held) noexcept { delete static_cast<Holder*>(held); });
+  return ViewOf<uint8_t>((*view)->bytes(), owner);
+}
+
 void PullRows(PythonClient& self, int variable, const Ids& ids, const AnyArray& rows) {
   self.Call([&]() -> absl::Status {
     RETURN_IF_ERROR(self.get().PullRows(variable, {ids.data(), ids.size()}, BytesOf(rows)));
@@ -137,7 +124,7 @@ void PullRows(PythonClient& self, int variable, const Ids& ids, const AnyArray& 
 void TakeStep(PythonClient& self, int64_t samples, const std::map<std::string, double>& scalars,
               const std::vector<int>& dense, const std::vector<RowGradient>& by_rows,
               const std::vector<int>& absent) {
-  self.Receive([&]() -> absl::Status {
+  self.Call([&]() -> absl::Status {
     Client& client = self.get();
     RETURN_IF_ERROR(client.BeginStep(samples));
     absl::Status status;
@@ -161,7 +148,7 @@ nb::object ReadKeys(PythonClient& self, int variable) {
 }
 
 void WriteRows(PythonClient& self, int variable, const Ids& keys, const AnyConstArray& rows) {
-  self.Receive([&] {
+  self.Call([&] {
     return self.get().WriteRows(variable, {keys.data(), keys.size()}, BytesOf(rows));
   });
 }
@@ -195,7 +182,7 @@ nb::dict RestoredState(PythonClient& self) {
 }
 
 void Close(PythonClient& self, bool await_others) {
-  self.Leave([&]() -> absl::Status {
+  self.Call([&]() -> absl::Status {
     RETURN_IF_ERROR(self.get().Finish(await_others));
     return self.get().Close();
   });
@@ -216,27 +203,33 @@ void AddClient(nb::module_& module) {
   nb::class_<PythonClient>(module, "Client")
       .def("__init__", Connect)
       .def("find", [](Self self, const std::string& name) { return Take(self.get().Find(name)); })
-      .def("parameter",
+      .def("job_values",
            [](Self self, int variable) {
              return ViewOf<uint8_t>(self.get().Parameter(variable), nb::find(self));
            })
+      .def("parameter", Parameter)
+      .def("is_parameter_edited",
+           [](Self self, int variable) { return self.views().IsEdited(variable); })
+      .def("reset_parameter", [](Self self, int variable) { self.views().Reset(variable); })
+      .def("snapshot_parameter", [](Self self, int variable) { self.views().Snapshot(variable); })
+      .def("detach", [](Self self, int variable) { self.views().Detach(variable); })
       .def("gradient",
            [](Self self, int variable) {
              return ViewOf<uint8_t>(self.get().Gradient(variable), nb::find(self));
            })
-      .def("is_edited", &PythonClient::is_edited)
+      .def("is_edited", [](Self self) { return self.views().IsAnyEdited(); })
       .def("pull_rows", PullRows)
       .def("set_learning_rate", Plain(&Client::SetLearningRate))
       .def("offer", Plain(&Client::Offer))
       .def("take_step", TakeStep)
-      .def("refresh", [](Self self) { self.Receive([&] { return self.get().Refresh(); }); })
+      .def("refresh", Plain(&Client::Refresh))
       .def("read",
            [](Self self, const std::string& name, int64_t offset, const AnyArray& values) {
              self.Call([&] { return self.get().Read(name, offset, BytesOf(values)); });
            })
       .def("write",
            [](Self self, const std::string& name, int64_t offset, const AnyConstArray& values) {
-             self.Receive([&] { return self.get().Write(name, offset, BytesOf(values)); });
+             self.Call([&] { return self.get().Write(name, offset, BytesOf(values)); });
            })
       .def("read_keys", ReadKeys)
       .def("write_rows", WriteRows)
@@ -255,7 +248,7 @@ void AddClient(nb::module_& module) {
       .def("ask_for_checkpoint", Plain(&Client::AskForCheckpoint))
       .def("close", Close)
       .def("abort", [](Self self, const std::string& reason) {
-        self.Leave([&] {
+        self.Call([&] {
           self.get().Abort(reason);
           return absl::OkStatus();
         });

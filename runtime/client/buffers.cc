@@ -6,6 +6,7 @@
 #include <cerrno>
 #include <cstring>
 
+#include "runtime/memory/round_up.h"
 #include "transpiler/base/status.h"
 
 namespace blockmap::client {
@@ -19,11 +20,11 @@ absl::StatusOr<Buffers> Buffers::Create(const BlockMap& map, bool shareable) {
   ASSIGN_OR_RETURN(
       buffers.shared_,
       shareable ? Mapping::Shareable(layout.dense_bytes, layout.shared_bytes - layout.dense_bytes)
-                : Mapping::Private(layout.dense_bytes));
-  if (map.mode == Mode::kAsync) {
+                : Mapping::Private(layout.bytes));
+  if (map.mode == Mode::kAsync && shareable) {
     buffers.values_ = buffers.shared_.data() + layout.bytes;
   } else {
-    ASSIGN_OR_RETURN(buffers.own_values_, Mapping::Private(layout.bytes));
+    ASSIGN_OR_RETURN(buffers.own_values_, Mapping::Shareable(layout.bytes));
     buffers.values_ = buffers.own_values_.data();
   }
   buffers.parameters_.resize(map.variables.size());
@@ -77,8 +78,9 @@ absl::Status Buffers::ShareWith(int pserver, int descriptor) {
     } else {
       const int64_t head = (page - owned.arena_offset % page) % page;
       const int64_t pages = (owned.bytes() - head) / page * page;
-      RETURN_IF_ERROR(
-          own_values_.Overlay(to + head - values_, descriptor, owned.arena_offset + head, pages));
+      RETURN_IF_ERROR(own_values_.Overlay(to + head - values_, descriptor,
+                                          owned.arena_offset + head, pages,
+                                          Mapping::Access::kRead));
       overlays_.push_back(
           {{to + head, static_cast<size_t>(pages)}, view.file->get(), owned.arena_offset + head});
       view.copies.push_back({from, to, head});
@@ -92,20 +94,23 @@ void Buffers::Refresh(int pserver) const {
   for (const Copy& copy : views_[pserver].copies) std::memcpy(copy.to, copy.from, copy.bytes);
 }
 
-std::vector<ParameterPages> Buffers::Pages() const {
-  std::vector<ParameterPages> all = overlays_;
-  std::ranges::sort(all, {}, [](const ParameterPages& each) { return each.pages.data(); });
+std::vector<FilePages> Buffers::Pages() const {
+  std::vector<FilePages> all = overlays_;
+  std::ranges::sort(all, {}, [](const FilePages& each) { return each.pages.data(); });
+  const Mapping& home = own_values_.data() != nullptr ? own_values_ : shared_;
   std::byte* own = values_;
   for (size_t i = 0; i < overlays_.size(); ++i) {
     const std::span<std::byte> overlay = all[i].pages;
-    all.push_back({{own, overlay.data()}});
+    all.push_back({{own, overlay.data()}, home.descriptor(), own - home.data()});
     own = overlay.data() + overlay.size();
   }
-  all.push_back({{own, values_ + layout_.bytes}});
+  all.push_back({{own, values_ + layout_.bytes}, home.descriptor(), own - home.data()});
   for (const View& view : views_) {
-    if (view.file) all.push_back({view.memory.bytes(), view.file->get()});
+    if (!view.file) continue;
+    const size_t bytes = RoundUp(std::ssize(view.memory.bytes()), PageBytes());
+    all.push_back({{view.memory.data(), bytes}, view.file->get()});
   }
-  std::erase_if(all, [](const ParameterPages& each) { return each.pages.empty(); });
+  std::erase_if(all, [](const FilePages& each) { return each.pages.empty(); });
   return all;
 }
 

@@ -10,13 +10,7 @@
 
 namespace blockmap::client {
 
-// Whole pages that hold parameters.
-struct ParameterPages {
-  std::span<std::byte> pages;
-  // If they are a view of a pserver's memory, which is read-only. Else -1: the client writes them.
-  int descriptor = -1;
-  int64_t offset = 0;
-};
+using ParameterPages = FilePages;
 
 class Buffers {
  public:
@@ -38,7 +32,8 @@ class Buffers {
   absl::Status ShareWith(int pserver, int descriptor);
   // Copies the rest of them, once the pserver has ended a step.
   void Refresh(int pserver) const;
-  std::vector<ParameterPages> Pages() const;
+  // The files behind all parameters, so that a PrivateView can map them.
+  std::vector<FilePages> Pages() const;
 
  private:
   struct Copy {
@@ -58,11 +53,11 @@ class Buffers {
   TrainerArena layout_;
   std::vector<PserverArena> arenas_;
   Mapping shared_;
-  Mapping own_values_;           // Sync only. Async pservers write their copies to `shared_`.
+  Mapping own_values_;           // Unless async pservers may write their copies to `shared_`.
   std::byte* values_ = nullptr;  // Laid out by `layout_`.
   std::vector<std::span<const std::byte>> parameters_;
   std::vector<View> views_;  // By pserver.
-  std::vector<ParameterPages> overlays_;
+  std::vector<FilePages> overlays_;
 };
 
 }  // namespace blockmap::client

@@ -80,10 +80,12 @@ absl::StatusOr<Mapping> Mapping::OfPeer(int descriptor, int64_t bytes, Access ac
   return Map(bytes, access == Access::kWrite ? PROT_READ | PROT_WRITE : PROT_READ, descriptor, 0);
 }
 
-absl::Status Mapping::Overlay(int64_t offset, int descriptor, int64_t peer_offset,
-                              int64_t bytes) const {
+absl::Status Mapping::Overlay(int64_t offset, int descriptor, int64_t file_offset, int64_t bytes,
+                              Access access) const {
+  const bool writes = access == Access::kWrite;
   const void* pages =
-      mmap(data() + offset, bytes, PROT_READ, MAP_SHARED | MAP_FIXED, descriptor, peer_offset);
+      mmap(data() + offset, bytes, writes ? PROT_READ | PROT_WRITE : PROT_READ,
+           (writes ? MAP_PRIVATE : MAP_SHARED) | MAP_FIXED, descriptor, file_offset);
   return pages == MAP_FAILED ? CannotMap(bytes) : absl::OkStatus();
 }
 

@@ -16,6 +16,13 @@ int64_t PageBytes();
 // Gives back the whole pages of a part of a private mapping, whose values are no longer needed.
 void ReleasePages(std::span<std::byte> memory);
 
+// Whole pages that show a file from `offset` on.
+struct FilePages {
+  std::span<std::byte> pages;
+  int descriptor = -1;
+  int64_t offset = 0;
+};
+
 // Starts as zeros, and takes memory only where it is touched.
 class Mapping {
  public:
@@ -33,8 +40,9 @@ class Mapping {
   // -1 unless it is shareable.
   int descriptor() const { return file_ ? file_->get() : -1; }
 
-  // Replaces whole pages by a read-only view of a peer's.
-  absl::Status Overlay(int64_t offset, int descriptor, int64_t peer_offset, int64_t bytes) const;
+  // Replaces whole pages by a view of a file's. A page that is written becomes this process's own.
+  absl::Status Overlay(int64_t offset, int descriptor, int64_t file_offset, int64_t bytes,
+                       Access access) const;
 
  private:
   struct Unmap {

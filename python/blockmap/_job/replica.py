@@ -15,8 +15,10 @@ from numpy.typing import NDArray
 
 from .._errors import BadInput, JobFailed
 from .._native import Reduction, ValueOrigin
-from .description import Description, Travel, Value
-from .served import Held, Rows, Served
+from .description import Description, Value
+from .finite import check_write
+from .held import Held
+from .served import Rows, Served
 from .session import Session, describe
 from .table import Table
 
@@ -47,7 +49,10 @@ class Replica(Session):
         self._description = description
         self._served = served
         self._held: list[Held] = []  # Once they are bound.
-        self._has_stepped = False
+        self._is_stale = False  # In async mode: others may have changed what this trainer sees.
+        self._steps_noted = 0  # After which the parameters last got new values.
+        self._unchanged: Collection[int] = ()  # The variables that the step under way leaves alone.
+        self._has_forked = False  # Since the last step.
         tables = [each for each in served if isinstance(each, Table)]
         self._self_updating = [table for table in tables if table.has_own_optimizer]
         if configured := {table.value.name: table.settings for table in tables if table.settings}:
@@ -65,10 +70,11 @@ class Replica(Session):
             for each in self._served:
                 each.index = self.client.find(each.value.name)
                 if isinstance(each, Held):
-                    self._bind(each)
+                    each.join(self.client)
                     self._held.append(each)
                 elif isinstance(each, Table):
                     each.join(self)
+            self._steps_noted = self.client.steps()
         except BaseException as error:
             self.abort(describe(error))
             raise
@@ -96,16 +102,6 @@ class Replica(Session):
             self.client.all_reduce(purpose, Reduction.sum, numbers)
             piece[:] = numbers
         return True
-
-    def _values_of(self, held: Held) -> NDArray[Any]:
-        return self.client.parameter(held.index).view(held.value.dtype).reshape(held.value.shape)
-
-    def _bind(self, held: Held) -> None:
-        gradient = None
-        if held.travel is Travel.DENSE:
-            buffer = self.client.gradient(held.index)
-            gradient = buffer.view(held.value.dtype).reshape(held.value.shape)
-        held.bind(self._values_of(held), gradient)
 
     def _write_keyed(self, table: Value, given: Rows) -> None:
         step = max(_PIECE_ELEMENTS // table.shape[1], 1)
@@ -151,17 +147,38 @@ class Replica(Session):
         self.client.all_reduce(f"the end of {purpose}", Reduction.min, lowest)
         self.client.refresh()
 
-    def _assign(self, writes: Writes) -> None:
-        if self.settings.mode == "async" and self._has_stepped:
+    def _check_is_finite(self, value: Value, given: NDArray[Any] | Rows) -> None:
+        if isinstance(given, Rows):
+            check_write(value, given.values, self.client.steps(), lambda: np.zeros(()))
+        else:
+            check_write(value, given, self.client.steps(), lambda: self.read(value))
+
+    def _check_async_trainers_agree(self, purpose: str) -> None:
+        """A write must not take back steps that this trainer has not seen."""
+        count = np.ones(1)
+        if (
+            self._is_stale
+            or not self.client.all_reduce(purpose, Reduction.sum, count)
+            or count[0] < self.place.trainers
+        ):
             raise BadInput(
-                "in async mode a trainer's values are stale, so parameters and optimizer state can "
-                "be changed only before the first step"
+                f"in async mode {purpose} would undo other trainers' steps; all trainers must make "
+                "it, before their first step or right after a barrier()"
             )
+
+    def _assign(self, writes: Writes) -> None:
+        for value, given in writes.items():
+            self._check_is_finite(value, given)
         names = [value.name for value in writes]
         purpose = f"a change of {names[0][:100]!r}"
         if len(names) > 1:
             purpose += f" and {len(names) - 1} more ({zlib.crc32(repr(names).encode()):08x})"
+        if self.settings.mode == "async":
+            self._check_async_trainers_agree(purpose)
         self._overwrite(purpose, lambda: self._write_all(writes))
+        # A quicker trainer may have taken a step before this one fetched the values.
+        if self.settings.mode == "async" and self.place.trainers > 1:
+            self.note_new_values()
 
     def assign(self, writes: Writes) -> None:
         """All trainers must call it."""
@@ -169,7 +186,9 @@ class Replica(Session):
         if writes:
             self.settle_edits()
             self._assign(writes)
-            self.note_new_values()
+            for held in self._held:
+                if held.value in writes:
+                    held.note_new_values()
 
     def _room_for(self, value: Value, shape: tuple[int, ...]) -> NDArray[Any]:
         size = math.prod(shape) * np.dtype(value.dtype).itemsize
@@ -205,27 +224,66 @@ class Replica(Session):
                 )
 
     def settle_edits(self) -> None:
-        is_written = self.client.is_edited()
-        suspects = [held for held in self._held if held.may_be_edited() or is_written]
-        if not suspects:
-            return
-        scripts = [np.array(held.values()) for held in suspects]
-        # Async pservers have moved on, so there the script's values cannot be told from an edit.
-        if is_written:
-            self.client.refresh()
-        writes: dict[Value, NDArray[Any]] = {}
-        for held, values in zip(suspects, scripts, strict=True):
-            if values.tobytes() != self._values_of(held).tobytes():
+        # After Ctrl-C some may lack the last step, and must not pass for the script's own values.
+        if self._steps_noted != self.client.steps():
+            self.note_new_values()
+        if moved := [held for held in self._held if held.has_moved()]:
+            self._check_are_apart()
+            for held in moved:
+                held.adopt_new_memory()
+        if edited := [held for held in self._held if held.is_edited()]:
+            for held in edited:
                 held.check_may_be_edited()
-                writes[held.value] = values
-        if writes:
+            writes = {held.value: np.array(held.values(), order="C") for held in edited}
             self._assign(writes)
-        for held in suspects:
-            self._bind(held)
+            for held in edited:
+                # On the trainer whose values count, another thread may have written more since.
+                if not held.job_has(writes[held.value]):
+                    held.note_new_values()
+        for held in self._held:
+            held.become_view_if_possible()
+
+    def _check_are_apart(self) -> None:
+        """In one process, both updates would go to the one tensor."""
+        owners: dict[int, Held] = {}
+        for held in self._held:
+            address = held.location()[0] if held.is_optimized else 0
+            if address and (first := owners.setdefault(address, held)) is not held:
+                raise BadInput(
+                    f"{held.value.name!r} now shares its memory with {first.value.name!r}; give it "
+                    "a clone, or use one parameter for both before the optimizer is wrapped"
+                )
+
+    def _step_without_samples(self) -> None:
+        # One that has moved can wait: the script may have swapped an average in for a metric.
+        if any(not held.has_moved() and held.is_edited() for held in self._held):
+            self.settle_edits()
+        super()._step_without_samples()
+
+    def all_reduce(self, purpose: str, reduction: str, values: NDArray[Any]) -> None:
+        super().all_reduce(purpose, reduction, values)
+        self._is_stale = False
+
+    def _note_unchanged(self, absent: Collection[int]) -> None:
+        """These get no new values, and so keep what another thread writes during the step."""
+        self._unchanged = {held.index for held in self._held if not held.is_optimized}
+        # Another trainer may have a gradient, and new values also free a fork's snapshot.
+        if self.place.trainers == 1 and not self._has_forked:
+            self._unchanged.update(absent)
+        self._has_forked = False
+
+    def prepare_for_fork(self) -> None:
+        """The child must keep the values of this moment, while the pservers go on to others."""
+        self._has_forked = True
+        for held in self._held:
+            if held.is_optimized:
+                self.client.snapshot_parameter(held.index)
 
     def note_new_values(self) -> None:
         for held in self._held:
-            held.note_new_values()
+            if held.index not in self._unchanged:
+                held.note_new_values()
+        self._unchanged, self._steps_noted = (), self.client.steps()
 
     def release(self) -> None:
         for held in self._held:
@@ -269,7 +327,8 @@ class Replica(Session):
                 by_rows.append((each.index, gradient.ids, gradient.values))
             else:
                 (absent if gradient is None else dense).append(each.index)
-        self._has_stepped = True
+        self._is_stale = self.settings.mode == "async" and self.place.trainers > 1
+        self._note_unchanged(absent)
         self.note_own_batch()
         try:
             if samples:
@@ -284,3 +343,11 @@ class Replica(Session):
         """The script's optimizer need not have them, and then would never clear them."""
         for table in self._self_updating:
             table.clear_gradient()
+
+
+def _before_fork() -> None:
+    if isinstance(Session.current, Replica):
+        Session.current.prepare_for_fork()
+
+
+os.register_at_fork(before=_before_fork)

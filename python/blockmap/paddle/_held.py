@@ -10,19 +10,20 @@ from numpy.typing import NDArray
 
 from .._errors import BadInput
 from .._job.description import Travel, Value
-from .._job.served import Held
+from .._job.held import Held
+from .._native import Client
 from ._tensors import CPU, place_of, share, type_name
 
 
 class HeldStorage(Held):
-    """On the CPU it is a view of the client's buffer. On a GPU it is a copy."""
+    """On the CPU it starts as a view. On a GPU it is a copy, and so it is once the script has given
+    it other memory: Paddle does not tell whether another tensor has that memory too."""
 
     def __init__(self, value: Value, travel: Travel) -> None:
         super().__init__(value, travel)
-        self._source: NDArray[Any] = np.empty(0)
-        self._buffer: NDArray[Any] | None = None
-        self._is_view = False
-        self._source_address = self._buffer_address = 0
+        self._memory: Any = None
+        self._has_joined = False
+        self._buffer_address = 0
 
     @abstractmethod
     def storage(self) -> Any: ...
@@ -40,27 +41,33 @@ class HeldStorage(Held):
             )
         return np.asarray(storage)
 
-    def bind(self, values: NDArray[Any], gradient: NDArray[Any] | None) -> None:
-        self._source, self._buffer = values, gradient
-        self._source_address = values.ctypes.data
-        self._buffer_address = 0 if gradient is None else gradient.ctypes.data
-        self._is_view = self.place() is CPU
-        if self._is_view:
-            share(self.storage(), values)
-        self.note_new_values()
+    def location(self) -> tuple[Any, ...]:
+        storage = self.storage()
+        return (storage._ptr(), storage.shape()) if storage._is_initialized() else (0,)
 
-    def note_new_values(self) -> None:
-        if not self._is_view:
-            self.storage().set(self._source, self.place())
+    def join(self, client: Client) -> None:
+        super().join(client)
+        self._has_joined = True
+        self._buffer_address = 0 if self._buffer is None else self._buffer.ctypes.data
 
-    def may_be_edited(self) -> bool:
-        if self._is_view:
-            storage = self.storage()
-            return not storage._is_initialized() or storage._ptr() != self._source_address
-        # Paddle does not count a write by `set_value`.
-        return not np.array_equal(self.values(), self._source)
+    def _can_be_view(self) -> bool:
+        return not self._has_joined and self.place() is CPU
+
+    def _use_view(self, view: NDArray[Any]) -> None:
+        share(self.storage(), view)
+        self._memory = None
+
+    def _use_own_memory(self) -> None:
+        storage = self.storage()
+        # A scope may lack it when the job begins, or have a number in another shape.
+        if not storage._is_initialized() or tuple(storage.shape()) != self.value.shape:
+            storage.set(self._job_values, self.place())
+        self._memory = type(storage)()
+        self._memory._share_data_with(storage)
+
+    def _load(self, values: NDArray[Any]) -> None:
+        self._memory.set(values, place_of(self._memory))
 
     def release(self) -> None:
-        if self._is_view:
-            share(self.storage(), np.array(self.storage()))
-        self._source, self._buffer = np.empty(0), None
+        super().release()
+        self._memory = None

@@ -14,6 +14,7 @@ from .._errors import BadInput
 from .._job.description import Travel, Value
 from .._job.offers import OfferTiming
 from .._job.served import Rows
+from .._native import Client
 from ._held import HeldStorage
 from ._hooks import as_hook
 from ._tensors import CPU, copy_into, rows_of, type_name
@@ -35,9 +36,18 @@ class Parameter(HeldStorage):
     def storage(self) -> Any:
         return self.tensor.get_tensor()
 
-    def bind(self, values: NDArray[Any], gradient: NDArray[Any] | None) -> None:
-        super().bind(values, gradient)
+    def location(self) -> tuple[Any, ...]:
+        return *super().location(), self.tensor.is_contiguous()
+
+    def join(self, client: Client) -> None:
+        super().join(client)
         self._watch_gradient()
+
+    def _use_own_memory(self) -> None:
+        # Paddle can fill only contiguous memory.
+        if not self.tensor.is_contiguous():
+            self.storage()._share_data_with(self.tensor.detach().contiguous().get_tensor())
+        super()._use_own_memory()
 
     def _watch_gradient(self) -> None:
         is_wanted = self.is_optimized and self.travel is Travel.DENSE
@@ -59,7 +69,7 @@ class Parameter(HeldStorage):
         if gradient.data_ptr() == self._buffer_address:
             return
         copy_into(buffer, gradient.contiguous().get_tensor())
-        if not self._is_view:
+        if self.place() is not CPU:
             return
         view = self._buffer_view
         # Clearing a gradient may take its memory away.
@@ -73,7 +83,7 @@ class Parameter(HeldStorage):
         if self._buffer is None or gradient is None or gradient.is_selected_rows():
             return
         is_due = self._timing.note_pass()
-        if self._is_view or is_due:
+        if is_due or self.place() is CPU:
             self._fill(self._buffer, gradient)
         if is_due and self.offer is not None:
             self.offer(self.index)
@@ -104,7 +114,7 @@ class Parameter(HeldStorage):
 
     def release(self) -> None:
         gradient = self.tensor._grad_ivar()
-        if self._is_view and gradient is not None and not gradient.is_selected_rows():
+        if self.place() is CPU and gradient is not None and not gradient.is_selected_rows():
             self.tensor._copy_gradient_from(paddle.to_tensor(gradient.numpy(), place=CPU))
         self.offer = self._buffer_view = None
         super().release()

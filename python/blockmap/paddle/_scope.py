@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from .._job.description import Travel, Value
 from .._job.served import Rows, Served
+from .._native import Client
 from ._held import HeldStorage
 from ._tensors import CPU, copy_into, rows_of, share
 
@@ -72,10 +73,10 @@ class ScopeParameter(HeldStorage):
     def place(self) -> Any:
         return self._scope.place
 
-    def bind(self, values: NDArray[Any], gradient: NDArray[Any] | None) -> None:
-        super().bind(values, gradient)
-        if self._is_view and gradient is not None:
-            self._scope.set(self._gradient, gradient)
+    def join(self, client: Client) -> None:
+        super().join(client)
+        if self._is_view and self._buffer is not None:
+            self._scope.set(self._gradient, self._buffer)
 
     def gradient(self) -> NDArray[Any] | Rows:
         if self._buffer is None:

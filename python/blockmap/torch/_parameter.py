@@ -13,9 +13,11 @@ from numpy.typing import NDArray
 
 from .._errors import BadInput
 from .._job.description import Travel, Value
+from .._job.held import Held
 from .._job.offers import OfferTiming
-from .._job.served import Held, Rows
-from ._tensors import to_array, type_name
+from .._job.served import Rows
+from .._native import Client
+from ._tensors import count_aliases, to_array, type_name
 
 
 def _nothing() -> None:
@@ -23,7 +25,7 @@ def _nothing() -> None:
 
 
 class Parameter(Held):
-    """A contiguous one on the CPU is a view of the client's buffer. Any other is copied."""
+    """One that is contiguous, on the CPU and alone in its memory is a view. Any other is a copy."""
 
     def __init__(self, name: str, tensor: torch.nn.Parameter, travel: Travel) -> None:
         super().__init__(Value(name, tuple(tensor.shape), type_name(tensor.dtype)), travel)
@@ -31,19 +33,17 @@ class Parameter(Held):
         self.is_optimized = False
         self.has_company = False
         self.offer: Callable[[int], None] | None = None
-        self._source = self._buffer = self._pinned = torch.empty(0)
+        self._memory = self._buffer_tensor = torch.empty(0)
         # The last `grad` that was a view of the buffer, and the array behind all views of that.
         self._lent: Callable[[], torch.Tensor | None] = _nothing
         self._lent_array: Callable[[], Any] = _nothing
-        self._buffer_array: NDArray[Any] | None = None
-        self._is_view = False
-        self._seen = (0, 0)
         self._hook: Any = None
         self._timing = OfferTiming()
         self._last_gradient: tuple[int, int] | None = None
 
-    def _mark(self) -> tuple[int, int]:
-        return self.tensor.data_ptr(), 0 if self._is_view else self.tensor._version
+    def location(self) -> tuple[Any, ...]:
+        tensor = self.tensor
+        return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride()
 
     def values(self) -> NDArray[Any]:
         now = Value(self.value.name, tuple(self.tensor.shape), type_name(self.tensor.dtype))
@@ -52,45 +52,49 @@ class Parameter(Held):
                 f"{now.name!r} has become {now.dtype} {list(now.shape)}; give the model its types "
                 "and shapes before the optimizer is wrapped"
             )
-        return to_array(self.tensor)
+        # After `numpy()` its memory would look like NumPy's own.
+        return np.from_dlpack(self.tensor.detach().cpu())
 
     @torch.inference_mode(False)
-    def bind(self, values: NDArray[Any], gradient: NDArray[Any] | None) -> None:
-        tensor = self.tensor
-        self._source = torch.from_numpy(values)
-        self._buffer_array = gradient
-        if gradient is not None:
-            self._buffer = torch.from_numpy(gradient)
-        self._is_view = tensor.device.type == "cpu" and tensor.is_contiguous()
-        if self._is_view:
-            tensor.data = self._source
-        elif tensor.is_cuda and self._pinned.shape != tensor.shape:
-            self._pinned = torch.empty_like(self._source).pin_memory()
-        self._load()
-        self._seen = self._mark()
+    def join(self, client: Client) -> None:
+        super().join(client)
+        if self._buffer is not None:
+            self._buffer_tensor = torch.from_numpy(self._buffer)
         self._watch_gradient()
+
+    def _is_like_the_buffers(self) -> bool:
+        return bool(self.tensor.is_cpu and self.tensor.is_contiguous())
+
+    def _can_be_view(self) -> bool:
+        tensor = self.tensor
+        return (
+            self._is_like_the_buffers()
+            and count_aliases(tensor) == 1  # That is `_memory`.
+            # NumPy, another process or a device could write to it without a tensor.
+            and tensor.untyped_storage().resizable()
+            and not (tensor.is_shared() or tensor.is_pinned())
+        )
+
+    @torch.inference_mode(False)
+    def _use_view(self, view: NDArray[Any]) -> None:
+        self.tensor.data, self._memory = torch.from_numpy(view), torch.empty(0)
+
+    def _use_own_memory(self) -> None:
+        self._memory = self.tensor.data
+
+    @torch.inference_mode()  # The script may have made the memory in that mode.
+    def _load(self, values: NDArray[Any]) -> None:
+        self._memory.copy_(torch.from_numpy(values))
 
     def _watch_gradient(self) -> None:
         if self._hook is None and self.is_optimized and self.tensor.requires_grad:
             self._hook = self.tensor.register_post_accumulate_grad_hook(self._on_gradient)
 
-    def _load(self) -> None:
-        if not self._is_view:
-            source = self._source
-            if self.tensor.is_cuda:
-                source = self._pinned.copy_(source)
-            self.tensor.data.copy_(source)
-
     def note_new_values(self) -> None:
-        self._load()
+        super().note_new_values()
         # So that autograd refuses a graph of the old values, as after PyTorch's own step.
         if self.is_optimized and self.tensor.grad is not None:
             torch.autograd.graph.increment_version(self.tensor)
-        if not self._is_view:
-            self._seen = self._mark()
-
-    def may_be_edited(self) -> bool:
-        return self._mark() != self._seen
 
     def check_may_be_edited(self) -> None:
         if not self.is_optimized and self.tensor.grad is not None and self.has_company:
@@ -107,7 +111,7 @@ class Parameter(Held):
         return self._lent_array() is None
 
     def _is_in_buffer(self, gradient: torch.Tensor) -> bool:
-        return bool(gradient.data_ptr() == self._buffer.data_ptr())
+        return bool(gradient.data_ptr() == self._buffer_tensor.data_ptr())
 
     def _fill_buffer(self, gradient: torch.Tensor) -> None:
         if self._is_in_buffer(gradient):
@@ -118,12 +122,10 @@ class Parameter(Held):
                 "shows the new one; keep a clone()",
                 stacklevel=1,
             )
-        if gradient.is_cuda:
-            gradient = self._pinned.copy_(gradient)
-        self._buffer.copy_(gradient)
-        if self._is_view and self._buffer_array is not None:
+        self._buffer_tensor.copy_(gradient)
+        if self._is_like_the_buffers() and self._buffer is not None:
             # Later passes add to it there, and what the script does to it counts.
-            array = self._buffer_array.view()
+            array = self._buffer.view()
             self.tensor.grad = torch.from_numpy(array)
             self._lent, self._lent_array = weakref.ref(self.tensor.grad), weakref.ref(array)
 
@@ -135,7 +137,7 @@ class Parameter(Held):
         if self.travel is Travel.DENSE and not gradient.is_sparse and not gradient.requires_grad:
             is_due = self._timing.note_pass()
             is_free = self._is_in_buffer(gradient) or self._take_buffer_back()
-            if is_free and (self._is_view or is_due):
+            if is_free and (is_due or self._is_like_the_buffers()):
                 self._fill_buffer(gradient)
             if is_free and is_due and self.offer is not None:
                 self.offer(self.index)
@@ -162,18 +164,20 @@ class Parameter(Held):
         gradient = gradient.detach()
         if self.travel is Travel.DENSE:
             self._fill_buffer(gradient.to_dense() if gradient.is_sparse else gradient)
-            return self._buffer_array
+            return self._buffer
         if gradient.is_sparse and gradient.sparse_dim() == 1:
             ids, values = to_array(gradient._indices()[0]), to_array(gradient._values())
         else:
             ids, values = np.arange(len(gradient)), to_array(gradient)
         return Rows(np.ascontiguousarray(ids), np.ascontiguousarray(values))
 
+    @torch.inference_mode(False)
     def release(self) -> None:
         if self._hook is not None:
             self._hook.remove()
-        if self._is_view:
+        # Memory of PyTorch's own lets the client's go, and lets a later job make it a view again.
+        if self._is_view and not self.has_moved() and count_aliases(self.tensor) == 0:
             self.tensor.data = self.tensor.data.clone()
         self._take_buffer_back()
-        self._source = self._buffer = torch.empty(0)
-        self._buffer_array = None
+        self._memory = self._buffer_tensor = torch.empty(0)
+        super().release()

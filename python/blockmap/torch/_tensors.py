@@ -23,6 +23,15 @@ def to_array(tensor: torch.Tensor) -> NDArray[Any]:
     return array
 
 
+def _count_holders(tensor: torch.Tensor) -> int:
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
+
+
+def count_aliases(tensor: torch.Tensor) -> int:
+    """The other tensors and arrays that are views of its memory."""
+    return _count_holders(tensor) - _count_holders(torch.empty(0, device="cpu"))
+
+
 def to_raw(tensor: torch.Tensor) -> Raw:
     # A copy, here and below, since a tensor that NumPy has seen can no longer be resized.
     flat = tensor.detach().to("cpu", copy=True).contiguous().reshape(-1)

@@ -130,6 +130,70 @@ def test_they_count_too_where_parameters_are_copies(monkeypatch):
     assert model.out.bias.data_ptr() != client.parameter(client.find("out.bias")).ctypes.data
 
 
+def replace(tensor, values):
+    tensor.data = values
+
+
+WRITES = {
+    "data": lambda p: p.data.clip_(-0.004, 0.1),
+    "detach": lambda p: p.detach().scale_(0.5),
+    "view": lambda p: p.reshape([-1])[1:].scale_(0.5),
+    "item": lambda p: p.__setitem__(0, 0.25),
+    "replace": lambda p: replace(p, p * 0.5),
+    "transpose": lambda p: replace(p, p.detach().T),
+    "vector": lambda p: nn.utils.vector_to_parameters(p.flatten() * 0.5, [p]),
+}
+
+
+def squares():
+    """The large ones are mapped, and the small one is copied."""
+    paddle.seed(0)
+    model = nn.ParameterList([paddle.create_parameter([n, n], "float32") for n in (3, 130, 130)])
+    model[2].stop_gradient = True
+    return model
+
+
+def write_and_train(model, optimizer, write):
+    """It writes before the first step, between backward and step, and after the last step."""
+    write = paddle.no_grad()(write)
+    write()
+    for step in range(3):
+        (sum(each.sin().mean() for each in model.parameters()) + 1).square().backward()
+        if step == 1:
+            write()
+        optimizer.step()
+        optimizer.clear_grad()
+    write()
+
+
+@pytest.mark.parametrize("is_copy", [False, True])
+@pytest.mark.parametrize("name", WRITES)
+def test_every_kind_of_write_reaches_the_last_checkpoint(name, is_copy, monkeypatch, tmp_path):
+    if is_copy:
+        monkeypatch.setattr("blockmap.paddle._held.place_of", lambda _: paddle.CPUPlace())
+    blockmap.configure(checkpoints=tmp_path / "saved")
+
+    def script(model, optimizer):
+        write_and_train(model, optimizer, lambda: [WRITES[name](p) for p in model.parameters()])
+
+    (model, optimizer), _ = assert_as_alone(script, squares, lambda p: SGD(1.0, p))
+    want = arrays(model)
+    optimizer.close()
+    export = tmp_path / "weights.safetensors"
+    subprocess.run([executable(), "export", tmp_path / "saved", "--out", export], check=True)
+    load_export(loaded := squares(), export)
+    assert_same_bits(arrays(loaded), want)
+
+
+def test_a_tensor_that_shares_a_parameters_memory_goes_on_writing_to_it():
+    def script(model, optimizer):
+        given = paddle.full([130, 130], 0.5)
+        replace(model[1], given)
+        write_and_train(model, optimizer, lambda: given.scale_(0.5))
+
+    assert_as_alone(script, squares, lambda p: SGD(1.0, p))
+
+
 def test_a_step_that_overflowed_changes_nothing():
     def script(model, optimizer):
         for step in range(3):

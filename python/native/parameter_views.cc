@@ -1,0 +1,40 @@
+#include "python/native/parameter_views.h"
+
+#include <algorithm>
+
+#include "transpiler/base/status.h"
+
+namespace blockmap::python {
+
+absl::StatusOr<std::shared_ptr<PrivateView>> ParameterViews::Get(int variable) {
+  if (const auto found = views_.find(variable); found != views_.end()) return found->second;
+  const std::span<const std::byte> values = client_.Parameter(variable);
+  if (values.empty()) return BadInput("trainers hold no variable ", variable);
+  ASSIGN_OR_RETURN(PrivateView view,
+                   PrivateView::Of(values, files_, page_map_ ? &*page_map_ : nullptr));
+  return views_[variable] = std::make_shared<PrivateView>(std::move(view));
+}
+
+bool ParameterViews::IsEdited(int variable) const {
+  const auto found = views_.find(variable);
+  return found != views_.end() && found->second->Differs();
+}
+
+void ParameterViews::Reset(int variable) const {
+  if (const auto found = views_.find(variable); found != views_.end()) found->second->Reset();
+}
+
+void ParameterViews::Snapshot(int variable) const {
+  if (const auto found = views_.find(variable); found != views_.end()) found->second->Snapshot();
+}
+
+void ParameterViews::Detach(int variable) {
+  const auto view = views_.extract(variable);
+  if (!view.empty() && view.mapped().use_count() > 1) view.mapped()->Snapshot();
+}
+
+bool ParameterViews::IsAnyEdited() const {
+  return std::ranges::any_of(views_, [](const auto& each) { return each.second->Differs(); });
+}
+
+}  // namespace blockmap::python
