@@ -12,8 +12,8 @@
 #include <mutex>
 
 #include "python/native/conversions.h"
-#include "python/native/edit_watch.h"
 #include "python/native/exit.h"
+#include "python/native/parameter_views.h"
 #include "runtime/client/connect.h"
 #include "transpiler/base/status.h"
 
@@ -34,11 +34,10 @@ class PythonClient {
  public:
   PythonClient(const JobOptions& options, int rank, nb::callable is_hopeless)
       : is_hopeless_(std::move(is_hopeless)) {
-    if (EditWatch::IsInUse()) Check(BadInput("this process is in a job already; close that first"));
     Call([&]() -> absl::Status {
       ASSIGN_OR_RETURN(client_,
                        ConnectOnTerms(options, rank, {}, [this] { return IsInterrupted(); }));
-      watch_.emplace(client_->Pages());
+      views_.emplace(*client_);
       return absl::OkStatus();
     });
     is_hopeless_.reset();
@@ -51,7 +50,7 @@ class PythonClient {
   }
 
   InnerClient& get() const { return *client_; }
-  bool is_edited() const { return watch_ && watch_->has_seen_a_write(); }
+  ParameterViews& views() { return *views_; }
 
   // Without the GIL. Hooks may call from the framework's own threads, hence the lock.
   void Call(absl::FunctionRef<absl::Status()> call) {
@@ -66,25 +65,6 @@ class PythonClient {
     }
     if (interruption_) throw *std::exchange(interruption_, std::nullopt);
     Check(status);
-  }
-
-  // For a call after which the parameters are the pservers' again.
-  void Receive(absl::FunctionRef<absl::Status()> call) {
-    Call([&] {
-      if (watch_) watch_->Suspend();
-      absl::Status status = call();
-      if (watch_) watch_->Resume();
-      return status;
-    });
-  }
-
-  void Leave(absl::FunctionRef<absl::Status()> call) {
-    Call([&] {
-      if (watch_) watch_->Suspend();
-      absl::Status status = call();
-      watch_.reset();
-      return status;
-    });
   }
 
   // From now on it is never destroyed, and its waits do not look for Ctrl-C.
@@ -115,7 +95,7 @@ class PythonClient {
   Clock::time_point interrupted_at_;
   bool outlives_interpreter_ = false;
   std::unique_ptr<InnerClient> client_;
-  std::optional<EditWatch> watch_;
+  std::optional<ParameterViews> views_;
 };
 
 // Binds a method that returns a status, and whose arguments need no conversion.
@@ -136,6 +116,13 @@ void Connect(PythonClient* self, const std::filesystem::path& plan, int rank,
                           rank, std::move(is_hopeless));
 }
 
+nb::object Parameter(PythonClient& self, int variable) {
+  using Holder = std::shared_ptr<PrivateView>;
+  auto* const view = new Holder(Take(self.views().Get(variable)));
+  const nb::capsule owner(view, [](void* held) noexcept { delete static_cast<Holder*>(held); });
+  return ViewOf<uint8_t>((*view)->bytes(), owner);
+}
+
 void PullRows(PythonClient& self, int variable, const Ids& ids, const AnyArray& rows) {
   self.Call([&]() -> absl::Status {
     RETURN_IF_ERROR(self.get().PullRows(variable, {ids.data(), ids.size()}, BytesOf(rows)));
@@ -147,7 +134,7 @@ void PullRows(PythonClient& self, int variable, const Ids& ids, const AnyArray& 
 void TakeStep(PythonClient& self, std::optional<int64_t> samples,
               const std::map<std::string, double>& scalars, const std::vector<int>& dense,
               const std::vector<RowGradient>& by_rows, const std::vector<int>& absent) {
-  self.Receive([&]() -> absl::Status {
+  self.Call([&]() -> absl::Status {
     InnerClient& client = self.get();
     RETURN_IF_ERROR(samples ? client.BeginStep(*samples) : client.BeginUncountedStep());
     absl::Status status;
@@ -216,7 +203,7 @@ nb::dict RestoredState(PythonClient& self) {
 }
 
 void Close(PythonClient& self) {
-  self.Leave([&]() -> absl::Status {
+  self.Call([&]() -> absl::Status {
     RETURN_IF_ERROR(self.get().Finish(/*await_others=*/true));
     return self.get().Close();
   });
@@ -242,27 +229,33 @@ void AddClient(nb::module_& module) {
   nb::class_<PythonClient>(module, "Client")
       .def("__init__", Connect)
       .def("find", [](Self self, const std::string& name) { return Take(self.get().Find(name)); })
-      .def("parameter",
+      .def("job_values",
            [](Self self, int variable) {
              return ViewOf<uint8_t>(self.get().Parameter(variable), nb::find(self));
            })
+      .def("parameter", Parameter)
+      .def("is_parameter_edited",
+           [](Self self, int variable) { return self.views().IsEdited(variable); })
+      .def("reset_parameter", [](Self self, int variable) { self.views().Reset(variable); })
+      .def("snapshot_parameter", [](Self self, int variable) { self.views().Snapshot(variable); })
+      .def("detach", [](Self self, int variable) { self.views().Detach(variable); })
       .def("gradient",
            [](Self self, int variable) {
              return ViewOf<uint8_t>(self.get().Gradient(variable), nb::find(self));
            })
-      .def("is_edited", &PythonClient::is_edited)
+      .def("is_edited", [](Self self) { return self.views().IsAnyEdited(); })
       .def("pull_rows", PullRows)
       .def("set_learning_rate", Plain(&Client::SetLearningRate))
       .def("offer", Plain(&Client::Offer))
       .def("take_step", TakeStep, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
-      .def("refresh", [](Self self) { self.Receive([&] { return self.get().Refresh(); }); })
+      .def("refresh", Plain(&Client::Refresh))
       .def("read",
            [](Self self, const std::string& name, int64_t offset, const AnyArray& values) {
              self.Call([&] { return self.get().Read(name, offset, BytesOf(values)); });
            })
       .def("write",
            [](Self self, const std::string& name, int64_t offset, const AnyConstArray& values) {
-             self.Receive([&] { return self.get().Write(name, offset, BytesOf(values)); });
+             self.Call([&] { return self.get().Write(name, offset, BytesOf(values)); });
            })
       .def("read_keys", ReadKeys)
       .def("read_keyed_state", ReadKeyedState)
@@ -288,7 +281,7 @@ void AddClient(nb::module_& module) {
       .def("close", Close)
       .def("close_at_exit", CloseAtExit)
       .def("abort", [](Self self, const std::string& reason) {
-        self.Leave([&] {
+        self.Call([&] {
           self.get().Abort(reason);
           return absl::OkStatus();
         });
