@@ -17,8 +17,8 @@
 #include "launcher/remote/workplace.h"
 #include "launcher/signal_watch.h"
 #include "runtime/transport/credentials.h"
-#include "transpiler/base/output_paths.h"
 #include "transpiler/base/open_files.h"
+#include "transpiler/base/output_paths.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 

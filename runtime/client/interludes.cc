@@ -22,9 +22,10 @@ absl::StatusOr<ClientMachine::Reading> ClientMachine::FindRange(const std::strin
   const auto variable = std::ranges::find(map_.variables, follows, &Variable::name);
   const bool is_cut = variable != map_.variables.end();
   if (is_cut && variable->hashing) {
-    return BadInput(Quote(follows),
-                    " is a hashed table, so it has keys and no ranges; an export --with-state has its "
-                    "optimizer's state");
+    return BadInput(
+        Quote(follows),
+        " is a hashed table, so it has keys and no ranges; an export --with-state has its "
+        "optimizer's state");
   }
   const std::optional<DataType> dtype = DataTypeNamed(wanted.dtype);
   if (!dtype || (!is_cut && wanted.pserver < 0)) {
@@ -76,7 +77,8 @@ void ClientMachine::AskNextRange() {
 absl::Status ClientMachine::AskForDone(absl::string_view call, protocol::Request request) {
   RETURN_IF_ERROR(CheckBetweenSteps(call));
   if (finished_) return BadInput(call, " comes before Finish");
-  if (request == protocol::kLeaveToWrite && std::exchange(may_write_, true)) return absl::OkStatus();
+  if (request == protocol::kLeaveToWrite && std::exchange(may_write_, true))
+    return absl::OkStatus();
   ForgetOffers();
   for (Pserver& pserver : pservers_) {
     To(*pserver.peer).Add({.kind = Kind::kAskValues, .size = request});
@@ -89,7 +91,9 @@ absl::Status ClientMachine::AskForDone(absl::string_view call, protocol::Request
 
 absl::Status ClientMachine::Refresh() { return AskForDone("Refresh", protocol::kFreshValues); }
 
-absl::Status ClientMachine::AskLeaveToWrite() { return AskForDone("Write", protocol::kLeaveToWrite); }
+absl::Status ClientMachine::AskLeaveToWrite() {
+  return AskForDone("Write", protocol::kLeaveToWrite);
+}
 
 absl::Status ClientMachine::AwaitCheckpoint() {
   return AskForDone("AwaitCheckpoint", protocol::kWrittenCheckpoint);

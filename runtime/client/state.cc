@@ -1,4 +1,5 @@
 // A trainer's part in checkpoints. Its state travels as safetensors, to and from pserver 0.
+#include <algorithm>
 #include <cstring>
 
 #include "runtime/client/client_machine.h"
@@ -50,9 +51,13 @@ absl::StatusOr<ClientMachine::PackedState> ClientMachine::PackState(
   }
   if (!keeps_checkpoints_) return packed;
   ASSIGN_OR_RETURN(packed.own, Pack(state, false));
-  if (owes_frozen()) {
-    ASSIGN_OR_RETURN(packed.frozen, Pack(state, true));
-  }
+  if (rank_ != 0) return packed;
+  ASSIGN_OR_RETURN(packed.frozen, Pack(state, true));
+  // They travel again only if the script has written to one. A caller may also leave them out.
+  const protocol::Bytes given = protocol::BytesOf(packed.frozen);
+  const protocol::Bytes last =
+      sent_frozen_.empty() ? restored_frozen_.bytes() : protocol::BytesOf(sent_frozen_);
+  if (given.size() < last.size() || std::ranges::equal(given, last)) packed.frozen.clear();
   return packed;
 }
 
@@ -63,8 +68,8 @@ absl::Status ClientMachine::GiveState(PackedState packed) {
   protocol::Outbox& outbox = To(*pservers_[0].peer);
   if (!packed.frozen.empty()) {
     sent_frozen_ = std::move(packed.frozen);
-    outbox.Lend({.kind = Kind::kState, .index = protocol::kFrozenState},
-                protocol::BytesOf(sent_frozen_));
+    outbox.Add({.kind = Kind::kState, .index = protocol::kFrozenState},
+               protocol::BytesOf(sent_frozen_));
   }
   outbox.Add({.kind = Kind::kState, .index = protocol::kOwnState, .offset = packed.position},
              protocol::BytesOf(packed.own));

@@ -82,7 +82,8 @@ enum class Kind : uint32_t {
   kWithdraw,
   kDiscard,
 
-  kRetainKeys,  // For loading a hashed table.
+  kRetainKeys,    // For loading a hashed table.
+  kUpdateFailed,  // Pserver 0 ends the job with it, once the save before it is settled.
 };
 
 // The `size` of an AskValues record: what the trainer wants before the Done that answers it.

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "runtime/server/pserver_machine.h"
+#include "runtime/update/written_values.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
 
@@ -60,6 +61,12 @@ absl::Status PserverMachine::Assign(Seat& seat, const Header& header, Bytes payl
   if (range.ok() || header.step == 0) {
     RETURN_IF_ERROR(range.status());
     if (range->size() != payload.size()) return Unexpected(header);
+    const Persistable& written = map_.persistables[header.index];
+    if (const absl::Status status = update::CheckHasNoNan(written.name, written.dtype, payload);
+        !status.ok()) {
+      FailByItself(status);
+      return absl::OkStatus();
+    }
     shard_.Write(*range, payload.data());
   }
   To(*seat.peer).Add({Kind::kAssigned});

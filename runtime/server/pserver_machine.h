@@ -86,6 +86,7 @@ class PserverMachine final : public protocol::Machine {
     bool is_writing = false;
     protocol::Duration taken_at{};
     protocol::Duration pause{};
+    bool is_halted = false;  // Its update has failed, and it only finishes the save before that.
     // The rest is pserver 0's.
     int64_t announced = 0;
     int64_t settled = 0;
@@ -99,6 +100,8 @@ class PserverMachine final : public protocol::Machine {
     TensorFile frozen;
     checkpoint::JobRecord job;
     RollCall round;
+    // Of any pserver. It ends the job once the ordered save is settled.
+    absl::Status update_failure;
     absl::Status failure;  // Of the last that was settled.
   };
 
@@ -171,6 +174,8 @@ class PserverMachine final : public protocol::Machine {
   void TakeShard();
   void NoteSaved(int pserver, const absl::Status& status);
   void OnSettled(const absl::StatusOr<std::filesystem::path>& saved);
+  void HaltAndFailAfterSave(const absl::Status& status);
+  void FailOnceSettled(int64_t save, const absl::Status& status);
   absl::Status OnSaveRecord(Peer& peer, const Header& header, protocol::Bytes payload);
   bool HasSavedLast() const;
 

@@ -61,8 +61,8 @@ absl::Status PserverMachine::OnStateRecord(Seat& seat, const Header& header) {
                                                            state_limits_.header_bytes));
   may_advance_ = true;
   if (header.index == protocol::kFrozenState) {
-    // Never replaced, since links borrow it.
-    if (saves_.frozen.bytes().empty()) saves_.frozen = std::move(state);
+    saves_.frozen = std::move(state);
+    saves_.saved_step.reset();
     return absl::OkStatus();
   }
   if (header.offset < 0 || header.offset > protocol::kMostSamples) return Unexpected(header);
@@ -77,7 +77,7 @@ absl::Status PserverMachine::OnStateRecord(Seat& seat, const Header& header) {
 
 void PserverMachine::SendKeptState(Seat& seat) {
   if (const Bytes frozen = saves_.frozen.bytes(); !frozen.empty()) {
-    To(*seat.peer).Lend({.kind = Kind::kState, .index = protocol::kFrozenState}, frozen);
+    To(*seat.peer).Add({.kind = Kind::kState, .index = protocol::kFrozenState}, frozen);
   }
   if (seat.kept.bytes().empty()) return;
   To(*seat.peer)
@@ -144,8 +144,9 @@ absl::Status PserverMachine::OnPostpone(Seat& seat, const Header& header) {
   }
   // A table that is full would go on growing meanwhile.
   if (!saves_.stop_reason.empty()) {
-    Fail(absl::ResourceExhaustedError(absl::StrCat(
-        saves_.stop_reason, ". No checkpoint was saved, since the job could not resume from here")));
+    Fail(absl::ResourceExhaustedError(
+        absl::StrCat(saves_.stop_reason,
+                     ". No checkpoint was saved, since the job could not resume from here")));
     return absl::OkStatus();
   }
   seat.is_postponing = true;
@@ -271,6 +272,7 @@ void PserverMachine::OnSettled(const absl::StatusOr<std::filesystem::path>& save
                                                      " was not saved: ", saved.status().message()));
     log_(absl::StrCat("warning: ", saves_.failure.message()));
   }
+  if (!saves_.update_failure.ok()) return Fail(saves_.update_failure);
   if (!saves_.ordered_is_last || finished_ == map_.trainers) return;
   if (!saves_.stop_reason.empty()) {
     return Fail(absl::ResourceExhaustedError(absl::StrCat(
@@ -284,10 +286,25 @@ void PserverMachine::OnSettled(const absl::StatusOr<std::filesystem::path>& save
            : saves_.failure);
 }
 
+// Steps go on while a checkpoint is written, and it may be the last good one that there will be.
+void PserverMachine::HaltAndFailAfterSave(const absl::Status& status) {
+  saves_.is_halted = true;
+  if (index_ == 0) return FailOnceSettled(saves_.taken, status);
+  if (!pservers_.contains(0)) return Fail(status);
+  SendResult({.kind = Kind::kUpdateFailed, .size = saves_.taken}, status);
+}
+
+void PserverMachine::FailOnceSettled(int64_t save, const absl::Status& status) {
+  if (save <= saves_.settled) return Fail(status);
+  saves_.update_failure.Update(status);
+}
+
 absl::Status PserverMachine::OnSaveRecord(Peer& peer, const Header& header, Bytes payload) {
   if (!start_.is_done) return Unexpected(header);
   if (header.kind == Kind::kAskSave && index_ == 0) {
     AskForSave(header.size != 0, protocol::TextOf(payload));
+  } else if (header.kind == Kind::kUpdateFailed && index_ == 0 && header.size <= saves_.ordered) {
+    FailOnceSettled(header.size, absl::AbortedError(protocol::TextOf(payload)));
   } else if (header.kind == Kind::kSaved && index_ == 0 && saves_.round.Awaits(peer.index)) {
     NoteSaved(peer.index, ResultIn(header, payload));
   } else if (header.kind == Kind::kSave && index_ != 0 && !saves_.is_writing &&

@@ -182,10 +182,13 @@ absl::Status PserverMachine::OnPserverRecord(Peer& peer, const Header& header, B
   return absl::OkStatus();
 }
 
-bool PserverMachine::HasWork() const { return !outcome() && (may_advance_ || round_.HasWork()); }
+bool PserverMachine::HasWork() const {
+  return !outcome() && !saves_.is_halted && (may_advance_ || round_.HasWork());
+}
 
 void PserverMachine::Work() {
   may_advance_ = false;
+  if (saves_.is_halted) return;
   // Async trainers leave quietly when they lose a pserver, so pserver 0 must see that for itself.
   if (!start_.is_done ||
       (index_ == 0 && links_all_pservers() && met_.size() + 1 < map_.pservers.size()))
@@ -209,6 +212,7 @@ void PserverMachine::Work() {
       for (Seat* seat : stepping_) seat->SendValues(block, begin, end, To(*seat->peer));
     });
     trace_.End(kOwnTrack);
+    if (absl::IsAborted(status) && saves_.taken > 0) return HaltAndFailAfterSave(status);
     if (!status.ok()) return FailByItself(status);
   }
   if (round_.state() == Round::State::kNeedsTotals) ExchangeTotals();

@@ -90,6 +90,19 @@ TEST_P(InterludesOver, AStepThatAllSkipLeavesAdamAsItWas) {
   EXPECT_TRUE(results[0] == results[1]);
 }
 
+TEST_P(InterludesOver, AWriteOfANanEndsTheJobAndOneOfAnInfinityDoesNot) {
+  ServedPlan plan(Dense({kElements}), {.pservers = "2"}, GetParam());
+  OnAll(plan, 1, [](Client& client, int) {
+    const auto write = [&](float value) {
+      return client.Write("w", kElements - 1, std::as_bytes(std::span(&value, 1)));
+    };
+    ASSERT_OK(write(-INFINITY));
+    Step(client, 1);
+    EXPECT_THAT(std::string(write(NAN).message()), HasSubstr("given to 'w' hold a NaN"));
+  });
+  EXPECT_FALSE(plan.Outcome().ok());
+}
+
 TEST_P(InterludesOver, AWriteAcrossBlocksReachesEveryTrainer) {
   constexpr int kMany = 3'000'000;
   for (const Mode mode : {Mode::kSync, Mode::kAsync}) {
