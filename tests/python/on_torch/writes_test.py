@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -108,7 +109,9 @@ def assert_near(got, want):
 def exported(folder):
     path = folder / "weights.safetensors"
     subprocess.run([executable(), "export", folder / "saved", "--out", path], check=True)
-    return {k: data.view(dtype).reshape(shape) for k, (dtype, shape, data) in map_tensors(path).items()}
+    return {
+        k: data.view(dtype).reshape(shape) for k, (dtype, shape, data) in map_tensors(path).items()
+    }
 
 
 @pytest.mark.parametrize("name", WRITES)
@@ -145,7 +148,7 @@ def views_from_before_wrapping(wrap):
 
     def write():
         for view in views:
-            view *= 0.5
+            view[...] *= 0.5
 
     return train(model, optimizer, write)
 
@@ -219,7 +222,7 @@ def test_two_trained_parameters_cannot_be_tied_later():
 
 def handlers_of_faults():
     def is_caught():
-        with open("/proc/self/status") as status:
+        with Path("/proc/self/status").open() as status:
             caught = next(line for line in status if line.startswith("SigCgt"))
         return bool(int(caught.split()[1], 16) >> (signal.SIGSEGV - 1) & 1)
 
@@ -345,7 +348,9 @@ def test_a_lone_async_write_does_not_wait_to_replace_what_the_others_have_traine
         ("small", ..., -np.inf, "made 'small' infinite after step 3"),
     ],
 )
-def test_a_write_that_is_not_finite_is_refused_and_not_saved(name, place, value, complaint, tmp_path):
+def test_a_write_that_is_not_finite_is_refused_and_not_saved(
+    name, place, value, complaint, tmp_path
+):
     blockmap.configure(checkpoints=tmp_path / "saved")
     model = Layouts()
     optimizer = sgd(wrapped, model)

@@ -5,7 +5,7 @@
 #include <limits>
 
 #include "runtime/checkpoint/folder.h"
-#include "runtime/checkpoint/manifest.h"
+#include "runtime/checkpoint/reader.h"
 #include "tests/support/emulated_gpu.h"
 #include "tests/support/locations.h"
 #include "tests/support/plans.h"
