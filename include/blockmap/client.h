@@ -57,7 +57,7 @@ struct TrainerState {
   // state that has the least.
   int64_t position = 0;
   // The map's persistables that no pserver serves, and up to 64 MiB under any other names. Frozen
-  // ones are taken from trainer 0 alone, the first time.
+  // ones are taken from trainer 0 alone, and travel again only if they have changed.
   std::map<std::string, Tensor> tensors;
 };
 

@@ -10,8 +10,6 @@
 
 namespace blockmap::client {
 
-using ParameterPages = FilePages;
-
 class Buffers {
  public:
   // `map` must outlive it. With `shareable`, pservers of this host may map the gradients.

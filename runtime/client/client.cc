@@ -61,7 +61,7 @@ class ConnectedClient final : public InnerClient {
   }
   std::span<std::byte> Gradient(int variable) override { return buffers_->Gradient(variable); }
 
-  std::vector<client::ParameterPages> Pages() const override { return buffers_->Pages(); }
+  std::vector<FilePages> Pages() const override { return buffers_->Pages(); }
 
   // Ids are sorted without the lock, since the pings that prove us alive need it.
   absl::Status PullRows(int variable, std::span<const int64_t> ids,

@@ -11,7 +11,7 @@ namespace blockmap {
 
 class InnerClient : public Client {
  public:
-  virtual std::vector<client::ParameterPages> Pages() const = 0;
+  virtual std::vector<FilePages> Pages() const = 0;
   // Like WriteRows, for a hashed table or for a tensor of its optimizer's state.
   virtual absl::Status WriteColumn(const std::string& persistable, std::span<const int64_t> keys,
                                    std::span<const std::byte> rows) = 0;

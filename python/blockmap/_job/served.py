@@ -39,29 +39,3 @@ class Served(ABC):
     @abstractmethod
     def gradient(self) -> NDArray[Any] | Rows | None:
         """For the step that is beginning. A dense one must be in the client's buffer."""
-
-
-class Held(Served):
-    """One that the trainer holds whole."""
-
-    @abstractmethod
-    def values(self) -> NDArray[Any]:
-        """What the framework has now. It need not be a copy."""
-
-    @abstractmethod
-    def bind(self, values: NDArray[Any], gradient: NDArray[Any] | None) -> None:
-        """Makes the framework use the client's buffers, or copies of them if it cannot."""
-
-    @abstractmethod
-    def note_new_values(self) -> None: ...
-
-    @abstractmethod
-    def may_be_edited(self) -> bool:
-        """Other than by a write to the client's buffer, which the client notices."""
-
-    def check_may_be_edited(self) -> None:
-        """Raises if the script's change to it should not become the job's."""
-
-    @abstractmethod
-    def release(self) -> None:
-        """Gives it memory of its own again."""

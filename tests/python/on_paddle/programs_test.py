@@ -121,6 +121,18 @@ def test_trainers_share_a_frozen_weight_and_wait_for_each_other(launcher):
     assert not np.array_equal(trained["out_b"], drawn["out_b"])
 
 
+def test_a_write_to_a_frozen_weight_reaches_the_next_checkpoint(tmp_path):
+    blockmap.configure(checkpoints=tmp_path)
+    for value in (1, 2, 3):
+        executor = executor_of(FIXTURES / "programs/frozen_and_unused", scope=paddle.static.Scope())
+        executor.resume()
+        frozen = executor.state_dict()["frozen"]
+        assert value == 1 or (frozen == value - 1).all()
+        executor.run({"x": np.ones((2, 64), "f"), "y": np.ones((2, 1), "f")})
+        executor.set_state_dict({"frozen": np.full_like(frozen, value)})
+        executor.close()
+
+
 def test_a_job_resumes_with_its_statistics_and_the_scripts_state(tmp_path):
     run = np.load(PROGRAMS / "convolution/run.npz")
     for end in (2, 5):

@@ -1,7 +1,5 @@
 """What takes several trainers, or a process of its own."""
 
-import faulthandler
-
 import numpy as np
 import pytest
 import torch
@@ -24,7 +22,6 @@ def uneven_epochs():
     torch.manual_seed(rank)
     model = Net()
     optimizer = wrapped(optim.SGD(model.parameters(), 0.5, 0.9), model, max_grad_norm=0.8)
-    faulthandler.enable()  # It takes the signal by which writes to parameters are noticed.
     totals = []
     for _ in range(2):
         shares = [uneven_share(step, rank) for step in range(3 if rank else 5)]

@@ -1,6 +1,7 @@
 // An update that leaves a NaN or a new infinity ends the job, and no checkpoint holds its step.
 #include <gmock/gmock.h>
 
+#include <array>
 #include <cmath>
 #include <limits>
 
@@ -58,6 +59,28 @@ TEST(NotFinite, AnOverflowInTheLastStepIsNamedAndNeverSaved) {
     const std::vector<checkpoint::Label> labels = checkpoint::List(folder).value();
     ASSERT_EQ(labels.size(), 1);
     EXPECT_LT(checkpoint::ReadManifest(folder / labels[0].Text())->step, 3);
+  }
+}
+
+TEST(NotFinite, TheSaveThatIsUnderWayIsFinishedFirst) {
+  const ScratchFolder scratch;
+  for (int seed = 0; seed < 40 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(absl::StrCat("seed ", seed));
+    const Plan plan = PlanOf("sgd", 1, Mode::kSync);
+    // On the first pserver, on the last, or on both.
+    const std::array<std::vector<double>, 3> gradients = {
+        {{1e30, 0, 0, 0, 0, 0}, {0, 0, 0, 0, 0, 1e30}, {1e30}}};
+    const ScriptedStep bad = {.gradients = {{"w", {gradients.at(seed % 3)}}}, .rate = 1e30};
+    const std::filesystem::path folder = scratch / absl::StrCat(seed);
+    ScriptedJob job(plan, {{{{}, {}, bad}}},
+                    {.seed = seed,
+                     .checkpoints = {.folder = folder, .every = 2},
+                     .errand_time = std::chrono::milliseconds(300)});
+    job.Run();
+    EXPECT_THAT(job.Failures(), HasSubstr("trainer 0: the update made 'w' NaN or infinite"));
+    const std::vector<checkpoint::Label> labels = checkpoint::List(folder).value();
+    ASSERT_EQ(labels.size(), 1);
+    EXPECT_EQ(checkpoint::ReadManifest(folder / labels[0].Text())->step, 2);
   }
 }
 
