@@ -46,8 +46,6 @@ class Client:
         """A view of those bytes that may be written. A write stays in this process."""
     def is_parameter_edited(self, variable: int, /) -> bool:
         """Whether that view differs from `job_values`."""
-    def is_edited(self) -> bool:
-        """Whether any view does."""
     def reset_parameter(self, variable: int, /) -> None:
         """Makes the view equal to `job_values`. Call it whenever those have changed."""
     def snapshot_parameter(self, variable: int, /) -> None:

@@ -243,7 +243,6 @@ void AddClient(nb::module_& module) {
            [](Self self, int variable) {
              return ViewOf<uint8_t>(self.get().Gradient(variable), nb::find(self));
            })
-      .def("is_edited", [](Self self) { return self.views().IsAnyEdited(); })
       .def("pull_rows", PullRows)
       .def("set_learning_rate", Plain(&Client::SetLearningRate))
       .def("offer", Plain(&Client::Offer))

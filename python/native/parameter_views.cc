@@ -33,8 +33,4 @@ void ParameterViews::Detach(int variable) {
   if (!view.empty() && view.mapped().use_count() > 1) view.mapped()->Snapshot();
 }
 
-bool ParameterViews::IsAnyEdited() const {
-  return std::ranges::any_of(views_, [](const auto& each) { return each.second->Differs(); });
-}
-
 }  // namespace blockmap::python

@@ -137,7 +137,9 @@ create_torch() {
     pytorch-cpu=2.13
 }
 
-require_torch() { require_environment "$BLOCKMAP_CACHE/torch" create_torch numpy "$PYTEST"; }
+require_torch() {
+  require_environment "$BLOCKMAP_CACHE/torch" create_torch numpy torchdata==0.11.0 "$PYTEST"
+}
 
 require_paddle18() {
   require_environment "$BLOCKMAP_CACHE/paddle18" create_python37 paddlepaddle==1.8.5 \

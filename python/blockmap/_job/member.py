@@ -19,8 +19,8 @@ class Member:
     @property
     def steps(self) -> int:
         """How many this trainer has taken, those before a restart included."""
-        self._replica.progress.note_read_of_steps()
-        return self._replica.steps
+        self._replica.saving.progress.note_read_of_steps()
+        return self._replica.saving.steps
 
     def resume(self, **state: Any) -> dict[str, Any]:
         """Returns a dict that checkpoints hold from now on: `state`, or what was saved of it.
@@ -32,7 +32,7 @@ class Member:
         return self._replica.resume(state)
 
     def save_checkpoint(self) -> None:
-        """Saves the job as it is now, and returns once that is written. All trainers must call it."""
+        """Returns once the job is saved as it is now. All trainers must call it."""
         self._replica.save_checkpoint()
 
     def close(self) -> None:

@@ -209,7 +209,7 @@ class Progress:
             length = self._accesses_after_draws + 1
             self._randoms = collections.deque([self._generators.states()], length)
 
-    def is_exact(self, moment: Moment) -> bool:
+    def _tells_position(self, moment: Moment) -> bool:
         """Whether a script that is restarted with the state of now comes back to this place."""
         if not self._has_stepped:
             return bool(self._point.get("is_exact", True))
@@ -222,9 +222,12 @@ class Progress:
         )
 
     @property
-    def waits_for_exact_places(self) -> bool:
+    def has_position(self) -> bool:
         """A script without a position gets its checkpoints on time, for their weights."""
         return self._is_exact and bool(self._position.names or self._loaders)
+
+    def should_wait(self, moment: Moment) -> bool:
+        return self.has_position and not self._tells_position(moment)
 
     def to_save(self, moment: Moment, steps: int, inputs: Any = None) -> dict[str, Any]:
         is_in_pass = moment is Moment.PASS
@@ -238,7 +241,7 @@ class Progress:
         point = {
             "steps": steps,
             "trainers": self._place.trainers,
-            "is_exact": self.is_exact(moment),
+            "is_exact": self._tells_position(moment),
             "settings": [self._first_settings, self._framework.optimizer_settings()],
         }
         if is_in_pass and self._has_stepped:

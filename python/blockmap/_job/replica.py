@@ -349,8 +349,8 @@ class Replica(Session):
         self._is_stale = self.settings.mode == "async" and self.place.trainers > 1
         self._note_unchanged(absent)
         try:
-            if self.steps_to_replay:
-                self.steps_to_replay -= 1
+            if self.saving.steps_to_replay:
+                self.saving.steps_to_replay -= 1
             elif samples != 0:
                 self.client.take_step(samples, scalars, dense, by_rows, absent)
             else:

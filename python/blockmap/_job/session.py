@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-import signal
 import sys
 import warnings
 from abc import ABC, abstractmethod
@@ -20,12 +19,13 @@ from .. import _native
 from .._errors import BadInput, Error, JobFailed
 from .._plan import transpile
 from .._temporary_folder import temporary_folder
-from . import own_checkpoints, saved_state, signals
+from . import own_checkpoints
 from .generators import Generator
 from .own_pservers import OwnPservers
 from .place import find_place, settings
-from .progress import Moment, Progress
+from .progress import Moment
 from .saved_state import Raw
+from .saving import Saving
 from .thread_watch import ThreadWatch, is_success
 
 
@@ -73,22 +73,17 @@ class Session(ABC):
                     previous=self.settings.previous,
                 )
                 self.client = self._connect(folder / "plan")
+                self.saving = Saving(
+                    self.client, self, self.place, self.settings, only_reads=self._only_reads
+                )
             except BaseException:
                 self._kill_own_pservers()
                 raise
         Session.current = self
         atexit.register(self._at_exit)
-        self.has_checkpoints = self.client.wants_state()
-        self.restored_tensors = self.client.restored_state()
         self._threads = ThreadWatch(lambda error: self.client.abort(describe(error)))
-        self._has_explained_wait = False
         self.was_written_to = False
-        self.progress = Progress(self, {}, 0, self.place, self.settings)
-        with self._ending_the_job_on_refusal():
-            self._read_saved_state()
-        if self.has_checkpoints:
-            signals.watch()
-        if self.settings.checkpoints and not self.has_checkpoints:
+        if self.settings.checkpoints and not self.saving.is_on:
             self.abort("the script wants checkpoints")
             raise BadInput("the script wants checkpoints; give `blockmap launch` --checkpoints too")
 
@@ -150,62 +145,29 @@ class Session(ABC):
         if not self.is_open:
             raise BadInput(f"{what} needs the pservers, and the job is over; do it before close()")
 
-    def _read_saved_state(self) -> None:
-        steps = self.client.steps()
-        saved = saved_state.unpack(self.restored_tensors, self, steps)
-        self.restored_loop: dict[str, Any] = saved.get("loop", {})
-        # A job that continues from another's checkpoint counts from 0, and has a loop of its own.
-        if self._own_checkpoints.is_read_only and saved:
-            steps = saved["point"]["steps"] or 0
-        elif steps == 0 and saved and saved["point"]["steps"] != 0:
-            saved = {}
-        # An async trainer that replaces a lost one has an older state than the pservers have steps.
-        # It goes through those batches again, and sends nothing for them.
-        behind = steps - (saved["point"]["steps"] if saved else 0)
-        self.steps_to_replay = max(behind, 0) if self.settings.mode == "async" else 0
-        self.progress = Progress(self, saved, self.steps, self.place, self.settings)
-        if behind != self.steps_to_replay:
-            self.progress.object(f"it lacks the state that the script had after step {steps}")
-
     @property
-    def steps(self) -> int:
-        return self.client.steps() - self.steps_to_replay
+    def _only_reads(self) -> bool:
+        return self._own_checkpoints.is_read_only
 
     def resume(self, defaults: dict[str, Any]) -> dict[str, Any]:
         self.check_is_open("resume()")
-        if self.has_checkpoints and self.progress.is_starting and self.steps > 0:
+        if self.saving.is_on and self.saving.progress.is_starting and self.saving.steps:
             self.settle_edits()
             if self.was_written_to:
-                self.progress.object(
+                self.saving.progress.object(
                     "the script has replaced the restored weights with its own. Load the first "
                     "weights before the optimizer is wrapped"
                 )
-        state = self.progress.resume(defaults, has_checkpoints=self.has_checkpoints)
-        if self.has_checkpoints:
-            # What cannot be saved is better known now than in an hour.
-            saved_state.pack(self.progress.to_save(Moment.BETWEEN_STEPS, self.steps), self)
-            self.watch_forward()
+        state = self.saving.resume(defaults)
+        self.watch_forward()
         return state
-
-    def _give_state(self, moment: Moment, inputs: Any = None, *, is_final: bool = True) -> None:
-        if self.has_checkpoints:
-            state = saved_state.pack(self.progress.to_save(moment, self.steps, inputs), self)
-            self.client.give_state(self.steps, {**self.kept_tensors(), **state}, is_final)
-
-    def _wants_state(self) -> bool:
-        return self.has_checkpoints and self.client.wants_state()
-
-    @property
-    def awaits_forward(self) -> bool:
-        """Whether `prepare_for_step` is to be called at the next training pass."""
-        return self.has_checkpoints and (self.progress.is_starting or self.client.wants_state())
 
     @property
     def is_on_training_thread(self) -> bool:
         return os.getpid() == self._process and self._threads.may_be_training()
 
     def watch_forward(self) -> None:  # noqa: B027
-        """`awaits_forward` may have become true."""
+        """`saving.awaits_forward` may have become true."""
 
     @contextlib.contextmanager
     def _ending_the_job_on_refusal(self) -> Iterator[None]:
@@ -215,34 +177,15 @@ class Session(ABC):
             self.abort(describe(error))
             raise
 
-    def _answer_checkpoint(self, moment: Moment, inputs: Any = None) -> None:
-        if self.progress.is_exact(moment) or not self.progress.waits_for_exact_places:
-            self._give_state(moment, inputs)
-            return
-        self.client.postpone_checkpoint()
-        if self.place.rank == 0 and not self._has_explained_wait:
-            self._has_explained_wait = True
-            _tell(
-                "a checkpoint waits until the state of resume() changes, since the job could not "
-                "resume from here; to save within an epoch, give resume() the DataLoader"
-            )
-
-    def _pass_on_signals(self) -> None:
-        if received := signals.take_received():
-            self.client.ask_for_checkpoint(signal.SIGTERM in received)
-
     def prepare_for_step(self, inputs: Any = None) -> None:
         """Call it as late as the script's state is still that of the last step."""
         self.settle_edits()
-        if self.has_checkpoints and self.progress.is_starting:
-            with self._ending_the_job_on_refusal():
-                self.progress.note_first_pass(inputs)
-        if self._wants_state():
-            self._answer_checkpoint(Moment.PASS, inputs)
-        self._pass_on_signals()
+        with self._ending_the_job_on_refusal():
+            self.saving.before_pass(inputs)
+        self.saving.answer_in_pass(inputs)
 
     def _check_may_train(self) -> None:
-        if self._own_checkpoints.is_read_only:
+        if self._only_reads:
             raise BadInput(
                 f"checkpoints={str(self.settings.checkpoints)!r} is one checkpoint, so what is "
                 "trained could not be saved; give its parent folder to resume, or continue_from"
@@ -252,24 +195,16 @@ class Session(ABC):
         self._check_may_train()
         self.prepare_for_step()
         self._threads.note_step()
-        if self.has_checkpoints:
-            with self._ending_the_job_on_refusal():
-                self.progress.note_step()
+        with self._ending_the_job_on_refusal():
+            self.saving.before_step()
 
     def end_step(self) -> None:
         self.note_new_values()
-        if self._wants_state():
-            self.progress.note_checkpoint_is_due()
-            self.watch_forward()
+        self.saving.after_step()
+        self.watch_forward()
 
     def _step_without_samples(self) -> None:
-        if self.client.is_edited():
-            self.settle_edits()
-        # This trainer may have counted the epoch that the others are still in.
-        if self._wants_state() and self.progress.waits_for_exact_places:
-            self.client.postpone_checkpoint()
-        elif self._wants_state():
-            self._give_state(Moment.BETWEEN_STEPS)
+        self.saving.before_idle_step()
         try:
             self.client.take_step(0, {}, [], [], [])
         finally:
@@ -281,9 +216,7 @@ class Session(ABC):
         is_async = self.settings.mode == "async"
         if is_async:
             self.settle_edits()
-            # The script may have yet to count the last step.
-            if self._wants_state() and not self.progress.is_starting:
-                self.client.postpone_checkpoint()
+            self.saving.before_async_collective()
         # Under any reduction, another trainer changes one of these.
         own_mark = [self.place.rank + 1, -self.place.rank - 1]
         combined, idle_steps = np.append(values, own_mark).astype("float64"), 0
@@ -299,13 +232,12 @@ class Session(ABC):
         if is_async:
             self.client.refresh()
             self.note_new_values()
-        if self._wants_state():
-            self.progress.note_checkpoint_is_due()
-            self.watch_forward()
+        self.saving.after_step()
+        self.watch_forward()
 
     def save_checkpoint(self) -> None:
         self.check_is_open("save_checkpoint()")
-        if not self.has_checkpoints:
+        if not self.saving.is_on:
             message = "save_checkpoint() saves nothing, since the job has no folder of checkpoints"
             warnings.warn(message, stacklevel=3)
             return
@@ -313,27 +245,16 @@ class Session(ABC):
         # First without asking, since trainers with more data may have steps to take.
         self.all_reduce("save_checkpoint()", "sum", np.empty(0))
         self.settle_edits()
-        self._pass_on_signals()
+        self.saving.pass_on_signals()
         if self.place.rank == 0:
             self.client.ask_for_checkpoint(False)
         self.all_reduce("save_checkpoint()", "sum", np.empty(0))
-        if self.progress.waits_for_exact_places and not self.progress.is_exact(
-            Moment.BETWEEN_STEPS
-        ):
-            warnings.warn(
-                "the job will refuse to resume from this checkpoint, since the state of resume() "
-                "is as it was at the last step; count the epoch before save_checkpoint(), or give "
-                "resume() the DataLoader",
-                stacklevel=3,
-            )
-        self._give_state(Moment.BETWEEN_STEPS)
-        # The script may fail or exit on its next line, which would break the save off.
-        self.client.await_checkpoint()
+        self.saving.complete_own_save()
 
     def _hand_over(self, moment: Moment) -> BadInput | None:
         """Returns what is wrong with the script's state, which is no reason to lose the weights."""
         refusal = None
-        for prepare in (self.settle_edits, lambda: self._give_state(moment, is_final=False)):
+        for prepare in (self.settle_edits, lambda: self.saving.give_state(moment)):
             try:
                 prepare()
             except BadInput as error:
@@ -387,9 +308,8 @@ class Session(ABC):
     def _end(self) -> None:
         Session.current = None
         atexit.unregister(self._at_exit)
-        signals.stop_watching()
+        self.saving.stop()
         self._threads.stop()
-        self.progress.release()
         self._kill_own_pservers()
         self.release()
 

@@ -123,8 +123,8 @@ class ProgramReplica(Replica):
         given = {name: scope.get(name) for name in self._kept if scope.has_value(name)}
         self._runner.run_startup(startup)
         for name in self._kept:
-            if name in self.restored_tensors:
-                scope.set(name, _tensors.from_raw(self.restored_tensors[name]))
+            if name in self.saving.restored_tensors:
+                scope.set(name, _tensors.from_raw(self.saving.restored_tensors[name]))
             elif name in given:
                 scope.set(name, given[name])
         for name in self._remote:

@@ -96,7 +96,7 @@ class LayerReplica(Replica):
         for each in self._by_tensor.values():
             if isinstance(each, Parameter):
                 each.offer = self.offer
-        if self.has_checkpoints:
+        if self.saving.is_on:
             layers, hook = model.sublayers(include_self=True), _BeforeForward(self)
             self._hooks = [layer.register_forward_pre_hook(hook) for layer in layers]
 
@@ -104,11 +104,11 @@ class LayerReplica(Replica):
         for prefix, layer in self._model.named_sublayers(include_self=True):
             for key, tensor in layer._buffers.items():
                 # One that the first forward pass makes.
-                saved = self.restored_tensors.get(f"{prefix}.{key}" if prefix else key)
+                saved = self.saving.restored_tensors.get(f"{prefix}.{key}" if prefix else key)
                 if tensor is None and saved is not None:
                     layer._buffers[key] = self.from_raw(saved)
         for name, tensor in self._kept().items():
-            saved = self.restored_tensors.get(name)
+            saved = self.saving.restored_tensors.get(name)
             if self.is_shared_at_start:
                 own = _tensors.to_raw(tensor)
                 own = own[0], own[1], own[2].copy()
@@ -259,7 +259,7 @@ class _BeforeForward:
     def __call__(self, layer: Any, inputs: Any, *_: Any) -> None:
         replica = self._replica
         is_training = paddle.in_dynamic_mode() and paddle.is_grad_enabled() and layer.training
-        if replica is not None and is_training and replica.awaits_forward:
+        if replica is not None and is_training and replica.saving.awaits_forward:
             replica.prepare_for_step(inputs)
 
     def __reduce__(self) -> Any:

@@ -164,17 +164,17 @@ class TorchReplica(Replica):
         for prefix, module in self._model.named_modules():
             for key, tensor in module._buffers.items():
                 # One that the first forward pass makes or fills.
-                saved = self.restored_tensors.get(f"{prefix}.{key}" if prefix else key)
+                saved = self.saving.restored_tensors.get(f"{prefix}.{key}" if prefix else key)
                 if saved is not None and (tensor is None or tensor.numel() == 0):
                     module._buffers[key] = self.from_raw(saved).to(device)
         for name, tensor in self._kept().items():
-            saved = self.restored_tensors.get(name)
+            saved = self.saving.restored_tensors.get(name)
             if self.is_shared_at_start:
                 own = _tensors.to_raw(tensor)
                 saved = own if self.take_first_trainers(name, own[2]) else None
             if saved is not None:
                 _restore(tensor, self.from_raw(saved))
-        for name, extra in self.restored_loop.get("extra", {}).items():
+        for name, extra in self.saving.restored_loop.get("extra", {}).items():
             self._with_extra_state[name].set_extra_state(extra)
 
     def _describe(self) -> Description:
@@ -267,7 +267,7 @@ class TorchReplica(Replica):
         The hook is on all modules, since the script may never call the model itself. It is there
         only until the first pass, and while a checkpoint waits.
         """
-        if self._hook is None and self.awaits_forward:
+        if self._hook is None and self.saving.awaits_forward:
             self._hook = torch.nn.modules.module.register_module_forward_pre_hook(self._on_forward)
 
     def _stop_watching_forward(self) -> None:
@@ -280,7 +280,7 @@ class TorchReplica(Replica):
         is_training = torch.is_grad_enabled() and module.training and id(module) in self._modules
         if is_training and self.is_on_training_thread:
             self._stop_watching_forward()
-            if self.awaits_forward:
+            if self.saving.awaits_forward:
                 self.prepare_for_step(inputs)
 
     def step_optimizers(
