@@ -52,6 +52,7 @@ std::vector<std::string> PserverArguments(const std::filesystem::path& executabl
   if (options.threads > 0) line.Add("--threads", options.threads);
   const CheckpointOptions& saving = options.checkpoints;
   line.Add("--checkpoints", saving.folder.string());
+  if (saving.only_if_trained) line.words.emplace_back("--only-if-trained");
   if (saving.only_for_tables) line.words.emplace_back("--only-for-tables");
   line.AddIfSet("--checkpoint-every", saving.every);
   line.Add("--keep", saving.keep);

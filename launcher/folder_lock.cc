@@ -3,19 +3,12 @@
 #include <unistd.h>
 
 #include "runtime/checkpoint/job_lock.h"
+#include "transpiler/base/exists.h"
 #include "transpiler/base/status.h"
 
 namespace blockmap::launcher {
-namespace {
 
 namespace fs = std::filesystem;
-
-bool Exists(const fs::path& path) {
-  std::error_code absent;
-  return fs::exists(path, absent);
-}
-
-}  // namespace
 
 absl::StatusOr<FolderLock> FolderLock::Take(const fs::path& lock_file,
                                             const absl::Status& if_taken) {

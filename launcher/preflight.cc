@@ -13,6 +13,7 @@
 #include "runtime/metrics/trace_file.h"
 #include "runtime/server/table_store.h"
 #include "runtime/tensors/initial_values.h"
+#include "transpiler/base/exists.h"
 #include "transpiler/base/output_paths.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
@@ -22,11 +23,6 @@ namespace blockmap::launcher {
 namespace {
 
 namespace fs = std::filesystem;
-
-bool Exists(const fs::path& path) {
-  std::error_code absent;
-  return fs::exists(path, absent);
-}
 
 absl::Status CheckProfilePath(const fs::path& path) {
   if (path.empty()) return absl::OkStatus();

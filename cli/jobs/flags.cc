@@ -117,6 +117,7 @@ absl::StatusOr<PserverOptions> PserverFlags::Options(const JobFlags& job) const 
 
 void SavingFlags::Declare(Flags& flags) {
   DeclareFolder(flags);
+  flags.Switch("--only-if-trained", only_if_trained, "Save at the end only if a step was taken");
   flags.Switch("--only-for-tables", only_for_tables,
                "Use that folder only if the plan has a table that no trainer holds");
   flags.Text("--resume-job", resume_job,
@@ -132,11 +133,13 @@ void SavingFlags::DeclareFolder(Flags& flags) {
 }
 
 absl::Status SavingFlags::AddTo(CheckpointOptions& options) const {
-  if ((only_for_tables || !resume_job.empty()) && checkpoints.empty()) {
-    return BadInput("--only-for-tables and --resume-job need --checkpoints FOLDER");
+  if ((only_for_tables || only_if_trained || !resume_job.empty()) && checkpoints.empty()) {
+    return BadInput(
+        "--only-for-tables, --only-if-trained and --resume-job need --checkpoints FOLDER");
   }
   options.folder = checkpoints;
   options.only_for_tables = only_for_tables;
+  options.only_if_trained = only_if_trained;
   ASSIGN_OR_RETURN(options.memory_bytes, BytesFlag("--pserver-memory", memory));
   if (!resume_job.empty() && !options.resume) {
     ASSIGN_OR_RETURN(options.resume, launcher::MarkCheckpointsAsOwn(checkpoints, resume_job));

@@ -58,6 +58,7 @@ struct SavingFlags {
   std::string checkpoints;
   std::string memory;
   bool only_for_tables = false;
+  bool only_if_trained = false;
   std::string resume_job;
 
   void Declare(Flags& flags);

@@ -60,6 +60,7 @@ absl::Status UseDefaultCheckpoints(LaunchJob& job, const Team& team) {
   // Over ssh each host has a working folder of its own.
   saving.folder = job.options.hosts.empty() ? fs::absolute(folder) : folder;
   saving.only_for_tables = KnownResultAtRisk(job).empty();
+  saving.only_if_trained = true;
   job.saved_by_default = at_risk;
   return absl::OkStatus();
 }

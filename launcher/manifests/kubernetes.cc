@@ -194,7 +194,7 @@ class Manifests {
     ASSIGN_OR_RETURN(container["env"], Variables(command));
     if (role == Role::kPserver && job_.saves() && job_.options.most_restarts > 0) {
       // Only its Job's uid tells a pod that replaces another from one of a new job.
-      const Json uid = {{"fieldPath", "metadata.labels['batch.kubernetes.io/controller-uid']"}};
+      const Json uid = {{"fieldPath", "metadata.labels['controller-uid']"}};
       container["env"].push_back({{"name", "JOB_UID"}, {"valueFrom", {{"fieldRef", uid}}}});
       container["command"].push_back("--resume-job=$(JOB_UID)");
     }

@@ -275,6 +275,12 @@ void AddClient(nb::module_& module) {
       .def("ask_for_checkpoint", Plain(&Client::AskForCheckpoint))
       .def("postpone_checkpoint",
            [](Self self) { self.Call([&] { return self.get().PostponeCheckpoint(); }); })
+      .def("is_checkpoint_urgent", [](Self self) { return self.get().is_checkpoint_urgent(); })
+      .def("flags",
+           [](Self self) {
+             const client::JobFlags& flags = self.get().flags();
+             return std::tuple(flags.seed, flags.saves_by_default, flags.is_continued);
+           })
       .def("await_checkpoint",
            [](Self self) { self.Call([&] { return self.get().AwaitCheckpoint(); }); })
       .def("close", Close)

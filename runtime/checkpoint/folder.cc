@@ -7,6 +7,7 @@
 #include "absl/strings/strip.h"
 #include "runtime/checkpoint/manifest.h"
 #include "runtime/checkpoint/probe.h"
+#include "transpiler/base/exists.h"
 #include "transpiler/base/files.h"
 #include "transpiler/base/status.h"
 #include "transpiler/base/text.h"
@@ -15,11 +16,6 @@ namespace blockmap::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
-
-bool Exists(const fs::path& path) {
-  std::error_code absent;
-  return fs::exists(path, absent);
-}
 
 std::optional<Label> ParseLabel(const std::string& name) {
   const std::pair<absl::string_view, absl::string_view> parts =

@@ -235,8 +235,18 @@ class ConnectedClient final : public InnerClient {
   }
   absl::Status AwaitCheckpoint() override {
     RETURN_IF_ERROR(Call([&] { return machine_->AwaitCheckpoint(); }));
-    return Wait();
+    RETURN_IF_ERROR(Wait());
+    return Call([&] {
+      const std::string failure = machine_->TakeSaveFailure();
+      return failure.empty() ? absl::OkStatus() : absl::DataLossError(failure);
+    });
   }
+  bool is_checkpoint_urgent() const override {
+    bool is_urgent = false;
+    network_->Call([&] { is_urgent = machine_->is_save_urgent(); });
+    return is_urgent;
+  }
+  const client::JobFlags& flags() const override { return machine_->flags(); }
   absl::Status AskForCheckpoint(bool and_stop) override {
     return Call([&] { return machine_->AskForCheckpoint(and_stop); });
   }

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "runtime/client/buffers.h"
+#include "runtime/client/job_flags.h"
 #include "runtime/client/offered_gradient.h"
 #include "runtime/client/row_batch.h"
 #include "runtime/job.h"
@@ -108,6 +109,10 @@ class ClientMachine final : public protocol::Machine {
   absl::Status GiveState(PackedState packed);
   absl::Status PostponeCheckpoint();
   absl::Status AwaitCheckpoint();
+  // Once that has its answer: why the checkpoint was not saved, if it was not.
+  std::string TakeSaveFailure() { return std::exchange(save_failure_, ""); }
+  bool is_save_urgent() const { return is_save_urgent_; }
+  const JobFlags& flags() const { return flags_; }
   absl::Status AskForCheckpoint(bool and_stop);
   // It is asked at every tick, so a request gets through whatever the trainer is doing.
   void PassOn(std::function<SaveRequest()> take_request) {
@@ -240,6 +245,9 @@ class ClientMachine final : public protocol::Machine {
   std::function<SaveRequest()> take_request_;
   bool keeps_checkpoints_ = false;
   bool has_given_state_ = false;
+  bool is_save_urgent_ = false;
+  std::string save_failure_;
+  JobFlags flags_;
   int64_t announced_save_ = 0;
   int64_t mark_ = 0;
   int64_t postponed_save_ = 0;  // Since the last step.

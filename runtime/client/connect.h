@@ -5,6 +5,7 @@
 
 #include "blockmap/client.h"
 #include "runtime/client/buffers.h"
+#include "runtime/client/job_flags.h"
 #include "runtime/protocol/machine.h"
 
 namespace blockmap {
@@ -29,9 +30,12 @@ class InnerClient : public Client {
   // trainers give their state at the same step. In an async one, those that have given it wait for
   // the rest. A GiveState that follows still counts, and the save at the job's end asks no one.
   virtual absl::Status PostponeCheckpoint() = 0;
-  // Between steps, waits until the checkpoint that has this trainer's state is written, or is not
-  // going to be.
+  // Whether the job must stop, so that a trainer is to give its state wherever it is.
+  virtual bool is_checkpoint_urgent() const = 0;
+  // Between steps, waits until the checkpoint that has this trainer's state is written. If that
+  // fails it gives kDataLoss, and the job goes on.
   virtual absl::Status AwaitCheckpoint() = 0;
+  virtual const client::JobFlags& flags() const = 0;
 };
 
 // Pservers refuse a trainer whose terms are not the job's. While a call waits it asks

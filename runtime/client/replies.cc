@@ -80,7 +80,10 @@ absl::StatusOr<std::span<std::byte>> ClientMachine::Place(Peer& peer, const Head
     case Kind::kDone:
     case Kind::kFinished:
     case Kind::kAssigned:
+    case Kind::kUrgeSave:
       return std::span<std::byte>();
+    case Kind::kSaved:
+      return PlaceInScratch(peer, header, protocol::kChunkBytes);
     case Kind::kReduced:
       if (peer.index != 0 || !reducing_) break;
       return std::as_writable_bytes(
@@ -138,6 +141,12 @@ absl::Status ClientMachine::OnRecord(Peer& peer, const Header& header, Bytes pay
       return absl::OkStatus();
     case Kind::kValues:
       return absl::OkStatus();
+    case Kind::kUrgeSave:
+      is_save_urgent_ = true;
+      return absl::OkStatus();
+    case Kind::kSaved:
+      save_failure_ = protocol::TextOf(payload);
+      return absl::OkStatus();
     case Kind::kDone:
       return OnDone(peer.index, header);
     case Kind::kState:
@@ -192,6 +201,8 @@ absl::Status ClientMachine::OnWelcome(Peer& peer, const Header& header, Bytes pa
                   "every pserver"));
     return absl::OkStatus();
   }
+  if (peer.index == 0)
+    flags_ = {welcome.seed(), welcome.saves_by_default(), welcome.is_continued()};
   PingEvery(peer, welcome.ping_milliseconds());
   rate_is_settable_ &= welcome.rate_is_settable();
   for (int index = 0; index < welcome.scalars_size(); ++index) {

@@ -83,6 +83,7 @@ enum class Kind : uint32_t {
   kDiscard,
 
   kRetainKeys,    // For loading a hashed table.
+  kUrgeSave,      // The job must stop, so its last save cannot be postponed.
   kUpdateFailed,  // Pserver 0 ends the job with it, once the save before it is settled.
 };
 

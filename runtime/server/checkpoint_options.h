@@ -16,6 +16,8 @@ struct CheckpointOptions {
   std::optional<int64_t> memory_bytes;  // What this pserver may use, a snapshot included.
   // The folder is used only if the plan has a table that only the pservers hold.
   bool only_for_tables = false;
+  // No user has asked for the folder, so a job that takes no step does not save at its end.
+  bool only_if_trained = false;
 };
 
 }  // namespace blockmap

@@ -192,6 +192,9 @@ absl::Status PserverMachine::OnHello(Peer& peer, const Header& header, Bytes pay
   welcome.set_ping_milliseconds(wanted_ping_milliseconds());
   welcome.set_start(terms_.start);
   welcome.set_keeps_checkpoints(store_ != nullptr);
+  welcome.set_seed(shard_.seed());
+  welcome.set_saves_by_default(store_ != nullptr && store_->options().only_if_trained);
+  welcome.set_is_continued(store_ != nullptr && !store_->options().continue_from.empty());
   welcome.set_rate_is_settable(shard_.rate_is_settable());
   for (const std::string& scalar : shard_.compiled().received_scalars) welcome.add_scalars(scalar);
   To(peer).Add({Kind::kWelcome}, BytesOf(welcome.SerializeAsString()));

@@ -143,7 +143,8 @@ int UsableCores() {
 absl::Status RunPserver(const PserverOptions& options) {
   const bool may_save = !options.checkpoints.folder.empty();
   // One that waits for its plan has nothing to save, and may just die of SIGTERM.
-  if (may_save && options.watches_signals && !options.job.plan.empty()) WatchSaveSignals();
+  const bool is_sure_to_save = may_save && !options.checkpoints.only_for_tables;
+  if (is_sure_to_save && options.watches_signals && !options.job.plan.empty()) WatchSaveSignals();
   const protocol::Logger log = [role = absl::StrCat("pserver ", options.index)](
                                    const std::string& message) { Log(role, message); };
   ASSIGN_OR_RETURN(server::PlanShare plan, GetPlan(options, log));

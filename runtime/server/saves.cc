@@ -52,6 +52,12 @@ void PserverMachine::AskForSave(bool and_stop, const std::string& reason) {
   if (and_stop && reason.empty() && (index_ != 0 || steps_ == start_.step)) {
     return Fail(absl::CancelledError("the job was told to stop before it had taken a step"));
   }
+  // A table that is full would go on growing while the save is put off.
+  for (const Seat& seat : seats_) {
+    if (!reason.empty() && seat.has_joined() && !seat.finished && seat.peer != nullptr) {
+      To(*seat.peer).Add({Kind::kUrgeSave});
+    }
+  }
   saves_.is_wanted = may_advance_ = true;
   saves_.stop_is_wanted |= and_stop;
 }
@@ -142,16 +148,14 @@ absl::Status PserverMachine::OnPostpone(Seat& seat, const Header& header) {
   if (index_ != 0 || header.size <= seat.mark || header.size > saves_.announced) {
     return Unexpected(header);
   }
-  // A table that is full would go on growing meanwhile.
-  if (!saves_.stop_reason.empty()) {
-    Fail(absl::ResourceExhaustedError(
-        absl::StrCat(saves_.stop_reason,
-                     ". No checkpoint was saved, since the job could not resume from here")));
-    return absl::OkStatus();
-  }
   seat.is_postponing = true;
   // Sync trainers take no step without each other, so none can wait for this one.
-  if (map_.mode == Mode::kSync && header.size == saves_.announced && IsSavePending()) CancelSave();
+  // An async one must not get further ahead of those that wait than the staleness allows.
+  const auto is_left_behind = [&](const Seat& other) {
+    return staleness_ && AwaitsSave(other) && seat.steps - other.steps >= *staleness_;
+  };
+  const bool can_wait = map_.mode == Mode::kAsync && std::ranges::none_of(seats_, is_left_behind);
+  if (!can_wait && header.size == saves_.announced && IsSavePending()) CancelSave();
   return absl::OkStatus();
 }
 
@@ -189,7 +193,8 @@ void PserverMachine::AdvanceSaves() {
   const bool is_quiet = !IsSavePending() && saves_.ordered == saves_.settled;
   if (index_ == 0 && finished_ == map_.trainers && is_quiet &&
       !std::exchange(saves_.has_ended, true)) {
-    saves_.is_wanted = saves_.saved_step != steps_ && store_->can_save().ok();
+    saves_.is_wanted = saves_.saved_step != steps_ && store_->can_save().ok() &&
+                       (steps_ > 0 || !store_->options().only_if_trained);
   }
   // Sync trainers must all hear of a save after the same step, so EndStep announces theirs. One
   // that has postponed and waits in an AllReduce could not answer before that ends.
@@ -246,10 +251,11 @@ void PserverMachine::TakeShard() {
 
 void PserverMachine::NoteSaved(int pserver, const absl::Status& status) {
   if (!saves_.round.Add(pserver, status)) return;
-  errands_->Run([this, token = saves_.token, shards = saves_.round.failure(), job = saves_.job] {
-    errands_->Report([this, saved = Catching([&] { return store_->Settle(token, shards, job); })] {
-      OnSettled(saved);
-    });
+  // A save that was urged may not be one to resume from, so it pushes no other out.
+  errands_->Run([this, token = saves_.token, shards = saves_.round.failure(), job = saves_.job,
+                 prunes = saves_.stop_reason.empty()] {
+    const auto settle = [&] { return store_->Settle(token, shards, job, prunes); };
+    errands_->Report([this, saved = Catching(settle)] { OnSettled(saved); });
   });
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <future>
+#include <limits>
 
 #include "absl/cleanup/cleanup.h"
 #include "runtime/checkpoint/probe.h"
@@ -301,14 +302,14 @@ absl::Status ShardStore::Save(int64_t token, bool is_last, absl::FunctionRef<voi
 }
 
 absl::StatusOr<fs::path> ShardStore::Settle(int64_t token, const absl::Status& shards,
-                                            const checkpoint::JobRecord& job) {
+                                            const checkpoint::JobRecord& job, bool prunes) {
+  const int64_t keep = prunes ? options().keep : std::numeric_limits<int64_t>::max();
   const checkpoint::Label label = LabelOf(token);
   const fs::path path = options().folder / label.Text();
   absl::Status status = shards;
   if (status.ok()) SetPassedOverAside();
   if (status.ok()) status = checkpoint::Commit(disk_, path, job_token_, shard_.map(), job);
-  WarnIfUntidy(status.ok() ? folder_->KeepSaved(label, options().keep)
-                           : folder_->DiscardFailed(label));
+  WarnIfUntidy(status.ok() ? folder_->KeepSaved(label, keep) : folder_->DiscardFailed(label));
   RETURN_IF_ERROR(status);
   return path;
 }

@@ -64,7 +64,8 @@ class ShardStore {
   absl::Status Save(int64_t token, bool is_last, absl::FunctionRef<void()> release);
   // On pserver 0, when all have saved, or failed to. Returns the new checkpoint.
   absl::StatusOr<std::filesystem::path> Settle(int64_t token, const absl::Status& shards,
-                                               const checkpoint::JobRecord& job);
+                                               const checkpoint::JobRecord& job,
+                                               bool prunes = true);
 
   // From any thread: makes a load or a save give up.
   void Cancel() { is_cancelled_ = true; }

@@ -44,6 +44,10 @@ absl::Status PserverMachine::OnOpen(Seat& seat, const Header& header) {
 absl::Status PserverMachine::OnTrainerRecord(Seat& seat, const Header& header, Bytes payload) {
   const bool is_idle = seat.state == Seat::State::kIdle && !seat.meeting;
   const bool is_open = seat.state == Seat::State::kOpen;
+  // Its values are spoiled, and a trainer that failed on them would break the last good save off.
+  const bool is_read = header.kind == Kind::kAskRows || header.kind == Kind::kAskRange ||
+                       header.kind == Kind::kAskKeys;
+  if (saves_.is_halted && is_read) return absl::OkStatus();
   switch (header.kind) {
     case Kind::kOpen:
       return is_idle ? OnOpen(seat, header) : Unexpected(header);
@@ -333,7 +337,11 @@ void PserverMachine::ReleaseDueTrainers() {
     }
     if (seat.wish == Seat::Wish::kWrittenCheckpoint) {
       const bool is_unsettled = index_ == 0 && saves_.ordered > saves_.settled;
-      if (!AwaitsSave(seat) && !is_unsettled) SendDone(seat);
+      if (AwaitsSave(seat) || is_unsettled) continue;
+      if (!saves_.failure.ok()) {
+        To(*seat.peer).Add({Kind::kSaved}, protocol::BytesOf(saves_.failure.message()));
+      }
+      SendDone(seat);
       continue;
     }
     const bool is_paced = staleness_ && !seat.is_new && seat.wish == Seat::Wish::kNone;

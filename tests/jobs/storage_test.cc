@@ -259,7 +259,9 @@ TEST_F(MountedStorage, AJobThatOnlyReadsNeedsNoWriting) {
 TEST_F(MountedStorage, WithoutFlockASecondJobIsKeptOutUntilTheFirstIsKilled) {
   const fs::path host = Mount({.has_flock = false});
   Plan(1, 1);
-  Process first({"pserver", run_, "--index", "0", "--checkpoints", host});
+  const fs::path other_plan = disk_ / "plan";
+  fs::copy(run_, other_plan, fs::copy_options::recursive);
+  Process first({"pserver", other_plan, "--index", "0", "--checkpoints", host});
   ASSERT_TRUE(Logs(first, "listening on"));
   Plan(1, 1);
   StartPserver(0, {{"--checkpoints", host}});

@@ -7,6 +7,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/match.h"
+#include "transpiler/base/exists.h"
 #include "transpiler/base/files.h"
 #include "transpiler/base/hash.h"
 #include "transpiler/base/input_file.h"
@@ -25,11 +26,6 @@ namespace fs = std::filesystem;
 
 // How often a reading starts again because the plan was replaced under it.
 constexpr int kMostReadings = 100;
-
-bool Exists(const fs::path& path) {
-  std::error_code absent;
-  return fs::exists(path, absent);
-}
 
 // Opening a pipe would wait for a writer.
 absl::StatusOr<std::string> ReadRegularFile(const fs::path& path) {

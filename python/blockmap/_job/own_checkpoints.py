@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._errors import BadInput
-from .._plan import Plan
 from .place import Settings
 
 
@@ -27,6 +26,10 @@ class OwnCheckpoints:
     def flags(self) -> list[str]:
         named = {"checkpoints": self.folder, "continue-from": self.continue_from, "seed": self.seed}
         flags = [f"--{name}={value}" for name, value in named.items() if value is not None]
+        if self.is_default or self.is_read_only:
+            flags.append("--only-if-trained")
+        if self.is_default and self.continue_from is None:
+            flags.append("--only-for-tables")
         return flags if self.folder is None else [*flags, "--resume"]
 
     def remove_if_unused(self) -> None:
@@ -45,12 +48,7 @@ def _seed_in(checkpoint: Path) -> int | None:
     return None
 
 
-def _has_remote_table(plan: Plan) -> bool:
-    variables = json.loads(plan.files["block_map.json"])["variables"]
-    return any(each.get("pull_rows") for each in variables)
-
-
-def choose(settings: Settings, plan: Plan, scratch: Path) -> OwnCheckpoints:
+def choose(settings: Settings, scratch: Path) -> OwnCheckpoints:
     given, source, seed = settings.checkpoints, settings.continue_from, settings.seed
     if given and (given / "manifest.json").exists():
         if source is not None:
@@ -61,7 +59,7 @@ def choose(settings: Settings, plan: Plan, scratch: Path) -> OwnCheckpoints:
         return OwnCheckpoints(given, source, seed)
     if given is False and source is not None:
         raise BadInput("continue_from needs a folder to save in; leave out checkpoints=False")
-    if given is False or (source is None and not _has_remote_table(plan)):
+    if given is False:
         return OwnCheckpoints(seed=seed)
     name = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(4)}"
     return OwnCheckpoints(Path.cwd() / "blockmap-checkpoints" / name, source, seed, is_default=True)

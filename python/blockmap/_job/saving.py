@@ -54,6 +54,10 @@ class Saving:
         return self.is_on and self._client.wants_state()
 
     @property
+    def _may_postpone(self) -> bool:
+        return not self._client.is_checkpoint_urgent()
+
+    @property
     def awaits_forward(self) -> bool:
         """Whether `before_pass` is to be called at the next training pass."""
         return self.is_on and (self.progress.is_starting or self._is_due)
@@ -80,7 +84,7 @@ class Saving:
             self.progress.note_first_pass(inputs)
 
     def answer_in_pass(self, inputs: Any) -> None:
-        if self._is_due and not self.progress.should_wait(Moment.PASS):
+        if self._is_due and not (self.progress.should_wait(Moment.PASS) and self._may_postpone):
             self.give_state(Moment.PASS, inputs)
         elif self._is_due:
             self._client.postpone_checkpoint()
@@ -106,14 +110,14 @@ class Saving:
 
     def before_idle_step(self) -> None:
         # This trainer may have counted the epoch that the others are still in.
-        if self._is_due and self.progress.has_position:
+        if self._is_due and self.progress.has_position and self._may_postpone:
             self._client.postpone_checkpoint()
         elif self._is_due:
             self.give_state(Moment.BETWEEN_STEPS)
 
     def before_async_collective(self) -> None:
         # The script may have yet to count the last step, and others must not wait for its answer.
-        if self._is_due and not self.progress.is_starting:
+        if self._is_due and not self.progress.is_starting and self._may_postpone:
             self._client.postpone_checkpoint()
 
     def complete_own_save(self) -> None:

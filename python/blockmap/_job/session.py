@@ -83,9 +83,22 @@ class Session(ABC):
         atexit.register(self._at_exit)
         self._threads = ThreadWatch(lambda error: self.client.abort(describe(error)))
         self.was_written_to = False
-        if self.settings.checkpoints and not self.saving.is_on:
-            self.abort("the script wants checkpoints")
-            raise BadInput("the script wants checkpoints; give `blockmap launch` --checkpoints too")
+        if self._own is None:
+            with self._ending_the_job_on_refusal():
+                self._check_launched_as_configured()
+
+    def _check_launched_as_configured(self) -> None:
+        seed, saves_by_default, is_continued = self.client.flags()
+        wanted = self.settings
+        for flag, is_missing in {
+            "--checkpoints": wanted.checkpoints and (saves_by_default or not self.saving.is_on),
+            "--continue-from": wanted.continue_from and not is_continued,
+            f"--seed {wanted.seed}": wanted.seed not in (None, seed),
+        }.items():
+            if is_missing:
+                raise BadInput(
+                    f"the script wants {flag.removeprefix('--')}; give `blockmap launch` {flag} too"
+                )
 
     @abstractmethod
     def to_raw(self, value: Any) -> Raw | None:
@@ -129,7 +142,7 @@ class Session(ABC):
         timeouts = self.settings.connect_timeout, self.settings.failure_timeout
         if own is None:
             return _native.Client(plan, self.place.rank, "", *timeouts, lambda: False)
-        self._own_checkpoints = own_checkpoints.choose(self.settings, self.plan, plan.parent)
+        self._own_checkpoints = own_checkpoints.choose(self.settings, plan.parent)
         own.start(plan, self._own_checkpoints)
         try:
             return _native.Client(plan, 0, own.credentials, *timeouts, own.has_failed)
@@ -271,16 +284,8 @@ class Session(ABC):
                 "that is no failure, call it after the `except` block"
             )
 
-    @property
-    def _has_nothing_to_save(self) -> bool:
-        chosen = self._own_checkpoints
-        return chosen.is_read_only or (chosen.is_default and self.client.steps() == 0)
-
     def close(self) -> None:
         if not self.is_open:
-            return
-        if self._has_nothing_to_save and not self._threads.has_seen_failure:
-            self.abort("the script has ended")
             return
         raised = sys.exc_info()[1]
         is_orderly = raised is None or isinstance(raised, StopIteration) or is_success(raised)
@@ -327,9 +332,6 @@ class Session(ABC):
             self.abort(describe(error))
             return
         try:
-            if self._has_nothing_to_save:
-                self.close()
-                return
             self._threads.report_idle_failure()
             if (refusal := self._hand_over(Moment.END)) is not None:
                 _tell(str(refusal))

@@ -37,10 +37,6 @@ class ThreadWatch:
     def may_be_training(self) -> bool:
         return self._trainer in (None, threading.current_thread())
 
-    @property
-    def has_seen_failure(self) -> bool:
-        return self._before_first_step is not None
-
     def report_idle_failure(self) -> None:
         """If no step has followed a thread's death, that thread was the one to take them."""
         if self._before_first_step is not None and self._fail is not None:

@@ -236,6 +236,54 @@ def test_a_script_alone_keeps_the_table_that_it_has_trained():
     assert len(list(Path().glob("blockmap-checkpoints/*/step-*"))) == 2
 
 
+def test_a_save_that_fails_is_raised_and_the_job_goes_on(tmp_path):
+    blockmap.configure(checkpoints=tmp_path)
+    job = Training()
+    job.step(*drawn_batch())
+    (tmp_path / "step-1").touch()
+    with pytest.raises(blockmap.JobFailed, match="the checkpoint of step 1 was not saved"):
+        job.optimizer.save_checkpoint()
+    job.step(*drawn_batch())
+    job.optimizer.save_checkpoint()
+    assert (tmp_path / "step-2/manifest.json").exists()
+
+
+def test_a_full_table_is_saved_without_waiting_for_the_epochs_end(tmp_path):
+    blockmap.configure(checkpoints=tmp_path)
+    table = blockmap.torch.Embedding(None, 2, max_memory="3MiB")
+    optimizer = wrapped(optim.SGD(table.parameters()), table)
+    state = optimizer.resume(epoch=0)
+    with pytest.raises(blockmap.JobFailed, match=r"is full.*Step \d is saved"):
+        for first in range(state["epoch"], 10**6, 200_000):
+            optimizer.zero_grad()
+            table(torch.arange(first, first + 200_000)).sum().backward()
+            optimizer.step()
+    assert len(list(tmp_path.glob("step-*/manifest.json"))) == 1
+
+
+def configured(settings):
+    blockmap.configure(**settings)
+    Training()
+
+
+@pytest.mark.parametrize(
+    ("settings", "flag"),
+    [
+        ({"checkpoints": "a"}, "checkpoints"),
+        ({"continue_from": "a"}, "continue-from"),
+        ({"seed": 7}, "seed 7"),
+    ],
+)
+def test_launch_does_not_pass_over_what_a_script_asks_for(launcher, settings, flag):
+    job = launcher.run(configured, settings, trainers=1, saves_by_default=True)
+    assert f"give `blockmap launch` --{flag} too" in job.stderr
+
+
+def test_a_launched_script_that_takes_no_step_saves_no_copy_of_its_table(launcher, tmp_path):
+    launcher.results(configured, {}, trainers=1, saves_by_default=True)
+    assert [*Path().rglob("step-*"), *tmp_path.rglob("step-*")] == []
+
+
 def adder():
     """Each step subtracts the trainers' mean input from its one weight."""
     model = nn.Linear(1, 1, bias=False)
