@@ -97,6 +97,9 @@ class PserverMachine final : public protocol::Machine {
     std::string stop_reason;            // Empty if the job was told to.
     bool has_ended = false;             // All trainers have finished, and that has been seen to.
     std::optional<int64_t> saved_step;  // Absent once a trainer's state differs from what is saved.
+    // The checkpoint whose values the shards still have, and whether a state has changed since.
+    std::filesystem::path amendable;
+    bool is_amended = false;
     TensorFile frozen;
     checkpoint::JobRecord job;
     RollCall round;
@@ -172,6 +175,7 @@ class PserverMachine final : public protocol::Machine {
   void AdvanceSaves();
   void TakeOrder(const Header& order);
   void TakeShard();
+  void WriteAmendment();
   void NoteSaved(int pserver, const absl::Status& status);
   void OnSettled(const absl::StatusOr<std::filesystem::path>& saved);
   void HaltAndFailAfterSave(const absl::Status& status);

@@ -74,6 +74,7 @@ absl::Status PserverMachine::OnStateRecord(Seat& seat, const Header& header) {
   if (header.offset < 0 || header.offset > protocol::kMostSamples) return Unexpected(header);
   if (header.offset != seat.position || !std::ranges::equal(state.bytes(), seat.kept.bytes())) {
     saves_.saved_step.reset();
+    saves_.is_amended = true;
   }
   seat.is_postponing = false;
   seat.kept = std::move(state);
@@ -224,6 +225,8 @@ void PserverMachine::TakeOrder(const Header& order) {
 
 void PserverMachine::TakeShard() {
   saves_.taken = saves_.ordered;
+  saves_.amendable.clear();
+  saves_.is_amended = false;
   saves_.is_paused = saves_.is_writing = true;
   saves_.taken_at = now();
   saves_.saved_step = steps_;
@@ -249,6 +252,15 @@ void PserverMachine::TakeShard() {
   });
 }
 
+// At the end of a step, when every trainer has given the state that it began the step with.
+void PserverMachine::WriteAmendment() {
+  const std::filesystem::path checkpoint = std::exchange(saves_.amendable, {});
+  if (checkpoint.empty() || !saves_.is_amended) return;
+  std::vector<TensorFile> states;
+  for (const Seat& seat : seats_) states.push_back(seat.kept);
+  errands_->Run([this, checkpoint, states] { store_->Amend(checkpoint, states); });
+}
+
 void PserverMachine::NoteSaved(int pserver, const absl::Status& status) {
   if (!saves_.round.Add(pserver, status)) return;
   // A save that was urged may not be one to resume from, so it pushes no other out.
@@ -266,6 +278,7 @@ void PserverMachine::OnSettled(const absl::StatusOr<std::filesystem::path>& save
   const int64_t step = std::exchange(saves_.job, {}).step;
   saves_.failure = absl::OkStatus();
   if (saved.ok()) {
+    if (saves_.saved_step == steps_ && map_.mode == Mode::kSync) saves_.amendable = *saved;
     const auto seconds = [](protocol::Duration time) {
       return absl::StrFormat("%.3f s", std::chrono::duration<double>(time).count());
     };

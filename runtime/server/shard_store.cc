@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "absl/cleanup/cleanup.h"
+#include "runtime/checkpoint/amendment.h"
 #include "runtime/checkpoint/probe.h"
 #include "runtime/checkpoint/reader.h"
 #include "runtime/memory/round_up.h"
@@ -73,7 +74,7 @@ absl::Status InShares(std::span<const Holding> holdings, int threads,
 // With another count, ranks mean something else, so all go on from the one that was furthest
 // behind.
 absl::StatusOr<checkpoint::JobRecord> ReadJob(const fs::path& path, const Manifest& manifest,
-                                              int trainers, bool with_state) {
+                                              int trainers, bool with_state, bool is_new_data) {
   if (manifest.trainers.empty()) return absl::DataLossError("its manifest has no trainer");
   checkpoint::Reader reader(path, manifest);
   const auto read = [&](int file) -> absl::StatusOr<TensorFile> {
@@ -85,8 +86,12 @@ absl::StatusOr<checkpoint::JobRecord> ReadJob(const fs::path& path, const Manife
   if (std::ssize(saved) != trainers) {
     saved = {std::ranges::min_element(saved, {}, &checkpoint::SavedTrainer::position), 1};
   }
+  std::vector<TensorFile> amended;
+  if (with_state && !is_new_data)
+    amended = checkpoint::ReadAmendment(path, manifest.trainers.size());
   for (const checkpoint::SavedTrainer& each : saved) {
     ASSIGN_OR_RETURN(TensorFile state, read(each.file));
+    if (!amended.empty()) state = amended[&each - manifest.trainers.data()];
     job.trainers.push_back({each.steps, std::move(state), each.position});
   }
   job.trainers.resize(trainers, checkpoint::TrainerRecord(job.trainers.front()));
@@ -181,8 +186,8 @@ absl::StatusOr<Loaded> ShardStore::LoadFrom(const fs::path& path, bool is_new_da
   RETURN_IF_ERROR(checkpoint::CheckSameModel(manifest, shard_.map()));
   if (!is_new_data) RETURN_IF_ERROR(CheckSameSeed(manifest, shard_.seed()));
   Loaded loaded = {static_cast<int64_t>(std::stoull(manifest.stated_checksum, nullptr, 16))};
-  ASSIGN_OR_RETURN(loaded.job,
-                   ReadJob(path, manifest, shard_.map().trainers, settings_.index == 0));
+  ASSIGN_OR_RETURN(loaded.job, ReadJob(path, manifest, shard_.map().trainers, settings_.index == 0,
+                                       is_new_data));
   RETURN_IF_ERROR(LoadValues(path, manifest));
   RETURN_IF_ERROR(LoadTables(path, manifest, shard_, [&] { return CheckCancelled(); }));
   if (is_new_data) {
@@ -312,6 +317,13 @@ absl::StatusOr<fs::path> ShardStore::Settle(int64_t token, const absl::Status& s
   WarnIfUntidy(status.ok() ? folder_->KeepSaved(label, keep) : folder_->DiscardFailed(label));
   RETURN_IF_ERROR(status);
   return path;
+}
+
+void ShardStore::Amend(const fs::path& checkpoint, std::span<const TensorFile> states) const {
+  if (const absl::Status status = checkpoint::WriteAmendment(disk_, checkpoint, states);
+      !status.ok()) {
+    settings_.log(absl::StrCat("warning: ", status.message()));
+  }
 }
 
 // They would count as newer than all that follows, and push whole ones out.

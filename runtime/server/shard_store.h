@@ -66,6 +66,8 @@ class ShardStore {
   absl::StatusOr<std::filesystem::path> Settle(int64_t token, const absl::Status& shards,
                                                const checkpoint::JobRecord& job,
                                                bool prunes = true);
+  // Adds the trainers' later states to the checkpoint that was settled last.
+  void Amend(const std::filesystem::path& checkpoint, std::span<const TensorFile> states) const;
 
   // From any thread: makes a load or a save give up.
   void Cancel() { is_cancelled_ = true; }

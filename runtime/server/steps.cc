@@ -283,6 +283,7 @@ void PserverMachine::EndStep() {
   trace_.EndStep(++steps_, map_);
   if (profile_ != nullptr) profile_->EndStep(std::ssize(stepping_));
   if (store_ != nullptr && index_ == 0) {
+    WriteAmendment();
     const std::optional<int64_t> every = store_->options().every;
     saves_.is_wanted |= every && steps_ % *every == 0 && !IsSavePostponed();
     if (map_.mode == Mode::kSync) Announce();
@@ -332,6 +333,7 @@ void PserverMachine::ReleaseDueTrainers() {
     if (seat.wish == Seat::Wish::kLeaveToWrite) {
       if (IsHeld(seat)) continue;
       saves_.saved_step.reset();
+      saves_.amendable.clear();
       SendDone(seat);
       continue;
     }

@@ -7,12 +7,18 @@ import copy
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from . import consumers
 from .generators import Generator, Generators, States, as_generator
 from .position import Marks, Position
 
+_NO_PLACE: dict[str, Any] = {
+    "batches": 0,
+    "indexes": [],
+    **dict.fromkeys(("first_random", "fetch_random", "next_random", "state")),
+}
 _SAMPLERS = ("sampler", "batch_sampler", "batch_sampler.sampler")
 
 
@@ -42,6 +48,14 @@ class _Epoch:
     """One iteration over the loader."""
 
     first_random: States
+    """When its iterator was made."""
+    fetch_random: States | None = None
+    """Before its first batch, when a sampler draws its order."""
+    indexes: list[int] = field(default_factory=list)
+    """Those that each `enumerate` around it gave its first batch."""
+    can_resume: bool = True
+    saved: dict[str, Any] | None = None
+    """The place that its first batch is to come from."""
     iterator: Callable[[], object] = lambda: None
     taken: int = 0
     trained: int = 0  # Batches that had been taken at the last step.
@@ -58,25 +72,25 @@ class _Epoch:
 
 class _Batches:
     def __init__(
-        self, inner: Iterator[Any], epoch: _Epoch, before_next: Callable[[], None]
+        self, inner: Iterator[Any], epoch: _Epoch, before_next: Callable[[_Batches], None]
     ) -> None:
-        self._inner, self._epoch, self._before_next = inner, epoch, before_next
+        self.inner, self.epoch, self._before_next = inner, epoch, before_next
 
     def __iter__(self) -> _Batches:
         return self
 
     def __next__(self) -> Any:
-        self._before_next()
+        self._before_next(self)
         try:
-            batch = next(self._inner)
+            batch = next(self.inner)
         except StopIteration:
-            self._epoch.is_exhausted = True
+            self.epoch.is_exhausted = True
             raise
-        self._epoch.taken += 1
+        self.epoch.taken += 1
         return batch
 
     def __len__(self) -> int:
-        return len(self._inner)  # type: ignore[arg-type]
+        return len(self.inner)  # type: ignore[arg-type]
 
 
 class TrackedLoader:
@@ -106,24 +120,33 @@ class TrackedLoader:
         batches: Iterator[Any] = self._class.__iter__(self._loader)
         return batches
 
+    @property
+    def length(self) -> int | None:
+        return _length(self._loader)
+
+    @property
+    def repeats_its_draws(self) -> bool:
+        """Workers that go on from an earlier epoch or from a state draw other numbers. So does
+        the thread in which Paddle's loader reads ahead."""
+        loader = self._loader
+        goes_on = self._is_stateful or getattr(loader, "persistent_workers", False)
+        return not (hasattr(loader, "use_buffer_reader") or (goes_on and loader.num_workers))
+
+    @property
+    def can_resume(self) -> bool:
+        epoch = self._unfinished()
+        return epoch is None or epoch.can_resume or not epoch.trained
+
     def restore(self, saved: dict[str, Any], *, has_own_share: bool) -> None:
         """Without its own share of the data, it can only go to the same fraction of the epoch."""
         self._has_run, self._resumed_marks = saved["has_run"], self._position.marks()
         if not has_own_share:
-            length = _length(self._loader)
-            scale = length / saved["length"] if length and saved["length"] else 1
-            saved = {**saved, "batches": int(saved["batches"] * scale)}
-            saved |= {"first_random": None, "next_random": None, "state": None}
+            scale = self.length / saved["length"] if self.length and saved["length"] else 1
+            saved = saved | _NO_PLACE | {"batches": int(saved["batches"] * scale)}
         self._saved = saved
 
-    def misfit(self, saved: dict[str, Any]) -> str | None:
-        length = _length(self._loader)
-        if saved["batches"] and saved["length"] != length:
-            return f"has {length} batches, and had {saved['length']} when it was saved"
-        return None
-
-    def _go_back(self, saved: dict[str, Any]) -> tuple[Iterator[Any], _Epoch]:
-        epoch = _Epoch(saved["first_random"] or self._generators.states())
+    def _enter(self, saved: dict[str, Any]) -> _Epoch:
+        epoch = _Epoch(saved["first_random"] or self._generators.states(), saved=saved)
         epoch.taken = epoch.trained = saved["batches"]
         epoch.first_marks = self._resumed_marks if epoch.taken else None
         if saved["state"] is not None:
@@ -131,11 +154,7 @@ class TrackedLoader:
         elif saved["has_run"] and getattr(self._loader, "persistent_workers", False):
             self._start()  # Starting the workers takes a draw, which only the first epoch made.
         self._generators.restore(epoch.first_random)
-        batches = self._start()
-        if saved["state"] is None:
-            collections.deque(itertools.islice(batches, epoch.taken), maxlen=0)
-        self._generators.restore(saved["next_random"] or {})
-        return batches, epoch
+        return epoch
 
     def _iterate(self) -> _Batches:
         if self._epoch is not None and self._epoch.first_marks is not None:
@@ -143,22 +162,40 @@ class TrackedLoader:
             if self._epoch.is_exhausted:
                 self._saved = None
             self._has_run |= self._saved is None
-        if self._saved is not None:
-            batches, epoch = self._go_back(self._saved)
-        else:
-            epoch = _Epoch(self._generators.states())
-            batches = self._start()
+        epoch = (
+            _Epoch(self._generators.states()) if self._saved is None else self._enter(self._saved)
+        )
         self._epoch = epoch
-        result = _Batches(batches, epoch, lambda: self._note_next(epoch))
-        epoch.iterator = weakref.ref(result)
-        return result
+        batches = _Batches(self._start(), epoch, self._note_next)
+        epoch.iterator = weakref.ref(batches)
+        return batches
 
     def _own_state(self) -> Any:
         return copy.deepcopy(self._loader.state_dict()) if self._is_stateful else None
 
-    def _note_next(self, epoch: _Epoch) -> None:
+    def _note_next(self, batches: _Batches) -> None:
+        epoch = batches.epoch
+        if epoch.fetch_random is None:
+            enumerations, epoch.can_resume = consumers.find(batches, depth=2)
+            epoch.indexes = [consumers.next_index(each) for each in enumerations]
+            if epoch.saved is not None:
+                self._skip(batches, epoch.saved, enumerations)
+            else:
+                epoch.fetch_random = self._generators.states()
         if epoch.next_random is None and epoch.trained:
             epoch.next_random, epoch.next_state = self._generators.states(), self._own_state()
+
+    def _skip(self, batches: _Batches, saved: dict[str, Any], enumerations: list[Any]) -> None:
+        epoch = batches.epoch
+        self._generators.restore(saved["fetch_random"] or {})
+        epoch.fetch_random = self._generators.states()
+        if saved["state"] is None:
+            collections.deque(itertools.islice(batches.inner, epoch.taken), maxlen=0)
+        self._generators.restore(saved["next_random"] or {})
+        if len(saved["indexes"]) == len(enumerations):
+            epoch.indexes = saved["indexes"]
+        for enumeration, first in zip(enumerations, epoch.indexes, strict=True):
+            consumers.set_next_index(enumeration, first + epoch.taken)
 
     def note_step(self, marks: Marks) -> None:
         self._saved = None
@@ -185,6 +222,8 @@ class TrackedLoader:
         epoch = self._unfinished()
         if epoch is None:
             return self._epoch is not None and self._epoch.first_marks is not None
+        if epoch.is_exhausted:  # The script has yet to count it.
+            return False
         marks = self._position.marks() if epoch.first_marks is None else epoch.first_marks
         # If the script does not count epochs, this one cannot be told from the one before.
         return marks != self._earlier_marks and (not is_in_pass or epoch.taken > epoch.trained)
@@ -194,16 +233,16 @@ class TrackedLoader:
         was_trained_on = self._epoch is not None and self._epoch.first_marks is not None
         if self._saved is not None and (epoch is not None or not was_trained_on):
             return self._saved
-        saved = {"length": _length(self._loader), "has_run": self._has_run, "batches": 0}
-        saved |= {"first_random": None, "next_random": None, "state": None}
+        saved = _NO_PLACE | {"length": self.length, "has_run": self._has_run}
         if epoch is None:
             return saved | {"has_run": self._has_run or self._epoch is not None}
+        saved |= {"first_random": epoch.first_random, "fetch_random": epoch.fetch_random}
         if not epoch.trained:
-            return saved | {"first_random": epoch.first_random}
+            return saved
         is_fetching = epoch.next_random is not None
         return saved | {
             "batches": epoch.trained,
-            "first_random": epoch.first_random,
+            "indexes": epoch.indexes,
             "next_random": epoch.next_random if is_fetching else self._generators.states(),
             "state": epoch.next_state if is_fetching else self._own_state(),
         }

@@ -7,6 +7,7 @@ if the script reads it on its way to a step, since nothing else can steer it the
 
 from __future__ import annotations
 
+import collections
 import copy
 import itertools
 import math
@@ -18,6 +19,8 @@ import numpy as np
 # A position is looked at in every step, so only this much of a long entry is.
 _MAX_ITEMS = 64
 _MAX_DEPTH = 4
+
+_STEPS = "optimizer.steps"  # Among the names, for a script that steers by it.
 
 Marks = dict[str, Any]
 """For each entry, its whole numbers and text, in a form that can be compared."""
@@ -99,54 +102,76 @@ def saved_form(value: Any) -> Any:
     return value.state_dict() if hasattr(value, "state_dict") else value
 
 
+def load_into(value: Any, saved: Any) -> bool:
+    """Returns whether it is an object that is loaded in place."""
+    if hasattr(value, "state_dict"):
+        (getattr(value, "load_state_dict", None) or value.set_state_dict)(copy.deepcopy(saved))
+    return hasattr(value, "state_dict")
+
+
+def fill(value: Any, saved: Any) -> bool:
+    """Gives a dict or a list the saved items, since the script may hold it under its own name."""
+    if type(value) not in (dict, list) or type(saved) is not type(value):
+        return False
+    items = saved.copy()
+    value.clear()
+    (value.update if isinstance(value, dict) else value.extend)(items)
+    return True
+
+
 def _differing(names: Iterable[str], first: Marks, second: Marks) -> set[str]:
     return {name for name in names if first.get(name) != second.get(name)}
 
 
 class Position:
-    def __init__(self, on_access: Callable[[], None]) -> None:
+    def __init__(self, on_use: Callable[[], None]) -> None:
         self.state = State(self._note_read, self._note_write)
-        self._on_access = on_access
+        self._on_use = on_use
         self._helpers: set[str] = set()
-        self._read: set[str] = set()
-        self._written: set[str] = set()
+        self._reads: collections.Counter[str] = collections.Counter()
+        self._writes: collections.Counter[str] = collections.Counter()
         self._names: set[str] = set()
+        self._only_counted: set[str] = set()  # At the start, read no more often than written.
         self._is_starting = True
-        self._has_stepped = False
+        self._steps = 0
         self._last: Marks = {}  # At the last step, or before the first.
         self._just_changed: set[str] = set()  # Between the last two steps.
-        # Scripts mostly count a step after it. These are counted before its forward pass, so a
-        # restarted script counts them again, and they are saved as they were at the last step.
+        # Scripts mostly count a step or an epoch after it. These are counted before its forward
+        # pass. A restarted script counts them again, so they are saved as they were before that.
         self._early: set[str] = set()
-        self._early_values: dict[str, Any] = {}
+        self._early_values: dict[str, Any] = {}  # At the last step.
+        self._uncounted_values: dict[str, Any] = {}  # Before they became that.
         self._before_step: set[str] = set()  # Counted between the pass and the step.
 
     def _note_read(self, name: str) -> None:
-        self._read.add(name)
-        self._on_access()
+        self._reads[name] += 1
+        self._on_use()
 
     def _note_write(self, name: str) -> None:
-        self._written.add(name)
-        self._on_access()
+        self._writes[name] += 1
+        self._on_use()
+
+    def note_read_of_steps(self) -> None:
+        self._note_read(_STEPS)
 
     def begin(self, entries: Mapping[str, Any], helpers: Iterable[str]) -> None:
         """`helpers` name the entries that are saved by other means, such as loaders."""
         dict.update(self.state, entries)
         self._helpers.update(helpers)
-        if not self._has_stepped:
+        if not self._steps:
             self._is_starting = True
             self._last = self._marks_of(self.state.keys())
             self._early_values = self._copies_of(k for k, v in self._last.items() if v is not None)
 
-    def values(self) -> dict[str, Any]:
+    def _values(self) -> dict[str, Any]:
         return {k: v for k, v in self.state.entries() if k not in self._helpers}
 
     def _marks_of(self, names: Iterable[str]) -> Marks:
-        values = self.values()
+        values = self._values()
         return {name: _mark(values[name]) for name in sorted(values.keys() & names, key=repr)}
 
     def _copies_of(self, names: Iterable[str]) -> dict[str, Any]:
-        values = self.values()
+        values = self._values()
         return {name: copy.deepcopy(saved_form(values[name])) for name in values.keys() & names}
 
     @property
@@ -154,10 +179,10 @@ class Position:
         if not self._is_starting:
             return self._names
         # An object is read through the script's own name for it, which we cannot see.
-        return {
+        return (self._reads.keys() & {_STEPS}) | {
             name
-            for name, value in self.values().items()
-            if (name in self._read or hasattr(value, "state_dict"))
+            for name, value in self._values().items()
+            if (name in self._reads or hasattr(value, "state_dict"))
             and _can_be_position(value)
             and not isinstance(value, float)
         }
@@ -167,27 +192,42 @@ class Position:
 
     def note_first_pass(self) -> None:
         self._names, self._is_starting = self.names, False
-        now = self._marks_of(self._last)
-        self._early = _differing(self._early_values, now, self._last)
-        self._last = self._marks_of(self._names)
+        self._early = _differing(self._early_values, self._marks_of(self._last), self._last)
+        self._only_counted = {n for n in self._early if 0 < self._reads[n] <= self._writes[n]}
+        self._uncounted_values = {name: self._early_values[name] for name in self._early}
+        self._early_values = self._copies_of(self._early)
+        self._last = self._marks_of(self._names | self._early)
+        del self._reads[_STEPS]
+
+    def _without_totals(self) -> set[str]:
+        """Beside a counter that steers the loop, some only keep a total. The second step tells."""
+        totals = self._only_counted & (self._just_changed if self._steps > 1 else self._names)
+        if _STEPS not in self._reads:
+            totals.add(_STEPS)
+        return self._names - totals or self._names
 
     def note_step(self) -> Marks:
         # The counter of a later phase of training is first read when that phase begins.
-        for name in self._read - self._written - self._names:
+        for name in self._reads.keys() - self._writes.keys() - self._names:
             if isinstance(dict.get(self.state, name), int | str):
                 self._names.add(name)
-        now = self.marks()
+        now = self._marks_of(self._names | self._early)
         self._just_changed = _differing(now, now, self._last)
-        if not self._has_stepped:
+        self._steps, self._last = self._steps + 1, now
+        if self._steps == 1:
             self._before_step = set(self._just_changed)
-        self._has_stepped, self._last = True, now
-        self._early_values = self._copies_of(self._early)
-        return now
+        elif self._steps == 2:
+            self._names = self._without_totals()
+        changed = self._early & self._just_changed
+        self._uncounted_values |= {k: v for k, v in self._early_values.items() if k in changed}
+        self._early_values |= self._copies_of(changed)
+        return self.marks()
 
     def has_moved(self, *, is_in_pass: bool) -> bool:
+        names = self._without_totals() if self._steps == 1 else self.names
         counted = self._before_step if is_in_pass else self._before_step | self._early
-        return bool(
-            _differing(self.names, self.marks(), self._last) or counted & self._just_changed
+        return (_STEPS in names and self._steps > 0) or bool(
+            _differing(names, self.marks(), self._last) or names & counted & self._just_changed
         )
 
     @property
@@ -199,7 +239,20 @@ class Position:
         still = self.names - _differing(self.names, first, self._last)
         return bool(still & self._early or _differing(still, self.marks(), self._last))
 
-    def to_save(self, *, is_in_pass: bool) -> dict[str, Any]:
-        values = {name: saved_form(value) for name, value in self.values().items()}
-        early = self._early if is_in_pass else ()
-        return values | {k: v for k, v in self._early_values.items() if k in early}
+    def to_save(self, *, is_in_pass: bool = False) -> dict[str, Any]:
+        values = {name: saved_form(value) for name, value in self._values().items()}
+        early = self._early & values.keys() if is_in_pass else set()
+        moved = _differing(early, self._marks_of(early), self._last)
+        return values | {
+            name: (self._early_values if name in moved else self._uncounted_values)[name]
+            for name in early
+        }
+
+    def reload_objects(self, saved: Mapping[str, Any]) -> None:
+        for name, value in self._values().items():
+            if name in saved and name not in self._names:
+                load_into(value, saved[name])
+
+    def release(self) -> None:
+        """The script keeps its dict."""
+        self.state = State(self._note_read, self._note_write)

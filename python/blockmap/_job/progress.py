@@ -5,17 +5,19 @@ docs/resuming.md has the rules as a user sees them.
 
 from __future__ import annotations
 
-import collections
 import enum
+import sys
+from collections.abc import Callable
 from typing import Any, Protocol
 
-from .._errors import BadInput
-from . import batch_summary
-from .generators import Generator, Generators, States, as_generator, digest
+from . import objections, step_summary
+from .generators import Generator, Generators, as_generator
 from .loaders import TrackedLoader
 from .place import Place, Settings
-from .position import Position
+from .position import Position, fill, load_into
+from .random_trail import RandomTrail
 from .saved_state import Tensors
+from .step_summary import Gradients
 
 
 class Framework(Tensors, Protocol):
@@ -29,14 +31,22 @@ class Framework(Tensors, Protocol):
 
     def optimizer_settings(self) -> dict[str, float]: ...
 
+    def has_new_gradients(self) -> bool: ...
+
 
 class Moment(enum.Enum):
     PASS = enum.auto()
     """The forward pass of the next step is beginning, so its batch has been fetched."""
+    STEP = enum.auto()
+    """The next step is beginning, and no module has told us of its forward pass."""
     BETWEEN_STEPS = enum.auto()
     END = enum.auto()
     INTERRUPTION = enum.auto()
-    """An exception may have come in the middle of a step."""
+    """Part of a step may have been done."""
+
+    @property
+    def leads_to_step(self) -> bool:
+        return self in (Moment.PASS, Moment.STEP)
 
 
 class Progress:
@@ -49,46 +59,47 @@ class Progress:
         settings: Settings,
     ) -> None:
         """`saved` is what `to_save` gave in an earlier run, which took `steps`, or is empty."""
-        self._first_steps = steps
         self._framework, self._saved, self._place = framework, saved, place
-        self._is_exact = settings.exact_resume
+        self._first_steps, self._is_exact = steps, settings.exact_resume
         self._point: dict[str, Any] = saved.get("point", {})
+        self._has_own_share = self._point.get("trainers", place.trainers) == place.trainers
+        self._next: dict[str, Any] = self._point.get("next", {}) if self._has_own_share else {}
         self._generators = Generators(framework.generator())
-        self._position = Position(self._note_access)
+        self._trail = RandomTrail(self._generators)
+        self._position = Position(self._note_use)
         self._loaders: dict[str, TrackedLoader] = {}
-        self._first_settings = framework.optimizer_settings()
+        self._first_settings = self._last_settings = framework.optimizer_settings()
+        self._steps_with_new_rates = 0  # In a row.
+        self._restored_settings: dict[str, float] | None = None  # Until the state is first used.
+        self._has_own_rates = False
         self._objections: list[str] = []
-        self._has_resumed = self._has_stepped = self._steers_by_steps = False
+        self._has_resumed = False
+        self._steps = 0
+        self._steps_with_writes: set[int] = set()
+        self.loads_at_start = bool(self._point.get("loads_at_start"))
+        """Whether the job's first run gave the model its weights after wrapping."""
         self.is_starting = True
         """Until the forward pass of the first step."""
-        # A script may draw numbers to make a batch, and a restarted one draws them again. So the
-        # generators are saved as they were at the last use of the state before those draws.
-        self._first_random = 0
-        self._accesses_after_draws: int | None = None  # None if it makes no such draws.
-        self._randoms: collections.deque[States] | None = None
-
-    @property
-    def _has_own_share(self) -> bool:
-        return bool(self._point.get("trainers", self._place.trainers) == self._place.trainers)
+        self.on_use: Callable[[], None] = lambda: None
 
     def resume(self, defaults: dict[str, Any], *, has_checkpoints: bool) -> dict[str, Any]:
-        saved = self._saved.get("user", {})
+        # As when a notebook's cell is run again, the state must stay with the weights.
+        saved = self._position.to_save() if self._steps else self._saved.get("user", {})
         entries = {k: v for k, v in saved.items() if k not in self._position.state} | defaults
         helpers = set()
         for name, default in defaults.items():
-            if name in saved and hasattr(default, "state_dict"):
-                (getattr(default, "load_state_dict", None) or default.set_state_dict)(saved[name])
-            elif name in saved:
+            if name in saved and not (
+                load_into(default, saved[name]) or fill(default, saved[name])
+            ):
                 entries[name] = saved[name]
             if has_checkpoints and self._take_care_of(name, default):
                 helpers.add(name)
         self._position.begin(entries, helpers)
-        for name in helpers & self._loaders.keys():
-            self._restore_loader(name)
-        if not self._has_stepped and has_checkpoints:
+        if has_checkpoints and not self._steps:
+            for name in helpers & self._loaders.keys():
+                self._restore_loader(name)
             self._restore_loop()
-            self.is_starting, self._accesses_after_draws = True, None
-            self._first_random = digest(self._generators.states())
+            self.is_starting = True
         self._has_resumed = True
         return self._position.state
 
@@ -105,158 +116,203 @@ class Progress:
     def _restore_loader(self, name: str) -> None:
         if (saved := self._saved.get("loaders", {}).get(name)) is None:
             return
-        misfit = self._loaders[name].misfit(saved)
+        loader = self._loaders[name]
+        is_alike = self._has_own_share and loader.length == saved["length"]
         if saved["batches"] and not self._has_own_share:
+            self.object(objections.OTHER_SHARES, trainers=self._point["trainers"])
+        elif saved["batches"] and not is_alike:
             self.object(
-                f"it was saved in the middle of an epoch of {self._point['trainers']} trainers, "
-                "whose shares of the data were others. Finish that epoch on as many"
+                objections.OTHER_LENGTH, name=name, now=loader.length, saved=saved["length"]
             )
-        elif misfit:
-            self.object(f"the loader {name!r} {misfit}. Keep the data and the batch size")
-        self._loaders[name].restore(saved, has_own_share=self._has_own_share and not misfit)
+        loader.restore(saved, has_own_share=is_alike)
 
     def _restore_loop(self) -> None:
+        self._trail.follow([])
         if not self._saved:
             return
         self._framework.restore_loop_state(self._saved["loop"])
-        states = self._saved["random"]
+        self._restored_settings = self._framework.optimizer_settings()
+        states = self._saved["random"][0]
         if self._has_own_share:
             self._generators.restore(states)
-            # Else it would repeat the draws that the job began with.
+            self._trail.follow(self._saved["random"], ends_at_pass=bool(self._next))
+            # One that cannot be restored would repeat the draws that the job began with.
             states = {name: state for name, state in states.items() if state is None}
         self._generators.branch(states, self._first_steps)
 
-    def object(self, reason: str) -> None:
-        """Keeps the job from training on, though the script may still use the model."""
-        if self._first_steps > 0 and self._is_exact:
-            self._objections.append(reason)
+    def object(self, reason: str, **facts: Any) -> None:
+        if self._first_steps > 0:
+            self._objections.append(reason.format(steps=self._first_steps, **facts))
 
     def _raise_objection(self) -> None:
-        if self._objections:
-            raise BadInput(
-                f"the job cannot resume from its checkpoint, since {self._objections[0]}. To train "
-                "anew on its weights, use --continue-from, or configure(continue_from=...) when "
-                "alone. To go on although batches may be repeated or left out, call "
-                "configure(exact_resume=False)"
-            )
+        if self._objections and self._is_exact:
+            raise objections.refusal(self._objections[0])
 
-    def _has_drawn(self) -> bool:
-        return digest(self._generators.states()) != self._first_random
+    def _note_own_rates(self) -> None:
+        """What a script changes before it looks at its state, it has changed on purpose."""
+        if self._restored_settings is not None:
+            self._has_own_rates = self._restored_settings != self._framework.optimizer_settings()
+            self._restored_settings = None
 
-    def _note_access(self) -> None:
-        if self._randoms is not None:
-            self._randoms.append(self._generators.states())
-        elif self.is_starting and self._first_random:
-            if self._accesses_after_draws is not None:
-                self._accesses_after_draws += 1
-            elif self._has_drawn():
-                self._accesses_after_draws = 1
+    def _note_use(self) -> None:
+        if self.is_starting:
+            self._note_own_rates()
+            self._trail.note_use_at_start()
+        else:
+            self._trail.note_use()
+            self.on_use()
 
     def note_read_of_steps(self) -> None:
-        self._steers_by_steps |= self.is_starting and self._has_resumed
+        if self._has_resumed:
+            self._position.note_read_of_steps()
 
-    def note_first_pass(self, inputs: Any) -> None:
+    def note_write_to_weights(self) -> None:
+        if self._steps < 2:
+            self._steps_with_writes.add(self._steps)
+        if self._steps == 0 and (self._next or not self._has_resumed):
+            self.object(objections.OVERWRITTEN)
+        if self._steps == 0 and self.loads_at_start:
+            self._objections.append(objections.OVERWRITTEN)
+
+    def note_first_pass(self, moment: Moment) -> None:
+        self._note_own_rates()
         self.is_starting = False
         self._position.note_first_pass()
         if not self._has_resumed:
             return
-        if self._accesses_after_draws is None and self._has_drawn():
-            self._accesses_after_draws = 0
         if not self._point.get("is_exact", True):
-            self.object(
-                "the state that resume() keeps does not say where the loop was after step "
-                f"{self._point['steps']}. Keep the loop's counters and its DataLoader there, and "
-                "remove that checkpoint to go on from the one before"
-            )
+            self.object(objections.NO_PLACE)
         # In a notebook, the optimizer may be the one that the saved job ended with.
         known = self._point.get("settings", [self._first_settings])
         if self._has_own_share and self._first_settings not in known:
-            self.object(
-                "it is of a job whose optimizer began with other settings. Give this job a folder "
-                "of its own"
-            )
-        if "next" in self._point and self._has_own_share:
-            self._check_pass(self._point["next"], inputs)
+            self.object(objections.OTHER_SETTINGS)
+        if self._next.get("moment") == moment.name:
+            self._return_to_pass()
         self._raise_objection()
 
-    def _check_pass(self, expected: dict[str, Any], inputs: Any) -> None:
+    def _return_to_pass(self) -> None:
+        """The top of the loop has run a second time, and may have decayed a rate again."""
         marks = self._position.marks()
-        if any(marks.get(name, mark) != mark for name, mark in expected["marks"].items()):
-            self.object("the script changed the state of resume() on its way to the first step")
-        now = batch_summary.summarize(inputs, self._framework)
-        if not batch_summary.is_same_batch(expected["batch"], now):
-            self.object(
-                f"its first batch is not the one that followed step {self._point['steps']}. Keep "
-                "the data, and give resume() the DataLoader and any random generator of your own"
+        if any(marks.get(name, mark) != mark for name, mark in self._next["marks"].items()):
+            self.object(objections.OTHER_PLACE)
+        self._generators.restore(self._next["random"])
+        if self._has_own_rates:
+            return
+        before = self._framework.optimizer_settings()
+        self._framework.restore_loop_state(self._saved["loop"])
+        self._position.reload_objects(self._saved["user"])
+        if before == self._framework.optimizer_settings():
+            return
+        if self._next["computes_rates"]:
+            self.object(objections.OTHER_RATE)
+        elif self._place.rank == 0:
+            print(
+                "blockmap: the loop has changed a rate again, and it is set back to that of the "
+                "checkpoint; to go on at another rate, set it right after resume()",
+                file=sys.stderr,
+                flush=True,
             )
-        self._generators.restore(expected["random"])
+
+    def check_step(self, gradients: Gradients) -> None:
+        if self._steps:
+            return
+        if not self._has_resumed:
+            self.object(objections.NO_RESUME)
+        elif self._next:
+            settings = self._framework.optimizer_settings()
+            if not self._has_own_rates and settings != self._next["step_settings"]:
+                self.object(objections.OTHER_RATE)
+            can_repeat = self._next["random"]["framework"] is not None and all(
+                loader.repeats_its_draws for loader in self._loaders.values()
+            )
+            summary = step_summary.summarize(gradients)
+            if can_repeat and not step_summary.is_same_step(self._next["step"], summary):
+                self.object(objections.OTHER_STEP)
+        self._raise_objection()
 
     def note_step(self) -> None:
-        if not self._has_resumed:
-            self.object(
-                "the script does not call resume(), so its loop would start again on weights that "
-                "are trained already. Keep the loop's counters in the dict of optimizer.resume()"
-            )
-        self._raise_objection()
-        self._has_stepped, self._randoms = True, None
+        self._steps += 1
+        self._trail.end()
+        # A write before every step, such as a clipping, is part of the loop.
+        if not self._first_steps and self._steps <= 2:
+            self.loads_at_start = self._steps_with_writes == {0}
+        settings = self._framework.optimizer_settings()
+        is_new = settings != self._last_settings
+        self._steps_with_new_rates = self._steps_with_new_rates + 1 if is_new else 0
+        self._last_settings = settings
         marks = self._position.note_step()
         for loader in self._loaders.values():
             loader.note_step(marks)
 
     def note_checkpoint_is_due(self) -> None:
-        """Call it right after a step."""
-        if self._accesses_after_draws is not None:
-            length = self._accesses_after_draws + 1
-            self._randoms = collections.deque([self._generators.states()], length)
+        self._trail.begin()
 
     def _tells_position(self, moment: Moment) -> bool:
         """Whether a script that is restarted with the state of now comes back to this place."""
-        if not self._has_stepped:
+        if not self._steps:
             return bool(self._point.get("is_exact", True))
-        is_in_pass = moment is Moment.PASS
-        return moment is not Moment.INTERRUPTION and (
-            self._steers_by_steps
-            or self._position.has_moved(is_in_pass=is_in_pass)
+        if moment is Moment.INTERRUPTION:
+            return False
+        if moment is Moment.PASS and self._framework.has_new_gradients():
+            return False
+        loaders, is_in_pass = self._loaders.values(), moment.leads_to_step
+        return all(each.can_resume for each in loaders) and (
+            self._position.has_moved(is_in_pass=is_in_pass)
             or (moment is Moment.END and self._position.counts_early)
-            or any(each.tells_position(is_in_pass=is_in_pass) for each in self._loaders.values())
+            or any(each.tells_position(is_in_pass=is_in_pass) for each in loaders)
         )
 
     @property
     def has_position(self) -> bool:
-        """A script without a position gets its checkpoints on time, for their weights."""
+        """A script without one gets its checkpoints on time, for their weights."""
         return self._is_exact and bool(self._position.names or self._loaders)
 
     def should_wait(self, moment: Moment) -> bool:
         return self.has_position and not self._tells_position(moment)
 
-    def to_save(self, moment: Moment, steps: int, inputs: Any = None) -> dict[str, Any]:
-        is_in_pass = moment is Moment.PASS
-        user = self._saved.get("user", {}) | self._position.to_save(is_in_pass=is_in_pass)
-        has_moved = self._has_stepped or (
-            self._has_resumed and not is_in_pass and self._position.has_moved(is_in_pass=False)
+    def to_save(self, moment: Moment, steps: int) -> dict[str, Any]:
+        """If the moment leads to a step, `add_step` must follow."""
+        inherited = self._saved.get("user", {})
+        user = {k: v for k, v in inherited.items() if k not in self._position.state}
+        user |= self._position.to_save(is_in_pass=moment.leads_to_step)
+        has_moved = self._steps or (
+            self._has_resumed
+            and not moment.leads_to_step
+            and self._position.has_moved(is_in_pass=False)
         )
         if self._saved and not has_moved:  # A script that only evaluates leaves the loop as it is.
-            return self._saved | {"user": user}
-        random = self._generators.states()
+            return self._saved | {"user": inherited | user}
+        loop, random = self._framework.loop_state(), [self._generators.states()]
         point = {
             "steps": steps,
             "trainers": self._place.trainers,
             "is_exact": self._tells_position(moment),
             "settings": [self._first_settings, self._framework.optimizer_settings()],
+            "loads_at_start": self.loads_at_start,
         }
-        if is_in_pass and self._has_stepped:
-            batch = batch_summary.summarize(inputs, self._framework)
-            point["next"] = {"marks": self._position.marks(), "batch": batch, "random": random}
-            random = self._randoms[0] if self._randoms else random
-        return {
-            "user": user,
-            "loop": self._framework.loop_state(),
-            "random": random,
-            "loaders": {name: each.to_save() for name, each in self._loaders.items()},
-            "point": point,
-        }
+        if moment.leads_to_step and self._steps:
+            has_scheduler = any(loop.get(name) for name in ("schedulers", "schedule", "rates"))
+            point["next"] = {
+                "moment": moment.name,
+                "marks": self._position.marks(),
+                "random": random[0],
+                "computes_rates": self._steps_with_new_rates > 1 and not has_scheduler,
+            }
+            random = self._trail.to_save()
+        loaders = {name: each.to_save() for name, each in self._loaders.items()}
+        return {"user": user, "loop": loop, "random": random, "loaders": loaders, "point": point}
+
+    def add_step(self, state: dict[str, Any], gradients: Gradients) -> None:
+        if self._steps:
+            state["point"]["next"] |= {
+                "step": step_summary.summarize(gradients),
+                "step_settings": self._framework.optimizer_settings(),
+            }
 
     def release(self) -> None:
-        self._randoms, self.is_starting = None, False
-        for loader in self._loaders.values():
-            loader.release()
+        self._trail.end()
+        self.is_starting, self.on_use = False, lambda: None
+        # A loader that only the garbage collector frees takes seconds to stop its workers.
+        self._position.release()
+        while self._loaders:
+            self._loaders.popitem()[1].release()

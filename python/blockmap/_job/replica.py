@@ -185,7 +185,7 @@ class Replica(Session):
         if self.settings.mode == "async":
             self._check_async_trainers_agree(purpose)
         self._overwrite(purpose, lambda: self._write_all(writes))
-        self.was_written_to = True
+        self.saving.progress.note_write_to_weights()
         # A quicker trainer may have taken a step before this one fetched the values.
         if self.settings.mode == "async" and self.place.trainers > 1:
             self.note_new_values()
@@ -323,7 +323,7 @@ class Replica(Session):
         """Updates the `chosen`. `settings` has at least the description's, by their short names."""
         self.check_is_open("step()")
         samples = None if samples is None else operator.index(samples)
-        self.begin_step()
+        self.settle_edits()
         chosen = {*chosen, *self._self_updating}
         gradients = {
             each.value.name: each.gradient() if samples != 0 and each in chosen else None
@@ -337,6 +337,7 @@ class Replica(Session):
                 raise BadInput(f"the optimizer's {name.partition('.')[2]} is {numbers[name]}")
         scalars = {name: float(numbers[name]) for name in self._description.settings}
         scalars.update(self.computed_scalars())
+        self.begin_step(gradients)
         dense: list[int] = []
         absent: list[int] = []
         by_rows = []

@@ -81,7 +81,8 @@ def pack(state: Mapping[str, Any], framework: Tensors) -> dict[str, Raw]:
             return {"tensor": store(raw)}
         raise BadInput(
             f"{path} is a {type(value).__name__}, which a checkpoint cannot hold; use numbers, "
-            "text, tensors, arrays, and lists and dicts of those"
+            "text, tensors, arrays, and lists and dicts of those, or give it state_dict() and "
+            "load_state_dict()"
         )
 
     document = {"format_version": _VERSION, "state": encode(state, "state", 0)}
@@ -94,7 +95,7 @@ def _from_version_1(state: dict[str, Any], steps: int) -> dict[str, Any]:
     random = loop.pop("random", None)
     if "gpu_random" in loop:
         random = {"cpu": random, "gpu": loop.pop("gpu_random")}
-    return state | {"random": {"framework": random}, "point": {"steps": steps or None}}
+    return state | {"random": [{"framework": random}], "point": {"steps": steps or None}}
 
 
 def unpack(tensors: Mapping[str, Raw], framework: Tensors, steps: int) -> dict[str, Any]:

@@ -26,6 +26,7 @@ from .place import find_place, settings
 from .progress import Moment
 from .saved_state import Raw
 from .saving import Saving
+from .step_summary import Gradients
 from .thread_watch import ThreadWatch, is_success
 
 
@@ -82,7 +83,6 @@ class Session(ABC):
         Session.current = self
         atexit.register(self._at_exit)
         self._threads = ThreadWatch(lambda error: self.client.abort(describe(error)))
-        self.was_written_to = False
         if self._own is None:
             with self._ending_the_job_on_refusal():
                 self._check_launched_as_configured()
@@ -128,6 +128,10 @@ class Session(ABC):
     @abstractmethod
     def optimizer_settings(self) -> dict[str, float]: ...
 
+    def has_new_gradients(self) -> bool:
+        """Whether a backward pass has left some since the last step."""
+        return False
+
     def settle_edits(self) -> None:  # noqa: B027
         """Gives the pservers what the script has written to parameters."""
 
@@ -165,12 +169,7 @@ class Session(ABC):
     def resume(self, defaults: dict[str, Any]) -> dict[str, Any]:
         self.check_is_open("resume()")
         if self.saving.is_on and self.saving.progress.is_starting and self.saving.steps:
-            self.settle_edits()
-            if self.was_written_to:
-                self.saving.progress.object(
-                    "the script has replaced the restored weights with its own. Load the first "
-                    "weights before the optimizer is wrapped"
-                )
+            self.settle_edits()  # So that a load is known to have come before this.
         state = self.saving.resume(defaults)
         self.watch_forward()
         return state
@@ -190,12 +189,11 @@ class Session(ABC):
             self.abort(describe(error))
             raise
 
-    def prepare_for_step(self, inputs: Any = None) -> None:
-        """Call it as late as the script's state is still that of the last step."""
+    def before_pass(self) -> None:
+        """Call it when a training pass begins, at least while `saving.awaits_forward`."""
         self.settle_edits()
         with self._ending_the_job_on_refusal():
-            self.saving.before_pass(inputs)
-        self.saving.answer_in_pass(inputs)
+            self.saving.before_pass()
 
     def _check_may_train(self) -> None:
         if self._only_reads:
@@ -204,17 +202,15 @@ class Session(ABC):
                 "trained could not be saved; give its parent folder to resume, or continue_from"
             )
 
-    def begin_step(self) -> None:
+    def begin_step(self, gradients: Gradients) -> None:
         self._check_may_train()
-        self.prepare_for_step()
         self._threads.note_step()
         with self._ending_the_job_on_refusal():
-            self.saving.before_step()
+            self.saving.before_step(gradients)
 
     def end_step(self) -> None:
         self.note_new_values()
         self.saving.after_step()
-        self.watch_forward()
 
     def _step_without_samples(self) -> None:
         self.saving.before_idle_step()
@@ -245,8 +241,7 @@ class Session(ABC):
         if is_async:
             self.client.refresh()
             self.note_new_values()
-        self.saving.after_step()
-        self.watch_forward()
+        self.saving.after_collective()
 
     def save_checkpoint(self) -> None:
         self.check_is_open("save_checkpoint()")
@@ -287,7 +282,9 @@ class Session(ABC):
     def close(self) -> None:
         if not self.is_open:
             return
-        raised = sys.exc_info()[1]
+        self._close_during(sys.exc_info()[1])
+
+    def _close_during(self, raised: BaseException | None) -> None:
         is_orderly = raised is None or isinstance(raised, StopIteration) or is_success(raised)
         try:
             self._threads.report_idle_failure()
@@ -328,10 +325,17 @@ class Session(ABC):
             return
         # At a prompt it is only the last of the errors that the user has seen.
         error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        # A folder of our choosing has no earlier checkpoint to outdate, so a script that fails
+        # after hours of training still keeps its table.
+        keeps_all = self._own_checkpoints.is_default and self.saving.is_on
         if error is not None:
-            self.abort(describe(error))
+            with contextlib.suppress(Error):
+                self._close_during(error) if keeps_all else self.abort(describe(error))
             return
         try:
+            if keeps_all:
+                self._close_during(None)
+                return
             self._threads.report_idle_failure()
             if (refusal := self._hand_over(Moment.END)) is not None:
                 _tell(str(refusal))

@@ -279,7 +279,7 @@ class ProgramReplica(Replica):
             )
         feed = self._with_rate(feed)
         self._check_fetches(names, self._runner.computed | feed.keys())
-        self.prepare_for_step(feed)
+        self.before_pass()
 
         def exchange(scalars: Mapping[str, float]) -> None:
             self._scalars = scalars

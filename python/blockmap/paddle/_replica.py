@@ -256,11 +256,11 @@ class _BeforeForward:
         self._replica = replica
 
     @paddle.jit.not_to_static
-    def __call__(self, layer: Any, inputs: Any, *_: Any) -> None:
+    def __call__(self, layer: Any, *_: Any) -> None:
         replica = self._replica
         is_training = paddle.in_dynamic_mode() and paddle.is_grad_enabled() and layer.training
         if replica is not None and is_training and replica.saving.awaits_forward:
-            replica.prepare_for_step(inputs)
+            replica.before_pass()
 
     def __reduce__(self) -> Any:
         """A copy of the model is in no job."""

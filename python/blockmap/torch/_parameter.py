@@ -147,6 +147,10 @@ class Parameter(Held):
         gradient = self.tensor.grad
         return None if gradient is None else (id(gradient), gradient._version)
 
+    @property
+    def has_new_gradient(self) -> bool:
+        return self._last_gradient is not None and self._last_gradient == self._gradient_mark()
+
     def gradient(self) -> NDArray[Any] | Rows | None:
         self._watch_gradient()  # It may have been frozen until now.
         gradient, last = self.tensor.grad, self._last_gradient

@@ -23,6 +23,7 @@ from . import _tensors
 from ._embedding import TableModule, count_holders
 from ._parameter import Parameter
 from ._rules import Group
+from ._schedulers import Schedulers
 
 _UPDATED_TYPES = (torch.float32, torch.float64)
 
@@ -150,6 +151,7 @@ class TorchReplica(Replica):
         self._state: dict[Served, dict[str, Value]] = {}
         self._members: dict[int, set[Served]] = {id(optimizer): set() for optimizer in optimizers}
         self._hook: Any = None
+        self._schedulers = Schedulers(optimizers)
         self._modules = {id(module) for module in model.modules()}
         super().__init__(self._describe(), list(self._by_tensor.values()), loss_reduction)
         self.start(lambda: self._writes_of(optimizers, is_complete=False))
@@ -244,11 +246,15 @@ class TorchReplica(Replica):
             for group in self._groups
         ]
         extra = {name: module.get_extra_state() for name, module in self._with_extra_state.items()}
-        return {"groups": groups, "extra": extra}
+        return {"groups": groups, "extra": extra, "schedulers": self._schedulers.states(self)}
 
     def restore_loop_state(self, state: dict[str, Any]) -> None:
         for group, options in zip(self._groups, state["groups"], strict=True):
             group.options.update(options)
+        self._schedulers.restore(state.get("schedulers", {}))
+
+    def has_new_gradients(self) -> bool:
+        return any(isinstance(each, Parameter) and each.has_new_gradient for each in self._served)
 
     def optimizer_settings(self) -> dict[str, float]:
         numbers = {"max_grad_norm": self._max_grad_norm or 0.0}
@@ -276,12 +282,12 @@ class TorchReplica(Replica):
         self._hook = None
 
     @torch.compiler.disable
-    def _on_forward(self, module: torch.nn.Module, inputs: Any) -> None:
+    def _on_forward(self, module: torch.nn.Module, _: Any) -> None:
         is_training = torch.is_grad_enabled() and module.training and id(module) in self._modules
         if is_training and self.is_on_training_thread:
             self._stop_watching_forward()
             if self.saving.awaits_forward:
-                self.prepare_for_step(inputs)
+                self.before_pass()
 
     def step_optimizers(
         self, optimizers: Sequence[torch.optim.Optimizer], samples: int | None

@@ -159,6 +159,15 @@ def test_a_script_alone_is_saved_only_if_it_succeeds(ending, status):
     assert ("saved the checkpoint" in script.stderr) == (status == 0)
 
 
+@pytest.mark.parametrize("ending", ["1 / 0", "sys.exit(5)"])
+def test_a_script_alone_that_fails_keeps_a_table_that_it_has_no_folder_for(ending):
+    source = ALONE.replace('checkpoints="saved"', "").replace("Linear(1, 1)", "Sequential(table)")
+    source = source.replace("model =", "table = blockmap.torch.Embedding(None, 1); model =")
+    source = source.replace("ones(1)", "tensor([1])") + f"step(); {ending}"
+    assert subprocess.run([sys.executable, "-c", source], check=False).returncode in (1, 5)
+    assert len(list(Path().glob("blockmap-checkpoints/*/step-1/manifest.json"))) == 1
+
+
 def test_the_death_of_a_thread_that_does_not_train_is_the_scripts_own_business(monkeypatch):
     monkeypatch.setattr(threading, "excepthook", lambda _: None)
     model, optimizer = joined()

@@ -1,5 +1,6 @@
 """Loops as people write them. Each takes 15 steps, and depends on every random generator."""
 
+import itertools
 import random
 
 import numpy as np
@@ -53,7 +54,7 @@ class Training:
         self._after_step = after_step
 
     def resume(self, **state):
-        return self.optimizer.resume(scheduler=self.scheduler, **state)
+        return self.optimizer.resume(**state)
 
     def step(self, ids, target, between=lambda: None):
         self.optimizer.zero_grad()
@@ -83,12 +84,12 @@ def drawn_batch():
 
 
 def epochs_only(job):
-    state = job.resume(epoch=0, all_steps=0, losses=[], total=0.0)
+    state = job.resume(epoch=0, scheduler=job.scheduler, all_steps=0, losses=[], total=0.0)
     losses, loader = state["losses"], DataLoader(Samples(), 4, shuffle=True)
     while state["epoch"] < EPOCHS:
         for each in loader:
-            losses.append(job.step(*each))
             state["all_steps"] += 1
+            losses.append(job.step(*each))
             state["total"] += losses[-1]
         state["epoch"] += 1
         job.evaluate()
@@ -174,6 +175,45 @@ def loader_until_a_step(job):
             state["step"] += 1
 
 
+def with_progress_bar(batches):
+    for each in batches:  # noqa: UP028
+        yield each
+
+
+def weighted_by_index(job):
+    loader, others = shuffling()(), shuffling()()
+    state = job.resume(epoch=0, loader=loader, others=others)
+    job.evaluate()
+    while state["epoch"] < EPOCHS:
+        state["epoch"] += 1
+        job.optimizer.param_groups[0]["lr"] *= 0.5
+        pairs = zip(loader, others, strict=True)
+        for index, ((ids, target), (_, other)) in enumerate(with_progress_bar(pairs), 1):
+            job.step(ids, target * index + other)
+
+
+def sliced(job):
+    loader = DataLoader(Samples(), 2, shuffle=True)
+    state = job.resume(epoch=0, loader=loader)
+    while state["epoch"] < EPOCHS:
+        for each in itertools.islice(loader, BATCHES):
+            job.step(*each)
+        job.model(each[0])  # A validation that is not marked as one.
+        state["epoch"] += 1
+
+
+def saving_before_its_bookkeeping(job):
+    loader = shuffling()()
+    state = job.resume(epoch=0, loader=loader)
+    while state["epoch"] < EPOCHS:
+        for each in loader:
+            job.step(*each)
+        job.optimizer.save_checkpoint()
+        job.evaluate()
+        job.scheduler.step()
+        state["epoch"] += 1
+
+
 # With the steps that each can resume after.
 EVERY, EPOCH_ENDS = range(1, EPOCHS * BATCHES), range(BATCHES, EPOCHS * BATCHES, BATCHES)
 LOOPS = {
@@ -183,6 +223,8 @@ LOOPS = {
     "step counted before": (step_counted_before, EVERY),
     "step counted within": (step_counted_within, EVERY),
     "own generators": (optimizers_steps_and_own_generators, EVERY),
+    "weighted by index": (weighted_by_index, EVERY),
+    "sliced": (sliced, EPOCH_ENDS),
     "two phases": (two_phases, EVERY),
     "loader until a step": (loader_until_a_step, EVERY),
     "loader": (over(shuffling()), EVERY),

@@ -1,5 +1,6 @@
 """A resumed job equals an unbroken one, or is refused."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -19,6 +20,7 @@ from resumable_loops import (
     drawn_batch,
     epochs_only,
     over,
+    saving_before_its_bookkeeping,
     shuffling,
     step_counted_after,
 )
@@ -46,8 +48,9 @@ def collect(loop, folder, **settings):
     def keep(_=None):
         for path in folder.glob("job/step-*/manifest.json"):
             name = path.parent.name
-            if not (folder / name).exists():
-                shutil.copytree(path.parent, folder / name / name)
+            # An older one may be removed meanwhile, and has been copied.
+            with contextlib.suppress(OSError):
+                shutil.copytree(path.parent, folder / name / name, dirs_exist_ok=True)
 
     values = run(loop, folder / "job", keep, **settings)
     keep()
@@ -71,6 +74,54 @@ def test_it_resumes_from_every_save_that_the_script_asks_for(tmp_path, kind, lim
     assert len(folders) >= 6
     for folder in folders.values():
         assert_same_bits(run(loop, folder), want)
+
+
+def test_what_follows_a_save_is_added_to_it_unless_that_is_torn(tmp_path):
+    want, folders = collect(saving_before_its_bookkeeping, tmp_path)
+    shutil.copytree(folders["10"], torn := tmp_path / "torn")
+    assert_same_bits(run(saving_before_its_bookkeeping, folders["10"]), want)
+    with (torn / "step-10/amendment.safetensors").open("r+b") as file:
+        file.seek(-8, os.SEEK_END)
+        file.write(b"\xff" * 8)
+    with pytest.raises(blockmap.BadInput, match="does not say where the loop was"):
+        run(saving_before_its_bookkeeping, torn)
+
+
+def test_a_rate_that_is_set_right_after_resume_counts(tmp_path):
+    def loop(job):
+        state = job.resume(step=0)
+        job.optimizer.param_groups[0]["lr"] = 7.0
+        job.step(
+            *drawn_batch(),
+            lambda: rates.append((state["step"], job.scheduler.optimizer.param_groups[0]["lr"])),
+        )
+
+    rates = []
+    run(loop, collect(step_counted_after, tmp_path, checkpoint_every=3)[1]["3"], exact_resume=False)
+    assert rates == [(3, 7.0)]
+
+
+def test_first_weights_that_are_loaded_late_do_not_replace_a_continued_job(tmp_path):
+    def loop(job):
+        job.resume()
+        loading_after_wrapping(job)
+
+    run(loop, tmp_path / "first")
+    with pytest.raises(blockmap.BadInput, match="replaced the restored weights"):
+        run(loop, tmp_path / "second", continue_from=tmp_path / "first")
+
+
+def test_a_list_or_a_dict_is_filled_and_a_second_call_keeps_the_state(tmp_path):
+    def loop(job):
+        job.resume(best=best, step=0)
+        step_counted_after(job)
+        best["score"] += 1
+        assert job.resume(step=0)["step"] == LAST
+
+    for want in (1, 2):
+        best = {"score": 0}
+        run(loop, tmp_path)
+        assert best == {"score": want}
 
 
 def test_checkpoints_do_not_change_what_a_loader_gives(tmp_path):
@@ -154,6 +205,7 @@ def test_a_save_that_cannot_be_resumed_says_so_at_once(tmp_path):
         for _ in range(job.resume(epoch=0)["epoch"], 1):
             job.step(*drawn_batch())
             job.optimizer.save_checkpoint()
+            job.step(*drawn_batch())
 
     with pytest.warns(match="will refuse to resume"):
         run(loop, tmp_path)
@@ -197,7 +249,7 @@ def test_continuing_gives_weights_and_state_but_a_new_position_and_schedule(tmp_
     first = run(epochs_only, tmp_path / "first")
     blockmap.configure(checkpoints=tmp_path / "second", continue_from=tmp_path / "first")
     job = Training()
-    assert job.resume(epoch=0).keys() == {"epoch", "scheduler"}
+    assert job.resume(epoch=0).keys() == {"epoch"}
     assert (job.scheduler.last_epoch, job.optimizer.param_groups[0]["lr"]) == (0, 0.1)
     assert_same_bits({k: v.numpy() for k, v in job.model.state_dict().items()}, first)
     epochs_only(job)
