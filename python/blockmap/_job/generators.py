@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import random
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -20,6 +21,21 @@ class Generator(NamedTuple):
     seed: Callable[[int], object]
 
 
+def _has_numpy_random() -> bool:
+    """NumPy loads it when first used. We must not be the first, since loading it after Paddle 2.6
+    can crash on Paddle's own copy of zlib."""
+    return "numpy.random" in sys.modules
+
+
+def _numpy_state() -> Any:
+    return np.random.get_state() if _has_numpy_random() else None
+
+
+def _seed_numpy(number: int) -> None:
+    if _has_numpy_random():
+        np.random.seed(number % 2**32)
+
+
 def _of_bits(bits: np.random.BitGenerator) -> Generator:
     def set_state(state: Any) -> None:
         bits.state = state
@@ -31,9 +47,9 @@ def as_generator(value: Any) -> Generator | None:
     """Knows those of Python, NumPy and PyTorch."""
     if isinstance(value, random.Random):
         return Generator(value.getstate, value.setstate, value.seed)
-    if isinstance(value, np.random.Generator):
+    if _has_numpy_random() and isinstance(value, np.random.Generator):
         return _of_bits(value.bit_generator)
-    if isinstance(value, np.random.RandomState):
+    if _has_numpy_random() and isinstance(value, np.random.RandomState):
         return Generator(value.get_state, value.set_state, lambda n: value.seed(n % 2**32))
     if all(hasattr(value, name) for name in ("get_state", "set_state", "manual_seed")):
         return Generator(value.get_state, value.set_state, value.manual_seed)
@@ -59,11 +75,7 @@ class Generators:
         self._named = {
             "framework": framework,
             "python": Generator(random.getstate, random.setstate, random.seed),
-            "numpy": Generator(
-                np.random.get_state,
-                np.random.set_state,
-                lambda n: np.random.seed(n % 2**32),
-            ),
+            "numpy": Generator(_numpy_state, lambda state: np.random.set_state(state), _seed_numpy),
         }
 
     def add(self, name: str, generator: Generator) -> None:

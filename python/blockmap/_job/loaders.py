@@ -114,6 +114,7 @@ class TrackedLoader:
         loader.__class__ = type(self._class.__name__, (self._class,), members)
 
     def release(self) -> None:
+        del self._loader.__class__.__iter__  # Else the subclass would keep the loader alive.
         self._loader.__class__ = self._class
 
     def _start(self) -> Iterator[Any]:

@@ -16,16 +16,20 @@ from .._errors import BadInput
 from .._job import saved_state
 
 
+def _with_subclasses(kind: type) -> list[type]:
+    return [kind, *(each for child in kind.__subclasses__() for each in _with_subclasses(child))]
+
+
 class Schedulers:
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers = optimizers
 
     def _find(self) -> dict[str, Any]:
-        """An optimizer does not know its schedulers, so this looks at every object."""
+        """An optimizer does not know its schedulers, but each of them refers to its class."""
         numbers = {id(g): n for n, each in enumerate(self._optimizers) for g in each.param_groups}
         found = [
             each
-            for each in gc.get_objects()
+            for each in gc.get_referrers(*_with_subclasses(LRScheduler))
             if issubclass(type(each), LRScheduler)
             and hasattr(each, "optimizer")
             and id(each.optimizer.param_groups[0]) in numbers

@@ -306,9 +306,9 @@ def test_a_periodic_save_takes_the_scripts_state_at_the_next_training_pass(tmp_p
     train(model, optimizer, [0])
     with paddle.no_grad():
         model(*batch(1))
-    assert optimizer._replica.client.wants_state()
+    assert optimizer._replica.saving.awaits_forward
     model(*batch(1))
-    assert not optimizer._replica.client.wants_state()
+    assert not optimizer._replica.saving.awaits_forward
 
 
 def test_a_model_can_be_copied_and_saved_in_a_job_and_outlives_it(tmp_path):

@@ -125,10 +125,12 @@ def test_a_write_to_a_frozen_weight_reaches_the_next_checkpoint(tmp_path):
     blockmap.configure(checkpoints=tmp_path)
     for value in (1, 2, 3):
         executor = executor_of(FIXTURES / "programs/frozen_and_unused", scope=paddle.static.Scope())
-        executor.resume()
+        state = executor.resume(step=0)
+        assert state["step"] == value - 1
         frozen = executor.state_dict()["frozen"]
         assert value == 1 or (frozen == value - 1).all()
         executor.run({"x": np.ones((2, 64), "f"), "y": np.ones((2, 1), "f")})
+        state["step"] += 1
         executor.set_state_dict({"frozen": np.full_like(frozen, value)})
         executor.close()
 

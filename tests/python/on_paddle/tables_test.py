@@ -22,6 +22,7 @@ def join(model):
 
 @pytest.mark.parametrize("kind", [Embedding, nn.Embedding])
 def test_only_rows_are_sent(kind):
+    blockmap.configure(checkpoints=False)  # Else the script's state would travel too.
     table = kind(100_000, 8, sparse=True)
     optimizer = join(table)
     client = optimizer._replica.client
