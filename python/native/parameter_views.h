@@ -29,7 +29,6 @@ class ParameterViews {
   // Leaves the view to those who still use it, with its values.
   void Detach(int variable);
 
-
  private:
   const InnerClient& client_;
   const std::vector<FilePages> files_;

@@ -178,7 +178,8 @@ class ConnectedClient final : public InnerClient {
         some.emplace_back(CodeOfKey(keys[i]), rows.subspan(i * row_bytes, row_bytes));
       }
       std::ranges::stable_sort(some, {}, &KeyedRow::first);
-      some.erase(std::ranges::unique(some, {}, &KeyedRow::first).begin(), some.end());
+      const auto is_same = [](const KeyedRow& a, const KeyedRow& b) { return a.first == b.first; };
+      some.erase(std::unique(some.begin(), some.end(), is_same), some.end());
       RETURN_IF_ERROR(Exchange([&] { machine_->WriteRows(column, some); }));
     }
     return absl::OkStatus();
@@ -190,7 +191,7 @@ class ConnectedClient final : public InnerClient {
     std::vector<int64_t> codes(keys.size());
     std::ranges::transform(keys, codes.begin(), CodeOfKey);
     std::ranges::sort(codes);
-    codes.erase(std::ranges::unique(codes).begin(), codes.end());
+    codes.erase(std::unique(codes.begin(), codes.end()), codes.end());
     std::span<const int64_t> rest = codes;
     for (int64_t shard = 0; shard < Hashing::kShards;) {
       RETURN_IF_ERROR(Exchange([&] { machine_->RetainSomeKeys(variable, shard, rest); }));

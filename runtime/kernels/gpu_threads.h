@@ -86,8 +86,8 @@ class UpdateThread {
       Values values;
       Load(part_.operands[index], index, values);
       BLOCKMAP_UNROLL
-      for (int i = 0; i < kGpuThreadElements; ++i) {
-        if (!std::isfinite(values[i])) part_.faults[1 + index] = 1;
+      for (const auto value : values) {
+        if (!std::isfinite(value)) part_.faults[1 + index] = 1;
       }
     }
   }

@@ -31,6 +31,10 @@ def _numpy_state() -> Any:
     return np.random.get_state() if _has_numpy_random() else None
 
 
+def _set_numpy_state(state: Any) -> None:
+    np.random.set_state(state)
+
+
 def _seed_numpy(number: int) -> None:
     if _has_numpy_random():
         np.random.seed(number % 2**32)
@@ -75,7 +79,7 @@ class Generators:
         self._named = {
             "framework": framework,
             "python": Generator(random.getstate, random.setstate, random.seed),
-            "numpy": Generator(_numpy_state, lambda state: np.random.set_state(state), _seed_numpy),
+            "numpy": Generator(_numpy_state, _set_numpy_state, _seed_numpy),
         }
 
     def add(self, name: str, generator: Generator) -> None:
