@@ -97,8 +97,11 @@ TEST_F(PostponedSaves, AsyncTrainersWaitForALongEpochWithoutTimingOutAndThenStop
     job.simulation().Request(1, SaveRequest::kSaveAndStop);
     job.Run();
     EXPECT_THAT(job.Failures(), HasSubstr("was told to stop, and has saved step"));
+    // Trainer 0 waits from its fifth step or so, unless that would break the staleness.
+    const int least = options.staleness ? 28 : 0;
+    const auto first = ::testing::AllOf(::testing::Ge(least), ::testing::Lt(least + 10));
     EXPECT_THAT(ReadCheckpoints(options.checkpoints.folder),
-                ElementsAre(Field(&SavedMoment::states, ElementsAre(::testing::Lt(10), 30))));
+                ElementsAre(Field(&SavedMoment::states, ElementsAre(first, 30))));
   }
 }
 
