@@ -61,6 +61,7 @@ class Progress:
         """`saved` is what `to_save` gave in an earlier run, which took `steps`, or is empty."""
         self._framework, self._saved, self._place = framework, saved, place
         self._first_steps, self._is_exact = steps, settings.exact_resume
+        self._is_sync = settings.mode == "sync"
         self._point: dict[str, Any] = saved.get("point", {})
         self._has_own_share = self._point.get("trainers", place.trainers) == place.trainers
         self._next: dict[str, Any] = self._point.get("next", {}) if self._has_own_share else {}
@@ -222,8 +223,11 @@ class Progress:
             settings = self._framework.optimizer_settings()
             if not self._has_own_rates and settings != self._next["step_settings"]:
                 self.object(objections.OTHER_RATE)
-            can_repeat = self._next["random"]["framework"] is not None and all(
-                loader.repeats_its_draws for loader in self._loaders.values()
+            # An async step's gradient also depends on when the other trainers' steps arrive.
+            can_repeat = (
+                self._is_sync
+                and self._next["random"]["framework"] is not None
+                and all(loader.repeats_its_draws for loader in self._loaders.values())
             )
             summary = step_summary.summarize(gradients)
             if can_repeat and not step_summary.is_same_step(self._next["step"], summary):

@@ -403,7 +403,8 @@ def async_steps(folder):
     model, optimizer, step = adder()
     state = optimizer.resume(step=0)
     while state["step"] < 10:
-        step(2 ** state["step"])
+        # A batch that is gone through again meets later weights, and so has another gradient.
+        step(2 ** state["step"] * (1 + Session.current.saving.steps_to_replay))
         state["step"] += 1
         if state["step"] == 7:
             die_once_after(folder, "step-[45]")
