@@ -8,11 +8,11 @@
 #include <iostream>
 
 #include "absl/strings/str_format.h"
+#include "base/status.h"
 #include "benchmarks/timing.h"
 #include "runtime/bench/workload.h"
 #include "runtime/executor/random.h"
 #include "runtime/server/shard_store.h"
-#include "transpiler/base/status.h"
 #include "transpiler/pipeline.h"
 
 namespace blockmap::benchmark {

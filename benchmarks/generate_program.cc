@@ -6,17 +6,17 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "transpiler/base/files.h"
-#include "transpiler/base/status.h"
-#include "transpiler/program/codec.h"
-#include "transpiler/program/program.h"
+#include "base/files.h"
+#include "base/status.h"
+#include "plan/program/codec.h"
+#include "plan/program/program.h"
 
 namespace blockmap {
 namespace {
 
 constexpr int64_t kWidth = 256;
 constexpr int64_t kPaddleVersion = 1'008'005;
-constexpr int kMostParameters = 500'000;  // The main program stays under protobuf's 2 GiB.
+constexpr int kMaxParameters = 500'000;  // The main program stays under protobuf's 2 GiB.
 constexpr float kBeta1 = 0.9F;
 constexpr float kBeta2 = 0.999F;
 constexpr const char* kInput = "x";
@@ -231,11 +231,11 @@ class Generator {
 int main(int argc, char** argv) {
   int parameters = 0;
   if (argc != 3 || !absl::SimpleAtoi(argv[1], &parameters) || parameters < 2 ||
-      parameters > blockmap::kMostParameters || parameters % 2 != 0) {
+      parameters > blockmap::kMaxParameters || parameters % 2 != 0) {
     std::cerr
         << "usage: generate_program PARAMETERS FOLDER\nEach layer has a weight and a bias, so "
            "PARAMETERS is even, from 2 to "
-        << blockmap::kMostParameters << ".\n";
+        << blockmap::kMaxParameters << ".\n";
     return 2;
   }
   const absl::Status written = blockmap::Generator(parameters / 2).Write(argv[2]);

@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "absl/strings/numbers.h"
+#include "base/status.h"
 #include "benchmarks/timing.h"
-#include "transpiler/base/status.h"
 
 namespace {
 

@@ -6,9 +6,9 @@
 #include <filesystem>
 #include <memory>
 
-#include "transpiler/base/lifeline.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
+#include "base/lifeline.h"
+#include "base/status.h"
+#include "base/text.h"
 
 namespace blockmap::cli {
 namespace {

@@ -3,9 +3,9 @@
 #include <iostream>
 #include <memory>
 
+#include "base/status.h"
 #include "blockmap/block_map.h"
 #include "cli/command.h"
-#include "transpiler/base/status.h"
 
 namespace blockmap::cli {
 namespace {

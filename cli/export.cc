@@ -3,8 +3,8 @@
 #include <iostream>
 #include <memory>
 
+#include "base/status.h"
 #include "cli/command.h"
-#include "transpiler/base/status.h"
 
 namespace blockmap::cli {
 

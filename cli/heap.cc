@@ -12,8 +12,8 @@ namespace blockmap::cli {
 // pages only through the environment, so this grows the heap, marks it and keeps it.
 void ExpectHeap([[maybe_unused]] size_t bytes) {
 #ifdef __GLIBC__
-  constexpr size_t kLeastWorthIt = size_t{64} << 20U;
-  if (bytes < kLeastWorthIt) return;
+  constexpr size_t kMinWorthIt = size_t{64} << 20U;
+  if (bytes < kMinWorthIt) return;
   mallopt(M_MMAP_MAX, 0);
   mallopt(M_TRIM_THRESHOLD, -1);
   mallopt(M_MXFAST, 0);  // Merges freed chunks at once, while they are in the cache.

@@ -4,21 +4,21 @@
 #include <memory>
 #include <utility>
 
+#include "base/files.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "blockmap/block_map.h"
 #include "cli/command.h"
+#include "plan/map_json.h"
+#include "plan/map_text.h"
+#include "plan/program/codec.h"
+#include "plan/program/print.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/report.h"
-#include "transpiler/base/files.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
-#include "transpiler/plan/map_json.h"
-#include "transpiler/program/codec.h"
-#include "transpiler/program/print.h"
 #include "transpiler/report/html.h"
 #include "transpiler/report/input.h"
 #include "transpiler/report/log_compare.h"
 #include "transpiler/report/lookup.h"
-#include "transpiler/report/table.h"
 
 namespace blockmap::cli {
 namespace {

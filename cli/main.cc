@@ -15,13 +15,13 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "base/files.h"
+#include "base/nearest.h"
+#include "base/open_files.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "cli/clean_up.h"
 #include "cli/command.h"
-#include "transpiler/base/files.h"
-#include "transpiler/base/nearest.h"
-#include "transpiler/base/open_files.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::cli {
 namespace {

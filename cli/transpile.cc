@@ -7,11 +7,11 @@
 #include <memory>
 
 #include "absl/strings/str_format.h"
+#include "base/files.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "cli/heap.h"
 #include "cli/transpile_flags.h"
-#include "transpiler/base/files.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::cli {
 namespace {
@@ -23,7 +23,7 @@ constexpr size_t kHeapPerProgramByte = 10;
 size_t FileBytes(const std::filesystem::path& path) {
   std::error_code unknown;
   const uintmax_t bytes = std::filesystem::file_size(path, unknown);
-  return unknown || bytes > kMostFileBytes ? 0 : bytes;
+  return unknown || bytes > kMaxFileBytes ? 0 : bytes;
 }
 
 }  // namespace

@@ -3,11 +3,11 @@
 #include <iostream>
 #include <memory>
 
+#include "base/status.h"
+#include "base/text.h"
 #include "cli/command.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/report.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::cli {
 namespace {
@@ -18,7 +18,7 @@ absl::Status VerifyAndReport(const std::string& folder) {
   if (!verdict.faults.empty()) {
     for (const std::string& fault : verdict.faults) std::cout << fault << '\n';
     return absl::DataLossError(absl::StrCat("the plan in ", Quote(folder), " has ",
-                                            verdict.faults.size() == kMostFaults ? "at least " : "",
+                                            verdict.faults.size() == kMaxFaults ? "at least " : "",
                                             Counted(std::ssize(verdict.faults), "fault"),
                                             "; transpile it again"));
   }

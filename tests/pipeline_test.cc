@@ -6,12 +6,12 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "plan/figures.h"
+#include "plan/program/codec.h"
 #include "tests/support/damage.h"
 #include "tests/support/models.h"
 #include "tests/support/plans.h"
 #include "tests/support/random_models.h"
-#include "transpiler/plan/figures.h"
-#include "transpiler/program/codec.h"
 
 namespace blockmap::test {
 namespace {

@@ -1,4 +1,4 @@
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc ../base/*.cc ../plan/*.cc)
 add_library(blockmap_transpiler STATIC ${sources})
 add_library(blockmap::transpiler ALIAS blockmap_transpiler)
 target_compile_features(blockmap_transpiler PUBLIC cxx_std_20)

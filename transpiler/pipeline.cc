@@ -1,15 +1,15 @@
 #include "transpiler/pipeline.h"
 
 #include "absl/strings/str_join.h"
-#include "transpiler/analysis/op_traits.h"
+#include "base/status.h"
+#include "plan/endpoints.h"
+#include "plan/op_traits.h"
+#include "plan/outside_rate.h"
 #include "transpiler/analysis/stages.h"
 #include "transpiler/analysis/warnings.h"
-#include "transpiler/base/status.h"
 #include "transpiler/fluid/target.h"
 #include "transpiler/passes/dumps.h"
 #include "transpiler/passes/passes.h"
-#include "transpiler/plan/outside_rate.h"
-#include "transpiler/planning/endpoints.h"
 #include "transpiler/planning/layout.h"
 #include "transpiler/tables/configure.h"
 #include "transpiler/verify/verify.h"
@@ -18,8 +18,8 @@ namespace blockmap {
 namespace {
 
 absl::Status CheckOptions(const TranspileOptions& options) {
-  if (options.trainers < 1 || options.trainers > kMostTrainers) {
-    return BadInput("the number of trainers must be from 1 to ", kMostTrainers);
+  if (options.trainers < 1 || options.trainers > kMaxTrainers) {
+    return BadInput("the number of trainers must be from 1 to ", kMaxTrainers);
   }
   if (options.min_block_elements < 1) return BadInput("--min-block-size must be at least 1");
   if (options.pserver_memory_bytes.value_or(1) < 1) {

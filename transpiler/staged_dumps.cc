@@ -1,9 +1,9 @@
 #include "transpiler/staged_dumps.h"
 
-#include "transpiler/base/files.h"
-#include "transpiler/base/output_paths.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/temporary_folder.h"
+#include "base/files.h"
+#include "base/output_paths.h"
+#include "base/status.h"
+#include "base/temporary_folder.h"
 
 namespace blockmap {
 namespace {

@@ -3,14 +3,14 @@
 #include <functional>
 #include <future>
 
+#include "base/log.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "plan/folder.h"
+#include "plan/log_line.h"
+#include "plan/program/codec.h"
 #include "transpiler/analysis/input_checks.h"
-#include "transpiler/base/log.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 #include "transpiler/pipeline.h"
-#include "transpiler/plan/folder.h"
-#include "transpiler/program/codec.h"
-#include "transpiler/report/log_line.h"
 #include "transpiler/staged_dumps.h"
 
 namespace blockmap {

@@ -4,7 +4,7 @@
 
 #include "absl/status/statusor.h"
 #include "blockmap/transpile.h"
-#include "transpiler/plan/plan.h"
+#include "plan/plan.h"
 
 namespace blockmap {
 

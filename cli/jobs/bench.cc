@@ -1,9 +1,9 @@
 #include <memory>
 
+#include "base/status.h"
 #include "cli/jobs/flags.h"
 #include "cli/jobs/local_result.h"
-#include "launcher/local_bench.h"
-#include "transpiler/base/status.h"
+#include "launcher/local/local_bench.h"
 
 namespace blockmap::cli {
 namespace {
@@ -48,8 +48,8 @@ Run BenchCommand(Flags& flags) {
   flags.Switch("--tls", arguments->tls, "Use credentials, and so encrypt what goes over TCP");
   return [arguments]() -> absl::Status {
     arguments->job.insecure = !arguments->tls;
-    if (arguments->trainers > launcher::kMostLocalProcesses) {
-      return BadInput("--trainers: give fewer than ", launcher::kMostLocalProcesses);
+    if (arguments->trainers > launcher::kMaxLocalProcesses) {
+      return BadInput("--trainers: give fewer than ", launcher::kMaxLocalProcesses);
     }
     ASSIGN_OR_RETURN(const PserverOptions pserver, arguments->pserver.Options(arguments->job));
     return ReportLocalResult(

@@ -3,9 +3,9 @@
 #include <iostream>
 #include <memory>
 
+#include "base/status.h"
+#include "base/text.h"
 #include "cli/command.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::cli {
 

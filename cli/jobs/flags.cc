@@ -2,16 +2,16 @@
 
 #include <cstdlib>
 
+#include "base/status.h"
+#include "base/text.h"
 #include "launcher/manifests/restart_mark.h"
-#include "runtime/job.h"
+#include "runtime/job/options.h"
 #include "runtime/kernels/cuda/cuda_gpu.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::cli {
 namespace {
 
-constexpr int kMostThreads = 1024;
+constexpr int kMaxThreads = 1024;
 
 // Both roles' options have these fields.
 template <typename Options>
@@ -100,7 +100,7 @@ void PserverFlags::DeclareDevice(Flags& flags) {
 }
 
 absl::StatusOr<PserverOptions> PserverFlags::Options(const JobFlags& job) const {
-  if (threads > kMostThreads) return BadInput("--threads: give at most ", kMostThreads);
+  if (threads > kMaxThreads) return BadInput("--threads: give at most ", kMaxThreads);
   ASSIGN_OR_RETURN(PserverOptions options, CommonOptions<PserverOptions>(job));
   options.staleness = staleness;
   options.job.profile = write_profile;

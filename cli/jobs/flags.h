@@ -8,11 +8,11 @@
 
 #include "absl/status/statusor.h"
 #include "cli/command.h"
-#include "launcher/duration.h"
-#include "launcher/membership.h"
-#include "runtime/server/pserver.h"
+#include "launcher/job/duration.h"
+#include "launcher/job/membership.h"
+#include "plan/plan_lock.h"
+#include "runtime/pserver/pserver.h"
 #include "runtime/trainer/trainer.h"
-#include "transpiler/plan/plan_lock.h"
 
 namespace blockmap::cli {
 

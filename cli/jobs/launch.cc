@@ -7,12 +7,12 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "base/status.h"
 #include "cli/jobs/flags.h"
 #include "cli/jobs/local_result.h"
 #include "launcher/manifests/kubernetes.h"
 #include "launcher/manifests/sbatch.h"
-#include "launcher/shell.h"
-#include "transpiler/base/status.h"
+#include "launcher/process/shell.h"
 
 namespace blockmap::cli {
 namespace {

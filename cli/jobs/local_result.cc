@@ -3,7 +3,7 @@
 #include <csignal>
 #include <iostream>
 
-#include "transpiler/base/status.h"
+#include "base/status.h"
 
 namespace blockmap::cli {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "absl/status/statusor.h"
-#include "launcher/local_job.h"
+#include "launcher/local/local_job.h"
 
 namespace blockmap::cli {
 

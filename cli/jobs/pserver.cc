@@ -1,8 +1,8 @@
 #include <memory>
 
+#include "base/status.h"
 #include "cli/jobs/flags.h"
-#include "runtime/server/dismissal.h"
-#include "transpiler/base/status.h"
+#include "runtime/job/dismissal.h"
 
 namespace blockmap::cli {
 

@@ -1,15 +1,15 @@
-#include "transpiler/base/status.h"
+#include "base/status.h"
 
 #include <future>
 #include <iostream>
 #include <memory>
 
 #include "absl/strings/match.h"
+#include "base/text.h"
 #include "cli/jobs/flags.h"
-#include "launcher/job_credentials.h"
+#include "launcher/job/job_credentials.h"
 #include "launcher/launch/job_record.h"
-#include "transpiler/base/text.h"
-#include "transpiler/planning/endpoints.h"
+#include "plan/endpoints.h"
 
 namespace blockmap::cli {
 namespace {

@@ -1,10 +1,10 @@
 #include <memory>
 
+#include "base/status.h"
 #include "cli/jobs/flags.h"
 #include "cli/jobs/local_result.h"
 #include "cli/transpile_flags.h"
-#include "launcher/local_training.h"
-#include "transpiler/base/status.h"
+#include "launcher/local/local_training.h"
 
 namespace blockmap::cli {
 namespace {

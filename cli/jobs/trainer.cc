@@ -1,7 +1,7 @@
 #include <memory>
 
+#include "base/status.h"
 #include "cli/jobs/flags.h"
-#include "transpiler/base/status.h"
 
 namespace blockmap::cli {
 

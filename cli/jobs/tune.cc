@@ -4,11 +4,11 @@
 #include <iostream>
 #include <memory>
 
+#include "base/files.h"
+#include "base/status.h"
 #include "cli/command.h"
 #include "cli/jobs/local_result.h"
 #include "launcher/tuner/tuner.h"
-#include "transpiler/base/files.h"
-#include "transpiler/base/status.h"
 
 namespace blockmap::cli {
 namespace {

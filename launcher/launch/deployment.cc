@@ -4,10 +4,10 @@
 #include <map>
 
 #include "absl/strings/match.h"
-#include "launcher/run_folder.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
-#include "transpiler/plan/map_json.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "launcher/local/run_folder.h"
+#include "plan/map_json.h"
 
 namespace blockmap::launcher {
 namespace {

@@ -6,16 +6,16 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
+#include "base/log.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "launcher/launch/params.h"
 #include "launcher/launch/role_command.h"
-#include "launcher/shell.h"
+#include "launcher/process/shell.h"
+#include "plan/bind.h"
+#include "plan/endpoints.h"
+#include "plan/folder.h"
 #include "runtime/transport/credentials.h"
-#include "transpiler/base/log.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
-#include "transpiler/plan/bind.h"
-#include "transpiler/plan/folder.h"
-#include "transpiler/planning/endpoints.h"
 
 namespace blockmap::launcher {
 namespace {
@@ -78,7 +78,7 @@ absl::Status TakeCounts(LaunchJob& job) {
     job.pservers = static_cast<int>(job.endpoints.size());
     if (!absl::StrContains(options.pservers, ':')) job.endpoints.clear();
   }
-  if (options.trainers > kMostTrainers) return BadInput("--trainers: give at most ", kMostTrainers);
+  if (options.trainers > kMaxTrainers) return BadInput("--trainers: give at most ", kMaxTrainers);
   job.trainers = static_cast<int>(options.trainers.value_or(job.trainers));
   return job.plan ? BindCounts(job.plan->map, job.pservers, job.trainers) : absl::OkStatus();
 }

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "runtime/server/pserver.h"
-#include "transpiler/plan/plan.h"
+#include "plan/plan.h"
+#include "runtime/pserver/pserver.h"
 
 namespace blockmap::launcher {
 

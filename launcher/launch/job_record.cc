@@ -2,11 +2,11 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/files.h"
+#include "base/json_reader.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "runtime/tensors/file_system.h"
-#include "transpiler/base/files.h"
-#include "transpiler/base/json_reader.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::launcher {
 namespace {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "launcher/supervisor.h"
+#include "launcher/supervise/supervisor.h"
 
 namespace blockmap::launcher {
 

@@ -7,26 +7,26 @@
 #include <random>
 
 #include "absl/strings/match.h"
+#include "base/hash.h"
+#include "base/log.h"
+#include "base/output_paths.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "launcher/job/preflight.h"
 #include "launcher/launch/default_checkpoints.h"
 #include "launcher/launch/deployment.h"
 #include "launcher/launch/log_folder.h"
-#include "launcher/log_files.h"
-#include "launcher/narrator.h"
-#include "launcher/preflight.h"
+#include "launcher/local/run_folder.h"
+#include "launcher/process/shell.h"
 #include "launcher/remote/agent.h"
 #include "launcher/remote/engine.h"
 #include "launcher/remote/rendezvous.h"
 #include "launcher/remote/shares.h"
 #include "launcher/remote/ssh.h"
-#include "launcher/run_folder.h"
-#include "launcher/shell.h"
+#include "launcher/supervise/log_files.h"
+#include "launcher/supervise/narrator.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/metrics/trace_file.h"
-#include "transpiler/base/hash.h"
-#include "transpiler/base/log.h"
-#include "transpiler/base/output_paths.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::launcher {
 namespace {
@@ -46,8 +46,8 @@ absl::StatusOr<SshHosts> ReadHosts(const LaunchJob& job) {
 absl::Status CheckSizes(const Team& team) {
   for (const Site& site : team) {
     const size_t count = site.share.pservers.size() + site.share.trainers.size();
-    if (count > kMostLocalProcesses) {
-      return BadInput("one machine runs at most ", kMostLocalProcesses, " processes, not ", count,
+    if (count > kMaxLocalProcesses) {
+      return BadInput("one machine runs at most ", kMaxLocalProcesses, " processes, not ", count,
                       "; ask for fewer, or use more machines");
     }
   }

@@ -5,7 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "launcher/launch/job.h"
-#include "launcher/supervisor.h"
+#include "launcher/supervise/supervisor.h"
 
 namespace blockmap::launcher {
 

@@ -1,10 +1,10 @@
 #include "launcher/launch/log_folder.h"
 
+#include "base/status.h"
+#include "base/text.h"
+#include "plan/bind.h"
+#include "plan/folder.h"
 #include "runtime/transport/credentials.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
-#include "transpiler/plan/bind.h"
-#include "transpiler/plan/folder.h"
 
 namespace blockmap::launcher {
 namespace {

@@ -7,13 +7,13 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "launcher/folder_lock.h"
-#include "launcher/job_credentials.h"
+#include "launcher/job/folder_lock.h"
+#include "launcher/job/job_credentials.h"
 #include "launcher/launch/job.h"
 #include "launcher/launch/job_record.h"
 #include "launcher/launch/role_command.h"
 #include "launcher/remote/team.h"
-#include "transpiler/plan/plan_lock.h"
+#include "plan/plan_lock.h"
 
 namespace blockmap::launcher {
 

@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "launcher/commands.h"
+#include "launcher/job/commands.h"
 #include "launcher/remote/workplace.h"
 
 namespace blockmap::launcher {

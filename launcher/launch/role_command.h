@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "absl/strings/string_view.h"
+#include "launcher/job/membership.h"
 #include "launcher/launch/job.h"
-#include "launcher/membership.h"
-#include "launcher/process.h"
+#include "launcher/process/process.h"
 
 namespace blockmap::launcher {
 

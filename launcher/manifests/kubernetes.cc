@@ -8,13 +8,13 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "launcher/launch/default_checkpoints.h"
 #include "launcher/launch/role_command.h"
-#include "launcher/local_job.h"
+#include "launcher/local/local_job.h"
 #include "launcher/manifests/own_file.h"
 #include "runtime/transport/credentials.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::launcher {
 namespace {

@@ -5,11 +5,11 @@
 #include <cerrno>
 
 #include "absl/strings/match.h"
+#include "base/files.h"
+#include "base/output_paths.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "runtime/tensors/file_system.h"
-#include "transpiler/base/files.h"
-#include "transpiler/base/output_paths.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::launcher {
 

@@ -6,13 +6,13 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
+#include "base/status.h"
+#include "base/text.h"
 
 namespace blockmap::launcher {
 namespace {
 
-constexpr int kMostUnits = 4096;
+constexpr int kMaxUnits = 4096;
 constexpr int64_t kProcessMib = 128;
 // With "-trainer-65535" and the suffix that Kubernetes gives a pod, it stays within a DNS label.
 constexpr size_t kLongestName = 40;
@@ -21,8 +21,8 @@ int64_t Mib(int64_t bytes) { return (bytes - 1) / (1 << 20) + 1; }
 
 absl::StatusOr<int> Count(const std::string& text, int least) {
   int count = 0;
-  if (!absl::SimpleAtoi(text, &count) || count < least || count > kMostUnits) {
-    return BadInput(Quote(text), " is not a whole number from ", least, " to ", kMostUnits);
+  if (!absl::SimpleAtoi(text, &count) || count < least || count > kMaxUnits) {
+    return BadInput(Quote(text), " is not a whole number from ", least, " to ", kMaxUnits);
   }
   return count;
 }

@@ -2,10 +2,10 @@
 
 #include <vector>
 
+#include "base/files.h"
+#include "base/hash.h"
+#include "base/status.h"
 #include "runtime/checkpoint/folder.h"
-#include "transpiler/base/files.h"
-#include "transpiler/base/hash.h"
-#include "transpiler/base/status.h"
 
 namespace blockmap::launcher {
 

@@ -7,12 +7,12 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
 #include "absl/time/time.h"
-#include "launcher/duration.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "launcher/job/duration.h"
 #include "launcher/manifests/own_file.h"
-#include "launcher/shell.h"
-#include "launcher/supervisor.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
+#include "launcher/process/shell.h"
+#include "launcher/supervise/supervisor.h"
 
 namespace blockmap::launcher {
 namespace {
@@ -24,7 +24,7 @@ using namespace std::chrono_literals;
 constexpr std::chrono::seconds kSignalSlack = 60s;
 constexpr std::chrono::seconds kLongestWarning(65'535);
 // We take every partition to give a task that much unasked.
-constexpr int64_t kLeastDefaultMib = 256;
+constexpr int64_t kMinDefaultMib = 256;
 
 absl::Status Check(const LaunchJob& job, const BatchOptions& options) {
   if (std::ranges::count(job.options.command, ":") > 0) {
@@ -73,7 +73,7 @@ std::string TaskDirectives(int tasks, const Resources& resources) {
 bool NeedsTwoComponents(const ClusterRequest& request) {
   Resources pserver = request.pserver;
   if (!request.is_pserver_memory_given &&
-      pserver.memory_mib <= request.trainer.memory_mib.value_or(kLeastDefaultMib)) {
+      pserver.memory_mib <= request.trainer.memory_mib.value_or(kMinDefaultMib)) {
     pserver.memory_mib = request.trainer.memory_mib;
   }
   return TaskDirectives(1, pserver) != TaskDirectives(1, request.trainer);

@@ -7,16 +7,16 @@
 #include <map>
 #include <sstream>
 
-#include "launcher/child.h"
+#include "base/status.h"
+#include "launcher/process/child.h"
+#include "launcher/process/signal_watch.h"
 #include "launcher/remote/workplace.h"
-#include "launcher/signal_watch.h"
-#include "transpiler/base/status.h"
 
 namespace blockmap::launcher {
 namespace {
 
 // Past this, processes that write to their logs wait for the supervisor.
-constexpr size_t kMostUnsentBytes = 64 << 20;
+constexpr size_t kMaxUnsentBytes = 64 << 20;
 // What a pipe can hold.
 constexpr int kPipeBytes = 1 << 20;
 
@@ -54,7 +54,7 @@ class Agent {
     bool has_closed_output = false;
   };
 
-  bool has_room() const { return channel_.unsent_bytes() < kMostUnsentBytes; }
+  bool has_room() const { return channel_.unsent_bytes() < kMaxUnsentBytes; }
 
   std::vector<pollfd> Awaited() const {
     std::vector<pollfd> events = channel_.awaited();

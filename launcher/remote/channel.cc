@@ -8,17 +8,17 @@
 #include <csignal>
 #include <cstring>
 
+#include "base/status.h"
+#include "base/text.h"
 #include "runtime/transport/credentials.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::launcher {
 namespace {
 
 // Each direction has this, and then each message after its size in four bytes.
 constexpr absl::string_view kOpening = "\001blockmap launch\001";
-constexpr size_t kMostNoiseBytes = 1 << 20;
-constexpr uint32_t kMostMessageBytes = 64 << 20;
+constexpr size_t kMaxNoiseBytes = 1 << 20;
+constexpr uint32_t kMaxMessageBytes = 64 << 20;
 
 BIO* OwningStream(FileDescriptor descriptor) {
   fcntl(descriptor.get(), F_SETFL, fcntl(descriptor.get(), F_GETFL) | O_NONBLOCK);
@@ -95,7 +95,7 @@ bool Channel::TakeMessage(google::protobuf::MessageLite& message) {
   if (!has_begun_) {
     const size_t start = absl::string_view(received_).find(kOpening);
     if (start == std::string::npos) {
-      is_open_ &= received_.size() < kMostNoiseBytes;
+      is_open_ &= received_.size() < kMaxNoiseBytes;
       return false;
     }
     received_.erase(0, start + kOpening.size());
@@ -104,8 +104,8 @@ bool Channel::TakeMessage(google::protobuf::MessageLite& message) {
   uint32_t size = 0;
   if (received_.size() < sizeof size) return false;
   std::memcpy(&size, received_.data(), sizeof size);
-  if (size <= kMostMessageBytes && received_.size() < sizeof size + size) return false;
-  if (size > kMostMessageBytes ||
+  if (size <= kMaxMessageBytes && received_.size() < sizeof size + size) return false;
+  if (size > kMaxMessageBytes ||
       !message.ParseFromArray(&received_[sizeof size], static_cast<int>(size))) {
     return is_open_ = false;
   }

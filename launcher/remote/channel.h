@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "transpiler/base/files.h"
+#include "base/files.h"
 
 namespace blockmap::launcher {
 

@@ -8,7 +8,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
-#include "transpiler/base/hash.h"
+#include "base/hash.h"
 
 namespace blockmap::launcher {
 namespace {

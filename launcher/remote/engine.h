@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "launcher/membership.h"
+#include "launcher/job/membership.h"
 
 namespace blockmap::launcher {
 

@@ -8,16 +8,16 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
-#include "launcher/addresses.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
-#include "transpiler/planning/endpoints.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "launcher/job/addresses.h"
+#include "plan/endpoints.h"
 
 namespace blockmap::launcher {
 namespace {
 
-constexpr int64_t kMostHostFileBytes = 4 << 20;
-constexpr size_t kMostHosts = 4096;
+constexpr int64_t kMaxHostFileBytes = 4 << 20;
+constexpr size_t kMaxHosts = 4096;
 constexpr int kLastPort = 65'535;
 
 // Double or single quotes keep spaces in a word, and a word that starts with # ends the line.
@@ -79,8 +79,8 @@ absl::Status ReadSetting(const std::string& word, absl::flat_hash_set<std::strin
     return BadInput(Quote(word), " is no setting; write NAME=VALUE, without spaces");
   }
   if (!seen.insert(key).second) return BadInput(QuoteIfOdd(key), " is given twice");
-  if (key == "pservers") return ReadNumber(word, value, 0, kMostPservers, host.wish.pservers);
-  if (key == "trainers") return ReadNumber(word, value, 0, kMostTrainers, host.wish.trainers);
+  if (key == "pservers") return ReadNumber(word, value, 0, kMaxPservers, host.wish.pservers);
+  if (key == "trainers") return ReadNumber(word, value, 0, kMaxTrainers, host.wish.trainers);
   if (key == "port") return ReadNumber(word, value, 1, kLastPort, host.port);
   const std::string path =
       absl::StartsWith(value, "~/") || value == "~" ? "." + value.substr(1) : value;
@@ -104,7 +104,7 @@ using Listed = absl::flat_hash_set<std::pair<std::string, int>>;
 absl::Status ReadLine(absl::string_view line, Listed& listed, std::vector<HostEntry>& hosts) {
   ASSIGN_OR_RETURN(const std::vector<std::string> words, WordsOf(line));
   if (words.empty()) return absl::OkStatus();
-  if (hosts.size() == kMostHosts) return BadInput("a job has at most ", kMostHosts, " hosts");
+  if (hosts.size() == kMaxHosts) return BadInput("a job has at most ", kMaxHosts, " hosts");
   RETURN_IF_ERROR(CheckDestination(words[0]));
   HostEntry host = {.destination = words[0]};
   absl::flat_hash_set<std::string> seen;
@@ -137,10 +137,10 @@ absl::StatusOr<std::vector<HostEntry>> ParseHostFile(absl::string_view text) {
 }
 
 absl::StatusOr<std::vector<HostEntry>> ReadHostFile(const std::filesystem::path& path) {
-  ASSIGN_OR_RETURN(const std::string text, ReadFileStart(path, kMostHostFileBytes + 1));
+  ASSIGN_OR_RETURN(const std::string text, ReadFileStart(path, kMaxHostFileBytes + 1));
   absl::StatusOr<std::vector<HostEntry>> hosts =
-      std::ssize(text) > kMostHostFileBytes
-          ? BadInput("a host file has at most ", BytesText(kMostHostFileBytes))
+      std::ssize(text) > kMaxHostFileBytes
+          ? BadInput("a host file has at most ", BytesText(kMaxHostFileBytes))
           : ParseHostFile(text);
   if (!hosts.ok()) return InContext(Quote(path.string()), hosts.status());
   return hosts;

@@ -4,9 +4,9 @@
 #include <csignal>
 #include <fstream>
 
+#include "base/status.h"
+#include "launcher/process/signal_watch.h"
 #include "launcher/remote/agent.h"
-#include "launcher/signal_watch.h"
-#include "transpiler/base/status.h"
 
 namespace blockmap::launcher {
 namespace {

@@ -7,7 +7,7 @@
 #include <optional>
 #include <string>
 
-#include "launcher/process.h"
+#include "launcher/process/process.h"
 #include "launcher/remote/channel.h"
 #include "proto/launch.pb.h"
 

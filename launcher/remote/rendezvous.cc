@@ -10,17 +10,17 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_join.h"
-#include "launcher/child.h"
-#include "launcher/duration.h"
-#include "launcher/ports.h"
+#include "base/open_files.h"
+#include "base/output_paths.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "launcher/job/duration.h"
+#include "launcher/job/ports.h"
+#include "launcher/process/child.h"
+#include "launcher/process/signal_watch.h"
 #include "launcher/remote/agent.h"
 #include "launcher/remote/workplace.h"
-#include "launcher/signal_watch.h"
 #include "runtime/transport/credentials.h"
-#include "transpiler/base/open_files.h"
-#include "transpiler/base/output_paths.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::launcher {
 namespace {

@@ -6,8 +6,8 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
+#include "base/status.h"
+#include "base/text.h"
 
 namespace blockmap::launcher {
 namespace {

@@ -11,12 +11,12 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
-#include "launcher/child.h"
-#include "launcher/log_files.h"
-#include "launcher/shell.h"
-#include "launcher/signal_watch.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "launcher/process/child.h"
+#include "launcher/process/shell.h"
+#include "launcher/process/signal_watch.h"
+#include "launcher/supervise/log_files.h"
 
 namespace blockmap::launcher {
 namespace {

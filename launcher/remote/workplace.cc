@@ -8,13 +8,13 @@
 #include <cstdlib>
 #include <fstream>
 
+#include "base/status.h"
+#include "base/text.h"
+#include "launcher/job/preflight.h"
 #include "launcher/launch/default_checkpoints.h"
-#include "launcher/preflight.h"
-#include "launcher/process_list.h"
+#include "launcher/process/process_list.h"
+#include "plan/map_json.h"
 #include "runtime/checkpoint/folder.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
-#include "transpiler/plan/map_json.h"
 
 namespace blockmap::launcher {
 namespace {

@@ -5,8 +5,8 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "launcher/local_job.h"
-#include "launcher/ports.h"
+#include "launcher/job/ports.h"
+#include "launcher/local/local_job.h"
 #include "proto/launch.pb.h"
 
 namespace blockmap::launcher {

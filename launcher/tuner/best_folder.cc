@@ -1,12 +1,12 @@
 #include "launcher/tuner/best_folder.h"
 
-#include "launcher/folder_lock.h"
-#include "launcher/shell.h"
+#include "base/files.h"
+#include "base/output_paths.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "launcher/job/folder_lock.h"
+#include "launcher/process/shell.h"
 #include "runtime/tensors/file_system.h"
-#include "transpiler/base/files.h"
-#include "transpiler/base/output_paths.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::tuner {
 

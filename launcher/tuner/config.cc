@@ -5,17 +5,17 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_replace.h"
+#include "base/config_value.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "launcher/tuner/dimensions.h"
 #include "launcher/tuner/metric.h"
-#include "transpiler/base/config_value.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::tuner {
 namespace {
 
-constexpr double kMostSeconds = 1e8;
-constexpr double kMostMegabytes = 1e9;
+constexpr double kMaxSeconds = 1e8;
+constexpr double kMaxMegabytes = 1e9;
 
 // Words for one of blockmap's commands, which must leave alone the flags that the tuner sets.
 std::vector<std::string> ReadArguments(const ConfigValue& source,
@@ -112,8 +112,8 @@ void ReadMetric(const ConfigValue& source, Config& config) {
 }
 
 void ReadMemory(const ConfigValue& root, Config& config) {
-  const std::optional<double> capacity = root["max_mem_usage"].Number(1, kMostMegabytes);
-  const double buffer = root["buffer"].Number(0, kMostMegabytes).value_or(0);
+  const std::optional<double> capacity = root["max_mem_usage"].Number(1, kMaxMegabytes);
+  const double buffer = root["buffer"].Number(0, kMaxMegabytes).value_or(0);
   if (root["buffer"].is_given() && !root["max_mem_usage"].is_given()) {
     root["buffer"].Fault("is taken from max_mem_usage, which is missing; give it in MB");
   }
@@ -133,13 +133,13 @@ void ReadSearch(const ConfigValue& root, Config& config) {
   rules.drops_early = algorithm["drop_early"].Switch().value_or(is_speed);
   rules.most_trials = static_cast<int>(root["task_limit"].Whole(1, 10'000).value_or(100));
 
-  const auto seconds = [&](const char* key) { return root[key].Number(0.001, kMostSeconds); };
+  const auto seconds = [&](const char* key) { return root[key].Number(0.001, kMaxSeconds); };
   rules.most_seconds = seconds("max_search_time");
   config.trial_seconds = seconds("max_time_per_task").value_or(config.trial_seconds);
   config.first_trial_seconds = seconds("warmup_time");
   config.measure_seconds = seconds("measure_time");
   if (config.measure_seconds >=
-      std::min(config.trial_seconds, config.first_trial_seconds.value_or(kMostSeconds))) {
+      std::min(config.trial_seconds, config.first_trial_seconds.value_or(kMaxSeconds))) {
     root["measure_time"].Fault("must be less than max_time_per_task and warmup_time");
   }
 }
@@ -147,8 +147,8 @@ void ReadSearch(const ConfigValue& root, Config& config) {
 }  // namespace
 
 absl::StatusOr<Config> ParseConfig(absl::string_view text) {
-  if (text.size() > kMostConfigBytes) {
-    return BadInput("a configuration may have at most ", BytesText(kMostConfigBytes));
+  if (text.size() > kMaxConfigBytes) {
+    return BadInput("a configuration may have at most ", BytesText(kMaxConfigBytes));
   }
   ASSIGN_OR_RETURN(const ConfigValue root, ConfigValue::Parse(text));
   root.AllowOnly({"program",           "startup",       "transpile_args",

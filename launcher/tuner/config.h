@@ -14,7 +14,7 @@
 
 namespace blockmap::tuner {
 
-inline constexpr int kMostConfigBytes = 64 << 10;
+inline constexpr int kMaxConfigBytes = 64 << 10;
 
 // What the trials, or the winner's run, are launched with.
 struct Stage {

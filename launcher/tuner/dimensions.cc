@@ -7,16 +7,16 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "base/text.h"
 #include "launcher/launch/params.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::tuner {
 namespace {
 
-constexpr size_t kMostValues = 64;
-constexpr size_t kMostDimensions = 32;
-constexpr int kMostSettings = 10'000;
-constexpr int kMostPlans = 256;  // All are made before the first trial.
+constexpr size_t kMaxValues = 64;
+constexpr size_t kMaxDimensions = 32;
+constexpr int kMaxSettings = 10'000;
+constexpr int kMaxPlans = 256;  // All are made before the first trial.
 
 struct WholeDimension {
   const char* key;
@@ -48,8 +48,8 @@ Dimension Finished(Dimension dimension, const ConfigValue& source) {
   for (const std::string& value : dimension.values) {
     if (!seen.insert(value).second) source.Fault(absl::StrCat("lists ", Quote(value), " twice"));
   }
-  if (dimension.values.size() > kMostValues) {
-    source.Fault(absl::StrCat("has more than ", kMostValues, " values; list fewer"));
+  if (dimension.values.size() > kMaxValues) {
+    source.Fault(absl::StrCat("has more than ", kMaxValues, " values; list fewer"));
   }
   bool are_numbers = false;
   const std::vector<int> ranks = Ranks(dimension.values, are_numbers);
@@ -73,7 +73,7 @@ std::vector<int64_t> Range(const ConfigValue& source, int64_t lowest, int64_t hi
   const std::optional<int64_t> most = source["max"].Whole(least.value_or(lowest), highest);
   if (!least || !most) return {};
   std::vector<int64_t> numbers = {*least};
-  while (numbers.back() < *most && numbers.size() <= kMostValues) {
+  while (numbers.back() < *most && numbers.size() <= kMaxValues) {
     numbers.push_back(std::min(*most, doubles ? 2 * numbers.back() : numbers.back() + 1));
   }
   return numbers;
@@ -123,7 +123,7 @@ Dimension ReadCustom(const std::string& key, const ConfigValue& source) {
   } else if (values.is_text("auto")) {
     values.Expected(R"(its values, which the tuner cannot guess, or ["auto"] for that word)");
   } else if (values.is_object()) {
-    for (const int64_t number : Range(values, -kMostWhole, kMostWhole, /*doubles=*/false)) {
+    for (const int64_t number : Range(values, -kMaxWhole, kMaxWhole, /*doubles=*/false)) {
       dimension.values.push_back(absl::StrCat(number));
     }
   } else {
@@ -148,7 +148,7 @@ void CheckParameterKey(const ConfigValue& parent, const std::string& key) {
 Space ReadSpace(const ConfigValue& root) {
   const WholeDimension pservers = {kPservers, 16'384, {1, 2, 4}};
   const std::vector<WholeDimension> optional = {
-      {kMinBlockSize, kMostWhole, {1 << 10, 1 << 13, 1 << 16, 1 << 19}, /*range_doubles=*/true},
+      {kMinBlockSize, kMaxWhole, {1 << 10, 1 << 13, 1 << 16, 1 << 19}, /*range_doubles=*/true},
       {kThreads, 1024, {1, 2, 4, 8}, /*range_doubles=*/false, /*memory_grows=*/true},
       {kBatchSize,
        1 << 30,
@@ -180,13 +180,13 @@ Space ReadSpace(const ConfigValue& root) {
     if (dimension.key == kPservers || dimension.key == kMinBlockSize)
       plans *= std::ssize(dimension.values);
   }
-  if (dimensions.size() > kMostDimensions) {
-    custom.Fault(absl::StrCat("makes more than ", kMostDimensions, " dimensions; list fewer"));
-  } else if (settings > kMostSettings) {
-    root.Fault(absl::StrCat("describes ", settings, " settings, and the limit is ", kMostSettings,
+  if (dimensions.size() > kMaxDimensions) {
+    custom.Fault(absl::StrCat("makes more than ", kMaxDimensions, " dimensions; list fewer"));
+  } else if (settings > kMaxSettings) {
+    root.Fault(absl::StrCat("describes ", settings, " settings, and the limit is ", kMaxSettings,
                             "; list fewer values"));
-  } else if (plans > kMostPlans) {
-    root.Fault(absl::StrCat("describes ", plans, " plans, and the limit is ", kMostPlans,
+  } else if (plans > kMaxPlans) {
+    root.Fault(absl::StrCat("describes ", plans, " plans, and the limit is ", kMaxPlans,
                             "; list fewer pserver counts or block sizes"));
   } else if (settings > 0) {
     return Space(dimensions);

@@ -1,8 +1,8 @@
 // Reads the dimensions of a configuration.
 #pragma once
 
+#include "base/config_value.h"
 #include "launcher/tuner/space.h"
-#include "transpiler/base/config_value.h"
 
 namespace blockmap::tuner {
 

@@ -5,8 +5,8 @@
 #include <iostream>
 
 #include "absl/strings/str_cat.h"
-#include "launcher/progress.h"
-#include "transpiler/base/log.h"
+#include "base/log.h"
+#include "launcher/local/progress.h"
 
 namespace blockmap::tuner {
 

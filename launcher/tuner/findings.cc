@@ -7,8 +7,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "base/text.h"
 #include "launcher/tuner/metric.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::tuner {
 namespace {

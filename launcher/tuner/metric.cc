@@ -16,7 +16,7 @@ namespace blockmap::tuner {
 namespace {
 
 constexpr size_t kNowhere = absl::string_view::npos;
-constexpr size_t kMostNumberBytes = 64;
+constexpr size_t kMaxNumberBytes = 64;
 constexpr const char* kBlanks = " \t";
 
 std::string WithoutColours(absl::string_view line) {
@@ -45,7 +45,7 @@ bool EndsInName(absl::string_view text) {
 // Takes a number from the start of `text`.
 std::optional<double> TakeNumber(absl::string_view& text) {
   absl::ConsumePrefix(&text, "+");
-  std::string spelled(text.substr(0, kMostNumberBytes));
+  std::string spelled(text.substr(0, kMaxNumberBytes));
   double number = 0;
   const auto read = [&] {
     const char* start = spelled.data();
@@ -77,7 +77,7 @@ std::optional<double> TakeNumber(absl::string_view& text) {
 }
 
 std::optional<double> NumberAtEnd(absl::string_view text) {
-  text.remove_prefix(text.size() - std::min(text.size(), kMostNumberBytes));
+  text.remove_prefix(text.size() - std::min(text.size(), kMaxNumberBytes));
   text = absl::StripTrailingAsciiWhitespace(text);
   text.remove_prefix(text.find_last_of(" \t([|:=") + 1);
   const std::optional<double> number = TakeNumber(text);

@@ -4,9 +4,9 @@
 #include <map>
 #include <utility>
 
+#include "base/status.h"
 #include "blockmap/block_map.h"
 #include "runtime/tensors/file_system.h"
-#include "transpiler/base/status.h"
 
 namespace blockmap::tuner {
 namespace {

@@ -4,11 +4,11 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
-#include "launcher/child.h"
-#include "launcher/log_files.h"
-#include "launcher/supervisor.h"
-#include "transpiler/base/files.h"
-#include "transpiler/base/status.h"
+#include "base/files.h"
+#include "base/status.h"
+#include "launcher/process/child.h"
+#include "launcher/supervise/log_files.h"
+#include "launcher/supervise/supervisor.h"
 
 namespace blockmap::tuner {
 namespace {
@@ -19,7 +19,7 @@ using Clock = std::chrono::steady_clock;
 constexpr auto kLookPeriod = 25ms;
 // `launch` kills what does not end within seconds, so this is only for a `launch` that hangs.
 constexpr auto kPatience = 30s;
-constexpr int kMostMessageLines = 5;
+constexpr int kMaxMessageLines = 5;
 
 }  // namespace
 
@@ -52,7 +52,7 @@ absl::Status Runner::RunToSuccess(const Words& words, const std::filesystem::pat
   RETURN_IF_ERROR(WriteFile(log, ""));
   ASSIGN_OR_RETURN(const int status, Run(words, log, [] { return false; }));
   if (status == 0) return absl::OkStatus();
-  const std::string said = absl::StrJoin(launcher::LastLines(log, kMostMessageLines), "\n  ");
+  const std::string said = absl::StrJoin(launcher::LastLines(log, kMaxMessageLines), "\n  ");
   const std::string message =
       absl::StrCat(words[0], ": ", said.empty() ? absl::StrCat("ended with status ", status) : "",
                    absl::StripPrefix(said, "blockmap: "));

@@ -6,7 +6,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "launcher/signal_watch.h"
+#include "launcher/process/signal_watch.h"
 #include "launcher/tuner/command_lines.h"
 
 namespace blockmap::tuner {

@@ -17,17 +17,17 @@ namespace {
 constexpr double kOptimism = 2;
 constexpr double kGain = 0.02;
 // Until so many settings have a metric, their spread says too little to call any other hopeless.
-constexpr int kLeastSurvey = 8;
-constexpr double kLeastSpread = 0.1;
+constexpr int kMinSurvey = 8;
+constexpr double kMinSpread = 0.1;
 // The surrogate's cost grows with the square of this, for every setting.
-constexpr size_t kMostObservations = 128;
-constexpr int kMostMeasurements = 3;
-constexpr int kMostRivals = 3;
-constexpr double kLeastDropMargin = 0.1;
+constexpr size_t kMaxObservations = 128;
+constexpr int kMaxMeasurements = 3;
+constexpr int kMaxRivals = 3;
+constexpr double kMinDropMargin = 0.1;
 // The last part of a limit goes to repeats, so that a lucky trial does not win for lack of time.
 constexpr double kExploringShare = 0.8;
 // So many failures without one metric mean a broken command rather than bad settings.
-constexpr int kMostFailuresAtStart = 5;
+constexpr int kMaxFailuresAtStart = 5;
 
 class Race {
  public:
@@ -46,7 +46,7 @@ class Race {
     const std::vector<Observation> scores = Scores();
     const Surrogate score(space_, scores, Prior(scores));
     const Surrogate trouble(space_, Troubles(), {.mean = 0, .deviation = 1});
-    const bool is_surveying = !standings_.leader() || std::ssize(scores) < kLeastSurvey;
+    const bool is_surveying = !standings_.leader() || std::ssize(scores) < kMinSurvey;
     const double bar = standings_.leader() ? Leader().score + kGain : 0;
     std::optional<Setting> best;
     std::pair<bool, double> best_hope;
@@ -77,7 +77,7 @@ class Race {
       if (competes && setting != standings_.leader()) field.push_back(setting);
     }
     std::ranges::stable_sort(field, std::greater(), [&](Setting s) { return At(s).score; });
-    field.resize(std::min<size_t>(field.size(), kMostRivals));
+    field.resize(std::min<size_t>(field.size(), kMaxRivals));
     if (!standings_.leader()) {
       // The leader that they were dropped for has failed since.
       return field.empty() ? std::nullopt : std::optional(Pick{field[0], Purpose::kRepeat});
@@ -89,10 +89,10 @@ class Race {
       const double doubt = standings_.noise * std::sqrt(1.0 / Leader().measurements +
                                                         1.0 / std::max(rival.measurements, 1));
       if (rival.score + kOptimism * doubt <= Leader().score + kGain) continue;
-      if (rival.measurements < std::min(Leader().measurements + 1, kMostMeasurements)) {
+      if (rival.measurements < std::min(Leader().measurements + 1, kMaxMeasurements)) {
         return Pick{setting, Purpose::kRepeat};
       }
-      if (Leader().measurements < kMostMeasurements) return leader;
+      if (Leader().measurements < kMaxMeasurements) return leader;
     }
     return std::nullopt;
   }
@@ -136,7 +136,7 @@ class Race {
     const double worse = direction == Direction::kMaximize ? -1 : 1;
     const double doubt = std::abs(std::expm1(2 * worse * standings_.noise));
     return Pace{direction, Leader().metric.value(), Leader().curve,
-                std::max(kLeastDropMargin, doubt)};
+                std::max(kMinDropMargin, doubt)};
   }
 
   std::vector<Observation> Scores() const {
@@ -166,7 +166,7 @@ class Race {
   }
 
   static std::vector<Observation> Thinned(const std::vector<Observation>& all) {
-    std::vector<Observation> kept(std::min(all.size(), kMostObservations));
+    std::vector<Observation> kept(std::min(all.size(), kMaxObservations));
     for (size_t i = 0; i < kept.size(); ++i) kept[i] = all[i * all.size() / kept.size()];
     return kept;
   }
@@ -174,7 +174,7 @@ class Race {
   static Guess Prior(const std::vector<Observation>& scores) {
     Guess prior;
     for (const Observation& score : scores) prior.mean += score.value / std::ssize(scores);
-    double variance = kLeastSpread * kLeastSpread;
+    double variance = kMinSpread * kMinSpread;
     for (const Observation& score : scores) {
       variance += std::pow(score.value - prior.mean, 2) / std::ssize(scores);
     }
@@ -215,7 +215,7 @@ std::variant<Pick, End> NextStep(const Problem& problem, std::span<const Trial> 
   if (rules.is_grid) {
     pick = race.NextInGrid();
   } else {
-    if (std::ssize(trials) >= kMostFailuresAtStart &&
+    if (std::ssize(trials) >= kMaxFailuresAtStart &&
         std::ranges::all_of(trials, &Trial::has_failed)) {
       return End::kNothingRuns;
     }

@@ -3,15 +3,15 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/files.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "launcher/tuner/history.h"
 #include "launcher/tuner/metric.h"
 #include "launcher/tuner/report.h"
 #include "launcher/tuner/trial_run.h"
 #include "runtime/metrics/figures.h"
 #include "runtime/tensors/file_system.h"
-#include "transpiler/base/files.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::tuner {
 namespace {

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "transpiler/base/text.h"
+#include "base/text.h"
 
 namespace blockmap::tuner {
 

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "transpiler/base/config_value.h"
-#include "transpiler/base/files.h"
-#include "transpiler/base/hash.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
+#include "base/config_value.h"
+#include "base/files.h"
+#include "base/hash.h"
+#include "base/status.h"
+#include "base/text.h"
 
 namespace blockmap::tuner {
 namespace {
@@ -42,14 +42,13 @@ Trial ReadTrial(const ConfigValue& source) {
   for (const char* key : {"id", "values", "outcome", "peak_bytes", "seconds"}) {
     if (!source[key].is_given()) source[key].Fault("is missing");
   }
-  Trial trial = {
-      .id = static_cast<int>(source["id"].Whole(1, 1 << 30).value_or(0)),
-      .metric = source["metric"].Number(),
-      .peak_bytes = source["peak_bytes"].Whole(0, kMostWhole).value_or(0),
-      .peak_is_pservers = source["peak_is_pservers"].Switch().value_or(false),
-      .killed_above_bytes = source["killed_above_bytes"].Whole(0, kMostWhole).value_or(0),
-      .seconds = source["seconds"].Number(0, kMostWhole).value_or(0),
-      .error = source["error"].Word().value_or("")};
+  Trial trial = {.id = static_cast<int>(source["id"].Whole(1, 1 << 30).value_or(0)),
+                 .metric = source["metric"].Number(),
+                 .peak_bytes = source["peak_bytes"].Whole(0, kMaxWhole).value_or(0),
+                 .peak_is_pservers = source["peak_is_pservers"].Switch().value_or(false),
+                 .killed_above_bytes = source["killed_above_bytes"].Whole(0, kMaxWhole).value_or(0),
+                 .seconds = source["seconds"].Number(0, kMaxWhole).value_or(0),
+                 .error = source["error"].Word().value_or("")};
   for (const auto& [key, value] : source["values"].Members()) {
     trial.values[key] = value.Word().value_or("");
   }
@@ -99,7 +98,7 @@ absl::StatusOr<State> ParseState(absl::string_view text) {
   if (!root["format"].is_text(kFormat) || !root["trials"].is_list()) {
     return BadInput("this is not the state of a search");
   }
-  if (const int64_t version = root["format_version"].Whole(1, kMostWhole).value_or(0);
+  if (const int64_t version = root["format_version"].Whole(1, kMaxWhole).value_or(0);
       version != kVersion) {
     return BadInput("it has format version ", version, ", and this blockmap reads version ",
                     kVersion);

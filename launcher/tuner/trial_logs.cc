@@ -6,16 +6,16 @@
 #include <optional>
 
 #include "absl/strings/match.h"
+#include "base/status.h"
 #include "launcher/launch/job_record.h"
-#include "launcher/log_files.h"
+#include "launcher/supervise/log_files.h"
 #include "launcher/tuner/metric.h"
-#include "transpiler/base/status.h"
 
 namespace blockmap::tuner {
 namespace {
 
-constexpr size_t kMostLineBytes = 1 << 20;
-constexpr double kMostPeakBytes = 0x1p50;
+constexpr size_t kMaxLineBytes = 1 << 20;
+constexpr double kMaxPeakBytes = 0x1p50;
 
 // As Paddle, PyTorch and CUDA, blockmap, Python and C++ put it.
 bool SaysOutOfMemory(absl::string_view line) {
@@ -39,7 +39,7 @@ void ReadProcessLogs(const std::filesystem::path& log_folder, TrialEnd& end) {
     if (!is_pserver && !name.starts_with("workerlog.")) continue;
     LogReader(entry.path()).ReadRest([&](absl::string_view line) {
       if (const std::optional<double> megabytes = ReservedMegabytes(line)) {
-        const double bytes = std::clamp<double>(*megabytes * kMegabyte, 0, kMostPeakBytes);
+        const double bytes = std::clamp<double>(*megabytes * kMegabyte, 0, kMaxPeakBytes);
         NotePeak(static_cast<int64_t>(bytes), is_pserver, end);
       }
       // A trainer's word counts first, since it rules out fewer settings.
@@ -70,7 +70,7 @@ void LogReader::ReadNews(OnLine on_line) {
        ++letter, ++offset_) {
     if (*letter == '\n' || *letter == '\r') {
       EndLine(on_line);
-    } else if (line_.size() < kMostLineBytes) {
+    } else if (line_.size() < kMaxLineBytes) {
       line_ += *letter;
     }
   }
@@ -82,7 +82,7 @@ void LogReader::ReadRest(OnLine on_line) {
 }
 
 void LogReader::EndLine(OnLine on_line) {
-  if (line_.size() < kMostLineBytes && !launcher::IsBlockMapLine(line_)) on_line(line_);
+  if (line_.size() < kMaxLineBytes && !launcher::IsBlockMapLine(line_)) on_line(line_);
   line_.clear();
 }
 

@@ -4,19 +4,19 @@
 #include <csignal>
 
 #include "absl/strings/ascii.h"
-#include "launcher/log_files.h"
-#include "launcher/supervisor.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "launcher/supervise/log_files.h"
+#include "launcher/supervise/supervisor.h"
 #include "launcher/tuner/metric.h"
 #include "launcher/tuner/trial_logs.h"
 #include "runtime/tensors/file_system.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::tuner {
 namespace {
 
 constexpr const char* kLaunchLog = "launch.log";
-constexpr size_t kMostQuotedBytes = 300;
+constexpr size_t kMaxQuotedBytes = 300;
 
 enum class Stop { kNone, kMeasuredEnough, kBehind, kOverdue };
 
@@ -83,7 +83,7 @@ std::string WithLastWords(const std::string& cause, const std::filesystem::path&
   const std::vector<std::string> lines = launcher::LastLines(folder / kLaunchLog, 1);
   if (lines.empty() || (only_of_a_process && !lines[0].starts_with("  "))) return cause;
   return absl::StrCat(cause, ": ",
-                      Quote(absl::StripAsciiWhitespace(lines[0]).substr(0, kMostQuotedBytes)));
+                      Quote(absl::StripAsciiWhitespace(lines[0]).substr(0, kMaxQuotedBytes)));
 }
 
 void JudgeMetric(const Config& config, const std::vector<double>& values, Stop stop, Trial& trial) {

@@ -2,22 +2,22 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_join.h"
-#include "launcher/folder_lock.h"
-#include "launcher/shell.h"
+#include "base/output_paths.h"
+#include "base/status.h"
+#include "base/temporary_folder.h"
+#include "base/text.h"
+#include "launcher/job/folder_lock.h"
+#include "launcher/process/shell.h"
 #include "launcher/tuner/best_folder.h"
 #include "launcher/tuner/plans.h"
 #include "launcher/tuner/session.h"
 #include "runtime/tensors/file_system.h"
-#include "transpiler/base/output_paths.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/temporary_folder.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::tuner {
 namespace {
 
 absl::StatusOr<Config> ReadConfig(const TuneOptions& options) {
-  ASSIGN_OR_RETURN(const std::string text, ReadFileStart(options.config, kMostConfigBytes + 1));
+  ASSIGN_OR_RETURN(const std::string text, ReadFileStart(options.config, kMaxConfigBytes + 1));
   absl::StatusOr<Config> config = ParseConfig(text);
   if (!config.ok()) return InContext(QuoteIfOdd(options.config.string()), config.status());
   if (config->best_folder.empty()) {

@@ -1,6 +1,6 @@
 """The pipe by which the commands that a script starts learn of its end, however that comes.
 
-transpiler/base/lifeline.h is the other side, and says why this is a lock.
+base/lifeline.h is the other side, and says why this is a lock.
 """
 
 from __future__ import annotations

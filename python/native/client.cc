@@ -11,11 +11,11 @@
 
 #include <mutex>
 
+#include "base/status.h"
 #include "python/native/conversions.h"
 #include "python/native/exit.h"
 #include "python/native/parameter_views.h"
 #include "runtime/client/connect.h"
-#include "transpiler/base/status.h"
 
 namespace blockmap::python {
 namespace {

@@ -6,7 +6,7 @@
 
 #include <cstdlib>
 
-#include "launcher/membership.h"
+#include "launcher/job/membership.h"
 #include "python/native/conversions.h"
 #include "runtime/tensors/safetensors.h"
 

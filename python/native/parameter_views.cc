@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "transpiler/base/status.h"
+#include "base/status.h"
 
 namespace blockmap::python {
 

@@ -4,8 +4,8 @@
 #include <chrono>
 #include <cmath>
 
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
+#include "base/status.h"
+#include "base/text.h"
 
 namespace blockmap::bench {
 namespace {

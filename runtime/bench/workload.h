@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "transpiler/plan/plan.h"
+#include "plan/plan.h"
 
 namespace blockmap::bench {
 

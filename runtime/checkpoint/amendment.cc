@@ -1,7 +1,7 @@
 #include "runtime/checkpoint/amendment.h"
 
-#include "transpiler/base/hash.h"
-#include "transpiler/base/status.h"
+#include "base/hash.h"
+#include "base/status.h"
 
 namespace blockmap::checkpoint {
 namespace {

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "base/status.h"
+#include "base/text.h"
 #include "runtime/checkpoint/job_lock.h"
 #include "runtime/checkpoint/probe.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::checkpoint {
 namespace {

@@ -9,8 +9,8 @@
 #include <set>
 #include <vector>
 
+#include "base/files.h"
 #include "runtime/checkpoint/folder.h"
-#include "transpiler/base/files.h"
 
 namespace blockmap::checkpoint {
 

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <deque>
 
+#include "base/status.h"
+#include "base/text.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/table_export.h"
 #include "runtime/tensors/paddle_files.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::checkpoint {
 

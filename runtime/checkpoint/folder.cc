@@ -5,12 +5,12 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "base/exists.h"
+#include "base/files.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "runtime/checkpoint/manifest.h"
 #include "runtime/checkpoint/probe.h"
-#include "transpiler/base/exists.h"
-#include "transpiler/base/files.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::checkpoint {
 namespace {

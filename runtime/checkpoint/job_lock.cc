@@ -8,7 +8,7 @@
 
 #include <cerrno>
 
-#include "transpiler/base/hash.h"
+#include "base/hash.h"
 
 namespace blockmap {
 namespace {

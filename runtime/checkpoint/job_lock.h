@@ -4,7 +4,7 @@
 #include <filesystem>
 
 #include "absl/status/statusor.h"
-#include "transpiler/base/files.h"
+#include "base/files.h"
 
 namespace blockmap {
 

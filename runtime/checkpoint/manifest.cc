@@ -6,13 +6,13 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
+#include "base/hash.h"
+#include "base/json_reader.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "plan/keys.h"
+#include "plan/plan.h"
 #include "runtime/checkpoint/key_shard.h"
-#include "transpiler/base/hash.h"
-#include "transpiler/base/json_reader.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
-#include "transpiler/plan/keys.h"
-#include "transpiler/plan/plan.h"
 
 namespace blockmap::checkpoint {
 namespace {
@@ -21,8 +21,8 @@ using Json = nlohmann::json;
 
 constexpr const char* kFormat = "blockmap-checkpoint";
 constexpr size_t kHashDigits = 16;
-constexpr int64_t kMostCount = int64_t{1} << 58;
-constexpr size_t kMostDifferences = 8;
+constexpr int64_t kMaxCount = int64_t{1} << 58;
+constexpr size_t kMaxDifferences = 8;
 
 Json ToJson(const std::vector<Piece>& pieces) {
   Json json = Json::array();
@@ -75,7 +75,7 @@ void Require(bool holds, const char* field) {
   if (!holds) throw std::invalid_argument(absl::StrCat("a wrong ", field));
 }
 
-int64_t Count(const Json& number, const char* field, int64_t least = 0, int64_t most = kMostCount) {
+int64_t Count(const Json& number, const char* field, int64_t least = 0, int64_t most = kMaxCount) {
   Require(number.is_number_integer(), field);
   const auto count = number.get<int64_t>();
   Require(count >= least && count <= most, field);
@@ -134,14 +134,14 @@ SavedTensor ReadTensorEntry(const Json& json, const Manifest& manifest) {
 }
 
 SavedTable ReadTableEntry(const std::string& name, const Json& json, const Manifest& manifest) {
-  constexpr size_t kMostColumns = 64;
+  constexpr size_t kMaxColumns = 64;
   SavedTable table = {
       DataTypeNamed(json.at("dtype").get<std::string>()).value_or(proto::VarType::RAW)};
   for (const Json& column : List(json, "columns")) {
     table.columns.push_back(
-        {column.at("name"), Count(column.at("width"), "width", 1, kMostKeyWidth)});
+        {column.at("name"), Count(column.at("width"), "width", 1, kMaxKeyWidth)});
   }
-  Require(table.row_bytes() > 0 && table.columns.size() <= kMostColumns &&
+  Require(table.row_bytes() > 0 && table.columns.size() <= kMaxColumns &&
               table.columns.front().name == name,
           "table");
   table.pieces = ReadPieces(json, manifest, sizeof(KeyCounts));
@@ -260,9 +260,9 @@ absl::Status CheckSameModel(const Manifest& manifest, const BlockMap& map) {
   }
   if (differences.empty()) {
     differences.emplace_back("the variables are alike, but an op or an attribute differs");
-  } else if (const size_t count = differences.size(); count > kMostDifferences) {
-    differences.resize(kMostDifferences);
-    differences.push_back(absl::StrCat("and ", count - kMostDifferences, " more"));
+  } else if (const size_t count = differences.size(); count > kMaxDifferences) {
+    differences.resize(kMaxDifferences);
+    differences.push_back(absl::StrCat("and ", count - kMaxDifferences, " more"));
   }
   return BadInput("it is of another model: ", absl::StrJoin(differences, "; "),
                   ". To start from its values, give its export to --init");

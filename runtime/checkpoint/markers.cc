@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <vector>
 
+#include "base/files.h"
+#include "base/hash.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "runtime/checkpoint/manifest.h"
-#include "transpiler/base/files.h"
-#include "transpiler/base/hash.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::checkpoint {
 namespace {

@@ -1,8 +1,8 @@
 #include "runtime/checkpoint/probe.h"
 
-#include "transpiler/base/hash.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
+#include "base/hash.h"
+#include "base/status.h"
+#include "base/text.h"
 
 namespace blockmap::checkpoint {
 namespace {

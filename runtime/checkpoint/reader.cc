@@ -7,10 +7,10 @@
 #include <algorithm>
 #include <cerrno>
 
+#include "base/hash.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "runtime/tensors/mapped_file.h"
-#include "transpiler/base/hash.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::checkpoint {
 namespace {
@@ -39,7 +39,7 @@ absl::StatusOr<Manifest> ReadManifest(const fs::path& checkpoint) {
   const fs::path path = checkpoint / kManifestFile;
   if (access(path.c_str(), R_OK) != 0) return ReadError(path, errno);
   ASSIGN_OR_RETURN(const MappedFile file, MapFile(path, "a checkpoint"));
-  if (std::ssize(file.bytes) > kMostFileBytes) return Damage("its manifest has 2 GiB or more");
+  if (std::ssize(file.bytes) > kMaxFileBytes) return Damage("its manifest has 2 GiB or more");
   ASSIGN_OR_RETURN(Manifest manifest, ParseManifest(TextOf(file.bytes)));
   if (manifest.stated_checksum != HashText(manifest.Checksum())) {
     return Damage("its manifest does not match its checksum");

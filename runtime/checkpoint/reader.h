@@ -6,9 +6,9 @@
 #include <span>
 #include <vector>
 
+#include "base/files.h"
 #include "runtime/checkpoint/manifest.h"
 #include "runtime/tensors/safetensors.h"
-#include "transpiler/base/files.h"
 
 namespace blockmap::checkpoint {
 

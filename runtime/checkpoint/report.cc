@@ -3,18 +3,18 @@
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "plan/plan.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/table_reader.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
-#include "transpiler/plan/plan.h"
 
 namespace blockmap::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr size_t kMostNameColumns = 48;
+constexpr size_t kMaxNameColumns = 48;
 
 absl::StatusOr<std::vector<fs::path>> AllAt(const fs::path& path) {
   ASSIGN_OR_RETURN(const fs::path newest, Locate(path));
@@ -39,7 +39,7 @@ absl::Status InspectOne(const fs::path& path, std::ostream& out) {
   out << "Checkpoint " << QuoteIfOdd(path.string()) << ": " << Summary(manifest) << "\n\n";
   int width = 8;
   for (const auto& each : manifest.tensors) {
-    width = std::max<int>(width, std::min(QuoteIfOdd(each.first).size(), kMostNameColumns));
+    width = std::max<int>(width, std::min(QuoteIfOdd(each.first).size(), kMaxNameColumns));
   }
   const auto row = [&](const auto&... cells) {
     out << absl::StrFormat("%-*s  %-10s  %-8s  %-18s  %10s  %6s\n", width, cells...);

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "transpiler/base/status.h"
-#include "transpiler/plan/keys.h"
+#include "base/status.h"
+#include "plan/keys.h"
 
 namespace blockmap::checkpoint {
 namespace {

@@ -2,14 +2,14 @@
 
 #include <algorithm>
 
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
-#include "transpiler/plan/keys.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "plan/keys.h"
 
 namespace blockmap::checkpoint {
 namespace {
 
-constexpr int64_t kMostKeysOfAShard = int64_t{1} << 31;
+constexpr int64_t kMaxKeysOfAShard = int64_t{1} << 31;
 
 absl::Status Misfit(const SavedTable& table) {
   return absl::DataLossError(
@@ -28,7 +28,7 @@ absl::Status TableReader::OpenPieceOf(int64_t shard) {
     positions_ = {piece.position + std::ssize(head)};
     for (const KeyCounts counts : counts_) {
       if (std::min(counts.rows, counts.waiting) < 0 ||
-          std::max(counts.rows, counts.waiting) > kMostKeysOfAShard) {
+          std::max(counts.rows, counts.waiting) > kMaxKeysOfAShard) {
         return Misfit(table_);
       }
       positions_.push_back(positions_.back() + KeyShard::Bytes(counts, table_.row_bytes()));

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <set>
 
-#include "transpiler/base/files.h"
-#include "transpiler/base/hash.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
+#include "base/files.h"
+#include "base/hash.h"
+#include "base/status.h"
+#include "base/text.h"
 
 namespace blockmap::checkpoint {
 namespace {

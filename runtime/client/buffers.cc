@@ -6,8 +6,8 @@
 #include <cerrno>
 #include <cstring>
 
-#include "runtime/memory/round_up.h"
-#include "transpiler/base/status.h"
+#include "base/round_up.h"
+#include "base/status.h"
 
 namespace blockmap::client {
 

@@ -1,17 +1,17 @@
 // The public client: a ClientMachine whose links are served by other threads.
 #include "blockmap/client.h"
 
+#include "base/log.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "plan/keys.h"
+#include "plan/log_line.h"
 #include "runtime/client/client_machine.h"
 #include "runtime/client/connect.h"
-#include "runtime/job.h"
+#include "runtime/job/options.h"
 #include "runtime/metrics/trace.h"
 #include "runtime/server/lobby.h"
 #include "runtime/transport/network.h"
-#include "transpiler/base/log.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
-#include "transpiler/plan/keys.h"
-#include "transpiler/report/log_line.h"
 
 namespace blockmap {
 namespace {
@@ -170,7 +170,7 @@ class ConnectedClient final : public InnerClient {
     RETURN_IF_ERROR(Call([&] { return machine_->AskLeaveToWrite(); }));
     RETURN_IF_ERROR(Wait());
     const size_t row_bytes = rows.size() / std::max<size_t>(keys.size(), 1);
-    const size_t most = protocol::kMostRangeBytes / (sizeof(int64_t) + row_bytes);
+    const size_t most = protocol::kMaxRangeBytes / (sizeof(int64_t) + row_bytes);
     for (size_t first = 0; first < keys.size(); first += most) {
       // Backwards, so that a key which is given twice keeps the last of its rows.
       std::vector<KeyedRow> some;

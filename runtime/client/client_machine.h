@@ -12,9 +12,9 @@
 #include "runtime/client/job_flags.h"
 #include "runtime/client/offered_gradient.h"
 #include "runtime/client/row_batch.h"
-#include "runtime/job.h"
+#include "runtime/job/options.h"
+#include "runtime/job/save_signals.h"
 #include "runtime/protocol/machine.h"
-#include "runtime/save_signals.h"
 #include "runtime/tensors/safetensors.h"
 
 namespace blockmap::client {

@@ -1,11 +1,11 @@
 // What a trainer does between steps: read, write and fetch values, and meet the others.
 #include <algorithm>
 
+#include "base/status.h"
+#include "base/text.h"
+#include "plan/program/program.h"
 #include "runtime/client/client_machine.h"
 #include "runtime/memory/arenas.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
-#include "transpiler/program/program.h"
 
 namespace blockmap::client {
 
@@ -43,7 +43,7 @@ absl::StatusOr<ClientMachine::Reading> ClientMachine::FindRange(const std::strin
 }
 
 void ClientMachine::PlaceNextPiece(Reading& range, int64_t bytes) {
-  range.asked_bytes = std::min(bytes, protocol::kMostRangeBytes);
+  range.asked_bytes = std::min(bytes, protocol::kMaxRangeBytes);
   if (bytes == 0 || range.variable == nullptr) return;
   const Block& block = range.variable->blocks[BlockIndexAt(*range.variable, range.offset_elements)];
   const int64_t left = block.offset_elements + block.size_elements - range.offset_elements;
@@ -124,12 +124,12 @@ absl::Status ClientMachine::AllReduce(const std::string& purpose, Reduction redu
                                       std::span<double> values) {
   RETURN_IF_ERROR(CheckBetweenSteps("AllReduce"));
   if (finished_) return BadInput("AllReduce comes before Finish");
-  if (std::ssize(values) > protocol::kMostReducedValues) {
-    return BadInput("trainers can combine up to ", protocol::kMostReducedValues,
+  if (std::ssize(values) > protocol::kMaxReducedValues) {
+    return BadInput("trainers can combine up to ", protocol::kMaxReducedValues,
                     " values at a time, not ", values.size());
   }
   std::string payload(reinterpret_cast<const char*>(values.data()), values.size_bytes());
-  payload.append(purpose, 0, protocol::kMostPurposeBytes);
+  payload.append(purpose, 0, protocol::kMaxPurposeBytes);
   To(*pservers_[0].peer)
       .Add({.kind = Kind::kReduce,
             .index = static_cast<int32_t>(reduction),

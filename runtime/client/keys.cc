@@ -1,12 +1,12 @@
 // What a trainer does with a hashed table between steps: read it, write it, and drop keys.
-#include "transpiler/plan/keys.h"
+#include "plan/keys.h"
 
 #include <algorithm>
 
+#include "base/status.h"
+#include "base/text.h"
 #include "runtime/client/client_machine.h"
 #include "runtime/memory/arenas.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::client {
 

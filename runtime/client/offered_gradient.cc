@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "transpiler/base/status.h"
+#include "base/status.h"
 
 namespace blockmap::client {
 

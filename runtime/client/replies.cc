@@ -2,10 +2,10 @@
 #include <cmath>
 
 #include "absl/strings/match.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "proto/wire.pb.h"
 #include "runtime/client/client_machine.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::client {
 namespace {
@@ -15,7 +15,7 @@ using protocol::Kind;
 using protocol::PserverName;
 using protocol::SecondsText;
 
-constexpr int64_t kMostWelcomeBytes = int64_t{64} << 20;
+constexpr int64_t kMaxWelcomeBytes = int64_t{64} << 20;
 
 }  // namespace
 
@@ -75,7 +75,7 @@ absl::StatusOr<std::span<std::byte>> ClientMachine::Place(Peer& peer, const Head
   const OwnedBlock* owned = FindBlock(peer.index, header.index);
   switch (header.kind) {
     case Kind::kWelcome:
-      return PlaceInScratch(peer, header, kMostWelcomeBytes);
+      return PlaceInScratch(peer, header, kMaxWelcomeBytes);
     case Kind::kJoin:
     case Kind::kDone:
     case Kind::kFinished:
@@ -115,7 +115,7 @@ absl::StatusOr<std::span<std::byte>> ClientMachine::Place(Peer& peer, const Head
     }
     case Kind::kKeys:
       if (listing_ == nullptr || listing_->pserver != peer.index) break;
-      return PlaceInScratch(peer, header, protocol::kMostKeyBytes);
+      return PlaceInScratch(peer, header, protocol::kMaxKeyBytes);
     case Kind::kRange:
       if (reading_.pserver != peer.index || reading_.asked_bytes == 0) break;
       return reading_.rest.first(reading_.asked_bytes);
@@ -222,7 +222,7 @@ absl::Status ClientMachine::OnDone(int index, const Header& header) {
   Pserver& pserver = pservers_[index];
   if (!std::exchange(pserver.owes_done, false) ||
       (has_started_ && pserver.takes_steps && header.step != step_) || header.step < 0 ||
-      header.step > protocol::kMostSamples || welcomes_ < std::ssize(pservers_)) {
+      header.step > protocol::kMaxSamples || welcomes_ < std::ssize(pservers_)) {
     return Unexpected(header);
   }
   if (pserver.shares_memory) {

@@ -1,16 +1,16 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/status.h"
+#include "base/text.h"
 #include "runtime/client/client_machine.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::client {
 namespace {
 
 using protocol::Kind;
 
-constexpr int64_t kLeastFlushedBytes = int64_t{1} << 20;
+constexpr int64_t kMinFlushedBytes = int64_t{1} << 20;
 
 }  // namespace
 
@@ -33,7 +33,7 @@ absl::Status ClientMachine::CheckInStep(absl::string_view call) const {
 
 protocol::Outbox& ClientMachine::Batched(int pserver, int64_t gradient_bytes) {
   Pserver& to = pservers_[pserver];
-  if ((to.held_bytes += gradient_bytes) < kLeastFlushedBytes) return to.peer->link->outbox;
+  if ((to.held_bytes += gradient_bytes) < kMinFlushedBytes) return to.peer->link->outbox;
   to.held_bytes = 0;
   return To(*to.peer);
 }
@@ -102,8 +102,8 @@ absl::Status ClientMachine::SetLearningRate(double rate) {
 absl::Status ClientMachine::BeginStep(int64_t samples, protocol::SampleCount count) {
   RETURN_IF_ERROR(CheckBetweenSteps("BeginStep"));
   if (finished_) return BadInput("a trainer takes no step after Finish");
-  if (samples < 0 || samples > protocol::kMostSamples) {
-    return BadInput("a step has 0 to ", protocol::kMostSamples, " samples, not ", samples);
+  if (samples < 0 || samples > protocol::kMaxSamples) {
+    return BadInput("a step has 0 to ", protocol::kMaxSamples, " samples, not ", samples);
   }
   MarkIfDue();
   postponed_save_ = 0;

@@ -6,16 +6,16 @@
 #include <limits>
 #include <numeric>
 
+#include "base/status.h"
+#include "base/text.h"
+#include "plan/keys.h"
 #include "runtime/kernels/rows.h"
 #include "runtime/memory/arenas.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
-#include "transpiler/plan/keys.h"
 
 namespace blockmap::client {
 namespace {
 
-constexpr int kMostDigitBits = 11;
+constexpr int kMaxDigitBits = 11;
 constexpr int64_t kSignBit = std::numeric_limits<int64_t>::min();
 
 }  // namespace
@@ -54,12 +54,12 @@ void RowBatch::FindDistinct() {
 // A radix sort, which is several times faster than comparing.
 void RowBatch::SortDistinct(int low_bit, int end_bit) {
   const int bits = end_bit - low_bit;
-  const int passes = (bits + kMostDigitBits - 1) / kMostDigitBits;
+  const int passes = (bits + kMaxDigitBits - 1) / kMaxDigitBits;
   const int digit_bits = (bits + passes - 1) / passes;
   const int64_t mask = (int64_t{1} << digit_bits) - 1;
   for (int shift = low_bit; shift < end_bit; shift += digit_bits) {
     const auto digit = [&](const Entry& entry) { return (entry.id ^ kSignBit) >> shift & mask; };
-    std::array<uint32_t, size_t{1} << kMostDigitBits> places{};
+    std::array<uint32_t, size_t{1} << kMaxDigitBits> places{};
     for (const Entry& entry : distinct()) ++places[digit(entry)];
     std::exclusive_scan(places.begin(), places.begin() + mask + 1, places.begin(), 0U);
     for (const Entry& entry : distinct()) spare_[places[digit(entry)]++] = entry;
@@ -112,7 +112,7 @@ absl::Status RowBatch::SortKeys(const Variable& table) {
   }
   for (Entry& entry : std::span(entries_).first(rows_.size())) entry.id = CodeOfKey(entry.id);
   // Codes are well mixed, so their leading bits nearly always tell them apart.
-  SortDistinct(64 - 3 * kMostDigitBits, 64);
+  SortDistinct(64 - 3 * kMaxDigitBits, 64);
   return absl::OkStatus();
 }
 
@@ -120,8 +120,8 @@ absl::Status RowBatch::Sort(const Variable& table, std::span<const int64_t> ids,
                             const RowBatch* earlier) {
   is_double_ = table.element_bytes() == sizeof(double);
   row_bytes_ = table.row_elements() * table.element_bytes();
-  if (std::ssize(ids) > kMostIds) {
-    return BadInput("a step has at most ", kMostIds, " ids of a table, not ", ids.size());
+  if (std::ssize(ids) > kMaxIds) {
+    return BadInput("a step has at most ", kMaxIds, " ids of a table, not ", ids.size());
   }
   if (value_bytes != ids.size() * row_bytes_) {
     return BadInput("the rows of ", Counted(std::ssize(ids), "id"), " of ", Quote(table.name),

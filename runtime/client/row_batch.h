@@ -15,7 +15,7 @@ namespace blockmap::client {
 // order, and only the distinct ones, which are fewer and stay in cache, at random.
 class RowBatch {
  public:
-  static constexpr int64_t kMostIds = int64_t{1} << 27;
+  static constexpr int64_t kMaxIds = int64_t{1} << 27;
 
   // The distinct ids that fall in one block.
   struct Part {

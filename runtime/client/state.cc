@@ -2,22 +2,22 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/status.h"
+#include "base/text.h"
 #include "runtime/client/client_machine.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::client {
 namespace {
 
 using protocol::Kind;
 
-constexpr size_t kMostNotesBytes = size_t{64} << 10;
+constexpr size_t kMaxNotesBytes = size_t{64} << 10;
 
 }  // namespace
 
 absl::StatusOr<std::string> ClientMachine::Pack(const TrainerState& state, bool frozen) const {
-  if (!IsUtf8(state.notes) || state.notes.size() > kMostNotesBytes) {
-    return BadInput("a state's notes must be UTF-8, of at most ", BytesText(kMostNotesBytes));
+  if (!IsUtf8(state.notes) || state.notes.size() > kMaxNotesBytes) {
+    return BadInput("a state's notes must be UTF-8, of at most ", BytesText(kMaxNotesBytes));
   }
   std::map<std::string, StoredTensor> tensors;
   for (const auto& [name, tensor] : state.tensors) {
@@ -46,8 +46,8 @@ absl::StatusOr<std::string> ClientMachine::Pack(const TrainerState& state, bool 
 absl::StatusOr<ClientMachine::PackedState> ClientMachine::PackState(
     const TrainerState& state) const {
   PackedState packed = {.position = state.position};
-  if (state.position < 0 || state.position > protocol::kMostSamples) {
-    return BadInput("a position is 0 to ", protocol::kMostSamples, ", not ", state.position);
+  if (state.position < 0 || state.position > protocol::kMaxSamples) {
+    return BadInput("a position is 0 to ", protocol::kMaxSamples, ", not ", state.position);
   }
   if (!keeps_checkpoints_) return packed;
   ASSIGN_OR_RETURN(packed.own, Pack(state, false));

@@ -4,8 +4,8 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_split.h"
+#include "base/text.h"
 #include "runtime/executor/executor.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap {
 namespace {

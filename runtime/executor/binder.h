@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "base/status.h"
 #include "runtime/executor/elements.h"
 #include "runtime/executor/tensor.h"
-#include "transpiler/base/status.h"
 
 namespace blockmap {
 

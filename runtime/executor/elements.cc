@@ -1,6 +1,6 @@
 #include "runtime/executor/elements.h"
 
-#include "transpiler/base/status.h"
+#include "base/status.h"
 
 namespace blockmap {
 namespace {

@@ -3,10 +3,10 @@
 #include <memory>
 #include <new>
 
+#include "base/text.h"
+#include "plan/program/dataflow.h"
 #include "runtime/executor/binder.h"
 #include "runtime/executor/ops/ops.h"
-#include "transpiler/base/text.h"
-#include "transpiler/program/dataflow.h"
 
 namespace blockmap {
 namespace {

@@ -8,8 +8,8 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "plan/program/program.h"
 #include "runtime/executor/tensor.h"
-#include "transpiler/program/program.h"
 
 namespace blockmap {
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
+#include "base/status.h"
+#include "base/text.h"
 
 namespace blockmap {
 

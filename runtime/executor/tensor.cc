@@ -4,7 +4,7 @@
 #include <new>
 
 #include "runtime/executor/elements.h"
-#include "runtime/metrics/memory.h"
+#include "runtime/memory/usage.h"
 
 namespace blockmap {
 namespace {
@@ -18,7 +18,7 @@ int64_t CountOrThrow(std::span<const int64_t> shape) {
   for (const int64_t size : shape) {
     empty |= size == 0;
     if (size < 0 || __builtin_mul_overflow(count, std::max<int64_t>(size, 1), &count) ||
-        count > kMostElements) {
+        count > kMaxElements) {
       throw std::bad_alloc();
     }
   }

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/container/node_hash_map.h"
-#include "transpiler/program/program.h"
+#include "plan/program/program.h"
 
 namespace blockmap {
 

@@ -13,7 +13,7 @@ namespace {
 // What a thread takes at a time, and the least work that is worth waking one more thread for.
 constexpr int64_t kShareElements = int64_t{1} << 16;
 constexpr int64_t kElementsForAThread = 4 * kShareElements;
-static_assert(kShareElements <= kMostPassElements);
+static_assert(kShareElements <= kMaxPassElements);
 
 // An element of a row that is picked out of a table takes about so many times as long as a dense
 // one.

@@ -11,8 +11,8 @@ using FlagOf = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
 template <typename Step, typename T, size_t... Index>
 [[gnu::noinline]] uint64_t RunStep(const Instruction& instruction, T* const* data, int count,
                                    std::index_sequence<Index...> /*operands*/) {
-  std::array<T, kMostConstants> constants;
-  for (int i = 0; i < kMostConstants; ++i) constants[i] = static_cast<T>(instruction.constants[i]);
+  std::array<T, kMaxConstants> constants;
+  for (int i = 0; i < kMaxConstants; ++i) constants[i] = static_cast<T>(instruction.constants[i]);
   const std::array<T*, sizeof...(Index)> operands = {data[instruction.operands[Index]]...};
   std::array<FlagOf<T>, sizeof...(Index)> spoiled = {};
   // Operands are the same array or apart, never shifted against each other.
@@ -47,7 +47,7 @@ class Pass {
     const auto is_sum = [](const Instruction& instruction) { return IsSum(instruction.opcode); };
     const std::span instructions(kernel_.instructions, kernel_.instruction_count);
     // Left uninitialised, since most kernels have no sum and each one is half a kilobyte.
-    alignas(ExactSum) std::array<std::byte, kMostKernelSums * sizeof(ExactSum)> storage;
+    alignas(ExactSum) std::array<std::byte, kMaxKernelSums * sizeof(ExactSum)> storage;
     auto* const sums = reinterpret_cast<ExactSum*>(storage.data());
     const auto sum_count = std::ranges::count_if(instructions, is_sum);
     for (int i = 0; i < sum_count; ++i) new (sums + i) ExactSum();
@@ -284,7 +284,7 @@ class Pass {
   const int64_t width_;
   const int64_t* const stored_rows_;
   PassScratch& scratch_;
-  std::array<T*, kMostKernelOperands> data_;
+  std::array<T*, kMaxKernelOperands> data_;
   int64_t begin_ = 0;
   int64_t first_row_ = 0;
   int64_t column_ = 0;

@@ -22,7 +22,7 @@ inline constexpr int kTileElements = 2 * kPieceElements;
 // What one thread needs for itself.
 struct PassScratch {
   // NOLINTNEXTLINE(modernize-avoid-c-arrays): raw storage for floats or doubles.
-  alignas(64) std::byte tiles[kMostKernelOperands][kTileElements * sizeof(double)];
+  alignas(64) std::byte tiles[kMaxKernelOperands][kTileElements * sizeof(double)];
 };
 
 // Totals that several threads add to.
@@ -32,7 +32,7 @@ struct SharedTotals {
 };
 
 // A task may have this many positions, which keeps its sums' limbs from overflowing.
-inline constexpr int64_t kMostPassElements = int64_t{1} << 30;
+inline constexpr int64_t kMaxPassElements = int64_t{1} << 30;
 
 // Returns the lowest operand with a fault. A faulty gradient stops the pass at that tile.
 std::optional<int> RunPass(const Task& task, PassScratch& scratch, SharedTotals& totals);

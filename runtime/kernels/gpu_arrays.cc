@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "runtime/memory/round_up.h"
+#include "base/round_up.h"
 
 namespace blockmap::kernels {
 namespace {

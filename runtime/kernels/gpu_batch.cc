@@ -4,7 +4,7 @@
 #include <cstring>
 #include <utility>
 
-#include "runtime/memory/round_up.h"
+#include "base/round_up.h"
 
 namespace blockmap::kernels {
 namespace {
@@ -13,7 +13,7 @@ using Place = Operand::Place;
 
 constexpr int64_t kAlignment = 128;
 // Packing less than this is cheaper than a copy of its own.
-constexpr int64_t kLeastDirectBytes = int64_t{64} << 10;
+constexpr int64_t kMinDirectBytes = int64_t{64} << 10;
 
 int64_t Aligned(int64_t bytes) { return RoundUp(bytes, kAlignment); }
 int64_t ElementBytes(const Kernel& kernel) { return kernel.is_double ? 8 : 4; }
@@ -51,7 +51,7 @@ std::span<const int64_t> RowsOf(const Source& source, const Task& task, int64_t 
 
 bool PublishesDirectly(const Task& task, int64_t positions) {
   return task.kernel->domain != Domain::kTouchedRows &&
-         positions * ElementBytes(*task.kernel) >= kLeastDirectBytes;
+         positions * ElementBytes(*task.kernel) >= kMinDirectBytes;
 }
 
 }  // namespace
@@ -110,7 +110,7 @@ const T* GpuBatch::Pack(std::span<const T> items) {
 const void* GpuBatch::Upload(const void* values, int64_t bytes) {
   if (const std::byte* held = arrays_.Find(values)) return held;
   const std::span from(static_cast<const std::byte*>(values), bytes);
-  if (bytes < kLeastDirectBytes) return Pack(from);
+  if (bytes < kMinDirectBytes) return Pack(from);
   std::byte* const address = scratch_.Take(bytes);
   gpu_.CopyIn(lane_, address, from);
   return address;

@@ -8,7 +8,7 @@ namespace blockmap::kernels {
 namespace {
 
 // Keeps the limbs of a part's sums from overflowing.
-constexpr int64_t kMostPartElements = int64_t{1} << 30;
+constexpr int64_t kMaxPartElements = int64_t{1} << 30;
 
 class GpuDevice final : public Device {
  public:
@@ -105,7 +105,7 @@ class GpuDevice final : public Device {
         !batch.Reserve(std::max(batch_bytes_, batch.CostOf(task, begin, cut(kPieceElements))))) {
       return begin;
     }
-    for (int64_t count = std::min(task.end - begin, kMostPartElements);;
+    for (int64_t count = std::min(task.end - begin, kMaxPartElements);;
          count = std::max<int64_t>(count / 2, kPieceElements)) {
       if (batch.CostOf(task, begin, cut(count)) <= batch.room()) {
         batch.Add(task, index, begin, cut(count));

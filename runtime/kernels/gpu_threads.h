@@ -143,10 +143,9 @@ class UpdateThread {
     const uint8_t* const operands = instruction.operands;
     Values values[sizeof...(Index)];
     (Load(part_.operands[operands[Index]], operands[Index], values[Index]), ...);
-    T constants[kMostConstants];
+    T constants[kMaxConstants];
     BLOCKMAP_UNROLL
-    for (int i = 0; i < kMostConstants; ++i)
-      constants[i] = static_cast<T>(instruction.constants[i]);
+    for (int i = 0; i < kMaxConstants; ++i) constants[i] = static_cast<T>(instruction.constants[i]);
     BLOCKMAP_UNROLL
     for (int i = 0; i < kGpuThreadElements; ++i) {
       const T before[] = {values[Index][i]...};

@@ -23,17 +23,17 @@ BLOCKMAP_INLINE bool IsSum(Opcode opcode) {
   return opcode == Opcode::kSum || opcode == Opcode::kSumOfSquares;
 }
 
-inline constexpr int kMostStepOperands = 6;
-inline constexpr int kMostConstants = 6;
-inline constexpr int kMostKernelOperands = 64;  // A uint64_t has a bit for each.
-inline constexpr int kMostKernelSums = 8;
+inline constexpr int kMaxStepOperands = 6;
+inline constexpr int kMaxConstants = 6;
+inline constexpr int kMaxKernelOperands = 64;  // A uint64_t has a bit for each.
+inline constexpr int kMaxKernelSums = 8;
 
 // NOLINTBEGIN(modernize-avoid-c-arrays): CUDA code indexes them.
 struct Instruction {
   Opcode opcode = Opcode::kCopy;
-  uint8_t operands[kMostStepOperands] = {};  // Indexes into the kernel's. Two may be the same.
-  int32_t total = 0;                         // For a sum: an index into the pserver's totals.
-  double constants[kMostConstants] = {};
+  uint8_t operands[kMaxStepOperands] = {};  // Indexes into the kernel's. Two may be the same.
+  int32_t total = 0;                        // For a sum: an index into the pserver's totals.
+  double constants[kMaxConstants] = {};
 };
 // NOLINTEND(modernize-avoid-c-arrays)
 

@@ -2,16 +2,16 @@
 
 #include <algorithm>
 
+#include "base/round_up.h"
 #include "runtime/memory/mapping.h"
-#include "runtime/memory/round_up.h"
 
 namespace blockmap {
 namespace {
 
 // Smaller blocks are copied, which keeps a trainer's mappings far below the kernel's limit.
-constexpr int64_t kLeastMappedBytes = int64_t{1} << 20;
+constexpr int64_t kMinMappedBytes = int64_t{1} << 20;
 // Only pages that a step touches take memory. More rows than this go over the link.
-constexpr int64_t kMostRowBytes = int64_t{64} << 20;
+constexpr int64_t kMaxRowBytes = int64_t{64} << 20;
 
 }  // namespace
 
@@ -26,7 +26,7 @@ int BlockIndexAt(const Variable& variable, int64_t offset_elements) {
 }
 
 bool OwnedBlock::is_page_congruent() const {
-  return variable->blocks.size() > 1 && bytes() >= kLeastMappedBytes;
+  return variable->blocks.size() > 1 && bytes() >= kMinMappedBytes;
 }
 
 std::vector<PserverArena> PserverArenas(const BlockMap& map) {
@@ -53,7 +53,7 @@ TrainerArena::TrainerArena(const BlockMap& map) {
   const int64_t page = PageBytes();
   for (const Variable& variable : map.variables) {
     const int64_t size = variable.elements() * variable.element_bytes();
-    const int64_t start = RoundUp(bytes, size >= kLeastMappedBytes ? page : kCacheLineBytes);
+    const int64_t start = RoundUp(bytes, size >= kMinMappedBytes ? page : kCacheLineBytes);
     offsets.push_back(variable.pull_rows ? kNowhere : start);
     if (!variable.pull_rows) bytes = start + size;
   }
@@ -61,8 +61,8 @@ TrainerArena::TrainerArena(const BlockMap& map) {
   shared_bytes = dense_bytes = map.mode == Mode::kAsync ? 2 * bytes : bytes;
   for (const Variable& variable : map.variables) {
     const int64_t size =
-        variable.hashing ? kMostRowBytes
-                         : std::min(variable.elements() * variable.element_bytes(), kMostRowBytes);
+        variable.hashing ? kMaxRowBytes
+                         : std::min(variable.elements() * variable.element_bytes(), kMaxRowBytes);
     const bool has_rows = variable.pull_rows || variable.push_rows;
     row_rooms.push_back({shared_bytes, has_rows ? RoundUp(size, page) : 0});
     shared_bytes += 2 * row_rooms.back().bytes;

@@ -6,15 +6,15 @@
 #include <cerrno>
 #include <cstring>
 
-#include "runtime/memory/round_up.h"
-#include "transpiler/base/text.h"
+#include "base/round_up.h"
+#include "base/text.h"
 
 namespace blockmap {
 namespace {
 
 constexpr int64_t kHugePageBytes = int64_t{2} << 20;
 // A model may have hundreds of small arrays, and each would waste most of a huge page.
-constexpr int64_t kLeastBytesInHugePages = 8 * kHugePageBytes;
+constexpr int64_t kMinBytesInHugePages = 8 * kHugePageBytes;
 
 }  // namespace
 
@@ -44,7 +44,7 @@ absl::Status GrowingArray::Reserve(int64_t bytes) {
     munmap(start, bytes);
     return status;
   }
-  if (bytes >= kLeastBytesInHugePages) madvise(start, bytes, MADV_HUGEPAGE);
+  if (bytes >= kMinBytesInHugePages) madvise(start, bytes, MADV_HUGEPAGE);
   data_ = start;
   bytes_ = bytes;
   return absl::OkStatus();

@@ -9,9 +9,9 @@
 #include <cerrno>
 #include <cstring>
 
-#include "runtime/metrics/memory.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "runtime/memory/usage.h"
 
 namespace blockmap {
 namespace {

@@ -8,7 +8,7 @@
 #include <span>
 #include <vector>
 
-#include "transpiler/base/files.h"
+#include "base/files.h"
 
 namespace blockmap {
 

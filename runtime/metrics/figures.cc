@@ -13,9 +13,9 @@ int DecimalsOfRate(double rate, int decimals) {
 }
 
 int64_t EtaSeconds(int64_t steps_left, double seconds_per_step) {
-  constexpr double kMostSeconds = 1e18;  // Fits the result's type.
+  constexpr double kMaxSeconds = 1e18;  // Fits the result's type.
   const double seconds = static_cast<double>(std::max<int64_t>(steps_left, 0)) * seconds_per_step;
-  return seconds > 0 ? static_cast<int64_t>(std::min(seconds, kMostSeconds)) : 0;
+  return seconds > 0 ? static_cast<int64_t>(std::min(seconds, kMaxSeconds)) : 0;
 }
 
 std::string ClockText(int64_t seconds) {

@@ -8,7 +8,7 @@
 #include <cerrno>
 #include <thread>
 
-#include "transpiler/base/status.h"
+#include "base/status.h"
 
 namespace blockmap {
 namespace {

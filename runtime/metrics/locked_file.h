@@ -7,7 +7,7 @@
 #include <optional>
 
 #include "absl/status/statusor.h"
-#include "transpiler/base/files.h"
+#include "base/files.h"
 
 namespace blockmap {
 

@@ -5,9 +5,9 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "base/status.h"
 #include "runtime/metrics/figures.h"
 #include "runtime/metrics/report.h"
-#include "transpiler/base/status.h"
 
 namespace blockmap {
 namespace {

@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "runtime/metrics/memory.h"
-#include "transpiler/base/files.h"
+#include "base/files.h"
+#include "runtime/memory/usage.h"
 
 namespace blockmap {
 

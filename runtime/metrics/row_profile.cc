@@ -4,12 +4,12 @@
 #include <bit>
 #include <numeric>
 
+#include "base/files.h"
+#include "base/log.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "runtime/metrics/locked_file.h"
 #include "runtime/tensors/file_system.h"
-#include "transpiler/base/files.h"
-#include "transpiler/base/log.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap {
 namespace {
@@ -17,11 +17,11 @@ namespace {
 // A counter covers the smallest block that the transpiler cuts by default, and so costs a large
 // table of floats 0.2% to 0.4% of its size. A small table still gets the other number of them.
 constexpr int64_t kCounterElements = 1024;
-constexpr int64_t kFewestCounters = 4096;
+constexpr int64_t kMinCounters = 4096;
 
 // A range ends once it has this part of the touches that all pservers, or this one, see of a table.
 constexpr int64_t kRangesOfATable = 2048;
-constexpr int64_t kFewestRangesOfAPserver = 32;
+constexpr int64_t kMinRangesOfAPserver = 32;
 
 absl::StatusOr<std::unique_ptr<LockedFile>> Lock(const std::filesystem::path& path) {
   if (std::error_code absent; std::filesystem::is_other(path, absent)) {
@@ -61,10 +61,10 @@ RowProfile::RowProfile(std::filesystem::path path, const BlockMap& map, int pser
     Counters& counters = counters_.emplace_back();
     const Variable& variable = *owned.variable;
     if (!variable.push_rows && !variable.pull_rows) continue;
-    const int64_t rows = variable.hashing
-                             ? 2 * owned.rows()
-                             : std::min(kCounterElements, variable.elements() / kFewestCounters) /
-                                   owned.row_elements;
+    const int64_t rows =
+        variable.hashing
+            ? 2 * owned.rows()
+            : std::min(kCounterElements, variable.elements() / kMinCounters) / owned.row_elements;
     counters.shift = std::bit_width(static_cast<uint64_t>(rows / 2));
     counters.touches.resize(((owned.rows() - 1) >> counters.shift) + 1);
   }
@@ -90,7 +90,7 @@ ProfileEntry::Table RowProfile::Summarize(size_t first_block, size_t end_block) 
     total = std::reduce(counters_[block].touches.begin(), counters_[block].touches.end(), total);
   }
   const int64_t quota =
-      total / std::max(kRangesOfATable / std::ssize(map_->pservers), kFewestRangesOfAPserver);
+      total / std::max(kRangesOfATable / std::ssize(map_->pservers), kMinRangesOfAPserver);
   const OwnedBlock& any = arena_->blocks[first_block];
   ProfileEntry::Table table = {any.variable->name, any.variable->elements() / any.row_elements};
   for (size_t block = first_block; block < end_block; ++block) {

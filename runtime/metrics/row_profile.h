@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "plan/profile.h"
 #include "runtime/memory/arenas.h"
-#include "transpiler/planning/profile.h"
 
 namespace blockmap {
 

@@ -4,9 +4,9 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/time/clock.h"
+#include "base/log.h"
+#include "base/status.h"
 #include "runtime/metrics/trace_file.h"
-#include "transpiler/base/log.h"
-#include "transpiler/base/status.h"
 
 namespace blockmap {
 
@@ -19,7 +19,7 @@ absl::StatusOr<Trace> Trace::Open(const std::filesystem::path& path, std::string
   trace.role_ = std::move(role);
   trace.process_ = process;
   trace.tracks_ = std::move(tracks);
-  trace.events_.reserve(trace.room_ = kMostEvents);
+  trace.events_.reserve(trace.room_ = kMaxEvents);
   return trace;
 }
 
@@ -64,7 +64,7 @@ void Trace::Write(const BlockMap& map) {
   room_ = status.ok() ? room_ - events_.size() : 0;
   events_.clear();
   if (room_ > 0) return;
-  Log(role_, status.ok() ? absl::StrCat("the trace ends after its first ", kMostEvents, " events")
+  Log(role_, status.ok() ? absl::StrCat("the trace ends after its first ", kMaxEvents, " events")
                          : std::string(status.message()));
 }
 

@@ -14,7 +14,7 @@ namespace blockmap {
 // Spans nest within a track. The caller serialises calls.
 class Trace {
  public:
-  static constexpr size_t kMostEvents = 500'000;
+  static constexpr size_t kMaxEvents = 500'000;
 
   // On track 0, for as long as it lives.
   class Span {

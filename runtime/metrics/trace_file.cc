@@ -5,9 +5,9 @@
 #include <cerrno>
 
 #include "absl/strings/match.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "runtime/metrics/locked_file.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap {
 namespace {

@@ -3,9 +3,9 @@
 #include <utility>
 #include <vector>
 
+#include "base/status.h"
 #include "runtime/metrics/figures.h"
 #include "runtime/metrics/report.h"
-#include "transpiler/base/status.h"
 
 namespace blockmap {
 namespace {

@@ -6,9 +6,9 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "proto/wire.pb.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::protocol {
 namespace {
@@ -16,7 +16,7 @@ namespace {
 using std::chrono::milliseconds;
 using Standing = Peer::Standing;
 
-constexpr size_t kMostTextBytes = 4096;
+constexpr size_t kMaxTextBytes = 4096;
 
 bool IsLast(Kind kind) {
   return kind == Kind::kRefuse || kind == Kind::kAbort || kind == Kind::kBye ||
@@ -200,7 +200,7 @@ absl::Status Machine::StartRecord(Peer& peer) {
   if (!peer.is_heard()) return absl::OkStatus();
   if (header.payload_bytes < 0) return Unexpected(header);
   if (IsLast(header.kind) || header.kind == Kind::kPing) {
-    ASSIGN_OR_RETURN(peer.payload, PlaceInScratch(peer, header, kMostTextBytes));
+    ASSIGN_OR_RETURN(peer.payload, PlaceInScratch(peer, header, kMaxTextBytes));
   } else if (header.kind == Kind::kAck || peer.is_rejoining) {
     peer.payload = {};
   } else {
@@ -320,8 +320,7 @@ void Machine::Part(Peer& peer, Kind kind, absl::string_view text) {
   if (peer.stand_in != nullptr) return Cut(peer);
   if (kind == Kind::kAbort) To(peer).DropUnsent();
   const bool is_cut_off = kind == Kind::kAbort && absl::IsUnavailable(*outcome_);
-  To(peer).Add({.kind = kind, .index = is_cut_off ? 1 : 0},
-               BytesOf(text.substr(0, kMostTextBytes)));
+  To(peer).Add({.kind = kind, .index = is_cut_off ? 1 : 0}, BytesOf(text.substr(0, kMaxTextBytes)));
   peer.patience = Duration(options_.failure_timeout) / (kind == Kind::kBye ? 1 : 10);
   Retire(peer, Standing::kParting);
 }

@@ -7,7 +7,7 @@ namespace blockmap::protocol {
 namespace {
 
 // Copying less than this is cheaper than a piece of its own.
-constexpr int64_t kLeastLentBytes = 1024;
+constexpr int64_t kMinLentBytes = 1024;
 
 }  // namespace
 
@@ -46,7 +46,7 @@ void Outbox::Add(const Header& header, Bytes payload) {
 
 void Outbox::Lend(Header header, Bytes payload, Bytes more_payload) {
   header.payload_bytes = std::ssize(payload) + std::ssize(more_payload);
-  if (header.payload_bytes < kLeastLentBytes) {
+  if (header.payload_bytes < kMinLentBytes) {
     const std::span<std::byte> room = AddOwn(header, header.payload_bytes);
     std::ranges::copy(more_payload, std::ranges::copy(payload, room.begin()).out);
     return;

@@ -117,11 +117,11 @@ static_assert(sizeof(Header) == 40 && std::endian::native == std::endian::little
 
 // Dense values travel in records of at most this size, so that the receiver can start on the first.
 inline constexpr int64_t kChunkBytes = int64_t{1} << 20;
-inline constexpr int64_t kMostRangeBytes = int64_t{4} << 20;
-inline constexpr int64_t kMostKeyBytes = int64_t{1} << 30;
-inline constexpr int64_t kMostReducedValues = int64_t{1} << 16;
-inline constexpr int64_t kMostPurposeBytes = 256;
-inline constexpr int64_t kMostSamples = int64_t{1} << 40;
+inline constexpr int64_t kMaxRangeBytes = int64_t{4} << 20;
+inline constexpr int64_t kMaxKeyBytes = int64_t{1} << 30;
+inline constexpr int64_t kMaxReducedValues = int64_t{1} << 16;
+inline constexpr int64_t kMaxPurposeBytes = 256;
+inline constexpr int64_t kMaxSamples = int64_t{1} << 40;
 
 using Bytes = std::span<const std::byte>;
 

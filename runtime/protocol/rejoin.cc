@@ -3,15 +3,15 @@
 // twice, and the machines above notice only a delay.
 #include <algorithm>
 
+#include "base/status.h"
 #include "runtime/protocol/machine.h"
-#include "transpiler/base/status.h"
 
 namespace blockmap::protocol {
 namespace {
 
 using Standing = Peer::Standing;
 
-constexpr int64_t kLeastAcknowledgedBytes = 4096;
+constexpr int64_t kMinAcknowledgedBytes = 4096;
 
 class StandIn final : public Link {
  public:
@@ -30,7 +30,7 @@ bool Machine::CanRejoin(const Peer& peer) {
 
 // It only goes along with other records, and so wakes no one.
 void Machine::Acknowledge(Peer& peer) {
-  if (peer.received_bytes - peer.acknowledged_bytes < kLeastAcknowledgedBytes || !CanRejoin(peer)) {
+  if (peer.received_bytes - peer.acknowledged_bytes < kMinAcknowledgedBytes || !CanRejoin(peer)) {
     return;
   }
   peer.acknowledged_bytes = peer.received_bytes;

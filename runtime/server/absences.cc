@@ -2,9 +2,9 @@
 // process that comes back has another incarnation, so the earlier one is never heard again.
 #include <algorithm>
 
-#include "runtime/server/dismissal.h"
+#include "base/status.h"
+#include "runtime/job/dismissal.h"
 #include "runtime/server/pserver_machine.h"
-#include "transpiler/base/status.h"
 
 namespace blockmap::server {
 

@@ -1,6 +1,6 @@
-#include "runtime/server/pserver.h"
+#include "base/status.h"
+#include "runtime/pserver/pserver.h"
 #include "runtime/transport/network.h"
-#include "transpiler/base/status.h"
 
 namespace blockmap {
 namespace {

@@ -2,10 +2,10 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/status.h"
+#include "base/text.h"
 #include "runtime/server/pserver_machine.h"
-#include "runtime/update/written_values.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
+#include "runtime/store/written_values.h"
 
 namespace blockmap::server {
 

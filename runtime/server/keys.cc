@@ -1,9 +1,9 @@
 // What trainers do with a hashed table between steps: read it, write it, and drop keys.
 #include <algorithm>
 
+#include "base/status.h"
+#include "base/text.h"
 #include "runtime/server/pserver_machine.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::server {
 

@@ -1,11 +1,11 @@
 #include "runtime/server/lobby.h"
 
+#include "base/status.h"
+#include "plan/folder.h"
+#include "plan/map_json.h"
+#include "plan/program/codec.h"
 #include "proto/wire.pb.h"
 #include "runtime/transport/network.h"
-#include "transpiler/base/status.h"
-#include "transpiler/plan/folder.h"
-#include "transpiler/plan/map_json.h"
-#include "transpiler/program/codec.h"
 
 namespace blockmap::server {
 namespace {
@@ -14,7 +14,7 @@ using protocol::Header;
 using protocol::Kind;
 using protocol::Peer;
 
-constexpr int64_t kMostShareBytes = int64_t{1} << 30;
+constexpr int64_t kMaxShareBytes = int64_t{1} << 30;
 
 absl::StatusOr<PlanShare> ParseShare(protocol::Bytes payload) {
   proto::PlanShare message;
@@ -52,7 +52,7 @@ class Lobby final : public protocol::Machine {
     // A large plan may take longer to arrive than a stranger is given.
     peer.standing = Peer::Standing::kGuest;
     PingEvery(peer, header.size);
-    return PlaceInScratch(peer, header, kMostShareBytes);
+    return PlaceInScratch(peer, header, kMaxShareBytes);
   }
 
   absl::Status OnRecord(Peer& /*peer*/, const Header& header, protocol::Bytes payload) override {
@@ -139,7 +139,7 @@ absl::Status SendPlan(const JobOptions& job, const BlockMap& map, int pserver) {
   share.set_map(BlockMapJson(map));
   share.set_main(SerializeProgram(main));
   share.set_startup(SerializeProgram(startup));
-  if (share.ByteSizeLong() > kMostShareBytes) {
+  if (share.ByteSizeLong() > kMaxShareBytes) {
     return BadInput("a plan of more than 1 GiB for one pserver cannot be sent; give it the folder");
   }
   Courier courier(job, protocol::PserverName(map, pserver), share.SerializeAsString());

@@ -7,8 +7,8 @@
 
 #include "absl/status/statusor.h"
 #include "blockmap/client.h"
+#include "plan/plan.h"
 #include "runtime/protocol/machine.h"
-#include "transpiler/plan/plan.h"
 
 namespace blockmap::server {
 

@@ -1,10 +1,10 @@
 #include <algorithm>
 
+#include "base/status.h"
+#include "base/text.h"
 #include "proto/wire.pb.h"
-#include "runtime/server/dismissal.h"
+#include "runtime/job/dismissal.h"
 #include "runtime/server/pserver_machine.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::server {
 namespace {
@@ -16,8 +16,8 @@ using protocol::PserverName;
 using protocol::SecondsText;
 using Standing = protocol::Peer::Standing;
 
-constexpr int64_t kMostHelloBytes = 4096;
-constexpr int64_t kMostWelcomeBytes = int64_t{1} << 20;
+constexpr int64_t kMaxHelloBytes = 4096;
+constexpr int64_t kMaxWelcomeBytes = int64_t{1} << 20;
 constexpr absl::string_view kSavingNews = "a checkpoint to be written";
 
 // No op of an update has more than two, and no block's update has nearly so many ops.
@@ -57,9 +57,9 @@ PserverMachine::PserverMachine(const PserverSettings& settings, update::Shard& s
   start_.is_done = store_ == nullptr;
   // A trainer has one request for each block at a time, and the answers before it may still await
   // their acknowledgement.
-  most_held_bytes_ = state_limits_.bytes + 4 * protocol::kMostRangeBytes;
+  most_held_bytes_ = state_limits_.bytes + 4 * protocol::kMaxRangeBytes;
   for (const OwnedBlock& owned : shard.arena().blocks)
-    most_held_bytes_ += 3 * (owned.variable->hashing ? protocol::kMostKeyBytes : owned.bytes());
+    most_held_bytes_ += 3 * (owned.variable->hashing ? protocol::kMaxKeyBytes : owned.bytes());
   for (int rank = 0; rank < map_.trainers; ++rank)
     seats_.emplace_back(shard, trainer_layout_, rank, profile_);
 }
@@ -84,17 +84,16 @@ void PserverMachine::DialFailed(int pserver, const std::string& reason) {
 
 int64_t PserverMachine::MostPayloadBytes(const Peer& peer, const Header& header) const {
   const std::vector<OwnedBlock>& blocks = shard_.arena().blocks;
-  if (peer.standing != Standing::kMember)
-    return peer.is_dialed ? kMostWelcomeBytes : kMostHelloBytes;
-  if (peer.is_pserver) return kMostHelloBytes + most_totals_ * int64_t{sizeof(PartialTotal)};
+  if (peer.standing != Standing::kMember) return peer.is_dialed ? kMaxWelcomeBytes : kMaxHelloBytes;
+  if (peer.is_pserver) return kMaxHelloBytes + most_totals_ * int64_t{sizeof(PartialTotal)};
   if (header.kind == Kind::kAssign || header.kind == Kind::kAssignKeys)
-    return protocol::kMostRangeBytes;
-  if (header.kind == Kind::kRetainKeys) return protocol::kMostKeyBytes;
+    return protocol::kMaxRangeBytes;
+  if (header.kind == Kind::kRetainKeys) return protocol::kMaxKeyBytes;
   if (header.kind == Kind::kReduce) {
-    return protocol::kMostReducedValues * int64_t{sizeof(double)} + protocol::kMostPurposeBytes;
+    return protocol::kMaxReducedValues * int64_t{sizeof(double)} + protocol::kMaxPurposeBytes;
   }
   if (header.kind != Kind::kAskRows || header.index < 0 || header.index >= std::ssize(blocks)) {
-    return kMostHelloBytes;
+    return kMaxHelloBytes;
   }
   return blocks[header.index].most_ids() * int64_t{sizeof(int64_t)};
 }

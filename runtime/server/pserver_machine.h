@@ -10,9 +10,9 @@
 #include <string>
 #include <vector>
 
-#include "runtime/job.h"
+#include "runtime/job/options.h"
+#include "runtime/job/save_signals.h"
 #include "runtime/metrics/trace.h"
-#include "runtime/save_signals.h"
 #include "runtime/server/errands.h"
 #include "runtime/server/prepared_steps.h"
 #include "runtime/server/roll_call.h"

@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "transpiler/base/status.h"
+#include "base/status.h"
 
 namespace blockmap::server {
 

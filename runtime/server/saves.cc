@@ -6,9 +6,9 @@
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "runtime/server/pserver_machine.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::server {
 
@@ -17,14 +17,14 @@ using protocol::Kind;
 
 namespace {
 
-constexpr size_t kMostResultBytes = 4096;
+constexpr size_t kMaxResultBytes = 4096;
 
 }  // namespace
 
 void PserverMachine::SendResult(Header header, const absl::Status& result) {
   header.index = static_cast<int32_t>(result.code());
   if (!pservers_.contains(0)) return;
-  To(*pservers_[0]).Add(header, protocol::BytesOf(result.message().substr(0, kMostResultBytes)));
+  To(*pservers_[0]).Add(header, protocol::BytesOf(result.message().substr(0, kMaxResultBytes)));
 }
 
 absl::Status PserverMachine::ResultIn(const Header& header, Bytes payload) {
@@ -46,7 +46,7 @@ void PserverMachine::AskForSave(bool and_stop, const std::string& reason) {
   if (index_ != 0 && pservers_.contains(0) && start_.is_done) {
     return To(*pservers_[0])
         .Add({.kind = Kind::kAskSave, .size = and_stop ? 1 : 0},
-             protocol::BytesOf(absl::string_view(reason).substr(0, kMostResultBytes)));
+             protocol::BytesOf(absl::string_view(reason).substr(0, kMaxResultBytes)));
   }
   // Processes that have yet to start could keep it waiting, and there is nothing to lose.
   if (and_stop && reason.empty() && (index_ != 0 || steps_ == start_.step)) {
@@ -71,7 +71,7 @@ absl::Status PserverMachine::OnStateRecord(Seat& seat, const Header& header) {
     saves_.saved_step.reset();
     return absl::OkStatus();
   }
-  if (header.offset < 0 || header.offset > protocol::kMostSamples) return Unexpected(header);
+  if (header.offset < 0 || header.offset > protocol::kMaxSamples) return Unexpected(header);
   if (header.offset != seat.position || !std::ranges::equal(state.bytes(), seat.kept.bytes())) {
     saves_.saved_step.reset();
     saves_.is_amended = true;

@@ -5,9 +5,9 @@
 #include <cstring>
 
 #include "absl/strings/str_join.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
-#include "transpiler/plan/keys.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "plan/keys.h"
 
 namespace blockmap::server {
 

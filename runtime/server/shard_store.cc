@@ -5,14 +5,14 @@
 #include <limits>
 
 #include "absl/cleanup/cleanup.h"
+#include "base/round_up.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "runtime/checkpoint/amendment.h"
 #include "runtime/checkpoint/probe.h"
 #include "runtime/checkpoint/reader.h"
-#include "runtime/memory/round_up.h"
-#include "runtime/metrics/memory.h"
+#include "runtime/memory/usage.h"
 #include "runtime/server/table_store.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::server {
 namespace {

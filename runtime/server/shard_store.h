@@ -8,8 +8,8 @@
 
 #include "runtime/checkpoint/claimed_folder.h"
 #include "runtime/checkpoint/writer.h"
+#include "runtime/job/checkpoint_options.h"
 #include "runtime/protocol/machine.h"
-#include "runtime/server/checkpoint_options.h"
 #include "runtime/update/shard.h"
 
 namespace blockmap::server {

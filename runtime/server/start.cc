@@ -1,9 +1,9 @@
 // How pservers that keep checkpoints agree on their first values. Pserver 0 names an origin, each
 // loads its own ranges, and none serves a value until all have. If one finds damage, all try the
 // next. Each also proves that it can save in pserver 0's folder.
+#include "base/status.h"
+#include "base/text.h"
 #include "runtime/server/pserver_machine.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::server {
 

@@ -2,8 +2,8 @@
 #include <cmath>
 #include <limits>
 
+#include "base/status.h"
 #include "runtime/server/pserver_machine.h"
-#include "transpiler/base/status.h"
 
 namespace blockmap::server {
 
@@ -26,7 +26,7 @@ std::vector<std::string> PserverMachine::TrackNames(int trainers) {
 absl::Status PserverMachine::OnOpen(Seat& seat, const Header& header) {
   const double rate = protocol::FromField(header.offset);
   if (seat.finished || !takes_steps_ || header.step != seat.steps + 1 || header.size < 0 ||
-      header.size > protocol::kMostSamples ||
+      header.size > protocol::kMaxSamples ||
       !(std::isnan(rate) || (std::isfinite(rate) && shard_.rate_is_settable()))) {
     return Unexpected(header);
   }
@@ -84,7 +84,7 @@ absl::Status PserverMachine::OnTrainerRecord(Seat& seat, const Header& header, B
       return is_idle ? SendKeys(seat, header) : Unexpected(header);
     case Kind::kAskRange: {
       ASSIGN_OR_RETURN(const Bytes values, shard_.Range(header.index, header.offset, header.size));
-      if (!is_idle || std::ssize(values) > protocol::kMostRangeBytes) break;
+      if (!is_idle || std::ssize(values) > protocol::kMaxRangeBytes) break;
       shard_.Read(values, To(*seat.peer).Reserve({Kind::kRange}, std::ssize(values)).data());
       FailIfDeviceHas();
       return absl::OkStatus();

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "base/round_up.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "runtime/checkpoint/table_reader.h"
-#include "runtime/memory/round_up.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::server {
 namespace {

@@ -1,6 +1,6 @@
 #include "runtime/server/totals_desk.h"
 
-#include "transpiler/base/status.h"
+#include "base/status.h"
 
 namespace blockmap::server {
 

@@ -8,9 +8,9 @@
 #include <cerrno>
 
 #include "absl/strings/str_replace.h"
-#include "transpiler/base/files.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
+#include "base/files.h"
+#include "base/status.h"
+#include "base/text.h"
 
 namespace blockmap {
 namespace {

@@ -8,15 +8,15 @@
 #include <algorithm>
 #include <cerrno>
 
-#include "transpiler/base/files.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
+#include "base/files.h"
+#include "base/status.h"
+#include "base/text.h"
 
 namespace blockmap {
 namespace {
 
 // Smaller files are read, since a folder may have more than a process may map.
-constexpr size_t kLeastMappedBytes = size_t{64} << 10;
+constexpr size_t kMinMappedBytes = size_t{64} << 10;
 constexpr size_t kCopiedBytes = size_t{4} << 20;
 
 }  // namespace
@@ -33,7 +33,7 @@ absl::StatusOr<MappedFile> MapFile(const std::filesystem::path& path, absl::stri
                     wanted);
   }
   const auto size = static_cast<size_t>(facts.st_size);
-  if (size < kLeastMappedBytes) {
+  if (size < kMinMappedBytes) {
     ASSIGN_OR_RETURN(std::string text, ReadFileStart(path, facts.st_size));
     const auto kept = std::make_shared<const std::string>(std::move(text));
     return MappedFile{kept, std::as_bytes(std::span(*kept))};
@@ -46,7 +46,7 @@ absl::StatusOr<MappedFile> MapFile(const std::filesystem::path& path, absl::stri
 
 void CopyAndForget(std::span<const std::byte> mapped, std::byte* out) {
   const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
-  const bool is_mapped = mapped.size() >= kLeastMappedBytes;
+  const bool is_mapped = mapped.size() >= kMinMappedBytes;
   for (size_t done = 0; done < mapped.size(); done += kCopiedBytes) {
     const std::span part = mapped.subspan(done, std::min(kCopiedBytes, mapped.size() - done));
     std::ranges::copy(part, out + done);

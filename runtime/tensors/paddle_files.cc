@@ -4,9 +4,9 @@
 #include <cstring>
 
 #include "absl/strings/str_split.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "runtime/tensors/mapped_file.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap {
 namespace {

@@ -8,12 +8,12 @@
 #include <numeric>
 
 #include "absl/strings/match.h"
+#include "base/abridge.h"
+#include "base/json_reader.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "plan/program/rank.h"
 #include "runtime/tensors/mapped_file.h"
-#include "transpiler/base/abridge.h"
-#include "transpiler/base/json_reader.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
-#include "transpiler/program/rank.h"
 
 namespace blockmap {
 namespace {
@@ -179,7 +179,7 @@ absl::StatusOr<TensorFile> TensorFile::Open(const std::filesystem::path& path) {
   file.path_ = path;
   file.memory_ = {mapped.memory};
   file.bytes_ = mapped.bytes;
-  RETURN_IF_ERROR(InContext("cannot read " + Quote(path.string()), file.Parse(kMostHeaderBytes)));
+  RETURN_IF_ERROR(InContext("cannot read " + Quote(path.string()), file.Parse(kMaxHeaderBytes)));
   return file;
 }
 
@@ -280,13 +280,12 @@ bool SameButForOnes(std::span<const int64_t> a, std::span<const int64_t> b) {
 }
 
 std::string QuoteSome(std::span<const std::string> names) {
-  constexpr size_t kMostShown = 8;
+  constexpr size_t kMaxShown = 8;
   std::string text;
-  for (const std::string& name : names.first(std::min(names.size(), kMostShown))) {
+  for (const std::string& name : names.first(std::min(names.size(), kMaxShown))) {
     absl::StrAppend(&text, text.empty() ? "" : ", ", Quote(name));
   }
-  if (names.size() > kMostShown)
-    absl::StrAppend(&text, " and ", names.size() - kMostShown, " more");
+  if (names.size() > kMaxShown) absl::StrAppend(&text, " and ", names.size() - kMaxShown, " more");
   return text;
 }
 

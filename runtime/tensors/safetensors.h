@@ -11,8 +11,8 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "plan/program/program.h"
 #include "runtime/tensors/file_system.h"
-#include "transpiler/program/program.h"
 
 namespace blockmap {
 
@@ -26,11 +26,11 @@ struct StoredTensor {
 // share them.
 class TensorFile {
  public:
-  static constexpr int64_t kMostHeaderBytes = 100'000'000;  // The format's own limit.
+  static constexpr int64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
 
   static absl::StatusOr<TensorFile> Open(const std::filesystem::path& path);
   static absl::StatusOr<TensorFile> FromBytes(std::string bytes,
-                                              int64_t most_header_bytes = kMostHeaderBytes);
+                                              int64_t most_header_bytes = kMaxHeaderBytes);
   // Those of `names` that the folder of Paddle's save_persistables has. In paddle_files.cc.
   static absl::StatusOr<TensorFile> OpenPaddleFolder(const std::filesystem::path& folder,
                                                      std::span<const std::string> names);

@@ -4,9 +4,9 @@
 #include <array>
 #include <numeric>
 
+#include "base/status.h"
 #include "runtime/executor/elements.h"
 #include "runtime/executor/shapes.h"
-#include "transpiler/base/status.h"
 
 namespace blockmap {
 namespace {

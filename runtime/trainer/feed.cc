@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/status.h"
+#include "base/text.h"
 #include "runtime/executor/elements.h"
 #include "runtime/tensors/stored_type.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap {
 namespace {

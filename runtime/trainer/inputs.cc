@@ -4,10 +4,10 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
-#include "transpiler/analysis/op_traits.h"
-#include "transpiler/base/text.h"
-#include "transpiler/plan/plan.h"
-#include "transpiler/program/dataflow.h"
+#include "base/text.h"
+#include "plan/op_traits.h"
+#include "plan/plan.h"
+#include "plan/program/dataflow.h"
 
 namespace blockmap {
 namespace {

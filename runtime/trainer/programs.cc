@@ -3,15 +3,15 @@
 #include <algorithm>
 
 #include "absl/strings/str_join.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "plan/folder.h"
+#include "plan/program/dataflow.h"
+#include "plan/program/edit.h"
 #include "runtime/executor/elements.h"
 #include "runtime/executor/executor.h"
-#include "runtime/job.h"
+#include "runtime/job/options.h"
 #include "runtime/trainer/transfers.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
-#include "transpiler/plan/folder.h"
-#include "transpiler/program/dataflow.h"
-#include "transpiler/program/edit.h"
 
 namespace blockmap {
 namespace {

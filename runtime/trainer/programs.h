@@ -3,7 +3,7 @@
 
 #include "absl/status/statusor.h"
 #include "blockmap/client.h"
-#include "transpiler/program/program.h"
+#include "plan/program/program.h"
 
 namespace blockmap {
 

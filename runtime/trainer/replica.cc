@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <numeric>
 
+#include "base/status.h"
+#include "plan/plan.h"
 #include "runtime/executor/elements.h"
 #include "runtime/executor/executor.h"
 #include "runtime/executor/random.h"
-#include "transpiler/base/status.h"
-#include "transpiler/plan/plan.h"
 
 namespace blockmap {
 namespace {

@@ -1,9 +1,9 @@
 #include "runtime/trainer/trainer.h"
 
+#include "base/log.h"
+#include "base/status.h"
 #include "runtime/client/connect.h"
 #include "runtime/trainer/training.h"
-#include "transpiler/base/log.h"
-#include "transpiler/base/status.h"
 
 namespace blockmap {
 

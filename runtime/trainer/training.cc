@@ -3,15 +3,15 @@
 #include <chrono>
 #include <new>
 
-#include "runtime/job.h"
-#include "runtime/save_signals.h"
-#include "runtime/tensors/initial_values.h"
+#include "base/log.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "plan/outside_rate.h"
+#include "runtime/checkpoint/initial_values.h"
+#include "runtime/job/options.h"
+#include "runtime/job/save_signals.h"
 #include "runtime/trainer/evaluation.h"
 #include "runtime/trainer/weights.h"
-#include "transpiler/base/log.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
-#include "transpiler/plan/outside_rate.h"
 
 namespace blockmap {
 namespace {

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
+#include "base/status.h"
+#include "base/text.h"
+#include "plan/op_traits.h"
+#include "plan/plan.h"
 #include "runtime/executor/distinct_ids.h"
 #include "runtime/executor/elements.h"
-#include "transpiler/analysis/op_traits.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
-#include "transpiler/plan/plan.h"
 
 namespace blockmap {
 namespace {

@@ -7,10 +7,10 @@
 #include <deque>
 #include <functional>
 
+#include "base/files.h"
+#include "base/status.h"
+#include "plan/keys.h"
 #include "runtime/tensors/safetensors.h"
-#include "transpiler/base/files.h"
-#include "transpiler/base/status.h"
-#include "transpiler/plan/keys.h"
 
 namespace blockmap {
 namespace {

@@ -15,14 +15,14 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
-#include "transpiler/base/files.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
+#include "base/files.h"
+#include "base/status.h"
+#include "base/text.h"
 
 namespace blockmap::transport {
 namespace {
 
-constexpr int64_t kMostCredentialsBytes = 64 << 10;
+constexpr int64_t kMaxCredentialsBytes = 64 << 10;
 
 template <auto kFree>
 struct Freeing {
@@ -99,7 +99,7 @@ absl::StatusOr<Credentials> ReadCredentials(const std::filesystem::path& path) {
   if (absl::StrContains(path.string(), "-----BEGIN")) {
     return BadInput("give the path of the credentials' file, not what it holds");
   }
-  ASSIGN_OR_RETURN(const std::string text, ReadFileStart(path, kMostCredentialsBytes));
+  ASSIGN_OR_RETURN(const std::string text, ReadFileStart(path, kMaxCredentialsBytes));
   const std::string name = Quote(path.string());
   const auto open = [&] {
     return Buffer(BIO_new_mem_buf(text.data(), static_cast<int>(text.size())));

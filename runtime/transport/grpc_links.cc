@@ -14,10 +14,10 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
+#include "base/open_files.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "runtime/transport/peer_user.h"
-#include "transpiler/base/open_files.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::transport {
 namespace {
@@ -36,8 +36,8 @@ constexpr const char* kIsOfOtherUser =
     "process --credentials";
 constexpr const char* kLocalNameKey = "blockmap-local";
 constexpr size_t kFrameBytes = size_t{1} << 20;
-constexpr size_t kMostFramePieces = 512;
-constexpr int kMostReceivedFrameBytes = 8 << 20;
+constexpr size_t kMaxFramePieces = 512;
+constexpr int kMaxReceivedFrameBytes = 8 << 20;
 constexpr std::chrono::milliseconds kLongestShutdown(500);
 constexpr std::chrono::milliseconds kDialPause(25);
 constexpr int kHandshakeMilliseconds = 20'000;
@@ -85,7 +85,7 @@ std::shared_ptr<grpc::Channel> NewChannel(const std::string& endpoint,
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 500);
   arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
-  arguments.SetMaxReceiveMessageSize(kMostReceivedFrameBytes);
+  arguments.SetMaxReceiveMessageSize(kMaxReceivedFrameBytes);
   for (const auto& [name, value] : kFlowArguments) arguments.SetInt(name, value);
   // Despite its name this is how long one attempt may take, and a SYN that was lost is resent ever
   // more slowly.
@@ -207,7 +207,7 @@ class GrpcLinks::Stream final : public HubLink {
   void Flush() override {
     if (!is_open() || frame_bytes_ > 0 || outbox.empty()) return;
     slices_.clear();
-    for (const protocol::Bytes piece : outbox.Peek(kFrameBytes, kMostFramePieces)) {
+    for (const protocol::Bytes piece : outbox.Peek(kFrameBytes, kMaxFramePieces)) {
       slices_.emplace_back(piece.data(), piece.size(), grpc::Slice::STATIC_SLICE);
       frame_bytes_ += piece.size();
     }
@@ -440,7 +440,7 @@ absl::Status GrpcLinks::Listen(const std::string& endpoint, const std::string& l
   builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, kHandshakeMilliseconds);
   builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, kHandshakeMilliseconds);
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, 4);
-  builder.SetMaxReceiveMessageSize(kMostReceivedFrameBytes);
+  builder.SetMaxReceiveMessageSize(kMaxReceivedFrameBytes);
   for (const auto& [name, value] : kFlowArguments) builder.AddChannelArgument(name, value);
   builder.AddListeningPort("dns:///" + endpoint, ServerCredentials(state_->access.credentials));
   builder.RegisterAsyncGenericService(&state_->service);

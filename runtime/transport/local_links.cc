@@ -10,17 +10,17 @@
 #include <random>
 
 #include "absl/strings/str_format.h"
-#include "transpiler/base/open_files.h"
-#include "transpiler/base/status.h"
+#include "base/open_files.h"
+#include "base/status.h"
 
 namespace blockmap::transport {
 namespace {
 
 // Longer payloads are read straight into their place.
 constexpr size_t kBufferBytes = size_t{16} << 10;
-constexpr size_t kMostBytesInATurn = size_t{1} << 20;
-constexpr size_t kMostPieces = 64;
-constexpr int kMostCallersInATurn = 16;
+constexpr size_t kMaxBytesInATurn = size_t{1} << 20;
+constexpr size_t kMaxPieces = 64;
+constexpr int kMaxCallersInATurn = 16;
 // For what a trainer opens later, such as its weights.
 constexpr int kSpareFiles = 4;
 // The kernel grants no more than net.core.wmem_max.
@@ -99,7 +99,7 @@ class LocalLinks::Link final : public HubLink {
     if (events == EPOLLOUT) return;
     if (!memory_) return ReadGreeting();
     protocol::Machine& machine = owner_.hub_.machine();
-    for (size_t total = 0; is_open() && total < kMostBytesInATurn;) {
+    for (size_t total = 0; is_open() && total < kMaxBytesInATurn;) {
       const std::span<std::byte> payload = machine.AwaitedPayload(*this);
       const std::span<std::byte> room =
           payload.size() > kBufferBytes ? payload : std::span(owner_.received_);
@@ -144,9 +144,9 @@ class LocalLinks::Link final : public HubLink {
   void Write() {
     bool is_blocked = false;
     while (!outbox.empty()) {
-      std::array<iovec, kMostPieces> pieces;
+      std::array<iovec, kMaxPieces> pieces;
       msghdr message = {.msg_iov = pieces.data()};
-      for (const protocol::Bytes piece : outbox.Peek(kWantedSendBufferBytes, kMostPieces)) {
+      for (const protocol::Bytes piece : outbox.Peek(kWantedSendBufferBytes, kMaxPieces)) {
         pieces[message.msg_iovlen++] = {const_cast<std::byte*>(piece.data()), piece.size()};
       }
       const ssize_t bytes = sendmsg(socket_.get(), &message, MSG_NOSIGNAL);
@@ -252,7 +252,7 @@ void LocalLinks::Serve() {
 
 // A few at a time, since any user of the host can call, and go on calling.
 void LocalLinks::Accept() {
-  for (int count = 0; count < kMostCallersInATurn; ++count) {
+  for (int count = 0; count < kMaxCallersInATurn; ++count) {
     const int caller = accept4(listener_->get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
     if (caller < 0) return;
     Adopt(FileDescriptor(caller), std::nullopt);

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "base/files.h"
 #include "runtime/transport/hub.h"
-#include "transpiler/base/files.h"
 
 namespace blockmap::transport {
 

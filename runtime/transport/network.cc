@@ -2,8 +2,8 @@
 
 #include <limits>
 
-#include "transpiler/base/open_files.h"
-#include "transpiler/base/status.h"
+#include "base/open_files.h"
+#include "base/status.h"
 
 namespace blockmap::transport {
 namespace {

@@ -18,9 +18,9 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
-#include "transpiler/base/files.h"
-#include "transpiler/base/open_files.h"
-#include "transpiler/base/status.h"
+#include "base/files.h"
+#include "base/open_files.h"
+#include "base/status.h"
 
 namespace blockmap::transport {
 namespace {

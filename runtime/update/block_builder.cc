@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "transpiler/base/status.h"
+#include "base/status.h"
 
 namespace blockmap::update {
 namespace {
@@ -121,9 +121,9 @@ absl::Status BlockBuilder::FinishPass(std::span<Draft> drafts, BlockPass& pass) 
           (WrittenOperands(draft.opcode) >> i & 1) != 0;
     }
     sums += draft.opcode == Opcode::kSum || draft.opcode == Opcode::kSumOfSquares ? 1 : 0;
-    if (std::ssize(used) > kernels::kMostKernelOperands || sums > kernels::kMostKernelSums) {
-      return BadInput("its update has more than ", kernels::kMostKernelOperands, " tensors or ",
-                      kernels::kMostKernelSums, " reductions in one stage");
+    if (std::ssize(used) > kernels::kMaxKernelOperands || sums > kernels::kMaxKernelSums) {
+      return BadInput("its update has more than ", kernels::kMaxKernelOperands, " tensors or ",
+                      kernels::kMaxKernelSums, " reductions in one stage");
     }
     draft.constants = pass.instructions.emplace_back(instruction).constants;
   }

@@ -14,7 +14,7 @@
 
 namespace blockmap::update {
 
-using Constants = std::array<double, kernels::kMostConstants>;
+using Constants = std::array<double, kernels::kMaxConstants>;
 
 // What a stage does to one block. `kernel` points into the first two lists.
 struct BlockPass {

@@ -1,8 +1,8 @@
 #include "runtime/update/block_members.h"
 
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
-#include "transpiler/plan/plan.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "plan/plan.h"
 
 namespace blockmap::update {
 namespace {

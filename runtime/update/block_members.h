@@ -6,8 +6,8 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
+#include "plan/program/program.h"
 #include "runtime/memory/arenas.h"
-#include "transpiler/program/program.h"
 
 namespace blockmap::update {
 

@@ -5,12 +5,12 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
-#include "runtime/memory/round_up.h"
+#include "base/round_up.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "plan/op_traits.h"
+#include "plan/plan.h"
 #include "runtime/update/block_members.h"
-#include "transpiler/analysis/op_traits.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
-#include "transpiler/plan/plan.h"
 
 namespace blockmap::update {
 namespace {

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cstring>
 
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
-#include "transpiler/plan/keys.h"
-#include "transpiler/plan/plan.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "plan/keys.h"
+#include "plan/plan.h"
 
 namespace blockmap::update {
 

@@ -4,8 +4,8 @@
 #include <memory>
 
 #include "runtime/executor/tensor.h"
+#include "runtime/store/hashed_block.h"
 #include "runtime/tensors/safetensors.h"
-#include "runtime/update/hashed_block.h"
 
 namespace blockmap::update {
 

@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "plan/keys.h"
 #include "runtime/executor/tensor.h"
 #include "runtime/update/block_builder.h"
-#include "transpiler/plan/keys.h"
 
 namespace blockmap::update {
 

@@ -1,9 +1,9 @@
 // Paddle's optimizer ops: their slots, their attributes, and which rows a sparse gradient moves.
 #include <cmath>
 
+#include "base/status.h"
+#include "plan/plan.h"
 #include "runtime/update/lowering.h"
-#include "transpiler/base/status.h"
-#include "transpiler/plan/plan.h"
 
 namespace blockmap::update {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
+#include "base/status.h"
+#include "base/text.h"
 
 namespace blockmap::update {
 namespace {

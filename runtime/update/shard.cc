@@ -7,13 +7,13 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
-#include "runtime/memory/round_up.h"
+#include "base/round_up.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "plan/op_traits.h"
+#include "runtime/store/written_values.h"
 #include "runtime/tensors/mapped_file.h"
 #include "runtime/update/hashed_setup.h"
-#include "runtime/update/written_values.h"
-#include "transpiler/analysis/op_traits.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::update {
 

@@ -6,11 +6,11 @@
 #include <span>
 #include <vector>
 
+#include "plan/plan.h"
 #include "runtime/kernels/device.h"
+#include "runtime/store/hashed_block.h"
 #include "runtime/tensors/safetensors.h"
 #include "runtime/update/compile.h"
-#include "runtime/update/hashed_block.h"
-#include "transpiler/plan/plan.h"
 
 namespace blockmap::update {
 

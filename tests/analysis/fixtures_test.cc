@@ -6,10 +6,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "plan/program/dataflow.h"
 #include "tests/support/models.h"
 #include "tests/support/plans.h"
 #include "tests/support/refusal.h"
-#include "transpiler/program/dataflow.h"
 
 namespace blockmap::test {
 namespace {

@@ -1,11 +1,11 @@
 // Programs that would train, but not as one process does, are refused with the remedy.
 #include <gmock/gmock.h>
 
+#include "plan/folder.h"
 #include "runtime/trainer/trainer.h"
 #include "tests/support/locations.h"
 #include "tests/support/plans.h"
 #include "tests/support/refusal.h"
-#include "transpiler/plan/folder.h"
 
 namespace blockmap::test {
 namespace {

@@ -1,12 +1,12 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include "base/files.h"
+#include "base/hash.h"
+#include "base/log.h"
+#include "base/text.h"
 #include "tests/support/locations.h"
 #include "tests/support/refusal.h"
-#include "transpiler/base/files.h"
-#include "transpiler/base/hash.h"
-#include "transpiler/base/log.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap::test {
 namespace {

@@ -1,4 +1,4 @@
-#include "transpiler/base/input_file.h"
+#include "base/input_file.h"
 
 #include <fcntl.h>
 #include <gmock/gmock.h>

@@ -1,4 +1,4 @@
-#include "transpiler/base/json_reader.h"
+#include "base/json_reader.h"
 
 #include <gmock/gmock.h>
 

@@ -1,18 +1,18 @@
 // Each reader on an input that is long in one way. Quadratic work would take many minutes on it.
 #include <gmock/gmock.h>
 
+#include "base/files.h"
+#include "base/nearest.h"
 #include "launcher/remote/host_file.h"
 #include "launcher/tuner/state.h"
+#include "plan/map_json.h"
+#include "plan/map_text.h"
+#include "plan/profile.h"
+#include "plan/program/codec.h"
 #include "tests/support/locations.h"
 #include "tests/support/long_text.h"
 #include "tests/support/models.h"
 #include "tests/support/refusal.h"
-#include "transpiler/base/files.h"
-#include "transpiler/base/nearest.h"
-#include "transpiler/plan/map_json.h"
-#include "transpiler/planning/profile.h"
-#include "transpiler/program/codec.h"
-#include "transpiler/report/table.h"
 #include "transpiler/tables/config.h"
 #include "transpiler/tables/configure.h"
 

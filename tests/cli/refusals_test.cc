@@ -4,10 +4,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "base/files.h"
 #include "tests/support/folder_state.h"
 #include "tests/support/launched_job.h"
 #include "tests/support/plans.h"
-#include "transpiler/base/files.h"
 
 namespace blockmap::test {
 namespace {

@@ -5,13 +5,13 @@
 #include <map>
 
 #include "absl/strings/str_split.h"
+#include "base/files.h"
+#include "base/text.h"
+#include "plan/program/codec.h"
 #include "tests/support/locations.h"
 #include "tests/support/models.h"
 #include "tests/support/plans.h"
 #include "tests/support/process.h"
-#include "transpiler/base/files.h"
-#include "transpiler/base/text.h"
-#include "transpiler/program/codec.h"
 
 namespace blockmap::test {
 namespace {

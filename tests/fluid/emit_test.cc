@@ -4,10 +4,10 @@
 
 #include <set>
 
+#include "plan/program/print.h"
 #include "tests/fluid/fluid_plans.h"
 #include "tests/support/random_models.h"
 #include "transpiler/fluid/stock_ops.h"
-#include "transpiler/program/print.h"
 
 namespace blockmap::test {
 namespace {

@@ -1,7 +1,7 @@
 // A libFuzzer target: a manifest is refused, or can be written again and leads no read astray.
+#include "base/status.h"
 #include "runtime/checkpoint/reader.h"
 #include "tests/support/locations.h"
-#include "transpiler/base/status.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace blockmap::checkpoint;

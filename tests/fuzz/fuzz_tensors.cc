@@ -1,7 +1,7 @@
 // A libFuzzer target: bytes are refused as safetensors and as one of Paddle's files, or give
 // tensors that lie within them and are as large as their shapes.
+#include "base/status.h"
 #include "runtime/tensors/paddle_files.h"
-#include "transpiler/base/status.h"
 
 namespace blockmap::test {
 namespace {

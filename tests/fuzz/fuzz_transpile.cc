@@ -4,13 +4,13 @@
 #include <optional>
 
 #include "absl/strings/str_split.h"
+#include "base/files.h"
+#include "base/status.h"
+#include "plan/program/codec.h"
+#include "plan/program/print.h"
 #include "tests/support/damage.h"
 #include "tests/support/locations.h"
-#include "transpiler/base/files.h"
-#include "transpiler/base/status.h"
 #include "transpiler/pipeline.h"
-#include "transpiler/program/codec.h"
-#include "transpiler/program/print.h"
 
 extern "C" size_t LLVMFuzzerMutate(uint8_t* data, size_t size, size_t most);
 

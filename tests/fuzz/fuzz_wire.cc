@@ -3,9 +3,9 @@
 // moves: let the job run, and forge a record.
 #include <limits>
 
+#include "base/status.h"
 #include "tests/support/locations.h"
 #include "tests/support/marked_scripts.h"
-#include "transpiler/base/status.h"
 
 namespace blockmap::test {
 namespace {

@@ -1,9 +1,9 @@
 // Whoever causes an error hears of it, and a job that is running goes on.
 
 #include "absl/strings/str_cat.h"
+#include "base/files.h"
 #include "tests/support/line_job.h"
 #include "tests/support/plans.h"
-#include "transpiler/base/files.h"
 
 namespace blockmap::test {
 namespace {

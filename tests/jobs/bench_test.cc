@@ -5,9 +5,9 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
+#include "base/files.h"
 #include "runtime/metrics/trace_file.h"
 #include "tests/support/process.h"
-#include "transpiler/base/files.h"
 
 namespace blockmap::test {
 namespace {

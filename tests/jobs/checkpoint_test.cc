@@ -7,10 +7,10 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "base/files.h"
 #include "tests/support/arrays.h"
 #include "tests/support/plans.h"
 #include "tests/support/state_job.h"
-#include "transpiler/base/files.h"
 
 namespace blockmap::test {
 namespace {

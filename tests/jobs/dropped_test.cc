@@ -7,8 +7,8 @@
 #include <atomic>
 #include <thread>
 
+#include "base/status.h"
 #include "tests/support/line_job.h"
-#include "transpiler/base/status.h"
 
 namespace blockmap::test {
 namespace {

@@ -6,8 +6,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "base/files.h"
 #include "tests/support/line_job.h"
-#include "transpiler/base/files.h"
 
 namespace blockmap::test {
 namespace {

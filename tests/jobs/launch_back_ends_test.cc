@@ -5,8 +5,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "base/files.h"
 #include "tests/support/launched_job.h"
-#include "transpiler/base/files.h"
 
 namespace blockmap::test {
 namespace {

@@ -4,9 +4,9 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "base/files.h"
 #include "launcher/launch/job_record.h"
 #include "tests/support/launched_job.h"
-#include "transpiler/base/files.h"
 
 namespace blockmap::test {
 namespace {

@@ -7,9 +7,9 @@
 #include <functional>
 
 #include "absl/strings/str_format.h"
+#include "base/files.h"
+#include "base/status.h"
 #include "tests/support/line_job.h"
-#include "transpiler/base/files.h"
-#include "transpiler/base/status.h"
 
 namespace blockmap::test {
 namespace {

@@ -4,10 +4,10 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
+#include "base/files.h"
 #include "runtime/tensors/safetensors.h"
 #include "tests/support/job_metrics.h"
 #include "tests/support/line_job.h"
-#include "transpiler/base/files.h"
 
 namespace blockmap::test {
 namespace {

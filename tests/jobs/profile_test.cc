@@ -1,11 +1,11 @@
 // Real jobs that write a profile, and that are planned with one.
-#include "transpiler/planning/profile.h"
+#include "plan/profile.h"
 
 #include "absl/strings/str_cat.h"
+#include "base/files.h"
+#include "plan/figures.h"
 #include "tests/support/job_metrics.h"
 #include "tests/support/line_job.h"
-#include "transpiler/base/files.h"
-#include "transpiler/plan/figures.h"
 
 namespace blockmap::test {
 namespace {

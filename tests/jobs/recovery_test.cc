@@ -3,12 +3,12 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "plan/folder.h"
 #include "runtime/checkpoint/folder.h"
 #include "tests/support/job_metrics.h"
 #include "tests/support/line_job.h"
 #include "tests/support/models.h"
 #include "tests/support/plans.h"
-#include "transpiler/plan/folder.h"
 
 namespace blockmap::test {
 namespace {

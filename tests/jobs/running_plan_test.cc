@@ -9,10 +9,10 @@
 #include <thread>
 
 #include "blockmap/transpile.h"
+#include "plan/folder.h"
 #include "tests/support/folder_state.h"
 #include "tests/support/launched_job.h"
 #include "tests/support/plans.h"
-#include "transpiler/plan/folder.h"
 
 namespace blockmap::test {
 namespace {

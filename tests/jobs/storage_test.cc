@@ -5,12 +5,12 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_cat.h"
+#include "base/files.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/metrics/locked_file.h"
 #include "runtime/metrics/trace_file.h"
 #include "tests/support/line_job.h"
 #include "tests/support/mounted_folder.h"
-#include "transpiler/base/files.h"
 
 namespace blockmap::test {
 namespace {

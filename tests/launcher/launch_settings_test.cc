@@ -2,16 +2,16 @@
 
 #include <map>
 
+#include "base/files.h"
 #include "launcher/launch/job_record.h"
 #include "launcher/launch/params.h"
 #include "launcher/manifests/sbatch.h"
 #include "launcher/remote/engine.h"
 #include "launcher/remote/host_file.h"
+#include "plan/bind.h"
 #include "tests/support/locations.h"
 #include "tests/support/plans.h"
 #include "tests/support/refusal.h"
-#include "transpiler/base/files.h"
-#include "transpiler/plan/bind.h"
 
 namespace blockmap::launcher {
 namespace {

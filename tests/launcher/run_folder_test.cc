@@ -1,10 +1,10 @@
-#include "launcher/run_folder.h"
+#include "launcher/local/run_folder.h"
 
 #include <gmock/gmock.h>
 
 #include <sstream>
 
-#include "launcher/progress.h"
+#include "launcher/local/progress.h"
 #include "tests/support/locations.h"
 #include "tests/support/refusal.h"
 

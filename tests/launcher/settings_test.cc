@@ -3,8 +3,8 @@
 
 #include <map>
 
-#include "launcher/duration.h"
-#include "launcher/membership.h"
+#include "launcher/job/duration.h"
+#include "launcher/job/membership.h"
 #include "tests/support/refusal.h"
 
 namespace blockmap::launcher {

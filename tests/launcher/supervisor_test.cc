@@ -1,4 +1,4 @@
-#include "launcher/supervisor.h"
+#include "launcher/supervise/supervisor.h"
 
 #include <gmock/gmock.h>
 
@@ -6,10 +6,10 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "launcher/log_files.h"
+#include "base/files.h"
+#include "launcher/supervise/log_files.h"
 #include "tests/support/process.h"
 #include "tests/support/refusal.h"
-#include "transpiler/base/files.h"
 
 namespace blockmap::launcher {
 namespace {

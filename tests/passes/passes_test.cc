@@ -3,9 +3,9 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include "plan/program/print.h"
 #include "tests/support/models.h"
 #include "tests/support/plans.h"
-#include "transpiler/program/print.h"
 
 namespace blockmap::test {
 namespace {

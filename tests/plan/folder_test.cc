@@ -1,4 +1,4 @@
-#include "transpiler/plan/folder.h"
+#include "plan/folder.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -12,12 +12,12 @@
 #include <thread>
 
 #include "absl/strings/str_replace.h"
+#include "base/files.h"
+#include "plan/folder_layout.h"
+#include "plan/program/codec.h"
 #include "tests/support/locations.h"
 #include "tests/support/plans.h"
 #include "tests/support/process.h"
-#include "transpiler/base/files.h"
-#include "transpiler/plan/folder_layout.h"
-#include "transpiler/program/codec.h"
 
 namespace blockmap {
 namespace {

@@ -1,4 +1,4 @@
-#include "transpiler/plan/map_json.h"
+#include "plan/map_json.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -6,9 +6,9 @@
 #include <array>
 
 #include "absl/strings/str_replace.h"
+#include "base/files.h"
 #include "tests/report/sample_map.h"
 #include "tests/support/locations.h"
-#include "transpiler/base/files.h"
 
 namespace blockmap {
 namespace {

@@ -7,14 +7,14 @@
 #include <map>
 
 #include "absl/strings/str_cat.h"
+#include "base/files.h"
+#include "base/status.h"
+#include "plan/figures.h"
+#include "plan/map_json.h"
+#include "plan/profile.h"
 #include "tests/support/locations.h"
 #include "tests/support/models.h"
 #include "tests/support/plans.h"
-#include "transpiler/base/files.h"
-#include "transpiler/base/status.h"
-#include "transpiler/plan/figures.h"
-#include "transpiler/plan/map_json.h"
-#include "transpiler/planning/profile.h"
 
 namespace blockmap::test {
 

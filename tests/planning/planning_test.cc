@@ -4,11 +4,11 @@
 #include <map>
 
 #include "absl/strings/str_cat.h"
+#include "plan/endpoints.h"
+#include "plan/figures.h"
 #include "tests/support/models.h"
 #include "tests/support/plans.h"
 #include "tests/support/refusal.h"
-#include "transpiler/plan/figures.h"
-#include "transpiler/planning/endpoints.h"
 
 namespace blockmap::test {
 namespace {

@@ -2,10 +2,10 @@
 #include <gtest/gtest.h>
 
 #include "absl/strings/str_replace.h"
+#include "plan/map_text.h"
 #include "tests/planning/guided_plans.h"
 #include "tests/support/refusal.h"
 #include "transpiler/report/html.h"
-#include "transpiler/report/table.h"
 
 namespace blockmap::test {
 namespace {

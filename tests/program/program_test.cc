@@ -4,14 +4,14 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "base/files.h"
+#include "plan/op_traits.h"
+#include "plan/program/codec.h"
+#include "plan/program/dataflow.h"
+#include "plan/program/edit.h"
+#include "plan/program/print.h"
 #include "tests/support/plans.h"
 #include "tests/support/refusal.h"
-#include "transpiler/analysis/op_traits.h"
-#include "transpiler/base/files.h"
-#include "transpiler/program/codec.h"
-#include "transpiler/program/dataflow.h"
-#include "transpiler/program/edit.h"
-#include "transpiler/program/print.h"
 
 namespace blockmap::test {
 namespace {
@@ -143,7 +143,7 @@ TEST(Codec, RefusesBlocksThatNoWalkCouldFollow) {
   EXPECT_THAT(why(runs(1) + runs(1), "blocks { idx: 1 parent_idx: 0 }"), HasSubstr("not its own"));
   EXPECT_THAT(why("", "blocks { idx: 1 parent_idx: 1 }"), HasSubstr("within an earlier block"));
   std::string nest;
-  for (int block = 1; block <= kMostNesting + 1; ++block) {
+  for (int block = 1; block <= kMaxNesting + 1; ++block) {
     absl::StrAppend(&nest, "blocks { idx: ", block, " parent_idx: ", block - 1, " }");
   }
   EXPECT_THAT(why("", nest), HasSubstr("limit of 64 levels"));

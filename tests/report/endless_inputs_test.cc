@@ -7,14 +7,14 @@
 #include <csignal>
 #include <thread>
 
+#include "base/files.h"
+#include "plan/log_line.h"
+#include "plan/map_json.h"
+#include "plan/map_text.h"
 #include "tests/report/sample_map.h"
 #include "tests/support/long_text.h"
 #include "tests/support/plans.h"
 #include "tests/support/process.h"
-#include "transpiler/base/files.h"
-#include "transpiler/plan/map_json.h"
-#include "transpiler/report/log_line.h"
-#include "transpiler/report/table.h"
 
 namespace blockmap::test {
 namespace {

@@ -6,17 +6,17 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "base/files.h"
+#include "base/text.h"
+#include "plan/log_line.h"
+#include "plan/map_json.h"
+#include "plan/map_text.h"
+#include "plan/program/codec.h"
+#include "plan/program/print.h"
 #include "tests/report/sample_map.h"
 #include "tests/support/locations.h"
 #include "tests/support/process.h"
-#include "transpiler/base/files.h"
-#include "transpiler/base/text.h"
-#include "transpiler/plan/map_json.h"
-#include "transpiler/program/codec.h"
-#include "transpiler/program/print.h"
-#include "transpiler/report/log_line.h"
 #include "transpiler/report/log_scan.h"
-#include "transpiler/report/table.h"
 
 namespace blockmap {
 namespace {

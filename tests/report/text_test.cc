@@ -1,5 +1,5 @@
 // The reports that are made from a map or a program in memory.
-#include "transpiler/base/text.h"
+#include "base/text.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -8,13 +8,13 @@
 #include <numeric>
 
 #include "absl/strings/str_split.h"
+#include "plan/map_json.h"
+#include "plan/map_text.h"
+#include "plan/program/print.h"
 #include "tests/report/sample_map.h"
-#include "transpiler/plan/map_json.h"
-#include "transpiler/program/print.h"
 #include "transpiler/report/diff.h"
 #include "transpiler/report/html.h"
 #include "transpiler/report/lookup.h"
-#include "transpiler/report/table.h"
 
 namespace blockmap {
 namespace {

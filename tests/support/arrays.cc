@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <random>
 
+#include "base/status.h"
 #include "runtime/executor/elements.h"
 #include "runtime/tensors/safetensors.h"
-#include "transpiler/base/status.h"
 
 namespace blockmap::test {
 

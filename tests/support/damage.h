@@ -3,7 +3,7 @@
 
 #include <random>
 
-#include "transpiler/plan/plan.h"
+#include "plan/plan.h"
 
 namespace blockmap::test {
 

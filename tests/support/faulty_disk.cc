@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cerrno>
 
-#include "transpiler/base/files.h"
-#include "transpiler/base/status.h"
+#include "base/files.h"
+#include "base/status.h"
 
 namespace blockmap::test {
 

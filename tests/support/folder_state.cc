@@ -1,8 +1,8 @@
 #include "tests/support/folder_state.h"
 
 #include "absl/strings/str_cat.h"
-#include "transpiler/base/files.h"
-#include "transpiler/base/hash.h"
+#include "base/files.h"
+#include "base/hash.h"
 
 namespace blockmap::test {
 

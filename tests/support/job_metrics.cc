@@ -1,7 +1,7 @@
 #include "tests/support/job_metrics.h"
 
 #include "absl/strings/str_split.h"
-#include "transpiler/base/files.h"
+#include "base/files.h"
 
 namespace blockmap::test {
 

@@ -6,9 +6,9 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
+#include "base/files.h"
+#include "base/status.h"
 #include "tests/support/plans.h"
-#include "transpiler/base/files.h"
-#include "transpiler/base/status.h"
 
 namespace blockmap::test {
 namespace {

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "blockmap/client.h"
-#include "launcher/ports.h"
+#include "launcher/job/ports.h"
 #include "tests/support/line.h"
 #include "tests/support/process.h"
 

@@ -15,7 +15,7 @@ namespace {
 using std::chrono::milliseconds;
 using std::chrono::seconds;
 
-constexpr int kMostTrainers = 4;
+constexpr int kMaxTrainers = 4;
 constexpr int kTableRows = 12;
 constexpr int kTableWidth = 2;
 
@@ -44,18 +44,18 @@ const Plan& MarkedPlans::For(int64_t pservers, int64_t trainers) {
 
 const Plan& MarkedPlans::Any(Dice& dice) {
   const int64_t pservers = 1 + dice.Below(4);
-  return For(pservers, 1 + dice.Below(kMostTrainers));
+  return For(pservers, 1 + dice.Below(kMaxTrainers));
 }
 
 double Mark(int rank, size_t step) {
-  return std::ldexp(2, static_cast<int>(rank * kMostSteps + step));
+  return std::ldexp(2, static_cast<int>(rank * kMaxSteps + step));
 }
 
 std::vector<Script> RandomScripts(Dice& dice, int trainers) {
   std::vector<Script> scripts(trainers);
   for (int rank = 0; rank < trainers; ++rank) {
     scripts[rank].awaits_others = rank == 0 || dice.OneIn(2);
-    scripts[rank].steps.resize(dice.Below(kMostSteps + 1));
+    scripts[rank].steps.resize(dice.Below(kMaxSteps + 1));
     for (size_t index = 0; ScriptedStep & step : scripts[rank].steps) {
       const std::vector<double> gradient = {-Mark(rank, index++)};
       step = {.gradients = {{"w", {gradient}}, {"b", {gradient}}, {"t", {gradient}}},
@@ -103,7 +103,7 @@ void ExpectSyncSights(ScriptedJob& job, const std::vector<Script>& scripts) {
 void ExpectLastWeights(ScriptedJob& job, const std::vector<Script>& scripts) {
   for (int rank = 0; rank < std::ssize(scripts); ++rank) {
     if (!scripts[rank].awaits_others) continue;
-    for (const auto& [name, values] : WeightsAfter(scripts, kMostSteps)) {
+    for (const auto& [name, values] : WeightsAfter(scripts, kMaxSteps)) {
       ASSERT_EQ(job.transcript(rank).last.at(name), values) << name;
     }
   }
@@ -144,7 +144,7 @@ std::vector<SavedMoment> ReadCheckpoints(const std::filesystem::path& folder) {
 
 Weights WeightsAfter(std::vector<Script> scripts, const std::vector<int64_t>& steps) {
   for (size_t rank = 0; rank < scripts.size(); ++rank) scripts[rank].steps.resize(steps.at(rank));
-  return WeightsAfter(scripts, kMostSteps);
+  return WeightsAfter(scripts, kMaxSteps);
 }
 
 }  // namespace blockmap::test

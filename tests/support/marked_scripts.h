@@ -11,7 +11,7 @@
 
 namespace blockmap::test {
 
-inline constexpr int kMostSteps = 4;
+inline constexpr int kMaxSteps = 4;
 
 ModelSpec MarkedModel(const std::string& optimizer = "sgd", Clip clip = Clip::kNone);
 

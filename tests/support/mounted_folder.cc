@@ -15,9 +15,9 @@
 #include <map>
 #include <vector>
 
+#include "base/files.h"
+#include "base/status.h"
 #include "runtime/tensors/file_system.h"
-#include "transpiler/base/files.h"
-#include "transpiler/base/status.h"
 
 namespace blockmap::test {
 namespace {

@@ -4,10 +4,10 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
+#include "base/status.h"
+#include "plan/program/codec.h"
 #include "tests/support/locations.h"
-#include "transpiler/base/status.h"
 #include "transpiler/pipeline.h"
-#include "transpiler/program/codec.h"
 
 namespace blockmap::test {
 namespace {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "blockmap/transpile.h"
-#include "transpiler/plan/plan.h"
+#include "plan/plan.h"
 
 namespace blockmap::test {
 

@@ -14,8 +14,8 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
-#include "transpiler/base/files.h"
-#include "transpiler/base/status.h"
+#include "base/files.h"
+#include "base/status.h"
 
 namespace blockmap::test {
 namespace {

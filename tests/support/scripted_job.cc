@@ -4,7 +4,7 @@
 
 #include <numeric>
 
-#include "transpiler/base/status.h"
+#include "base/status.h"
 
 namespace blockmap::test {
 namespace {

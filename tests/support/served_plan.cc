@@ -1,8 +1,8 @@
 #include "tests/support/served_plan.h"
 
+#include "base/status.h"
+#include "plan/folder.h"
 #include "tests/support/plans.h"
-#include "transpiler/base/status.h"
-#include "transpiler/plan/folder.h"
 
 namespace blockmap::test {
 

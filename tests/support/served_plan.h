@@ -7,10 +7,10 @@
 
 #include "blockmap/client.h"
 #include "blockmap/transpile.h"
-#include "launcher/ports.h"
-#include "runtime/server/pserver.h"
+#include "launcher/job/ports.h"
+#include "plan/plan.h"
+#include "runtime/pserver/pserver.h"
 #include "tests/support/locations.h"
-#include "transpiler/plan/plan.h"
 
 namespace blockmap::test {
 

@@ -7,12 +7,12 @@
 #include <string>
 #include <vector>
 
+#include "plan/plan.h"
 #include "runtime/client/client_machine.h"
 #include "runtime/server/pserver_machine.h"
 #include "tests/support/emulated_gpu.h"
 #include "tests/support/faulty_disk.h"
 #include "tests/support/random_models.h"
-#include "transpiler/plan/plan.h"
 
 namespace blockmap::test {
 

@@ -1,9 +1,9 @@
 #include "tests/support/state_job.h"
 
 #include "absl/strings/str_cat.h"
+#include "base/files.h"
 #include "runtime/checkpoint/folder.h"
 #include "tests/support/plans.h"
-#include "transpiler/base/files.h"
 
 namespace blockmap::test {
 

@@ -2,10 +2,10 @@
 #pragma once
 
 #include "absl/strings/str_cat.h"
+#include "base/files.h"
+#include "base/status.h"
 #include "blockmap/transpile.h"
 #include "tests/support/locations.h"
-#include "transpiler/base/files.h"
-#include "transpiler/base/status.h"
 
 namespace blockmap::test {
 

@@ -4,13 +4,13 @@
 #include <limits>
 #include <random>
 
+#include "plan/keys.h"
+#include "plan/map_json.h"
+#include "plan/op_traits.h"
 #include "tests/support/models.h"
 #include "tests/support/plans.h"
 #include "tests/support/refusal.h"
 #include "tests/support/table_options.h"
-#include "transpiler/analysis/op_traits.h"
-#include "transpiler/plan/keys.h"
-#include "transpiler/plan/map_json.h"
 #include "transpiler/report/lookup.h"
 #include "transpiler/tables/config.h"
 #include "transpiler/verify/verify.h"

@@ -1,5 +1,5 @@
 // What the tuner reads and writes: its configuration, logs, state, history and report.
-#include "transpiler/base/files.h"
+#include "base/files.h"
 
 #include <gmock/gmock.h>
 

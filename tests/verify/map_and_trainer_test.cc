@@ -108,7 +108,7 @@ TEST(VerifyMap, MapAndProgramsAreOfOnePlan) {
 TEST(VerifyMap, StopsAtTheMostFaults) {
   Plan plan = Clipped();
   plan.map.persistables.resize(1000);
-  EXPECT_EQ(Verify(plan).size(), kMostFaults);
+  EXPECT_EQ(Verify(plan).size(), kMaxFaults);
 }
 
 TEST(VerifyTrainer, EachVariableTravelsOnce) {

@@ -1,7 +1,7 @@
 #include "transpiler/analysis/fingerprint.h"
 
-#include "transpiler/analysis/op_traits.h"
-#include "transpiler/base/hash.h"
+#include "base/hash.h"
+#include "plan/op_traits.h"
 
 namespace blockmap {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "transpiler/program/program.h"
+#include "plan/program/program.h"
 
 namespace blockmap {
 

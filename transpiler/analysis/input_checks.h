@@ -2,7 +2,7 @@
 #pragma once
 
 #include "absl/status/status.h"
-#include "transpiler/program/program.h"
+#include "plan/program/program.h"
 
 namespace blockmap {
 

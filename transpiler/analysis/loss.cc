@@ -3,8 +3,8 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
-#include "transpiler/analysis/op_traits.h"
-#include "transpiler/base/text.h"
+#include "base/text.h"
+#include "plan/op_traits.h"
 
 namespace blockmap {
 namespace {

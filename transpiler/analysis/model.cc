@@ -1,17 +1,17 @@
 #include "transpiler/analysis/model.h"
 
+#include "base/status.h"
+#include "base/text.h"
+#include "plan/op_traits.h"
+#include "plan/plan.h"
+#include "plan/program/edit.h"
 #include "transpiler/analysis/fingerprint.h"
 #include "transpiler/analysis/input_checks.h"
 #include "transpiler/analysis/loss.h"
-#include "transpiler/analysis/op_traits.h"
 #include "transpiler/analysis/persistables.h"
 #include "transpiler/analysis/step_split.h"
 #include "transpiler/analysis/tables.h"
 #include "transpiler/analysis/warnings.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
-#include "transpiler/plan/plan.h"
-#include "transpiler/program/edit.h"
 
 namespace blockmap {
 namespace {
@@ -67,7 +67,7 @@ absl::StatusOr<std::vector<Variable>> ServedVariables(const Program& main, const
   int64_t total = 0;
   for (const Variable& variable : variables) {
     total += variable.elements();
-    if (total > kMostElements) {
+    if (total > kMaxElements) {
       return BadInput("the parameters' total size overflows the limit of 2^50 elements at ",
                       Quote(variable.name), "; check their dimensions");
     }

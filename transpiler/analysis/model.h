@@ -7,7 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "blockmap/block_map.h"
-#include "transpiler/program/program.h"
+#include "plan/program/program.h"
 
 namespace blockmap {
 

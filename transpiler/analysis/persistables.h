@@ -3,8 +3,8 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/status.h"
+#include "plan/program/dataflow.h"
 #include "transpiler/analysis/model.h"
-#include "transpiler/program/dataflow.h"
 
 namespace blockmap {
 

@@ -4,10 +4,10 @@
 #include <numeric>
 
 #include "absl/strings/str_cat.h"
-#include "transpiler/analysis/op_traits.h"
+#include "base/text.h"
+#include "plan/op_traits.h"
+#include "plan/plan.h"
 #include "transpiler/analysis/persistables.h"
-#include "transpiler/base/text.h"
-#include "transpiler/plan/plan.h"
 
 namespace blockmap {
 namespace {

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "plan/program/dataflow.h"
 #include "transpiler/analysis/model.h"
-#include "transpiler/program/dataflow.h"
 
 namespace blockmap {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "transpiler/plan/plan.h"
+#include "plan/plan.h"
 
 namespace blockmap {
 

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "transpiler/program/dataflow.h"
+#include "plan/program/dataflow.h"
 
 namespace blockmap {
 

@@ -2,9 +2,9 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
-#include "transpiler/analysis/op_traits.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "plan/op_traits.h"
 
 namespace blockmap {
 namespace {

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "transpiler/program/dataflow.h"
+#include "plan/program/dataflow.h"
 
 namespace blockmap {
 

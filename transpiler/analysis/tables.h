@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "plan/program/dataflow.h"
 #include "transpiler/analysis/model.h"
-#include "transpiler/program/dataflow.h"
 
 namespace blockmap {
 

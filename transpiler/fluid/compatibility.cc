@@ -1,10 +1,10 @@
 #include <set>
 
 #include "absl/strings/str_join.h"
-#include "transpiler/analysis/op_traits.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "plan/op_traits.h"
 #include "transpiler/analysis/tables.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
 #include "transpiler/fluid/stock_ops.h"
 #include "transpiler/fluid/target.h"
 

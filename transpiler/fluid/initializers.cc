@@ -2,7 +2,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/match.h"
-#include "transpiler/base/hash.h"
+#include "base/hash.h"
 #include "transpiler/fluid/emit.h"
 
 namespace blockmap::fluid {

@@ -1,17 +1,17 @@
 #include <limits>
 
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "plan/program/codec.h"
 #include "transpiler/fluid/emit.h"
 #include "transpiler/fluid/target.h"
-#include "transpiler/program/codec.h"
 
 namespace blockmap::fluid {
 namespace {
 
-constexpr int64_t kMostPlanItems = 5'000'000;
-constexpr int64_t kMostPlanBytes = int64_t{4} << 30;
-constexpr int64_t kMostMessageBytes = std::numeric_limits<int32_t>::max() - (1 << 20);
+constexpr int64_t kMaxPlanItems = 5'000'000;
+constexpr int64_t kMaxPlanBytes = int64_t{4} << 30;
+constexpr int64_t kMaxMessageBytes = std::numeric_limits<int32_t>::max() - (1 << 20);
 // A block's gradient and value are declared, moved and merged on both sides.
 constexpr int64_t kItemsPerBlock = 8;
 
@@ -40,12 +40,12 @@ absl::Status CheckPlanSize(const Model& model, const std::vector<PserverShare>& 
     growth.items += kItemsPerBlock * std::ssize(variable.blocks);
   }
   const int64_t most =
-      std::max<int64_t>(1, std::min(kMostPlanItems / growth.items, kMostPlanBytes / growth.bytes));
+      std::max<int64_t>(1, std::min(kMaxPlanItems / growth.items, kMaxPlanBytes / growth.bytes));
   if (model.map.trainers <= most) return absl::OkStatus();
   return BadInput("for Paddle 1.8.5 each trainer has its own programs, here of about ",
                   growth.items, " ops and variables and ", BytesText(growth.bytes), ", and ",
-                  model.map.trainers, " trainers would pass the limit of ", kMostPlanItems, " or ",
-                  BytesText(kMostPlanBytes), " for a plan; use at most ", Counted(most, "trainer"),
+                  model.map.trainers, " trainers would pass the limit of ", kMaxPlanItems, " or ",
+                  BytesText(kMaxPlanBytes), " for a plan; use at most ", Counted(most, "trainer"),
                   ", or --target native, whose trainers share one program");
 }
 
@@ -53,7 +53,7 @@ absl::Status CheckMessageSizes(const BlockMap& map) {
   for (const Variable& variable : map.variables) {
     for (const Block& block : variable.blocks) {
       const int64_t bytes = block.size_elements * variable.element_bytes();
-      if (variable.pull_rows || bytes <= kMostMessageBytes) continue;
+      if (variable.pull_rows || bytes <= kMaxMessageBytes) continue;
       return BadInput("block ", Quote(block.name), " has ", BytesText(bytes),
                       ", and Paddle 1.8.5 sends a block as one message of under 2 GiB; use ",
                       variable.whole_reason.empty() ? "more pservers or " : "", "--target native");

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "transpiler/program/program.h"
+#include "plan/program/program.h"
 
 namespace blockmap::fluid {
 

@@ -1,7 +1,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
-#include "transpiler/analysis/op_traits.h"
+#include "plan/op_traits.h"
 #include "transpiler/fluid/emit.h"
 
 namespace blockmap::fluid {

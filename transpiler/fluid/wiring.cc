@@ -3,7 +3,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "transpiler/base/hash.h"
+#include "base/hash.h"
 
 namespace blockmap::fluid {
 

@@ -2,7 +2,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
-#include "transpiler/analysis/op_traits.h"
+#include "plan/op_traits.h"
 #include "transpiler/analysis/tables.h"
 #include "transpiler/passes/passes.h"
 #include "transpiler/passes/transfer_op.h"

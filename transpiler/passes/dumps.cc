@@ -2,9 +2,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "transpiler/base/files.h"
-#include "transpiler/program/print.h"
-#include "transpiler/report/table.h"
+#include "base/files.h"
+#include "plan/map_text.h"
+#include "plan/program/print.h"
 
 namespace blockmap {
 namespace {

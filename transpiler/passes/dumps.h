@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "plan/plan.h"
 #include "transpiler/analysis/model.h"
-#include "transpiler/plan/plan.h"
 
 namespace blockmap {
 

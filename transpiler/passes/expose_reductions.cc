@@ -1,6 +1,6 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
-#include "transpiler/analysis/op_traits.h"
+#include "plan/op_traits.h"
 #include "transpiler/passes/passes.h"
 
 namespace blockmap {

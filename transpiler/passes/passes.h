@@ -4,10 +4,10 @@
 
 #include <vector>
 
+#include "plan/plan.h"
+#include "plan/program/edit.h"
 #include "transpiler/analysis/model.h"
 #include "transpiler/analysis/slicing.h"
-#include "transpiler/plan/plan.h"
-#include "transpiler/program/edit.h"
 
 namespace blockmap {
 

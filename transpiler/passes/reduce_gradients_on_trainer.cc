@@ -1,5 +1,5 @@
 #include "absl/strings/str_cat.h"
-#include "transpiler/analysis/op_traits.h"
+#include "plan/op_traits.h"
 #include "transpiler/passes/passes.h"
 
 namespace blockmap {

@@ -5,7 +5,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
-#include "transpiler/analysis/op_traits.h"
+#include "plan/op_traits.h"
 #include "transpiler/passes/passes.h"
 
 namespace blockmap {

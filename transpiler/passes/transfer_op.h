@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "blockmap/block_map.h"
-#include "transpiler/program/program.h"
+#include "plan/program/program.h"
 
 namespace blockmap {
 

@@ -19,10 +19,10 @@ using Loads = Pool::Loads;
 constexpr double kMemoryMargin = 1.005;
 constexpr double kTrafficMargin = 1.01;
 constexpr double kAssumedTrafficMargin = 1.1;
-constexpr double kMostAssumedMoves = 1.09;  // Times the rows that memory alone would move.
+constexpr double kMaxAssumedMoves = 1.09;  // Times the rows that memory alone would move.
 // A round or a smaller block must take this much off the busiest pserver to be worth its cuts.
-constexpr double kLeastGain = 1.005;
-constexpr int kMostRounds = 8;
+constexpr double kMinGain = 1.005;
+constexpr int kMaxRounds = 8;
 
 void AddLoads(const Adjustment& task, int index, const std::vector<Cut>& cuts,
               std::array<Loads, 2>& loads) {
@@ -142,12 +142,12 @@ void EvenTraffic(Pool& pool, double tolerated_traffic, double tolerated_elements
   const double most_elements =
       std::max({peak(pool, Pool::kMemory), tolerated_elements,
                 pool.Level(Pool::kMemory) * kMemoryMargin + block_elements});
-  for (int round = 0; round < kMostRounds; ++round) {
+  for (int round = 0; round < kMaxRounds; ++round) {
     Pool trial = pool;
     Leveller(trial, Pool::kTraffic, kTrafficMargin, tolerated_traffic).Run();
     Leveller(trial, Pool::kMemory, kMemoryMargin, tolerated_elements).Run();
     if (peak(trial, Pool::kMemory) > most_elements ||
-        peak(trial, Pool::kTraffic) * kLeastGain >= peak(pool, Pool::kTraffic)) {
+        peak(trial, Pool::kTraffic) * kMinGain >= peak(pool, Pool::kTraffic)) {
       return;
     }
     pool = std::move(trial);
@@ -226,7 +226,7 @@ class Adjuster {
     // An assumption may choose which rows move, but is no reason to move many more.
     EvenTraffic(pool, pool.Level(Pool::kTraffic) * kAssumedTrafficMargin, tolerated,
                 static_cast<double>(block_elements_));
-    if (MovedRows(before, pool.CutsOf(0)) <= MovedRows(before, cuts) * kMostAssumedMoves) {
+    if (MovedRows(before, pool.CutsOf(0)) <= MovedRows(before, cuts) * kMaxAssumedMoves) {
       cuts = pool.CutsOf(0);
     }
   }
@@ -309,7 +309,7 @@ Layout AdjustFrom(const Adjustment& task, const Layout& start, const std::vector
   double busiest = Peak(task, best, Pool::kTraffic);
   for (int64_t block = task.min_block_elements / 4; block > 0 && busiest > goal; block /= 4) {
     Layout finer = Adjuster(task, start, is_new, block).Run();
-    if (const double load = Peak(task, finer, Pool::kTraffic); load * kLeastGain < busiest) {
+    if (const double load = Peak(task, finer, Pool::kTraffic); load * kMinGain < busiest) {
       best = std::move(finer);
       busiest = load;
     }

@@ -1,7 +1,7 @@
 #include "transpiler/planning/guidance.h"
 
-#include "transpiler/base/log.h"
-#include "transpiler/base/status.h"
+#include "base/log.h"
+#include "base/status.h"
 #include "transpiler/planning/adjust.h"
 #include "transpiler/planning/traffic.h"
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <optional>
 
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
-#include "transpiler/planning/endpoints.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "plan/endpoints.h"
 #include "transpiler/planning/guidance.h"
 #include "transpiler/planning/memory.h"
 #include "transpiler/planning/placement.h"
@@ -36,13 +36,13 @@ std::vector<Placeable> Placeables(const BlockMap& map, const std::vector<Constra
 // conceivable one are tried in turn, and only what lies beyond them is bisected.
 template <typename Fits>
 std::optional<int> LeastCountThatFits(int64_t least_conceivable, const Fits& fits) {
-  if (least_conceivable > kMostPservers) return std::nullopt;
+  if (least_conceivable > kMaxPservers) return std::nullopt;
   constexpr int kTriedInTurn = 64;
   int low = static_cast<int>(least_conceivable);
-  for (const int end = std::min(low + kTriedInTurn, kMostPservers); low < end; ++low) {
+  for (const int end = std::min(low + kTriedInTurn, kMaxPservers); low < end; ++low) {
     if (fits(low)) return low;
   }
-  int high = kMostPservers;
+  int high = kMaxPservers;
   if (!fits(high)) return std::nullopt;
   while (low < high) {
     const int middle = low + (high - low) / 2;
@@ -63,7 +63,7 @@ std::string AdviceWhenNothingFits(const BlockMap& map, const std::vector<Constra
       largest = index;
     }
   }
-  std::string advice = absl::StrCat("no count of pservers up to ", kMostPservers, " would fit");
+  std::string advice = absl::StrCat("no count of pservers up to ", kMaxPservers, " would fit");
   if (largest) {
     absl::StrAppend(&advice, " (", Quote(map.variables[*largest].name),
                     " stays whole: ", constraints[*largest].whole_reason, ")");
@@ -96,13 +96,13 @@ absl::Status LayOut(const Slicing& slicing, const std::vector<int>& stages,
   const Placement placement = place(pservers);
 
   const MemoryModel memory(map, slicing.update, stages);
-  if (memory.TotalBytes() == kMostBytes) {
+  if (memory.TotalBytes() == kMaxBytes) {
     return BadInput("the size of parameters, state and ", Counted(map.trainers, "gradient"),
                     " overflows the limit of 2^62 bytes; check the parameters' dimensions");
   }
   map.pserver_memory_bytes = memory.PserverBytes(placement, pservers);
   const auto fullest = std::ranges::max_element(map.pserver_memory_bytes);
-  if (const int64_t allowed = options.pserver_memory_bytes.value_or(kMostBytes);
+  if (const int64_t allowed = options.pserver_memory_bytes.value_or(kMaxBytes);
       *fullest > allowed) {
     const std::optional<int> enough =
         LeastCountThatFits(DivideUp(memory.TotalBytes(), allowed), [&](int count) {

@@ -5,8 +5,8 @@
 
 #include "absl/status/status.h"
 #include "blockmap/transpile.h"
+#include "plan/program/edit.h"
 #include "transpiler/analysis/slicing.h"
-#include "transpiler/program/edit.h"
 
 namespace blockmap {
 

@@ -7,19 +7,19 @@
 #include <optional>
 #include <tuple>
 
-#include "transpiler/base/status.h"
+#include "base/status.h"
 
 namespace blockmap {
 namespace {
 
 constexpr double kSlack = 0.002;
 constexpr int kReceiversTried = 8;  // The emptiest may have a block of all that a donor can give.
-constexpr int kMostDisplacements = 16;
+constexpr int kMaxDisplacements = 16;
 // Pieces are ranked by the doublings of their heat. Those that must move anyway count as so many
 // colder when memory is evened.
 constexpr int kHeadStart = 2;
 constexpr int kColdest = -2000;
-constexpr double kMostBulk = 0.01;  // Of a pserver's memory, to move for the sake of traffic.
+constexpr double kMaxBulk = 0.01;  // Of a pserver's memory, to move for the sake of traffic.
 
 }  // namespace
 
@@ -70,7 +70,7 @@ void Leveller::Adopt() {
 
 void Leveller::Run(const std::vector<bool>& is_new) {
   Flow(is_new);
-  for (int round = 0; round < kMostDisplacements && Displace(); ++round) Flow(is_new);
+  for (int round = 0; round < kMaxDisplacements && Displace(); ++round) Flow(is_new);
 }
 
 // Every move brings two loads closer, so this ends.
@@ -131,7 +131,7 @@ bool Leveller::HandOver(int donor, int receiver) {
     }
     // One hot block too many, which others then make up for, moves less than many lukewarm rows.
     const double bulk = pool_.Weight(*slice, Pool::kMemory) / pool_.loads(Pool::kMemory)[donor];
-    if (measure_ == Pool::kTraffic && bulk > kMostBulk && too_much && fits(*too_much) &&
+    if (measure_ == Pool::kTraffic && bulk > kMaxBulk && too_much && fits(*too_much) &&
         pool_.Weight(*too_much, Pool::kMemory) < pool_.Weight(*slice, Pool::kMemory)) {
       slice = too_much;
     }

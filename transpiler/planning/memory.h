@@ -9,7 +9,7 @@
 namespace blockmap {
 
 // A figure that would pass 2^62 bytes stays there.
-inline constexpr int64_t kMostBytes = int64_t{1} << 62;
+inline constexpr int64_t kMaxBytes = int64_t{1} << 62;
 
 class MemoryModel {
  public:

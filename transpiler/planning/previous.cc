@@ -5,8 +5,8 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "transpiler/planning/cuts.h"
 
 namespace blockmap {

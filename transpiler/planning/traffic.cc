@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <cmath>
 
-#include "transpiler/base/input_file.h"
-#include "transpiler/base/json_reader.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
-#include "transpiler/plan/figures.h"
-#include "transpiler/planning/profile.h"
+#include "base/input_file.h"
+#include "base/json_reader.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "plan/figures.h"
+#include "plan/profile.h"
 
 namespace blockmap {
 namespace {
@@ -45,7 +45,7 @@ Heat HeatOf(const Variable& variable, const std::vector<RangeRate>& touched, int
 }
 
 int64_t WholeBytes(double bytes) {
-  return std::llround(std::min(bytes, static_cast<double>(kMostTrafficBytes)));
+  return std::llround(std::min(bytes, static_cast<double>(kMaxTrafficBytes)));
 }
 
 }  // namespace

@@ -7,11 +7,11 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_format.h"
-#include "transpiler/base/abridge.h"
-#include "transpiler/base/text.h"
-#include "transpiler/plan/figures.h"
-#include "transpiler/plan/plan.h"
-#include "transpiler/report/layout.h"
+#include "base/abridge.h"
+#include "base/text.h"
+#include "plan/figures.h"
+#include "plan/map_layout.h"
+#include "plan/plan.h"
 
 namespace blockmap {
 namespace {

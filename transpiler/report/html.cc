@@ -1,7 +1,7 @@
 #include "transpiler/report/html.h"
 
 #include "absl/strings/str_replace.h"
-#include "transpiler/plan/map_json.h"
+#include "plan/map_json.h"
 
 namespace blockmap {
 namespace {

@@ -6,9 +6,9 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
-#include "transpiler/program/codec.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "plan/program/codec.h"
 #include "transpiler/report/log_parse.h"
 
 namespace blockmap {

@@ -7,7 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
-#include "transpiler/base/input_file.h"
+#include "base/input_file.h"
 
 namespace blockmap {
 
@@ -24,7 +24,7 @@ class Input {
 
   // The next piece of the file, valid until the next call. Empty at the end.
   absl::StatusOr<absl::string_view> Read();
-  // In place of Read: all of the file, up to kMostFileBytes.
+  // In place of Read: all of the file, up to kMaxFileBytes.
   absl::StatusOr<std::string> ReadAll();
 
  private:

@@ -7,30 +7,30 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_join.h"
-#include "transpiler/base/hash.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
-#include "transpiler/report/layout.h"
+#include "base/hash.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "plan/map_layout.h"
 #include "transpiler/report/log_scan.h"
 
 namespace blockmap {
 namespace {
 
-constexpr size_t kMostListed = 20;
+constexpr size_t kMaxListed = 20;
 // What a pipe may give before its first block map line. Later only the bytes of one line count.
 constexpr int64_t kMaxIdleBytes = int64_t{1} << 30;
 constexpr int64_t kMaxIdleLines = 20'000'000;
 
 using Lines = std::vector<std::string>;
 
-// `lines` are at least the first kMostListed of `count`.
+// `lines` are at least the first kMaxListed of `count`.
 std::string Section(absl::string_view title, const Lines& lines, size_t count) {
   if (count == 0) return "";
   std::string text = absl::StrCat(title, "\n");
-  for (size_t i = 0; i < std::min(count, kMostListed); ++i) {
+  for (size_t i = 0; i < std::min(count, kMaxListed); ++i) {
     absl::StrAppend(&text, "  ", lines[i], "\n");
   }
-  if (count > kMostListed) absl::StrAppend(&text, "  and ", count - kMostListed, " more\n");
+  if (count > kMaxListed) absl::StrAppend(&text, "  and ", count - kMaxListed, " more\n");
   return text + "\n";
 }
 
@@ -167,7 +167,7 @@ std::vector<size_t> References(const Groups& ranked) {
 }  // namespace
 
 void LogComparison::Listing::Add(std::string line) {
-  if (++count <= kMostListed) lines.push_back(std::move(line));
+  if (++count <= kMaxListed) lines.push_back(std::move(line));
 }
 
 absl::Status LogComparison::AddLog(Input& input) {
@@ -258,7 +258,7 @@ std::string LogComparison::Report() const {
   std::string text;
   const std::vector<const Group*> ranked = RankedGroups();
   const std::vector<size_t> references = References(ranked);
-  for (size_t i = 0; i < std::min(ranked.size(), kMostListed); ++i) {
+  for (size_t i = 0; i < std::min(ranked.size(), kMaxListed); ++i) {
     const Group& group = *ranked[i];
     text += Section(absl::StrCat("Map ", i + 1, ": ", Description(group.logged)),
                     group.sources.lines, group.sources.count);
@@ -267,8 +267,8 @@ std::string LogComparison::Report() const {
     text += Section(absl::StrCat("Map ", i + 1, " differs from map ", reference + 1),
                     Differences(ranked[reference]->logged, group.logged));
   }
-  if (ranked.size() > kMostListed) {
-    absl::StrAppend(&text, "And ", Counted(std::ssize(ranked) - int64_t{kMostListed}, "more map"),
+  if (ranked.size() > kMaxListed) {
+    absl::StrAppend(&text, "And ", Counted(std::ssize(ranked) - int64_t{kMaxListed}, "more map"),
                     "\n\n");
   }
   text += Section("Cut lines", cut_lines_.lines, cut_lines_.count);

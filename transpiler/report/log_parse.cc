@@ -12,11 +12,11 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
-#include "transpiler/base/abridge.h"
-#include "transpiler/base/text.h"
-#include "transpiler/program/codec.h"
-#include "transpiler/program/program.h"
-#include "transpiler/report/log_line.h"
+#include "base/abridge.h"
+#include "base/text.h"
+#include "plan/log_line.h"
+#include "plan/program/codec.h"
+#include "plan/program/program.h"
 
 namespace blockmap {
 namespace {
@@ -104,7 +104,7 @@ class LineParser {
 
   bool Number(int64_t& number) {
     const auto [end, error] = std::from_chars(rest_.data(), rest_.data() + rest_.size(), number);
-    if (error != std::errc() || number < 0 || number > kMostElements) return false;
+    if (error != std::errc() || number < 0 || number > kMaxElements) return false;
     rest_.remove_prefix(end - rest_.data());
     if (Skip("L")) python2_ = true;
     return true;
@@ -134,7 +134,7 @@ class LineParser {
     int64_t items = 0;
     do {
       // No program has as many variables, and each takes far more memory than text.
-      if (++items > kMostOpsAndVars || !item()) return false;
+      if (++items > kMaxOpsAndVars || !item()) return false;
     } while (Skip(", "));
     return Skip(close);
   }
@@ -147,7 +147,7 @@ class LineParser {
         return false;
       }
       total_elements_ += added.size_elements;
-      return total_elements_ <= 256 * kMostElements;  // So that sums in bytes fit 64 bits.
+      return total_elements_ <= 256 * kMaxElements;  // So that sums in bytes fit 64 bits.
     };
     const auto variable = [&] {
       std::string name;

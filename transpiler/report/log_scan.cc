@@ -3,22 +3,22 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
-#include "transpiler/base/json_reader.h"
+#include "base/json_reader.h"
 
 namespace blockmap {
 namespace {
 
-constexpr size_t kMostIdleBytes = 1 << 20;
+constexpr size_t kMaxIdleBytes = 1 << 20;
 constexpr size_t kKeptBytes = 256;  // Enough for a role and half of our first words.
-constexpr size_t kMostLineBytes = size_t{1} << 30;
-constexpr size_t kMostTimeBytes = 40;
+constexpr size_t kMaxLineBytes = size_t{1} << 30;
+constexpr size_t kMaxTimeBytes = 40;
 constexpr int64_t kMaxDockerValues = 10'000;  // An entry has three, and the container's labels.
 
 }  // namespace
 
 void LogScanner::OpenLine::Append(absl::string_view part) {
-  if (text.size() < kMostLineBytes) text.append(part.data(), part.size());
-  if (holds_map || text.size() <= kMostIdleBytes) return;
+  if (text.size() < kMaxLineBytes) text.append(part.data(), part.size());
+  if (holds_map || text.size() <= kMaxIdleBytes) return;
   holds_map = MayHoldBlockMap(text);
   if (!holds_map) text.erase(0, text.size() - kKeptBytes);
 }
@@ -55,7 +55,7 @@ void LogScanner::OnFileLine(absl::string_view line) {
     }
   }
   // Kubernetes: "<time> stderr P text", with F for P in the last part.
-  const size_t space = line.substr(0, kMostTimeBytes).find(' ');
+  const size_t space = line.substr(0, kMaxTimeBytes).find(' ');
   if (space != absl::string_view::npos && absl::ascii_isdigit(line[0])) {
     absl::string_view part = line.substr(space);
     const bool is_stderr = absl::ConsumePrefix(&part, " stderr ");

@@ -6,21 +6,21 @@
 #include <utility>
 #include <vector>
 
-#include "transpiler/base/abridge.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
-#include "transpiler/plan/figures.h"
-#include "transpiler/report/layout.h"
-#include "transpiler/report/table.h"
+#include "base/abridge.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "plan/figures.h"
+#include "plan/map_layout.h"
+#include "plan/map_text.h"
 
 namespace blockmap {
 namespace {
 
-constexpr size_t kMostComparedBytes = 128;
+constexpr size_t kMaxComparedBytes = 128;
 
 size_t EditDistance(absl::string_view a, absl::string_view b) {
-  a = a.substr(0, kMostComparedBytes);
-  b = b.substr(0, kMostComparedBytes);
+  a = a.substr(0, kMaxComparedBytes);
+  b = b.substr(0, kMaxComparedBytes);
   std::vector<size_t> costs(b.size() + 1);
   std::iota(costs.begin(), costs.end(), 0);
   for (const char letter : a) {

@@ -2,18 +2,18 @@
 
 #include <cmath>
 
-#include "transpiler/base/config_value.h"
-#include "transpiler/base/files.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
+#include "base/config_value.h"
+#include "base/files.h"
+#include "base/status.h"
+#include "base/text.h"
 
 namespace blockmap {
 namespace {
 
 constexpr int64_t kFormatVersion = 1;
-constexpr int64_t kMostConfigBytes = int64_t{4} << 20;
-constexpr int64_t kMostSteps = 1'000'000'000;
-constexpr double kMostSetting = 1e9;
+constexpr int64_t kMaxConfigBytes = int64_t{4} << 20;
+constexpr int64_t kMaxSteps = 1'000'000'000;
+constexpr double kMaxSetting = 1e9;
 
 using Settings = std::map<std::string, double>;
 
@@ -34,7 +34,7 @@ std::optional<TableConfig::Optimizer> ReadOptimizer(const ConfigValue& table) {
   if (!name && table["optimizer"].is_given()) return std::nullopt;
   Settings settings = name ? OptimizerDefaults().at(*name) : Settings();
   for (const std::string key : {"epsilon", "initial_accumulator", "beta1", "beta2", "l1", "l2"}) {
-    const std::optional<double> value = table[key].Number(0, kMostSetting);
+    const std::optional<double> value = table[key].Number(0, kMaxSetting);
     if (!value) continue;
     if (!settings.contains(key)) {
       table[key].Fault(name ? "is no setting of " + *name : "needs an \"optimizer\" beside it");
@@ -96,9 +96,9 @@ std::optional<std::pair<double, double>> ReadBounds(const ConfigValue& source) {
 }
 
 void ReadLimits(const ConfigValue& table, TableConfig& config) {
-  config.admit_after = table["admit_after"].Whole(1, kMostSteps);
+  config.admit_after = table["admit_after"].Whole(1, kMaxSteps);
   config.admit_probability = table["admit_probability"].Number(1e-6, 1);
-  config.evict_after = table["evict_after"].Whole(1, kMostSteps).value_or(0);
+  config.evict_after = table["evict_after"].Whole(1, kMaxSteps).value_or(0);
   const ConfigValue memory = table["max_memory"];
   if (const std::optional<std::string> size = memory.Word()) {
     config.max_bytes = ParseBytes(*size).value_or(0);
@@ -121,7 +121,7 @@ TableConfig ReadTable(const ConfigValue& table) {
                    "admit_probability", "evict_after", "max_memory", "when_full"});
   TableConfig config = {.hashed = table["hashed"].Switch().value_or(false),
                         .optimizer = ReadOptimizer(table),
-                        .learning_rate = table["learning_rate"].Number(0, kMostSetting),
+                        .learning_rate = table["learning_rate"].Number(0, kMaxSetting),
                         .initializer = ReadInitializer(table["initializer"]),
                         .bounds = ReadBounds(table["bounds"])};
   if (config.learning_rate == 0 && table["optimizer"].is_text("ftrl")) {
@@ -135,7 +135,7 @@ TableConfig ReadTable(const ConfigValue& table) {
 
 absl::StatusOr<TableConfigs> ParseTableConfigs(absl::string_view text) {
   ASSIGN_OR_RETURN(const ConfigValue root, ConfigValue::Parse(text));
-  if (root["format_version"].Whole(1, kMostWhole) > kFormatVersion) {
+  if (root["format_version"].Whole(1, kMaxWhole) > kFormatVersion) {
     return BadInput("its format_version is newer than ", kFormatVersion, "; upgrade blockmap");
   }
   root.AllowOnly({"format_version", "tables"});
@@ -149,10 +149,10 @@ absl::StatusOr<TableConfigs> ParseTableConfigs(absl::string_view text) {
 }
 
 absl::StatusOr<TableConfigs> ReadTableConfigs(const std::filesystem::path& path) {
-  ASSIGN_OR_RETURN(const std::string text, ReadFileStart(path, kMostConfigBytes + 1));
+  ASSIGN_OR_RETURN(const std::string text, ReadFileStart(path, kMaxConfigBytes + 1));
   absl::StatusOr<TableConfigs> configs =
-      std::ssize(text) > kMostConfigBytes
-          ? BadInput("the file has more than ", BytesText(kMostConfigBytes))
+      std::ssize(text) > kMaxConfigBytes
+          ? BadInput("the file has more than ", BytesText(kMaxConfigBytes))
           : ParseTableConfigs(text);
   RETURN_IF_ERROR(InContext("the table configuration " + Quote(path.string()), configs.status()));
   return configs;

@@ -5,19 +5,19 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
-#include "transpiler/analysis/op_traits.h"
-#include "transpiler/base/nearest.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
-#include "transpiler/plan/keys.h"
+#include "base/nearest.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "plan/keys.h"
+#include "plan/op_traits.h"
 #include "transpiler/tables/rewrite.h"
 
 namespace blockmap {
 namespace {
 
 // With fewer, chance alone would fill some shard long before the table.
-constexpr int64_t kLeastKeysOfAShard = 16;
-constexpr int64_t kMostSightings = 1'000'000'000;
+constexpr int64_t kMinKeysOfAShard = 16;
+constexpr int64_t kMaxSightings = 1'000'000'000;
 
 // Each table of the top block, with the `entry` attributes of its lookups.
 std::map<std::string, std::set<std::string>> FindTables(const Program& main) {
@@ -47,7 +47,7 @@ absl::Status ReadEntry(const std::set<std::string>& entries, Hashing& hashing) {
   const bool is_known =
       entry == "none" ||
       (absl::ConsumePrefix(&entry, "count_filter_entry:") &&
-       absl::SimpleAtoi(entry, &hashing.admit_after) && hashing.admit_after <= kMostSightings) ||
+       absl::SimpleAtoi(entry, &hashing.admit_after) && hashing.admit_after <= kMaxSightings) ||
       (absl::ConsumePrefix(&entry, "probability_entry:") &&
        absl::SimpleAtod(entry, &hashing.admit_probability) && hashing.admit_probability > 0 &&
        hashing.admit_probability <= 1);
@@ -73,7 +73,7 @@ absl::StatusOr<Hashing> MakeHashed(const TableConfig& config, const std::set<std
   hashing.evicts_when_full = config.evicts_when_full;
   ASSIGN_OR_RETURN(const int64_t row_bytes, table.MakeHashed());
   hashing.key_bytes = row_bytes + kIndexBytes;
-  const int64_t least = kLeastKeysOfAShard * Hashing::kShards * hashing.key_bytes;
+  const int64_t least = kMinKeysOfAShard * Hashing::kShards * hashing.key_bytes;
   if (hashing.max_bytes != 0 && hashing.max_bytes < least) {
     return BadInput("its max_memory must be at least ", least, " bytes (", BytesText(least), ")");
   }

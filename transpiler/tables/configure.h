@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "blockmap/transpile.h"
+#include "plan/program/edit.h"
 #include "transpiler/analysis/model.h"
-#include "transpiler/program/edit.h"
 
 namespace blockmap {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "transpiler/program/dataflow.h"
+#include "plan/program/dataflow.h"
 
 namespace blockmap {
 namespace {

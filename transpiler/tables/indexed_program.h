@@ -8,7 +8,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
-#include "transpiler/program/program.h"
+#include "plan/program/program.h"
 
 namespace blockmap {
 

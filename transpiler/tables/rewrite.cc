@@ -4,16 +4,16 @@
 #include <set>
 
 #include "absl/container/flat_hash_set.h"
-#include "transpiler/analysis/op_traits.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
-#include "transpiler/plan/keys.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "plan/keys.h"
+#include "plan/op_traits.h"
 
 namespace blockmap {
 namespace {
 
 // A pass may be cut inside a longer row.
-constexpr int64_t kMostRowWiseWidth = 256;
+constexpr int64_t kMaxRowWiseWidth = 256;
 
 bool Names(const std::vector<Slot>& slots, const std::string& name) {
   return std::ranges::any_of(slots, [&](const Slot& slot) {
@@ -196,15 +196,15 @@ absl::Status TableRewriter::ReshapeInitializer(const std::string& name, const Sh
 
 absl::StatusOr<int64_t> TableRewriter::MakeHashed() {
   const Var table = declaration();
-  if (table.shape().size() != 2 || table.shape()[1] <= 0 || table.shape()[1] > kMostKeyWidth ||
+  if (table.shape().size() != 2 || table.shape()[1] <= 0 || table.shape()[1] > kMaxKeyWidth ||
       (table.dtype() != proto::VarType::FP32 && table.dtype() != proto::VarType::FP64)) {
     return BadInput("it is ", DataTypeName(table.dtype()), " ", ShapeText(table.shape()),
-                    "; make it a matrix of float32 or float64, at most ", kMostKeyWidth, " wide");
+                    "; make it a matrix of float32 or float64, at most ", kMaxKeyWidth, " wide");
   }
   const Shape shape = {Hashing::kShards, table.shape()[1]};
   const bool is_row_wise = optimizer() != nullptr && optimizer()->GetBool(kRowWiseAttribute);
-  if (is_row_wise && shape[1] > kMostRowWiseWidth) {
-    return BadInput("rowwise_adagrad is for rows of up to ", kMostRowWiseWidth, " numbers");
+  if (is_row_wise && shape[1] > kMaxRowWiseWidth) {
+    return BadInput("rowwise_adagrad is for rows of up to ", kMaxRowWiseWidth, " numbers");
   }
   const std::vector<std::string> members = ShapedLikeTheTable();
   std::vector<std::string> stored = members;

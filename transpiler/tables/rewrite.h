@@ -6,7 +6,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "transpiler/program/edit.h"
+#include "plan/program/edit.h"
 #include "transpiler/tables/config.h"
 #include "transpiler/tables/indexed_program.h"
 

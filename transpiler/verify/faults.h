@@ -21,7 +21,7 @@ class Faults {
 
   bool empty() const { return sentences_.empty(); }
   // A loop that could outgrow the size of the plan stops on this.
-  bool full() const { return sentences_.size() >= kMostFaults; }
+  bool full() const { return sentences_.size() >= kMaxFaults; }
   std::vector<std::string> Take() && { return std::move(sentences_); }
 
  private:

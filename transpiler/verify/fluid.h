@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "transpiler/plan/plan.h"
+#include "plan/plan.h"
 #include "transpiler/verify/map_index.h"
 
 namespace blockmap::verify {

@@ -3,8 +3,8 @@
 #include <map>
 
 #include "absl/strings/numbers.h"
-#include "transpiler/base/text.h"
-#include "transpiler/plan/folder_layout.h"
+#include "base/text.h"
+#include "plan/folder_layout.h"
 #include "transpiler/verify/fluid.h"
 #include "transpiler/verify/storage.h"
 

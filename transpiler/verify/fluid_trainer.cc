@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "transpiler/base/text.h"
+#include "base/text.h"
 #include "transpiler/verify/fluid.h"
 #include "transpiler/verify/fluid_transfers.h"
 #include "transpiler/verify/trainer.h"

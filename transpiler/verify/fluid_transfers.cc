@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "transpiler/base/text.h"
+#include "base/text.h"
 
 namespace blockmap::verify {
 namespace {

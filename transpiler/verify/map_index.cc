@@ -2,9 +2,9 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
-#include "transpiler/base/text.h"
-#include "transpiler/plan/folder_layout.h"
-#include "transpiler/plan/plan.h"
+#include "base/text.h"
+#include "plan/folder_layout.h"
+#include "plan/plan.h"
 
 namespace blockmap::verify {
 namespace {

@@ -5,8 +5,8 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
-#include "transpiler/base/text.h"
-#include "transpiler/plan/folder_layout.h"
+#include "base/text.h"
+#include "plan/folder_layout.h"
 
 namespace blockmap::verify {
 

@@ -8,7 +8,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/inlined_vector.h"
 #include "absl/strings/string_view.h"
-#include "transpiler/program/program.h"
+#include "plan/program/program.h"
 #include "transpiler/verify/faults.h"
 
 namespace blockmap::verify {

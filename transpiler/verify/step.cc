@@ -4,9 +4,9 @@
 #include <array>
 
 #include "absl/strings/match.h"
-#include "transpiler/base/text.h"
-#include "transpiler/plan/keys.h"
-#include "transpiler/plan/plan.h"
+#include "base/text.h"
+#include "plan/keys.h"
+#include "plan/plan.h"
 
 namespace blockmap::verify {
 namespace {

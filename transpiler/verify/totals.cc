@@ -4,9 +4,9 @@
 #include <optional>
 
 #include "absl/strings/strip.h"
-#include "transpiler/base/text.h"
-#include "transpiler/plan/folder_layout.h"
-#include "transpiler/plan/plan.h"
+#include "base/text.h"
+#include "plan/folder_layout.h"
+#include "plan/plan.h"
 
 namespace blockmap::verify {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <array>
 
-#include "transpiler/base/text.h"
-#include "transpiler/plan/plan.h"
+#include "base/text.h"
+#include "plan/plan.h"
 
 namespace blockmap::verify {
 namespace {

@@ -2,12 +2,12 @@
 
 #include <optional>
 
+#include "base/status.h"
+#include "base/text.h"
 #include "blockmap/transpile.h"
-#include "transpiler/base/status.h"
-#include "transpiler/base/text.h"
-#include "transpiler/plan/folder.h"
-#include "transpiler/plan/folder_layout.h"
-#include "transpiler/program/codec.h"
+#include "plan/folder.h"
+#include "plan/folder_layout.h"
+#include "plan/program/codec.h"
 #include "transpiler/verify/fluid.h"
 #include "transpiler/verify/step.h"
 #include "transpiler/verify/totals.h"
@@ -86,7 +86,7 @@ absl::StatusOr<Verdict> VerifyFolder(const std::filesystem::path& folder) {
     const std::vector<std::string> causes = std::move(of_map).Take();
     faults.insert(faults.begin(), causes.begin(), causes.end());
   }
-  if (faults.size() > kMostFaults) faults.resize(kMostFaults);
+  if (faults.size() > kMaxFaults) faults.resize(kMaxFaults);
   return Verdict{std::move(survey.plan.map), std::move(faults)};
 }
 

@@ -9,12 +9,12 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "transpiler/plan/plan.h"
+#include "plan/plan.h"
 
 namespace blockmap {
 
 // Checking stops here: one cause can put a fault in each of a million blocks.
-inline constexpr size_t kMostFaults = 100;
+inline constexpr size_t kMaxFaults = 100;
 
 // The plan's faults, a sentence each; none if it is sound. Any value of `plan` is safe to pass.
 std::vector<std::string> Verify(const Plan& plan);

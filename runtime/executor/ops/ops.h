@@ -3,9 +3,9 @@
 
 #include <span>
 
+#include "base/text.h"
 #include "runtime/executor/binder.h"
 #include "runtime/executor/shapes.h"
-#include "transpiler/base/text.h"
 
 namespace blockmap {
 

@@ -7,9 +7,9 @@
 #include <cmath>
 #include <numbers>
 
+#include "base/hash.h"
 #include "runtime/executor/executor.h"
 #include "runtime/executor/ops/ops.h"
-#include "transpiler/base/hash.h"
 
 namespace blockmap {
 namespace {

@@ -1,8 +1,8 @@
 // Sums and means over axes. They add in the order of the elements, floats in double precision.
 #include <algorithm>
 
+#include "plan/plan.h"
 #include "runtime/executor/ops/ops.h"
-#include "transpiler/plan/plan.h"
 
 namespace blockmap {
 namespace {

@@ -10,10 +10,10 @@ namespace {
 
 // Four groups on a multiprocessor leave a thread 64 registers, and two leave it 128.
 template <typename Work>
-constexpr int kLeastResidentGroups = std::is_same_v<Work, GpuUpdateOf<float>> ? 4 : 2;
+constexpr int kMinResidentGroups = std::is_same_v<Work, GpuUpdateOf<float>> ? 4 : 2;
 
 template <typename Work>
-__global__ void __launch_bounds__(kGpuGroupThreads, kLeastResidentGroups<Work>)
+__global__ void __launch_bounds__(kGpuGroupThreads, kMinResidentGroups<Work>)
     RunThreads(const Work work, int64_t threads) {
   const int64_t thread = int64_t{blockIdx.x} * kGpuGroupThreads + threadIdx.x;
   if (thread < threads) RunThread(work, thread);

@@ -35,7 +35,7 @@ class Moments : public ::testing::Test {
         if (trainer.steps == 0) continue;
         EXPECT_EQ(reader.ReadTensors(trainer.file)->notes(), absl::StrCat("after ", trainer.steps));
       }
-      for (const auto& [name, expected] : WeightsAfter(done, kMostSteps)) {
+      for (const auto& [name, expected] : WeightsAfter(done, kMaxSteps)) {
         std::vector<float> values(expected.size());
         EXPECT_EQ(
             reader.Read(manifest.tensors.at(name), 0, std::as_writable_bytes(std::span(values))),

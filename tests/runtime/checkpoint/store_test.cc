@@ -6,6 +6,7 @@
 #include <numeric>
 #include <thread>
 
+#include "base/status.h"
 #include "runtime/checkpoint/export.h"
 #include "runtime/checkpoint/reader.h"
 #include "runtime/checkpoint/report.h"
@@ -15,7 +16,6 @@
 #include "tests/support/models.h"
 #include "tests/support/plans.h"
 #include "tests/support/random_models.h"
-#include "transpiler/base/status.h"
 
 namespace blockmap::test {
 namespace {

@@ -5,11 +5,11 @@
 
 #include <numeric>
 
+#include "base/files.h"
 #include "tests/runtime/client/calls.h"
 #include "tests/support/emulated_gpu.h"
 #include "tests/support/models.h"
 #include "tests/support/served_plan.h"
-#include "transpiler/base/files.h"
 
 namespace blockmap::test {
 namespace {
@@ -49,10 +49,10 @@ TEST_P(ClientOver, BlocksLargerThanAFrameArriveWhole) {
 TEST_P(ClientOver, OnlyTouchedRowsTravelAndEachOnce) {
   constexpr int64_t kDistinct = 500;
   constexpr int64_t kRowBytes = 16 * sizeof(float);
-  constexpr int64_t kMostHeaderBytes = 4000;
+  constexpr int64_t kMaxHeaderBytes = 4000;
   ServedPlan plan(Table({100'000, 16}), {.pservers = "2"}, GetParam());
   const std::unique_ptr<Client> client = plan.Connect();
-  EXPECT_LT(client->traffic().received_bytes, kMostHeaderBytes);
+  EXPECT_LT(client->traffic().received_bytes, kMaxHeaderBytes);
   EXPECT_TRUE(client->Parameter(0).empty());
   std::vector<int64_t> ids;
   for (int64_t i = 0; i < 8 * kDistinct; ++i) ids.push_back(i * 7 % kDistinct * 199);
@@ -63,9 +63,9 @@ TEST_P(ClientOver, OnlyTouchedRowsTravelAndEachOnce) {
   EndStep(*client);
   const Traffic traffic = client->traffic();
   EXPECT_GE(traffic.sent_bytes, kDistinct * (kRowBytes + 16));
-  EXPECT_LT(traffic.sent_bytes, kDistinct * (kRowBytes + 16) + kMostHeaderBytes);
+  EXPECT_LT(traffic.sent_bytes, kDistinct * (kRowBytes + 16) + kMaxHeaderBytes);
   EXPECT_GE(traffic.received_bytes, kDistinct * kRowBytes);
-  EXPECT_LT(traffic.received_bytes, kDistinct * kRowBytes + kMostHeaderBytes);
+  EXPECT_LT(traffic.received_bytes, kDistinct * kRowBytes + kMaxHeaderBytes);
   EXPECT_THAT(Rows(*client, 0, ids), Each(-3));
   EXPECT_THAT(Rows(*client, 0, {1, 99'999}), Each(1));
   ASSERT_OK(client->Close());

@@ -5,8 +5,8 @@
 #include <cmath>
 #include <random>
 
+#include "base/status.h"
 #include "runtime/executor/elements.h"
-#include "transpiler/base/status.h"
 
 namespace blockmap {
 namespace {

@@ -7,13 +7,13 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
+#include "base/status.h"
+#include "plan/program/codec.h"
 #include "runtime/executor/elements.h"
 #include "runtime/executor/executor.h"
 #include "runtime/tensors/safetensors.h"
 #include "tests/support/locations.h"
-#include "transpiler/base/status.h"
 #include "transpiler/passes/passes.h"
-#include "transpiler/program/codec.h"
 
 namespace blockmap {
 namespace {

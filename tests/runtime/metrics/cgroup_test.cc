@@ -1,5 +1,5 @@
 // Folders that imitate /proc and /sys on hosts and in containers.
-#include "runtime/metrics/cgroup.h"
+#include "runtime/memory/cgroup.h"
 
 #include <gtest/gtest.h>
 

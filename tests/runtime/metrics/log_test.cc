@@ -5,13 +5,13 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_split.h"
+#include "base/files.h"
+#include "runtime/memory/usage.h"
 #include "runtime/metrics/figures.h"
-#include "runtime/metrics/memory.h"
 #include "runtime/metrics/pserver_log.h"
 #include "runtime/metrics/trainer_log.h"
 #include "tests/support/locations.h"
 #include "tests/support/refusal.h"
-#include "transpiler/base/files.h"
 
 namespace blockmap::test {
 namespace {

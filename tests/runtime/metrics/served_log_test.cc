@@ -3,10 +3,10 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_split.h"
+#include "base/files.h"
 #include "runtime/client/connect.h"
 #include "tests/runtime/client/calls.h"
 #include "tests/support/served_plan.h"
-#include "transpiler/base/files.h"
 
 namespace blockmap::test {
 namespace {

@@ -19,7 +19,7 @@ void RunFor(ScriptedJob& job, protocol::Duration time) {
 // Trainer 1 is slow to take its last step, so that it can be lost before it has finished.
 std::vector<Script> ScriptsOfThree(Dice& dice) {
   std::vector<Script> scripts;
-  while (scripts.empty() || scripts[1].steps.size() < kMostSteps) scripts = RandomScripts(dice, 3);
+  while (scripts.empty() || scripts[1].steps.size() < kMaxSteps) scripts = RandomScripts(dice, 3);
   for (Script& script : scripts) {
     for (ScriptedStep& step : script.steps) step.pause = milliseconds(dice.OneIn(4) ? 50 : 0);
   }
@@ -32,7 +32,7 @@ void RunIntoTheStepsOfTrainer1(ScriptedJob& job, Dice& dice) {
     while (job.transcript(rank).seen.empty()) ASSERT_TRUE(job.Step());
   }
   for (int64_t left = dice.Below(300); left > 0; --left) {
-    if (job.transcript(1).seen.size() == kMostSteps || !job.Step()) break;
+    if (job.transcript(1).seen.size() == kMaxSteps || !job.Step()) break;
   }
 }
 

@@ -62,7 +62,7 @@ TEST_F(PostponedSaves, ACheckpointHoldsOnlyPointsThatEveryTrainerCanResumeFrom) 
       }
     }
     ASSERT_FALSE(saved.empty());
-    EXPECT_EQ(saved.back().weights, WeightsAfter(scripts, kMostSteps));
+    EXPECT_EQ(saved.back().weights, WeightsAfter(scripts, kMaxSteps));
   }
 }
 

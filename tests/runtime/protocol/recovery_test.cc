@@ -72,14 +72,14 @@ TEST(Recovery, DroppedLinksBetweenPserversChangeNoBit) {
 // Trainer 1 is far from its end, which it must not reach before it is struck.
 std::vector<Script> ScriptsWithASlowEnd(Dice& dice) {
   std::vector<Script> scripts;
-  while (scripts.empty() || scripts[1].steps.size() < kMostSteps) scripts = RandomScripts(dice, 3);
+  while (scripts.empty() || scripts[1].steps.size() < kMaxSteps) scripts = RandomScripts(dice, 3);
   scripts[1].steps.back().pause = std::chrono::seconds(2);
   return scripts;
 }
 
 bool Strike(ScriptedJob& job, Dice& dice) {
   for (int64_t left = dice.Size(9); left > 0; --left) {
-    if (job.transcript(1).seen.size() == kMostSteps || !job.Step()) break;
+    if (job.transcript(1).seen.size() == kMaxSteps || !job.Step()) break;
   }
   return job.simulation().trainer_process(1).health == Health::kRunning;
 }

@@ -114,7 +114,7 @@ TEST_F(UserLoops, AWriteReplacesJustTheEarlierPushesAndNoCheckpointHoldsHalfOfIt
 
     const double change = kWritten - WeightsAfter(scripts, steps).at("w")[0];
     EXPECT_THAT(job.transcript(0).last.at("w"),
-                Each(WeightsAfter(scripts, kMostSteps).at("w")[0] + change));
+                Each(WeightsAfter(scripts, kMaxSteps).at("w")[0] + change));
     for (const SavedMoment& moment : ReadCheckpoints(options.checkpoints.folder)) {
       const Weights pushed = WeightsAfter(scripts, moment.states);
       const double w = pushed.at("w")[0];

@@ -7,8 +7,8 @@
 
 #include <optional>
 
-#include "launcher/ports.h"
-#include "transpiler/base/status.h"
+#include "base/status.h"
+#include "launcher/job/ports.h"
 
 namespace blockmap::test {
 namespace {

@@ -5,13 +5,13 @@
 #include <cstring>
 
 #include "absl/strings/str_cat.h"
-#include "runtime/tensors/initial_values.h"
+#include "base/files.h"
+#include "runtime/checkpoint/initial_values.h"
 #include "runtime/tensors/paddle_files.h"
 #include "runtime/trainer/feed.h"
 #include "tests/support/locations.h"
 #include "tests/support/long_text.h"
 #include "tests/support/refusal.h"
-#include "transpiler/base/files.h"
 
 namespace blockmap {
 namespace {

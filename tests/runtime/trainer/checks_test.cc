@@ -1,11 +1,11 @@
 // What a trainer refuses before it connects.
 #include <gmock/gmock.h>
 
+#include "plan/folder.h"
 #include "runtime/trainer/trainer.h"
 #include "tests/support/arrays.h"
 #include "tests/support/locations.h"
 #include "tests/support/plans.h"
-#include "transpiler/plan/folder.h"
 
 namespace blockmap {
 namespace {

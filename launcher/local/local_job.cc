@@ -1,0 +1,61 @@
+#include "launcher/local/local_job.h"
+
+#include <algorithm>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
+#include "base/status.h"
+#include "launcher/job/commands.h"
+#include "plan/endpoints.h"
+#include "runtime/metrics/trace_file.h"
+
+namespace blockmap::launcher {
+
+absl::StatusOr<ReservedPorts> ReservePservers(TranspileOptions& options) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> endpoints, ParseEndpoints(options.pservers));
+  if (const int64_t count = std::ssize(endpoints) + options.trainers; count > kMaxLocalProcesses) {
+    return BadInput("a job on one machine has at most ", kMaxLocalProcesses, " processes, not ",
+                    count, "; ask for fewer pservers or trainers");
+  }
+  ASSIGN_OR_RETURN(ReservedPorts ports, absl::StrContains(options.pservers, ':')
+                                            ? ReserveEndpoints(endpoints)
+                                            : ReserveFreePorts(static_cast<int>(endpoints.size())));
+  options.pservers = absl::StrJoin(ports.endpoints, ",");
+  return ports;
+}
+
+absl::StatusOr<JobOptions> PrepareJob(JobOptions job, const RunFolder& run,
+                                      const ReservedPorts& ports, const TranspileOptions& options) {
+  job.plan = std::filesystem::absolute(run.path());
+  job.pservers = ports.endpoints;
+  job.trainers = options.trainers;
+  if (!job.trace.empty()) RETURN_IF_ERROR(StartTraceFile(job.trace));
+  return job;
+}
+
+absl::StatusOr<JobEnd> SuperviseJob(std::span<const Command> commands, const JobOptions& job,
+                                    Supervision supervision) {
+  const auto mend_trace = [&] {
+    if (!job.trace.empty()) MendTraceFile(job.trace).IgnoreError();
+  };
+  supervision.before_restart = mend_trace;
+  absl::StatusOr<JobEnd> end = Supervise(commands, supervision);
+  mend_trace();
+  return end;
+}
+
+std::vector<Command> PserverCommands(const std::filesystem::path& executable,
+                                     PserverOptions pserver, const RunFolder& run) {
+  const int count = static_cast<int>(pserver.job.pservers.size());
+  if (pserver.threads == 0) pserver.threads = std::max(1, UsableCores() / count);
+  std::vector<Command> commands;
+  for (pserver.index = 0; pserver.index < count; ++pserver.index) {
+    pserver.metrics = run.metrics(Role::kPserver, pserver.index);
+    commands.push_back({absl::StrCat("pserver ", pserver.index),
+                        PserverArguments(executable, pserver),
+                        run.log(Role::kPserver, pserver.index)});
+  }
+  return commands;
+}
+
+}  // namespace blockmap::launcher

@@ -1,0 +1,33 @@
+#include "plan/log_line.h"
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "base/text.h"
+
+namespace blockmap {
+
+std::string BlockMapLogLine(const BlockMap& map) {
+  const auto append_endpoint = [](std::string* out, const std::string& endpoint) {
+    *out += Quote(endpoint);
+  };
+  const auto append_owner = [](std::string* out, const Block& block) {
+    absl::StrAppend(out, block.pserver);
+  };
+  const auto append_range = [](std::string* out, const Block& block) {
+    absl::StrAppend(out, "(", block.offset_elements, ", ", block.size_elements, ")");
+  };
+  std::string owners;
+  std::string blocks;
+  for (const Variable& variable : map.variables) {
+    if (variable.frozen()) continue;
+    const char* comma = owners.empty() ? "" : ", ";
+    absl::StrAppend(&owners, comma, "[", absl::StrJoin(variable.blocks, ", ", append_owner), "]");
+    absl::StrAppend(&blocks, comma, Quote(variable.name), ": [",
+                    absl::StrJoin(variable.blocks, ", ", append_range), "]");
+  }
+  return absl::StrCat(kLogFingerprint, Quote(map.fingerprint), kLogPservers, "[",
+                      absl::StrJoin(map.pservers, ", ", append_endpoint), "]", kLogOwners, "[",
+                      owners, "]", kLogBlocks, "{", blocks, "}");
+}
+
+}  // namespace blockmap

@@ -1,0 +1,202 @@
+#include "runtime/pserver/pserver.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <array>
+
+#include "base/log.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "plan/folder.h"
+#include "plan/log_line.h"
+#include "runtime/checkpoint/initial_values.h"
+#include "runtime/job/dismissal.h"
+#include "runtime/job/options.h"
+#include "runtime/memory/cgroup.h"
+#include "runtime/server/errand_thread.h"
+#include "runtime/server/lobby.h"
+#include "runtime/server/pserver_machine.h"
+#include "runtime/transport/network.h"
+
+namespace blockmap {
+namespace {
+
+// About a millisecond of work.
+constexpr int64_t kSliceElementsOfAThread = int64_t{1} << 20;
+// Enough batches to keep a GPU's lanes busy.
+constexpr int64_t kSliceElementsOfAGpu = int64_t{1} << 23;
+
+absl::Status CheckIsGuarded(const JobOptions& job, const std::string& endpoint) {
+  if (job.insecure || !transport::CredentialsPath(job).empty() || transport::IsLoopback(endpoint)) {
+    return absl::OkStatus();
+  }
+  return BadInput("other machines could reach ", QuoteIfOdd(endpoint), "; make a file with ",
+                  "`blockmap credentials` and give it to every process as --credentials, or add ",
+                  "--insecure to let anyone in");
+}
+
+// From the plan's folder, or from trainer 0 if there is none.
+absl::StatusOr<server::PlanShare> GetPlan(const PserverOptions& options,
+                                          const protocol::Logger& log) {
+  const JobOptions& job = options.job;
+  server::PlanShare share;
+  if (job.plan.empty()) {
+    const std::string& endpoint =
+        options.listen.empty() ? job.pservers.at(options.index) : options.listen;
+    RETURN_IF_ERROR(CheckIsGuarded(job, endpoint));
+    ASSIGN_OR_RETURN(share, server::AwaitPlan(job, options.index, endpoint, log));
+    ASSIGN_OR_RETURN(share.map, MapOfJob(std::move(share.map), job));
+  } else {
+    ASSIGN_OR_RETURN(share.map, ReadJobMap(job));
+  }
+  RETURN_IF_ERROR(CheckPserverOptions(options, share.map));
+  log(BlockMapLogLine(share.map));
+  if (job.plan.empty()) return share;
+  const std::string stem = PserverStem(options.index);
+  ASSIGN_OR_RETURN(share.programs.main, ReadPlanProgram(job.plan, share.map, stem));
+  ASSIGN_OR_RETURN(share.programs.startup,
+                   ReadPlanProgram(job.plan, share.map, stem + kStartupSuffix));
+  return share;
+}
+
+absl::Status Serve(const PserverOptions& options, const std::string& endpoint,
+                   server::PserverSettings settings, update::Shard& shard,
+                   const protocol::Logger& log) {
+  const BlockMap& map = shard.map();
+  const std::string role = absl::StrCat("pserver ", options.index);
+  ASSIGN_OR_RETURN(const std::unique_ptr<PserverLog> step_log,
+                   PserverLog::Open(role, options.log_every, options.metrics));
+  ASSIGN_OR_RETURN(Trace trace, Trace::Open(options.job.trace, role, map.trainers + options.index,
+                                            server::PserverMachine::TrackNames(map.trainers)));
+  std::optional<RowProfile> profile;
+  if (!options.job.profile.empty()) {
+    ASSIGN_OR_RETURN(profile,
+                     RowProfile::Open(options.job.profile, map, options.index, shard.arena()));
+    settings.profile = &*profile;
+  }
+  server::ErrandThread errands;
+  settings.errands = &errands;
+  server::PserverMachine machine(settings, shard, *step_log, trace, log);
+  ASSIGN_OR_RETURN(
+      std::unique_ptr<transport::Network> network,
+      transport::Network::Start(machine, shard.arena_memory().descriptor(), options.job));
+  errands.ReportTo(*network);
+  const int64_t linked_pservers = options.index == 0 ? std::ssize(map.pservers) - 1 : 1;
+  RETURN_IF_ERROR(network->Listen(endpoint, map.trainers + linked_pservers));
+  log(absl::StrCat("listening on ", endpoint, " for ", Counted(map.trainers, "trainer")));
+  network->Call([&] { machine.Start(); });
+  if (machine.needs_coordinator()) network->Dial(0, map.pservers[0]);
+  network->WaitUntil([&] { return machine.is_over() || server::EndedScript().has_value(); });
+  // A worker that the script has forked may keep its socket open. The machine then decides as for
+  // any trainer that is gone: it completes the last save if that had finished, and else fails.
+  if (const std::optional<pid_t> script = server::EndedScript()) network->HangUpOn(*script);
+  network->WaitUntil([&] { return machine.is_over(); });
+  if (settings.store != nullptr) settings.store->Cancel();
+  errands.Finish();
+  network.reset();
+
+  step_log->Flush();
+  trace.Write(map);
+  if (profile) profile->Write();
+  RETURN_IF_ERROR(*machine.outcome());
+  log(absl::StrCat("every trainer has left after ", Counted(machine.steps(), "step")));
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status CheckPserverOptions(const PserverOptions& options, const BlockMap& map) {
+  if (options.index < 0 || options.index >= std::ssize(map.pservers)) {
+    return BadInput("the plan has ", Counted(std::ssize(map.pservers), "pserver"),
+                    ", so none has index ", options.index, "; indexes count from 0");
+  }
+  if (options.staleness && map.mode != Mode::kAsync) {
+    return BadInput("--staleness needs a plan made with --mode async");
+  }
+  if (options.staleness.value_or(0) < 0 || options.threads < 0) {
+    return BadInput("--staleness and --threads cannot be negative");
+  }
+  for (const Variable& variable : map.variables) {
+    if (!variable.hashing || options.gpu == nullptr) continue;
+    return BadInput("the hashed table ", Quote(variable.name),
+                    " lives in the host's memory, so its pservers cannot use --device cuda");
+  }
+  const CheckpointOptions& saving = options.checkpoints;
+  if (saving.folder.empty() && (saving.every || saving.resume || !saving.continue_from.empty())) {
+    return BadInput("--checkpoint-every, --resume and --continue-from need --checkpoints FOLDER");
+  }
+  if (!saving.continue_from.empty() && !options.init.empty()) {
+    return BadInput("--continue-from replaces all that --init would give; leave one out");
+  }
+  return absl::OkStatus();
+}
+
+int UsableCores() {
+  // One set has room for 1,024 cores, and the call fails on a machine that could have more.
+  std::array<cpu_set_t, 8> allowed{};
+  if (sched_getaffinity(0, sizeof(allowed), allowed.data()) != 0) return 1;
+  const int cores = CPU_COUNT_S(sizeof(allowed), allowed.data());
+  return static_cast<int>(std::min<int64_t>(cores, CgroupCores().value_or(cores)));
+}
+
+absl::Status RunPserver(const PserverOptions& options) {
+  const bool may_save = !options.checkpoints.folder.empty();
+  // One that waits for its plan has nothing to save, and may just die of SIGTERM.
+  const bool is_sure_to_save = may_save && !options.checkpoints.only_for_tables;
+  if (is_sure_to_save && options.watches_signals && !options.job.plan.empty()) WatchSaveSignals();
+  const protocol::Logger log = [role = absl::StrCat("pserver ", options.index)](
+                                   const std::string& message) { Log(role, message); };
+  ASSIGN_OR_RETURN(server::PlanShare plan, GetPlan(options, log));
+  const bool saves = may_save && (!options.checkpoints.only_for_tables ||
+                                  FindPserverOnlyTable(plan.map) != nullptr);
+  if (saves && options.watches_signals) WatchSaveSignals();
+  const BlockMap& map = plan.map;
+  const std::string& endpoint =
+      options.listen.empty() ? map.pservers[options.index] : options.listen;
+  RETURN_IF_ERROR(CheckIsGuarded(options.job, endpoint));
+  const int threads = options.threads > 0 ? options.threads : UsableCores();
+  const std::unique_ptr<kernels::Device> device =
+      options.gpu ? kernels::MakeGpuDevice(*options.gpu) : kernels::MakeCpuDevice(threads);
+  std::optional<TensorFile> initial_values;
+  if (!options.init.empty()) {
+    ASSIGN_OR_RETURN(initial_values, OpenInitialValues(options.init, map));
+  }
+  server::PserverSettings settings = {
+      options.job, options.index, options.staleness,
+      options.gpu ? kSliceElementsOfAGpu : kSliceElementsOfAThread * threads,
+      DescribeStart(options.seed, initial_values)};
+  settings.has_init_file = initial_values.has_value();
+  settings.watches_dismissal = options.watches_signals;
+  ASSIGN_OR_RETURN(const std::unique_ptr<update::Shard> shard,
+                   update::Shard::Create(map, options.index, std::exchange(plan.programs.main, {}),
+                                         {.seed = options.seed,
+                                          .shareable = options.job.transport == Transport::kAuto,
+                                          .startup = &plan.programs.startup,
+                                          .most_resident_bytes = options.checkpoints.memory_bytes,
+                                          .log = log},
+                                         *device));
+  if (shard->arena().blocks.empty()) log("idle: this pserver owns no block");
+  const auto initialize = [&]() -> absl::Status {
+    const std::optional<TensorFile> given = std::exchange(initial_values, {});
+    return shard->Initialize(plan.programs.startup, given ? &*given : nullptr);
+  };
+  std::unique_ptr<server::ShardStore> store;
+  if (saves) {
+    ASSIGN_OR_RETURN(store, server::ShardStore::Open(
+                                {options.checkpoints, options.index, threads, initialize, log},
+                                *shard, FileSystem::Real()));
+    settings.store = store.get();
+    if (options.watches_signals) settings.take_request = TakeSaveRequest;
+  } else {
+    RETURN_IF_ERROR(initialize());
+    RETURN_IF_ERROR(shard->MoveToDevice());
+  }
+  return Serve(options, endpoint, settings, *shard, log);
+}
+
+absl::Status CheckPserverCanRun(const BlockMap& map, const Program& main, const Program& startup) {
+  return update::Shard::CheckCanRun(map, main, startup);
+}
+
+}  // namespace blockmap

@@ -1,0 +1,49 @@
+// The pserver as a whole: what `blockmap pserver` runs.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "absl/status/status.h"
+#include "blockmap/client.h"
+#include "plan/program/program.h"
+#include "runtime/job/checkpoint_options.h"
+#include "runtime/kernels/gpu.h"
+
+namespace blockmap {
+
+struct PserverOptions {
+  JobOptions job;  // Without a plan it must list the pservers, and trainer 0 sends the plan.
+  int index = 0;
+  std::string listen;          // "HOST:PORT" to bind, if not this pserver's own endpoint.
+  uint64_t seed = 0;           // For initializers whose own seed is 0.
+  std::filesystem::path init;  // If set, a file or folder whose tensors replace initial values.
+  // Async only: how many steps a trainer may be ahead of the slowest one.
+  std::optional<int64_t> staleness;
+  int threads = 0;                    // For updates. 0: as many as the process may run on.
+  std::shared_ptr<kernels::Gpu> gpu;  // If set, holds and updates the blocks.
+  CheckpointOptions checkpoints;
+  bool watches_signals = false;  // Those of save_signals.h, with checkpoints, and dismissal.h.
+  int64_t log_every = 10;
+  std::filesystem::path metrics;  // If set, gets the log's figures as JSON Lines.
+};
+
+// The cores that this process may run on.
+int UsableCores();
+
+absl::Status CheckPserverOptions(const PserverOptions& options, const BlockMap& map);
+
+// Serves until every trainer has left, or the job fails.
+absl::Status RunPserver(const PserverOptions& options);
+
+// Refuses, naming all of them, the ops and types of a pserver's programs that it cannot run.
+// Allocates no block.
+absl::Status CheckPserverCanRun(const BlockMap& map, const Program& main, const Program& startup);
+
+// Asks the live pserver at `endpoint` for a line on its step and whom it waits for.
+absl::StatusOr<std::string> AskStatus(const std::string& endpoint,
+                                      std::chrono::milliseconds timeout, const JobOptions& job);
+
+}  // namespace blockmap

@@ -1,0 +1,43 @@
+// A hashed block's rows of the table, or of one tensor of its optimizer's state.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "plan/program/program.h"
+#include "runtime/executor/random.h"
+#include "runtime/memory/growing_array.h"
+
+namespace blockmap::update {
+
+class KeyColumn {
+ public:
+  // `initializer` is the startup program's op for it.
+  static absl::StatusOr<KeyColumn> Create(std::string name, int64_t width, bool is_double,
+                                          const Op& initializer, uint64_t seed);
+
+  const std::string& name() const { return name_; }
+  int64_t width() const { return width_; }
+  int64_t row_bytes() const { return width_ * (is_double_ ? 8 : 4); }
+  std::byte* Row(int64_t row) const { return rows_.data() + row * row_bytes(); }
+  absl::Status Reserve(int64_t rows) { return rows_.Reserve(rows * row_bytes()); }
+
+  // They depend on the seed, the name and the key alone. `out` need not be aligned.
+  void WriteFirstValues(int64_t key, std::byte* out) const;
+
+ private:
+  template <typename T>
+  void Write(int64_t key, std::byte* out) const;
+
+  std::string name_;
+  int64_t width_ = 0;
+  bool is_double_ = false;
+  double constant_ = 0;
+  std::optional<Distribution> distribution_;
+  uint64_t seed_ = 0;
+  GrowingArray rows_;
+};
+
+}  // namespace blockmap::update

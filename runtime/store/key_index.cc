@@ -1,0 +1,43 @@
+#include "runtime/store/key_index.h"
+
+#include <cmath>
+#include <utility>
+
+#include "plan/keys.h"
+
+namespace blockmap::update {
+namespace {
+
+constexpr double kGrowth = 1.5;
+constexpr int kPhases = 256;
+static_assert(sizeof(KeyIndex::Entry) * kGrowth * 5 / 4 <= kIndexBytes);
+
+}  // namespace
+
+KeyIndex::KeyIndex(int64_t shard)
+    : least_capacity_(static_cast<float>(
+          4 * std::pow(kGrowth, static_cast<double>(shard % kPhases) / kPhases))) {}
+
+// It may also shrink.
+void KeyIndex::Reserve(int64_t keys) {
+  double capacity = least_capacity_;
+  while (!HasRoomFor(keys, static_cast<int64_t>(capacity))) capacity *= kGrowth;
+  const std::vector<Entry> old =
+      std::exchange(entries_, std::vector<Entry>(static_cast<size_t>(capacity)));
+  for (const Entry& entry : old) {
+    if (!entry.is_empty()) entries_[PlaceOf(entry.code)] = entry;
+  }
+}
+
+void KeyIndex::RemoveIf(absl::FunctionRef<bool(const Entry&)> goes) {
+  const uint32_t before = size_;
+  for (Entry& entry : entries_) {
+    if (entry.is_empty() || !goes(entry)) continue;
+    entry = {};
+    --size_;
+  }
+  // The gaps would hide the keys behind them.
+  if (size_ != before) Reserve(size_);
+}
+
+}  // namespace blockmap::update
