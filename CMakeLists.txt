@@ -18,6 +18,7 @@ endif()
 # Debian's protobuf ships no CMake package of its own.
 find_package(Protobuf MODULE REQUIRED)
 find_package(absl CONFIG REQUIRED)
+find_package(glog CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 find_package(CLI11 CONFIG REQUIRED)
 include(cmake/xxhash.cmake)

@@ -2,6 +2,7 @@
 include(CMakeFindDependencyMacro)
 find_dependency(Protobuf MODULE)
 find_dependency(absl CONFIG)
+find_dependency(glog CONFIG)
 find_dependency(gRPC CONFIG)
 find_dependency(OpenSSL)
 find_dependency(hwy CONFIG)

@@ -6,6 +6,6 @@ target_include_directories(blockmap_transpiler PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(blockmap_transpiler
-  PUBLIC blockmap_proto absl::status absl::statusor absl::strings absl::str_format absl::time
-         absl::flat_hash_map absl::flat_hash_set
+  PUBLIC blockmap_proto glog::glog absl::status absl::statusor absl::strings absl::str_format absl::time
+         absl::cord absl::flat_hash_map absl::flat_hash_set
   PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> blockmap::xxhash Threads::Threads)

@@ -9,7 +9,7 @@ export BLOCKMAP_CACHE=${BLOCKMAP_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/blockmap
 BUILD_PACKAGES=(
   g++ cmake ninja-build ccache libprotobuf-dev protobuf-compiler libabsl-dev nlohmann-json3-dev
   libcli11-dev libxxhash-dev libgtest-dev libgmock-dev libgrpc++-dev protobuf-compiler-grpc
-  libhwy-dev libeigen3-dev libssl-dev pkg-config
+  libhwy-dev libeigen3-dev libssl-dev libasio-dev libgoogle-glog-dev libunwind-dev pkg-config
 )
 PYTHON_PACKAGES=(python3 python3-dev python3-venv)
 # shellcheck disable=SC2034

@@ -1,0 +1,33 @@
+// What a process of a job has to tell: lines for people, and typed events for its supervisor.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
+
+namespace blockmap {
+
+// Any thread may call it.
+class Reporter {
+ public:
+  virtual ~Reporter() = default;
+
+  virtual void Info(absl::string_view message) = 0;
+  // `message` does not start with "warning: ".
+  virtual void Warning(absl::string_view message) = 0;
+
+  // These three are events only. The caller logs what people should read.
+  virtual void AllTrainersJoined() {}
+  virtual void Saved(int64_t /*step*/, const std::filesystem::path& /*checkpoint*/) {}
+  // The process's part in the job has ended. CulpritOf(failure) says whose fault that is.
+  virtual void Failed(const absl::Status& /*failure*/) {}
+};
+
+// Writes to this process's log under `role`, such as "pserver 0", and to its supervisor.
+std::unique_ptr<Reporter> MakeProcessReporter(std::string role);
+
+}  // namespace blockmap
