@@ -19,15 +19,23 @@ class Reporter {
   virtual void Info(absl::string_view message) = 0;
   // `message` does not start with "warning: ".
   virtual void Warning(absl::string_view message) = 0;
+  // Information that `train` and a script with its own pservers also show to the user, such as the
+  // checkpoint that the job resumes from.
+  virtual void Notice(absl::string_view message) { Info(message); }
+  // Says whom this process has long been waiting for. `train` shows it.
+  virtual void Waiting(absl::string_view message) { Info(message); }
 
-  // These three are events only. The caller logs what people should read.
+  // These four are events only. The caller logs what people should read.
+  // A pserver accepts connections. A script waits for this before it connects to its own pservers.
+  virtual void Listening() {}
   virtual void AllTrainersJoined() {}
   virtual void Saved(int64_t /*step*/, const std::filesystem::path& /*checkpoint*/) {}
   // The process's part in the job has ended. CulpritOf(failure) says whose fault that is.
   virtual void Failed(const absl::Status& /*failure*/) {}
 };
 
-// Writes to this process's log under `role`, such as "pserver 0", and to its supervisor.
+// Writes to this process's log under `role`, such as "pserver 0", and to its supervisor. The
+// lines of VLOG and CHECK carry that role from now on.
 std::unique_ptr<Reporter> MakeProcessReporter(std::string role);
 
 }  // namespace blockmap

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <cerrno>
 #include <csignal>
-#include <cstdio>
 #include <cstring>
 #include <filesystem>
 #include <iostream>
@@ -15,13 +14,16 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "base/event_channel.h"
 #include "base/files.h"
+#include "base/log.h"
 #include "base/nearest.h"
 #include "base/open_files.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "cli/clean_up.h"
 #include "cli/command.h"
+#include "cli/verbosity.h"
 
 namespace blockmap::cli {
 namespace {
@@ -174,13 +176,15 @@ class SubcommandFlags final : public Flags {
   std::vector<std::string>* rest_ = nullptr;
 };
 
+void LogExit(absl::string_view reason) { Log(Event::Kind::kExit, "blockmap", reason); }
+
 int Report(const absl::Status& status) {
   if (!status.ok()) {
-    std::cerr << "blockmap: " << status.message() << '\n';
+    LogExit(status.message());
     return absl::IsInvalidArgument(status) ? kBadInput : kFailed;
   }
   if (!std::cout.flush()) {
-    std::cerr << "blockmap: cannot write to standard output\n";
+    LogExit("cannot write to standard output");
     return kFailed;
   }
   return 0;
@@ -198,11 +202,13 @@ absl::Status HandOverToRuntime(char** argv) {
 int Main(int argc, char** argv) {
   // It asks for a checkpoint, and must kill no process that has none to save, or none yet.
   std::signal(SIGUSR1, SIG_IGN);
+  InitProcessLogging(argc > 1 ? argv[1] : "blockmap");
   RaiseOpenFileLimit(kWantedOpenFiles);
   CLI::App app("A parameter-server transpiler and runtime for Paddle programs.", "blockmap");
   app.set_version_flag("--version", "blockmap " BLOCKMAP_VERSION);
   app.require_subcommand(0, 1);
   std::vector<std::pair<CLI::App*, Run>> runs;
+  VerbosityFlags verbosity;
   std::vector<std::string> words(argv + std::min(argc, 1), argv + argc);
   for (const Command& command : kCommands) {
     CLI::App* subcommand = app.add_subcommand(command.name, command.summary);
@@ -214,16 +220,21 @@ int Main(int argc, char** argv) {
     }
     SubcommandFlags flags(*subcommand);
     runs.emplace_back(subcommand, command.declare(flags));
+    verbosity.Declare(flags);
     if (!is_chosen) continue;
     if (const absl::Status status = flags.Prepare(words); !status.ok()) return Report(status);
   }
   try {
     app.parse(std::vector<std::string>(words.rbegin(), words.rend()));
   } catch (const CLI::ParseError& error) {
+    if (EventWriter::OfThisProcess().replaces_log() && error.get_exit_code() != 0) {
+      return Report(BadInput(error.what()));
+    }
     return app.exit(error) == 0 ? 0 : kBadInput;
   }
   for (const auto& [subcommand, run] : runs) {
     if (!subcommand->parsed()) continue;
+    if (const absl::Status status = verbosity.Apply(); !status.ok()) return Report(status);
     const absl::Status has_files = CheckCanOpenFiles(kMinSpareFiles);
     return Report(has_files.ok() ? run() : has_files);
   }
@@ -238,9 +249,9 @@ int main(int argc, char** argv) {
   try {
     return blockmap::cli::Main(argc, argv);
   } catch (const std::bad_alloc&) {
-    std::fputs("blockmap: out of memory\n", stderr);
+    blockmap::cli::LogExit("out of memory");
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "blockmap: %s\n", error.what());
+    blockmap::cli::LogExit(error.what());
   }
   return blockmap::cli::kFailed;
 }

@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "base/log.h"
 #include "base/text.h"
 
 namespace blockmap {
@@ -28,6 +29,10 @@ std::string BlockMapLogLine(const BlockMap& map) {
   return absl::StrCat(kLogFingerprint, Quote(map.fingerprint), kLogPservers, "[",
                       absl::StrJoin(map.pservers, ", ", append_endpoint), "]", kLogOwners, "[",
                       owners, "]", kLogBlocks, "{", blocks, "}");
+}
+
+void LogBlockMap(absl::string_view role, const BlockMap& map) {
+  Log(Event::Kind::kBlockMap, role, BlockMapLogLine(map));
 }
 
 }  // namespace blockmap

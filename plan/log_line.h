@@ -14,7 +14,10 @@ inline constexpr absl::string_view kLogPservers = " pservers=";
 inline constexpr absl::string_view kLogOwners = " owners=";
 inline constexpr absl::string_view kLogBlocks = " block map: ";
 
-// The message for Log, whose role is "transpile", "pserver 3" or "trainer 0".
+// What follows the time and the role.
 std::string BlockMapLogLine(const BlockMap& map);
+
+// Logs it whole, whatever the log level. `role` is "transpile", "pserver 3" or "trainer 0".
+void LogBlockMap(absl::string_view role, const BlockMap& map);
 
 }  // namespace blockmap

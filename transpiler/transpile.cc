@@ -18,14 +18,14 @@ namespace {
 
 void LogMap(const BlockMap& map) {
   constexpr absl::string_view kRole = "transpile";
-  for (const std::string& warning : map.warnings) Log(kRole, "warning: " + warning);
+  for (const std::string& warning : map.warnings) LogWarning(kRole, warning);
   const std::vector<int64_t> loads = map.PserverElements();
   std::vector<int> idle;
   for (int j = 0; j < std::ssize(loads); ++j) {
     if (loads[j] == 0) idle.push_back(j);
   }
   if (!idle.empty()) Log(kRole, "idle pservers, which own no block: " + IndexRanges(idle));
-  Log(kRole, BlockMapLogLine(map));
+  LogBlockMap(kRole, map);
 }
 
 // The two take about as long, so they run side by side. Writing changes only the map's list of

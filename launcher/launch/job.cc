@@ -45,7 +45,7 @@ absl::Status TakeCommands(LaunchJob& job) {
     job.pserver_words =
         ShellCommand(options.pserver_command, ParamWords(OverrideParams(common, pservers)));
   } else if (!pservers.empty()) {
-    Log("launch", "warning: --pserver-params is unused, since there is no --pserver-command");
+    LogWarning("launch", "--pserver-params is unused, since there is no --pserver-command");
   }
   return absl::OkStatus();
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -70,6 +71,12 @@ Command RoleCommand(const LaunchJob& job, const JobStart& start, const Post& pos
     command.variables.push_back(value.empty() ? name : absl::StrCat(name, "=", value));
   }
   command.variables.emplace_back("PYTHONUNBUFFERED=1");
+  // --v and --vmodule set these, and other machines do not inherit this environment.
+  for (const char* name : {"GLOG_v", "GLOG_vmodule"}) {
+    if (const char* value = std::getenv(name)) {
+      command.variables.push_back(absl::StrCat(name, "=", value));
+    }
+  }
   for (const UserVariable& variable : job.variables) {
     std::erase_if(command.variables, [&](const std::string& old) {
       return old.substr(0, old.find('=')) == variable.name;

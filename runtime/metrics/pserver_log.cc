@@ -32,7 +32,7 @@ Figure AllRates(const std::vector<double>& rates) {
 
 class WindowedPserverLog final : public PserverLog {
  public:
-  explicit WindowedPserverLog(Reporter reporter) : reporter_(std::move(reporter)) {}
+  explicit WindowedPserverLog(MetricsWriter writer) : writer_(std::move(writer)) {}
 
   void Record(const PserverStep& step) override {
     window_.batch_cost.Add(step.seconds);
@@ -46,7 +46,7 @@ class WindowedPserverLog final : public PserverLog {
     }
     device_memory_ = step.device_memory;
     trainers_.assign(step.trainers.begin(), step.trainers.end());
-    if (reporter_.IsDue(step.step)) Flush();
+    if (writer_.IsDue(step.step)) Flush();
   }
 
   void Flush() override {
@@ -75,7 +75,7 @@ class WindowedPserverLog final : public PserverLog {
     } else {
       AddPeakMemory(figures);
     }
-    reporter_.Write("step", "", figures);
+    writer_.Write("step", "", figures);
     window_ = {};
     learning_rates_.clear();
   }
@@ -89,7 +89,7 @@ class WindowedPserverLog final : public PserverLog {
     Averager ips;
   };
 
-  Reporter reporter_;
+  MetricsWriter writer_;
   Window window_;
   int64_t step_ = 0;
   std::vector<double> learning_rates_;  // Of the last update since the last line.
@@ -101,8 +101,8 @@ class WindowedPserverLog final : public PserverLog {
 
 absl::StatusOr<std::unique_ptr<PserverLog>> PserverLog::Open(std::string role, int64_t log_every,
                                                              const std::filesystem::path& metrics) {
-  ASSIGN_OR_RETURN(Reporter reporter, Reporter::Open(std::move(role), log_every, metrics));
-  return std::make_unique<WindowedPserverLog>(std::move(reporter));
+  ASSIGN_OR_RETURN(MetricsWriter writer, MetricsWriter::Open(std::move(role), log_every, metrics));
+  return std::make_unique<WindowedPserverLog>(std::move(writer));
 }
 
 }  // namespace blockmap

@@ -42,25 +42,25 @@ void AddPeakMemory(std::vector<Figure>& figures, int64_t reserved_bytes, int64_t
   figures.push_back(Memory("max_mem_allocated", allocated_bytes));
 }
 
-absl::StatusOr<Reporter> Reporter::Open(std::string role, int64_t log_every,
-                                        const std::filesystem::path& metrics) {
+absl::StatusOr<MetricsWriter> MetricsWriter::Open(std::string role, int64_t log_every,
+                                                  const std::filesystem::path& metrics) {
   if (log_every < 1) return BadInput("log every 1 or more steps, not every ", log_every);
-  Reporter reporter(std::move(role), log_every);
+  MetricsWriter writer(std::move(role), log_every);
   if (!metrics.empty()) {
-    reporter.path_ = metrics;
-    reporter.file_.emplace(open(metrics.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
-    if (reporter.file_->get() < 0) return FileError("write", metrics, errno);
+    writer.path_ = metrics;
+    writer.file_.emplace(open(metrics.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
+    if (writer.file_->get() < 0) return FileError("write", metrics, errno);
   }
-  return reporter;
+  return writer;
 }
 
-void Reporter::Write(const char* event, const std::string& lead,
-                     const std::vector<Figure>& figures) {
+void MetricsWriter::Write(const char* event, const std::string& lead,
+                          const std::vector<Figure>& figures) {
   std::vector<absl::string_view> texts;
   for (const Figure& figure : figures) {
     if (!figure.text.empty()) texts.emplace_back(figure.text);
   }
-  Log(role_, lead + absl::StrJoin(texts, ", "));
+  Log(Event::Kind::kProgress, role_, lead + absl::StrJoin(texts, ", "));
   if (!file_) return;
 
   nlohmann::ordered_json object = {

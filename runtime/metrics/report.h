@@ -34,18 +34,19 @@ Figure SamplesPerSecond(double speed);
 void AddPeakMemory(std::vector<Figure>& figures, int64_t reserved_bytes = PeakResidentBytes(),
                    int64_t allocated_bytes = PeakTensorBytes());
 
-class Reporter {
+class MetricsWriter {
  public:
   // Appends to `metrics`, unless that is empty.
-  static absl::StatusOr<Reporter> Open(std::string role, int64_t log_every,
-                                       const std::filesystem::path& metrics);
+  static absl::StatusOr<MetricsWriter> Open(std::string role, int64_t log_every,
+                                            const std::filesystem::path& metrics);
 
   bool IsDue(int64_t step) const { return step % log_every_ == 0; }
   // A file that fails is named in the log and given up: that is no reason to lose the training.
   void Write(const char* event, const std::string& lead, const std::vector<Figure>& figures);
 
  private:
-  Reporter(std::string role, int64_t log_every) : role_(std::move(role)), log_every_(log_every) {}
+  MetricsWriter(std::string role, int64_t log_every)
+      : role_(std::move(role)), log_every_(log_every) {}
 
   std::string role_;
   int64_t log_every_;

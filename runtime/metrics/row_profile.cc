@@ -121,7 +121,7 @@ ProfileEntry RowProfile::Entry() const {
 void RowProfile::Write() const {
   if (trainer_steps_ == 0) return;
   if (const absl::Status status = Replace(path_, Entry()); !status.ok()) {
-    Log(absl::StrCat("pserver ", pserver_), absl::StrCat("warning: ", status.message()));
+    LogWarning(absl::StrCat("pserver ", pserver_), status.message());
   }
 }
 

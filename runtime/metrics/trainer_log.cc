@@ -12,8 +12,8 @@ namespace {
 
 class WindowedTrainerLog final : public TrainerLog {
  public:
-  WindowedTrainerLog(Reporter reporter, int64_t total_steps)
-      : reporter_(std::move(reporter)), total_steps_(total_steps) {}
+  WindowedTrainerLog(MetricsWriter writer, int64_t total_steps)
+      : writer_(std::move(writer)), total_steps_(total_steps) {}
 
   void Record(const TrainerStep& step) override {
     const auto samples = static_cast<double>(step.samples);
@@ -24,7 +24,7 @@ class WindowedTrainerLog final : public TrainerLog {
     window_.samples += step.samples;
     ++window_.steps;
     last_ = step;
-    if (reporter_.IsDue(step.step)) Flush();
+    if (writer_.IsDue(step.step)) Flush();
   }
 
   void RecordEvaluation(int64_t step, int64_t samples, std::span<const Metric> results) override {
@@ -35,7 +35,7 @@ class WindowedTrainerLog final : public TrainerLog {
     for (const Metric& result : results) {
       figures.push_back(Decimal("eval_" + result.name, result.value, 6));
     }
-    reporter_.Write("evaluation", absl::StrCat("evaluation after step ", step, ", "), figures);
+    writer_.Write("evaluation", absl::StrCat("evaluation after step ", step, ", "), figures);
   }
 
   void Flush() override {
@@ -55,7 +55,7 @@ class WindowedTrainerLog final : public TrainerLog {
     figures.push_back({"bytes_in", last_.traffic.received_bytes, ""});
     figures.push_back({"bytes_out", last_.traffic.sent_bytes, ""});
     AddPeakMemory(figures);
-    reporter_.Write("step", "", figures);
+    writer_.Write("step", "", figures);
     window_ = {};
   }
 
@@ -69,7 +69,7 @@ class WindowedTrainerLog final : public TrainerLog {
     Averager ips;
   };
 
-  Reporter reporter_;
+  MetricsWriter writer_;
   int64_t total_steps_;
   Window window_;
   TrainerStep last_;
@@ -80,8 +80,8 @@ class WindowedTrainerLog final : public TrainerLog {
 absl::StatusOr<std::unique_ptr<TrainerLog>> TrainerLog::Open(std::string role, int64_t log_every,
                                                              int64_t total_steps,
                                                              const std::filesystem::path& metrics) {
-  ASSIGN_OR_RETURN(Reporter reporter, Reporter::Open(std::move(role), log_every, metrics));
-  return std::make_unique<WindowedTrainerLog>(std::move(reporter), total_steps);
+  ASSIGN_OR_RETURN(MetricsWriter writer, MetricsWriter::Open(std::move(role), log_every, metrics));
+  return std::make_unique<WindowedTrainerLog>(std::move(writer), total_steps);
 }
 
 }  // namespace blockmap

@@ -16,9 +16,9 @@ absl::Status RunTrainer(const TrainerOptions& options) {
   ASSIGN_OR_RETURN(const std::unique_ptr<Client> client,
                    ConnectOnTerms(options.job, options.rank, training.terms()));
   if (options.rank == 0 && options.weights.empty() && !client->wants_state()) {
-    Log(role,
-        "warning: the job has no checkpoints and trainer 0 has no --weights, so the result will "
-        "not be saved");
+    LogWarning(role,
+               "the job has no checkpoints and trainer 0 has no --weights, so the result will "
+               "not be saved");
   }
   return training.Run(*client, *log);
 }
