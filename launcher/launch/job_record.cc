@@ -30,6 +30,9 @@ absl::StatusOr<JobRecord> FromJson(const Json& json) {
                 .restarts = json.at("restarts"),
                 .is_out_of_memory = json.at("out_of_memory"),
                 .peak_bytes = json.at("peak_memory_bytes")};
+  if (json.contains("last_log_line")) {
+    record.end->log_end.push_back(json.at("last_log_line").get<std::string>());
+  }
   return record;
 }
 
@@ -50,6 +53,7 @@ absl::Status WriteJobRecord(const JobRecord& record, const std::filesystem::path
     json["restarts"] = record.end->restarts;
     json["out_of_memory"] = record.end->is_out_of_memory;
     json["peak_memory_bytes"] = record.end->peak_bytes;
+    if (!record.end->log_end.empty()) json["last_log_line"] = record.end->log_end.back();
   }
   const std::string text = json.dump(1, ' ', false, Json::error_handler_t::replace) + "\n";
   return WriteWhole(path, [&](const std::filesystem::path& part) { return WriteFile(part, text); });

@@ -7,14 +7,14 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "launcher/supervise/supervisor.h"
+#include "launcher/supervise/job_end.h"
 
 namespace blockmap::launcher {
 
 struct JobRecord {
   std::vector<std::string> pservers;
   int trainers = 0;
-  std::optional<JobEnd> end;  // Less its log and its interruption.
+  std::optional<JobEnd> end;  // Less its interruption, and of its log only the last line.
 };
 
 std::filesystem::path JobRecordPath(const std::filesystem::path& log_dir);

@@ -8,7 +8,6 @@
 
 #include "absl/strings/match.h"
 #include "base/hash.h"
-#include "base/log.h"
 #include "base/output_paths.h"
 #include "base/status.h"
 #include "base/text.h"
@@ -79,6 +78,10 @@ std::string ShownLog(const Team& team) {
   return LogName(Role::kPserver, team[0].share.pservers[0]);
 }
 
+void Say(Narrator& narrator, absl::string_view message) {
+  narrator.Add(MakeEvent(Event::Kind::kInfo, "launch", message));
+}
+
 class Launcher {
  public:
   Launcher(LaunchJob job, Team& team) : job_(std::move(job)), team_(team) {}
@@ -94,23 +97,14 @@ class Launcher {
     RETURN_IF_ERROR(UseDefaultCheckpoints(job_, team_));
     ASSIGN_OR_RETURN(LogFolder folder, LogFolder::Claim(job_, team_[0].share));
     LogEcho echo(job_.options.log_dir / ShownLog(team_));
-    WarningEcho warnings;
-    for (const Site& site : team_) {
-      for (const int index : site.share.pservers) {
-        const std::string log = LogName(Role::kPserver, index);
-        if (job_.has_our_pservers() && log != ShownLog(team_))
-          warnings.Follow(job_.options.log_dir / log);
-      }
-    }
-    const auto refresh = [&] {
+    Narrator narrator([&](std::span<const Event> events) {
+      for (const Event& event : events) std::cerr << LogLineOf(event);
       echo.CopyNewsTo(std::cout);
-      warnings.CopyNewsTo(std::cerr);
-    };
-    Narrator narrator(refresh, [](const std::string& message) { Log("launch", message); });
+    });
     const absl::StatusOr<JobEnd> result = RunOnEveryTeam(folder, narrator);
     JobEnd end = result.ok() ? *result : EndOf(result.status());
     if (const absl::Status status = folder.End(end); !status.ok()) {
-      narrator.Say(absl::StrCat("warning: ", status.message()));
+      narrator.Add(MakeEvent(Event::Kind::kWarning, "launch", status.message()));
     }
     return end;
   }
@@ -127,7 +121,7 @@ class Launcher {
           end.restarts >= job_.options.most_restarts) {
         return end;
       }
-      narrator.Say(RestartNotice(end, job_.options.most_restarts));
+      Say(narrator, RestartNotice(end, job_.options.most_restarts));
       DismissTeam(team_, end.exit_status);
       restarts = end.restarts + 1;
     }
@@ -148,30 +142,38 @@ class Launcher {
     const std::vector<Command> restart_commands = deployment.Commands(true);
     const auto is_pserver = [](const Command& each) { return each.name.starts_with("pserver"); };
     const auto trainer = std::ranges::find_if_not(commands, is_pserver);
+    const std::filesystem::path shown_log = options.log_dir / ShownLog(team_);
     const Supervision supervision = {
-        .stop_timeout = options.pserver.job.failure_timeout,
-        .grace = options.grace,
+        .rules = {.stop_timeout = options.pserver.job.failure_timeout,
+                  .grace = options.grace,
+                  .stops_on_usr1 = options.stops_on_usr1,
+                  .most_bytes = options.most_bytes,
+                  .most_restarts = options.most_restarts},
         .saves = [&] { return is_pserver(commands.front()) && deployment.Saves(); },
-        .stops_on_usr1 = options.stops_on_usr1,
-        .most_bytes = options.most_bytes,
-        .most_restarts = options.most_restarts,
         .earlier_restarts = restarts,
         .restart_commands = restart_commands,
         .before_job_restart = [&] { deployment.Sweep(); },
-        .log = [&](const std::string& message) { narrator.Say(message); }};
-    narrator.Say(absl::StrCat("starting ", Counted(trainer - commands.begin(), "pserver"), " and ",
-                              Counted(commands.end() - trainer, "trainer"), ", with logs in ",
-                              Quote(options.log_dir.string())));
+        .log = [&](const std::string& message) { Say(narrator, message); },
+        .on_event =
+            [&](const Command& command, const Event& event) {
+              if (event.kind == Event::Kind::kWarning && is_pserver(command) &&
+                  command.log != shown_log) {
+                narrator.Add(event);
+              }
+            }};
+    Say(narrator, absl::StrCat("starting ", Counted(trainer - commands.begin(), "pserver"), " and ",
+                               Counted(commands.end() - trainer, "trainer"), ", with logs in ",
+                               Quote(options.log_dir.string())));
     if (restarts == 0 && !job_.saved_by_default.empty()) {
-      narrator.Say(absl::StrCat(job_.saved_by_default, " will be saved in ", CheckpointsText(),
-                                "; --checkpoints names another folder, which all pservers must ",
-                                "share, and --no-checkpoints saves nothing"));
+      Say(narrator, absl::StrCat(job_.saved_by_default, " will be saved in ", CheckpointsText(),
+                                 "; --checkpoints names another folder, which all pservers must ",
+                                 "share, and --no-checkpoints saves nothing"));
     }
     ASSIGN_OR_RETURN(JobEnd end, SuperviseJob(commands, options.pserver.job, supervision));
     ExplainStop(deployment, end);
     if (!job_.saved_by_default.empty()) {
       if (const std::optional<checkpoint::Label> newest = deployment.NewestCheckpoint()) {
-        narrator.Say(absl::StrCat(newest->Text(), " is saved in ", CheckpointsText()));
+        Say(narrator, absl::StrCat(newest->Text(), " is saved in ", CheckpointsText()));
       }
       deployment.Tidy();
     }

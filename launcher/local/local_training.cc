@@ -214,17 +214,22 @@ absl::StatusOr<LocalResult> TrainLocally(LocalTraining training) {
 
   Progress progress(run, std::cerr);
   std::optional<Narrator> narrator;
-  narrator.emplace([&] { progress.Refresh(TerminalColumns(STDERR_FILENO)); },
-                   [&](const std::string& message) {
-                     progress.Finish();
-                     Log("train", message);
-                   });
+  narrator.emplace([&](std::span<const Event> events) {
+    progress.Refresh(events, TerminalColumns(STDERR_FILENO));
+  });
   const Supervision supervision = {
-      .stop_timeout = training.pserver.job.failure_timeout,
+      .rules = {.stop_timeout = training.pserver.job.failure_timeout,
+                .most_restarts = training.most_restarts},
       .saves = [&] { return training.saves; },
-      .most_restarts = training.most_restarts,
       .restart_commands = restart_commands,
-      .log = [&](const std::string& message) { narrator->Say(message); }};
+      .log =
+          [&](const std::string& message) {
+            narrator->Add(MakeEvent(Event::Kind::kInfo, "train", message));
+          },
+      .on_event =
+          [&](const Command& /*command*/, const Event& event) {
+            if (Progress::Shows(event)) narrator->Add(event);
+          }};
   const auto start = std::chrono::steady_clock::now();
   LocalResult result;
   ASSIGN_OR_RETURN(result.end, SuperviseJob(commands, training.pserver.job, supervision));

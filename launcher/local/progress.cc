@@ -8,10 +8,10 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
+#include "base/blame.h"
 #include "base/text.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/metrics/figures.h"
@@ -75,10 +75,6 @@ std::string ProgressLine(const Latest& trainer, double job_ips, int columns) {
   return line;
 }
 
-bool IsFigures(absl::string_view line) {
-  return absl::StrContains(line, ": step: ") || absl::StrContains(line, ": evaluation after step ");
-}
-
 }  // namespace
 
 const Latest& MetricsFollower::Update() {
@@ -91,26 +87,30 @@ const Latest& MetricsFollower::Update() {
 
 Progress::Progress(const RunFolder& run, std::ostream& out)
     : out_(out),
-      trainer_log_(run.log(Role::kTrainer, 0)),
-      pserver_log_(run.log(Role::kPserver, 0)),
       trainer_(run.metrics(Role::kTrainer, 0)),
       pserver_(run.metrics(Role::kPserver, 0)) {}
 
-void Progress::Refresh(std::optional<int> columns) {
-  std::string text;
-  for (const std::string& line : trainer_log_.NewLines()) {
-    // A process's last words may be about another's failure. The job's end names the cause.
-    if (IsBlockMapLine(line) || absl::StartsWith(line, "blockmap: ")) continue;
-    if (!columns || !IsFigures(line)) absl::StrAppend(&text, line, "\n");
+// A process's failure is left out, since it may be another's doing. The job's end names the cause.
+bool Progress::Shows(const Event& event) {
+  const bool is_first_trainer = event.role == ProcessId::Trainer(0).Name();
+  switch (event.kind) {
+    case Event::Kind::kInfo:
+    case Event::Kind::kProgress:
+      return is_first_trainer;
+    case Event::Kind::kNotice:
+    case Event::Kind::kWaiting:  // Trainer 0 says nothing while it is the slow one.
+    case Event::Kind::kWarning:
+    case Event::Kind::kSaved:
+      return is_first_trainer || event.role == ProcessId::Pserver(0).Name();
+    default:
+      return false;
   }
-  // Trainer 0 says nothing while it is the slow one.
-  for (const std::string& line : pserver_log_.NewLines()) {
-    const bool is_news = absl::StrContains(line, "waiting") ||
-                         absl::StrContains(line, "checkpoint") ||
-                         absl::StrContains(line, "warning: ");
-    if (is_news && !IsBlockMapLine(line) && !absl::StartsWith(line, "blockmap: ")) {
-      absl::StrAppend(&text, line, "\n");
-    }
+}
+
+void Progress::Refresh(std::span<const Event> events, std::optional<int> columns) {
+  std::string text;
+  for (const Event& event : events) {
+    if (!columns || event.kind != Event::Kind::kProgress) text += LogLineOf(event);
   }
   if (columns) {
     const std::string line = ProgressLine(trainer_.Update(), pserver_.Update().ips, *columns);

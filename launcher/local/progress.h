@@ -4,10 +4,12 @@
 #include <cstdint>
 #include <optional>
 #include <ostream>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "base/event.h"
 #include "launcher/local/run_folder.h"
 #include "launcher/supervise/log_files.h"
 
@@ -42,15 +44,16 @@ class Progress {
  public:
   Progress(const RunFolder& run, std::ostream& out);
 
+  // Whether a process's event is one to give to Refresh.
+  static bool Shows(const Event& event);
+
   // `columns` is the terminal's width, and absent if `out` is no terminal.
-  void Refresh(std::optional<int> columns);
+  void Refresh(std::span<const Event> events, std::optional<int> columns);
   // Leaves the cursor at the start of a line.
   void Finish();
 
  private:
   std::ostream& out_;
-  LineFollower trainer_log_;
-  LineFollower pserver_log_;
   MetricsFollower trainer_;
   MetricsFollower pserver_;
   std::string drawn_;

@@ -68,10 +68,12 @@ bool Redirect(int source, int target) {
 }
 
 // Runs between fork and exec, so it must not allocate or lock. Returns an errno value.
-int Become(char** arguments, char** variables, Child::Streams streams, int lifeline, pid_t parent) {
+int Become(char** arguments, char** variables, Child::Streams streams, int lifeline, int events,
+           pid_t parent) {
   if (setpgid(0, 0) != 0 || prctl(PR_SET_PDEATHSIG, SIGKILL) != 0) return errno;
   if (getppid() != parent) return ESRCH;  // It died before the line above.
-  if (!HoldLifeline(lifeline) || !Redirect(streams.log, STDERR_FILENO) ||
+  if (!HoldLifeline(lifeline) || fcntl(events, F_SETFD, 0) != 0 ||
+      !Redirect(streams.log, STDERR_FILENO) ||
       !Redirect(streams.talk >= 0 ? streams.talk : streams.log, STDOUT_FILENO)) {
     return errno;
   }
@@ -105,7 +107,10 @@ absl::StatusOr<Child> Child::Start(const Command& command) {
 absl::StatusOr<Child> Child::Start(const Command& command, Streams streams) {
   RETURN_IF_ERROR(InContext("cannot start " + command.name, CheckCanOpenFiles(kSpareFiles)));
   WordList arguments(command.arguments);
-  WordList variables(EnvironmentWith(command.variables));
+  ASSIGN_OR_RETURN(EventReader events, EventReader::Create());
+  std::vector<std::string> changes = command.variables;
+  changes.push_back(absl::StrCat(kEventsVariable, "=", events.variable()));
+  WordList variables(EnvironmentWith(changes));
   std::array<int, 2> ends{};
   if (pipe2(ends.data(), O_CLOEXEC) != 0) return CannotStart(command, errno);
   const FileDescriptor childs_lifeline(ends[0]);
@@ -118,24 +123,26 @@ absl::StatusOr<Child> Child::Start(const Command& command, Streams streams) {
   const pid_t pid = fork();
   int error = errno;
   if (pid == 0) {
-    error = Become(arguments.get(), variables.get(), streams, childs_lifeline.get(), parent);
+    error = Become(arguments.get(), variables.get(), streams, childs_lifeline.get(),
+                   events.descriptor(), parent);
     _exit(write(ends[1], &error, sizeof error) < 0 ? 126 : 127);
   }
   close(ends[1]);
   if (pid < 0) return CannotStart(command, error);
-  Child child(pid, std::move(lifeline));
+  Child child(pid, std::move(lifeline), std::move(events));
   if (TEMP_FAILURE_RETRY(read(reader.get(), &error, sizeof error)) > 0) {
     return InContext(command.name, FileError("run", command.arguments[0], error));
   }
   return child;
 }
 
-Child::Child(pid_t pid, FileDescriptor lifeline)
-    : pid_(pid), lifeline_(std::move(lifeline)), memory_(pid) {}
+Child::Child(pid_t pid, FileDescriptor lifeline, EventReader events)
+    : pid_(pid), lifeline_(std::move(lifeline)), events_(std::move(events)), memory_(pid) {}
 
 Child::Child(Child&& other) noexcept
     : pid_(other.pid_),
       lifeline_(std::move(other.lifeline_)),
+      events_(std::move(other.events_)),
       memory_(other.memory_),
       log_pipe_(std::move(other.log_pipe_)),
       waits_for_group_(other.waits_for_group_) {

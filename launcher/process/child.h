@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "absl/status/statusor.h"
+#include "base/event_channel.h"
 #include "base/files.h"
 #include "launcher/process/log_pipe.h"
 #include "launcher/process/memory_watch.h"
@@ -35,13 +36,15 @@ class Child final : public Process {
   void Poll() override;
   int awaited() const override { return log_pipe_ ? log_pipe_->awaited() : -1; }
   void Signal(int signal) override;
+  std::string TakeEventBytes() override { return events_.ReadNew(); }
 
  private:
-  Child(pid_t pid, FileDescriptor lifeline);
+  Child(pid_t pid, FileDescriptor lifeline, EventReader events);
   void Reap();
 
   pid_t pid_;
   FileDescriptor lifeline_;
+  EventReader events_;
   MemoryWatch memory_;
   std::optional<LogPipe> log_pipe_;  // For a command that is not ours.
   bool waits_for_group_ = false;

@@ -48,6 +48,9 @@ class Process {
   virtual int awaited() const { return -1; }
   // To its whole group. Also wakes a stopped process, which would not act on the signal otherwise.
   virtual void Signal(int signal) = 0;
+  // The encoded events that have come since the last call. Once Poll has found that the process has
+  // ended, none is still on its way.
+  virtual std::string TakeEventBytes() = 0;
 
   const ProcessState& state() const { return state_; }
   bool alive() const { return state_.is_alive; }

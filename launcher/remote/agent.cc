@@ -100,7 +100,18 @@ class Agent {
     return absl::OkStatus();
   }
 
-  // Returns whether the process is still there. Its last words go before the news of its end.
+  void ForwardEvents(int id, Child& child) {
+    const std::string bytes = child.TakeEventBytes();
+    for (size_t start = 0; start < bytes.size(); start += kPipeBytes) {
+      proto::Report report;
+      report.mutable_events()->set_process(id);
+      report.mutable_events()->set_text(bytes.substr(start, kPipeBytes));
+      channel_.Send(report);
+    }
+  }
+
+  // Returns whether the process is still there. Its output and events go before the news of its
+  // end.
   bool Follow(int id, Running& running) {
     running.child.Poll();
     const ProcessState& now = running.child.state();
@@ -113,6 +124,7 @@ class Agent {
         report.mutable_output()->set_text(buffer_.data(), count);
         channel_.Send(report);
       }
+      ForwardEvents(id, running.child);
     }
     const ProcessState before = std::exchange(running.reported, now);
     if (now.is_alive && now.is_stopped == before.is_stopped &&

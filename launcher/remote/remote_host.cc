@@ -43,6 +43,10 @@ class RemoteHost::RemoteProcess final : public Process {
     host_.Tell(order);
   }
 
+  std::string TakeEventBytes() override {
+    return std::exchange(host_.processes_[id_].event_bytes, {});
+  }
+
  private:
   RemoteHost& host_;
   const int id_;
@@ -78,6 +82,8 @@ void RemoteHost::Take(proto::Report& report) {
   } else if (report.has_output()) {
     std::ofstream(processes_.at(report.output().process()).log, std::ios::app)
         << report.output().text();
+  } else if (report.has_events()) {
+    processes_.at(report.events().process()).event_bytes += report.events().text();
   } else {
     const proto::Report::State& news = report.state();
     processes_.at(news.process()).state = {.is_alive = news.is_alive(),

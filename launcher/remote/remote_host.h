@@ -42,6 +42,7 @@ class RemoteHost final : public Host {
   struct Followed {
     std::filesystem::path log;
     ProcessState state;
+    std::string event_bytes;  // Not yet taken.
   };
 
   void Take(proto::Report& report);

@@ -2,12 +2,8 @@
 
 #include <algorithm>
 #include <fstream>
-#include <limits>
 
 #include "absl/strings/match.h"
-#include "absl/strings/str_cat.h"
-#include "absl/strings/str_split.h"
-#include "absl/strings/strip.h"
 
 namespace blockmap::launcher {
 
@@ -41,18 +37,6 @@ void LogEcho::CopyNewsTo(std::ostream& out) {
   out.flush();
 }
 
-void WarningEcho::Follow(const std::filesystem::path& log) {
-  logs_.emplace_back(log, LogSize(log));
-}
-
-void WarningEcho::CopyNewsTo(std::ostream& out) {
-  for (LineFollower& log : logs_) {
-    for (const std::string& line : log.NewLines()) {
-      if (absl::StrContains(line, ": warning: ") && !IsBlockMapLine(line)) out << line + "\n";
-    }
-  }
-}
-
 int64_t LogSize(const std::filesystem::path& log) {
   std::error_code absent;
   const auto size = static_cast<int64_t>(std::filesystem::file_size(log, absent));
@@ -74,27 +58,6 @@ std::vector<std::string> LastLines(const std::filesystem::path& log, int count, 
   }
   if (std::ssize(lines) > count) lines.erase(lines.begin(), lines.end() - count);
   return lines;
-}
-
-std::string FailedProcess(const std::filesystem::path& log, int64_t skipped) {
-  // The first such line counts, since the rest may be a trainer's own words.
-  for (const std::string& line : LastLines(log, std::numeric_limits<int>::max(), skipped)) {
-    const std::vector<absl::string_view> words = absl::StrSplit(line, absl::MaxSplits(' ', 4));
-    if (words.size() < 4 || words[0] != "blockmap:") continue;
-    if (words[1] == "trainer" && words[3] == "failed:") return absl::StrCat("trainer ", words[2]);
-    if (absl::string_view index = words[2];
-        words[1] == "pserver" && absl::ConsumeSuffix(&index, ":")) {
-      return absl::StrCat("pserver ", index);
-    }
-  }
-  return "";
-}
-
-bool TellsOfFailure(const std::filesystem::path& log, int64_t skipped, const std::string& process) {
-  const std::string words = process + (process.starts_with("trainer") ? " failed:" : ":");
-  return std::ranges::any_of(
-      LastLines(log, std::numeric_limits<int>::max(), skipped),
-      [&](const std::string& line) { return absl::StrContains(line, words); });
 }
 
 }  // namespace blockmap::launcher

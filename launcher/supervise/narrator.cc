@@ -12,6 +12,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
+// Past this, nobody is reading, and progress is left to the log files.
+constexpr size_t kMaxBacklog = 100'000;
+
 void DiscardBlockedStreams() {
   const FileDescriptor nowhere(open("/dev/null", O_WRONLY | O_CLOEXEC));
   for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) {
@@ -22,8 +25,8 @@ void DiscardBlockedStreams() {
 
 }  // namespace
 
-Narrator::Narrator(std::function<void()> refresh, std::function<void(const std::string&)> say)
-    : refresh_(std::move(refresh)), say_(std::move(say)), thread_([this] { Run(); }) {}
+Narrator::Narrator(std::function<void(std::span<const Event>)> show)
+    : show_(std::move(show)), thread_([this] { Run(); }) {}
 
 Narrator::~Narrator() {
   {
@@ -41,21 +44,21 @@ Narrator::~Narrator() {
   thread_.join();
 }
 
-void Narrator::Say(const std::string& message) {
+void Narrator::Add(Event event) {
   const std::lock_guard lock(mutex_);
-  messages_.push_back(message);
+  if (event.kind == Event::Kind::kProgress && events_.size() >= kMaxBacklog) return;
+  events_.push_back(std::move(event));
   news_.notify_one();
 }
 
 void Narrator::Run() {
   for (bool is_last = false; !is_last;) {
     std::unique_lock lock(mutex_);
-    news_.wait_for(lock, 100ms, [&] { return is_over_ || !messages_.empty(); });
-    const std::vector<std::string> messages = std::exchange(messages_, {});
+    news_.wait_for(lock, 100ms, [&] { return is_over_ || !events_.empty(); });
+    const std::vector<Event> events = std::exchange(events_, {});
     is_last = is_over_;
     lock.unlock();
-    for (const std::string& message : messages) say_(message);
-    refresh_();
+    show_(events);
   }
   done_.set_value();
 }

@@ -6,32 +6,34 @@
 #include <functional>
 #include <future>
 #include <mutex>
-#include <string>
+#include <span>
 #include <thread>
 #include <vector>
 
+#include "base/event.h"
 #include "launcher/process/signal_watch.h"
 
 namespace blockmap::launcher {
 
 class Narrator {
  public:
-  // `refresh` is called about ten times a second, and at the end.
-  Narrator(std::function<void()> refresh, std::function<void(const std::string&)> say);
+  // `show` gets the events that have come since its last call. It is called at least ten times a
+  // second, even with none, and at the end.
+  explicit Narrator(std::function<void(std::span<const Event>)> show);
   // Waits until all is shown. After an interruption, what nobody reads within a second is dropped.
   ~Narrator();
 
-  void Say(const std::string& message);
+  // Never waits.
+  void Add(Event event);
 
  private:
   void Run();
 
   const SignalWatch signals_;
-  const std::function<void()> refresh_;
-  const std::function<void(const std::string&)> say_;
+  const std::function<void(std::span<const Event>)> show_;
   std::mutex mutex_;
   std::condition_variable news_;
-  std::vector<std::string> messages_;
+  std::vector<Event> events_;
   bool is_over_ = false;
   std::promise<void> done_;
   std::thread thread_;

@@ -7,8 +7,8 @@
 #include "base/files.h"
 #include "base/status.h"
 #include "launcher/process/child.h"
+#include "launcher/supervise/job_end.h"
 #include "launcher/supervise/log_files.h"
-#include "launcher/supervise/supervisor.h"
 
 namespace blockmap::tuner {
 namespace {

@@ -92,6 +92,7 @@ absl::StatusOr<TrialEnd> ReadTrialEnd(const std::filesystem::path& log_folder) {
   if (!job.end) return absl::AbortedError("job.json lacks the job's end");
   TrialEnd end = {.exit_status = job.end->exit_status,
                   .cause = job.end->cause,
+                  .log_end = job.end->log_end,
                   .passed_the_cap = job.end->is_out_of_memory};
   for (const auto& [process, bytes] : job.end->peak_bytes) {
     NotePeak(bytes, process.starts_with("pserver"), end);

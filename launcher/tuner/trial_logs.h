@@ -37,8 +37,9 @@ class LogReader {
 struct TrialEnd {
   int exit_status = 0;
   std::string cause;
-  bool passed_the_cap = false;  // That of --max-memory.
-  bool lacked_memory = false;   // Or else a process said so.
+  std::vector<std::string> log_end;  // Of the process at fault.
+  bool passed_the_cap = false;       // That of --max-memory.
+  bool lacked_memory = false;        // Or else a process said so.
   // Of the hungriest process, resident or as its log reports for a GPU.
   int64_t peak_bytes = 0;
   bool peak_is_pservers = false;  // If a process said that it lacked memory, that one counts.

@@ -6,8 +6,8 @@
 #include "absl/strings/ascii.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "launcher/supervise/job_end.h"
 #include "launcher/supervise/log_files.h"
-#include "launcher/supervise/supervisor.h"
 #include "launcher/tuner/metric.h"
 #include "launcher/tuner/trial_logs.h"
 #include "runtime/tensors/file_system.h"
@@ -77,13 +77,10 @@ class Watch {
   Stop stop_ = Stop::kNone;
 };
 
-// `launch` ends with its own complaint, or with the indented end of the log at fault.
-std::string WithLastWords(const std::string& cause, const std::filesystem::path& folder,
-                          bool only_of_a_process) {
-  const std::vector<std::string> lines = launcher::LastLines(folder / kLaunchLog, 1);
-  if (lines.empty() || (only_of_a_process && !lines[0].starts_with("  "))) return cause;
+std::string WithLastLine(const std::string& cause, const std::vector<std::string>& log) {
+  if (log.empty()) return cause;
   return absl::StrCat(cause, ": ",
-                      Quote(absl::StripAsciiWhitespace(lines[0]).substr(0, kMaxQuotedBytes)));
+                      Quote(absl::StripAsciiWhitespace(log.back()).substr(0, kMaxQuotedBytes)));
 }
 
 void JudgeMetric(const Config& config, const std::vector<double>& values, Stop stop, Trial& trial) {
@@ -120,8 +117,8 @@ void Judge(const Config& config, const TrialOrder& order, int status, Watch& wat
       trial.error += "; a command that runs on needs measure_time";
     }
   } else if (!job.ok()) {
-    trial.error = WithLastWords(absl::StrCat("launch ended with status ", status), order.folder,
-                                /*only_of_a_process=*/false);
+    trial.error = WithLastLine(absl::StrCat("launch ended with status ", status),
+                               launcher::LastLines(order.folder / kLaunchLog, 1));
   } else if (job->exit_status == 0 || was_stopped) {
     JudgeMetric(config, values, watch.stop(), trial);
   } else if (job->passed_the_cap) {
@@ -131,7 +128,7 @@ void Judge(const Config& config, const TrialOrder& order, int status, Watch& wat
                                " used more than max_mem_usage");
   } else {
     if (job->lacked_memory) trial.outcome = Outcome::kOutOfMemory;
-    trial.error = WithLastWords(job->cause, order.folder, /*only_of_a_process=*/true);
+    trial.error = WithLastLine(job->cause, job->log_end);
   }
 }
 

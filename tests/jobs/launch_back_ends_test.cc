@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "base/event.h"
 #include "base/files.h"
 #include "tests/support/launched_job.h"
 
@@ -66,6 +67,25 @@ TEST_F(BackEnd, SshTrainsWithAPlanAndCredentialsThatTravelledAndAreThenRemoved) 
   const std::filesystem::path copy = Text("plan");
   EXPECT_NE(copy.parent_path(), logs_);
   EXPECT_FALSE(std::filesystem::exists(copy.parent_path()));
+}
+
+TEST_F(BackEnd, AgentsForwardEventsBeforeTheNewsOfAnExit) {
+  const std::string pserver = EncodeEvent({Event::Kind::kWarning, "pserver 1", "from afar"});
+  const std::string victim = EncodeEvent({Event::Kind::kFailed, "trainer 0", "why", "trainer 1"});
+  ASSERT_TRUE(WriteFile(scratch_ / "PSERVER.1", pserver).ok());
+  ASSERT_TRUE(WriteFile(scratch_ / "TRAINER.0", victim).ok());
+  const std::string script = WriteScript("process", R"sh(
+      cd "$(dirname "$0")"
+      bash -c 'cat $0 >&${BLOCKMAP_EVENTS%%:*}' $TRAINING_ROLE.$PADDLE_TRAINER_ID$BLOCKMAP_PSERVER_ID
+      case $PADDLE_TRAINER_ID in
+        0) echo $$ >pid; exit 4;;
+        1) until [ -s pid ] && [ ! -e /proc/$(cat pid) ]; do sleep 0.01; done; exit 3;;
+      esac)sh");
+  const Outcome outcome =
+      Launch({script}, OverSsh({{"--pserver-command", script}, {"--grace", "1m"}}));
+  EXPECT_EQ(outcome.status, 3);
+  EXPECT_THAT(outcome.err, AllOf(HasSubstr("Z pserver 1: warning: from afar\n"),
+                                 HasSubstr("trainer 1 exited with status 3")));
 }
 
 TEST_F(BackEnd, SshAndMpiPassAnyParams) {

@@ -2,8 +2,10 @@
 
 #include <gmock/gmock.h>
 
+#include <functional>
 #include <sstream>
 
+#include "absl/strings/str_replace.h"
 #include "launcher/local/progress.h"
 #include "tests/support/locations.h"
 #include "tests/support/refusal.h"
@@ -55,9 +57,6 @@ TEST(RunFolder, KeepsEveryEarlierRunAndLeavesTheUsersFiles) {
 class Display : public ::testing::Test {
  protected:
   Display() {
-    Put(run_.log(Role::kTrainer, 0),
-        "T trainer 0: block map: {}\nT trainer 0: step: 5/10\nhello\n");
-    Put(run_.log(Role::kPserver, 0), "T pserver 0: step: 5\nwaiting for trainer 0\n");
     Put(run_.metrics(Role::kPserver, 0), R"({"event": "step", "ips": 900})"
                                          "\n");
     Put(run_.metrics(Role::kTrainer, 0),
@@ -70,10 +69,20 @@ class Display : public ::testing::Test {
   std::string Shown(std::optional<int> columns) {
     std::ostringstream out;
     Progress progress(run_, out);
-    progress.Refresh(columns);
-    progress.Refresh(columns);
+    using enum Event::Kind;
+    std::vector<Event> events = {{kProgress, "trainer 0", "step: 5/10"},
+                                 {kProgress, "trainer 1", "step: 4/10"},
+                                 {kProgress, "pserver 0", "step: 5"},
+                                 {kInfo, "trainer 0", "hello"},
+                                 {kInfo, "pserver 0", "no warning: waiting for a checkpoint"},
+                                 {kWaiting, "pserver 0", "slow"},
+                                 {kFailed, "trainer 0", "another's fault"},
+                                 {kExit, "blockmap", "another's fault"}};
+    std::erase_if(events, std::not_fn(Progress::Shows));
+    progress.Refresh(events, columns);
+    progress.Refresh({}, columns);
     progress.Finish();
-    return out.str();
+    return absl::StrReplaceAll(out.str(), {{"1970-01-01T00:00:00.000Z", "T"}});
   }
 
   test::ScratchFolder scratch_;
@@ -81,12 +90,13 @@ class Display : public ::testing::Test {
 };
 
 TEST_F(Display, IsPlainLinesWithoutATerminal) {
-  EXPECT_EQ(Shown(std::nullopt), "T trainer 0: step: 5/10\nhello\nwaiting for trainer 0\n");
+  EXPECT_EQ(Shown(std::nullopt),
+            "T trainer 0: step: 5/10\nT trainer 0: hello\nT pserver 0: slow\n");
 }
 
 TEST_F(Display, IsOneLineThatFitsTheTerminal) {
   EXPECT_EQ(Shown(50),
-            "\r\x1b[Khello\nwaiting for trainer 0\n"
+            "\r\x1b[KT trainer 0: hello\nT pserver 0: slow\n"
             "[#####.....]  5/10  eta 00:01:01  loss 1.0000\n");
   EXPECT_THAT(Shown(80), HasSubstr("loss 1.0000  eval accuracy 0.5000\n"));
   EXPECT_THAT(Shown(200), HasSubstr("eval accuracy 0.5000  eval loss nan  900 samples/s\n"));

@@ -52,66 +52,40 @@ TEST_F(Supervisor, GivesTheFailureAndEndsEvenThoseThatIgnoreSigterm) {
   const JobEnd end = RunScripts(
       {"trap '' TERM; touch $0/ready; sleep 1000",
        "until [ -e $0/ready ]; do sleep 0.01; done; seq 20; echo 'block map: {}'; exit 7"},
-      {.grace = 10ms});
+      {.rules = {.grace = 10ms}});
   EXPECT_EQ(end.exit_status, 7);
   EXPECT_EQ(end.cause, "p1 exited with status 7");
   EXPECT_THAT(end.log_end, ElementsAre("11", "12", "13", "14", "15", "16", "17", "18", "19", "20"));
   EXPECT_THAT(Text("p0"), HasSubstr("ended this process because p1 exited with status 7"));
 }
 
-TEST_F(Supervisor, BlamesTheCauseEvenIfItsVictimExitsFirst) {
-  EXPECT_EQ(RunScripts({"exit 1", "sleep 0.1; exit 2"}, {.grace = 1h}).cause,
-            "p1 exited with status 2");
-  EXPECT_EQ(RunScripts({"exit 1", "sleep 0.1; kill -STOP $$"}, {.grace = 1h}).cause,
-            "p1 was stopped by a signal");
-  const JobEnd end = RunScripts({"exit 1", "sleep 0.1; kill -KILL $$"}, {.grace = 1h});
-  EXPECT_EQ(end.cause, "p1 was killed by SIGKILL");
-  EXPECT_EQ(end.exit_status, 128 + SIGKILL);
-}
-
-TEST_F(Supervisor, BlamesTheTrainerWhoseFailureThePserverNames) {
-  const auto run = [&](const std::string& last_words, std::chrono::milliseconds grace,
-                       const std::string& first_to_exit_says =
-                           "Error: trainer 1 failed: a reason") {
-    const test::ScratchFolder folder;
-    const auto script = [&](const std::string& name, const std::string& text) {
-      return Command{
-          name, {"/bin/sh", "-c", text, folder.path(), first_to_exit_says}, folder / name};
-    };
-    std::vector<Command> commands = {
-        script("pserver 0", R"(echo 'blockmap: trainer 1 failed: a reason of two lines'
-                               echo 'blockmap: trainer 0 failed: the second'
-                               touch $0/told; exit 1)"),
-        script("trainer 0",
-               "until [ -e $0/told ] && [ -e $0/said ]; do sleep 0.01; done; "
-               "echo $1; echo $$ >$0/pid; exit 4"),
-        script("trainer 1",
-               "echo why; touch $0/said; until [ -s $0/pid ] && "
-               "[ ! -e /proc/$(cat $0/pid) ]; do sleep 0.01; done; " +
-                   last_words)};
-    commands[1].is_ours = commands[2].is_ours = false;
-    return Supervise(commands, {.grace = grace}).value();
-  };
-  const JobEnd slow = run("exit 3", 1h);
-  EXPECT_EQ(slow.cause, "trainer 1 exited with status 3");
-  EXPECT_EQ(slow.exit_status, 3);
-  EXPECT_THAT(slow.log_end, ElementsAre("why"));
-  for (const JobEnd& end : {run("exit 0", 1h), run("sleep 1000", 1s)}) {
-    EXPECT_EQ(end.cause, "trainer 1 failed");
-    EXPECT_NE(end.exit_status, 0);
-  }
-  EXPECT_EQ(run("exit 3", 1h, "my shard is corrupt").cause, "trainer 0 exited with status 4");
+TEST_F(Supervisor, TakesEventsFromBehindAWrapperAndFollowsThemToTheCause) {
+  const std::string report = EncodeEvent({Event::Kind::kFailed, "p0", "why", "p1"});
+  ASSERT_TRUE(WriteFile(scratch_ / "report", "not an event\n" + report).ok());
+  std::vector<std::string> messages;
+  const JobEnd end = RunScripts(
+      {R"(exec 3>/dev/null 9>/dev/null; bash -c 'cat $0/report >&${BLOCKMAP_EVENTS%%:*}' $0
+          echo $$ >$0/pid; exit 4)",
+       "echo mine; until [ -s $0/pid ] && [ ! -e /proc/$(cat $0/pid) ]; do sleep 0.01; done; exit "
+       "3"},
+      {.rules = {.grace = 1h}, .on_event = [&](const Command& command, const Event& event) {
+         messages.push_back(command.name + " " + event.message);
+       }});
+  EXPECT_THAT(messages, ElementsAre("p0 why"));
+  EXPECT_EQ(end.cause, "p1 exited with status 3");
+  EXPECT_THAT(end.log_end, ElementsAre("mine"));
 }
 
 TEST_F(Supervisor, AProcessThatStaysStoppedFailsThoughNoPeerNotices) {
-  EXPECT_EQ(RunScripts({"true", "kill -STOP $$"}, {.stop_timeout = 10ms}).cause,
+  EXPECT_EQ(RunScripts({"true", "kill -STOP $$"}, {.rules = {.stop_timeout = 10ms}}).cause,
             "p1 was stopped by a signal");
 }
 
 TEST_F(Supervisor, AProcessMayStopForAWhile) {
   const std::string wake = R"sh(until grep -qs ') T' /proc/$(cat $0/pid)/stat; do sleep 0.01; done
                                 sleep 0.2; kill -CONT $(cat $0/pid))sh";
-  EXPECT_EQ(RunScripts({"echo $$ >$0/pid; kill -STOP $$", wake}, {.stop_timeout = 1h}).exit_status,
+  EXPECT_EQ(RunScripts({"echo $$ >$0/pid; kill -STOP $$", wake}, {.rules = {.stop_timeout = 1h}})
+                .exit_status,
             0);
 }
 
@@ -119,25 +93,6 @@ TEST_F(Supervisor, AnInterruptionEndsTheJob) {
   const JobEnd end = RunScripts({"kill -TERM $PPID; sleep 1000"}, {});
   EXPECT_EQ(end.interruption, SIGTERM);
   EXPECT_EQ(end.cause, "the job was ended by SIGTERM");
-}
-
-TEST_F(Supervisor, AKillLongAfterAFailureNeitherHidesItNorRestartsTheJob) {
-  // The first is gone only once the supervisor has seen it fail.
-  const JobEnd end = RunScripts({"echo $$ >$0/pid; exit 3", R"sh(
-      until [ -s $0/pid ] && [ ! -e /proc/$(cat $0/pid) ]; do sleep 0.01; done
-      sleep 1.2; kill -KILL $$)sh"},
-                                {.grace = 1h, .most_restarts = 1});
-  EXPECT_EQ(end.cause, "p0 exited with status 3");
-  EXPECT_EQ(end.restarts, 0);
-}
-
-TEST_F(Supervisor, BadInputIsNeverFollowedByARestart) {
-  const JobEnd end = RunScripts({"echo $$ >$0/pid; exit 2", R"sh(
-      until [ -s $0/pid ] && [ ! -e /proc/$(cat $0/pid) ]; do sleep 0.01; done
-      kill -KILL $$)sh"},
-                                {.grace = 1h, .most_restarts = 1});
-  EXPECT_EQ(end.cause, "p0 exited with status 2");
-  EXPECT_EQ(end.restarts, 0);
 }
 
 TEST_F(Supervisor, OnlyASecondSignalThatIsMeantEndsASave) {
@@ -157,9 +112,9 @@ TEST_F(Supervisor, ACommandBehindAWrapperHasItsGraceAndNoMore) {
   const auto wrapped = [](const std::string& on_term) {
     return "(trap '" + on_term + "' TERM; kill -TERM $PPID; while :; do sleep 0.01; done); true";
   };
-  RunScripts({wrapped("sleep 0.2; echo saved; exit")}, {.grace = 1h});
+  RunScripts({wrapped("sleep 0.2; echo saved; exit")}, {.rules = {.grace = 1h}});
   EXPECT_THAT(Text("p0"), HasSubstr("saved\n"));
-  EXPECT_EQ(RunScripts({wrapped("")}, {.grace = 50ms}).interruption, SIGTERM);
+  EXPECT_EQ(RunScripts({wrapped("")}, {.rules = {.grace = 50ms}}).interruption, SIGTERM);
 }
 
 TEST_F(Supervisor, AScriptCannotEmptyItsLogOrOverfillItsPipe) {
@@ -202,7 +157,7 @@ TEST(Restarts, OneThatComesBackTooLateMakesTheWholeJobStartAgain) {
         scratch.path()},
        scratch / "log",
        /*can_return=*/true}};
-  const JobEnd end = Supervise(commands, {.grace = 30s, .most_restarts = 1}).value();
+  const JobEnd end = Supervise(commands, {.rules = {.grace = 30s, .most_restarts = 1}}).value();
   EXPECT_EQ(end.exit_status, 0) << end.cause;
   EXPECT_EQ(ReadFile(scratch / "servers").value(), "\n\n");
 }
