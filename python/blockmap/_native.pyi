@@ -10,6 +10,13 @@ from numpy.typing import NDArray
 # A type's name, a shape and the bytes.
 _Raw = tuple[str, list[int], NDArray[Any]]
 
+def start_log_queue(wake_up: int, /) -> None:
+    """From now on the client queues its lines, and writes to this eventfd when there are some."""
+
+def stop_log_queue() -> None: ...
+def take_log_queue() -> bytes:
+    """The queued lines, as events."""
+
 def find_place() -> tuple[list[str], int, int]: ...
 def map_tensors(path: str | os.PathLike[str], /) -> dict[str, _Raw]: ...
 def call_putting_off_errors(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import subprocess
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,14 +14,15 @@ from typing import TYPE_CHECKING, Any
 from ._block_map import BlockMap, parse_block_map
 from ._command import executable
 from ._errors import BadInput, JobFailed
+from ._events import decode, environment_for
 from ._lifeline import lifeline
+from ._log import log
 from ._temporary_folder import temporary_folder
 
 if TYPE_CHECKING:
     from typing import Literal  # Not in Python 3.7.
 
 _BAD_INPUT_STATUS = 2
-_LOG_LINE = re.compile(r"\d{4}-\d\d-\d\dT\S+Z transpile: ")
 
 
 @dataclass(frozen=True, repr=False)
@@ -143,8 +143,8 @@ def _is_pir(program: Any) -> bool:
 
 def _run(words: list[str], scratch: Path, *, writes_outside: bool) -> None:
     """Runs the command, passes on its log, and raises its complaint."""
-    log = scratch / "log"
-    with log.open("wb") as stream:
+    events = scratch / "log"
+    with events.open("wb") as stream:
         try:
             # In a session of its own, so that what Ctrl-C does to it is decided below.
             process = subprocess.Popen(
@@ -152,6 +152,7 @@ def _run(words: list[str], scratch: Path, *, writes_outside: bool) -> None:
                 stdin=lifeline().writer,
                 stdout=subprocess.DEVNULL,
                 stderr=stream,
+                env=environment_for(stream.fileno()),
                 start_new_session=True,
             )
         except ValueError as error:
@@ -161,15 +162,17 @@ def _run(words: list[str], scratch: Path, *, writes_outside: bool) -> None:
         status = _wait(process, may_finish=writes_outside)
 
     complaint = []
-    for line in log.read_text("utf-8", "backslashreplace").split("\n"):
-        if _LOG_LINE.match(line):
-            # Through sys.stderr, which a notebook shows.
-            print(line, file=sys.stderr, flush=True)
-        elif not line.startswith("Run with --help"):
-            complaint.append(line)
+    for line in events.read_bytes().splitlines():
+        event = decode(line)
+        if event is None:
+            complaint.append(line.decode(errors="backslashreplace"))
+        elif event.kind == "exit":
+            complaint.append(event.message)
+        else:
+            log(event)
     if status == 0:
         return
-    message = re.sub("^blockmap: ", "", "\n".join(complaint).strip()).replace(f"{scratch}/", "")
+    message = "\n".join(complaint).strip().replace(f"{scratch}/", "")
     if status == _BAD_INPUT_STATUS:
         raise BadInput(message)
     ending = f"was killed by signal {-status}" if status < 0 else f"exited with {status}"

@@ -3,6 +3,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <csignal>
 #include <cstdio>
@@ -10,6 +11,8 @@
 #include <memory>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "base/event.h"
 
 namespace blockmap::python {
 namespace {
@@ -21,12 +24,26 @@ struct Ending {
   std::vector<OwnPserver> own_pservers;
 };
 
+// As _job/own_pservers.py shows it, but `logging` is gone by now.
+void ShowPserverLine(const std::string& line) {
+  using enum Event::Kind;
+  const std::optional<Event> event = DecodeEvent(line);
+  constexpr std::array kShown = {kDebug, kNotice, kWarning, kError, kExit, kSaved};
+  if (event && std::ranges::count(kShown, event->kind) == 0) return;
+  const std::string text = event ? LogLineOf(*event) : line + "\n";
+  std::ignore = std::fwrite(text.data(), 1, text.size(), stderr);
+}
+
 // Returns whether it has succeeded. Its last lines say where it has saved, or why it has not.
 bool Await(const OwnPserver& pserver) {
+  std::string log;
   std::array<char, 4096> text{};
   for (ssize_t bytes = 0;
        (bytes = TEMP_FAILURE_RETRY(read(pserver.second, text.data(), text.size()))) > 0;) {
-    std::ignore = std::fwrite(text.data(), 1, bytes, stderr);
+    log.append(text.data(), bytes);
+  }
+  for (const absl::string_view line : absl::StrSplit(log, '\n', absl::SkipEmpty())) {
+    ShowPserverLine(std::string(line));
   }
   int status = 0;
   TEMP_FAILURE_RETRY(waitpid(pserver.first, &status, 0));

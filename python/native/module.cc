@@ -40,4 +40,5 @@ NB_MODULE(_native, module) {
   module.def("map_tensors", blockmap::python::MapTensors);
   blockmap::python::AddClient(module);
   blockmap::python::AddHooks(module);
+  blockmap::python::AddLogQueue(module);
 }

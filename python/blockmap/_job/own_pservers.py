@@ -15,28 +15,36 @@ from pathlib import Path
 
 from .._command import executable
 from .._errors import BadInput, Error, JobFailed
+from .._events import decode, environment_for
 from .._lifeline import lifeline
+from .._log import log
 from .own_checkpoints import OwnCheckpoints
 from .place import Settings
 
 _BAD_INPUT_STATUS = 2
+# The script logs the same block map, and a pserver's wait for it is no news to it.
+_SHOWN = ("debug", "notice", "warning", "error", "saved")
 
 
 class _Pserver:
     def __init__(self, words: list[str]) -> None:
-        # In a session of its own, so that a Ctrl-C which the script survives spares it too. When
-        # the script ends it exits, after the last save if the script had finished training.
-        self.process = subprocess.Popen(
-            [executable(), "pserver", "--end-with-script", *words],
-            stdin=lifeline().reader,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            start_new_session=True,
-        )
+        reader, writer = os.pipe()
+        self._log = os.fdopen(reader, "rb")
+        try:
+            # In a session of its own, so that a Ctrl-C which the script survives spares it too.
+            # When the script ends it exits, after the last save if the script had finished.
+            self.process = subprocess.Popen(
+                [executable(), "pserver", "--end-with-script", *words],
+                stdin=lifeline().reader,
+                stdout=subprocess.DEVNULL,
+                stderr=writer,
+                env=environment_for(writer),
+                start_new_session=True,
+            )
+        finally:
+            os.close(writer)
         self.is_up_or_over = threading.Event()
         self._complaint = ""
-        assert self.process.stderr is not None
-        self._log = self.process.stderr
         self._stop_reading = os.eventfd(0)
         self._reader = threading.Thread(target=self._read_log, daemon=True)
         self._reader.start()
@@ -53,15 +61,16 @@ class _Pserver:
             yield from lines
 
     def _read_log(self) -> None:
-        for raw in self._lines():
-            line = raw.decode(errors="backslashreplace").rstrip()
-            message = line.partition(": ")[2]
-            if line.startswith("blockmap: "):
-                self._complaint = message
-            elif message.startswith("listening on"):
+        for line in self._lines():
+            event = decode(line)
+            if event is None:
+                print(line.decode(errors="backslashreplace"), file=sys.stderr, flush=True)
+            elif event.kind == "exit":
+                self._complaint = event.message
+            elif event.kind == "listening":
                 self.is_up_or_over.set()
-            elif message.startswith(("warning", "saved", "resuming")):
-                print(line, file=sys.stderr, flush=True)
+            elif event.kind in _SHOWN:
+                log(event)
         self.is_up_or_over.set()
 
     def hand_over(self) -> tuple[int, int]:

@@ -20,6 +20,7 @@ from .._errors import BadInput, Error, JobFailed
 from .._plan import transpile
 from .._temporary_folder import temporary_folder
 from . import own_checkpoints
+from .client_log import ClientLog
 from .generators import Generator
 from .own_pservers import OwnPservers
 from .place import find_place, settings
@@ -59,6 +60,7 @@ class Session(ABC):
         with temporary_folder() as folder:
             if not self.place.pservers:
                 self._own = OwnPservers(self.settings, folder)
+            self._log = ClientLog()
             try:
                 self.plan = transpile(
                     main,
@@ -74,11 +76,13 @@ class Session(ABC):
                     previous=self.settings.previous,
                 )
                 self.client = self._connect(folder / "plan")
+                self._log.flush()
                 self.saving = Saving(
                     self.client, self, self.place, self.settings, only_reads=self._only_reads
                 )
             except BaseException:
                 self._kill_own_pservers()
+                self._log.stop()
                 raise
         Session.current = self
         atexit.register(self._at_exit)
@@ -313,6 +317,7 @@ class Session(ABC):
         self.saving.stop()
         self._threads.stop()
         self._kill_own_pservers()
+        self._log.stop()
         self.release()
 
     def _kill_own_pservers(self) -> None:

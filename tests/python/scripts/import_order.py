@@ -1,11 +1,15 @@
 """Usage: import_order.py MODULE MODULE
 
 Imports the extension and a framework in that order, and has each use the libraries of which the
-other has a copy: Protobuf, gRPC and C++ exceptions. The exit must be clean too.
+other has a copy: Protobuf, glog and C++ exceptions. The exit must be clean too.
 """
 
+import ctypes
 import importlib
+import os
 import sys
+
+os.environ["GLOG_vmodule"] = "client*=2,connection*=2"
 
 for name in sys.argv[1:]:
     importlib.import_module(name)
@@ -47,3 +51,5 @@ def step_of_paddle():
 with pytest.raises(blockmap.BadInput, match="nowhere"):
     blockmap._native.map_tensors("/nowhere")
 print(step_of_torch() if "torch" in sys.argv else step_of_paddle())
+if "torch" not in sys.argv:  # Some builds of PyTorch share our glog, and initialise it.
+    assert not ctypes.CDLL(blockmap._native.__file__)._ZN6google26IsGoogleLoggingInitializedEv() & 1
