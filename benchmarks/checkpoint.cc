@@ -8,6 +8,7 @@
 #include <iostream>
 
 #include "absl/strings/str_format.h"
+#include "base/log.h"
 #include "base/status.h"
 #include "benchmarks/timing.h"
 #include "runtime/bench/workload.h"
@@ -25,7 +26,7 @@ constexpr int64_t kCallBytes = int64_t{8} << 20;
 // So that the disk is read, and not the page cache.
 void Uncache(const fs::path& file) {
   const FileDescriptor opened(open(file.c_str(), O_RDONLY | O_CLOEXEC));
-  BLOCKMAP_CHECK(posix_fadvise(opened.get(), 0, 0, POSIX_FADV_DONTNEED) == 0);
+  CHECK_EQ(posix_fadvise(opened.get(), 0, 0, POSIX_FADV_DONTNEED), 0);
 }
 
 // A disk may treat zeros specially.
@@ -44,9 +45,9 @@ std::string TimePlainly(const fs::path& file, int64_t bytes) {
     const FileDescriptor opened(open(file.c_str(), flags | O_CLOEXEC, 0600));
     for (int64_t done = 0; done < bytes; done += kCallBytes) {
       const int64_t size = std::min(kCallBytes, bytes - done);
-      BLOCKMAP_CHECK(call(opened.get(), done, size) == size);
+      CHECK_EQ(call(opened.get(), done, size), size);
     }
-    BLOCKMAP_CHECK(fsync(opened.get()) == 0);
+    CHECK_EQ(fsync(opened.get()), 0);
   };
   const double writing = Milliseconds([&] {
     in_calls(O_WRONLY | O_CREAT,
@@ -99,7 +100,7 @@ void Run(const fs::path& folder, int threads) {
   });
   Uncache(saved / "pserver_0.safetensors");
   with_store([&](update::Shard&, server::ShardStore& store) {
-    loading = Milliseconds([&] { BLOCKMAP_CHECK(store.Load(store.origins().at(0)).ok()); });
+    loading = Milliseconds([&] { CHECK(store.Load(store.origins().at(0)).ok()); });
   });
   fs::remove_all(saved);
   sync();

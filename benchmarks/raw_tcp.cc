@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "absl/strings/numbers.h"
-#include "base/status.h"
+#include "base/log.h"
 #include "benchmarks/timing.h"
 
 namespace {
@@ -19,11 +19,11 @@ constexpr int kWorkers = 2;
 constexpr int kSteps = 35;
 
 void Send(int socket, const std::vector<char>& bytes) {
-  BLOCKMAP_CHECK(send(socket, bytes.data(), bytes.size(), 0) == std::ssize(bytes));
+  CHECK_EQ(send(socket, bytes.data(), bytes.size(), 0), std::ssize(bytes));
 }
 
 void Receive(int socket, std::vector<char>& bytes) {
-  BLOCKMAP_CHECK(recv(socket, bytes.data(), bytes.size(), MSG_WAITALL) == std::ssize(bytes));
+  CHECK_EQ(recv(socket, bytes.data(), bytes.size(), MSG_WAITALL), std::ssize(bytes));
 }
 
 std::pair<int, int> Connection() {
@@ -32,8 +32,8 @@ std::pair<int, int> Connection() {
   sockaddr_in loopback = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
   auto* const address = reinterpret_cast<sockaddr*>(&loopback);
   socklen_t size = sizeof(loopback);
-  BLOCKMAP_CHECK(bind(listener, address, size) == 0 && listen(listener, 1) == 0 &&
-                 getsockname(listener, address, &size) == 0 && connect(caller, address, size) == 0);
+  CHECK(bind(listener, address, size) == 0 && listen(listener, 1) == 0 &&
+        getsockname(listener, address, &size) == 0 && connect(caller, address, size) == 0);
   const int callee = accept(listener, nullptr, nullptr);
   const int on = 1;
   for (const int end : {caller, callee}) setsockopt(end, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));

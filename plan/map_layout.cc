@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/log.h"
 #include "base/status.h"
 #include "base/text.h"
 
@@ -27,7 +28,7 @@ std::string RowsText(Rows rows) {
 }
 
 void Columns::Add(std::initializer_list<absl::AlphaNum> cells) {
-  BLOCKMAP_CHECK(cells.size() == widths_.size());
+  CHECK_EQ(cells.size(), widths_.size());
   auto width = widths_.begin();
   for (const absl::AlphaNum& cell : cells) {
     cells_.emplace_back(cell.Piece());

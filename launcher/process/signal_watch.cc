@@ -5,7 +5,7 @@
 #include <atomic>
 #include <cerrno>
 
-#include "base/status.h"
+#include "base/log.h"
 
 namespace blockmap::launcher {
 namespace {
@@ -34,7 +34,7 @@ void Note(int signal) {
 
 SignalWatch::SignalWatch() {
   if (wakeups < 0) wakeups = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-  BLOCKMAP_CHECK(wakeups >= 0);
+  CHECK_GE(wakeups, 0);
   if (watches++ == 0) {
     interruption = 0;
     wants_save = false;

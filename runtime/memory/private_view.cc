@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstring>
 
+#include "base/log.h"
 #include "base/round_up.h"
 #include "base/status.h"
 
@@ -61,7 +62,7 @@ absl::StatusOr<PrivateView> PrivateView::Of(std::span<const std::byte> original,
                                         Mapping::Access::kWrite));
     mapped += end - begin;
   }
-  BLOCKMAP_CHECK(mapped == bytes);
+  CHECK_EQ(mapped, bytes);
   return view;
 }
 

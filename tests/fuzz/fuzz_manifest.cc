@@ -1,5 +1,5 @@
 // A libFuzzer target: a manifest is refused, or can be written again and leads no read astray.
-#include "base/status.h"
+#include "base/log.h"
 #include "runtime/checkpoint/reader.h"
 #include "tests/support/locations.h"
 
@@ -7,7 +7,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace blockmap::checkpoint;
   const auto manifest = ParseManifest({reinterpret_cast<const char*>(data), size});
   if (!manifest.ok()) return 0;
-  BLOCKMAP_CHECK(ParseManifest(ManifestJson(*manifest))->Checksum() == manifest->Checksum());
+  CHECK_EQ(ParseManifest(ManifestJson(*manifest))->Checksum(), manifest->Checksum());
   // The manifest's own checksum is passed over, since a fuzzer would never meet it.
   if (!CheckTiling(*manifest).ok()) return 0;
   CheckSameModel(*manifest, {}).IgnoreError();

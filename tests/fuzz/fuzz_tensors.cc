@@ -1,16 +1,15 @@
 // A libFuzzer target: bytes are refused as safetensors and as one of Paddle's files, or give
 // tensors that lie within them and are as large as their shapes.
-#include "base/status.h"
+#include "base/log.h"
 #include "runtime/tensors/paddle_files.h"
 
 namespace blockmap::test {
 namespace {
 
 void CheckWithin(const StoredTensor& tensor, std::span<const std::byte> file) {
-  BLOCKMAP_CHECK(*ElementCount(tensor.shape) * DataTypeBytes(tensor.dtype) ==
-                 std::ssize(tensor.bytes));
+  CHECK_EQ(*ElementCount(tensor.shape) * DataTypeBytes(tensor.dtype), std::ssize(tensor.bytes));
   const auto start = static_cast<size_t>(tensor.bytes.data() - file.data());
-  BLOCKMAP_CHECK(start <= file.size() && tensor.bytes.size() <= file.size() - start);
+  CHECK(start <= file.size() && tensor.bytes.size() <= file.size() - start);
 }
 
 void Check(std::span<const std::byte> bytes) {

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_split.h"
 #include "base/files.h"
+#include "base/log.h"
 #include "base/status.h"
 #include "plan/program/codec.h"
 #include "plan/program/print.h"
@@ -53,11 +54,11 @@ void Check(const ProgramPair& programs, unsigned bits, Mode mode) {
   if ((bits & 96U) == 64U) options.target = Target::kFluid18;
   if (bits >= 0xF0) options.pserver_memory_bytes = 100'000;
   const absl::StatusOr<Plan> plan = MakePlan(programs.main, programs.startup, options);
-  BLOCKMAP_CHECK(plan.ok() || absl::IsInvalidArgument(plan.status()));
+  CHECK(plan.ok() || absl::IsInvalidArgument(plan.status()));
   if (!plan.ok() || !CheckOwnPlan(*plan).ok()) return;
-  BLOCKMAP_CHECK(!ProgramText(plan->trainers[0].main).empty());
+  CHECK(!ProgramText(plan->trainers[0].main).empty());
   ForEachProgram(*plan, [](const std::string&, const Program& program) {
-    BLOCKMAP_CHECK(ParseProgram(SerializeProgram(program)).ok());
+    CHECK(ParseProgram(SerializeProgram(program)).ok());
   });
 }
 

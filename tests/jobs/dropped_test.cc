@@ -7,7 +7,7 @@
 #include <atomic>
 #include <thread>
 
-#include "base/status.h"
+#include "base/log.h"
 #include "tests/support/line_job.h"
 
 namespace blockmap::test {
@@ -21,7 +21,7 @@ class BreakingProxy {
                 htons(std::stoi(launcher::SplitEndpoint(pserver).port)),
                 {htonl(INADDR_LOOPBACK)}},
         limits_(std::move(limits)) {
-    BLOCKMAP_CHECK(listen(port_.sockets[0].get(), 16) == 0);
+    CHECK_EQ(listen(port_.sockets[0].get(), 16), 0);
     thread_ = std::thread(&BreakingProxy::Serve, this);
   }
   ~BreakingProxy() {

@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_format.h"
 #include "base/files.h"
+#include "base/log.h"
 #include "base/status.h"
 #include "tests/support/line_job.h"
 
@@ -31,7 +32,7 @@ class TwoHosts : public LineJob {
         GTEST_SKIP() << "making network namespace " << host << " needs CAP_SYS_ADMIN";
       }
       hosts_.push_back(CurrentNetwork());
-      BLOCKMAP_CHECK(setns(home_.get(), CLONE_NEWNET) == 0);
+      CHECK_EQ(setns(home_.get(), CLONE_NEWNET), 0);
     }
     if (!Ip(0, absl::StrFormat("link add cable type veth peer name cable netns /proc/%d/fd/%d",
                                getpid(), hosts_[1].get()))) {
@@ -47,9 +48,9 @@ class TwoHosts : public LineJob {
 
   // The processes that `action` starts stay on that host.
   void On(int host, const std::function<void()>& action) const {
-    BLOCKMAP_CHECK(setns(hosts_[host].get(), CLONE_NEWNET) == 0);
+    CHECK_EQ(setns(hosts_[host].get(), CLONE_NEWNET), 0);
     action();
-    BLOCKMAP_CHECK(setns(home_.get(), CLONE_NEWNET) == 0);
+    CHECK_EQ(setns(home_.get(), CLONE_NEWNET), 0);
   }
 
   bool Ip(int host, const std::string& arguments) const {

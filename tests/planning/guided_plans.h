@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/files.h"
+#include "base/log.h"
 #include "base/status.h"
 #include "plan/figures.h"
 #include "plan/map_json.h"
@@ -63,7 +64,7 @@ class GuidedPlans {
   }
 
   std::filesystem::path Write(const std::string& name, const std::string& text) const {
-    BLOCKMAP_CHECK(WriteFile(scratch_ / name, text).ok());
+    CHECK(WriteFile(scratch_ / name, text).ok());
     return scratch_ / name;
   }
   std::filesystem::path Save(const BlockMap& map) const { return Write("map", BlockMapJson(map)); }

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <random>
 
-#include "base/status.h"
+#include "base/log.h"
 #include "runtime/executor/elements.h"
 #include "runtime/tensors/safetensors.h"
 
@@ -25,7 +25,7 @@ Array IdColumn(const std::vector<double>& ids) {
 std::filesystem::path WriteArrays(const std::filesystem::path& path, const Arrays& arrays) {
   std::vector<TensorHeading> headings;
   for (const auto& [name, array] : arrays) {
-    BLOCKMAP_CHECK(ElementCount(array.shape) == std::ssize(array.values));
+    CHECK_EQ(ElementCount(array.shape).value_or(-1), std::ssize(array.values));
     headings.push_back({name, array.dtype, array.shape});
   }
   const auto source = [&](size_t index, int64_t offset, std::span<std::byte> to) {
@@ -33,7 +33,7 @@ std::filesystem::path WriteArrays(const std::filesystem::path& path, const Array
     return ConvertElements(VarType::FP64, &array.values[offset], array.dtype, to.data(),
                            std::ssize(to) / DataTypeBytes(array.dtype));
   };
-  BLOCKMAP_CHECK(WriteTensorFile(path, headings, source).ok());
+  CHECK(WriteTensorFile(path, headings, source).ok());
   return path;
 }
 
@@ -46,9 +46,9 @@ Arrays ReadArrays(const std::filesystem::path& path) {
     std::ranges::copy(stored.bytes, aligned.data<std::byte>());
     Array& array = arrays[name];
     array = {stored.shape, std::vector<double>(aligned.elements()), stored.dtype};
-    BLOCKMAP_CHECK(ConvertElements(stored.dtype, aligned.data<void>(), VarType::FP64,
-                                   array.values.data(), aligned.elements())
-                       .ok());
+    CHECK(ConvertElements(stored.dtype, aligned.data<void>(), VarType::FP64, array.values.data(),
+                          aligned.elements())
+              .ok());
   }
   return arrays;
 }

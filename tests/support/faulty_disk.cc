@@ -4,6 +4,7 @@
 #include <cerrno>
 
 #include "base/files.h"
+#include "base/log.h"
 #include "base/status.h"
 
 namespace blockmap::test {
@@ -101,7 +102,7 @@ void FaultyDisk::Crash(absl::FunctionRef<bool()> is_lost) {
       fs::resize_file(change.path, fs::file_size(change.path) / 2);
     } else if (change.kind == Change::kRemoval && !fs::exists(change.path)) {
       fs::create_directories(change.path.parent_path());
-      BLOCKMAP_CHECK(WriteFile(change.path, change.bytes).ok());
+      CHECK(WriteFile(change.path, change.bytes).ok());
     }
   }
 }

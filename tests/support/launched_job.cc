@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "base/files.h"
+#include "base/log.h"
 #include "base/status.h"
 
 namespace blockmap::test {
@@ -71,7 +72,7 @@ std::string LaunchedJob::Text(const std::string& in_scratch) const {
 
 std::filesystem::path LaunchedJob::WriteScript(const std::string& name,
                                                const std::string& text) const {
-  BLOCKMAP_CHECK(WriteFile(scratch_ / name, "#!/bin/sh\n" + text + "\n").ok());
+  CHECK(WriteFile(scratch_ / name, "#!/bin/sh\n" + text + "\n").ok());
   std::filesystem::permissions(scratch_ / name, std::filesystem::perms::owner_all);
   return scratch_ / name;
 }

@@ -7,6 +7,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "base/files.h"
+#include "base/log.h"
 #include "base/status.h"
 #include "tests/support/plans.h"
 
@@ -142,7 +143,7 @@ std::string LastLine(const std::string& log) {
   return std::string(lines.substr(lines.rfind('\n') + 1));
 }
 
-Listener::Listener() { BLOCKMAP_CHECK(listen(port_.sockets[0].get(), 16) == 0); }
+Listener::Listener() { CHECK_EQ(listen(port_.sockets[0].get(), 16), 0); }
 
 bool Listener::WasCalled() const {
   pollfd waiting = {.fd = port_.sockets[0].get(), .events = POLLIN};

@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "base/files.h"
+#include "base/log.h"
 #include "base/status.h"
 #include "runtime/tensors/file_system.h"
 
@@ -247,7 +248,7 @@ absl::StatusOr<std::unique_ptr<MountedFolder>> MountedFolder::Mount(const fs::pa
     return Lacking("CAP_SYS_ADMIN");
   }
   const pid_t server = fork();
-  BLOCKMAP_CHECK(server >= 0);
+  CHECK_GE(server, 0);
   if (server > 0) return std::unique_ptr<MountedFolder>(new MountedFolder(view, server));
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   // It must not keep the test's sockets and locks.

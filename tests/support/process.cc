@@ -15,6 +15,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "base/files.h"
+#include "base/log.h"
 #include "base/status.h"
 
 namespace blockmap::test {
@@ -36,7 +37,7 @@ bool IsPaddleVariable(absl::string_view variable) {
 
 FileDescriptor Open(const std::filesystem::path& path, int flags) {
   FileDescriptor file(open(path.c_str(), flags | O_CLOEXEC, 0600));
-  BLOCKMAP_CHECK(file.get() >= 0);
+  CHECK_GE(file.get(), 0);
   return file;
 }
 
@@ -56,7 +57,7 @@ Process::Process(const std::vector<std::string>& arguments,
   const FileDescriptor out = Open(scratch_ / "out", O_WRONLY | O_CREAT);
   const FileDescriptor err = Open(scratch_ / "err", O_WRONLY | O_CREAT);
   pid_ = fork();
-  BLOCKMAP_CHECK(pid_ >= 0);
+  CHECK_GE(pid_, 0);
   if (pid_ > 0) return;
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   dup2(in.get(), STDIN_FILENO);
@@ -73,12 +74,12 @@ Process::~Process() {
   waitpid(pid_, nullptr, 0);
 }
 
-void Process::Signal(int signal) const { BLOCKMAP_CHECK(pid_ > 0 && kill(pid_, signal) == 0); }
+void Process::Signal(int signal) const { CHECK(pid_ > 0 && kill(pid_, signal) == 0); }
 
 std::string Process::ErrSoFar() const { return ReadFile(scratch_ / "err").value(); }
 
 Outcome Process::Wait() {
-  BLOCKMAP_CHECK(pid_ > 0);
+  CHECK_GT(pid_, 0);
   int status = 0;
   if (!Eventually([&] { return waitpid(pid_, &status, WNOHANG) == pid_; })) {
     ADD_FAILURE() << "a process hangs, having logged:\n" << ErrSoFar();

@@ -1,5 +1,6 @@
 #include "tests/support/served_plan.h"
 
+#include "base/log.h"
 #include "base/status.h"
 #include "plan/folder.h"
 #include "tests/support/plans.h"
@@ -14,7 +15,7 @@ ServedPlan::ServedPlan(const ProgramPair& programs, const TranspileOptions& opti
            .transport = transport,
            .connect_timeout = std::chrono::seconds(60)} {
   Plan plan = VerifiedPlan(programs, options).value();
-  BLOCKMAP_CHECK(WritePlan(plan, job_.plan).ok());
+  CHECK(WritePlan(plan, job_.plan).ok());
   pserver.job = job_;
   for (; pserver.index < std::ssize(job_.pservers); ++pserver.index) {
     pservers_.push_back(std::async(std::launch::async, RunPserver, pserver));

@@ -3,6 +3,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/files.h"
+#include "base/log.h"
 #include "base/status.h"
 #include "blockmap/transpile.h"
 #include "tests/support/locations.h"
@@ -17,7 +18,7 @@ class TableOptions {
       : options_(std::move(options)) {
     options_.table_config = folder_ / "tables.json";
     const std::string text = absl::StrCat(R"({"tables": {")", table, R"(": {)", settings, "}}}");
-    BLOCKMAP_CHECK(WriteFile(options_.table_config, text).ok());
+    CHECK(WriteFile(options_.table_config, text).ok());
   }
 
   const TranspileOptions& get() const { return options_; }

@@ -7,7 +7,7 @@
 #include <optional>
 #include <tuple>
 
-#include "base/status.h"
+#include "base/log.h"
 
 namespace blockmap {
 namespace {
@@ -52,7 +52,7 @@ void Leveller::Adopt() {
       int receiver = 0;
       for (auto next = by_load_.begin(); !slice; ++next) {
         // Whoever owns the rows beside them can always take them.
-        BLOCKMAP_CHECK(next != by_load_.end());
+        CHECK(next != by_load_.end());
         receiver = next->second;
         const double room = level_ - next->first;
         const bool takes_all = room <= 0 || Weight(rest) <= room + slack_;

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <random>
 
+#include "base/log.h"
 #include "base/status.h"
 #include "runtime/executor/elements.h"
 
@@ -22,8 +23,8 @@ class Executor : public testing::Test {
               DataType dtype = VarType::FP32) {
     Tensor& tensor = scope_[name];
     tensor.Resize(dtype, shape);
-    BLOCKMAP_CHECK(tensor.elements() == std::ssize(values));
-    BLOCKMAP_CHECK(
+    CHECK_EQ(tensor.elements(), std::ssize(values));
+    CHECK(
         ConvertElements(VarType::FP64, values.data(), dtype, tensor.data<void>(), tensor.elements())
             .ok());
     return tensor;
