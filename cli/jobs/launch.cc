@@ -110,7 +110,7 @@ std::string LaunchArguments::FirstGiven(absl::string_view list) const {
   return found == given.end() ? "" : found->front();
 }
 
-// A flag that would do nothing is more likely a mistake than a wish.
+// A flag that would do nothing is more likely a mistake than a request.
 absl::Status CheckCombination(const LaunchArguments& arguments) {
   using Rule = std::pair<const char*, const char*>;
   for (const Names& flag : arguments.given) {
@@ -150,8 +150,8 @@ absl::StatusOr<launcher::LaunchOptions> OptionsOf(const LaunchArguments& argumen
   options.plan = arguments.plan;
   options.log_dir = arguments.log_dir;
   options.hosts = arguments.hosts;
-  options.most_restarts = *arguments.max_restarts;
-  ASSIGN_OR_RETURN(options.most_bytes, BytesFlag("--max-memory", arguments.max_memory));
+  options.max_restarts = *arguments.max_restarts;
+  ASSIGN_OR_RETURN(options.max_bytes, BytesFlag("--max-memory", arguments.max_memory));
   ASSIGN_OR_RETURN(options.grace, DurationFlag("--grace", arguments.grace));
   // This machine need have no GPU.
   PserverFlags pserver = arguments.pserver;

@@ -27,7 +27,7 @@ absl::Status Train(const TrainArguments& arguments) {
                                       .out = arguments.out,
                                       .saves = !arguments.no_checkpoints,
                                       .starts_over = arguments.start_over,
-                                      .most_restarts = *arguments.max_restarts};
+                                      .max_restarts = *arguments.max_restarts};
   ASSIGN_OR_RETURN(training.transpile, arguments.transpile.Options());
   ASSIGN_OR_RETURN(training.pserver, arguments.pserver.Options(arguments.job));
   ASSIGN_OR_RETURN(training.trainer, arguments.trainer.Options(arguments.job));

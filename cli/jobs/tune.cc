@@ -20,7 +20,7 @@ struct TuneArguments {
 };
 
 // The winner's `launch` takes over this process, so signals and the exit status are its own.
-absl::Status Become(std::vector<std::string> words) {
+absl::Status Exec(std::vector<std::string> words) {
   std::vector<char*> arguments(words.size() + 1);
   for (size_t i = 0; i < words.size(); ++i) arguments[i] = words[i].data();
   execv(arguments[0], arguments.data());
@@ -35,7 +35,7 @@ absl::Status Tune(const TuneArguments& arguments) {
   ASSIGN_OR_RETURN(const tuner::TuneEnd end, tuner::Tune(options, std::cout));
   std::cout.flush();
   if (end.interruption != 0) DieOf(end.interruption);
-  return end.best_command.empty() ? absl::OkStatus() : Become(end.best_command);
+  return end.best_command.empty() ? absl::OkStatus() : Exec(end.best_command);
 }
 
 }  // namespace

@@ -45,12 +45,12 @@ std::string ResultAtRisk(const LaunchJob& job) {
   return known.empty() && !job.plan ? "any table that only the pservers hold" : known;
 }
 
-absl::Status UseDefaultCheckpoints(LaunchJob& job, const Team& team) {
+absl::Status UseDefaultCheckpoints(LaunchJob& job, const Cluster& cluster) {
   const std::string at_risk = ResultAtRisk(job);
   if (at_risk.empty()) return absl::OkStatus();
   if (!job.options.only.empty()) {
-    if (team[0].share.pservers.empty()) return absl::OkStatus();
-    if (std::ssize(team[0].share.pservers) < job.pservers) {
+    if (cluster[0].share.pservers.empty()) return absl::OkStatus();
+    if (std::ssize(cluster[0].share.pservers) < job.pservers) {
       return BadInput("the job would lose ", at_risk, "; with --only, give every launcher the ",
                       "same --checkpoints FOLDER, or --no-checkpoints to save nothing");
     }

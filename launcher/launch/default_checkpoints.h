@@ -6,7 +6,7 @@
 
 #include "absl/status/status.h"
 #include "launcher/launch/job.h"
-#include "launcher/remote/team.h"
+#include "launcher/remote/node.h"
 
 namespace blockmap::launcher {
 
@@ -16,7 +16,7 @@ std::string ResultAtRisk(const LaunchJob& job);
 
 // If a result is at risk, gives the job a folder that no other job has, and creates nothing.
 // Refuses a job whose pservers are started by several launchers, which could not agree on one.
-absl::Status UseDefaultCheckpoints(LaunchJob& job, const Team& team);
+absl::Status UseDefaultCheckpoints(LaunchJob& job, const Cluster& cluster);
 
 // Removes such a folder if the job has saved nothing there.
 void RemoveUnusedDefaultCheckpoints(const std::filesystem::path& folder);

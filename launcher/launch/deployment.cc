@@ -22,9 +22,9 @@ constexpr size_t kMaxPreflightMapBytes = 32 << 20;
 
 bool IsForOthers(const std::string& address) { return !address.empty() && !NamesLoopback(address); }
 
-proto::Order::Preflight::Pserver PserverPreflight(const LaunchJob& job, bool resumes) {
+proto::Request::Preflight::Pserver PserverPreflight(const LaunchJob& job, bool resumes) {
   const PserverOptions& options = job.options.pserver;
-  proto::Order::Preflight::Pserver pserver;
+  proto::Request::Preflight::Pserver pserver;
   pserver.set_init(options.init);
   pserver.set_seed(options.seed);
   pserver.set_checkpoints(options.checkpoints.folder);
@@ -39,88 +39,91 @@ proto::Order::Preflight::Pserver PserverPreflight(const LaunchJob& job, bool res
 
 }  // namespace
 
-Deployment::Deployment(const LaunchJob& job, const Team& team)
-    : job_(job), team_(team), stations_(team.size()), listens_(job.pservers) {
+Deployment::Deployment(const LaunchJob& job, const Cluster& cluster)
+    : job_(job), cluster_(cluster), node_states_(cluster.size()), listens_(job.pservers) {
   start_.endpoints = job.endpoints;
   start_.endpoints.resize(job.pservers);
 }
 
-// All work on their orders at the same time.
-absl::StatusOr<Answers> Deployment::AskAll(const OrderOfSite& order_of) {
-  std::vector<absl::StatusOr<proto::Report::Done>> results(team_.size(), proto::Report::Done());
-  for (size_t site = 0; site < team_.size(); ++site) {
-    const std::optional<proto::Order> order = order_of(site);
-    if (!order) continue;
-    if (team_[site].remote != nullptr) {
-      team_[site].remote->Tell(*order);
+// All work on their requests at the same time.
+absl::StatusOr<Answers> Deployment::AskAll(const RequestOfNode& request_of) {
+  std::vector<absl::StatusOr<proto::Report::Done>> results(cluster_.size(), proto::Report::Done());
+  for (size_t node = 0; node < cluster_.size(); ++node) {
+    const std::optional<proto::Request> request = request_of(node);
+    if (!request) continue;
+    if (cluster_[node].remote != nullptr) {
+      cluster_[node].remote->Send(*request);
     } else {
-      results[site] = here_.Obey(*order);
+      results[node] = here_.Execute(*request);
     }
   }
   Answers answers;
-  for (size_t site = 0; site < team_.size(); ++site) {
-    if (team_[site].remote == nullptr) {
-      RETURN_IF_ERROR(results[site].status());
+  for (size_t node = 0; node < cluster_.size(); ++node) {
+    if (cluster_[node].remote == nullptr) {
+      RETURN_IF_ERROR(results[node].status());
     } else {
-      results[site] = team_[site].remote->Settle();
-      RETURN_IF_ERROR(InContext(team_[site].name, results[site].status()));
+      results[node] = cluster_[node].remote->AwaitAnswers();
+      RETURN_IF_ERROR(InContext(cluster_[node].name, results[node].status()));
     }
-    answers.push_back(*results[site]);
+    answers.push_back(*results[node]);
   }
   return answers;
 }
 
 absl::Status Deployment::Reserve(const std::string& job_id) {
   start_.id = job_id;
-  const auto set_up = [&](size_t site) {
-    proto::Order order;
-    order.mutable_setup()->set_folder(team_[site].folder);
-    order.mutable_setup()->set_interface(job_.options.interface);
-    order.mutable_setup()->set_job_id(job_id);
-    return order;
+  const auto set_up = [&](size_t node) {
+    proto::Request request;
+    request.mutable_setup()->set_folder(cluster_[node].folder);
+    request.mutable_setup()->set_interface(job_.options.interface);
+    request.mutable_setup()->set_job_id(job_id);
+    return request;
   };
   ASSIGN_OR_RETURN(const Answers answers, AskAll(set_up));
-  for (size_t site = 0; site < team_.size(); ++site) stations_[site].facts = answers[site].facts();
-  for (size_t site = 0; site < team_.size(); ++site) stations_[site].address = AddressOf(site);
+  for (size_t node = 0; node < cluster_.size(); ++node)
+    node_states_[node].facts = answers[node].facts();
+  for (size_t node = 0; node < cluster_.size(); ++node)
+    node_states_[node].address = AddressOf(node);
   RETURN_IF_ERROR(job_.endpoints.empty() ? ReserveFreePorts() : ReserveGivenPorts());
   if (job_.has_our_pservers()) return absl::OkStatus();
   // Another server may not know how to bind a port that is reserved.
-  proto::Order release;
+  proto::Request release;
   release.mutable_reserve();
-  return AskAll([&](size_t /*site*/) { return release; }).status();
+  return AskAll([&](size_t /*node*/) { return release; }).status();
 }
 
-void Deployment::Imagine() {
-  for (size_t site = 0; site < team_.size(); ++site) {
-    const Site& given = team_[site];
-    Station& station = stations_[site];
-    station.facts.set_identity(given.name);
-    station.facts.set_executable("blockmap");
-    station.address = team_.size() == 1        ? kLoopback
-                      : !given.address.empty() ? given.address
-                                               : given.name.substr(given.name.rfind('@') + 1);
+void Deployment::UsePlaceholders() {
+  for (size_t node = 0; node < cluster_.size(); ++node) {
+    const Node& given = cluster_[node];
+    NodeState& node_state = node_states_[node];
+    node_state.facts.set_identity(given.name);
+    node_state.facts.set_executable("blockmap");
+    node_state.address = cluster_.size() == 1     ? kLoopback
+                         : !given.address.empty() ? given.address
+                                                  : given.name.substr(given.name.rfind('@') + 1);
     if (!job_.endpoints.empty()) continue;
     for (const int j : given.share.pservers) {
-      start_.endpoints[j] = JoinEndpoint({station.address, absl::StrCat(kFirstImaginedPort + j)});
+      start_.endpoints[j] =
+          JoinEndpoint({node_state.address, absl::StrCat(kFirstImaginedPort + j)});
     }
   }
 }
 
 bool Deployment::IsOnOneMachine() const {
-  return job_.options.only.empty() && std::ranges::all_of(stations_, [&](const Station& each) {
-           return each.facts.identity() == stations_[0].facts.identity();
+  return job_.options.only.empty() && std::ranges::all_of(node_states_, [&](const NodeState& each) {
+           return each.facts.identity() == node_states_[0].facts.identity();
          });
 }
 
-std::string Deployment::AddressOf(size_t site) const {
-  const proto::MachineFacts& facts = stations_[site].facts;
+std::string Deployment::AddressOf(size_t node) const {
+  const proto::MachineFacts& facts = node_states_[node].facts;
   const bool has_interface = !job_.options.interface.empty();
   if (IsOnOneMachine() && !has_interface) return kLoopback;
-  if (!team_[site].address.empty()) return team_[site].address;
+  if (!cluster_[node].address.empty()) return cluster_[node].address;
   if (has_interface || IsForOthers(facts.address())) return facts.address();
   // It has no connection of its own that would tell, but the others have theirs to the supervisor.
   if (facts.identity() == MachineIdentity()) {
-    for (const Station& other : stations_) {
+    for (const NodeState& other : node_states_) {
       if (IsForOthers(other.facts.supervisor_address())) return other.facts.supervisor_address();
     }
   }
@@ -129,36 +132,36 @@ std::string Deployment::AddressOf(size_t site) const {
 
 // Not the address that others use: that may be a router's, and Debian resolves a machine's own name
 // to loopback.
-std::string Deployment::ListeningAddress(size_t site) const {
-  if (!job_.options.interface.empty()) return stations_[site].facts.address();
+std::string Deployment::ListeningAddress(size_t node) const {
+  if (!job_.options.interface.empty()) return node_states_[node].facts.address();
   if (IsOnOneMachine()) return kLoopback;
-  return absl::StrContains(stations_[site].address, ':') ? "::" : kEveryInterface;
+  return absl::StrContains(node_states_[node].address, ':') ? "::" : kEveryInterface;
 }
 
 absl::Status Deployment::ReserveFreePorts() {
-  const auto reserve = [&](size_t site) {
-    proto::Order order;
-    order.mutable_reserve()->set_count(static_cast<int>(team_[site].share.pservers.size()));
-    order.mutable_reserve()->set_address(ListeningAddress(site));
-    return order;
+  const auto reserve = [&](size_t node) {
+    proto::Request request;
+    request.mutable_reserve()->set_count(static_cast<int>(cluster_[node].share.pservers.size()));
+    request.mutable_reserve()->set_address(ListeningAddress(node));
+    return request;
   };
   ASSIGN_OR_RETURN(const Answers answers, AskAll(reserve));
-  for (size_t site = 0; site < team_.size(); ++site) {
+  for (size_t node = 0; node < cluster_.size(); ++node) {
     int taken = 0;
-    for (const int j : team_[site].share.pservers) {
-      listens_[j] = answers[site].endpoints(taken++);
+    for (const int j : cluster_[node].share.pservers) {
+      listens_[j] = answers[node].endpoints(taken++);
       start_.endpoints[j] =
-          JoinEndpoint({stations_[site].address, SplitEndpoint(listens_[j]).port});
+          JoinEndpoint({node_states_[node].address, SplitEndpoint(listens_[j]).port});
     }
   }
   return absl::OkStatus();
 }
 
 absl::Status Deployment::ReserveGivenPorts() {
-  std::vector<proto::Order> orders(team_.size());
-  for (size_t site = 0; site < team_.size(); ++site) {
-    proto::Order::Reserve& reserve = *orders[site].mutable_reserve();
-    for (const int j : team_[site].share.pservers) {
+  std::vector<proto::Request> requests(cluster_.size());
+  for (size_t node = 0; node < cluster_.size(); ++node) {
+    proto::Request::Reserve& reserve = *requests[node].mutable_reserve();
+    for (const int j : cluster_[node].share.pservers) {
       HostAndPort listen = SplitEndpoint(job_.endpoints[j]);
       const bool is_local = NamesLoopback(listen.host);
       if (is_local && !IsOnOneMachine() && job_.options.only.empty()) {
@@ -166,19 +169,19 @@ absl::Status Deployment::ReserveGivenPorts() {
                         "; give its host's address, or a count of pservers");
       }
       if (!IsOnOneMachine() && !is_local && !IsNumeric(listen.host)) {
-        listen.host = ListeningAddress(site);
+        listen.host = ListeningAddress(node);
       }
       reserve.add_endpoints(listens_[j] = JoinEndpoint(listen));
     }
   }
-  return AskAll([&](size_t site) { return orders[site]; }).status();
+  return AskAll([&](size_t node) { return requests[node]; }).status();
 }
 
 absl::Status Deployment::Preflight(bool resumes) {
-  const auto check = [&](size_t site) {
-    const Share& share = team_[site].share;
-    proto::Order order;
-    proto::Order::Preflight& preflight = *order.mutable_preflight();
+  const auto check = [&](size_t node) {
+    const Share& share = cluster_[node].share;
+    proto::Request request;
+    proto::Request::Preflight& preflight = *request.mutable_preflight();
     if (job_.has_our_pservers() && !share.pservers.empty() && share.pservers[0] == 0) {
       *preflight.mutable_pserver() = PserverPreflight(job_, resumes);
     }
@@ -186,7 +189,7 @@ absl::Status Deployment::Preflight(bool resumes) {
     for (const UserVariable& variable : job_.variables) {
       if (variable.name == "PATH") preflight.set_search_path(variable.value);
     }
-    return order;
+    return request;
   };
   return AskAll(check).status();
 }
@@ -195,16 +198,16 @@ absl::Status Deployment::SendFile(const fs::path& file, const fs::path& name,
                                   fs::path JobFiles::*known_as) {
   ASSIGN_OR_RETURN(const std::string bytes, ReadFile(file));
   for (size_t sent = 0; sent < bytes.size(); sent += kPieceBytes) {
-    proto::Order order;
-    order.mutable_append()->set_name(name);
-    order.mutable_append()->set_contents(bytes.substr(sent, kPieceBytes));
-    const auto append = [&](size_t site) {
-      return team_[site].shares_files ? std::nullopt : std::optional(order);
+    proto::Request request;
+    request.mutable_append()->set_name(name);
+    request.mutable_append()->set_contents(bytes.substr(sent, kPieceBytes));
+    const auto append = [&](size_t node) {
+      return cluster_[node].shares_files ? std::nullopt : std::optional(request);
     };
     ASSIGN_OR_RETURN(const Answers answers, AskAll(append));
-    for (size_t site = 0; site < team_.size(); ++site) {
-      if (team_[site].shares_files) continue;
-      stations_[site].files.*known_as = answers[site].folder() / *name.begin();
+    for (size_t node = 0; node < cluster_.size(); ++node) {
+      if (cluster_[node].shares_files) continue;
+      node_states_[node].files.*known_as = answers[node].folder() / *name.begin();
     }
   }
   return absl::OkStatus();
@@ -212,13 +215,13 @@ absl::Status Deployment::SendFile(const fs::path& file, const fs::path& name,
 
 absl::Status Deployment::Distribute(const JobFiles& files) {
   bool needs_copies = false;
-  for (size_t site = 0; site < team_.size(); ++site) {
-    Station& station = stations_[site];
-    station.files = files;
-    station.files.executable = station.facts.executable();
-    if (team_[site].shares_files) continue;
-    station.files.log_dir.clear();
-    needs_copies |= team_[site].remote != nullptr;
+  for (size_t node = 0; node < cluster_.size(); ++node) {
+    NodeState& node_state = node_states_[node];
+    node_state.files = files;
+    node_state.files.executable = node_state.facts.executable();
+    if (cluster_[node].shares_files) continue;
+    node_state.files.log_dir.clear();
+    needs_copies |= cluster_[node].remote != nullptr;
   }
   if (!needs_copies) return absl::OkStatus();
   if (!files.credentials.empty()) {
@@ -232,56 +235,57 @@ absl::Status Deployment::Distribute(const JobFiles& files) {
   return absl::OkStatus();
 }
 
-void Deployment::Sweep() {
-  proto::Order order;
-  order.mutable_sweep();
+void Deployment::KillStrays() {
+  proto::Request request;
+  request.mutable_kill_strays();
   // The start that follows reports a host that is lost.
-  AskAll([&](size_t /*site*/) { return order; }).IgnoreError();
+  AskAll([&](size_t /*node*/) { return request; }).IgnoreError();
 }
 
-absl::StatusOr<proto::Report::Done> Deployment::AskFirstPserversSite(const proto::Order& order) {
-  const Site* const site = FirstPserversSite(team_);
-  if (site == nullptr) return proto::Report::Done();
-  if (site->remote == nullptr) return here_.Obey(order);
-  site->remote->Tell(order);
-  return site->remote->Settle();
+absl::StatusOr<proto::Report::Done> Deployment::AskFirstPserversNode(
+    const proto::Request& request) {
+  const Node* const node = FirstPserversNode(cluster_);
+  if (node == nullptr) return proto::Report::Done();
+  if (node->remote == nullptr) return here_.Execute(request);
+  node->remote->Send(request);
+  return node->remote->AwaitAnswers();
 }
 
-absl::StatusOr<proto::Report::Done> Deployment::SurveyCheckpoints() {
+absl::StatusOr<proto::Report::Done> Deployment::FindCheckpoint() {
   if (!job_.saves()) return proto::Report::Done();
-  proto::Order order;
-  order.mutable_survey()->set_folder(job_.options.pserver.checkpoints.folder);
-  return AskFirstPserversSite(order);
+  proto::Request request;
+  request.mutable_find_checkpoint()->set_folder(job_.options.pserver.checkpoints.folder);
+  return AskFirstPserversNode(request);
 }
 
 std::optional<checkpoint::Label> Deployment::NewestCheckpoint() {
-  const absl::StatusOr<proto::Report::Done> answer = SurveyCheckpoints();
+  const absl::StatusOr<proto::Report::Done> answer = FindCheckpoint();
   if (!answer.ok() || !answer->has_step()) return std::nullopt;
   return checkpoint::Label{answer->step(), answer->revision()};
 }
 
 bool Deployment::Saves() {
   if (!job_.options.pserver.checkpoints.only_for_tables) return job_.saves();
-  const absl::StatusOr<proto::Report::Done> answer = SurveyCheckpoints();
+  const absl::StatusOr<proto::Report::Done> answer = FindCheckpoint();
   return answer.ok() && answer->folder_exists();
 }
 
-void Deployment::Tidy() {
+void Deployment::RemoveUnusedFolder() {
   if (job_.saved_by_default.empty()) return;
-  proto::Order order;
-  order.mutable_tidy()->set_folder(job_.options.pserver.checkpoints.folder);
-  AskFirstPserversSite(order).IgnoreError();  // An empty folder does no harm.
+  proto::Request request;
+  request.mutable_remove_unused_folder()->set_folder(job_.options.pserver.checkpoints.folder);
+  AskFirstPserversNode(request).IgnoreError();  // An empty folder does no harm.
 }
 
 // Pservers that may run on the same cores divide them.
-int Deployment::ThreadsAt(size_t site) const {
-  const proto::MachineFacts& facts = stations_[site].facts;
+int Deployment::ThreadsAt(size_t node) const {
+  const proto::MachineFacts& facts = node_states_[node].facts;
   if (!facts.has_cores()) return 0;
   size_t pservers = 0;
-  for (size_t other = 0; other < team_.size(); ++other) {
-    if (stations_[other].facts.identity() == facts.identity() &&
-        stations_[other].facts.core_set() == facts.core_set()) {
-      pservers += team_[other].share.pservers.size();
+  for (size_t other = 0; other < cluster_.size(); ++other) {
+    if (node_states_[other].facts.identity() == facts.identity() &&
+        node_states_[other].facts.core_set() == facts.core_set()) {
+      pservers += cluster_[other].share.pservers.size();
     }
   }
   return std::max(1, facts.cores() / static_cast<int>(pservers));
@@ -291,32 +295,34 @@ std::vector<Command> Deployment::Commands(bool resumes) const {
   JobStart start = start_;
   start.resumes = resumes;
   const bool has_all_trainers =
-      job_.options.only.empty() || std::ssize(team_[0].share.trainers) == job_.trainers;
+      job_.options.only.empty() || std::ssize(cluster_[0].share.trainers) == job_.trainers;
   const bool is_async = job_.has_our_pservers() && job_.plan && job_.plan->map.mode == Mode::kAsync;
   std::vector<Command> commands;
   for (const Role role : {Role::kPserver, Role::kTrainer}) {
     const bool is_pserver = role == Role::kPserver;
     std::map<std::string, int> count_on_machine;
-    for (size_t site = 0; site < team_.size(); ++site) {
-      const Station& station = stations_[site];
-      for (const int index : is_pserver ? team_[site].share.pservers : team_[site].share.trainers) {
-        Post post = {.role = role,
-                     .index = absl::StrCat(index),
-                     .local_rank = absl::StrCat(count_on_machine[station.facts.identity()]++),
-                     .address = station.address,
-                     .files = station.files};
+    for (size_t node = 0; node < cluster_.size(); ++node) {
+      const NodeState& node_state = node_states_[node];
+      for (const int index :
+           is_pserver ? cluster_[node].share.pservers : cluster_[node].share.trainers) {
+        ProcessSlot slot = {
+            .role = role,
+            .index = absl::StrCat(index),
+            .local_rank = absl::StrCat(count_on_machine[node_state.facts.identity()]++),
+            .address = node_state.address,
+            .files = node_state.files};
         if (is_pserver) {
           const HostAndPort endpoint = SplitEndpoint(start.endpoints[index]);
-          post.address = endpoint.host;
-          post.port = endpoint.port;
-          if (listens_[index] != start.endpoints[index]) post.listen = listens_[index];
-          post.threads = ThreadsAt(site);
+          slot.address = endpoint.host;
+          slot.port = endpoint.port;
+          if (listens_[index] != start.endpoints[index]) slot.listen = listens_[index];
+          slot.threads = ThreadsAt(node);
         }
-        Command& command = commands.emplace_back(RoleCommand(job_, start, post));
+        Command& command = commands.emplace_back(RoleCommand(job_, start, slot));
         command.log = job_.options.log_dir / LogName(role, index);
         command.can_return = !is_pserver && is_async;
         command.is_dismissible = is_pserver && has_all_trainers;
-        command.host = team_[site].remote.get();
+        command.host = cluster_[node].remote.get();
       }
     }
   }

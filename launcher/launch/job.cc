@@ -114,7 +114,7 @@ absl::Status CheckPart(const LaunchJob& job) {
   if (job.endpoints.empty()) {
     return BadInput("with --only, all launchers must be given the same --pservers HOST:PORT,...");
   }
-  if (options.most_restarts > 0) {
+  if (options.max_restarts > 0) {
     return BadInput(
         "a launcher with --only cannot restart the whole job; leave out --max-restarts");
   }

@@ -29,8 +29,8 @@ struct LaunchOptions {
   bool no_checkpoints = false;
 
   std::filesystem::path log_dir;
-  int64_t most_restarts = 0;
-  std::optional<int64_t> most_bytes;
+  int64_t max_restarts = 0;
+  std::optional<int64_t> max_bytes;
   std::chrono::milliseconds grace;
   bool stops_on_usr1 = false;
 

@@ -22,8 +22,8 @@
 #include "launcher/remote/rendezvous.h"
 #include "launcher/remote/shares.h"
 #include "launcher/remote/ssh.h"
+#include "launcher/supervise/console_thread.h"
 #include "launcher/supervise/log_files.h"
-#include "launcher/supervise/narrator.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/metrics/trace_file.h"
 
@@ -42,9 +42,9 @@ absl::StatusOr<SshHosts> ReadHosts(const LaunchJob& job) {
                         {job.options.ssh, limits.connect_timeout, limits.failure_timeout});
 }
 
-absl::Status CheckSizes(const Team& team) {
-  for (const Site& site : team) {
-    const size_t count = site.share.pservers.size() + site.share.trainers.size();
+absl::Status CheckSizes(const Cluster& cluster) {
+  for (const Node& node : cluster) {
+    const size_t count = node.share.pservers.size() + node.share.trainers.size();
     if (count > kMaxLocalProcesses) {
       return BadInput("one machine runs at most ", kMaxLocalProcesses, " processes, not ", count,
                       "; ask for fewer, or use more machines");
@@ -54,82 +54,82 @@ absl::Status CheckSizes(const Team& team) {
 }
 
 // For this machine alone, or with the tasks that have gathered.
-absl::Status GiveShares(const LaunchJob& job, Team& team) {
+absl::Status GiveShares(const LaunchJob& job, Cluster& cluster) {
   if (!job.options.only.empty()) {
     const absl::StatusOr<Share> share = ParseShare(job.options.only, job.pservers, job.trainers);
-    team[0].share = share.value_or(Share());
+    cluster[0].share = share.value_or(Share());
     return InContext("--only", share.status());
   }
-  if (std::ssize(team) > job.pservers + job.trainers) {
-    return BadInput("there are ", team.size(), " tasks for ", Counted(job.pservers, "pserver"),
+  if (std::ssize(cluster) > job.pservers + job.trainers) {
+    return BadInput("there are ", cluster.size(), " tasks for ", Counted(job.pservers, "pserver"),
                     " and ", Counted(job.trainers, "trainer"), "; start one for each, or fewer");
   }
   ASSIGN_OR_RETURN(const std::vector<Share> shares,
-                   ShareOut(std::vector<Wish>(team.size()), job.pservers, job.trainers));
-  for (size_t site = 0; site < team.size(); ++site) team[site].share = shares[site];
+                   ShareOut(std::vector<ShareRequest>(cluster.size()), job.pservers, job.trainers));
+  for (size_t node = 0; node < cluster.size(); ++node) cluster[node].share = shares[node];
   return absl::OkStatus();
 }
 
 // The first trainer's, or the first pserver's for a launcher that has no trainer.
-std::string ShownLog(const Team& team) {
-  for (const Site& site : team) {
-    if (!site.share.trainers.empty()) return LogName(Role::kTrainer, site.share.trainers[0]);
+std::string ShownLog(const Cluster& cluster) {
+  for (const Node& node : cluster) {
+    if (!node.share.trainers.empty()) return LogName(Role::kTrainer, node.share.trainers[0]);
   }
-  return LogName(Role::kPserver, team[0].share.pservers[0]);
+  return LogName(Role::kPserver, cluster[0].share.pservers[0]);
 }
 
-void Say(Narrator& narrator, absl::string_view message) {
-  narrator.Add(MakeEvent(Event::Kind::kInfo, "launch", message));
+void Say(ConsoleThread& console, absl::string_view message) {
+  console.Add(MakeEvent(Event::Kind::kInfo, "launch", message));
 }
 
 class Launcher {
  public:
-  Launcher(LaunchJob job, Team& team) : job_(std::move(job)), team_(team) {}
+  Launcher(LaunchJob job, Cluster& cluster) : job_(std::move(job)), cluster_(cluster) {}
 
   absl::StatusOr<JobEnd> Run() {
     if (job_.options.hosts.empty()) {
-      RETURN_IF_ERROR(GiveShares(job_, team_));
+      RETURN_IF_ERROR(GiveShares(job_, cluster_));
     } else {
       ASSIGN_OR_RETURN(hosts_, ReadHosts(job_));
-      team_ = hosts_->sites();
+      cluster_ = hosts_->nodes();
     }
-    RETURN_IF_ERROR(CheckSizes(team_));
-    RETURN_IF_ERROR(UseDefaultCheckpoints(job_, team_));
-    ASSIGN_OR_RETURN(LogFolder folder, LogFolder::Claim(job_, team_[0].share));
-    LogEcho echo(job_.options.log_dir / ShownLog(team_));
-    Narrator narrator([&](std::span<const Event> events) {
+    RETURN_IF_ERROR(CheckSizes(cluster_));
+    RETURN_IF_ERROR(UseDefaultCheckpoints(job_, cluster_));
+    ASSIGN_OR_RETURN(LogFolder folder, LogFolder::Claim(job_, cluster_[0].share));
+    LogEcho echo(job_.options.log_dir / ShownLog(cluster_));
+    ConsoleThread console([&](std::span<const Event> events) {
       for (const Event& event : events) std::cerr << LogLineOf(event);
       echo.CopyNewsTo(std::cout);
     });
-    const absl::StatusOr<JobEnd> result = RunOnEveryTeam(folder, narrator);
+    const absl::StatusOr<JobEnd> result = RunAndReconnect(folder, console);
     JobEnd end = result.ok() ? *result : EndOf(result.status());
     if (const absl::Status status = folder.End(end); !status.ok()) {
-      narrator.Add(MakeEvent(Event::Kind::kWarning, "launch", status.message()));
+      console.Add(MakeEvent(Event::Kind::kWarning, "launch", status.message()));
     }
     return end;
   }
 
  private:
   // A lost host needs a new connection, and with it new ports.
-  absl::StatusOr<JobEnd> RunOnEveryTeam(LogFolder& folder, Narrator& narrator) {
+  absl::StatusOr<JobEnd> RunAndReconnect(LogFolder& folder, ConsoleThread& console) {
     for (int64_t restarts = 0;;) {
       if (hosts_) {
-        ASSIGN_OR_RETURN(team_, hosts_->Connect(/*is_patient=*/restarts > 0));
+        ASSIGN_OR_RETURN(cluster_, hosts_->Connect(/*is_patient=*/restarts > 0));
       }
-      ASSIGN_OR_RETURN(const JobEnd end, RunOnTeam(folder, narrator, restarts));
+      ASSIGN_OR_RETURN(const JobEnd end, RunOnCluster(folder, console, restarts));
       if (!hosts_ || !end.has_lost_a_host || end.interruption != 0 ||
-          end.restarts >= job_.options.most_restarts) {
+          end.restarts >= job_.options.max_restarts) {
         return end;
       }
-      Say(narrator, RestartNotice(end, job_.options.most_restarts));
-      DismissTeam(team_, end.exit_status);
+      Say(console, RestartNotice(end, job_.options.max_restarts));
+      DismissAgents(cluster_, end.exit_status);
       restarts = end.restarts + 1;
     }
   }
 
-  absl::StatusOr<JobEnd> RunOnTeam(LogFolder& folder, Narrator& narrator, int64_t restarts) {
+  absl::StatusOr<JobEnd> RunOnCluster(LogFolder& folder, ConsoleThread& console, int64_t restarts) {
     const LaunchOptions& options = job_.options;
-    Deployment deployment(job_, team_);
+    Deployment deployment(job_, cluster_);
     std::random_device random;
     RETURN_IF_ERROR(deployment.Reserve(HashText(uint64_t{random()} << 32 | random())));
     const bool resumes = restarts > 0 || IsRequeued(std::getenv);
@@ -142,40 +142,40 @@ class Launcher {
     const std::vector<Command> restart_commands = deployment.Commands(true);
     const auto is_pserver = [](const Command& each) { return each.name.starts_with("pserver"); };
     const auto trainer = std::ranges::find_if_not(commands, is_pserver);
-    const std::filesystem::path shown_log = options.log_dir / ShownLog(team_);
+    const std::filesystem::path shown_log = options.log_dir / ShownLog(cluster_);
     const Supervision supervision = {
         .rules = {.stop_timeout = options.pserver.job.failure_timeout,
                   .grace = options.grace,
                   .stops_on_usr1 = options.stops_on_usr1,
-                  .most_bytes = options.most_bytes,
-                  .most_restarts = options.most_restarts},
+                  .max_bytes = options.max_bytes,
+                  .max_restarts = options.max_restarts},
         .saves = [&] { return is_pserver(commands.front()) && deployment.Saves(); },
         .earlier_restarts = restarts,
         .restart_commands = restart_commands,
-        .before_job_restart = [&] { deployment.Sweep(); },
-        .log = [&](const std::string& message) { Say(narrator, message); },
+        .before_job_restart = [&] { deployment.KillStrays(); },
+        .log = [&](const std::string& message) { Say(console, message); },
         .on_event =
             [&](const Command& command, const Event& event) {
               if (event.kind == Event::Kind::kWarning && is_pserver(command) &&
                   command.log != shown_log) {
-                narrator.Add(event);
+                console.Add(event);
               }
             }};
-    Say(narrator, absl::StrCat("starting ", Counted(trainer - commands.begin(), "pserver"), " and ",
-                               Counted(commands.end() - trainer, "trainer"), ", with logs in ",
-                               Quote(options.log_dir.string())));
+    Say(console, absl::StrCat("starting ", Counted(trainer - commands.begin(), "pserver"), " and ",
+                              Counted(commands.end() - trainer, "trainer"), ", with logs in ",
+                              Quote(options.log_dir.string())));
     if (restarts == 0 && !job_.saved_by_default.empty()) {
-      Say(narrator, absl::StrCat(job_.saved_by_default, " will be saved in ", CheckpointsText(),
-                                 "; --checkpoints names another folder, which all pservers must ",
-                                 "share, and --no-checkpoints saves nothing"));
+      Say(console, absl::StrCat(job_.saved_by_default, " will be saved in ", CheckpointsText(),
+                                "; --checkpoints names another folder, which all pservers must ",
+                                "share, and --no-checkpoints saves nothing"));
     }
     ASSIGN_OR_RETURN(JobEnd end, SuperviseJob(commands, options.pserver.job, supervision));
     ExplainStop(deployment, end);
     if (!job_.saved_by_default.empty()) {
       if (const std::optional<checkpoint::Label> newest = deployment.NewestCheckpoint()) {
-        Say(narrator, absl::StrCat(newest->Text(), " is saved in ", CheckpointsText()));
+        Say(console, absl::StrCat(newest->Text(), " is saved in ", CheckpointsText()));
       }
-      deployment.Tidy();
+      deployment.RemoveUnusedFolder();
     }
     return end;
   }
@@ -193,10 +193,10 @@ class Launcher {
 
   // For a job that saves.
   std::string CheckpointsText() const {
-    const Site& site = *FirstPserversSite(team_);
+    const Node& node = *FirstPserversNode(cluster_);
     const std::string path =
-        Quote((site.folder / job_.options.pserver.checkpoints.folder).string());
-    return job_.options.hosts.empty() ? path : absl::StrCat(path, " on ", site.name);
+        Quote((node.folder / job_.options.pserver.checkpoints.folder).string());
+    return job_.options.hosts.empty() ? path : absl::StrCat(path, " on ", node.name);
   }
 
   // Pserver 0 refuses them too, but a restart before it has done so would resume from them. With
@@ -218,7 +218,7 @@ class Launcher {
       end.exit_status = 1;
     }
     // Only the launcher of pserver 0 knows when the save is over.
-    const std::vector<int>& own = team_[0].share.pservers;
+    const std::vector<int>& own = cluster_[0].share.pservers;
     const bool sees_save = job_.options.only.empty() || (!own.empty() && own[0] == 0);
     if (end.interruption == 0 || !sees_save || !deployment.Saves()) return;
     const std::optional<checkpoint::Label> newest = deployment.NewestCheckpoint();
@@ -236,25 +236,26 @@ class Launcher {
   }
 
   LaunchJob job_;
-  Team& team_;
+  Cluster& cluster_;
   std::optional<SshHosts> hosts_;
   std::optional<checkpoint::Label> earlier_checkpoint_;
 };
 
 // Only rank 0 checks the job, so that one task speaks of a fault.
-absl::StatusOr<JobEnd> Lead(LaunchOptions options, const std::optional<Rendezvous>& rendezvous,
-                            Team& team) {
+absl::StatusOr<JobEnd> RunAsSupervisor(LaunchOptions options,
+                                       const std::optional<Rendezvous>& rendezvous,
+                                       Cluster& cluster) {
   NewFolders folders;
   if (rendezvous) {
     RETURN_IF_ERROR(folders.Create(rendezvous->folder));
-    ASSIGN_OR_RETURN(team, GatherTasks(*rendezvous));
+    ASSIGN_OR_RETURN(cluster, GatherTasks(*rendezvous));
   }
   AddOwnFolderToPath();
   ASSIGN_OR_RETURN(LaunchJob job, CheckLaunch(std::move(options)));
-  return Launcher(std::move(job), team).Run();
+  return Launcher(std::move(job), cluster).Run();
 }
 
-JobEnd TakePart(LaunchOptions options, Team& team) {
+JobEnd RunTask(LaunchOptions options, Cluster& cluster) {
   std::optional<EngineTask> task;
   if (options.hosts.empty() && options.only.empty()) task = FindEngineTask(std::getenv);
   if (task && task->is_bound_by_default) UnbindFromCores();
@@ -267,7 +268,7 @@ JobEnd TakePart(LaunchOptions options, Team& team) {
     return status.ok() ? JobEnd{.exit_status = *status} : EndOf(status.status());
   }
   const SignalWatch signals;  // So that no signal leaves keys or daemons behind.
-  const absl::StatusOr<JobEnd> end = Lead(std::move(options), rendezvous, team);
+  const absl::StatusOr<JobEnd> end = RunAsSupervisor(std::move(options), rendezvous, cluster);
   return end.ok() ? *end : EndOf(end.status());
 }
 
@@ -275,30 +276,30 @@ JobEnd TakePart(LaunchOptions options, Team& team) {
 
 JobEnd Launch(LaunchOptions options) {
   std::signal(SIGPIPE, SIG_IGN);  // The job goes on if the reader of its log has left.
-  Team team(1);
-  JobEnd end = TakePart(std::move(options), team);
+  Cluster cluster(1);
+  JobEnd end = RunTask(std::move(options), cluster);
   if (!end.cause.empty()) std::cerr << "blockmap: " + FailureText(end) + "\n";
-  DismissTeam(team, end.exit_status);
+  DismissAgents(cluster, end.exit_status);
   return end;
 }
 
 absl::StatusOr<std::string> DescribeLaunch(LaunchJob job) {
-  Team team(1);
+  Cluster cluster(1);
   if (job.options.hosts.empty()) {
-    RETURN_IF_ERROR(GiveShares(job, team));
+    RETURN_IF_ERROR(GiveShares(job, cluster));
   } else {
     ASSIGN_OR_RETURN(const SshHosts hosts, ReadHosts(job));
-    team = hosts.sites();
+    cluster = hosts.nodes();
   }
-  RETURN_IF_ERROR(CheckSizes(team));
-  RETURN_IF_ERROR(UseDefaultCheckpoints(job, team));
-  Deployment deployment(job, team);
-  deployment.Imagine();
-  RETURN_IF_ERROR(deployment.Distribute(FilesOfLaunch(job, team[0].share)));
+  RETURN_IF_ERROR(CheckSizes(cluster));
+  RETURN_IF_ERROR(UseDefaultCheckpoints(job, cluster));
+  Deployment deployment(job, cluster);
+  deployment.UsePlaceholders();
+  RETURN_IF_ERROR(deployment.Distribute(FilesOfLaunch(job, cluster[0].share)));
   std::vector<std::string> host_of;
   for (const auto role : {&Share::pservers, &Share::trainers}) {
-    for (const Site& site : team)
-      host_of.insert(host_of.end(), (site.share.*role).size(), site.name);
+    for (const Node& node : cluster)
+      host_of.insert(host_of.end(), (node.share.*role).size(), node.name);
   }
   std::string text;
   auto host = host_of.begin();

@@ -12,7 +12,7 @@
 #include "launcher/launch/job.h"
 #include "launcher/launch/job_record.h"
 #include "launcher/launch/role_command.h"
-#include "launcher/remote/team.h"
+#include "launcher/remote/node.h"
 #include "plan/plan_lock.h"
 
 namespace blockmap::launcher {

@@ -7,7 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "launcher/job/commands.h"
-#include "launcher/remote/workplace.h"
+#include "launcher/remote/node_resources.h"
 
 namespace blockmap::launcher {
 namespace {
@@ -21,53 +21,53 @@ constexpr std::array kRemoved = {
 
 // An empty value removes the variable.
 std::vector<std::pair<const char*, std::string>> JobVariables(int trainers, const JobStart& start,
-                                                              const Post& post) {
-  const bool is_pserver = post.role == Role::kPserver;
+                                                              const ProcessSlot& slot) {
+  const bool is_pserver = slot.role == Role::kPserver;
   return {{"TRAINING_ROLE", is_pserver ? "PSERVER" : "TRAINER"},
           {"PADDLE_PSERVERS_IP_PORT_LIST", absl::StrJoin(start.endpoints, ",")},
           {"PADDLE_TRAINERS_NUM", absl::StrCat(trainers)},
-          {"POD_IP", post.address},
-          {"PADDLE_PORT", post.port},
-          {"PADDLE_TRAINER_ID", is_pserver ? "" : post.index},
-          {"BLOCKMAP_PSERVER_ID", is_pserver ? post.index : ""},
-          {"LOCAL_RANK", post.local_rank},
-          {kPlanVariable, post.files.plan},
-          {"BLOCKMAP_CREDENTIALS", post.files.credentials},
-          {"BLOCKMAP_LOG_DIR", post.files.log_dir},
+          {"POD_IP", slot.address},
+          {"PADDLE_PORT", slot.port},
+          {"PADDLE_TRAINER_ID", is_pserver ? "" : slot.index},
+          {"BLOCKMAP_PSERVER_ID", is_pserver ? slot.index : ""},
+          {"LOCAL_RANK", slot.local_rank},
+          {kPlanVariable, slot.files.plan},
+          {"BLOCKMAP_CREDENTIALS", slot.files.credentials},
+          {"BLOCKMAP_LOG_DIR", slot.files.log_dir},
           {kJobIdVariable, start.id}};
 }
 
 std::vector<std::string> OurPserverWords(const LaunchJob& job, const JobStart& start,
-                                         const Post& post) {
+                                         const ProcessSlot& slot) {
   PserverOptions options = job.options.pserver;
-  options.job.plan = post.files.plan;
-  options.job.credentials = post.files.credentials;
+  options.job.plan = slot.files.plan;
+  options.job.credentials = slot.files.credentials;
   options.job.pservers = start.endpoints;
   options.job.trainers = job.trainers;
-  options.listen = post.listen;
+  options.listen = slot.listen;
   options.checkpoints.resume |= start.resumes && job.saves();
-  if (options.threads == 0) options.threads = post.threads;
-  std::vector<std::string> words = PserverArguments(post.files.executable, options);
-  *std::ranges::find(words, "--index=0") = "--index=" + post.index;
+  if (options.threads == 0) options.threads = slot.threads;
+  std::vector<std::string> words = PserverArguments(slot.files.executable, options);
+  *std::ranges::find(words, "--index=0") = "--index=" + slot.index;
   if (job.options.pservers_use_gpus) words.emplace_back("--device=cuda");
   return words;
 }
 
 }  // namespace
 
-Command RoleCommand(const LaunchJob& job, const JobStart& start, const Post& post) {
+Command RoleCommand(const LaunchJob& job, const JobStart& start, const ProcessSlot& slot) {
   Command command;
-  if (post.role == Role::kPserver) {
-    command.name = "pserver " + post.index;
+  if (slot.role == Role::kPserver) {
+    command.name = "pserver " + slot.index;
     command.is_ours = job.has_our_pservers();
-    command.arguments = command.is_ours ? OurPserverWords(job, start, post) : job.pserver_words;
+    command.arguments = command.is_ours ? OurPserverWords(job, start, slot) : job.pserver_words;
   } else {
-    command.name = "trainer " + post.index;
+    command.name = "trainer " + slot.index;
     command.is_ours = job.has_our_trainers();
     command.arguments = job.trainer_words;
   }
   command.variables.assign(kRemoved.begin(), kRemoved.end());
-  for (const auto& [name, value] : JobVariables(job.trainers, start, post)) {
+  for (const auto& [name, value] : JobVariables(job.trainers, start, slot)) {
     command.variables.push_back(value.empty() ? name : absl::StrCat(name, "=", value));
   }
   command.variables.emplace_back("PYTHONUNBUFFERED=1");

@@ -21,7 +21,7 @@ struct JobFiles {
 };
 
 // The numbers are text, since Kubernetes fills them in itself.
-struct Post {
+struct ProcessSlot {
   Role role;
   std::string index;
   std::string local_rank;
@@ -32,7 +32,7 @@ struct Post {
   JobFiles files;
 };
 
-// What all posts have in common.
+// What all slots have in common.
 struct JobStart {
   std::string id;
   std::vector<std::string> endpoints;
@@ -40,7 +40,7 @@ struct JobStart {
 };
 
 // Sets the name, the arguments, the variables and whether it is ours.
-Command RoleCommand(const LaunchJob& job, const JobStart& start, const Post& post);
+Command RoleCommand(const LaunchJob& job, const JobStart& start, const ProcessSlot& slot);
 
 bool IsSetByLaunch(absl::string_view variable);
 

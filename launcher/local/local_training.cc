@@ -15,7 +15,7 @@
 #include "launcher/job/job_credentials.h"
 #include "launcher/job/preflight.h"
 #include "launcher/local/progress.h"
-#include "launcher/supervise/narrator.h"
+#include "launcher/supervise/console_thread.h"
 #include "plan/folder.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/reader.h"
@@ -213,28 +213,28 @@ absl::StatusOr<LocalResult> TrainLocally(LocalTraining training) {
   const std::vector<Command> restart_commands = JobCommands(training, run);
 
   Progress progress(run, std::cerr);
-  std::optional<Narrator> narrator;
-  narrator.emplace([&](std::span<const Event> events) {
+  std::optional<ConsoleThread> console;
+  console.emplace([&](std::span<const Event> events) {
     progress.Refresh(events, TerminalColumns(STDERR_FILENO));
   });
   const Supervision supervision = {
       .rules = {.stop_timeout = training.pserver.job.failure_timeout,
-                .most_restarts = training.most_restarts},
+                .max_restarts = training.max_restarts},
       .saves = [&] { return training.saves; },
       .restart_commands = restart_commands,
       .log =
           [&](const std::string& message) {
-            narrator->Add(MakeEvent(Event::Kind::kInfo, "train", message));
+            console->Add(MakeEvent(Event::Kind::kInfo, "train", message));
           },
       .on_event =
           [&](const Command& /*command*/, const Event& event) {
-            if (Progress::Shows(event)) narrator->Add(event);
+            if (Progress::Shows(event)) console->Add(event);
           }};
   const auto start = std::chrono::steady_clock::now();
   LocalResult result;
   ASSIGN_OR_RETURN(result.end, SuperviseJob(commands, training.pserver.job, supervision));
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-  narrator.reset();
+  console.reset();
   progress.Finish();
   run.RemovePartialWeights();
   if (result.end.exit_status == 0) {

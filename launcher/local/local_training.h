@@ -23,7 +23,7 @@ struct LocalTraining {
   std::filesystem::path out;
   bool saves = true;
   bool starts_over = false;  // Earlier checkpoints are set aside, not refused.
-  int64_t most_restarts = 0;
+  int64_t max_restarts = 0;
 };
 
 // Shows its progress on standard error. Fails if the job cannot start; whatever can be checked is

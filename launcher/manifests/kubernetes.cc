@@ -148,18 +148,18 @@ class Manifests {
   }
 
   Command CommandOf(Role role, const Resources& resources) const {
-    Post post = {.role = role,
-                 .index = std::string(kIndexMark),
-                 .local_rank = "0",
-                 .address = HostOf(role, kIndexMark),
-                 .threads = resources.cpus.value_or(0),
-                 .files = {.executable = "blockmap", .plan = job_.options.plan}};
-    if (HasCredentials()) post.files.credentials = fs::path(kSecretFolder) / kCredentialsKey;
+    ProcessSlot slot = {.role = role,
+                        .index = std::string(kIndexMark),
+                        .local_rank = "0",
+                        .address = HostOf(role, kIndexMark),
+                        .threads = resources.cpus.value_or(0),
+                        .files = {.executable = "blockmap", .plan = job_.options.plan}};
+    if (HasCredentials()) slot.files.credentials = fs::path(kSecretFolder) / kCredentialsKey;
     if (role == Role::kPserver) {
-      post.port = absl::StrCat(kPort);
-      post.listen = JoinEndpoint({kEveryInterface, post.port});
+      slot.port = absl::StrCat(kPort);
+      slot.listen = JoinEndpoint({kEveryInterface, slot.port});
     }
-    return RoleCommand(job_, start_, post);
+    return RoleCommand(job_, start_, slot);
   }
 
   absl::StatusOr<Json> Variables(const Command& command) const {
@@ -192,7 +192,7 @@ class Manifests {
       ASSIGN_OR_RETURN(container["command"].emplace_back(), PodText(word));
     }
     ASSIGN_OR_RETURN(container["env"], Variables(command));
-    if (role == Role::kPserver && job_.saves() && job_.options.most_restarts > 0) {
+    if (role == Role::kPserver && job_.saves() && job_.options.max_restarts > 0) {
       // Only its Job's uid tells a pod that replaces another from one of a new job.
       const Json uid = {{"fieldPath", "metadata.labels['controller-uid']"}};
       container["env"].push_back({{"name", "JOB_UID"}, {"valueFrom", {{"fieldRef", uid}}}});
@@ -256,7 +256,7 @@ class Manifests {
                    {"completions", pods},
                    {"parallelism", pods},
                    // A restart of the job fails each of its pods once.
-                   {"backoffLimit", std::min<int64_t>(job_.options.most_restarts, 10'000) * pods},
+                   {"backoffLimit", std::min<int64_t>(job_.options.max_restarts, 10'000) * pods},
                    // Or two pods could hold one index.
                    {"podReplacementPolicy", "Failed"},
                    {"template", {{"metadata", {{"labels", Labels()}}}, {"spec", pod}}}};

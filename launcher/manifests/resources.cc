@@ -15,7 +15,7 @@ namespace {
 constexpr int kMaxUnits = 4096;
 constexpr int64_t kProcessMib = 128;
 // With "-trainer-65535" and the suffix that Kubernetes gives a pod, it stays within a DNS label.
-constexpr size_t kLongestName = 40;
+constexpr size_t kMaxNameLength = 40;
 
 int64_t Mib(int64_t bytes) { return (bytes - 1) / (1 << 20) + 1; }
 
@@ -69,9 +69,9 @@ absl::Status CheckName(const std::string& name) {
   const auto is_in_name = [](char c) {
     return absl::ascii_islower(c) || absl::ascii_isdigit(c) || c == '-';
   };
-  if (name.empty() || name.size() > kLongestName || !absl::ascii_islower(name.front()) ||
+  if (name.empty() || name.size() > kMaxNameLength || !absl::ascii_islower(name.front()) ||
       name.back() == '-' || !std::ranges::all_of(name, is_in_name)) {
-    return BadInput("--name: ", Quote(name), " will not do; write up to ", kLongestName,
+    return BadInput("--name: ", Quote(name), " will not do; write up to ", kMaxNameLength,
                     " of a-z, 0-9 and inner dashes, with a letter first");
   }
   return absl::OkStatus();

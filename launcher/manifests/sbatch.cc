@@ -22,7 +22,7 @@ using namespace std::chrono_literals;
 
 // Slurm may send its signal so much sooner than it was asked to.
 constexpr std::chrono::seconds kSignalSlack = 60s;
-constexpr std::chrono::seconds kLongestWarning(65'535);
+constexpr std::chrono::seconds kMaxWarningTime(65'535);
 // We take every partition to give a task that much unasked.
 constexpr int64_t kMinDefaultMib = 256;
 
@@ -31,7 +31,7 @@ absl::Status Check(const LaunchJob& job, const BatchOptions& options) {
     return BadInput("srun would cut the command at its word ':'; put the command in a script");
   }
   if (!job.saves()) return absl::OkStatus();
-  if (options.save_before > kLongestWarning) return BadInput("--save-before: give at most 18h");
+  if (options.save_before > kMaxWarningTime) return BadInput("--save-before: give at most 18h");
   if (options.time && *options.time <= options.save_before + kSignalSlack) {
     return BadInput(
         "the job would be told to save as soon as it starts; give a --time of more than ",

@@ -68,8 +68,8 @@ bool Redirect(int source, int target) {
 }
 
 // Runs between fork and exec, so it must not allocate or lock. Returns an errno value.
-int Become(char** arguments, char** variables, Child::Streams streams, int lifeline, int events,
-           pid_t parent) {
+int Exec(char** arguments, char** variables, Child::Streams streams, int lifeline, int events,
+         pid_t parent) {
   if (setpgid(0, 0) != 0 || prctl(PR_SET_PDEATHSIG, SIGKILL) != 0) return errno;
   if (getppid() != parent) return ESRCH;  // It died before the line above.
   if (!HoldLifeline(lifeline) || fcntl(events, F_SETFD, 0) != 0 ||
@@ -123,8 +123,8 @@ absl::StatusOr<Child> Child::Start(const Command& command, Streams streams) {
   const pid_t pid = fork();
   int error = errno;
   if (pid == 0) {
-    error = Become(arguments.get(), variables.get(), streams, childs_lifeline.get(),
-                   events.descriptor(), parent);
+    error = Exec(arguments.get(), variables.get(), streams, childs_lifeline.get(),
+                 events.descriptor(), parent);
     _exit(write(ends[1], &error, sizeof error) < 0 ? 126 : 127);
   }
   close(ends[1]);

@@ -10,7 +10,7 @@
 #include "base/status.h"
 #include "launcher/process/child.h"
 #include "launcher/process/signal_watch.h"
-#include "launcher/remote/workplace.h"
+#include "launcher/remote/node_resources.h"
 
 namespace blockmap::launcher {
 namespace {
@@ -34,9 +34,9 @@ class Agent {
       for (auto each = running_.begin(); each != running_.end();) {
         each = Follow(each->first, each->second) ? std::next(each) : running_.erase(each);
       }
-      for (proto::Order order; channel_.Receive(order);) {
-        if (order.has_exit_status()) return order.exit_status();
-        Answer(Obey(order));
+      for (proto::Request request; channel_.Receive(request);) {
+        if (request.has_exit_status()) return request.exit_status();
+        Answer(Execute(request));
       }
       if (!channel_.is_open()) return absl::UnavailableError("the job's supervisor is gone");
       const int signal = signals.Wait(std::chrono::milliseconds(100), Awaited());
@@ -65,14 +65,14 @@ class Agent {
     return events;
   }
 
-  absl::StatusOr<proto::Report::Done> Obey(const proto::Order& order) {
-    if (order.has_start()) {
-      RETURN_IF_ERROR(Start(order.start()));
-    } else if (order.has_signal()) {
-      const auto found = running_.find(order.signal().process());
-      if (found != running_.end()) found->second.child.Signal(order.signal().signal());
+  absl::StatusOr<proto::Report::Done> Execute(const proto::Request& request) {
+    if (request.has_start()) {
+      RETURN_IF_ERROR(Start(request.start()));
+    } else if (request.has_signal()) {
+      const auto found = running_.find(request.signal().process());
+      if (found != running_.end()) found->second.child.Signal(request.signal().signal());
     } else {
-      ASSIGN_OR_RETURN(proto::Report::Done done, workplace_.Obey(order));
+      ASSIGN_OR_RETURN(proto::Report::Done done, resources_.Execute(request));
       if (!done.has_facts()) return done;
       proto::MachineFacts& facts = *done.mutable_facts();
       if (!facts.has_address()) facts.set_address(options_.address);
@@ -90,7 +90,7 @@ class Agent {
     channel_.Send(report);
   }
 
-  absl::Status Start(const proto::Order::Start& start) {
+  absl::Status Start(const proto::Request::Start& start) {
     ASSIGN_OR_RETURN(Pipe pipe, MakeOutputPipe());
     const Command command = {.name = start.name(),
                              .arguments = {start.arguments().begin(), start.arguments().end()},
@@ -145,7 +145,7 @@ class Agent {
 
   Channel& channel_;
   const AgentOptions& options_;
-  Workplace workplace_;
+  NodeResources resources_;
   std::map<int, Running> running_;
   std::vector<char> buffer_ = std::vector<char>(kPipeBytes);
 };

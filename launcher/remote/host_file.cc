@@ -79,8 +79,8 @@ absl::Status ReadSetting(const std::string& word, absl::flat_hash_set<std::strin
     return BadInput(Quote(word), " is no setting; write NAME=VALUE, without spaces");
   }
   if (!seen.insert(key).second) return BadInput(QuoteIfOdd(key), " is given twice");
-  if (key == "pservers") return ReadNumber(word, value, 0, kMaxPservers, host.wish.pservers);
-  if (key == "trainers") return ReadNumber(word, value, 0, kMaxTrainers, host.wish.trainers);
+  if (key == "pservers") return ReadNumber(word, value, 0, kMaxPservers, host.request.pservers);
+  if (key == "trainers") return ReadNumber(word, value, 0, kMaxTrainers, host.request.trainers);
   if (key == "port") return ReadNumber(word, value, 1, kLastPort, host.port);
   const std::string path =
       absl::StartsWith(value, "~/") || value == "~" ? "." + value.substr(1) : value;

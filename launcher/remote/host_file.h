@@ -15,7 +15,7 @@ namespace blockmap::launcher {
 struct HostEntry {
   std::string destination;  // "[user@]host", as ssh takes it.
   std::optional<int> port;
-  Wish wish;
+  ShareRequest request;
   std::string address;
   // Empty if not given. Relative ones start from the home folder.
   std::string folder;

@@ -14,10 +14,10 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 // An agent answers at once. Even a very large process is gone so long after SIGKILL.
-constexpr std::chrono::seconds kLongestSilence(60);
-constexpr std::chrono::seconds kLongestSilenceOnceInterrupted(5);
+constexpr std::chrono::seconds kMaxSilence(60);
+constexpr std::chrono::seconds kMaxSilenceOnceInterrupted(5);
 // So that one talkative host cannot keep the supervisor from the others.
-constexpr std::chrono::milliseconds kLongestPump(50);
+constexpr std::chrono::milliseconds kMaxReceiveTime(50);
 
 }  // namespace
 
@@ -27,8 +27,8 @@ class RemoteHost::RemoteProcess final : public Process {
   ~RemoteProcess() override { RemoteProcess::Signal(SIGKILL); }
 
   void Poll() override {
-    host_.Pump();
-    if (killed_at_ && Clock::now() - *killed_at_ > kLongestSilence) {
+    host_.ReceiveReports();
+    if (killed_at_ && Clock::now() - *killed_at_ > kMaxSilence) {
       host_.Lose("its agent does not answer");
     }
     state_ = host_.processes_[id_].state;
@@ -37,10 +37,10 @@ class RemoteHost::RemoteProcess final : public Process {
   void Signal(int signal) override {
     if (!alive()) return;
     if (signal == SIGKILL && !killed_at_) killed_at_ = Clock::now();
-    proto::Order order;
-    order.mutable_signal()->set_process(id_);
-    order.mutable_signal()->set_signal(signal);
-    host_.Tell(order);
+    proto::Request request;
+    request.mutable_signal()->set_process(id_);
+    request.mutable_signal()->set_signal(signal);
+    host_.Send(request);
   }
 
   std::string TakeEventBytes() override {
@@ -56,8 +56,8 @@ class RemoteHost::RemoteProcess final : public Process {
 RemoteHost::RemoteHost(Channel channel, std::function<std::string()> explain_loss)
     : explain_loss_(std::move(explain_loss)), channel_(std::move(channel)) {}
 
-void RemoteHost::Pump() {
-  const Clock::time_point deadline = Clock::now() + kLongestPump;
+void RemoteHost::ReceiveReports() {
+  const Clock::time_point deadline = Clock::now() + kMaxReceiveTime;
   for (proto::Report report; channel_ && channel_->Receive(report);) {
     Take(report);
     if (Clock::now() > deadline) return;
@@ -104,20 +104,20 @@ void RemoteHost::Lose(const std::string& why) {
   }
 }
 
-void RemoteHost::Tell(const proto::Order& order) {
+void RemoteHost::Send(const proto::Request& request) {
   ++unanswered_;
-  if (channel_) channel_->Send(order);
+  if (channel_) channel_->Send(request);
 }
 
-absl::StatusOr<proto::Report::Done> RemoteHost::Settle() {
+absl::StatusOr<proto::Report::Done> RemoteHost::AwaitAnswers() {
   Clock::time_point last_answer = Clock::now();
   while (true) {
     const int before = unanswered_;
-    Pump();
+    ReceiveReports();
     if (unanswered_ == 0) return std::exchange(answer_, proto::Report::Done());
     if (unanswered_ < before) last_answer = Clock::now();
     const auto patience =
-        SignalWatch::Interruption() == 0 ? kLongestSilence : kLongestSilenceOnceInterrupted;
+        SignalWatch::Interruption() == 0 ? kMaxSilence : kMaxSilenceOnceInterrupted;
     if (Clock::now() - last_answer > patience) Lose("its agent does not answer");
     if (!channel_) return absl::UnavailableError(loss_);
     Wait(std::chrono::milliseconds(100));
@@ -128,22 +128,22 @@ absl::StatusOr<std::unique_ptr<Process>> RemoteHost::Start(const Command& comman
   if (!std::ofstream(command.log, std::ios::app)) return FileError("write", command.log, errno);
   const int id = static_cast<int>(processes_.size());
   processes_.push_back({command.log, {.is_alive = channel_.has_value(), .host_loss = loss_}});
-  proto::Order order;
-  proto::Order::Start& start = *order.mutable_start();
+  proto::Request request;
+  proto::Request::Start& start = *request.mutable_start();
   start.set_process(id);
   start.set_name(command.name);
   start.mutable_arguments()->Add(command.arguments.begin(), command.arguments.end());
   start.mutable_variables()->Add(command.variables.begin(), command.variables.end());
-  Tell(order);
+  Send(request);
   // The loss of the host is the process's to report, since a restart may mend that.
-  if (const absl::Status status = Settle().status(); !status.ok() && channel_) return status;
+  if (const absl::Status status = AwaitAnswers().status(); !status.ok() && channel_) return status;
   return std::make_unique<RemoteProcess>(*this, id);
 }
 
 void RemoteHost::Dismiss(int exit_status) {
-  proto::Order order;
-  order.set_exit_status(exit_status);
-  if (channel_) channel_->Send(order);
+  proto::Request request;
+  request.set_exit_status(exit_status);
+  if (channel_) channel_->Send(request);
 }
 
 }  // namespace blockmap::launcher

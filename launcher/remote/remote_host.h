@@ -20,17 +20,17 @@ class RemoteHost final : public Host {
   RemoteHost(Channel channel, std::function<std::string()> explain_loss);
 
   // Takes in what has come.
-  void Pump();
+  void ReceiveReports();
   // Present once the agent has greeted.
   const std::optional<int>& rank() const { return rank_; }
   // Empty while the connection holds.
   const std::string& loss() const { return loss_; }
   void Wait(std::chrono::milliseconds most) const { channel_->Wait(most); }
 
-  // Sends an order without waiting for its answer.
-  void Tell(const proto::Order& order);
+  // Sends a request without waiting for its answer.
+  void Send(const proto::Request& request);
   // Waits for the answers to all that it was told. Returns the first failure, or the last answer.
-  absl::StatusOr<proto::Report::Done> Settle();
+  absl::StatusOr<proto::Report::Done> AwaitAnswers();
 
   absl::StatusOr<std::unique_ptr<Process>> Start(const Command& command) override;
 
@@ -52,7 +52,7 @@ class RemoteHost final : public Host {
   std::optional<Channel> channel_;  // Until it is lost.
   std::string loss_;
   std::optional<int> rank_;
-  std::deque<Followed> processes_;  // By the number that orders give them.
+  std::deque<Followed> processes_;  // By the number that requests give them.
   int unanswered_ = 0;
   absl::StatusOr<proto::Report::Done> answer_ = proto::Report::Done();
 };

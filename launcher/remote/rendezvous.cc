@@ -19,7 +19,7 @@
 #include "launcher/process/child.h"
 #include "launcher/process/signal_watch.h"
 #include "launcher/remote/agent.h"
-#include "launcher/remote/workplace.h"
+#include "launcher/remote/node_resources.h"
 #include "runtime/transport/credentials.h"
 
 namespace blockmap::launcher {
@@ -109,7 +109,7 @@ std::vector<std::string> EndpointsToTry(const Rendezvous& rendezvous) {
 
 }  // namespace
 
-absl::StatusOr<Team> GatherTasks(const Rendezvous& rendezvous) {
+absl::StatusOr<Cluster> GatherTasks(const Rendezvous& rendezvous) {
   AllowFilesForAJob();
   const absl::Cleanup remove_files = [&] {
     std::error_code absent;
@@ -117,12 +117,12 @@ absl::StatusOr<Team> GatherTasks(const Rendezvous& rendezvous) {
       fs::remove(file, absent);
   };
   ASSIGN_OR_RETURN(const ReservedPorts port, ListenAndTell(rendezvous));
-  Team team(rendezvous.task.tasks);
+  Cluster cluster(rendezvous.task.tasks);
   std::vector<std::shared_ptr<RemoteHost>> callers;
   const auto take_seat = [&](const std::shared_ptr<RemoteHost>& caller) {
-    caller->Pump();
-    if (const int rank = caller->rank().value_or(0); rank > 0 && rank < std::ssize(team)) {
-      team[rank] = {.name = absl::StrCat("task ", rank), .remote = caller};
+    caller->ReceiveReports();
+    if (const int rank = caller->rank().value_or(0); rank > 0 && rank < std::ssize(cluster)) {
+      cluster[rank] = {.name = absl::StrCat("task ", rank), .remote = caller};
     }
     return caller->rank().has_value() || !caller->loss().empty();
   };
@@ -139,10 +139,10 @@ absl::StatusOr<Team> GatherTasks(const Rendezvous& rendezvous) {
     RETURN_IF_ERROR(CheckCanOpenFiles(2));
     std::erase_if(callers, take_seat);
     std::vector<int> absent;
-    for (int rank = 1; rank < std::ssize(team); ++rank) {
-      if (team[rank].remote == nullptr) absent.push_back(rank);
+    for (int rank = 1; rank < std::ssize(cluster); ++rank) {
+      if (cluster[rank].remote == nullptr) absent.push_back(rank);
     }
-    if (absent.empty()) return team;
+    if (absent.empty()) return cluster;
     if (SignalWatch::Interruption() != 0) return absl::CancelledError("interrupted");
     if (Clock::now() > deadline) {
       return absl::DeadlineExceededError(absl::StrCat(

@@ -7,7 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "launcher/remote/engine.h"
-#include "launcher/remote/team.h"
+#include "launcher/remote/node.h"
 
 namespace blockmap::launcher {
 
@@ -18,8 +18,8 @@ struct Rendezvous {
   std::chrono::milliseconds timeout;
 };
 
-// For rank 0, once the folder is there. Gives a site for each rank, without its share.
-absl::StatusOr<Team> GatherTasks(const Rendezvous& rendezvous);
+// For rank 0, once the folder is there. Gives a node for each rank, without its share.
+absl::StatusOr<Cluster> GatherTasks(const Rendezvous& rendezvous);
 
 // For the others: serves as an agent, and returns the job's exit status.
 absl::StatusOr<int> ServeRankZero(const Rendezvous& rendezvous);

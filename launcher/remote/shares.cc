@@ -12,25 +12,25 @@
 namespace blockmap::launcher {
 namespace {
 
-absl::Status ShareRole(std::span<const Wish> wishes, bool is_pserver, int total,
+absl::Status ShareRole(std::span<const ShareRequest> requests, bool is_pserver, int total,
                        std::vector<Share>& shares) {
-  const auto wish_of = is_pserver ? &Wish::pservers : &Wish::trainers;
+  const auto wish_of = is_pserver ? &ShareRequest::pservers : &ShareRequest::trainers;
   const char* const role = is_pserver ? "pserver" : "trainer";
-  int64_t wished = 0;
+  int64_t requested = 0;
   int open = 0;
-  for (const Wish& wish : wishes) {
-    wished += (wish.*wish_of).value_or(0);
-    if (!(wish.*wish_of)) ++open;
+  for (const ShareRequest& request : requests) {
+    requested += (request.*wish_of).value_or(0);
+    if (!(request.*wish_of)) ++open;
   }
-  if (wished > total || (wished < total && open == 0)) {
-    return BadInput("it places ", Counted(wished, role), ", but the job has ", total);
+  if (requested > total || (requested < total && open == 0)) {
+    return BadInput("it places ", Counted(requested, role), ", but the job has ", total);
   }
-  const int64_t left = total - wished;
+  const int64_t left = total - requested;
   int next = 0;
   int seen = 0;
-  for (size_t place = 0; place < wishes.size(); ++place) {
-    int64_t count = (wishes[place].*wish_of).value_or(0);
-    if (!(wishes[place].*wish_of)) {
+  for (size_t place = 0; place < requests.size(); ++place) {
+    int64_t count = (requests[place].*wish_of).value_or(0);
+    if (!(requests[place].*wish_of)) {
       count = left / open + ((is_pserver ? seen : open - 1 - seen) < left % open ? 1 : 0);
       ++seen;
     }
@@ -42,11 +42,11 @@ absl::Status ShareRole(std::span<const Wish> wishes, bool is_pserver, int total,
 
 }  // namespace
 
-absl::StatusOr<std::vector<Share>> ShareOut(std::span<const Wish> wishes, int pservers,
+absl::StatusOr<std::vector<Share>> ShareOut(std::span<const ShareRequest> requests, int pservers,
                                             int trainers) {
-  std::vector<Share> shares(wishes.size());
-  RETURN_IF_ERROR(ShareRole(wishes, /*is_pserver=*/true, pservers, shares));
-  RETURN_IF_ERROR(ShareRole(wishes, /*is_pserver=*/false, trainers, shares));
+  std::vector<Share> shares(requests.size());
+  RETURN_IF_ERROR(ShareRole(requests, /*is_pserver=*/true, pservers, shares));
+  RETURN_IF_ERROR(ShareRole(requests, /*is_pserver=*/false, trainers, shares));
   return shares;
 }
 

@@ -7,21 +7,21 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
-#include "launcher/remote/team.h"
+#include "launcher/remote/node.h"
 
 namespace blockmap::launcher {
 
 // How many a place takes. Absent: its part of what is left.
-struct Wish {
+struct ShareRequest {
   std::optional<int> pservers;
   std::optional<int> trainers;
 
-  bool operator==(const Wish&) const = default;
+  bool operator==(const ShareRequest&) const = default;
 };
 
 // Numbers the processes in the order of the places. Odd pservers go to the first places and odd
 // trainers to the last, so that with a place for each process the pservers come first.
-absl::StatusOr<std::vector<Share>> ShareOut(std::span<const Wish> wishes, int pservers,
+absl::StatusOr<std::vector<Share>> ShareOut(std::span<const ShareRequest> requests, int pservers,
                                             int trainers);
 
 // Reads "pserver:0,trainer:0-1".

@@ -72,9 +72,9 @@ std::vector<std::string> SshArguments(const HostEntry& host, const SshHosts::Opt
 absl::StatusOr<SshHosts> SshHosts::Read(const std::filesystem::path& host_file, int pservers,
                                         int trainers, Options options) {
   ASSIGN_OR_RETURN(const std::vector<HostEntry> entries, ReadHostFile(host_file));
-  std::vector<Wish> wishes(entries.size());
-  std::ranges::transform(entries, wishes.begin(), &HostEntry::wish);
-  const absl::StatusOr<std::vector<Share>> shares = ShareOut(wishes, pservers, trainers);
+  std::vector<ShareRequest> requests(entries.size());
+  std::ranges::transform(entries, requests.begin(), &HostEntry::request);
+  const absl::StatusOr<std::vector<Share>> shares = ShareOut(requests, pservers, trainers);
   RETURN_IF_ERROR(InContext(Quote(host_file.string()), shares.status()));
   SshHosts hosts;
   hosts.options_ = std::move(options);
@@ -82,7 +82,7 @@ absl::StatusOr<SshHosts> SshHosts::Read(const std::filesystem::path& host_file, 
     const HostEntry& entry = entries[line];
     if ((*shares)[line].empty()) continue;
     hosts.entries_.push_back(entry);
-    hosts.sites_.push_back(
+    hosts.nodes_.push_back(
         {.name = entry.destination,
          .share = (*shares)[line],
          .address = entry.address,
@@ -108,21 +108,21 @@ absl::StatusOr<std::shared_ptr<RemoteHost>> SshHosts::Call(const HostEntry& host
                                       [ssh] { return ssh->WhyItEnded(); });
 }
 
-absl::StatusOr<Team> SshHosts::Connect(bool is_patient) const {
+absl::StatusOr<Cluster> SshHosts::Connect(bool is_patient) const {
   AllowFilesForAJob();
   const Clock::time_point deadline = Clock::now() + options_.connect_timeout;
-  Team team = sites_;
-  for (size_t index = 0; index < team.size(); ++index) {
-    ASSIGN_OR_RETURN(team[index].remote, Call(entries_[index]));
+  Cluster cluster = nodes_;
+  for (size_t index = 0; index < cluster.size(); ++index) {
+    ASSIGN_OR_RETURN(cluster[index].remote, Call(entries_[index]));
   }
-  for (size_t index = 0; index < team.size(); ++index) {
-    std::shared_ptr<RemoteHost>& remote = team[index].remote;
-    for (remote->Pump(); !remote->rank(); remote->Pump()) {
+  for (size_t index = 0; index < cluster.size(); ++index) {
+    std::shared_ptr<RemoteHost>& remote = cluster[index].remote;
+    for (remote->ReceiveReports(); !remote->rank(); remote->ReceiveReports()) {
       if (SignalWatch::Interruption() != 0) return absl::CancelledError("interrupted");
       const bool is_lost = !remote->loss().empty();
       if ((is_lost && !is_patient) || Clock::now() > deadline) {
         return absl::UnavailableError(
-            absl::StrCat("cannot start blockmap on ", team[index].name, ": ",
+            absl::StrCat("cannot start blockmap on ", cluster[index].name, ": ",
                          is_lost ? remote->loss() : "no answer within --connect-timeout"));
       }
       if (is_lost) {
@@ -132,7 +132,7 @@ absl::StatusOr<Team> SshHosts::Connect(bool is_patient) const {
       remote->Wait(100ms);
     }
   }
-  return team;
+  return cluster;
 }
 
 }  // namespace blockmap::launcher

@@ -8,7 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "launcher/remote/host_file.h"
-#include "launcher/remote/team.h"
+#include "launcher/remote/node.h"
 
 namespace blockmap::launcher {
 
@@ -24,16 +24,16 @@ class SshHosts {
                                        int trainers, Options options);
 
   // Those that have processes to run, with no agents.
-  const Team& sites() const { return sites_; }
+  const Cluster& nodes() const { return nodes_; }
   // A patient call keeps trying hosts that are down, for the connect timeout.
-  absl::StatusOr<Team> Connect(bool is_patient) const;
+  absl::StatusOr<Cluster> Connect(bool is_patient) const;
 
  private:
   absl::StatusOr<std::shared_ptr<RemoteHost>> Call(const HostEntry& host) const;
 
   Options options_;
-  std::vector<HostEntry> entries_;  // One for each site.
-  Team sites_;
+  std::vector<HostEntry> entries_;  // One for each node.
+  Cluster nodes_;
 };
 
 }  // namespace blockmap::launcher

@@ -28,9 +28,9 @@ std::string FailureText(const JobEnd& end) {
   return text;
 }
 
-std::string RestartNotice(const JobEnd& end, int64_t most_restarts) {
+std::string RestartNotice(const JobEnd& end, int64_t max_restarts) {
   return absl::StrCat(end.cause, "; starting the job again (restart ", end.restarts + 1, " of ",
-                      most_restarts, ")");
+                      max_restarts, ")");
 }
 
 }  // namespace blockmap::launcher

@@ -34,6 +34,6 @@ JobEnd EndBySignal(int signal);
 std::string FailureText(const JobEnd& end);
 
 // "...; starting the job again (restart 1 of 3)", for one that has ended so.
-std::string RestartNotice(const JobEnd& end, int64_t most_restarts);
+std::string RestartNotice(const JobEnd& end, int64_t max_restarts);
 
 }  // namespace blockmap::launcher

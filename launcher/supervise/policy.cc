@@ -114,7 +114,7 @@ void SupervisionPolicy::Observe(Member& member, Time now) {
   if (phase_ == Phase::kEnding) return;  // From here on, the failures are our own doing.
   member.stopped_since =
       member.stopped() ? member.stopped_since.value_or(now) : std::optional<Time>();
-  if (rules_.most_bytes && peak > *rules_.most_bytes) {
+  if (rules_.max_bytes && peak > *rules_.max_bytes) {
     Blame(member, Severity::kOutOfMemory, 1,
           absl::StrCat("used ", BytesText(peak), ", more than --max-memory allows"));
   } else if (member.stopped_since && now - *member.stopped_since >= rules_.stop_timeout) {
@@ -152,7 +152,7 @@ void SupervisionPolicy::ObserveExit(Member& member) {
 
 void SupervisionPolicy::RestartOrBlame(Member& member, Severity severity, int exit_status,
                                        const std::string& what) {
-  if (!member.can_return || has_failed() || restarts_ >= rules_.most_restarts) {
+  if (!member.can_return || has_failed() || restarts_ >= rules_.max_restarts) {
     return Blame(member, severity, exit_status, what);
   }
   ++restarts_;
@@ -317,7 +317,7 @@ void SupervisionPolicy::AskToEnd(Member& member) {
 
 bool SupervisionPolicy::WantsRestart() const {
   const Severity severity = failure_.severity;
-  return interruption_ == 0 && restarts_ < rules_.most_restarts &&
+  return interruption_ == 0 && restarts_ < rules_.max_restarts &&
          (severity == Severity::kKilled || severity == Severity::kStopped ||
           severity == Severity::kHostLost);
 }

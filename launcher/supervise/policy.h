@@ -25,9 +25,9 @@ struct SupervisionRules {
   // After a failure the others have so long to say why and exit, and so long again after SIGTERM.
   std::chrono::milliseconds grace = std::chrono::seconds(2);
   bool stops_on_usr1 = false;
-  std::optional<int64_t> most_bytes;  // Of one process's peak.
+  std::optional<int64_t> max_bytes;  // Of one process's peak.
   // How often in all processes that are killed or stay stopped are started again.
-  int64_t most_restarts = 0;
+  int64_t max_restarts = 0;
 };
 
 struct SupervisorAction {

@@ -159,7 +159,7 @@ absl::StatusOr<JobEnd> Supervise(std::span<const Command> commands,
       return end;
     }
     if (end.has_lost_a_host) return end;
-    supervision.log(RestartNotice(end, supervision.rules.most_restarts));
+    supervision.log(RestartNotice(end, supervision.rules.max_restarts));
     supervision.before_restart();
     supervision.before_job_restart();
     if (!supervision.restart_commands.empty()) commands = supervision.restart_commands;

@@ -68,7 +68,7 @@ std::string Label(const char* style, double x, double y, const std::string& text
                          Escaped(text));
 }
 
-std::string Frame(const Findings& findings, const Axis& memory, const Axis& metric) {
+std::string Frame(const SearchResults& results, const Axis& memory, const Axis& metric) {
   std::string svg;
   for (const double tick : memory.Ticks()) {
     svg += Line("grid", memory.Place(tick), kTop, memory.Place(tick), kFloor);
@@ -78,13 +78,13 @@ std::string Frame(const Findings& findings, const Axis& memory, const Axis& metr
     svg += Line("grid", kLeft, metric.Place(tick), kRight, metric.Place(tick));
     svg += Label("end", kLeft - 8, metric.Place(tick) + 4, MetricText(tick));
   }
-  const bool is_more_better = findings.problem.rules.direction == Direction::kMaximize;
+  const bool is_more_better = results.problem.rules.direction == Direction::kMaximize;
   return absl::StrCat(
       svg, Line("grid", kLeft, kFloor, kRight, kFloor), Label("end", kLeft - 8, kShelf + 7, "none"),
       Label("middle", (kLeft + kRight) / 2, kHeight - 8,
             "Peak memory of the hungriest process, MB"),
       Label("start", kLeft, kTop - 12,
-            absl::StrCat(findings.metric, is_more_better ? ", more" : ", less", " is better")));
+            absl::StrCat(results.metric, is_more_better ? ", more" : ", less", " is better")));
 }
 
 std::string Limit(int64_t bytes, const Axis& memory) {
@@ -98,42 +98,42 @@ std::string Limit(int64_t bytes, const Axis& memory) {
             absl::StrCat("limit ", MegabytesText(bytes), " MB")));
 }
 
-std::string Mark(const Findings& findings, Setting setting, const Axis& memory,
+std::string Mark(const SearchResults& results, Setting setting, const Axis& memory,
                  const Axis& metric) {
-  const Standing& standing = findings.standings.settings[setting];
-  const double x = memory.Place(InMegabytes(standing.peak_bytes));
-  const double y = standing.metric ? metric.Place(*standing.metric) : kShelf;
+  const SettingResult& result = results.leaderboard.settings[setting];
+  const double x = memory.Place(InMegabytes(result.peak_bytes));
+  const double y = result.metric ? metric.Place(*result.metric) : kShelf;
   const std::string tip =
-      absl::StrCat(findings.problem.space.Text(setting), "\n",
-                   standing.metric ? MetricText(*standing.metric) + ", " : "",
-                   MegabytesText(standing.peak_bytes), " MB, ", VerdictText(standing.verdict));
-  const bool leads = setting == findings.standings.leader();
+      absl::StrCat(results.problem.space.Text(setting), "\n",
+                   result.metric ? MetricText(*result.metric) + ", " : "",
+                   MegabytesText(result.peak_bytes), " MB, ", VerdictText(result.verdict));
+  const bool leads = setting == results.leaderboard.leader();
   return absl::StrFormat(
       "<a href='#s%d'><circle class='%s' cx='%.1f' cy='%.1f' "
       "r='%d'><title>%s</title></circle></a>\n",
-      setting, StyleOf(findings, setting), x, y, leads ? 8 : 5, Escaped(tip));
+      setting, StyleOf(results, setting), x, y, leads ? 8 : 5, Escaped(tip));
 }
 
 }  // namespace
 
-const char* StyleOf(const Findings& findings, Setting setting) {
-  const Verdict verdict = findings.standings.settings[setting].verdict;
-  if (verdict == Verdict::kFits) return setting == findings.standings.leader() ? "best" : "fits";
+const char* StyleOf(const SearchResults& results, Setting setting) {
+  const Verdict verdict = results.leaderboard.settings[setting].verdict;
+  if (verdict == Verdict::kFits) return setting == results.leaderboard.leader() ? "best" : "fits";
   if (verdict == Verdict::kDropped) return "dropped";
   return verdict == Verdict::kTooBig ? "big" : "failed";
 }
 
-std::string ChartSvg(const Findings& findings) {
-  const std::optional<int64_t>& limit = findings.problem.rules.limit_bytes;
+std::string ChartSvg(const SearchResults& results) {
+  const std::optional<int64_t>& limit = results.problem.rules.limit_bytes;
   std::vector<Setting> shown;
   std::vector<double> peaks;
   std::vector<double> metrics;
-  for (const Setting setting : findings.tried) {
-    const Standing& standing = findings.standings.settings[setting];
-    if (standing.peak_bytes == 0) continue;
+  for (const Setting setting : results.tried) {
+    const SettingResult& result = results.leaderboard.settings[setting];
+    if (result.peak_bytes == 0) continue;
     shown.push_back(setting);
-    peaks.push_back(InMegabytes(standing.peak_bytes));
-    if (standing.metric) metrics.push_back(*standing.metric);
+    peaks.push_back(InMegabytes(result.peak_bytes));
+    if (result.metric) metrics.push_back(*result.metric);
   }
   if (limit) peaks.push_back(InMegabytes(*limit));
   const Axis memory(peaks, kLeft, kRight);
@@ -141,10 +141,10 @@ std::string ChartSvg(const Findings& findings) {
 
   std::string svg = absl::StrFormat(
       "<svg viewBox='0 0 %.0f %.0f' role='img' aria-label='The metric against peak memory'>\n%s",
-      kWidth, kHeight, Frame(findings, memory, metric));
+      kWidth, kHeight, Frame(results, memory, metric));
   if (limit) svg += Limit(*limit, memory);
   std::ranges::reverse(shown);  // The best lies on top.
-  for (const Setting setting : shown) svg += Mark(findings, setting, memory, metric);
+  for (const Setting setting : shown) svg += Mark(results, setting, memory, metric);
   return svg + "</svg>";
 }
 

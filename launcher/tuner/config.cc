@@ -131,10 +131,10 @@ void ReadSearch(const ConfigValue& root, Config& config) {
   // A speed shows at once. A loss that falls slowly may still end lowest.
   const bool is_speed = config.metric == "ips" || config.metric == "batch_cost";
   rules.drops_early = algorithm["drop_early"].Switch().value_or(is_speed);
-  rules.most_trials = static_cast<int>(root["task_limit"].Whole(1, 10'000).value_or(100));
+  rules.max_trials = static_cast<int>(root["task_limit"].Whole(1, 10'000).value_or(100));
 
   const auto seconds = [&](const char* key) { return root[key].Number(0.001, kMaxSeconds); };
-  rules.most_seconds = seconds("max_search_time");
+  rules.max_seconds = seconds("max_search_time");
   config.trial_seconds = seconds("max_time_per_task").value_or(config.trial_seconds);
   config.first_trial_seconds = seconds("warmup_time");
   config.measure_seconds = seconds("measure_time");

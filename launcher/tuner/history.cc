@@ -39,21 +39,21 @@ std::string PeakCell(const Trial& trial) {
 
 }  // namespace
 
-std::string HistoryCsv(const Findings& findings) {
-  const Space& space = findings.problem.space;
+std::string HistoryCsv(const SearchResults& results) {
+  const Space& space = results.problem.space;
   std::vector<std::string> header = {"job_id"};
   for (const Dimension& dimension : space.dimensions()) header.push_back(dimension.key);
   header.insert(header.end(),
-                {"exec_time", findings.metric, "max_mem_usage", "outcome", "error_info"});
+                {"exec_time", results.metric, "max_mem_usage", "outcome", "error_info"});
 
   std::vector<std::string> rows(space.size());
-  for (const Trial& trial : findings.trials) {
+  for (const Trial& trial : results.trials) {
     std::vector<std::string> cells = {absl::StrCat(trial.id)};
     for (const Dimension& dimension : space.dimensions())
       cells.push_back(trial.values.at(dimension.key));
-    const Setting setting = SettingOf(findings.problem, trial).value();
+    const Setting setting = SettingOf(results.problem, trial).value();
     const bool is_too_big =
-        trial.metric && findings.standings.settings[setting].verdict == Verdict::kTooBig;
+        trial.metric && results.leaderboard.settings[setting].verdict == Verdict::kTooBig;
     cells.insert(cells.end(),
                  {absl::StrFormat("%.2f", trial.seconds),
                   trial.metric ? MetricText(*trial.metric) : "", PeakCell(trial),
@@ -61,7 +61,7 @@ std::string HistoryCsv(const Findings& findings) {
     rows[setting] += Row(cells);
   }
   std::string csv = Row(header);
-  for (const Setting setting : findings.tried) csv += rows[setting];
+  for (const Setting setting : results.tried) csv += rows[setting];
   return csv;
 }
 

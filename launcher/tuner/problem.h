@@ -20,8 +20,8 @@ struct Rules {
   bool is_grid = false;
   bool drops_early = true;
   std::optional<int64_t> limit_bytes;  // A winner's peak is strictly below it.
-  int most_trials = 100;
-  std::optional<double> most_seconds;  // Of all trials together.
+  int max_trials = 100;
+  std::optional<double> max_seconds;  // Of all trials together.
 };
 
 // What is known of a setting before it has run.

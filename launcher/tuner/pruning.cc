@@ -26,13 +26,13 @@ bool NeedsAtLeastAsMuch(const Problem& problem, Setting setting, Setting too_big
   return true;
 }
 
-bool AnEarlierValueMayRun(const Problem& problem, const std::vector<Standing>& settings,
+bool AnEarlierValueMayRun(const Problem& problem, const std::vector<SettingResult>& settings,
                           Setting setting) {
   const Space& space = problem.space;
   for (int d = 0; d < space.dimension_count(); ++d) {
     if (!space.dimensions()[d].prunes_later) continue;
     for (int choice = 0; choice < space.Choice(setting, d); ++choice) {
-      const Standing& earlier = settings[space.With(setting, d, choice)];
+      const SettingResult& earlier = settings[space.With(setting, d, choice)];
       if (!earlier.lacks_memory() && earlier.verdict != Verdict::kFailed) return true;
     }
   }
@@ -41,7 +41,7 @@ bool AnEarlierValueMayRun(const Problem& problem, const std::vector<Standing>& s
 
 }  // namespace
 
-void Prune(const Problem& problem, std::vector<Standing>& settings) {
+void Prune(const Problem& problem, std::vector<SettingResult>& settings) {
   std::vector<Setting> too_big;
   for (Setting setting = 0; setting < problem.space.size(); ++setting) {
     if (settings[setting].verdict == Verdict::kTooBig) too_big.push_back(setting);
@@ -60,7 +60,7 @@ void Prune(const Problem& problem, std::vector<Standing>& settings) {
     } else if (limit && forecast.pserver_bytes >= *limit) {
       verdict = Verdict::kPlanTooBig;
     } else if (std::ranges::any_of(too_big, is_outdone)) {
-      verdict = Verdict::kHungrier;
+      verdict = Verdict::kNeedsMoreMemory;
     } else if (AnEarlierValueMayRun(problem, settings, setting)) {
       verdict = Verdict::kListedLater;
     }

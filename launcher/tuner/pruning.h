@@ -3,12 +3,12 @@
 
 #include <vector>
 
+#include "launcher/tuner/leaderboard.h"
 #include "launcher/tuner/problem.h"
-#include "launcher/tuner/standings.h"
 
 namespace blockmap::tuner {
 
 // Gives open settings that cannot or need not run their reason.
-void Prune(const Problem& problem, std::vector<Standing>& settings);
+void Prune(const Problem& problem, std::vector<SettingResult>& settings);
 
 }  // namespace blockmap::tuner

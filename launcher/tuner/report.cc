@@ -20,31 +20,31 @@ std::string Cells(const char* tag, const std::vector<std::string>& texts) {
   return html;
 }
 
-std::string Table(const Findings& findings) {
-  const Space& space = findings.problem.space;
+std::string Table(const SearchResults& results) {
+  const Space& space = results.problem.space;
   std::vector<std::vector<int>> ids(space.size());
   std::vector<std::string> errors(space.size());
-  for (const Trial& trial : findings.trials) {
-    const Setting setting = SettingOf(findings.problem, trial).value();
+  for (const Trial& trial : results.trials) {
+    const Setting setting = SettingOf(results.problem, trial).value();
     ids[setting].push_back(trial.id);
     if (!trial.error.empty()) errors[setting] = ": " + trial.error;
   }
   std::vector<std::string> header;
   for (const Dimension& dimension : space.dimensions()) header.push_back(dimension.key);
-  header.insert(header.end(), {findings.metric, "peak MB", "trial ids", "outcome"});
+  header.insert(header.end(), {results.metric, "peak MB", "trial ids", "outcome"});
   std::string html = absl::StrCat("<tr><th></th>", Cells("th", header), "</tr>\n");
-  for (const Setting setting : findings.tried) {
-    const Standing& standing = findings.standings.settings[setting];
+  for (const Setting setting : results.tried) {
+    const SettingResult& result = results.leaderboard.settings[setting];
     std::vector<std::string> cells;
     cells.reserve(header.size());
     for (int d = 0; d < space.dimension_count(); ++d) {
       cells.push_back(space.dimensions()[d].values[space.Choice(setting, d)]);
     }
-    cells.insert(cells.end(), {standing.metric ? MetricText(*standing.metric) : "",
-                               standing.peak_bytes > 0 ? MegabytesText(standing.peak_bytes) : "",
+    cells.insert(cells.end(), {result.metric ? MetricText(*result.metric) : "",
+                               result.peak_bytes > 0 ? MegabytesText(result.peak_bytes) : "",
                                absl::StrJoin(ids[setting], ", "),
-                               VerdictText(standing.verdict) + errors[setting]});
-    absl::StrAppend(&html, "<tr id='s", setting, "'><td><i class='", StyleOf(findings, setting),
+                               VerdictText(result.verdict) + errors[setting]});
+    absl::StrAppend(&html, "<tr id='s", setting, "'><td><i class='", StyleOf(results, setting),
                     "'></i></td>", Cells("td", cells), "</tr>\n");
   }
   return html;
@@ -52,12 +52,12 @@ std::string Table(const Findings& findings) {
 
 }  // namespace
 
-std::string ReportHtml(const Findings& findings) {
-  std::vector<std::string> lines = SummaryLines(findings);
-  if (!findings.standings.leader()) lines.insert(lines.begin(), "No setting has won.");
+std::string ReportHtml(const SearchResults& results) {
+  std::vector<std::string> lines = SummaryLines(results);
+  if (!results.leaderboard.leader()) lines.insert(lines.begin(), "No setting has won.");
   return absl::StrReplaceAll(kPage, {{"@SUMMARY@", Cells("p", lines)},
-                                     {"@CHART@", ChartSvg(findings)},
-                                     {"@TABLE@", Table(findings)}});
+                                     {"@CHART@", ChartSvg(results)},
+                                     {"@TABLE@", Table(results)}});
 }
 
 }  // namespace blockmap::tuner

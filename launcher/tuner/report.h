@@ -2,12 +2,12 @@
 
 #include <string>
 
-#include "launcher/tuner/findings.h"
+#include "launcher/tuner/search_results.h"
 
 namespace blockmap::tuner {
 
 // One page with the summary, the chart and a table of the tried settings. It has no script and
 // loads nothing.
-std::string ReportHtml(const Findings& findings);
+std::string ReportHtml(const SearchResults& results);
 
 }  // namespace blockmap::tuner

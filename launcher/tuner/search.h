@@ -13,7 +13,7 @@
 namespace blockmap::tuner {
 
 // The leader's run, which a newcomer must keep up with.
-struct Pace {
+struct Baseline {
   Direction direction = Direction::kMaximize;
   double metric = 0;
   std::vector<double> curve;
@@ -22,18 +22,18 @@ struct Pace {
 
 // Whether a trial that has logged `values` so far is clearly worse than the leader was at that
 // point, so that a slow start counts against neither.
-bool FallsBehind(const Pace& pace, std::span<const double> values);
+bool FallsBehind(const Baseline& baseline, std::span<const double> values);
 
 enum class Purpose { kExplore, kRepeat, kNeighbour };
 
-struct Pick {
+struct Candidate {
   Setting setting = 0;
   Purpose purpose = Purpose::kExplore;
-  std::optional<Pace> pace;  // Without one, the trial runs to its end.
+  std::optional<Baseline> baseline;  // Without one, the trial runs to its end.
 };
 
 enum class End { kSettled, kTrialLimit, kTimeLimit, kNothingRuns };
 
-std::variant<Pick, End> NextStep(const Problem& problem, std::span<const Trial> trials);
+std::variant<Candidate, End> NextStep(const Problem& problem, std::span<const Trial> trials);
 
 }  // namespace blockmap::tuner

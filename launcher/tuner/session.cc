@@ -81,7 +81,7 @@ absl::Status Session::Resume(bool retries_failed) {
   for (const Trial& trial : state_.trials) last_id_ = std::max(last_id_, trial.id);
   if (retries_failed)
     std::erase_if(state_.trials, [](const Trial& trial) { return !trial.metric; });
-  display_.Say("resuming after " + Counted(std::ssize(findings().trials), "trial"));
+  display_.Say("resuming after " + Counted(std::ssize(results().trials), "trial"));
   return absl::OkStatus();
 }
 
@@ -94,54 +94,54 @@ absl::Status Session::Search() {
   display_.Say("searching " + GoalText(config_));
   while (true) {
     RETURN_IF_ERROR(Save());
-    const Findings so_far = findings();
-    const std::variant<Pick, End> step = NextStep(problem_, so_far.trials);
+    const SearchResults so_far = results();
+    const std::variant<Candidate, End> step = NextStep(problem_, so_far.trials);
     if (const End* end = std::get_if<End>(&step)) {
       display_.Say(EndText(*end));
       return absl::OkStatus();
     }
-    const absl::Status status = Try(std::get<Pick>(step), so_far);
+    const absl::Status status = Try(std::get<Candidate>(step), so_far);
     if (absl::IsCancelled(status)) display_.Say("interrupted; the same command goes on from here");
     RETURN_IF_ERROR(status);
   }
 }
 
-absl::Status Session::Try(const Pick& pick, const Findings& before) {
+absl::Status Session::Try(const Candidate& candidate, const SearchResults& before) {
   const int id = ++last_id_;
   const std::string name = absl::StrCat("trial ", id);
-  const std::string setting = problem_.space.Text(pick.setting);
-  const std::optional<Setting> leader = before.standings.leader();
+  const std::string setting = problem_.space.Text(candidate.setting);
+  const std::optional<Setting> leader = before.leaderboard.leader();
   const std::string best =
-      leader ? MetricText(before.standings.settings[*leader].metric.value()) : "-";
+      leader ? MetricText(before.leaderboard.settings[*leader].metric.value()) : "-";
   const auto show = [&](double seconds, std::optional<double> value) {
     display_.Show({name, ClockText(static_cast<int64_t>(seconds)),
                    absl::StrCat(QuoteIfOdd(config_.metric), " ", value ? MetricText(*value) : "-"),
                    "best " + best, setting});
   };
   const bool is_first = !std::exchange(is_warm_, true);
-  const TrialOrder order = {
+  const TrialRequest order = {
       .id = id,
-      .pick = pick,
-      .plan = plans_.folders[pick.setting],
+      .candidate = candidate,
+      .plan = plans_.folders[candidate.setting],
       .folder = workspace_.trial(id),
-      .most_seconds = is_first ? config_.first_trial_seconds.value_or(config_.trial_seconds)
-                               : config_.trial_seconds,
+      .max_seconds = is_first ? config_.first_trial_seconds.value_or(config_.trial_seconds)
+                              : config_.trial_seconds,
       .show = show};
   const absl::StatusOr<Trial> trial = RunTrial(config_, order, runner_);
   display_.Show({});
   RETURN_IF_ERROR(trial.status());
   state_.trials.push_back(*trial);
   const bool takes_the_lead =
-      leader != pick.setting && findings().standings.leader() == pick.setting;
-  display_.Say(absl::StrCat(name, pick.purpose == Purpose::kRepeat ? ", a repeat: " : ": ", setting,
-                            ": ", TrialText(*trial, config_.metric, config_.rules),
+      leader != candidate.setting && results().leaderboard.leader() == candidate.setting;
+  display_.Say(absl::StrCat(name, candidate.purpose == Purpose::kRepeat ? ", a repeat: " : ": ",
+                            setting, ": ", TrialText(*trial, config_.metric, config_.rules),
                             takes_the_lead ? ", the best so far" : ""));
   return absl::OkStatus();
 }
 
 absl::Status Session::Save() const {
   RETURN_IF_ERROR(Replace(workspace_.state(), StateJson(state_)));
-  const Findings so_far = findings();
+  const SearchResults so_far = results();
   RETURN_IF_ERROR(Replace(workspace_.history(), HistoryCsv(so_far)));
   return Replace(workspace_.report(), ReportHtml(so_far));
 }

@@ -3,9 +3,9 @@
 
 #include "absl/status/status.h"
 #include "launcher/tuner/display.h"
-#include "launcher/tuner/findings.h"
 #include "launcher/tuner/plans.h"
 #include "launcher/tuner/search.h"
+#include "launcher/tuner/search_results.h"
 #include "launcher/tuner/state.h"
 #include "launcher/tuner/workspace.h"
 
@@ -23,10 +23,10 @@ class Session {
   // Whenever this ends, the files hold every finished trial.
   absl::Status Search();
 
-  Findings findings() const { return {problem_, config_.metric, state_.trials}; }
+  SearchResults results() const { return {problem_, config_.metric, state_.trials}; }
 
  private:
-  absl::Status Try(const Pick& pick, const Findings& before);
+  absl::Status Try(const Candidate& candidate, const SearchResults& before);
   absl::Status Save() const;
 
   const Config& config_;

@@ -28,7 +28,7 @@ double Likeness(const Dimension& dimension, int a, int b) {
 
 }  // namespace
 
-Surrogate::Surrogate(const Space& space, std::vector<Observation> observations, Guess prior)
+Surrogate::Surrogate(const Space& space, std::vector<Observation> observations, Prediction prior)
     : space_(space), observations_(std::move(observations)), prior_(prior) {
   std::vector<double> values;
   for (const Observation& observation : observations_) {
@@ -45,7 +45,7 @@ Surrogate::Surrogate(const Space& space, std::vector<Observation> observations, 
   whitened_values_ = Whiten(std::move(values));
 }
 
-Guess Surrogate::At(Setting setting) const {
+Prediction Surrogate::At(Setting setting) const {
   std::vector<double> weights(observations_.size());
   for (size_t j = 0; j < weights.size(); ++j) {
     weights[j] = Covariance(setting, observations_[j].setting);

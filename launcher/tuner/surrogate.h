@@ -13,7 +13,7 @@ struct Observation {
   double deviation = 0;  // Of its error.
 };
 
-struct Guess {
+struct Prediction {
   double mean = 0;
   double deviation = 0;
 };
@@ -23,9 +23,9 @@ struct Guess {
 class Surrogate {
  public:
   // Far from all observations the guess is `prior`.
-  Surrogate(const Space& space, std::vector<Observation> observations, Guess prior);
+  Surrogate(const Space& space, std::vector<Observation> observations, Prediction prior);
 
-  Guess At(Setting setting) const;
+  Prediction At(Setting setting) const;
 
  private:
   double Covariance(Setting a, Setting b) const;
@@ -34,7 +34,7 @@ class Surrogate {
 
   const Space& space_;
   std::vector<Observation> observations_;
-  Guess prior_;
+  Prediction prior_;
   std::vector<std::vector<double>> factor_;  // Cholesky's, of the observations' covariance.
   std::vector<double> whitened_values_;
 };

@@ -23,14 +23,14 @@ enum class Stop { kNone, kMeasuredEnough, kBehind, kOverdue };
 // Follows the metric of a running trial, and says when to stop it.
 class Watch {
  public:
-  Watch(const Config& config, const TrialOrder& order)
-      : config_(config), order_(order), log_(order.folder / config.metric_log) {}
+  Watch(const Config& config, const TrialRequest& request)
+      : config_(config), request_(request), log_(request.folder / config.metric_log) {}
 
   bool ShouldStop() {
     const size_t known = values_.size();
     log_.ReadNews([&](absl::string_view line) { Take(line); });
     const double now = Seconds();
-    order_.show(now, values_.empty() ? std::nullopt : std::optional(values_.back()));
+    request_.show(now, values_.empty() ? std::nullopt : std::optional(values_.back()));
     if (known == 0) first_value_seconds_ = now;
     // Only a fresh value ends a measurement, so that a trial that hangs is never taken for done.
     if (values_.size() > known && values_.size() >= kFirstCurvePoint) {
@@ -40,7 +40,7 @@ class Watch {
         stop_ = Stop::kBehind;
       }
     }
-    if (stop_ == Stop::kNone && now >= order_.most_seconds) stop_ = Stop::kOverdue;
+    if (stop_ == Stop::kNone && now >= request_.max_seconds) stop_ = Stop::kOverdue;
     return stop_ != Stop::kNone;
   }
 
@@ -62,13 +62,13 @@ class Watch {
 
   // Each look costs a sort and is a chance to err, so they grow rarer.
   bool IsBehind() {
-    if (!order_.pick.pace || values_.size() < next_look_) return false;
+    if (!request_.candidate.baseline || values_.size() < next_look_) return false;
     next_look_ = values_.size() + values_.size() / 4;
-    return FallsBehind(*order_.pick.pace, values_);
+    return FallsBehind(*request_.candidate.baseline, values_);
   }
 
   const Config& config_;
-  const TrialOrder& order_;
+  const TrialRequest& request_;
   const Clock::time_point start_ = Clock::now();
   LogReader log_;
   std::vector<double> values_;
@@ -99,8 +99,9 @@ void JudgeMetric(const Config& config, const std::vector<double>& values, Stop s
   }
 }
 
-void Judge(const Config& config, const TrialOrder& order, int status, Watch& watch, Trial& trial) {
-  const absl::StatusOr<TrialEnd> job = ReadTrialEnd(order.folder);
+void Judge(const Config& config, const TrialRequest& request, int status, Watch& watch,
+           Trial& trial) {
+  const absl::StatusOr<TrialEnd> job = ReadTrialEnd(request.folder);
   if (job.ok()) {
     trial.peak_bytes = job->peak_bytes;
     trial.peak_is_pservers = job->peak_is_pservers;
@@ -111,14 +112,14 @@ void Judge(const Config& config, const TrialOrder& order, int status, Watch& wat
                            job->exit_status == launcher::kSignalStatus + SIGTERM;
   if (watch.stop() == Stop::kOverdue) {
     trial.outcome = Outcome::kTimedOut;
-    trial.error = absl::StrCat("it had not ended after ", order.most_seconds, " s, with ",
+    trial.error = absl::StrCat("it had not ended after ", request.max_seconds, " s, with ",
                                Counted(std::ssize(values), "value"), " of ", Quote(config.metric));
     if (!values.empty() && !config.measure_seconds) {
       trial.error += "; a command that runs on needs measure_time";
     }
   } else if (!job.ok()) {
     trial.error = WithLastLine(absl::StrCat("launch ended with status ", status),
-                               launcher::LastLines(order.folder / kLaunchLog, 1));
+                               launcher::LastLines(request.folder / kLaunchLog, 1));
   } else if (job->exit_status == 0 || was_stopped) {
     JudgeMetric(config, values, watch.stop(), trial);
   } else if (job->passed_the_cap) {
@@ -134,20 +135,20 @@ void Judge(const Config& config, const TrialOrder& order, int status, Watch& wat
 
 }  // namespace
 
-absl::StatusOr<Trial> RunTrial(const Config& config, const TrialOrder& order, Runner& runner) {
-  RETURN_IF_ERROR(FileSystem::Real().Remove(order.folder));
-  RETURN_IF_ERROR(FileSystem::Real().CreateFolder(order.folder));
-  Words words = TrialWords(config, order.pick.setting, order.plan, order.folder);
+absl::StatusOr<Trial> RunTrial(const Config& config, const TrialRequest& request, Runner& runner) {
+  RETURN_IF_ERROR(FileSystem::Real().Remove(request.folder));
+  RETURN_IF_ERROR(FileSystem::Real().CreateFolder(request.folder));
+  Words words = TrialWords(config, request.candidate.setting, request.plan, request.folder);
   if (config.capacity_bytes) {
     words.insert(words.begin() + 1, absl::StrCat("--max-memory=", *config.capacity_bytes));
   }
-  Watch watch(config, order);
-  ASSIGN_OR_RETURN(const int status, runner.Run(words, order.folder / kLaunchLog,
+  Watch watch(config, request);
+  ASSIGN_OR_RETURN(const int status, runner.Run(words, request.folder / kLaunchLog,
                                                 [&] { return watch.ShouldStop(); }));
-  Trial trial = {.id = order.id,
-                 .values = config.space.ValuesOf(order.pick.setting),
+  Trial trial = {.id = request.id,
+                 .values = config.space.ValuesOf(request.candidate.setting),
                  .seconds = watch.Seconds()};
-  Judge(config, order, status, watch, trial);
+  Judge(config, request, status, watch, trial);
   return trial;
 }
 

@@ -12,17 +12,17 @@
 
 namespace blockmap::tuner {
 
-struct TrialOrder {
+struct TrialRequest {
   int id = 0;
-  Pick pick;
+  Candidate candidate;
   std::filesystem::path plan;
   std::filesystem::path folder;  // Emptied first.
-  double most_seconds = 0;
+  double max_seconds = 0;
   // Gets the latest value, if there is one yet.
   std::function<void(double seconds, std::optional<double> value)> show;
 };
 
 // A job that fails gives a trial that says so. This fails only for the tuner's own reasons.
-absl::StatusOr<Trial> RunTrial(const Config& config, const TrialOrder& order, Runner& runner);
+absl::StatusOr<Trial> RunTrial(const Config& config, const TrialRequest& request, Runner& runner);
 
 }  // namespace blockmap::tuner

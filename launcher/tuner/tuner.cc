@@ -45,10 +45,10 @@ absl::Status DryRun(const Config& config, Runner& runner, std::ostream& out) {
   ASSIGN_OR_RETURN(const auto scratch, TemporaryFolder::Create());
   ASSIGN_OR_RETURN(const Plans plans, Prepare(config, scratch.path(), runner));
   const Problem problem = {config.space, config.rules, plans.forecasts};
-  const Standings standings = Rank(problem, {});
+  const Leaderboard leaderboard = Rank(problem, {});
   out << GoalText(config) << ":\n";
   for (Setting setting = 0; setting < config.space.size(); ++setting) {
-    out << config.space.Text(setting) << ": " << VerdictText(standings.settings[setting].verdict)
+    out << config.space.Text(setting) << ": " << VerdictText(leaderboard.settings[setting].verdict)
         << '\n';
   }
   const Words words = TrialWords(config, 0, config.program.empty() ? "" : "PLAN", "LOG_DIR");
@@ -77,14 +77,14 @@ absl::StatusOr<Words> SearchAndConclude(const Config& config, const TuneOptions&
   RETURN_IF_ERROR(MovePlans(plans, workspace.plans()));
   const absl::Status searched = session.Search();
 
-  const Findings findings = session.findings();
-  out << absl::StrJoin(SummaryLines(findings), "\n")
+  const SearchResults results = session.results();
+  out << absl::StrJoin(SummaryLines(results), "\n")
       << "\nHistory: " << QuoteIfOdd(workspace.history().string())
       << "\nReport: " << QuoteIfOdd(workspace.report().string())
       << "\nTrials' logs: " << QuoteIfOdd(workspace.trials().string()) << '\n';
   RETURN_IF_ERROR(searched);
-  const std::optional<Setting> winner = findings.standings.leader();
-  if (!winner) return WhyNoWinner(findings);
+  const std::optional<Setting> winner = results.leaderboard.leader();
+  if (!winner) return WhyNoWinner(results);
   ASSIGN_OR_RETURN(Words command,
                    WriteBestFolder(config, *winner, runner, workspace.scratch_log()));
   out << "Command: " << QuoteIfOdd((config.best_folder / kBestScript).string()) << '\n';

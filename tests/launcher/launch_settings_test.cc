@@ -51,8 +51,8 @@ TEST(Params, WithoutAKeyAreRefused) {
 
 TEST(HostFile, ReadsTheSameHoweverItWasSaved) {
   const std::vector<HostEntry> expected = {
-      {.destination = "ps1", .wish = {2, 0}},
-      {.destination = "al@gpu1", .port = 22, .wish = {.trainers = 4}, .folder = "./my work"}};
+      {.destination = "ps1", .request = {2, 0}},
+      {.destination = "al@gpu1", .port = 22, .request = {.trainers = 4}, .folder = "./my work"}};
   for (const char* text :
        {"ps1 pservers=2 trainers=0\nal@gpu1 port=22 trainers=4 dir='./my work'\n",
         "\uFEFF# hosts\r\n\r\n ps1\tPservers=2 trainers=0 # CPU\r\n"
@@ -73,12 +73,12 @@ TEST(HostFile, NamesTheLineAtFault) {
 }
 
 TEST(Shares, PutPserversFirstAndKeepWishes) {
-  EXPECT_THAT(ShareOut(std::vector<Wish>(3), 1, 2).value(),
+  EXPECT_THAT(ShareOut(std::vector<ShareRequest>(3), 1, 2).value(),
               ElementsAre(Share{{0}, {}}, Share{{}, {0}}, Share{{}, {1}}));
-  const std::vector<Wish> wishes = {{.trainers = 0}, {.pservers = 0}, {.pservers = 1}};
-  EXPECT_THAT(ShareOut(wishes, 3, 3).value(),
+  const std::vector<ShareRequest> requests = {{.trainers = 0}, {.pservers = 0}, {.pservers = 1}};
+  EXPECT_THAT(ShareOut(requests, 3, 3).value(),
               ElementsAre(Share{{0, 1}, {}}, Share{{}, {0}}, Share{{2}, {1, 2}}));
-  EXPECT_THAT(Refusal(ShareOut(std::vector<Wish>{{1, 1}}, 2, 1)),
+  EXPECT_THAT(Refusal(ShareOut(std::vector<ShareRequest>{{1, 1}}, 2, 1)),
               HasSubstr("places 1 pserver, but the job has 2"));
   EXPECT_EQ(ParseShare("worker:1-2, pserver:0", 1, 3).value(), (Share{{0}, {1, 2}}));
   EXPECT_THAT(Refusal(ParseShare("trainer:3", 1, 3)), HasSubstr("none has index 3"));

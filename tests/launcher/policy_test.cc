@@ -93,7 +93,7 @@ class PolicyJob {
 };
 
 const SupervisionRules kNoRestarts;  // With a grace of 2 s, and a stop timeout of 20 s.
-const SupervisionRules kOneRestart = {.most_restarts = 1};
+const SupervisionRules kOneRestart = {.max_restarts = 1};
 
 TEST(PolicyEnd, AJobWhoseProcessesSucceedNeedsNoAction) {
   PolicyJob job(kNoRestarts);
@@ -118,7 +118,7 @@ TEST(PolicyEnd, AfterAFailureComeGraceSigtermGraceAndSigkill) {
 }
 
 TEST(PolicyEnd, TooMuchMemoryEndsAllAtOnce) {
-  PolicyJob job({.most_bytes = 1000, .most_restarts = 1});
+  PolicyJob job({.max_bytes = 1000, .max_restarts = 1});
   EXPECT_EQ(job.Becomes(2, {.peak_bytes = 1000}), "");
   EXPECT_EQ(job.Becomes(2, {.peak_bytes = 1001}), "SIGKILL 0, SIGKILL 1, SIGKILL 2");
   EXPECT_THAT(job.End(), ::testing::MatchesRegex("1: trainer 1 used .*--max-memory allows"));
@@ -339,7 +339,7 @@ TEST(PolicyRestarts, NoneFollowsBadInputOrAnInterruption) {
 }
 
 TEST(PolicyRestarts, AnAsyncTrainerIsRestartedAloneWhileRestartsAreLeft) {
-  PolicyJob job({.most_restarts = 2}, {.is_async = true});
+  PolicyJob job({.max_restarts = 2}, {.is_async = true});
   EXPECT_EQ(job.Dies(2, SIGKILL),
             "'trainer 1 was killed by SIGKILL; starting it again', restart 2");
   job.Becomes(1, {.is_stopped = true});

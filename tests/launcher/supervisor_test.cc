@@ -157,7 +157,7 @@ TEST(Restarts, OneThatComesBackTooLateMakesTheWholeJobStartAgain) {
         scratch.path()},
        scratch / "log",
        /*can_return=*/true}};
-  const JobEnd end = Supervise(commands, {.rules = {.grace = 30s, .most_restarts = 1}}).value();
+  const JobEnd end = Supervise(commands, {.rules = {.grace = 30s, .max_restarts = 1}}).value();
   EXPECT_EQ(end.exit_status, 0) << end.cause;
   EXPECT_EQ(ReadFile(scratch / "servers").value(), "\n\n");
 }

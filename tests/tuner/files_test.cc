@@ -56,8 +56,8 @@ TEST(TunerConfig, PaddlesKeysMeanTheSame) {
   EXPECT_TRUE(config->rules.is_grid);
   EXPECT_FALSE(config->rules.drops_early);
   EXPECT_EQ(config->rules.limit_bytes, 900 << 20);
-  EXPECT_EQ(config->rules.most_trials, 7);
-  EXPECT_EQ(config->rules.most_seconds, 60);
+  EXPECT_EQ(config->rules.max_trials, 7);
+  EXPECT_EQ(config->rules.max_seconds, 60);
   EXPECT_EQ(config->trial_seconds, 9);
   EXPECT_EQ(config->first_trial_seconds, 20);
   EXPECT_FALSE(config->runs_best);
@@ -214,11 +214,11 @@ class TunerResults : public ::testing::Test {
       {{0}, {1}, {2}, {3}}};
   const std::vector<Trial> trials_ = {TrialOf(0, 5, 10), TrialOf(1, 7, 20), TrialOf(2, 9, 100),
                                       TrialOf(3, std::nullopt, 150)};
-  const Findings findings_ = {problem_, "<ips>", trials_};
+  const SearchResults results_ = {problem_, "<ips>", trials_};
 };
 
 TEST_F(TunerResults, TheHistoryHasTheBestFirstAndNoFormula) {
-  EXPECT_EQ(HistoryCsv(findings_), R"(job_id,'--x,exec_time,<ips>,max_mem_usage,outcome,error_info
+  EXPECT_EQ(HistoryCsv(results_), R"(job_id,'--x,exec_time,<ips>,max_mem_usage,outcome,error_info
 2,-0.5,2.00,7,20,measured,
 1,"'=1+""a""",2.00,5,10,measured,
 3,<img>,2.00,9,100,too big,
@@ -227,7 +227,7 @@ TEST_F(TunerResults, TheHistoryHasTheBestFirstAndNoFormula) {
 }
 
 TEST_F(TunerResults, TheReportDrawsTheLimitWhereItsPeakLiesAndEscapesText) {
-  const std::string html = ReportHtml(findings_);
+  const std::string html = ReportHtml(results_);
   const auto number_after = [&](const std::string& text) {
     return std::stod(html.substr(html.find(text) + text.size()));
   };

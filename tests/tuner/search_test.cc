@@ -9,8 +9,8 @@
 #include <random>
 #include <set>
 
-#include "launcher/tuner/findings.h"
 #include "launcher/tuner/metric.h"
+#include "launcher/tuner/search_results.h"
 
 namespace blockmap::tuner {
 namespace {
@@ -50,8 +50,8 @@ Trial Ended(const Problem& problem, Setting setting, Outcome outcome) {
 
 std::vector<Verdict> Verdicts(const Problem& problem, const std::vector<Trial>& trials) {
   std::vector<Verdict> verdicts;
-  for (const Standing& standing : Rank(problem, trials).settings)
-    verdicts.push_back(standing.verdict);
+  for (const SettingResult& result : Rank(problem, trials).settings)
+    verdicts.push_back(result.verdict);
   return verdicts;
 }
 
@@ -62,11 +62,11 @@ struct Searched {
   double seconds = 0;
 };
 
-Searched Search(const Problem& problem, const std::function<Trial(const Pick&)>& run) {
+Searched Search(const Problem& problem, const std::function<Trial(const Candidate&)>& run) {
   Searched searched;
-  std::variant<Pick, End> step;
-  while (std::holds_alternative<Pick>(step = NextStep(problem, searched.trials))) {
-    searched.trials.push_back(run(std::get<Pick>(step)));
+  std::variant<Candidate, End> step;
+  while (std::holds_alternative<Candidate>(step = NextStep(problem, searched.trials))) {
+    searched.trials.push_back(run(std::get<Candidate>(step)));
     searched.seconds += searched.trials.back().seconds;
   }
   searched.end = std::get<End>(step);
@@ -92,15 +92,16 @@ class Landscape {
     for (const double log : logs) speeds_.push_back(1000 * std::exp(log + Noise(0.02)));
   }
 
-  Trial Run(const Pick& pick) {
-    Trial trial = Measured(problem_, pick.setting, 0);
-    const double speed = speeds_[pick.setting] * std::exp(Noise(0.02));
+  Trial Run(const Candidate& candidate) {
+    Trial trial = Measured(problem_, candidate.setting, 0);
+    const double speed = speeds_[candidate.setting] * std::exp(Noise(0.02));
     std::vector<double> values;
     trial.seconds = 2 / 1000.0;
     while (values.size() < 32 && trial.outcome == Outcome::kMeasured) {
       values.push_back(speed * (values.size() < 2 ? 0.5 : 1) * std::exp(Noise(0.04)));
       trial.seconds += 1 / values.back();
-      if (pick.pace && FallsBehind(*pick.pace, values)) trial.outcome = Outcome::kDropped;
+      if (candidate.baseline && FallsBehind(*candidate.baseline, values))
+        trial.outcome = Outcome::kDropped;
     }
     trial.metric = Summary(values);
     trial.curve = MetricCurve(values);
@@ -131,7 +132,7 @@ TEST(TunerSearch, ComesWithinFivePercentOfTheBestInAThirdOfTheGridsWork) {
   double cost = 0;
   for (int seed = 0; seed < kSeeds; ++seed) {
     Landscape landscape(racing, seed);
-    const auto run = [&](const Pick& pick) { return landscape.Run(pick); };
+    const auto run = [&](const Candidate& candidate) { return landscape.Run(candidate); };
     const Searched raced = Search(racing, run);
     const Searched all = Search(grid, run);
     ASSERT_EQ(all.trials.size(), 48);
@@ -151,14 +152,16 @@ TEST(TunerSearch, NoSettingWinsThatEverFailedOrReachedTheLimit) {
     Landscape landscape(problem, seed);
     std::mt19937 random(seed);
     std::set<Setting> barred;
-    const Searched searched = Search(problem, [&](const Pick& pick) {
-      EXPECT_FALSE(barred.contains(pick.setting)) << "seed " << seed;
-      Trial trial = landscape.Run(pick);
-      trial.peak_bytes = 10 * kMegabyte * (problem.space.Choice(pick.setting, 1) + 1);
+    const Searched searched = Search(problem, [&](const Candidate& candidate) {
+      EXPECT_FALSE(barred.contains(candidate.setting)) << "seed " << seed;
+      Trial trial = landscape.Run(candidate);
+      trial.peak_bytes = 10 * kMegabyte * (problem.space.Choice(candidate.setting, 1) + 1);
       if (random() % 8 == 0) {
-        trial = Ended(problem, pick.setting, seed % 2 == 0 ? Outcome::kFailed : Outcome::kTimedOut);
+        trial = Ended(problem, candidate.setting,
+                      seed % 2 == 0 ? Outcome::kFailed : Outcome::kTimedOut);
       }
-      if (trial.has_failed() || trial.peak_bytes >= 40 * kMegabyte) barred.insert(pick.setting);
+      if (trial.has_failed() || trial.peak_bytes >= 40 * kMegabyte)
+        barred.insert(candidate.setting);
       return trial;
     });
     ASSERT_TRUE(searched.winner) << "seed " << seed;
@@ -169,9 +172,10 @@ TEST(TunerSearch, NoSettingWinsThatEverFailedOrReachedTheLimit) {
 TEST(TunerSearch, ALuckyTrialIsRepeatedAndLoses) {
   const Problem problem = ProblemOf({Ordered("a", 3)});
   bool was_lucky = false;
-  const Searched searched = Search(problem, [&](const Pick& pick) {
-    const bool is_lucky = pick.setting == 0 && !std::exchange(was_lucky, true);
-    return Measured(problem, pick.setting, is_lucky ? 125 : std::array{90, 100, 50}[pick.setting]);
+  const Searched searched = Search(problem, [&](const Candidate& candidate) {
+    const bool is_lucky = candidate.setting == 0 && !std::exchange(was_lucky, true);
+    return Measured(problem, candidate.setting,
+                    is_lucky ? 125 : std::array{90, 100, 50}[candidate.setting]);
   });
   EXPECT_EQ(searched.winner, 1);
 }
@@ -179,34 +183,37 @@ TEST(TunerSearch, ALuckyTrialIsRepeatedAndLoses) {
 TEST(TunerSearch, MinimizesAMetricOfEitherSign) {
   const Problem problem = ProblemOf({Ordered("a", 9)}, {.direction = Direction::kMinimize});
   for (const double least : {2.0, 0.0, -7.0}) {
-    const auto run = [&](const Pick& pick) {
-      return Measured(problem, pick.setting, least + std::abs(pick.setting - 6));
+    const auto run = [&](const Candidate& candidate) {
+      return Measured(problem, candidate.setting, least + std::abs(candidate.setting - 6));
     };
     EXPECT_EQ(Search(problem, run).winner, 6) << least;
   }
 }
 
 TEST(TunerSearch, KeepsToItsLimitsAndGivesUpOnABrokenCommand) {
-  Problem problem = ProblemOf({Ordered("a", 8), Ordered("b", 8)}, {.most_trials = 4});
-  const auto run = [&](const Pick& pick) {
-    return Measured(problem, pick.setting, 1 + pick.setting);
+  Problem problem = ProblemOf({Ordered("a", 8), Ordered("b", 8)}, {.max_trials = 4});
+  const auto run = [&](const Candidate& candidate) {
+    return Measured(problem, candidate.setting, 1 + candidate.setting);
   };
   const auto end_of = [&](const auto& each) {
     const Searched searched = Search(problem, each);
     return std::pair(searched.end, static_cast<int>(searched.trials.size()));
   };
   EXPECT_EQ(end_of(run), std::pair(End::kTrialLimit, 4));
-  problem.rules = {.most_seconds = 2.5};
+  problem.rules = {.max_seconds = 2.5};
   EXPECT_EQ(end_of(run), std::pair(End::kTimeLimit, 3));
   problem.rules = {};
-  EXPECT_EQ(
-      end_of([&](const Pick& pick) { return Ended(problem, pick.setting, Outcome::kFailed); }),
-      std::pair(End::kNothingRuns, 5));
+  EXPECT_EQ(end_of([&](const Candidate& candidate) {
+              return Ended(problem, candidate.setting, Outcome::kFailed);
+            }),
+            std::pair(End::kNothingRuns, 5));
 }
 
 TEST(TunerSearch, DropsWhatIsSlowButNotASlowStartOrOneStall) {
-  const Pace pace = {.metric = 100, .curve = {60, 100}, .margin = 0.1};
-  const auto falls = [&](const std::vector<double>& values) { return FallsBehind(pace, values); };
+  const Baseline baseline = {.metric = 100, .curve = {60, 100}, .margin = 0.1};
+  const auto falls = [&](const std::vector<double>& values) {
+    return FallsBehind(baseline, values);
+  };
   EXPECT_FALSE(falls({1, 1, 1}));
   EXPECT_TRUE(falls({50, 50, 50, 50}));
   EXPECT_FALSE(falls({20, 40, 60, 60}));
@@ -223,9 +230,9 @@ TEST(TunerMemory, TheWinnersPeakIsStrictlyBelowTheLimitOrThereIsNone) {
     EXPECT_EQ(Rank(problem, trials).leader(), winner) << buffer;
   }
   problem.rules.limit_bytes = 500 * kMegabyte;
-  const Findings findings(problem, "ips", trials);
-  EXPECT_FALSE(findings.standings.leader());
-  EXPECT_EQ(WhyNoWinner(findings).message(),
+  const SearchResults results(problem, "ips", trials);
+  EXPECT_FALSE(results.leaderboard.leader());
+  EXPECT_EQ(WhyNoWinner(results).message(),
             "no setting fits below 500 MB, which is max_mem_usage less buffer; the nearest is a=4, "
             "where a trainer reached 600 MB");
 }
@@ -234,11 +241,12 @@ TEST(TunerMemory, AnOverflowRulesOutOnlyWhatMustNeedAsMuch) {
   const Problem problem = ProblemOf({Ordered(kPservers, 3), Ordered("batch_size", 3, true)});
   Trial overflow = Ended(problem, 4, Outcome::kOutOfMemory);
   overflow.peak_bytes = kMegabyte;
-  EXPECT_THAT(Verdicts(problem, {overflow}),
-              ElementsAre(kOpen, kOpen, kOpen, kOpen, kTooBig, kHungrier, kOpen, kOpen, kOpen));
+  EXPECT_THAT(Verdicts(problem, {overflow}), ElementsAre(kOpen, kOpen, kOpen, kOpen, kTooBig,
+                                                         kNeedsMoreMemory, kOpen, kOpen, kOpen));
   overflow.peak_is_pservers = true;
-  EXPECT_THAT(Verdicts(problem, {overflow}), ElementsAre(kOpen, kHungrier, kHungrier, kOpen,
-                                                         kTooBig, kHungrier, kOpen, kOpen, kOpen));
+  EXPECT_THAT(Verdicts(problem, {overflow}),
+              ElementsAre(kOpen, kNeedsMoreMemory, kNeedsMoreMemory, kOpen, kTooBig,
+                          kNeedsMoreMemory, kOpen, kOpen, kOpen));
 }
 
 TEST(TunerMemory, APlanThatIsTooBigOrATwinNeverRuns) {
@@ -254,7 +262,7 @@ TEST(TunerMemory, RaisingTheCapReopensWhatItEnded) {
   Problem problem = ProblemOf({Ordered("a", 2, true)}, {.limit_bytes = 100});
   Trial killed = Ended(problem, 0, Outcome::kOutOfMemory);
   killed.killed_above_bytes = 100;
-  EXPECT_THAT(Verdicts(problem, {killed}), ElementsAre(kTooBig, kHungrier));
+  EXPECT_THAT(Verdicts(problem, {killed}), ElementsAre(kTooBig, kNeedsMoreMemory));
   problem.rules.limit_bytes = 200;
   EXPECT_THAT(Verdicts(problem, {killed}), ElementsAre(kOpen, kOpen));
 }

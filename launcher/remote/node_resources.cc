@@ -1,4 +1,4 @@
-#include "launcher/remote/workplace.h"
+#include "launcher/remote/node_resources.h"
 
 #include <sched.h>
 #include <sys/utsname.h>
@@ -21,7 +21,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-absl::Status CheckPserver(const proto::Order::Preflight::Pserver& given) {
+absl::Status CheckPserver(const proto::Request::Preflight::Pserver& given) {
   const PserverOptions options = {.job = {.profile = given.profile()},
                                   .seed = given.seed(),
                                   .init = given.init(),
@@ -35,7 +35,7 @@ absl::Status CheckPserver(const proto::Order::Preflight::Pserver& given) {
   return CheckPserverInputs(options, &map);
 }
 
-absl::Status Preflight(const proto::Order::Preflight& given) {
+absl::Status Preflight(const proto::Request::Preflight& given) {
   if (given.has_pserver()) RETURN_IF_ERROR(CheckPserver(given.pserver()));
   if (!given.has_trainer_program()) return absl::OkStatus();
   const std::string own_path(absl::NullSafeStringView(std::getenv("PATH")));
@@ -59,43 +59,43 @@ std::string MachineIdentity() {
                       fs::read_symlink("/proc/self/ns/net", unknown).string());
 }
 
-Workplace::~Workplace() { Sweep(); }
+NodeResources::~NodeResources() { KillStrays(); }
 
-void Workplace::Sweep() const {
+void NodeResources::KillStrays() const {
   if (!job_id_.empty()) KillProcessesWith(absl::StrCat(kJobIdVariable, "=", job_id_));
 }
 
-absl::StatusOr<proto::Report::Done> Workplace::Obey(const proto::Order& order) {
+absl::StatusOr<proto::Report::Done> NodeResources::Execute(const proto::Request& request) {
   proto::Report::Done done;
-  if (order.has_setup()) {
-    RETURN_IF_ERROR(SetUp(order.setup(), *done.mutable_facts()));
-  } else if (order.has_reserve()) {
-    const proto::Order::Reserve& wanted = order.reserve();
+  if (request.has_setup()) {
+    RETURN_IF_ERROR(SetUp(request.setup(), *done.mutable_facts()));
+  } else if (request.has_reserve()) {
+    const proto::Request::Reserve& wanted = request.reserve();
     ASSIGN_OR_RETURN(ports_, wanted.has_count() ? ReserveFreePorts(wanted.count(), wanted.address())
                                                 : ReserveEndpoints({wanted.endpoints().begin(),
                                                                     wanted.endpoints().end()}));
     done.mutable_endpoints()->Add(ports_.endpoints.begin(), ports_.endpoints.end());
-  } else if (order.has_sweep()) {
-    Sweep();
-  } else if (order.has_preflight()) {
-    RETURN_IF_ERROR(Preflight(order.preflight()));
-  } else if (order.has_tidy()) {
-    RemoveUnusedDefaultCheckpoints(order.tidy().folder());
-  } else if (order.has_survey()) {
+  } else if (request.has_kill_strays()) {
+    KillStrays();
+  } else if (request.has_preflight()) {
+    RETURN_IF_ERROR(Preflight(request.preflight()));
+  } else if (request.has_remove_unused_folder()) {
+    RemoveUnusedDefaultCheckpoints(request.remove_unused_folder().folder());
+  } else if (request.has_find_checkpoint()) {
     std::error_code absent;
-    done.set_folder_exists(fs::exists(order.survey().folder(), absent));
-    ASSIGN_OR_RETURN(const auto labels, checkpoint::List(order.survey().folder()));
+    done.set_folder_exists(fs::exists(request.find_checkpoint().folder(), absent));
+    ASSIGN_OR_RETURN(const auto labels, checkpoint::List(request.find_checkpoint().folder()));
     if (labels.empty()) return done;
     done.set_step(labels.front().step);
     done.set_revision(labels.front().revision);
   } else {
-    RETURN_IF_ERROR(Append(order.append()));
+    RETURN_IF_ERROR(Append(request.append()));
     done.set_folder(folder_->path());
   }
   return done;
 }
 
-absl::Status Workplace::SetUp(const proto::Order::Setup& setup, proto::MachineFacts& facts) {
+absl::Status NodeResources::SetUp(const proto::Request::Setup& setup, proto::MachineFacts& facts) {
   job_id_ = setup.job_id();
   if (!setup.folder().empty() && chdir(setup.folder().c_str()) != 0) {
     return BadInput(FileError("work in", setup.folder(), errno).message(),
@@ -118,7 +118,7 @@ absl::Status Workplace::SetUp(const proto::Order::Setup& setup, proto::MachineFa
   return absl::OkStatus();
 }
 
-absl::Status Workplace::Append(const proto::Order::Append& append) {
+absl::Status NodeResources::Append(const proto::Request::Append& append) {
   if (!folder_) {
     ASSIGN_OR_RETURN(TemporaryFolder folder, TemporaryFolder::Create());
     folder_.emplace(std::move(folder));

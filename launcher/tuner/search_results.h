@@ -6,19 +6,19 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "launcher/tuner/leaderboard.h"
 #include "launcher/tuner/problem.h"
-#include "launcher/tuner/standings.h"
 
 namespace blockmap::tuner {
 
-struct Findings {
+struct SearchResults {
   // Leaves out the trials that say nothing of `problem`, which must outlive this.
-  Findings(const Problem& problem, std::string metric, std::span<const Trial> all_trials);
+  SearchResults(const Problem& problem, std::string metric, std::span<const Trial> all_trials);
 
   const Problem& problem;
   std::string metric;
   std::vector<Trial> trials;
-  Standings standings;
+  Leaderboard leaderboard;
   std::vector<Setting> tried;  // Those that fit first, and the best first in each group.
 };
 
@@ -26,9 +26,9 @@ struct Findings {
 std::string TrialText(const Trial& trial, const std::string& metric, const Rules& rules);
 
 // Sentences on the leader and its runner-up, if there are any, and on what became of the others.
-std::vector<std::string> SummaryLines(const Findings& findings);
+std::vector<std::string> SummaryLines(const SearchResults& results);
 
 // Why a search that has ended has no leader.
-absl::Status WhyNoWinner(const Findings& findings);
+absl::Status WhyNoWinner(const SearchResults& results);
 
 }  // namespace blockmap::tuner

@@ -1,4 +1,4 @@
-#include "launcher/supervise/narrator.h"
+#include "launcher/supervise/console_thread.h"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -25,10 +25,10 @@ void DiscardBlockedStreams() {
 
 }  // namespace
 
-Narrator::Narrator(std::function<void(std::span<const Event>)> show)
+ConsoleThread::ConsoleThread(std::function<void(std::span<const Event>)> show)
     : show_(std::move(show)), thread_([this] { Run(); }) {}
 
-Narrator::~Narrator() {
+ConsoleThread::~ConsoleThread() {
   {
     const std::lock_guard lock(mutex_);
     is_over_ = true;
@@ -44,14 +44,14 @@ Narrator::~Narrator() {
   thread_.join();
 }
 
-void Narrator::Add(Event event) {
+void ConsoleThread::Add(Event event) {
   const std::lock_guard lock(mutex_);
   if (event.kind == Event::Kind::kProgress && events_.size() >= kMaxBacklog) return;
   events_.push_back(std::move(event));
   news_.notify_one();
 }
 
-void Narrator::Run() {
+void ConsoleThread::Run() {
   for (bool is_last = false; !is_last;) {
     std::unique_lock lock(mutex_);
     news_.wait_for(lock, 100ms, [&] { return is_over_ || !events_.empty(); });

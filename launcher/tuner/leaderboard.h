@@ -21,14 +21,14 @@ enum class Verdict {
   // Pruned.
   kSamePlan,
   kPlanTooBig,
-  kHungrier,  // Than a setting that was too big.
+  kNeedsMoreMemory,  // Than a setting that was too big.
   kListedLater,
 };
 
 // "too big", "same plan as another".
 const char* VerdictText(Verdict verdict);
 
-struct Standing {
+struct SettingResult {
   Verdict verdict = Verdict::kOpen;
   int trials = 0;
   int measurements = 0;          // The trials that ran to their end.
@@ -40,12 +40,12 @@ struct Standing {
 
   bool lacks_memory() const {
     return verdict == Verdict::kTooBig || verdict == Verdict::kPlanTooBig ||
-           verdict == Verdict::kHungrier;
+           verdict == Verdict::kNeedsMoreMemory;
   }
 };
 
-struct Standings {
-  std::vector<Standing> settings;
+struct Leaderboard {
+  std::vector<SettingResult> settings;
   std::vector<Setting> ranking;  // Those that fit, best first.
   double noise = 0;              // The standard deviation of one measurement's score.
 
@@ -58,6 +58,6 @@ struct Standings {
 // it has been raised.
 std::optional<Setting> SettingOf(const Problem& problem, const Trial& trial);
 
-Standings Rank(const Problem& problem, std::span<const Trial> trials);
+Leaderboard Rank(const Problem& problem, std::span<const Trial> trials);
 
 }  // namespace blockmap::tuner

@@ -15,13 +15,13 @@
 
 namespace blockmap::launcher {
 
-class Narrator {
+class ConsoleThread {
  public:
   // `show` gets the events that have come since its last call. It is called at least ten times a
   // second, even with none, and at the end.
-  explicit Narrator(std::function<void(std::span<const Event>)> show);
+  explicit ConsoleThread(std::function<void(std::span<const Event>)> show);
   // Waits until all is shown. After an interruption, what nobody reads within a second is dropped.
-  ~Narrator();
+  ~ConsoleThread();
 
   // Never waits.
   void Add(Event event);

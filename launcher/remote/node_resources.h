@@ -18,20 +18,20 @@ std::string MachineIdentity();
 std::string HostName();
 
 // When it goes, so do its ports and files, and all processes that have its job's id.
-class Workplace {
+class NodeResources {
  public:
-  Workplace() = default;
-  Workplace(const Workplace&) = delete;
-  Workplace& operator=(const Workplace&) = delete;
-  ~Workplace();
+  NodeResources() = default;
+  NodeResources(const NodeResources&) = delete;
+  NodeResources& operator=(const NodeResources&) = delete;
+  ~NodeResources();
 
-  // Any order that is not about one process.
-  absl::StatusOr<proto::Report::Done> Obey(const proto::Order& order);
+  // Any request that is not about one process.
+  absl::StatusOr<proto::Report::Done> Execute(const proto::Request& request);
 
  private:
-  void Sweep() const;
-  absl::Status SetUp(const proto::Order::Setup& setup, proto::MachineFacts& facts);
-  absl::Status Append(const proto::Order::Append& append);
+  void KillStrays() const;
+  absl::Status SetUp(const proto::Request::Setup& setup, proto::MachineFacts& facts);
+  absl::Status Append(const proto::Request::Append& append);
 
   std::string job_id_;
   ReservedPorts ports_;

@@ -19,7 +19,7 @@ struct Share {
   bool operator==(const Share&) const = default;
 };
 
-struct Site {
+struct Node {
   std::string name;  // For messages. Empty for this machine.
   Share share;
   std::shared_ptr<RemoteHost> remote;  // Null for this machine.
@@ -28,12 +28,12 @@ struct Site {
   bool shares_files = true;            // It sees the log folder under the same path.
 };
 
-using Team = std::vector<Site>;
+using Cluster = std::vector<Node>;
 
-// Null if the team has no pserver.
-const Site* FirstPserversSite(const Team& team);
+// Null if the cluster has no pserver.
+const Node* FirstPserversNode(const Cluster& cluster);
 
 // Tells every agent that the job is over, and gives them a moment to clean up.
-void DismissTeam(const Team& team, int exit_status);
+void DismissAgents(const Cluster& cluster, int exit_status);
 
 }  // namespace blockmap::launcher

@@ -1,4 +1,4 @@
-#include "launcher/tuner/standings.h"
+#include "launcher/tuner/leaderboard.h"
 
 #include <algorithm>
 #include <cmath>
@@ -43,17 +43,17 @@ Verdict VerdictOf(const Trial& trial, const Rules& rules) {
   return trial.outcome == Outcome::kDropped ? Verdict::kDropped : Verdict::kFits;
 }
 
-void Absorb(const Trial& trial, const Rules& rules, Standing& standing) {
-  standing.verdict = std::max(standing.verdict, VerdictOf(trial, rules));
-  ++standing.trials;
-  if (trial.peak_bytes > standing.peak_bytes) {
-    standing.peak_bytes = trial.peak_bytes;
-    standing.peak_is_pservers = trial.peak_is_pservers;
+void Absorb(const Trial& trial, const Rules& rules, SettingResult& result) {
+  result.verdict = std::max(result.verdict, VerdictOf(trial, rules));
+  ++result.trials;
+  if (trial.peak_bytes > result.peak_bytes) {
+    result.peak_bytes = trial.peak_bytes;
+    result.peak_is_pservers = trial.peak_is_pservers;
   }
-  if (trial.metric) standing.metric = trial.metric;
+  if (trial.metric) result.metric = trial.metric;
   if (trial.outcome == Outcome::kMeasured) {
-    ++standing.measurements;
-    standing.curve = trial.curve;
+    ++result.measurements;
+    result.curve = trial.curve;
   }
 }
 
@@ -88,7 +88,7 @@ const char* VerdictText(Verdict verdict) {
       return "with the plan of another";
     case Verdict::kPlanTooBig:
       return "too big by the plan's estimate";
-    case Verdict::kHungrier:
+    case Verdict::kNeedsMoreMemory:
       return "hungrier than one too big";
     case Verdict::kListedLater:
       return "pruned by an earlier value";
@@ -105,30 +105,30 @@ std::optional<Setting> SettingOf(const Problem& problem, const Trial& trial) {
   return setting ? std::optional(problem.forecasts[*setting].same_as) : std::nullopt;
 }
 
-Standings Rank(const Problem& problem, std::span<const Trial> trials) {
-  Standings standings = {.settings = std::vector<Standing>(problem.space.size())};
+Leaderboard Rank(const Problem& problem, std::span<const Trial> trials) {
+  Leaderboard leaderboard = {.settings = std::vector<SettingResult>(problem.space.size())};
   std::vector<std::vector<double>> measured(problem.space.size());
   for (const Trial& trial : trials) {
     const std::optional<Setting> setting = SettingOf(problem, trial);
     if (!setting) continue;
-    Absorb(trial, problem.rules, standings.settings[*setting]);
+    Absorb(trial, problem.rules, leaderboard.settings[*setting]);
     if (trial.outcome == Outcome::kMeasured) measured[*setting].push_back(trial.metric.value());
   }
   const Scale scale(problem.rules.direction, trials);
   for (Setting setting = 0; setting < problem.space.size(); ++setting) {
-    Standing& standing = standings.settings[setting];
-    if (!measured[setting].empty()) standing.metric = Median(measured[setting]);
-    if (standing.metric) standing.score = scale.Score(*standing.metric);
-    if (standing.verdict == Verdict::kFits) standings.ranking.push_back(setting);
+    SettingResult& result = leaderboard.settings[setting];
+    if (!measured[setting].empty()) result.metric = Median(measured[setting]);
+    if (result.metric) result.score = scale.Score(*result.metric);
+    if (result.verdict == Verdict::kFits) leaderboard.ranking.push_back(setting);
   }
-  std::ranges::stable_sort(standings.ranking, [&](Setting a, Setting b) {
-    const Standing& first = standings.settings[a];
-    const Standing& second = standings.settings[b];
+  std::ranges::stable_sort(leaderboard.ranking, [&](Setting a, Setting b) {
+    const SettingResult& first = leaderboard.settings[a];
+    const SettingResult& second = leaderboard.settings[b];
     return std::pair(-first.score, first.peak_bytes) < std::pair(-second.score, second.peak_bytes);
   });
-  standings.noise = Noise(measured, scale);
-  Prune(problem, standings.settings);
-  return standings;
+  leaderboard.noise = Noise(measured, scale);
+  Prune(problem, leaderboard.settings);
+  return leaderboard;
 }
 
 }  // namespace blockmap::tuner
