@@ -1,6 +1,7 @@
 // Spells users' names and our figures in messages, logs and reports.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <string>
@@ -33,5 +34,10 @@ std::string IndexRanges(std::span<const int> indexes);
 absl::StatusOr<int64_t> ParseBytes(absl::string_view text);
 
 bool IsUtf8(absl::string_view text);
+
+// The same bytes, as characters.
+inline absl::string_view AsText(std::span<const std::byte> bytes) {
+  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+}
 
 }  // namespace blockmap

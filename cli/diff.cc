@@ -10,12 +10,12 @@
 namespace blockmap::cli {
 namespace {
 
-struct Arguments {
+struct DiffArguments {
   std::string before;
   std::string after;
 };
 
-absl::Status Diff(const Arguments& arguments) {
+absl::Status Diff(const DiffArguments& arguments) {
   ASSIGN_OR_RETURN(const BlockMap before, ReadBlockMap(arguments.before));
   ASSIGN_OR_RETURN(const BlockMap after, ReadBlockMap(arguments.after));
   std::cout << DiffText(before, after);
@@ -25,7 +25,7 @@ absl::Status Diff(const Arguments& arguments) {
 }  // namespace
 
 Run DiffCommand(Flags& flags) {
-  const auto arguments = std::make_shared<Arguments>();
+  const auto arguments = std::make_shared<DiffArguments>();
   flags.Text("before", arguments->before, "A plan folder or a block_map.json", Flags::kRequired);
   flags.Text("after", arguments->after, "The one to compare it with", Flags::kRequired);
   return [arguments] { return Diff(*arguments); };

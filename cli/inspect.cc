@@ -23,14 +23,14 @@
 namespace blockmap::cli {
 namespace {
 
-struct Arguments {
+struct InspectArguments {
   std::vector<std::string> paths;
   std::string variable;
   std::optional<int64_t> row;
   std::string html;
 };
 
-absl::Status WritePage(const Arguments& arguments, BlockMap map) {
+absl::Status WritePage(const InspectArguments& arguments, BlockMap map) {
   for (const std::filesystem::path path : arguments.paths) {
     std::error_code absent;
     if (std::filesystem::equivalent(arguments.html, path, absent) ||
@@ -51,7 +51,7 @@ absl::StatusOr<BlockMap> ReadMap(Input& input) {
   return map;
 }
 
-absl::Status InspectMap(const Arguments& arguments, Input& input) {
+absl::Status InspectMap(const InspectArguments& arguments, Input& input) {
   ASSIGN_OR_RETURN(BlockMap map, ReadMap(input));
   if (!arguments.variable.empty()) {
     ASSIGN_OR_RETURN(const std::string answer, LookUp(map, arguments.variable, arguments.row));
@@ -62,7 +62,7 @@ absl::Status InspectMap(const Arguments& arguments, Input& input) {
   return arguments.html.empty() ? absl::OkStatus() : WritePage(arguments, std::move(map));
 }
 
-absl::Status InspectProgram(const Arguments& arguments, Input& input) {
+absl::Status InspectProgram(const InspectArguments& arguments, Input& input) {
   const std::string name = Quote(input.path().string());
   if (!arguments.variable.empty() || !arguments.html.empty()) {
     return BadInput(name, " is a program; --variable and --html need a plan, a map or logs");
@@ -74,7 +74,7 @@ absl::Status InspectProgram(const Arguments& arguments, Input& input) {
   return absl::OkStatus();
 }
 
-absl::Status InspectLogs(const Arguments& arguments, const LogComparison& logs) {
+absl::Status InspectLogs(const InspectArguments& arguments, const LogComparison& logs) {
   absl::Status verdict = logs.Verdict();
   if (absl::IsInvalidArgument(verdict)) return verdict;
   if (arguments.row) return BadInput("logs give no shapes; --row needs a plan or a map");
@@ -95,7 +95,7 @@ absl::Status InspectLogs(const Arguments& arguments, const LogComparison& logs) 
   return verdict;
 }
 
-absl::Status Inspect(const Arguments& arguments) {
+absl::Status Inspect(const InspectArguments& arguments) {
   if (arguments.row && arguments.variable.empty()) return BadInput("--row needs --variable NAME");
   if (arguments.paths.size() == 1 && checkpoint::LooksLikeCheckpoints(arguments.paths[0])) {
     if (!arguments.variable.empty() || !arguments.html.empty()) {
@@ -123,7 +123,7 @@ absl::Status Inspect(const Arguments& arguments) {
 }  // namespace
 
 Run InspectCommand(Flags& flags) {
-  const auto arguments = std::make_shared<Arguments>();
+  const auto arguments = std::make_shared<InspectArguments>();
   flags.Texts("paths", arguments->paths,
               "A plan folder, a block_map.json, a program, a checkpoint, or any number of logs",
               Flags::kRequired);

@@ -5,7 +5,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "transpiler/planning/memory.h"
+#include "plan/figures.h"
 
 namespace blockmap {
 namespace {
@@ -45,7 +45,7 @@ absl::Status BindCounts(BlockMap& map, int pservers, int trainers) {
       int64_t& bytes = map.pserver_memory_bytes[block.pserver];
       const __int128 change =
           __int128{trainers - map.trainers} * block.size_elements * variable.element_bytes();
-      bytes = static_cast<int64_t>(std::clamp<__int128>(bytes + change, 0, kMaxBytes));
+      bytes = static_cast<int64_t>(std::clamp<__int128>(bytes + change, 0, kMaxMemoryBytes));
     }
   }
   map.trainers = trainers;

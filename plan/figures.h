@@ -21,6 +21,8 @@ inline Rows RowsOf(const Variable& variable, const Block& block) {
 
 // A figure of traffic that would pass this stays there.
 inline constexpr int64_t kMaxTrafficBytes = int64_t{1} << 61;
+// So does a figure of memory.
+inline constexpr int64_t kMaxMemoryBytes = int64_t{1} << 62;
 
 struct Load {
   int64_t blocks = 0;

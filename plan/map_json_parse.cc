@@ -26,7 +26,7 @@ using Json = nlohmann::ordered_json;
 constexpr int64_t kMaxInt = std::numeric_limits<int>::max();
 constexpr int64_t kMaxInt64 = std::numeric_limits<int64_t>::max();
 constexpr int64_t kMaxTotalElements = int64_t{1} << 58;  // An element takes at most 16 bytes.
-constexpr const char* kRemedy = "; transpile again for a fresh map";
+constexpr const char* kMapRemedy = "; transpile again for a fresh map";
 
 // Reads the fields of one object. An absent field leaves its target alone, and only the first
 // fault is kept, so callers check once at the end.
@@ -145,7 +145,7 @@ class MapReader {
       return Take(place, object);
     };
     const JsonDocument document = ReadJson(text, {.take = take});
-    if (document.fault) return BadInput(document.fault->message, kRemedy);
+    if (document.fault) return BadInput(document.fault->message, kMapRemedy);
     const Json& top = document.root;
     RETURN_IF_ERROR(CheckFormat(top));
     // A fault of the whole explains those of its entries.
@@ -157,7 +157,7 @@ class MapReader {
       NumberBlocksAndCheckOwners(updated, Fields(top, "", entry_fault_));
       fault = entry_fault_;
     }
-    if (!fault.empty()) return BadInput(fault, kRemedy);
+    if (!fault.empty()) return BadInput(fault, kMapRemedy);
     return std::move(map_);
   }
 
@@ -331,7 +331,7 @@ class MapReader {
 }  // namespace
 
 absl::StatusOr<BlockMap> ParseBlockMap(absl::string_view text) {
-  if (text.empty()) return BadInput("the file is empty", kRemedy);
+  if (text.empty()) return BadInput("the file is empty", kMapRemedy);
   if (absl::StartsWith(text, "\xFF\xFE") || absl::StartsWith(text, "\xFE\xFF")) {
     return BadInput("the file is UTF-16 text; save it as UTF-8");
   }

@@ -21,7 +21,7 @@ using Json = nlohmann::ordered_json;
 
 constexpr absl::string_view kFormat = "blockmap-profile";
 constexpr absl::string_view kHead = R"({"format": "blockmap-profile", )";
-constexpr const char* kRemedy = "; run with --write-profile for a fresh one";
+constexpr const char* kProfileRemedy = "; run with --write-profile for a fresh one";
 
 const Json& Field(const Json& object, const char* key) {
   static const Json kAbsent;
@@ -41,7 +41,7 @@ absl::StatusOr<int64_t> Count(const Json& value, const char* what, int64_t least
 absl::Status CheckFormat(const Json& entry) {
   const Json& format = Field(entry, "format");
   if (!format.is_string() || format.get<std::string>() != kFormat) {
-    return BadInput(R"(not a profile, which has "format": ")", kFormat, "\"", kRemedy);
+    return BadInput(R"(not a profile, which has "format": ")", kFormat, "\"", kProfileRemedy);
   }
   ASSIGN_OR_RETURN(const int64_t version,
                    Count(Field(entry, "format_version"), "format_version", 1));
@@ -201,11 +201,12 @@ absl::StatusOr<Profile> ParseProfile(absl::string_view text) {
   while (!(text = absl::StripLeadingAsciiWhitespace(text)).empty()) {
     const std::string context = absl::StrCat("entry ", ++entries);
     const JsonDocument entry = ReadJson(text, options);
-    if (entry.fault) return BadInput(context, FaultText(*entry.fault), kRemedy);
+    if (entry.fault) return BadInput(context, FaultText(*entry.fault), kProfileRemedy);
     RETURN_IF_ERROR(InContext(context, reader.Add(entry.root)));
     text.remove_prefix(entry.bytes);
   }
-  if (entries == 0) return BadInput("the file is empty, as after a run that took no step", kRemedy);
+  if (entries == 0)
+    return BadInput("the file is empty, as after a run that took no step", kProfileRemedy);
   return std::move(reader).Finish();
 }
 

@@ -2,19 +2,16 @@
 
 #include "base/hash.h"
 #include "base/status.h"
+#include "base/text.h"
 
 namespace blockmap::checkpoint {
 namespace {
 
 constexpr const char* kFile = "amendment.safetensors";
 
-absl::string_view TextOf(std::span<const std::byte> bytes) {
-  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
-}
-
 std::string ChecksumOf(const std::map<std::string, StoredTensor>& tensors) {
   uint64_t hash = 0;
-  for (const auto& each : tensors) hash = StableHash(TextOf(each.second.bytes), hash);
+  for (const auto& each : tensors) hash = StableHash(AsText(each.second.bytes), hash);
   return HashText(hash);
 }
 
@@ -39,7 +36,7 @@ std::vector<TensorFile> ReadAmendment(const std::filesystem::path& checkpoint, s
   for (size_t rank = 0; rank < trainers; ++rank) {
     const auto found = file->tensors().find(absl::StrCat(rank));
     if (found == file->tensors().end()) return {};
-    const std::string bytes(TextOf(found->second.bytes));
+    const std::string bytes(AsText(found->second.bytes));
     absl::StatusOr<TensorFile> state = bytes.empty() ? TensorFile() : TensorFile::FromBytes(bytes);
     if (!state.ok()) return {};
     states.push_back(*std::move(state));

@@ -82,7 +82,7 @@ int64_t Count(const Json& number, const char* field, int64_t least = 0, int64_t 
   return count;
 }
 
-const Json::array_t& List(const Json& json, const char* key) {
+const Json::array_t& ArrayAt(const Json& json, const char* key) {
   return json.at(key).get_ref<const Json::array_t&>();
 }
 
@@ -109,7 +109,7 @@ SavedFile ReadFileEntry(const Json& json) {
 
 std::vector<Piece> ReadPieces(const Json& json, const Manifest& manifest, int64_t unit) {
   std::vector<Piece> pieces;
-  for (const Json& each : List(json, "pieces")) {
+  for (const Json& each : ArrayAt(json, "pieces")) {
     const int file = FileIndex(each.at("file"), manifest, 0);
     const int64_t bytes = manifest.files[file].bytes;
     const int64_t position = Count(each.at("position"), "position", 0, bytes);
@@ -126,7 +126,7 @@ SavedTensor ReadTensorEntry(const Json& json, const Manifest& manifest) {
     tensor.kind = static_cast<PersistableClass>(static_cast<int>(tensor.kind) + 1);
   }
   tensor.dtype = DataTypeNamed(json.at("dtype").get<std::string>()).value_or(proto::VarType::RAW);
-  for (const Json& size : List(json, "shape")) tensor.shape.push_back(Count(size, "shape"));
+  for (const Json& size : ArrayAt(json, "shape")) tensor.shape.push_back(Count(size, "shape"));
   const int64_t unit = DataTypeBytes(tensor.dtype);
   Require(unit > 0 && ElementCount(tensor.shape).has_value(), "type or shape");
   tensor.pieces = ReadPieces(json, manifest, unit);
@@ -137,7 +137,7 @@ SavedTable ReadTableEntry(const std::string& name, const Json& json, const Manif
   constexpr size_t kMaxColumns = 64;
   SavedTable table = {
       DataTypeNamed(json.at("dtype").get<std::string>()).value_or(proto::VarType::RAW)};
-  for (const Json& column : List(json, "columns")) {
+  for (const Json& column : ArrayAt(json, "columns")) {
     table.columns.push_back(
         {column.at("name"), Count(column.at("width"), "width", 1, kMaxKeyWidth)});
   }
@@ -156,9 +156,9 @@ Manifest FromJson(const Json& json) {
   Manifest manifest = {.model_fingerprint = json.at("model_fingerprint"),
                        .step = Count(json.at("step"), "step"),
                        .stated_checksum = json.at("checksum")};
-  for (const Json& file : List(json, "files")) manifest.files.push_back(ReadFileEntry(file));
+  for (const Json& file : ArrayAt(json, "files")) manifest.files.push_back(ReadFileEntry(file));
   manifest.frozen_file = FileIndex(json.at("frozen_file"), manifest, kNoFile);
-  for (const Json& trainer : List(json, "trainers")) {
+  for (const Json& trainer : ArrayAt(json, "trainers")) {
     manifest.trainers.push_back({Count(trainer.at("steps"), "step"),
                                  FileIndex(trainer.at("file"), manifest, kNoFile),
                                  Count(trainer.at("position"), "position")});

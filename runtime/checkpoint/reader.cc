@@ -29,10 +29,6 @@ absl::Status ReadError(const fs::path& path, int error) {
   return error == EIO ? Damage(status.message()) : status;
 }
 
-absl::string_view TextOf(std::span<const std::byte> bytes) {
-  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
-}
-
 }  // namespace
 
 absl::StatusOr<Manifest> ReadManifest(const fs::path& checkpoint) {
@@ -40,7 +36,7 @@ absl::StatusOr<Manifest> ReadManifest(const fs::path& checkpoint) {
   if (access(path.c_str(), R_OK) != 0) return ReadError(path, errno);
   ASSIGN_OR_RETURN(const MappedFile file, MapFile(path, "a checkpoint"));
   if (std::ssize(file.bytes) > kMaxFileBytes) return Damage("its manifest has 2 GiB or more");
-  ASSIGN_OR_RETURN(Manifest manifest, ParseManifest(TextOf(file.bytes)));
+  ASSIGN_OR_RETURN(Manifest manifest, ParseManifest(AsText(file.bytes)));
   if (manifest.stated_checksum != HashText(manifest.Checksum())) {
     return Damage("its manifest does not match its checksum");
   }
@@ -80,7 +76,7 @@ absl::Status Reader::ReadChunk(int64_t chunk, std::span<std::byte> out) const {
     if (got < 0 && errno != EINTR) return ReadError(checkpoint_ / saved.name, errno);
     done += std::max<ssize_t>(got, 0);
   }
-  if (StableHash(TextOf(out)) == saved.checksums[chunk]) return absl::OkStatus();
+  if (StableHash(AsText(out)) == saved.checksums[chunk]) return absl::OkStatus();
   return Damage("bytes ", start, " to ", start + std::ssize(out) - 1, " of ", saved.name,
                 " do not match their checksum");
 }

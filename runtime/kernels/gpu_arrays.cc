@@ -7,7 +7,7 @@
 namespace blockmap::kernels {
 namespace {
 
-constexpr int64_t kAlignment = 256;
+constexpr int64_t kArrayAlignment = 256;
 
 constexpr auto kStartOf = [](const auto& entry) -> const void* { return entry.host.data(); };
 
@@ -20,7 +20,7 @@ void GpuArrays::Upload(Gpu& gpu, std::span<const std::span<std::byte>> arrays) {
   entries_.erase(std::unique(entries_.begin(), entries_.end(), same), entries_.end());
   for (Entry& entry : entries_) {
     entry.offset = bytes_.reserved_bytes;
-    bytes_.reserved_bytes += RoundUp(std::ssize(entry.host), kAlignment);
+    bytes_.reserved_bytes += RoundUp(std::ssize(entry.host), kArrayAlignment);
     bytes_.allocated_bytes += std::ssize(entry.host);
   }
   if (entries_.empty()) return;

@@ -13,7 +13,7 @@ namespace blockmap {
 namespace {
 
 // Copying and comparing less takes about as long as the system calls that a mapping needs.
-constexpr size_t kMinMappedBytes = size_t{32} << 10;
+constexpr size_t kMinViewBytes = size_t{32} << 10;
 
 // Another thread may have copied a page before the original changed, and have yet to map the copy.
 // The kernel waits for such a fault before it changes a mapping's flags.
@@ -44,7 +44,7 @@ absl::StatusOr<PrivateView> PrivateView::Of(std::span<const std::byte> original,
   ASSIGN_OR_RETURN(view.pages_, Mapping::Private(bytes));
   view.original_ = original.data();
   view.bytes_ = view.pages_.bytes().subspan(head, original.size());
-  if (page_map == nullptr || original.size() < kMinMappedBytes) {
+  if (page_map == nullptr || original.size() < kMinViewBytes) {
     view.Reset();
     return view;
   }

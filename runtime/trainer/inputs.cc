@@ -12,12 +12,10 @@
 namespace blockmap {
 namespace {
 
-constexpr int kNone = Dataflow::kNone;
-
 class InputFinder {
  public:
   InputFinder(const BlockMap& map, const Program& program)
-      : ops_(program.top().ops), flow_(program), input_of_(flow_.var_count(), kNone) {
+      : ops_(program.top().ops), flow_(program), input_of_(flow_.var_count(), Dataflow::kNone) {
     for (const Variable& variable : map.variables) served_.emplace(variable.name, &variable);
   }
 
@@ -26,7 +24,7 @@ class InputFinder {
       for (const Dataflow::Read read : flow_.reads(op)) {
         // An op with sub-blocks counts as reading what it writes.
         const bool own_output = !ops_[op].SubBlocks().empty() && !flow_.writers(read.var).empty();
-        if (read.writer == kNone && !own_output) Add(read.var);
+        if (read.writer == Dataflow::kNone && !own_output) Add(read.var);
       }
       NoteUses(op);
     }
@@ -37,7 +35,7 @@ class InputFinder {
   void Add(int var) {
     const Var* declared = flow_.declaration(var);
     if (declared == nullptr || declared->persistable() || !declared->is_tensor() ||
-        input_of_[var] != kNone) {
+        input_of_[var] != Dataflow::kNone) {
       return;
     }
     input_of_[var] = static_cast<int>(inputs_.size());
@@ -47,14 +45,15 @@ class InputFinder {
 
   // The input whose values `op` reads as `name`, in whatever shape. Null if they are computed.
   ProgramInput* Source(absl::string_view name, int op) {
-    while ((op = flow_.WriterOf(name, op)) != kNone) {
+    while ((op = flow_.WriterOf(name, op)) != Dataflow::kNone) {
       if (!IsOneOf(ops_[op].type, {"reshape", "reshape2", "squeeze2", "unsqueeze2", "assign"})) {
         return nullptr;
       }
       name = ops_[op].Input("X");
     }
     const int var = flow_.Find(name);
-    return var == kNone || input_of_[var] == kNone ? nullptr : &inputs_[input_of_[var]];
+    return var == Dataflow::kNone || input_of_[var] == Dataflow::kNone ? nullptr
+                                                                       : &inputs_[input_of_[var]];
   }
 
   // -1 if it is not known.

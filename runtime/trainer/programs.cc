@@ -16,7 +16,6 @@
 namespace blockmap {
 namespace {
 
-constexpr int kNone = Dataflow::kNone;
 constexpr const char* kUseOwnTrainer =
     "; a trainer of your own can run this plan through the client";
 
@@ -46,7 +45,7 @@ Program IdleStep(const BlockMap& map, const Program& step) {
   std::vector<bool> is_at_hand(flow.var_count());
   for (int var = 0; var < flow.var_count(); ++var) is_at_hand[var] = flow.persistable(var);
   for (const Variable& variable : map.variables) {
-    if (const int var = flow.Find(variable.name); var != kNone) is_at_hand[var] = false;
+    if (const int var = flow.Find(variable.name); var != Dataflow::kNone) is_at_hand[var] = false;
   }
   std::vector<bool> keep(flow.op_count());
   for (int op = 0; op < flow.op_count(); ++op) {
@@ -63,11 +62,11 @@ Program Evaluation(const BlockMap& map, const Program& step) {
   const Dataflow flow(step);
   std::vector<bool> keep(flow.op_count(), false);
   const auto need = [&](int op) {
-    if (op == kNone) return;
+    if (op == Dataflow::kNone) return;
     keep[op] =
         std::ranges::none_of(flow.writes(op), [&](int var) { return flow.persistable(var); });
   };
-  if (const int loss = flow.Find(map.loss); loss != kNone) need(flow.LastWriter(loss));
+  if (const int loss = flow.Find(map.loss); loss != Dataflow::kNone) need(flow.LastWriter(loss));
   for (int op = flow.op_count() - 1; op >= 0; --op) {
     if (!keep[op]) continue;
     for (const Dataflow::Read read : flow.reads(op)) need(read.writer);

@@ -68,7 +68,7 @@ absl::StatusOr<Credentials> Generate() {
                    absl::NullSafeStringView(ERR_reason_error_string(ERR_get_error()))));
 }
 
-bool IsLoopback(const addrinfo& found) {
+bool IsLoopbackAddress(const addrinfo& found) {
   if (found.ai_family == AF_INET) {
     const in_addr address = reinterpret_cast<const sockaddr_in*>(found.ai_addr)->sin_addr;
     return ntohl(address.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
@@ -134,7 +134,7 @@ bool IsLoopback(const std::string& endpoint) {
   if (getaddrinfo(host.c_str(), nullptr, &wanted, &first) != 0) return false;
   const std::unique_ptr<addrinfo, Freeing<freeaddrinfo>> list(first);
   for (const addrinfo* each = first; each != nullptr; each = each->ai_next) {
-    if (!IsLoopback(*each)) return false;
+    if (!IsLoopbackAddress(*each)) return false;
   }
   return true;
 }

@@ -12,7 +12,7 @@
 namespace blockmap::test {
 namespace {
 
-std::string Arguments(const std::vector<Slot>& slots) {
+std::string SlotsText(const std::vector<Slot>& slots) {
   std::vector<std::string> names;
   ForEachArg(slots, [&](const std::string& name) { names.push_back(name); });
   return absl::StrJoin(names, ", ");
@@ -60,8 +60,8 @@ std::string Listing(const Program& program, const std::string& containing) {
 std::string Listing(const OpBlock& block, const std::string& containing) {
   std::string text = "\n";
   for (const Op& op : block.ops) {
-    const std::string outputs = Arguments(op.outputs);
-    const std::string line = absl::StrCat(op.type, "(", Arguments(op.inputs), ")",
+    const std::string outputs = SlotsText(op.outputs);
+    const std::string line = absl::StrCat(op.type, "(", SlotsText(op.inputs), ")",
                                           outputs.empty() ? "" : " -> ", outputs, "\n");
     if (absl::StrContains(line, containing)) text += line;
   }

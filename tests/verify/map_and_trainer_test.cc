@@ -10,12 +10,6 @@ using ::testing::Contains;
 using ::testing::HasSubstr;
 using ::testing::IsEmpty;
 
-// Adam under a global-norm clip, with `w` split and `table` pulled by rows.
-const Plan& Clipped() {
-  static const Plan kPlan = RealPlan("global_norm_sparse_l2", 3);
-  return kPlan;
-}
-
 void ExpectMapFault(const std::string& pattern,
                     const std::function<void(BlockMap&, Variable& w)>& plant) {
   ExpectFault(Clipped(), "^block_map.json: .*" + pattern,

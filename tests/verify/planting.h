@@ -15,6 +15,12 @@
 
 namespace blockmap::test {
 
+// Adam under a global-norm clip, with `w` split and `table` pulled by rows.
+inline const Plan& Clipped() {
+  static const Plan kPlan = RealPlan("global_norm_sparse_l2", 3);
+  return kPlan;
+}
+
 // Expects that `plan` is sound, and that after `plant` one of its faults matches `pattern`. The
 // plan is stamped again, as it would be if a pass had made the mistake.
 inline void ExpectFault(Plan plan, const std::string& pattern,

@@ -3,12 +3,6 @@
 namespace blockmap::test {
 namespace {
 
-// Adam under a global-norm clip, with `w` split and `table` pulled by rows.
-const Plan& Clipped() {
-  static const Plan kPlan = RealPlan("global_norm_sparse_l2", 3);
-  return kPlan;
-}
-
 int OwnerOfBlock1() {
   BlockMap map = Clipped().map;
   return Named(map.variables, "w").blocks.at(1).pserver;

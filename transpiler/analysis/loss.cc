@@ -9,8 +9,6 @@
 namespace blockmap {
 namespace {
 
-constexpr int kNone = Dataflow::kNone;
-
 // Walks back from each loss, through ops that are linear, to those that collapse the batch.
 class LossWalk {
  public:
@@ -32,7 +30,7 @@ class LossWalk {
       const std::string name(absl::StripSuffix(ops_[seed].Output("Out"), kGradientSuffix));
       if (loss_.name.empty()) loss_.name = name;
       // Seeding a loss of one value a sample with ones differentiates their sum.
-      if (BatchAxis(name) != kNone) {
+      if (BatchAxis(name) != Dataflow::kNone) {
         Found(LossReduction::kSum, seed);
       } else {
         Follow(name, seed);
@@ -63,8 +61,8 @@ class LossWalk {
     for (int op = 0; op < flow_.op_count(); ++op) {
       absl::string_view name = ops_[op].Output("Out");
       if (split_.backward[op] && IsOneOf(ops_[op].type, {"fill_constant", "fill_any_like"}) &&
-          absl::ConsumeSuffix(&name, kGradientSuffix) && flow_.WriterOf(name, op) != kNone &&
-          ops_[op].GetFloat("value", 1) != 0) {
+          absl::ConsumeSuffix(&name, kGradientSuffix) &&
+          flow_.WriterOf(name, op) != Dataflow::kNone && ops_[op].GetFloat("value", 1) != 0) {
         (HasLossRole(ops_[op]) ? marked : unmarked).push_back(op);
       }
     }
@@ -73,18 +71,19 @@ class LossWalk {
 
   int BatchAxis(absl::string_view name) const {
     const Var* var = flow_.Declaration(name);
-    if (var == nullptr || var->shape().empty()) return kNone;
+    if (var == nullptr || var->shape().empty()) return Dataflow::kNone;
     const auto shape = var->shape();
     const auto unknown = std::ranges::find_if(shape, [](int64_t size) { return size < 0; });
     if (unknown != shape.end()) return static_cast<int>(unknown - shape.begin());
     const bool fixed = !batch_is_dynamic_ && fixed_batch_sizes_.contains(shape[0]);
-    return fixed && ElementCount(shape) != 1 ? 0 : kNone;
+    return fixed && ElementCount(shape) != 1 ? 0 : Dataflow::kNone;
   }
 
   bool NeedsSamples(absl::string_view name, int reader) const {
     const int writer = flow_.WriterOf(name, reader);
-    return writer == kNone ? BatchAxis(name) != kNone && !flow_.persistable(flow_.Find(name))
-                           : split_.needs_samples[writer];
+    return writer == Dataflow::kNone
+               ? BatchAxis(name) != Dataflow::kNone && !flow_.persistable(flow_.Find(name))
+               : split_.needs_samples[writer];
   }
 
   void Unclear(absl::string_view why) {
@@ -99,9 +98,9 @@ class LossWalk {
   void Follow(const std::string& term, int reader) {
     const int writer = flow_.WriterOf(term, reader);
     if (!NeedsSamples(term, reader)) {
-      has_penalty_ |=
-          writer == kNone ? flow_.persistable(flow_.Find(term)) : split_.needs_parameters[writer];
-    } else if (writer != kNone && !visited_[writer]) {
+      has_penalty_ |= writer == Dataflow::kNone ? flow_.persistable(flow_.Find(term))
+                                                : split_.needs_parameters[writer];
+    } else if (writer != Dataflow::kNone && !visited_[writer]) {
       visited_[writer] = true;
       pending_.push_back(writer);
     }
@@ -113,7 +112,7 @@ class LossWalk {
     const std::string& y = op.Input("Y");
     const bool is_mean = IsOneOf(op.type, {"mean", "reduce_mean"});
     if (is_mean || IsOneOf(op.type, {"reduce_sum", "squared_l2_norm", "l1_norm"})) {
-      if (BatchAxis(x) != kNone) {
+      if (BatchAxis(x) != Dataflow::kNone) {
         Found(is_mean ? LossReduction::kMean : LossReduction::kSum, index);
         loss_.averages_sequence_steps |=
             is_mean && flow_.Declaration(x)->desc->type().lod_tensor().lod_level() > 0;
@@ -152,7 +151,7 @@ class LossWalk {
       bool normalises = op.type == "sigmoid_cross_entropy_with_logits" && op.GetBool("normalize");
       const bool scales = IsOneOf(op.type, {"elementwise_mul", "elementwise_div", "scale"});
       for (const Dataflow::Read read : flow_.reads(index)) {
-        if (read.writer == kNone || !split_.needs_samples[read.writer]) continue;
+        if (read.writer == Dataflow::kNone || !split_.needs_samples[read.writer]) continue;
         upstream[read.writer] = true;
         normalises |= scales && flow_.scalar(read.var);
       }

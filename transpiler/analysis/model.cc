@@ -16,8 +16,6 @@
 namespace blockmap {
 namespace {
 
-constexpr int kNone = Dataflow::kNone;
-
 absl::StatusOr<Variable> DescribeServed(const Var& var) {
   const std::string name = Quote(var.name);
   if (!var.is_tensor() || var.is_sparse() || DataTypeBytes(var.dtype()) == 0) {
@@ -120,7 +118,7 @@ Division Divide(const Dataflow& flow, std::vector<bool> trainer_ops, std::vector
   }
   for (const Variable& variable : served) {
     const int var = flow.Find(variable.name);
-    if (var != kNone) division.trainer_vars[var] = division.pserver_vars[var] = true;
+    if (var != Dataflow::kNone) division.trainer_vars[var] = division.pserver_vars[var] = true;
   }
   return division;
 }
@@ -170,14 +168,14 @@ absl::StatusOr<Division> DivideStartup(const Program& startup, const Model& mode
   }
   for (const Variable& variable : model.map.variables) is_served[flow.Find(variable.name)] = true;
   for (const Var& var : model.trainer.top().vars) {
-    const int made = var.persistable() ? flow.Find(var.name) : kNone;
-    if (made == kNone || is_served[made]) continue;
+    const int made = var.persistable() ? flow.Find(var.name) : Dataflow::kNone;
+    if (made == Dataflow::kNone || is_served[made]) continue;
     for (const int op : flow.writers(made)) on_trainer[op] = true;
   }
   for (int op = flow.op_count() - 1; op >= 0; --op) {
     if (!on_pserver[op]) on_trainer[op] = true;
     for (const Dataflow::Read read : flow.reads(op)) {
-      if (read.writer == kNone) continue;
+      if (read.writer == Dataflow::kNone) continue;
       if (on_pserver[op]) on_pserver[read.writer] = true;
       if (on_trainer[op] && !is_served[read.var]) on_trainer[read.writer] = true;
     }

@@ -9,8 +9,6 @@
 namespace blockmap {
 namespace {
 
-constexpr int kNone = Dataflow::kNone;
-
 class Splitter {
  public:
   Splitter(const Program& main, const Dataflow& flow)
@@ -59,7 +57,7 @@ class Splitter {
   }
   bool ReadsFrom(int op, const std::vector<bool>& marked) const {
     return std::ranges::any_of(flow_.reads(op), [&](Dataflow::Read read) {
-      return read.writer != kNone && marked[read.writer] && !is_parameter_[read.var];
+      return read.writer != Dataflow::kNone && marked[read.writer] && !is_parameter_[read.var];
     });
   }
   // A moving average, say: it follows the parameters and no trainer op needs it.
@@ -81,7 +79,7 @@ class Splitter {
                               "program again from Paddle");
           } else if (!is_parameter_[var]) {
             is_parameter_[var] = true;
-            split_.parameters.push_back({var, kNone});
+            split_.parameters.push_back({var, Dataflow::kNone});
             optimizer_of_.push_back(op);
           }
         }
@@ -119,7 +117,7 @@ class Splitter {
                       });
       if (split_.backward[op] || !(combined_[op] || feeds_update[op])) continue;
       for (const Dataflow::Read read : flow_.reads(op)) {
-        if (read.writer != kNone) feeds_update[read.writer] = true;
+        if (read.writer != Dataflow::kNone) feeds_update[read.writer] = true;
       }
     }
     std::vector<bool> from_gradient = split_.backward;
@@ -201,7 +199,8 @@ class Splitter {
   absl::Status PutOnTrainer(int root) {
     return Close(root, split_.on_trainer,
                  [&](int op, Dataflow::Read read, int writer) -> absl::StatusOr<bool> {
-                   if (writer == kNone || !combined_[writer]) return writer != kNone;
+                   if (writer == Dataflow::kNone || !combined_[writer])
+                     return writer != Dataflow::kNone;
                    return BadInput(Describe(op), " runs on trainers and reads ", NameOf(read.var),
                                    ", which the update writes in ", Describe(writer),
                                    "; only parameters come back from pservers, so build the "
@@ -216,15 +215,16 @@ class Splitter {
     }
     return Close(root, split_.on_pserver,
                  [&](int op, Dataflow::Read read, int writer) -> absl::StatusOr<bool> {
-                   if (writer == kNone && IsFeed(read.var) && flow_.scalar(read.var)) {
+                   if (writer == Dataflow::kNone && IsFeed(read.var) && flow_.scalar(read.var)) {
                      if (fed_.insert(read.var).second) split_.fed_scalars.push_back(read.var);
                      return false;
                    }
-                   if (writer != kNone && split_.backward[writer] && !flow_.persistable(read.var)) {
+                   if (writer != Dataflow::kNone && split_.backward[writer] &&
+                       !flow_.persistable(read.var)) {
                      is_gradient_[read.var] = true;
                      return false;
                    }
-                   if (writer != kNone && !split_.needs_samples[writer]) return true;
+                   if (writer != Dataflow::kNone && !split_.needs_samples[writer]) return true;
                    return BadInput(Describe(op), " is part of the update and reads ",
                                    NameOf(read.var),
                                    ", which depends on one trainer's samples and is no parameter's "
@@ -236,7 +236,7 @@ class Splitter {
   // Paddle's name for it or, failing that, the first gradient of its shape behind the optimizer.
   int GradientOf(int parameter, int optimizer) const {
     const int named = flow_.Find(absl::StrCat(flow_.name(parameter), kGradientSuffix));
-    if (named != kNone && is_gradient_[named]) return named;
+    if (named != Dataflow::kNone && is_gradient_[named]) return named;
     const std::span<const int64_t> shape = flow_.declaration(parameter)->shape();
     std::vector<std::pair<int, std::string>> pending = {{optimizer, OpAt(optimizer).Input("Grad")}};
     absl::flat_hash_set<int> visited;
@@ -245,7 +245,8 @@ class Splitter {
       pending.pop_back();
       const Var* var = flow_.Declaration(name);
       const int writer = flow_.WriterOf(name, reader);
-      if (var == nullptr || writer == kNone || !std::ranges::equal(var->shape(), shape)) continue;
+      if (var == nullptr || writer == Dataflow::kNone || !std::ranges::equal(var->shape(), shape))
+        continue;
       if (split_.backward[writer]) return flow_.Find(name);
       if (!visited.insert(writer).second) continue;
       const auto earlier = std::ssize(pending);
@@ -253,7 +254,7 @@ class Splitter {
                  [&](const std::string& input) { pending.emplace_back(writer, input); });
       std::reverse(pending.begin() + earlier, pending.end());  // The first input comes next.
     }
-    return kNone;
+    return Dataflow::kNone;
   }
 
   absl::Status PairGradients() {
@@ -261,7 +262,7 @@ class Splitter {
     for (size_t index = 0; index < split_.parameters.size(); ++index) {
       StepSplit::Parameter& parameter = split_.parameters[index];
       parameter.gradient = GradientOf(parameter.var, optimizer_of_[index]);
-      if (parameter.gradient == kNone || paired[parameter.gradient]) {
+      if (parameter.gradient == Dataflow::kNone || paired[parameter.gradient]) {
         return BadInput(Describe(optimizer_of_[index]), " updates ", NameOf(parameter.var),
                         " without a gradient of its own from the backward pass; build the update "
                         "with optimizer.minimize(loss)");
@@ -300,13 +301,13 @@ class Splitter {
 
   absl::Status FindFirstOpAfterUpdate() {
     int& first = split_.first_op_after_update = count_;
-    int updated = kNone;
+    int updated = Dataflow::kNone;
     for (int op = 0; op < count_; ++op) {
       if (!split_.on_trainer[op]) continue;
       bool reads_old = false;
       for (const Dataflow::Read read : flow_.reads(op)) {
         if (!is_parameter_[read.var]) continue;
-        if (read.writer == kNone) {
+        if (read.writer == Dataflow::kNone) {
           reads_old = true;
         } else if (read.writer != flow_.LastWriter(read.var)) {
           return TwoRounds(op, "reads", read.var);

@@ -8,8 +8,6 @@
 namespace blockmap {
 namespace {
 
-constexpr int kNone = Dataflow::kNone;
-
 class RemoteCheck {
  public:
   explicit RemoteCheck(const Model& model)
@@ -21,7 +19,7 @@ class RemoteCheck {
     std::vector<bool> used_late(flow_.var_count(), false);
     for (int op = 0; op < flow_.op_count(); ++op) {
       for (const Dataflow::Read read : flow_.reads(op)) {
-        if (is_served[read.var] || (read.writer != kNone && is_late_[read.writer])) {
+        if (is_served[read.var] || (read.writer != Dataflow::kNone && is_late_[read.writer])) {
           is_late_[op] = true;
         }
       }
@@ -61,7 +59,7 @@ class RemoteCheck {
       if (ids_writer != flow_.LastWriter(flow_.Find(ids))) {
         return absl::StrCat("its ids ", Quote(ids), " change during the step");
       }
-      if (ids_writer != kNone && is_late_[ids_writer]) {
+      if (ids_writer != Dataflow::kNone && is_late_[ids_writer]) {
         return absl::StrCat("its ids ", Quote(ids), " depend on parameters");
       }
     }
@@ -143,7 +141,7 @@ absl::Status FindRemoteTables(Model& model) {
 std::vector<int> MarkPrerequisites(const Dataflow& flow, int op, std::vector<bool>& marked) {
   std::vector<int> found;
   const auto need = [&](int earlier) {
-    if (earlier != kNone && !marked[earlier]) {
+    if (earlier != Dataflow::kNone && !marked[earlier]) {
       marked[earlier] = true;
       found.push_back(earlier);
     }

@@ -6,8 +6,6 @@
 namespace blockmap {
 namespace {
 
-constexpr int kNone = Dataflow::kNone;
-
 class Exposer {
  public:
   Exposer(const BlockMap& map, const NameMaker& names, Program& update)
@@ -56,7 +54,7 @@ class Exposer {
  private:
   bool FollowsParameter(absl::string_view name) const {
     const int var = flow_.Find(name);
-    return var != kNone && follows_parameter_[var] && flow_.declaration(var)->is_tensor();
+    return var != Dataflow::kNone && follows_parameter_[var] && flow_.declaration(var)->is_tensor();
   }
 
   bool CanBeATotal(absl::string_view name) const {
@@ -76,7 +74,8 @@ class Exposer {
     const Op& op = ops_[index];
     if (op.type != "sum" || op.Inputs("X").empty() || !op.SubBlocks().empty()) return false;
     const auto is_only_added_here = [&](Dataflow::Read read) {
-      return read.writer != kNone && is_total[read.writer] && flow_.readers(read.var).size() == 1;
+      return read.writer != Dataflow::kNone && is_total[read.writer] &&
+             flow_.readers(read.var).size() == 1;
     };
     return flow_.reads(index).size() == op.Inputs("X").size() && flow_.writes(index).size() == 1 &&
            std::ranges::all_of(flow_.reads(index), is_only_added_here) &&

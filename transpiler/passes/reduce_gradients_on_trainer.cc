@@ -5,8 +5,6 @@
 namespace blockmap {
 namespace {
 
-constexpr int kNone = Dataflow::kNone;
-
 // The ops whose values a trainer can compute alone, from gradients, fed scalars and constants.
 std::vector<bool> ComputableOnTrainer(const std::vector<Op>& ops, const Dataflow& flow) {
   std::vector<bool> computable(ops.size(), false);
@@ -16,7 +14,7 @@ std::vector<bool> ComputableOnTrainer(const std::vector<Op>& ops, const Dataflow
     const bool reduces = ops[op].type == kReduceOp;
     const auto is_at_hand = [&](Dataflow::Read read) {
       return !flow.persistable(read.var) && !total_needs_pserver[read.var] &&
-             (read.writer == kNone || computable[read.writer]);
+             (read.writer == Dataflow::kNone || computable[read.writer]);
     };
     computable[op] =
         (reduces || action == OpAction::kPerElement || action == OpAction::kFill) &&
@@ -52,7 +50,7 @@ void ReduceGradientsOnTrainer(const NameMaker& names, Model& model) {
       stays[op] = true;
     }
     for (const Dataflow::Read read : flow.reads(op)) {
-      if (read.writer == kNone) continue;
+      if (read.writer == Dataflow::kNone) continue;
       copied[read.writer] = copied[read.writer] || copied[op];
       stays[read.writer] = stays[read.writer] || stays[op];
     }
@@ -64,7 +62,7 @@ void ReduceGradientsOnTrainer(const NameMaker& names, Model& model) {
   for (int index = 0; index < flow.op_count(); ++index) {
     if (!copied[index]) continue;
     const auto name_from = [&](const std::string& name, int writer) {
-      const bool keeps_name = writer == kNone || is_reduce(ops[writer]);
+      const bool keeps_name = writer == Dataflow::kNone || is_reduce(ops[writer]);
       return keeps_name ? name : names.Derived(name, absl::StrCat("own", writer));
     };
     Op copy = ops[index];

@@ -96,13 +96,13 @@ absl::Status LayOut(const Slicing& slicing, const std::vector<int>& stages,
   const Placement placement = place(pservers);
 
   const MemoryModel memory(map, slicing.update, stages);
-  if (memory.TotalBytes() == kMaxBytes) {
+  if (memory.TotalBytes() == kMaxMemoryBytes) {
     return BadInput("the size of parameters, state and ", Counted(map.trainers, "gradient"),
                     " overflows the limit of 2^62 bytes; check the parameters' dimensions");
   }
   map.pserver_memory_bytes = memory.PserverBytes(placement, pservers);
   const auto fullest = std::ranges::max_element(map.pserver_memory_bytes);
-  if (const int64_t allowed = options.pserver_memory_bytes.value_or(kMaxBytes);
+  if (const int64_t allowed = options.pserver_memory_bytes.value_or(kMaxMemoryBytes);
       *fullest > allowed) {
     const std::optional<int> enough =
         LeastCountThatFits(DivideUp(memory.TotalBytes(), allowed), [&](int count) {

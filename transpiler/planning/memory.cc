@@ -8,7 +8,7 @@ namespace {
 void AddProduct(int64_t& total, int64_t count, int64_t bytes) {
   int64_t product = 0;
   const bool overflows = __builtin_mul_overflow(count, bytes, &product);
-  total = overflows || product > kMaxBytes - total ? kMaxBytes : total + product;
+  total = overflows || product > kMaxMemoryBytes - total ? kMaxMemoryBytes : total + product;
 }
 
 bool OutlivesAStage(const Dataflow& flow, const std::vector<int>& stages, int var) {

@@ -3,13 +3,11 @@
 
 #include <vector>
 
+#include "plan/figures.h"
 #include "transpiler/analysis/slicing.h"
 #include "transpiler/planning/placement.h"
 
 namespace blockmap {
-
-// A figure that would pass 2^62 bytes stays there.
-inline constexpr int64_t kMaxBytes = int64_t{1} << 62;
 
 class MemoryModel {
  public:

@@ -8,7 +8,7 @@
 namespace blockmap {
 namespace {
 
-constexpr size_t kMaxIdleBytes = 1 << 20;
+constexpr size_t kMaxIdleScanBytes = 1 << 20;
 constexpr size_t kKeptBytes = 256;  // Enough for a role and half of our first words.
 constexpr size_t kMaxLineBytes = size_t{1} << 30;
 constexpr size_t kMaxTimeBytes = 40;
@@ -18,7 +18,7 @@ constexpr int64_t kMaxDockerValues = 10'000;  // An entry has three, and the con
 
 void LogScanner::OpenLine::Append(absl::string_view part) {
   if (text.size() < kMaxLineBytes) text.append(part.data(), part.size());
-  if (holds_map || text.size() <= kMaxIdleBytes) return;
+  if (holds_map || text.size() <= kMaxIdleScanBytes) return;
   holds_map = MayHoldBlockMap(text);
   if (!holds_map) text.erase(0, text.size() - kKeptBytes);
 }

@@ -9,7 +9,7 @@
 namespace blockmap::verify {
 namespace {
 
-constexpr std::array kMainOps = {kPushOp, kPushRowsOp, kPushScalarsOp, kPullOp, kPullRowsOp};
+constexpr std::array kTrainerMainOps = {kPushOp, kPushRowsOp, kPushScalarsOp, kPullOp, kPullRowsOp};
 constexpr std::array kAsyncMainOps = {kPushOp, kPushRowsOp, kPushScalarsOp,
                                       kPullOp, kPullRowsOp, kReduceOp};
 constexpr std::array kStartupOps = {kPullOp};
@@ -96,9 +96,9 @@ void CheckNothingOfPservers(const MapIndex& map, const ProgramIndex& program) {
   }
 }
 
-class StepVerifier {
+class TrainerStepVerifier {
  public:
-  StepVerifier(const MapIndex& map, const ProgramIndex& main) : map_(map), main_(main) {}
+  TrainerStepVerifier(const MapIndex& map, const ProgramIndex& main) : map_(map), main_(main) {}
 
   Pushed Run() && {
     while (first_pull_ < main_.op_count() && main_.op(first_pull_).type != kPullOp) ++first_pull_;
@@ -276,12 +276,12 @@ void CheckNoOptimizer(const MapIndex& map, const ProgramIndex& program) {
 
 Pushed VerifyTrainer(const MapIndex& map, const ProgramIndex& main, const ProgramIndex& startup) {
   main.ExpectOwnOpsAmong(map.map->mode == Mode::kAsync ? std::span<const char* const>(kAsyncMainOps)
-                                                       : kMainOps);
+                                                       : kTrainerMainOps);
   startup.ExpectOwnOpsAmong(kStartupOps);
   CheckNothingOfPservers(map, main);
   CheckNothingOfPservers(map, startup);
   CheckStartup(map, startup);
-  return StepVerifier(map, main).Run();
+  return TrainerStepVerifier(map, main).Run();
 }
 
 }  // namespace blockmap::verify

@@ -173,7 +173,7 @@ Kernel ZeroGradient(Binder& op) {
 }
 
 template <typename Function>
-void AddWithGradient(OpTable& ops, const char* forward, const char* backward) {
+void AddActivation(OpTable& ops, const char* forward, const char* backward) {
   ops[forward] = Forward<Function>;
   ops[backward] = Backward<Function>;
 }
@@ -181,21 +181,21 @@ void AddWithGradient(OpTable& ops, const char* forward, const char* backward) {
 }  // namespace
 
 void AddActivationOps(OpTable& ops) {
-  AddWithGradient<Abs>(ops, "abs", "abs_grad");
-  AddWithGradient<Cos>(ops, "cos", "cos_grad");
-  AddWithGradient<Exp>(ops, "exp", "exp_grad");
-  AddWithGradient<Gelu>(ops, "gelu", "gelu_grad");
-  AddWithGradient<LeakyRelu>(ops, "leaky_relu", "leaky_relu_grad");
-  AddWithGradient<Log>(ops, "log", "log_grad");
-  AddWithGradient<Pow>(ops, "pow", "pow_grad");
-  AddWithGradient<Reciprocal>(ops, "reciprocal", "reciprocal_grad");
-  AddWithGradient<Relu>(ops, "relu", "relu_grad");
-  AddWithGradient<Rsqrt>(ops, "rsqrt", "rsqrt_grad");
-  AddWithGradient<Sigmoid>(ops, "sigmoid", "sigmoid_grad");
-  AddWithGradient<Sin>(ops, "sin", "sin_grad");
-  AddWithGradient<Sqrt>(ops, "sqrt", "sqrt_grad");
-  AddWithGradient<Square>(ops, "square", "square_grad");
-  AddWithGradient<Tanh>(ops, "tanh", "tanh_grad");
+  AddActivation<Abs>(ops, "abs", "abs_grad");
+  AddActivation<Cos>(ops, "cos", "cos_grad");
+  AddActivation<Exp>(ops, "exp", "exp_grad");
+  AddActivation<Gelu>(ops, "gelu", "gelu_grad");
+  AddActivation<LeakyRelu>(ops, "leaky_relu", "leaky_relu_grad");
+  AddActivation<Log>(ops, "log", "log_grad");
+  AddActivation<Pow>(ops, "pow", "pow_grad");
+  AddActivation<Reciprocal>(ops, "reciprocal", "reciprocal_grad");
+  AddActivation<Relu>(ops, "relu", "relu_grad");
+  AddActivation<Rsqrt>(ops, "rsqrt", "rsqrt_grad");
+  AddActivation<Sigmoid>(ops, "sigmoid", "sigmoid_grad");
+  AddActivation<Sin>(ops, "sin", "sin_grad");
+  AddActivation<Sqrt>(ops, "sqrt", "sqrt_grad");
+  AddActivation<Square>(ops, "square", "square_grad");
+  AddActivation<Tanh>(ops, "tanh", "tanh_grad");
   ops.insert({{"ceil", Forward<Ceil>},
               {"ceil_grad", ZeroGradient},
               {"floor", Forward<Floor>},

@@ -186,7 +186,7 @@ Kernel Predicate(Binder& op) {
 }
 
 template <typename Function>
-void AddWithGradient(OpTable& ops, const char* forward, const char* backward) {
+void AddBinary(OpTable& ops, const char* forward, const char* backward) {
   ops[forward] = Arithmetic<Function>;
   ops[backward] = ArithmeticGradient<Function>;
 }
@@ -194,13 +194,13 @@ void AddWithGradient(OpTable& ops, const char* forward, const char* backward) {
 }  // namespace
 
 void AddBinaryOps(OpTable& ops) {
-  AddWithGradient<Add>(ops, "elementwise_add", "elementwise_add_grad");
-  AddWithGradient<Subtract>(ops, "elementwise_sub", "elementwise_sub_grad");
-  AddWithGradient<Multiply>(ops, "elementwise_mul", "elementwise_mul_grad");
-  AddWithGradient<Divide>(ops, "elementwise_div", "elementwise_div_grad");
-  AddWithGradient<Max>(ops, "elementwise_max", "elementwise_max_grad");
-  AddWithGradient<Min>(ops, "elementwise_min", "elementwise_min_grad");
-  AddWithGradient<Power>(ops, "elementwise_pow", "elementwise_pow_grad");
+  AddBinary<Add>(ops, "elementwise_add", "elementwise_add_grad");
+  AddBinary<Subtract>(ops, "elementwise_sub", "elementwise_sub_grad");
+  AddBinary<Multiply>(ops, "elementwise_mul", "elementwise_mul_grad");
+  AddBinary<Divide>(ops, "elementwise_div", "elementwise_div_grad");
+  AddBinary<Max>(ops, "elementwise_max", "elementwise_max_grad");
+  AddBinary<Min>(ops, "elementwise_min", "elementwise_min_grad");
+  AddBinary<Power>(ops, "elementwise_pow", "elementwise_pow_grad");
   ops.insert({{"less_than", Predicate<std::less<>>},
               {"less_equal", Predicate<std::less_equal<>>},
               {"greater_than", Predicate<std::greater<>>},

@@ -139,7 +139,7 @@ class Batching {
 };
 
 template <typename Rule>
-Kernel Multiply(Binder& op) {
+Kernel MatrixProduct(Binder& op) {
   const Tensor* x = op.Input("X");
   const Tensor* y = op.Input("Y");
   const Rule rule(op);
@@ -159,7 +159,7 @@ Kernel Multiply(Binder& op) {
 }
 
 template <typename Rule>
-Kernel MultiplyGradient(Binder& op) {
+Kernel MatrixProductGradient(Binder& op) {
   const Tensor* x = op.Input("X");
   const Tensor* y = op.Input("Y");
   const Tensor* out_grad = op.Input("Out@GRAD");
@@ -193,12 +193,12 @@ Kernel MultiplyGradient(Binder& op) {
 }  // namespace
 
 void AddMatrixOps(OpTable& ops) {
-  ops.insert({{"mul", Multiply<Flattening>},
-              {"mul_grad", MultiplyGradient<Flattening>},
-              {"matmul", Multiply<Batching<1>>},
-              {"matmul_grad", MultiplyGradient<Batching<1>>},
-              {"matmul_v2", Multiply<Batching<2>>},
-              {"matmul_v2_grad", MultiplyGradient<Batching<2>>}});
+  ops.insert({{"mul", MatrixProduct<Flattening>},
+              {"mul_grad", MatrixProductGradient<Flattening>},
+              {"matmul", MatrixProduct<Batching<1>>},
+              {"matmul_grad", MatrixProductGradient<Batching<1>>},
+              {"matmul_v2", MatrixProduct<Batching<2>>},
+              {"matmul_v2_grad", MatrixProductGradient<Batching<2>>}});
 }
 
 }  // namespace blockmap

@@ -74,7 +74,7 @@ void Reduce(const Reduction& reduction, const T* values, Tensor& scratch, Tensor
 }
 
 template <Kind kKind>
-Kernel Forward(Binder& op) {
+Kernel ReduceOp(Binder& op) {
   const Tensor* x = op.Input("X");
   const Axes axes(op);
   op.Ignore({"in_dtype"});
@@ -97,7 +97,7 @@ Kernel Forward(Binder& op) {
 }
 
 template <Kind kKind>
-Kernel Backward(Binder& op) {
+Kernel ReduceGradientOp(Binder& op) {
   const Tensor* x = op.Input("X", kOwnType);
   const Tensor* out_grad = op.Input("Out@GRAD");
   const Axes axes(op);
@@ -174,12 +174,12 @@ Kernel AddToTotal(Binder& op) {
 }  // namespace
 
 void AddReduceOps(OpTable& ops) {
-  ops.insert({{"reduce_sum", Forward<kSum>},
-              {"reduce_sum_grad", Backward<kSum>},
-              {"reduce_mean", Forward<kMean>},
-              {"reduce_mean_grad", Backward<kMean>},
-              {"mean", Forward<kMean>},
-              {"mean_grad", Backward<kMean>},
+  ops.insert({{"reduce_sum", ReduceOp<kSum>},
+              {"reduce_sum_grad", ReduceGradientOp<kSum>},
+              {"reduce_mean", ReduceOp<kMean>},
+              {"reduce_mean_grad", ReduceGradientOp<kMean>},
+              {"mean", ReduceOp<kMean>},
+              {"mean_grad", ReduceGradientOp<kMean>},
               {"squared_l2_norm", SquaredNorm},
               {"squared_l2_norm_grad", SquaredNormGradient},
               {kReduceOp, AddToTotal}});

@@ -75,7 +75,7 @@ TEST(Schedules, TotalsOverPserversGiveTheBitsOfOnePserver) {
 }
 
 // Kills or stops a process at any moment, and returns it unless the job was over first.
-const Simulation::Process* Strike(ScriptedJob& job, Dice& dice) {
+const Simulation::Process* StrikeOne(ScriptedJob& job, Dice& dice) {
   for (int64_t left = dice.Size(10) - 1; left > 0 && job.Step(); --left) {
   }
   std::deque<Simulation::Process>& processes = job.simulation().processes();
@@ -104,7 +104,7 @@ TEST(Schedules, ALostProcessIsNamedByAllWhoFailAndNothingWaitsForever) {
     for (int rank = 0; is_running && rank < plan.map.trainers; ++rank) {
       while (job.transcript(rank).seen.empty()) ASSERT_TRUE(job.Step());
     }
-    const Simulation::Process* victim = Strike(job, dice);
+    const Simulation::Process* victim = StrikeOne(job, dice);
     job.Run();
     if (seed % 3 == 0) ExpectSyncSights(job, scripts);
     failed_jobs += job.Failures().empty() ? 0 : 1;
@@ -130,7 +130,7 @@ TEST(Schedules, ARunningJobEndsWithinTheFailureTimeoutOfALoss) {
     const SimulationOptions options = {seed};
     ScriptedJob job(plans.For(3, 2), {{steps}, {steps}}, options);
     while (job.transcript(0).seen.size() < 2) ASSERT_TRUE(job.Step());
-    Strike(job, dice);
+    StrikeOne(job, dice);
     job.Run(options.job.failure_timeout + job.simulation().pserver(0).tick_period());
     EXPECT_EQ(std::ranges::count(job.Failures(), '\n'), 4) << job.Failures();
   }

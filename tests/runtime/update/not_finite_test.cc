@@ -19,7 +19,7 @@ using kernels::Opcode;
 using ::testing::AllOf;
 using ::testing::HasSubstr;
 
-Plan PlanOf(const std::string& optimizer, int trainers, Mode mode) {
+Plan PlanWith(const std::string& optimizer, int trainers, Mode mode) {
   const ModelSpec spec = {
       {{.name = "w", .shape = {6}, .optimizer = optimizer},
        {.name = "t", .shape = {4, 1}, .optimizer = optimizer, .is_table = true}}};
@@ -41,7 +41,7 @@ TEST(NotFinite, AnOverflowInTheLastStepIsNamedAndNeverSaved) {
   for (int seed = 0; seed < 48 && !HasFailure(); ++seed) {
     SCOPED_TRACE(absl::StrCat("seed ", seed));
     const std::string name = seed % 2 == 0 ? "w" : "t";
-    const Plan plan = PlanOf("sgd", 1, seed / 2 % 2 == 0 ? Mode::kSync : Mode::kAsync);
+    const Plan plan = PlanWith("sgd", 1, seed / 2 % 2 == 0 ? Mode::kSync : Mode::kAsync);
     SimulationOptions options = {.seed = seed, .on_gpu = seed / 4 % 2 == 0};
     const bool saves = seed / 8 % 3 != 0;
     if (saves)
@@ -66,7 +66,7 @@ TEST(NotFinite, TheSaveThatIsUnderWayIsFinishedFirst) {
   const ScratchFolder scratch;
   for (int seed = 0; seed < 40 && !HasFailure(); ++seed) {
     SCOPED_TRACE(absl::StrCat("seed ", seed));
-    const Plan plan = PlanOf("sgd", 1, Mode::kSync);
+    const Plan plan = PlanWith("sgd", 1, Mode::kSync);
     // On the first pserver, on the last, or on both.
     const std::array<std::vector<double>, 3> gradients = {
         {{1e30, 0, 0, 0, 0, 0}, {0, 0, 0, 0, 0, 1e30}, {1e30}}};
@@ -86,7 +86,7 @@ TEST(NotFinite, TheSaveThatIsUnderWayIsFinishedFirst) {
 
 // Adam's second moment overflows, and that stops the weight for ever without making it infinite.
 TEST(NotFinite, OptimizerStateCountsToo) {
-  const Plan plan = PlanOf("adam", 2, Mode::kSync);
+  const Plan plan = PlanWith("adam", 2, Mode::kSync);
   for (const bool on_gpu : {false, true}) {
     for (const std::string name : {"w", "t"}) {
       const Script script = {{StepWith(name, 1e30, 0.1)}};

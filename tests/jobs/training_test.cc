@@ -56,7 +56,7 @@ class BuiltInTrainer : public testing::Test {
                   {"rate", {{1}, {0.01}}}};
 };
 
-double LargestDifference(const Arrays& first, const Arrays& second) {
+double MaxDifference(const Arrays& first, const Arrays& second) {
   EXPECT_FALSE(first.empty());
   double largest = 0;
   for (const auto& [name, array] : first) {
@@ -73,9 +73,8 @@ class EachProgram : public BuiltInTrainer, public testing::WithParamInterface<co
 TEST_P(EachProgram, UnevenShuffledBatchesEqualOneTrainerAndEvaluationChangesNothing) {
   const Arrays alone = Train(GetParam(), 1, {"--shuffle"});
   const Arrays shared = Train(GetParam(), 3, {"--shuffle"});
-  EXPECT_LT(LargestDifference(alone, shared), 2e-5);
-  EXPECT_EQ(LargestDifference(shared, Train(GetParam(), 3, {"--shuffle", "--eval-data", data_})),
-            0);
+  EXPECT_LT(MaxDifference(alone, shared), 2e-5);
+  EXPECT_EQ(MaxDifference(shared, Train(GetParam(), 3, {"--shuffle", "--eval-data", data_})), 0);
   EXPECT_THAT(Evaluated("step"), ElementsAre(2, 4, 6));
 }
 
@@ -92,9 +91,9 @@ TEST_F(BuiltInTrainer, TheSeedChoosesTheShuffle) {
     return Train("tied_table", 2, words);
   };
   const Arrays shuffled = train({"--shuffle", "--seed", "1"});
-  EXPECT_EQ(LargestDifference(shuffled, train({"--shuffle", "--seed", "1"})), 0);
-  EXPECT_GT(LargestDifference(shuffled, train({"--shuffle", "--seed", "2"})), 1e-3);
-  EXPECT_EQ(LargestDifference(train({"--seed", "1"}), train({"--seed", "2"})), 0);
+  EXPECT_EQ(MaxDifference(shuffled, train({"--shuffle", "--seed", "1"})), 0);
+  EXPECT_GT(MaxDifference(shuffled, train({"--shuffle", "--seed", "2"})), 1e-3);
+  EXPECT_EQ(MaxDifference(train({"--seed", "1"}), train({"--seed", "2"})), 0);
 }
 
 TEST_F(BuiltInTrainer, EvaluationGivesTheMeanLossAndTheShareOfLabelsThatCount) {
