@@ -7,6 +7,8 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+# For code that no training step and no pass of the transpiler runs.
+set(BLOCKMAP_COLD_CODE_OPTIONS $<$<CONFIG:Release>:-O1>)
 
 # Designated initializers that leave fields at their defaults are the house style.
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition)

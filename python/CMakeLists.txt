@@ -32,7 +32,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS native/*.cc)
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS ${sources})
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS)
+blockmap_add_sources(_native ${sources})
 target_link_libraries(_native PRIVATE blockmap_launcher)
 # Paddle and PyTorch have their own copies of some of the libraries that we use.
 target_link_options(_native PRIVATE -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/native/exports)

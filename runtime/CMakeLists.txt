@@ -2,20 +2,26 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
 list(FILTER sources EXCLUDE REGEX "/kernels/cuda/[^/]*$")
 add_subdirectory(kernels/cuda)
 
-# What reads and writes files needs no gRPC, so the quick executable can have it.
+# What reads and writes files needs no network library, so the quick executable can have it.
 file(GLOB storage_sources CONFIGURE_DEPENDS checkpoint/*.cc tensors/*.cc)
 list(REMOVE_ITEM sources ${storage_sources})
-add_library(blockmap_storage STATIC ${storage_sources})
-target_link_libraries(blockmap_storage
-  PUBLIC blockmap_transpiler PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+add_library(blockmap_storage STATIC)
+blockmap_add_sources(blockmap_storage ${storage_sources})
+target_link_libraries(blockmap_storage PUBLIC blockmap_plan)
 
-add_library(blockmap_runtime STATIC ${sources})
-add_library(blockmap::runtime ALIAS blockmap_runtime)
-# A fused multiply-add rounds once, so a result would depend on which loop an element fell in.
-target_compile_options(blockmap_runtime PRIVATE -ffp-contract=off -fno-math-errno)
 file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.cc bench/bench_trainer.cc)
 set_source_files_properties(${kernel_sources} PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
+# Highway has this file include itself once for each instruction set.
+set_source_files_properties(kernels/cpu_pass.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
+add_library(blockmap_runtime STATIC)
+add_library(blockmap::runtime ALIAS blockmap_runtime)
+blockmap_add_sources(blockmap_runtime ${sources})
+# A fused multiply-add rounds once, so a result would depend on which loop an element fell in.
+target_compile_options(blockmap_runtime PRIVATE -ffp-contract=off -fno-math-errno)
+target_link_libraries(blockmap_runtime PRIVATE gRPC::grpc++)
 target_link_libraries(blockmap_runtime
   PUBLIC blockmap_storage absl::node_hash_map
-  PRIVATE gRPC::grpc++ OpenSSL::Crypto hwy::hwy Threads::Threads
-          $<BUILD_INTERFACE:Eigen3::Eigen> $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+  PRIVATE OpenSSL::SSL hwy::hwy $<BUILD_INTERFACE:blockmap::asio> $<BUILD_INTERFACE:Eigen3::Eigen>
+  # The runtime does not call the transpiler, but a program that links it gets all public headers.
+  INTERFACE blockmap_transpiler)

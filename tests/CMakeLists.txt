@@ -1,25 +1,40 @@
 find_package(GTest CONFIG REQUIRED)
 include(GoogleTest)
 
-file(GLOB support_sources CONFIGURE_DEPENDS support/*.cc)
-file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cc)
-add_library(test_support STATIC ${support_sources})
-add_executable(blockmap_tests ${test_sources})
-add_executable(allocation_test allocations.cc)
 # Tests spend their time in the library, so optimising their own code only slows the build.
-target_compile_options(test_support PUBLIC -O0)
+if(NOT BLOCKMAP_FUZZ)
+  add_compile_options(-O0)
+endif()
+
+file(GLOB_RECURSE support_sources CONFIGURE_DEPENDS support/*.cc)
 set_source_files_properties(support/emulated_gpu.cc support/device_cases.cc PROPERTIES
   COMPILE_OPTIONS "-O1;-ffp-contract=off")
 set_source_files_properties(support/locations.cc PROPERTIES COMPILE_DEFINITIONS
   "BLOCKMAP_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\";BLOCKMAP_BINARY_DIR=\"${PROJECT_BINARY_DIR}\"")
-target_link_libraries(test_support PUBLIC
-  blockmap_launcher blockmap_cuda gRPC::grpc++ hwy::hwy nlohmann_json::nlohmann_json
-  GTest::gmock GTest::gtest_main)
-target_link_libraries(blockmap_tests PRIVATE test_support)
-target_link_libraries(allocation_test PRIVATE test_support)
+add_library(test_support STATIC)
+blockmap_add_sources(test_support ${support_sources})
+target_link_libraries(test_support PUBLIC gRPC::grpc++)
+target_link_libraries(test_support PUBLIC blockmap_launcher_job blockmap_transpiler blockmap_cuda
+  blockmap::asio OpenSSL::SSL hwy::hwy GTest::gmock)
+
+# The tests of runtime/ run in one process. They need neither the launcher nor the executables, so
+# they are cheap to build with a sanitizer.
+file(GLOB_RECURSE runtime_sources CONFIGURE_DEPENDS runtime/*_test.cc)
+add_executable(runtime_tests)
+blockmap_add_sources(runtime_tests ${runtime_sources})
+target_link_libraries(runtime_tests PRIVATE test_support GTest::gtest_main)
+gtest_discover_tests(runtime_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 300 LABELS runtime)
+
+file(GLOB_RECURSE other_sources CONFIGURE_DEPENDS *_test.cc)
+list(REMOVE_ITEM other_sources ${runtime_sources})
+add_executable(blockmap_tests)
+blockmap_add_sources(blockmap_tests ${other_sources})
+target_link_libraries(blockmap_tests PRIVATE blockmap_launcher test_support GTest::gtest_main)
 add_dependencies(blockmap_tests blockmap)
-gtest_discover_tests(blockmap_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 300
-  ENVIRONMENT LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/leaks.supp)
+gtest_discover_tests(blockmap_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 300)
+
+add_executable(allocation_test allocations.cc)
+target_link_libraries(allocation_test PRIVATE test_support GTest::gtest_main)
 # AddressSanitizer has an operator new of its own.
 if(NOT BLOCKMAP_SANITIZE)
   gtest_discover_tests(allocation_test DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
@@ -41,18 +56,13 @@ foreach(file ${cluster_tests})
 endforeach()
 
 if(BLOCKMAP_FUZZ)
-  add_executable(fuzz_transpile fuzz/fuzz_transpile.cc support/damage.cc support/locations.cc
-    support/plans.cc)
-  target_link_libraries(fuzz_transpile PRIVATE blockmap_transpiler)
-  foreach(target fuzz_manifest fuzz_tensors)
-    add_executable(${target} fuzz/${target}.cc support/locations.cc)
-    target_link_libraries(${target} PRIVATE blockmap_storage)
-  endforeach()
-  set(simulation emulated_gpu faulty_disk locations marked_scripts models plans scripted_job simulation)
-  list(TRANSFORM simulation REPLACE ".+" "support/\\0.cc")
-  add_executable(fuzz_wire fuzz/fuzz_wire.cc ${simulation})
-  target_link_libraries(fuzz_wire PRIVATE blockmap_runtime GTest::gtest)
-  foreach(target fuzz_transpile fuzz_manifest fuzz_tensors fuzz_wire)
+  add_custom_target(fuzzers)
+  file(GLOB fuzz_sources CONFIGURE_DEPENDS fuzz/fuzz_*.cc)
+  foreach(source ${fuzz_sources})
+    cmake_path(GET source STEM target)
+    add_executable(${target} ${source})
+    target_link_libraries(${target} PRIVATE test_support)
     target_link_options(${target} PRIVATE -fsanitize=fuzzer)
+    add_dependencies(fuzzers ${target})
   endforeach()
 endif()

@@ -1,7 +1,7 @@
 # A library of its own, so that programs which link only the client need no CUDA.
 add_library(blockmap_cuda STATIC)
 target_include_directories(blockmap_cuda PRIVATE ${PROJECT_SOURCE_DIR})
-if(CMAKE_CUDA_COMPILER AND BLOCKMAP_CUDA)
+if(has_cuda)
   target_sources(blockmap_cuda PRIVATE cuda_gpu.cu)
   # These replace the C++ options.
   set_target_properties(blockmap_cuda PROPERTIES
