@@ -1,7 +1,4 @@
-#include <algorithm>
-#include <atomic>
-#include <condition_variable>
-#include <thread>
+// Cuts tasks into chunks, and runs those on the device's threads.
 #include <vector>
 
 #include "runtime/kernels/cpu_pass.h"
@@ -10,103 +7,65 @@
 namespace blockmap::kernels {
 namespace {
 
-// What a thread takes at a time, and the least work that is worth waking one more thread for.
-constexpr int64_t kShareElements = int64_t{1} << 16;
-constexpr int64_t kElementsForAThread = 4 * kShareElements;
-static_assert(kShareElements <= kMaxPassElements);
+static_assert(ThreadPool::kChunkCost <= kMaxPassElements);
 
-// An element of a row that is picked out of a table takes about so many times as long as a dense
-// one.
-int64_t CostOfAnElement(const Task& task) {
+// In nanoseconds. Rows that are picked out of a table miss the cache, and so take longer.
+int64_t CostPerElement(const Task& task) {
   return task.kernel->domain == Domain::kTouchedRows ? 4 : 1;
 }
 
 class CpuDevice final : public Device {
  public:
-  explicit CpuDevice(int threads) : most_helpers_(threads - 1) {}
-
-  ~CpuDevice() override {
-    {
-      const std::lock_guard lock(mutex_);
-      stopping_ = true;
-    }
-    work_posted_.notify_all();
-    for (std::thread& helper : helpers_) helper.join();
-  }
+  explicit CpuDevice(int threads) : Device(threads) {}
 
   std::optional<Fault> Run(std::span<const Task> tasks, std::span<ExactSum> totals) override {
-    int64_t elements = 0;
-    for (const Task& task : tasks) elements += (task.end - task.begin) * CostOfAnElement(task);
-    const int64_t wanted =
-        std::clamp<int64_t>(elements / kElementsForAThread - 1, 0, most_helpers_);
-    while (std::ssize(helpers_) < wanted) helpers_.emplace_back([this] { Help(); });
-
-    std::unique_lock lock(mutex_);
-    tasks_ = tasks;
-    totals_.totals = totals;
-    next_task_ = 0;
-    next_position_ = 0;
-    fault_.reset();
-    for (int64_t i = 0; i < wanted; ++i) work_posted_.notify_one();
-    Work(lock, *scratch_);
-    work_done_.wait(lock, [&] { return working_ == 0; });
-    return fault_;
+    chunks_.clear();
+    int64_t cost = 0;
+    for (size_t index = 0; index < tasks.size(); ++index) {
+      AddChunks(tasks[index], index);
+      cost += (tasks[index].end - tasks[index].begin) * CostPerElement(tasks[index]);
+    }
+    while (std::ssize(scratch_) < pool().ThreadsFor(cost)) {
+      scratch_.push_back(std::make_unique_for_overwrite<PassScratch>());
+    }
+    SharedTotals shared_totals;
+    shared_totals.totals = totals;
+    pool().ParallelFor(std::ssize(chunks_), cost, [&](int64_t index, int thread) {
+      Chunk& chunk = chunks_[index];
+      Task part = tasks[chunk.task];
+      part.begin = chunk.begin;
+      part.end = chunk.end;
+      chunk.faulty_operand = RunPass(part, *scratch_[thread], shared_totals);
+    });
+    std::optional<Fault> fault;
+    for (const Chunk& chunk : chunks_) {
+      if (chunk.faulty_operand) KeepFirst(fault, {chunk.task, *chunk.faulty_operand});
+    }
+    return fault;
   }
 
  private:
-  bool HasWork() const { return next_task_ < tasks_.size(); }
+  // The range of a task's positions that one thread runs at a time.
+  struct Chunk {
+    size_t task = 0;
+    int64_t begin = 0;
+    int64_t end = 0;
+    std::optional<int> faulty_operand;
+  };
 
-  void Help() {
-    const auto scratch = std::make_unique_for_overwrite<PassScratch>();
-    std::unique_lock lock(mutex_);
-    while (true) {
-      work_posted_.wait(lock, [&] { return stopping_ || HasWork(); });
-      if (stopping_) return;
-      Work(lock, *scratch);
-      if (working_ == 0) work_done_.notify_one();
+  void AddChunks(const Task& task, size_t index) {
+    const int64_t max_elements = ThreadPool::kChunkCost / CostPerElement(task);
+    for (int64_t begin = task.begin; begin < task.end; begin = chunks_.back().end) {
+      const int64_t end = task.end - begin > max_elements
+                              ? CutBefore(begin + max_elements, task.kernel->row_elements)
+                              : task.end;
+      chunks_.push_back({index, begin, end, std::nullopt});
     }
   }
 
-  void Work(std::unique_lock<std::mutex>& lock, PassScratch& scratch) {
-    ++working_;
-    while (HasWork()) {
-      const size_t index = next_task_;
-      const Task share = TakeShare();
-      lock.unlock();
-      const std::optional<int> operand = RunPass(share, scratch, totals_);
-      lock.lock();
-      if (operand) KeepFirst(fault_, {index, *operand});
-    }
-    --working_;
-  }
-
-  Task TakeShare() {
-    Task share = tasks_[next_task_];
-    share.begin = std::max(share.begin, next_position_);
-    const int64_t most = kShareElements / CostOfAnElement(share);
-    if (share.end - share.begin > most) {
-      share.end = next_position_ = CutBefore(share.begin + most, share.kernel->row_elements);
-    } else {
-      ++next_task_;
-      next_position_ = 0;
-    }
-    return share;
-  }
-
-  const int most_helpers_;
-  const std::unique_ptr<PassScratch> scratch_ = std::make_unique_for_overwrite<PassScratch>();
-  std::vector<std::thread> helpers_;  // Started when work first calls for them.
-  SharedTotals totals_;
-
-  std::mutex mutex_;  // Guards all below.
-  std::condition_variable work_posted_;
-  std::condition_variable work_done_;
-  std::span<const Task> tasks_;
-  size_t next_task_ = 0;
-  int64_t next_position_ = 0;
-  int working_ = 0;
-  std::optional<Fault> fault_;
-  bool stopping_ = false;
+  // These are members so that a steady step allocates nothing.
+  std::vector<Chunk> chunks_;
+  std::vector<std::unique_ptr<PassScratch>> scratch_;  // One for each thread.
 };
 
 }  // namespace

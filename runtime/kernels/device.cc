@@ -16,7 +16,12 @@ void Device::Write(std::span<std::byte> values, const std::byte* from) {
 
 void Device::GatherRows(const std::byte* table, std::span<const int64_t> rows, int64_t row_bytes,
                         std::byte* out) {
-  kernels::GatherRows(table, rows, row_bytes, out);
+  // A row takes a prefetched cache miss and a copy.
+  const int64_t cost = std::ssize(rows) * (10 + row_bytes / 8);
+  pool_.ParallelForRanges(std::ssize(rows), cost, [&](int64_t begin, int64_t end, int /*thread*/) {
+    kernels::GatherRows(table, rows.subspan(begin, end - begin), row_bytes,
+                        out + begin * row_bytes);
+  });
 }
 
 }  // namespace blockmap::kernels

@@ -1,4 +1,4 @@
-// What runs kernels.
+// The interface of the CPU or GPU that runs a pserver's kernels and reads its values.
 #pragma once
 
 #include <cstddef>
@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "runtime/kernels/kernel.h"
+#include "runtime/kernels/thread_pool.h"
 
 namespace blockmap::kernels {
 
@@ -30,11 +31,19 @@ inline void KeepFirst(std::optional<Fault>& first, Fault found) {
   }
 }
 
-// All addresses are the host's. A device with memory of its own keeps a copy of each array that it
-// holds, and that copy is then the true one. What is given here is right for one without.
+// All addresses are the host's. A device with memory of its own keeps a copy of each array that was
+// uploaded, and from then on only that copy is up to date. The default implementations are for a
+// device that works in the host's memory.
+//
+// Any thread may call a device, but only one at a time. The exception is that a device without
+// memory of its own allows many calls of Read and GatherRows at once.
 class Device {
  public:
+  explicit Device(int threads = 1) : pool_(threads) {}
   virtual ~Device() = default;
+
+  // The host's threads, which also serve hashed tables.
+  ThreadPool& pool() { return pool_; }
 
   // Call it once, with the arrays of all kernels. True if the device has made copies.
   virtual bool Hold(std::span<const std::span<std::byte>> /*arrays*/) { return false; }
@@ -47,18 +56,21 @@ class Device {
   // it returns, the arrays are of no more use.
   virtual std::optional<Fault> Run(std::span<const Task> tasks, std::span<ExactSum> totals) = 0;
 
-  // These copy true values to `out`, which need not be aligned.
+  // These copy the up-to-date values to `out`, which need not be aligned.
   virtual void Read(std::span<const std::byte> values, std::byte* out);
   virtual void GatherRows(const std::byte* table, std::span<const int64_t> rows, int64_t row_bytes,
                           std::byte* out);
 
-  // Sets the true values and the host's.
+  // Sets both the device's copy and the host's.
   virtual void Write(std::span<std::byte> values, const std::byte* from);
 
-  // Once it is not empty, no result may be used.
+  // Describes the first error of the device. Once there is one, no result may be used.
   virtual std::string failure() const { return ""; }
-  // Of its own memory.
+  // The peak use of the device's own memory, if it has any.
   virtual std::optional<MemoryPeaks> peaks() const { return std::nullopt; }
+
+ private:
+  ThreadPool pool_;
 };
 
 // The calling thread counts as one of the `threads`.

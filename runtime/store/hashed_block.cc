@@ -4,39 +4,47 @@
 #include <array>
 #include <cstring>
 #include <limits>
+#include <utility>
 
-#include "base/hash.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "plan/keys.h"
 #include "runtime/kernels/rows.h"
-#include "runtime/memory/usage.h"
+#include "runtime/store/saved_keys.h"
 #include "runtime/store/written_values.h"
 
 namespace blockmap::update {
 namespace {
 
-using Place = kernels::Operand::Place;
+// How many keys ahead of a lookup the index is prefetched.
+constexpr size_t kPrefetchDistance = 16;
 
-constexpr size_t kAhead = 16;
-constexpr int64_t kMaxRows = std::numeric_limits<int32_t>::max() - 1;
-constexpr int64_t kBytesBetweenChecks = int64_t{8} << 20;
-// For other tables and pservers that grow meanwhile, and for ending the job in order.
-constexpr int64_t kMinAvailableBytes = int64_t{256} << 20;
-constexpr int64_t kMinStepsOfASweep = 8;
+constexpr int64_t kMaxSightings = std::numeric_limits<int32_t>::max() - 1;
+
+// Rough nanoseconds for one key, from which the pool decides whether to wake helpers.
+constexpr int64_t kFindCost = 40;
+constexpr int64_t kInsertCost = 100;  // This includes the key's share of the index's growth.
+constexpr int64_t kSweepCost = 20;
+
+// Returns the first position from `position` on at which a new shard begins in the ascending codes.
+int64_t NextShardBoundary(std::span<const int64_t> codes, int64_t position) {
+  if (position == 0) return 0;
+  const int64_t shard = ShardOfCode(codes[position - 1]);
+  const auto is_in_shard = [&](int64_t code) { return ShardOfCode(code) == shard; };
+  return std::partition_point(codes.begin() + position, codes.end(), is_in_shard) - codes.begin();
+}
 
 }  // namespace
 
 HashedBlock::HashedBlock(const OwnedBlock& owned, std::vector<KeyColumn> columns,
-                         HashedOptions options)
+                         kernels::ThreadPool& pool, HashedOptions options)
     : owned_(owned),
-      rules_(*owned.variable->hashing),
       first_shard_(owned.first_row()),
-      most_keys_of_a_shard_(rules_.max_bytes == 0
-                                ? kMaxRows
-                                : rules_.max_bytes / rules_.key_bytes / Hashing::kShards),
-      admission_seed_(StableHash(owned.variable->name + "@admission", options.seed)),
-      options_(std::move(options)),
+      pool_(pool),
+      log_(std::move(options.log)),
+      admission_(*owned.variable, options.seed),
+      eviction_(*owned.variable->hashing),
+      memory_guard_(*owned.variable, options.max_resident_bytes),
       columns_(std::move(columns)) {
   Clear();
 }
@@ -44,206 +52,234 @@ HashedBlock::HashedBlock(const OwnedBlock& owned, std::vector<KeyColumn> columns
 void HashedBlock::Clear() {
   indexes_.clear();
   for (int64_t i = 0; i < owned_.rows(); ++i) indexes_.emplace_back(first_shard_ + i);
-  free_rows_.clear();
-  crowded_shards_.clear();
-  rows_ = 0;
+  allocator_.Clear();
+  temporary_rows_.clear();
+  full_shards_.clear();
 }
 
-absl::Status HashedBlock::Bind(std::span<BlockPass> passes,
-                               std::span<const void* const> stand_ins) {
-  std::vector<const void*> spills;
-  for (BlockPass& pass : passes) {
-    for (kernels::Operand& operand : pass.operands) {
-      if (operand.place == Place::kByPosition) {
-        const size_t spill = std::ranges::find(spills, operand.memory) - spills.begin();
-        if (spill == spills.size()) spills.push_back(operand.memory);
-        bindings_.push_back({&operand, spill});
-      } else if (operand.place == Place::kByElement) {
-        const size_t column = std::ranges::find(stand_ins, operand.memory) - stand_ins.begin();
-        if (column == stand_ins.size()) {
-          return BadInput("the update of ", Quote(owned_.variable->name),
-                          " reads a tensor that has no row for each key");
-        }
-        operand.is_one_per_row = columns_[column].width() != owned_.row_elements;
-        bindings_.push_back({&operand, column});
-      }
-    }
-  }
-  spills_.resize(spills.size());
-  return absl::OkStatus();
-}
-
-void HashedBlock::Gather(std::span<const int64_t> codes, std::byte* out) const {
-  const KeyColumn& table = columns_.front();
-  const bool needs_admission = rules_.admit_after > 1 || rules_.admit_probability < 1;
-  // In batches, so that a row is on its way from memory well before it is copied.
-  std::array<int32_t, 4 * kAhead> rows{};
-  for (size_t first = 0; first < codes.size(); first += rows.size()) {
-    const size_t end = std::min(codes.size(), first + rows.size());
-    for (size_t i = first; i < end; ++i) {
-      if (const size_t later = i + kAhead; later < codes.size()) {
-        IndexOf(ShardOfCode(codes[later])).Prefetch(codes[later]);
-      }
-      const Entry entry = IndexOf(ShardOfCode(codes[i])).Find(codes[i]);
-      const int32_t row = rows[i - first] = entry.has_row() && !IsExpired(entry) ? entry.row() : -1;
-      if (row >= 0) __builtin_prefetch(table.Row(row));
-    }
-    kernels::WithRowBytes(table.row_bytes(), [&](auto bytes) {
-      for (size_t i = first; i < end; ++i) {
-        if (rows[i - first] >= 0) {
-          std::memcpy(out + i * bytes, table.Row(rows[i - first]), bytes);
-        } else if (needs_admission) {
-          std::memset(out + i * bytes, 0, bytes);
-        } else {
-          table.WriteFirstValues(KeyOfCode(codes[i]), out + i * bytes);
-        }
-      }
-    });
-  }
-}
-
-bool HashedBlock::Admits(int64_t code, int64_t sightings) const {
-  return sightings >= rules_.admit_after &&
-         (rules_.admit_probability >= 1 ||
-          RandomFraction(RandomBits(admission_seed_, code), sightings) < rules_.admit_probability);
-}
-
-absl::Status HashedBlock::CheckMemoryIfDue() {
-  if (added_keys_ <= added_at_next_check_) return absl::OkStatus();
-  added_at_next_check_ = added_keys_ + kBytesBetweenChecks / rules_.key_bytes;
-  const int64_t snapshot = snapshot_bytes_;  // First, since it is freed before this is reset.
-  const bool is_over_limit =
-      options_.most_resident_bytes && ResidentBytes() - snapshot > *options_.most_resident_bytes;
-  if (!is_over_limit && AvailableBytes() >= kMinAvailableBytes) return absl::OkStatus();
-  return absl::ResourceExhaustedError(absl::StrCat(
-      "the hashed table ", Quote(owned_.variable->name), " cannot grow, since ",
-      is_over_limit ? "--pserver-memory is used up" : "the machine's memory is nearly used up",
-      "; use more pservers, or give the table max_memory or evict_after"));
-}
-
-absl::Status HashedBlock::MakeRoom(int64_t new_rows) {
-  const int64_t rows = rows_ + std::max<int64_t>(0, new_rows - std::ssize(free_rows_));
-  if (rows > kMaxRows) {
+absl::Status HashedBlock::ReserveRows(int64_t new_rows) {
+  const int64_t rows = allocator_.CapacityFor(new_rows);
+  if (rows > RowAllocator::kMaxRows) {
     return absl::ResourceExhaustedError(absl::StrCat("a block of ", Quote(owned_.variable->name),
-                                                     " may have ", kMaxRows,
+                                                     " may have ", RowAllocator::kMaxRows,
                                                      " rows; resume on more pservers"));
   }
   for (KeyColumn& column : columns_) RETURN_IF_ERROR(column.Reserve(rows));
   return absl::OkStatus();
 }
 
-int32_t HashedBlock::TakeRow() {
-  if (free_rows_.empty()) return static_cast<int32_t>(rows_++);
-  const int32_t row = free_rows_.back();
-  free_rows_.pop_back();
-  return row;
+void HashedBlock::NoteIfFull(int64_t shard, std::vector<int64_t>& full_shards) const {
+  if (eviction_.IsOverCap(IndexOf(shard)) && (full_shards.empty() || full_shards.back() != shard)) {
+    full_shards.push_back(shard);
+  }
 }
 
-void HashedBlock::Forget(const Entry& entry) {
-  if (entry.has_row()) free_rows_.push_back(entry.row());
+int64_t HashedBlock::LookupCost(int64_t keys, int64_t miss_cost) const {
+  return keys * (kFindCost + static_cast<int64_t>(miss_rate_ * static_cast<double>(miss_cost)));
 }
 
-void HashedBlock::NoteIfCrowded(int64_t shard) {
-  if (IndexOf(shard).size() > most_keys_of_a_shard_ &&
-      (crowded_shards_.empty() || crowded_shards_.back() != shard)) {
-    crowded_shards_.push_back(shard);
+template <typename Body>
+void HashedBlock::ChangeInParallel(int64_t count, int64_t cost, const Body& body) {
+  const int threads = pool_.ThreadsFor(cost);
+  if (std::ssize(changes_) < threads) changes_.resize(threads);
+  pool_.ParallelForRanges(count, cost, [&](int64_t begin, int64_t end, int thread) {
+    body(begin, end, changes_[thread]);
+  });
+  const auto move_to_end = [](auto& from, auto& to) {
+    to.insert(to.end(), from.begin(), from.end());
+    from.clear();
+  };
+  for (Changes& changes : std::span(changes_).first(threads)) {
+    memory_guard_.AddKeys(std::exchange(changes.added_keys, 0));
+    initialized_rows_ += std::exchange(changes.initialized_rows, 0);
+    move_to_end(changes.temporary_rows, temporary_rows_);
+    move_to_end(changes.full_shards, full_shards_);
+    allocator_.Free(changes.freed_rows);
+    changes.freed_rows.clear();
+  }
+}
+
+void HashedBlock::Gather(std::span<const int64_t> codes, std::byte* out) const {
+  const KeyColumn& table = columns_.front();
+  const int64_t count = std::ssize(codes);
+  const int64_t cost = count * table.row_bytes() / 8 +
+                       LookupCost(count, admission_.admits_all() ? table.initialization_cost() : 0);
+  pool_.ParallelForRanges(count, cost, [&](int64_t begin, int64_t end, int /*thread*/) {
+    GatherRange(codes.subspan(begin, end - begin), out + begin * table.row_bytes());
+  });
+}
+
+void HashedBlock::GatherRange(std::span<const int64_t> codes, std::byte* out) const {
+  const KeyColumn& table = columns_.front();
+  const bool admits_all = admission_.admits_all();
+  // A batch of rows is found and prefetched before any of them is copied.
+  std::array<int32_t, 4 * kPrefetchDistance> rows{};
+  for (size_t first = 0; first < codes.size(); first += rows.size()) {
+    const size_t end = std::min(codes.size(), first + rows.size());
+    for (size_t i = first; i < end; ++i) {
+      if (const size_t later = i + kPrefetchDistance; later < codes.size()) {
+        IndexOf(ShardOfCode(codes[later])).Prefetch(codes[later]);
+      }
+      const Entry entry = IndexOf(ShardOfCode(codes[i])).Find(codes[i]);
+      const int32_t row = entry.has_row() && !eviction_.IsExpired(entry) ? entry.row() : -1;
+      rows[i - first] = row;
+      if (row >= 0) __builtin_prefetch(table.Row(row));
+    }
+    kernels::WithRowBytes(table.row_bytes(), [&](auto bytes) {
+      for (size_t i = first; i < end; ++i) {
+        if (rows[i - first] >= 0) {
+          std::memcpy(out + i * bytes, table.Row(rows[i - first]), bytes);
+        } else if (admits_all) {
+          table.WriteInitialValues(KeyOfCode(codes[i]), out + i * bytes);
+        } else {
+          std::memset(out + i * bytes, 0, bytes);
+        }
+      }
+    });
   }
 }
 
 absl::Status HashedBlock::Touch(std::span<const int64_t> codes, std::vector<int64_t>& rows) {
-  RETURN_IF_ERROR(MakeRoom(std::ssize(codes)));
+  // The columns cannot grow while threads write to them, so they first get room for every key.
+  const int64_t count = std::ssize(codes);
+  RETURN_IF_ERROR(ReserveRows(count));
   if (rows.capacity() < codes.size()) rows.reserve(codes.size() * 5 / 4);
   rows.resize(codes.size());
-  for (size_t i = 0; i < codes.size(); ++i) {
-    if (const size_t later = i + kAhead; later < codes.size()) {
-      IndexOf(ShardOfCode(codes[later])).Prefetch(codes[later]);
-    }
-    const int64_t code = codes[i];
-    Entry& entry = IndexOf(ShardOfCode(code)).FindOrAdd(code);
-    added_keys_ += entry.is_empty() ? 1 : 0;
-    if (!entry.is_empty() && IsExpired(entry)) Forget(std::exchange(entry, {.code = code}));
-    entry.last_step = step_ + 1;
-    if (entry.has_row()) {
-      rows[i] = entry.row();
-      continue;
-    }
-    const int32_t row = TakeRow();
-    rows[i] = row;
-    for (const KeyColumn& column : columns_)
-      column.WriteFirstValues(KeyOfCode(code), column.Row(row));
-    const int64_t sightings = std::min(1 - int64_t{entry.place}, kMaxRows);
-    entry.place = Admits(code, sightings) ? row + 1 : static_cast<int32_t>(-sightings);
-    if (!entry.has_row()) borrowed_rows_.push_back(row);
-    NoteIfCrowded(ShardOfCode(code));
-  }
-  for (GrowingArray& spill : spills_) {
-    RETURN_IF_ERROR(spill.Reserve(std::ssize(codes) * owned_.row_bytes()));
-  }
-  for (const Binding& each : bindings_) {
-    each.operand->memory = each.operand->place == Place::kByPosition ? spills_[each.index].data()
-                                                                     : columns_[each.index].Row(0);
-  }
+  if (codes.empty()) return absl::OkStatus();
+
+  int64_t miss_cost = kInsertCost;
+  for (const KeyColumn& column : columns_) miss_cost += column.initialization_cost();
+  initialized_rows_ = 0;
+  const auto touch_whole_shards = [&](int64_t begin, int64_t end, Changes& changes) {
+    const int64_t first = NextShardBoundary(codes, begin);
+    const int64_t size = NextShardBoundary(codes, end) - first;
+    TouchRange(codes.subspan(first, size), std::span(rows).subspan(first, size), changes);
+  };
+  ChangeInParallel(count, LookupCost(count, miss_cost), touch_whole_shards);
+  miss_rate_ = static_cast<double>(initialized_rows_) / static_cast<double>(count);
   return absl::OkStatus();
 }
 
-void HashedBlock::RemoveExpired(KeyIndex& index) {
-  if (rules_.evict_after == 0) return;
-  index.RemoveIf([&](const Entry& entry) {
-    if (IsExpired(entry)) Forget(entry);
-    return IsExpired(entry);
-  });
+// Each batch is looked up first, so that all its new rows can be allocated together. Threads would
+// contend for the allocator if they went to it for every key.
+void HashedBlock::TouchRange(std::span<const int64_t> codes, std::span<int64_t> rows,
+                             Changes& changes) {
+  constexpr size_t kBatchKeys = 128;
+  std::array<size_t, kBatchKeys> misses;
+  std::array<int32_t, kBatchKeys> new_rows;
+  const uint32_t this_step = eviction_.step() + 1;
+  for (size_t first = 0; first < codes.size(); first += kBatchKeys) {
+    const size_t end = std::min(codes.size(), first + kBatchKeys);
+    size_t miss_count = 0;
+    size_t new_row_count = 0;
+    for (size_t i = first; i < end; ++i) {
+      if (const size_t later = i + kPrefetchDistance; later < codes.size()) {
+        IndexOf(ShardOfCode(codes[later])).Prefetch(codes[later]);
+      }
+      Entry* const entry = IndexOf(ShardOfCode(codes[i])).FindMutable(codes[i]);
+      const bool has_row = entry != nullptr && entry->has_row();
+      if (has_row && !eviction_.IsExpired(*entry)) {
+        entry->last_step = this_step;
+        rows[i] = entry->row();
+      } else {
+        misses[miss_count++] = i;
+        new_row_count += has_row ? 0 : 1;  // An expired key starts again in the row that it has.
+      }
+    }
+    if (new_row_count > 0) allocator_.Allocate(std::span(new_rows).first(new_row_count));
+    size_t next_new_row = 0;
+    for (const size_t i : std::span(misses).first(miss_count)) {
+      const int64_t shard = ShardOfCode(codes[i]);
+      Entry& entry = IndexOf(shard).FindOrAdd(codes[i]);
+      const int32_t row = entry.has_row() ? entry.row() : new_rows[next_new_row++];
+      InitializeRow(entry, row, changes);
+      rows[i] = row;
+      NoteIfFull(shard, changes.full_shards);
+    }
+  }
 }
 
-// A sixteenth more than it must, so that this is not needed again in every step.
-void HashedBlock::EvictLeastRecent(KeyIndex& index) {
-  const auto age = [&](const Entry& entry) { return std::pair(IdleSteps(entry), entry.code); };
-  std::vector<std::pair<int32_t, int64_t>> ages;
-  ages.reserve(index.size());
-  for (const Entry& entry : index.entries()) {
-    if (!entry.is_empty()) ages.push_back(age(entry));
+// The entry is new, expired or waiting for admission. It keeps the row only if it is admitted now.
+void HashedBlock::InitializeRow(Entry& entry, int32_t row, Changes& changes) const {
+  for (const KeyColumn& column : columns_) {
+    column.WriteInitialValues(KeyOfCode(entry.code), column.Row(row));
   }
-  const auto first_to_go = ages.begin() + (most_keys_of_a_shard_ - most_keys_of_a_shard_ / 16);
-  std::ranges::nth_element(ages, first_to_go);
-  index.RemoveIf([&](const Entry& entry) {
-    if (age(entry) >= *first_to_go) Forget(entry);
-    return age(entry) >= *first_to_go;
+  ++changes.initialized_rows;
+  changes.added_keys += entry.is_empty() ? 1 : 0;
+  const int64_t earlier_sightings = eviction_.IsExpired(entry) ? 0 : entry.sightings();
+  const int64_t sightings = std::min(earlier_sightings + 1, kMaxSightings);
+  entry.last_step = eviction_.step() + 1;
+  if (admission_.Admits(entry.code, sightings)) {
+    entry.set_row(row);
+  } else {
+    entry.set_sightings(static_cast<int32_t>(sightings));
+    changes.temporary_rows.push_back(row);
+  }
+}
+
+void HashedBlock::EndStep() {
+  eviction_.EndStep();
+  allocator_.Free(temporary_rows_);
+  temporary_rows_.clear();
+  SweepExpired();
+  shortage_.Update(EnforceCap());
+  shortage_.Update(memory_guard_.CheckIfDue());
+}
+
+// Each step sweeps a different part of the shards, so that no step is much slower than the others.
+void HashedBlock::SweepExpired() {
+  const int64_t period = eviction_.sweep_period();
+  if (period == 0) return;
+  const int64_t first = eviction_.step() % period;
+  int64_t shards = 0;
+  int64_t keys = 0;
+  for (int64_t i = first; i < std::ssize(indexes_); i += period) {
+    ++shards;
+    keys += indexes_[i].size();
+  }
+  ChangeInParallel(shards, keys * kSweepCost, [&](int64_t begin, int64_t end, Changes& changes) {
+    for (int64_t i = begin; i < end; ++i) {
+      eviction_.RemoveExpired(indexes_[first + i * period], changes.freed_rows);
+    }
   });
 }
 
 absl::Status HashedBlock::EnforceCap() {
-  for (const int64_t shard : crowded_shards_) {
-    KeyIndex& index = IndexOf(shard);
-    RemoveExpired(index);
-    if (index.size() <= most_keys_of_a_shard_) continue;
-    if (!rules_.evicts_when_full) {
-      return absl::ResourceExhaustedError(absl::StrCat(
-          "the hashed table ", Quote(owned_.variable->name), " is full: its max_memory of ",
-          BytesText(rules_.max_bytes), " gives each of ", Hashing::kShards, " shards room for ",
-          Counted(most_keys_of_a_shard_, "key"), ", and shard ", shard, " has ", index.size(),
-          R"(; raise max_memory, or set "when_full": "evict" or evict_after)"));
-    }
-    EvictLeastRecent(index);
-    if (!std::exchange(has_evicted_at_cap_, true) && options_.log) {
-      options_.log(absl::StrCat("warning: the hashed table ", Quote(owned_.variable->name),
-                                " has reached its max_memory of ", BytesText(rules_.max_bytes),
-                                ", and drops the keys that have been idle longest"));
-    }
-  }
-  crowded_shards_.clear();
-  return absl::OkStatus();
-}
+  if (full_shards_.empty()) return absl::OkStatus();
+  // No shard may go to two threads, and an error must name the same shard for any thread count.
+  std::ranges::sort(full_shards_);
+  full_shards_.erase(std::unique(full_shards_.begin(), full_shards_.end()), full_shards_.end());
+  const auto for_each_full_shard = [&](auto remove) {
+    const int64_t count = std::ssize(full_shards_);
+    const int64_t cost = count * eviction_.max_shard_keys() * kSweepCost;
+    ChangeInParallel(count, cost, [&](int64_t begin, int64_t end, Changes& changes) {
+      for (int64_t i = begin; i < end; ++i) {
+        (eviction_.*remove)(IndexOf(full_shards_[i]), changes.freed_rows);
+      }
+    });
+  };
+  if (eviction_.sweep_period() != 0) for_each_full_shard(&EvictionPolicy::RemoveExpired);
+  std::erase_if(full_shards_, [&](int64_t shard) { return !eviction_.IsOverCap(IndexOf(shard)); });
+  if (full_shards_.empty()) return absl::OkStatus();
 
-void HashedBlock::EndStep() {
-  ++step_;
-  free_rows_.insert(free_rows_.end(), borrowed_rows_.begin(), borrowed_rows_.end());
-  borrowed_rows_.clear();
-  // Each shard once in so many steps, so that expired keys add a quarter to the live ones.
-  const size_t period = std::max(rules_.evict_after / 4, kMinStepsOfASweep);
-  for (size_t i = step_ % period; rules_.evict_after != 0 && i < indexes_.size(); i += period) {
-    RemoveExpired(indexes_[i]);
+  const Variable& table = *owned_.variable;
+  if (!table.hashing->evicts_when_full) {
+    const int64_t shard = full_shards_.front();
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the hashed table ", Quote(table.name), " is full: its max_memory of ",
+                     BytesText(table.hashing->max_bytes), " gives each of ", Hashing::kShards,
+                     " shards room for ", Counted(eviction_.max_shard_keys(), "key"),
+                     ", and shard ", shard, " has ", IndexOf(shard).size(),
+                     R"(; raise max_memory, or set "when_full": "evict" or evict_after)"));
   }
-  shortage_.Update(EnforceCap());
-  shortage_.Update(CheckMemoryIfDue());
+  for_each_full_shard(&EvictionPolicy::EvictLeastRecent);
+  full_shards_.clear();
+  if (!std::exchange(has_evicted_at_cap_, true) && log_) {
+    log_(absl::StrCat("warning: the hashed table ", Quote(table.name),
+                      " has reached its max_memory of ", BytesText(table.hashing->max_bytes),
+                      ", and drops the keys that have been idle longest"));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status HashedBlock::Assign(int64_t code, std::span<const std::byte* const> values) {
@@ -252,30 +288,30 @@ absl::Status HashedBlock::Assign(int64_t code, std::span<const std::byte* const>
     RETURN_IF_ERROR(CheckHasNoNan(columns_[i].name(), owned_.variable->dtype,
                                   {values[i], values[i] + columns_[i].row_bytes()}));
   }
-  RETURN_IF_ERROR(MakeRoom(1));
+  RETURN_IF_ERROR(ReserveRows(1));
   Entry& entry = IndexOf(ShardOfCode(code)).FindOrAdd(code);
-  const bool is_new = !entry.has_row() || IsExpired(entry);
-  if (!entry.has_row()) entry.place = TakeRow() + 1;
-  added_keys_ += is_new ? 1 : 0;
-  entry.last_step = step_;
+  const bool is_new = !entry.has_row() || eviction_.IsExpired(entry);
+  if (!entry.has_row()) entry.set_row(allocator_.Allocate());
+  memory_guard_.AddKeys(is_new ? 1 : 0);
+  entry.last_step = eviction_.step();
   for (size_t i = 0; i < columns_.size(); ++i) {
     const KeyColumn& column = columns_[i];
     if (i < values.size() && values[i] != nullptr) {
       std::memcpy(column.Row(entry.row()), values[i], column.row_bytes());
     } else if (is_new) {
-      column.WriteFirstValues(KeyOfCode(code), column.Row(entry.row()));
+      column.WriteInitialValues(KeyOfCode(code), column.Row(entry.row()));
     }
   }
-  NoteIfCrowded(ShardOfCode(code));
-  return CheckMemoryIfDue();
+  NoteIfFull(ShardOfCode(code), full_shards_);
+  return memory_guard_.CheckIfDue();
 }
 
 void HashedBlock::Retain(int64_t shard, std::span<const int64_t> codes) {
-  IndexOf(shard).RemoveIf([&](const Entry& entry) {
-    const bool goes = !std::ranges::binary_search(codes, entry.code);
-    if (goes) Forget(entry);
-    return goes;
-  });
+  std::vector<int32_t> freed_rows;
+  IndexOf(shard).RemoveIf(
+      [&](const Entry& entry) { return !std::ranges::binary_search(codes, entry.code); },
+      freed_rows);
+  allocator_.Free(freed_rows);
 }
 
 std::span<const std::byte> HashedBlock::ValuesOf(int64_t code, size_t column) const {
@@ -286,56 +322,25 @@ std::span<const std::byte> HashedBlock::ValuesOf(int64_t code, size_t column) co
 void HashedBlock::ListCodes(int64_t shard, std::vector<int64_t>& codes) const {
   const int64_t before = std::ssize(codes);
   for (const Entry& entry : IndexOf(shard).entries()) {
-    if (entry.has_row() && IsLive(entry)) codes.push_back(entry.code);
+    if (entry.has_row() && eviction_.IsLive(entry)) codes.push_back(entry.code);
   }
   std::sort(codes.begin() + before, codes.end());
 }
 
 checkpoint::KeyCounts HashedBlock::Count(int64_t shard) const {
-  checkpoint::KeyCounts counts;
-  for (const Entry& entry : IndexOf(shard).entries()) {
-    if (IsLive(entry)) ++(entry.has_row() ? counts.rows : counts.waiting);
-  }
-  return counts;
+  return CountKeys(IndexOf(shard), eviction_);
 }
 
 void HashedBlock::Save(int64_t shard, const checkpoint::KeyShard& out) const {
-  std::vector<int32_t> rows;
-  int64_t next_waiting = out.counts().rows;
-  for (const Entry& entry : IndexOf(shard).entries()) {
-    if (!IsLive(entry)) continue;
-    const int64_t i = entry.has_row() ? std::ssize(rows) : next_waiting++;
-    out.keys()[i] = KeyOfCode(entry.code);
-    out.idle_steps()[i] = IdleSteps(entry);
-    out.sightings()[i] = std::max(0, -entry.place);
-    if (entry.has_row()) rows.push_back(entry.row());
-  }
-  int64_t before = 0;
-  for (const KeyColumn& column : columns_) {
-    kernels::GatherRows<int32_t>(column.Row(0), rows, column.row_bytes(), out.Column(before));
-    before += column.row_bytes();
-  }
+  SaveKeys(IndexOf(shard), eviction_, columns_, out);
 }
 
 absl::Status HashedBlock::Load(int64_t shard, const checkpoint::KeyShard& saved) {
-  RETURN_IF_ERROR(MakeRoom(saved.counts().rows));
-  KeyIndex& index = IndexOf(shard);
-  if (saved.counts().keys() > 0) index.Reserve(saved.counts().keys());
-  for (int64_t i = 0; i < saved.counts().keys(); ++i) {
-    Entry& entry = index.FindOrAdd(CodeOfKey(saved.keys()[i]));
-    entry.last_step = step_ - std::max(saved.idle_steps()[i], 0);
-    entry.place = i < saved.counts().rows ? TakeRow() + 1 : -std::max(saved.sightings()[i], 1);
-    if (!entry.has_row()) continue;
-    int64_t before = 0;
-    for (const KeyColumn& column : columns_) {
-      const int64_t bytes = column.row_bytes();
-      std::memcpy(column.Row(entry.row()), saved.Column(before) + i * bytes, bytes);
-      before += bytes;
-    }
-  }
-  added_keys_ += saved.counts().keys();
-  NoteIfCrowded(shard);
-  return CheckMemoryIfDue();
+  RETURN_IF_ERROR(ReserveRows(saved.counts().rows));
+  LoadKeys(saved, eviction_, columns_, allocator_, IndexOf(shard));
+  memory_guard_.AddKeys(saved.counts().keys());
+  NoteIfFull(shard, full_shards_);
+  return memory_guard_.CheckIfDue();
 }
 
 }  // namespace blockmap::update

@@ -1,117 +1,129 @@
 // A pserver's range of a hashed table's virtual shards: their keys, rows and optimizer state.
-//
-// A key that has been idle too long counts as absent from that step on, and its memory is taken
-// back some steps later. So no result depends on when that happens.
 #pragma once
 
-#include <atomic>
 #include <functional>
-#include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "runtime/checkpoint/key_shard.h"
+#include "runtime/kernels/thread_pool.h"
 #include "runtime/memory/arenas.h"
+#include "runtime/store/admission_policy.h"
+#include "runtime/store/eviction_policy.h"
 #include "runtime/store/key_column.h"
 #include "runtime/store/key_index.h"
-#include "runtime/update/block_builder.h"
+#include "runtime/store/memory_guard.h"
+#include "runtime/store/row_allocator.h"
 
 namespace blockmap::update {
 
 struct HashedOptions {
   uint64_t seed = 0;
-  std::optional<int64_t> most_resident_bytes;           // Of the process.
+  std::optional<int64_t> max_resident_bytes;            // A limit on the whole process.
   std::function<void(const std::string& message)> log;  // May be empty.
 };
 
-// Its calls take keys as their codes, which must belong to its shards. Shards are the table's own.
+// Methods take keys as their codes (see plan/keys.h), which must belong to the block's shards. A
+// `shard` is numbered within the whole table.
+//
+// Threads: any number of threads may call the const methods at once. Any other method must run
+// alone, on any thread. Large calls of Gather, Touch, EndStep and EnforceCap spread over the pool.
+// One thread at a time works on a shard, so no lock is needed, and values, checkpoints and
+// evictions are the same for any number of threads.
 class HashedBlock {
  public:
-  // The first column is the table's.
-  HashedBlock(const OwnedBlock& owned, std::vector<KeyColumn> columns, HashedOptions options);
+  // The first column is the table itself. `owned` and `pool` must outlive the block.
+  HashedBlock(const OwnedBlock& owned, std::vector<KeyColumn> columns, kernels::ThreadPool& pool,
+              HashedOptions options);
 
   const OwnedBlock& owned() const { return owned_; }
   const std::vector<KeyColumn>& columns() const { return columns_; }
-  // Makes `passes` work on the columns, which they know by the addresses `stand_ins`.
-  absl::Status Bind(std::span<BlockPass> passes, std::span<const void* const> stand_ins);
 
-  // Makes no row. An absent key reads as its first values, or as zeros if it must be admitted.
+  // Copies the keys' rows of the table to `out`, and adds no key. An absent key reads as its
+  // initial values, or as zeros if the table has an admission rule.
   void Gather(std::span<const int64_t> codes, std::byte* out) const;
 
-  // Once in a step: counts a sighting of each of the ascending `codes`, and finds or makes its row.
-  // One that is not admitted borrows a row until the step ends.
+  // Call it at most once in a step, with the strictly ascending `codes` that have a gradient. It
+  // counts a sighting of each, and sets `rows` to the rows that it finds or makes for them. A key
+  // that is not admitted yet gets a temporary row until the step ends. The columns may move.
   absl::Status Touch(std::span<const int64_t> codes, std::vector<int64_t>& rows);
+  // Frees temporary rows and some expired keys, and enforces the cap.
   void EndStep();
-  // Not OK once a step has left it over its cap, or memory short. It is still sound, and can be
-  // saved, but must not grow much more.
+  // Not OK once a step has left the block over its cap, or has left memory short. The block is then
+  // still valid and can be saved, but must not grow much more.
   const absl::Status& shortage() const { return shortage_; }
-  // From any thread: what a checkpoint's snapshot adds to the process for the time being.
-  void set_snapshot_bytes(int64_t bytes) { snapshot_bytes_ = bytes; }
+  // Sets the memory that a checkpoint's snapshot takes for now. It may be called at any time.
+  void set_snapshot_bytes(int64_t bytes) { memory_guard_.set_snapshot_bytes(bytes); }
 
-  // Gives a key these values, by column. Where one is null a new key gets its first values.
+  // Gives a key these values, one for each column. Where a value is null or missing, an existing
+  // key keeps what it has and a new key gets its initial values.
   absl::Status Assign(int64_t code, std::span<const std::byte* const> values);
-  // Follows a run of Assign or Load. Fails only if it is over its cap and may not evict.
+  // Call it after a series of Assign or Load. Fails only if a shard is full and may not evict.
   absl::Status EnforceCap();
-  // Drops the shard's keys that are not among the ascending `codes`, waiting ones too.
+  // Drops the shard's keys that are not among the ascending `codes`, admitted or not.
   void Retain(int64_t shard, std::span<const int64_t> codes);
-  // For a key that has a row.
+  // The key must have a row.
   std::span<const std::byte> ValuesOf(int64_t code, size_t column) const;
-  // Appends those that have rows, in order.
+  // Appends the shard's codes that have rows, in ascending order.
   void ListCodes(int64_t shard, std::vector<int64_t>& codes) const;
 
   checkpoint::KeyCounts Count(int64_t shard) const;
-  // `out` has the shard's counts.
+  // `out` must have the counts that Count gives.
   void Save(int64_t shard, const checkpoint::KeyShard& out) const;
   absl::Status Load(int64_t shard, const checkpoint::KeyShard& saved);
   void Clear();
 
  private:
   using Entry = KeyIndex::Entry;
-  struct Binding {
-    kernels::Operand* operand;
-    size_t index;  // Into `columns_`, or for a spill `spills_`.
+
+  // What one thread of a parallel loop has to report to the whole block. The alignment keeps two
+  // threads from writing to one cache line.
+  struct alignas(64) Changes {
+    int64_t added_keys = 0;
+    int64_t initialized_rows = 0;
+    std::vector<int32_t> temporary_rows;
+    std::vector<int32_t> freed_rows;
+    std::vector<int64_t> full_shards;
   };
 
   const KeyIndex& IndexOf(int64_t shard) const { return indexes_[shard - first_shard_]; }
   KeyIndex& IndexOf(int64_t shard) { return indexes_[shard - first_shard_]; }
-  // -1 for a key of the step that is being taken.
-  int32_t IdleSteps(const Entry& entry) const {
-    return static_cast<int32_t>(step_ - entry.last_step);
-  }
-  bool IsExpired(const Entry& entry) const {
-    return rules_.evict_after != 0 && IdleSteps(entry) >= rules_.evict_after;
-  }
-  bool IsLive(const Entry& entry) const { return !entry.is_empty() && !IsExpired(entry); }
-  bool Admits(int64_t code, int64_t sightings) const;
-  absl::Status MakeRoom(int64_t new_rows);
-  absl::Status CheckMemoryIfDue();
-  int32_t TakeRow();
-  void Forget(const Entry& entry);
-  void NoteIfCrowded(int64_t shard);
-  void RemoveExpired(KeyIndex& index);
-  void EvictLeastRecent(KeyIndex& index);
+  absl::Status ReserveRows(int64_t new_rows);
+  void NoteIfFull(int64_t shard, std::vector<int64_t>& full_shards) const;
+
+  // Estimates the nanoseconds for `keys` lookups, if a key without a row costs `miss_cost` more.
+  int64_t LookupCost(int64_t keys, int64_t miss_cost) const;
+  void GatherRange(std::span<const int64_t> codes, std::byte* out) const;
+  void TouchRange(std::span<const int64_t> codes, std::span<int64_t> rows, Changes& changes);
+  void InitializeRow(Entry& entry, int32_t row, Changes& changes) const;
+  void SweepExpired();
+
+  // Calls body(begin, end, changes) on the pool, and then applies the changes of all threads.
+  template <typename Body>
+  void ChangeInParallel(int64_t count, int64_t cost, const Body& body);
 
   const OwnedBlock& owned_;
-  const Hashing rules_;
   const int64_t first_shard_;
-  const int64_t most_keys_of_a_shard_;
-  const uint64_t admission_seed_;
-  const HashedOptions options_;
+  kernels::ThreadPool& pool_;
+  const std::function<void(const std::string& message)> log_;
+  const AdmissionPolicy admission_;
+  EvictionPolicy eviction_;
+  MemoryGuard memory_guard_;
+
   std::vector<KeyColumn> columns_;
   std::vector<KeyIndex> indexes_;
-  uint32_t step_ = 0;  // Those that it has ended. Only differences matter.
-  int64_t rows_ = 0;   // That have ever been taken.
-  int64_t added_keys_ = 0;
-  int64_t added_at_next_check_ = 0;
-  std::atomic<int64_t> snapshot_bytes_ = 0;
+  RowAllocator allocator_;
+  std::vector<int32_t> temporary_rows_;
+  std::vector<int64_t> full_shards_;  // The shards that may be over the cap.
   absl::Status shortage_;
   bool has_evicted_at_cap_ = false;
-  std::vector<int32_t> free_rows_;
-  std::vector<int32_t> borrowed_rows_;
-  std::vector<int64_t> crowded_shards_;
-  std::vector<Binding> bindings_;
-  std::vector<GrowingArray> spills_;
+
+  std::vector<Changes> changes_;  // One for each thread.
+  // Of the keys in the last Touch, the fraction that had no row. It only serves cost estimates.
+  double miss_rate_ = 1;
+  int64_t initialized_rows_ = 0;  // In the last Touch.
 };
 
 }  // namespace blockmap::update

@@ -18,8 +18,8 @@ absl::StatusOr<KeyColumn> KeyColumn::Create(std::string name, int64_t width, boo
       column.constant_ = initializer.GetFloat("value");
     }
   } else {
-    const auto attribute = [&](const char* key, double usual) {
-      return initializer.GetFloat(key, usual);
+    const auto attribute = [&](const char* key, double otherwise) {
+      return initializer.GetFloat(key, otherwise);
     };
     ASSIGN_OR_RETURN(column.distribution_, Distribution::Of(initializer.type, attribute));
   }
@@ -44,7 +44,7 @@ void KeyColumn::Write(int64_t key, std::byte* out) const {
   fill([&](int64_t i) { return (*distribution_)(RandomFraction(row_seed, i)); });
 }
 
-void KeyColumn::WriteFirstValues(int64_t key, std::byte* out) const {
+void KeyColumn::WriteInitialValues(int64_t key, std::byte* out) const {
   is_double_ ? Write<double>(key, out) : Write<float>(key, out);
 }
 

@@ -14,7 +14,7 @@ namespace blockmap::update {
 
 class KeyColumn {
  public:
-  // `initializer` is the startup program's op for it.
+  // `initializer` is the op that fills this tensor in the startup program.
   static absl::StatusOr<KeyColumn> Create(std::string name, int64_t width, bool is_double,
                                           const Op& initializer, uint64_t seed);
 
@@ -24,8 +24,11 @@ class KeyColumn {
   std::byte* Row(int64_t row) const { return rows_.data() + row * row_bytes(); }
   absl::Status Reserve(int64_t rows) { return rows_.Reserve(rows * row_bytes()); }
 
-  // They depend on the seed, the name and the key alone. `out` need not be aligned.
-  void WriteFirstValues(int64_t key, std::byte* out) const;
+  // Initial values depend only on the seed, the column's name and the key, so any thread may make
+  // them at any time. `out` need not be aligned.
+  void WriteInitialValues(int64_t key, std::byte* out) const;
+  // A rough estimate of the nanoseconds that WriteInitialValues takes.
+  int64_t initialization_cost() const { return width_ * (distribution_ ? 8 : 1); }
 
  private:
   template <typename T>

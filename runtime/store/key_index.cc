@@ -15,28 +15,29 @@ static_assert(sizeof(KeyIndex::Entry) * kGrowth * 5 / 4 <= kIndexBytes);
 }  // namespace
 
 KeyIndex::KeyIndex(int64_t shard)
-    : least_capacity_(static_cast<float>(
+    : min_capacity_(static_cast<float>(
           4 * std::pow(kGrowth, static_cast<double>(shard % kPhases) / kPhases))) {}
 
-// It may also shrink.
 void KeyIndex::Reserve(int64_t keys) {
-  double capacity = least_capacity_;
+  double capacity = min_capacity_;
   while (!HasRoomFor(keys, static_cast<int64_t>(capacity))) capacity *= kGrowth;
   const std::vector<Entry> old =
       std::exchange(entries_, std::vector<Entry>(static_cast<size_t>(capacity)));
   for (const Entry& entry : old) {
-    if (!entry.is_empty()) entries_[PlaceOf(entry.code)] = entry;
+    if (!entry.is_empty()) entries_[SlotOf(entry.code)] = entry;
   }
 }
 
-void KeyIndex::RemoveIf(absl::FunctionRef<bool(const Entry&)> goes) {
+void KeyIndex::RemoveIf(absl::FunctionRef<bool(const Entry&)> should_remove,
+                        std::vector<int32_t>& freed_rows) {
   const uint32_t before = size_;
   for (Entry& entry : entries_) {
-    if (entry.is_empty() || !goes(entry)) continue;
+    if (entry.is_empty() || !should_remove(entry)) continue;
+    if (entry.has_row()) freed_rows.push_back(entry.row());
     entry = {};
     --size_;
   }
-  // The gaps would hide the keys behind them.
+  // A probe stops at an empty slot, so the remaining keys must be rehashed.
   if (size_ != before) Reserve(size_);
 }
 

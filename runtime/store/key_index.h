@@ -1,4 +1,4 @@
-// The keys of one virtual shard of a hashed table, by open addressing.
+// The keys of one virtual shard of a hashed table, in a hash table with linear probing.
 #pragma once
 
 #include <cstdint>
@@ -13,55 +13,71 @@ class KeyIndex {
  public:
   struct Entry {
     int64_t code = 0;
-    uint32_t last_step = 0;
-    int32_t place =
-        0;  // 1 plus its row; or minus its sightings, if it is not admitted; 0 if empty.
+    uint32_t last_step = 0;  // The last step that gave the key a gradient.
+    // One number holds three cases, to keep an entry at 16 bytes: 0 for an empty entry, 1 plus the
+    // row for an admitted key, and minus the sightings for a key that waits for admission.
+    int32_t state = 0;
 
-    bool is_empty() const { return place == 0; }
-    bool has_row() const { return place > 0; }
-    int32_t row() const { return place - 1; }
+    bool is_empty() const { return state == 0; }
+    bool has_row() const { return state > 0; }
+    int32_t row() const { return state - 1; }
+    void set_row(int32_t row) { state = row + 1; }
+    // How many steps have brought a waiting key a gradient. It is 0 for any other entry.
+    int32_t sightings() const { return state < 0 ? -state : 0; }
+    void set_sightings(int32_t sightings) { state = -sightings; }
   };
 
-  // Shards fill at the same pace. They grow at different sizes, so that no step sees all grow.
+  // All shards fill at the same pace. `shard` staggers the sizes at which their indexes grow, so
+  // that no single step has to rehash them all.
   explicit KeyIndex(int64_t shard);
 
   int64_t size() const { return size_; }
-  // With the empty ones.
+  // All slots, including the empty ones.
   std::span<const Entry> entries() const { return entries_; }
 
-  void Prefetch(int64_t code) const { __builtin_prefetch(entries_.data() + HomeOf(code)); }
-  // An empty entry if it has none.
-  Entry Find(int64_t code) const { return entries_.empty() ? Entry() : entries_[PlaceOf(code)]; }
-  // The caller must give a new one a `place`.
+  void Prefetch(int64_t code) const { __builtin_prefetch(entries_.data() + HomeSlotOf(code)); }
+  // Returns an empty entry if the key is absent.
+  Entry Find(int64_t code) const { return entries_.empty() ? Entry() : entries_[SlotOf(code)]; }
+  // Returns null if the key is absent.
+  Entry* FindMutable(int64_t code) {
+    if (entries_.empty()) return nullptr;
+    Entry& entry = entries_[SlotOf(code)];
+    return entry.is_empty() ? nullptr : &entry;
+  }
+  // A new entry is still empty, and the caller must give it a row or sightings. Adding a key may
+  // move all entries.
   Entry& FindOrAdd(int64_t code) {
     if (!HasRoomFor(size_ + 1, std::ssize(entries_))) Reserve(size_ + 1);
-    Entry& entry = entries_[PlaceOf(code)];
+    Entry& entry = entries_[SlotOf(code)];
     size_ += entry.is_empty() ? 1 : 0;
     entry.code = code;
     return entry;
   }
+  // Rehashes into the smallest capacity that holds `keys`, which may be less than it has now.
   void Reserve(int64_t keys);
-  // `goes` is asked once for each key.
-  void RemoveIf(absl::FunctionRef<bool(const Entry&)> goes);
+  // Appends the rows of the keys that it removes to `freed_rows`.
+  void RemoveIf(absl::FunctionRef<bool(const Entry&)> should_remove,
+                std::vector<int32_t>& freed_rows);
 
  private:
   static bool HasRoomFor(int64_t keys, int64_t capacity) { return keys * 5 <= capacity * 4; }
 
-  // Mixed again, since codes come in order and would pile up in an index that is still growing.
-  size_t HomeOf(int64_t code) const {
+  // The code is hashed again, because codes arrive in order and would otherwise cluster in an
+  // index that is still growing.
+  size_t HomeSlotOf(int64_t code) const {
     return (static_cast<uint64_t>(code) * 0x9E3779B97F4A7C15 >> 32) * entries_.size() >> 32;
   }
-  size_t PlaceOf(int64_t code) const {
-    size_t place = HomeOf(code);
-    while (!entries_[place].is_empty() && entries_[place].code != code) {
-      if (++place == entries_.size()) place = 0;
+  size_t SlotOf(int64_t code) const {
+    size_t slot = HomeSlotOf(code);
+    while (!entries_[slot].is_empty() && entries_[slot].code != code) {
+      if (++slot == entries_.size()) slot = 0;
     }
-    return place;
+    return slot;
   }
 
   std::vector<Entry> entries_;
   uint32_t size_ = 0;
-  float least_capacity_;
+  float min_capacity_;
 };
 
 }  // namespace blockmap::update

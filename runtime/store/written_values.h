@@ -1,4 +1,4 @@
-// The check of values that come from outside the update: a trainer's writes, and a file's.
+// Checks values that do not come from an update, but from a trainer's write or from a file.
 #pragma once
 
 #include <cstddef>
@@ -9,8 +9,8 @@
 
 namespace blockmap::update {
 
-// Refuses a NaN among `values` of the variable `name`, which need not be aligned. An infinity may
-// be meant, as for a forbidden transition.
+// Refuses a NaN among `values` of the variable `name`, which need not be aligned. An infinity is
+// allowed, since a model may use it on purpose, for example to forbid a transition in a CRF.
 absl::Status CheckHasNoNan(absl::string_view name, absl::string_view dtype,
                            std::span<const std::byte> values);
 

@@ -11,15 +11,13 @@
 namespace blockmap::update {
 
 absl::StatusOr<std::unique_ptr<HashedBlock>> MakeHashedBlock(const HashedSetup& setup,
-                                                             const OwnedBlock& owned, Scope& scope,
-                                                             std::span<BlockPass> passes) {
+                                                             const OwnedBlock& owned) {
   const Variable& table = *owned.variable;
   std::vector<std::string> names = {table.name};
   for (const Persistable& each : setup.map.persistables) {
     if (each.parameter == table.name) names.push_back(each.name);
   }
   std::vector<KeyColumn> columns;
-  std::vector<const void*> stand_ins;
   for (const std::string& name : names) {
     const std::string piece = absl::StrCat(name, BlockSuffix(table, *owned.block));
     const std::vector<Op>& fills = setup.startup.top().ops;
@@ -33,11 +31,8 @@ absl::StatusOr<std::unique_ptr<HashedBlock>> MakeHashedBlock(const HashedSetup& 
                                                          owned.element_bytes == sizeof(double),
                                                          *fill, setup.options.seed));
     columns.push_back(std::move(column));
-    stand_ins.push_back(scope[piece].data<void>());
   }
-  auto block = std::make_unique<HashedBlock>(owned, std::move(columns), setup.options);
-  RETURN_IF_ERROR(block->Bind(passes, stand_ins));
-  return block;
+  return std::make_unique<HashedBlock>(owned, std::move(columns), setup.pool, setup.options);
 }
 
 absl::Status AssignInitialKeys(const TensorFile& file, HashedBlock& block) {

@@ -3,7 +3,6 @@
 
 #include <memory>
 
-#include "runtime/executor/tensor.h"
 #include "runtime/store/hashed_block.h"
 #include "runtime/tensors/safetensors.h"
 
@@ -13,16 +12,15 @@ struct HashedSetup {
   const BlockMap& map;
   const Program& main;
   const Program& startup;
+  kernels::ThreadPool& pool;
   HashedOptions options;
 };
 
-// `passes` were compiled for the tensors of `scope`, which have a row for each shard and only stand
-// in for the columns.
+// Makes an empty block, with a column for the table and one for each tensor of its optimizer.
 absl::StatusOr<std::unique_ptr<HashedBlock>> MakeHashedBlock(const HashedSetup& setup,
-                                                             const OwnedBlock& owned, Scope& scope,
-                                                             std::span<BlockPass> passes);
+                                                             const OwnedBlock& owned);
 
-// Takes those of the file's keys that are the block's, if it has any of the table.
+// If the file has keys of the block's table, assigns those that belong to the block's shards.
 absl::Status AssignInitialKeys(const TensorFile& file, HashedBlock& block);
 
 }  // namespace blockmap::update

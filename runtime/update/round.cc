@@ -104,10 +104,12 @@ void Round::GatherSources(int block, const kernels::Kernel& kernel) {
     progress.sources.emplace_back(parts_[i]->gradients[block]).weight = weights_[i];
   }
   if (progress.sources.empty()) return;
-  if (kernel.domain == Domain::kTouchedRows)
-    row_union_.Find(progress.sources, progress.touched_rows);
+  if (kernel.domain == Domain::kTouchedRows) {
+    row_union_.Find(progress.sources, shard_.device().pool(), progress.touched_rows);
+  }
   if (HashedBlock* table = shard_.hashed(block)) {
     failure_.Update(table->Touch(progress.touched_rows, progress.stored_rows));
+    failure_.Update(shard_.binding(block)->Refresh(std::ssize(progress.touched_rows)));
   }
 }
 

@@ -21,13 +21,19 @@ struct Contribution {
   // By block. Rows arrive all at once, and then count as the whole block.
   std::vector<kernels::Source> gradients;
   std::vector<int64_t> arrived_elements;
-  std::vector<bool> is_absent;  // It then counts as having arrived. May be empty.
+  // By block, or empty: whether the trainer has no gradient of it. An absent block counts as
+  // having arrived.
+  std::vector<bool> is_absent;
 };
 
+// Any thread may call a Round, but only one at a time. Work must not run while the shard is being
+// read (see shard.h). It spreads over the device's threads, which have all finished when it
+// returns, and calls `on_final` on the calling thread. The results have the same bits for any
+// number of threads.
 class Round {
  public:
   enum class State { kIdle, kRunning, kNeedsTotals };
-  // Told each range of a block that this step will not change again.
+  // Called with each range of a block that this step will not change again.
   using OnFinal = absl::FunctionRef<void(int block, int64_t begin, int64_t end)>;
 
   Round(const Shard& shard, int64_t slice_elements);
@@ -88,7 +94,7 @@ class Round {
   std::vector<kernels::ExactSum> sums_;
   absl::Status failure_;  // Of a hashed table that could not grow.
 
-  // Kept only for their memory.
+  // These are members so that a steady step allocates nothing.
   std::vector<kernels::Task> tasks_;
   std::vector<Slice> slices_;
   RowUnion row_union_;

@@ -1,13 +1,17 @@
 #include "runtime/update/row_union.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 namespace blockmap::update {
 namespace {
 
-// Without branches, which random ids would make unpredictable. Returns the end of what it wrote.
-int64_t* Merge(std::span<const int64_t> left, std::span<const int64_t> right, int64_t* out) {
+// The nanoseconds that one level of merging takes for a row.
+constexpr int64_t kMergeCost = 3;
+
+// Returns the end of what it wrote. The loop has no branch, since random ids would mispredict it.
+int64_t* MergePair(std::span<const int64_t> left, std::span<const int64_t> right, int64_t* out) {
   size_t i = 0;
   size_t j = 0;
   while (i < left.size() && j < right.size()) {
@@ -22,29 +26,71 @@ int64_t* Merge(std::span<const int64_t> left, std::span<const int64_t> right, in
 
 }  // namespace
 
-// In pairs, so that the work is the rows times the logarithm of the trainers.
-void RowUnion::Find(std::span<const kernels::Source> sources, std::vector<int64_t>& rows) {
-  size_t total = 0;
-  lists_.clear();
-  for (const kernels::Source& source : sources) {
-    total += lists_.emplace_back(source.rows, source.row_count).size();
-  }
-  if (merged_.size() < total) {
+void RowUnion::Find(std::span<const kernels::Source> sources, kernels::ThreadPool& pool,
+                    std::vector<int64_t>& rows) {
+  int64_t total = 0;
+  for (const kernels::Source& source : sources) total += source.row_count;
+  if (std::ssize(merged_) < total) {
     merged_.resize(total + total / 4);
     spare_.resize(merged_.size());
   }
-  while (lists_.size() > 1) {
-    merged_.swap(spare_);
-    if (lists_.size() % 2 != 0) lists_.emplace_back();
-    int64_t* out = merged_.data();
-    for (size_t pair = 0; pair < lists_.size() / 2; ++pair) {
-      int64_t* const first = std::exchange(out, Merge(lists_[2 * pair], lists_[2 * pair + 1], out));
-      lists_[pair] = {first, out};
-    }
-    lists_.resize(lists_.size() / 2);
+  const auto levels = static_cast<int64_t>(std::bit_width(sources.size() - 1));
+  const int64_t cost = total * levels * kMergeCost;
+  const int threads = pool.ThreadsFor(cost);
+  // Several partitions for each thread make up for their uneven sizes.
+  const int64_t count = threads == 1 ? 1 : 4 * threads;
+  Split(sources, count);
+  pool.ParallelFor(count, cost, [&](int64_t index, int /*thread*/) { Merge(partitions_[index]); });
+
+  const std::span<const Partition> partitions = std::span(partitions_).first(count);
+  size_t size = 0;
+  for (const Partition& partition : partitions) size += partition.lists.front().size();
+  rows.clear();
+  if (rows.capacity() < size) rows.reserve(size * 5 / 4);
+  for (const Partition& partition : partitions) {
+    rows.insert(rows.end(), partition.lists.front().begin(), partition.lists.front().end());
   }
-  if (rows.capacity() < lists_[0].size()) rows.reserve(lists_[0].size() * 5 / 4);
-  rows.assign(lists_[0].begin(), lists_[0].end());
+}
+
+// The ranges divide the longest source evenly.
+void RowUnion::Split(std::span<const kernels::Source> sources, int64_t partitions) {
+  if (std::ssize(partitions_) < partitions) partitions_.resize(partitions);
+  const kernels::Source& longest =
+      *std::ranges::max_element(sources, {}, &kernels::Source::row_count);
+  const auto start_of = [&](int64_t partition, const kernels::Source& source) -> int64_t {
+    if (partition == 0) return 0;
+    if (partition == partitions) return source.row_count;
+    return kernels::CountBelow(source, longest.rows[longest.row_count * partition / partitions]);
+  };
+  size_t offset = 0;
+  for (int64_t index = 0; index < partitions; ++index) {
+    Partition& partition = partitions_[index];
+    partition.offset = offset;
+    partition.lists.clear();
+    for (const kernels::Source& source : sources) {
+      partition.lists.emplace_back(source.rows + start_of(index, source),
+                                   source.rows + start_of(index + 1, source));
+      offset += partition.lists.back().size();
+    }
+  }
+}
+
+// Lists are merged in pairs, so that the work is the rows times the logarithm of the trainers.
+void RowUnion::Merge(Partition& partition) {
+  std::vector<Rows>& lists = partition.lists;
+  int64_t* buffer = merged_.data() + partition.offset;
+  int64_t* other_buffer = spare_.data() + partition.offset;
+  while (lists.size() > 1) {
+    if (lists.size() % 2 != 0) lists.emplace_back();
+    int64_t* out = buffer;
+    for (size_t pair = 0; pair < lists.size() / 2; ++pair) {
+      int64_t* const first = out;
+      out = MergePair(lists[2 * pair], lists[2 * pair + 1], out);
+      lists[pair] = {first, out};
+    }
+    lists.resize(lists.size() / 2);
+    std::swap(buffer, other_buffer);
+  }
 }
 
 }  // namespace blockmap::update

@@ -41,13 +41,15 @@ absl::StatusOr<std::unique_ptr<Shard>> Shard::Create(const BlockMap& map, int ps
 
 absl::Status Shard::MakeHashedBlocks(const Program& main, const ShardOptions& options) {
   hashed_.resize(arena_.blocks.size());
+  bindings_.resize(arena_.blocks.size());
   for (size_t block = 0; block < hashed_.size(); ++block) {
     if (!arena_.blocks[block].variable->hashing) continue;
     BLOCKMAP_CHECK(options.startup != nullptr);
-    const HashedSetup setup = {
-        map_, main, *options.startup, {seed_, options.most_resident_bytes, options.log}};
-    ASSIGN_OR_RETURN(hashed_[block],
-                     MakeHashedBlock(setup, arena_.blocks[block], scope_, compiled_.passes[block]));
+    const HashedOptions hashed_options = {seed_, options.most_resident_bytes, options.log};
+    const HashedSetup setup = {map_, main, *options.startup, device_.pool(), hashed_options};
+    ASSIGN_OR_RETURN(hashed_[block], MakeHashedBlock(setup, arena_.blocks[block]));
+    ASSIGN_OR_RETURN(bindings_[block],
+                     ColumnBinding::Create(*hashed_[block], scope_, compiled_.passes[block]));
     hashed_blocks_.push_back(hashed_[block].get());
   }
   return absl::OkStatus();
@@ -64,28 +66,28 @@ std::vector<Holding> Shard::Holdings() const {
   return holdings;
 }
 
-std::unique_lock<std::mutex> Shard::LockForReading() const {
-  return is_on_host_ ? std::unique_lock<std::mutex>() : std::unique_lock(reading_);
+std::unique_lock<std::mutex> Shard::LockIfOnGpu() const {
+  return is_on_host_ ? std::unique_lock<std::mutex>() : std::unique_lock(gpu_mutex_);
 }
 
 void Shard::Read(std::span<const std::byte> values, std::byte* out) const {
-  const std::unique_lock lock = LockForReading();
+  const std::unique_lock lock = LockIfOnGpu();
   device_.Read(values, out);
 }
 
 void Shard::Write(std::span<std::byte> values, const std::byte* from) const {
-  const std::unique_lock lock = LockForReading();
+  const std::unique_lock lock = LockIfOnGpu();
   device_.Write(values, from);
 }
 
 void Shard::GatherRows(int block, std::span<const int64_t> rows, std::byte* out) const {
   if (hashed_[block] != nullptr) return hashed_[block]->Gather(rows, out);
-  const std::unique_lock lock = LockForReading();
+  const std::unique_lock lock = LockIfOnGpu();
   device_.GatherRows(values_[block].data(), rows, arena_.blocks[block].row_bytes(), out);
 }
 
 absl::Status Shard::CheckDevice() const {
-  const std::unique_lock lock = LockForReading();
+  const std::unique_lock lock = LockIfOnGpu();
   const std::string failure = device_.failure();
   return failure.empty() ? absl::OkStatus() : absl::InternalError(failure);
 }
@@ -190,7 +192,8 @@ void Shard::FindPieces() {
 }
 
 absl::Status Shard::Initialize(const Program& startup, const TensorFile* initial_values) {
-  // A scope of its own frees the startup's temporaries, and shows a tensor that has moved.
+  // A separate scope frees the startup program's temporaries afterwards. It also reveals an op that
+  // has reallocated one of our tensors instead of filling it.
   Scope scope;
   for (const auto& [name, tensor] : scope_) {
     if (!tensor.has_value()) continue;
@@ -233,7 +236,7 @@ void Shard::FindRates(const Program& main) {
   for (const std::string& rate : map_.learning_rates) {
     if (!scope_.contains(rate)) continue;
     if (rate == map_.learning_rates.front()) first_rate_ = &scope_[rate];
-    // A parameter's own rate is the base rate times a factor. The count stops at a cycle.
+    // A parameter's own rate is the base rate times a factor. `count` guards against a cycle.
     absl::string_view base = rate;
     for (size_t count = 0; count < writer.size() && writer.contains(base) &&
                            IsOneOf(writer[base]->type, {"scale", "elementwise_mul"});

@@ -1,4 +1,9 @@
 // All that one pserver holds: its blocks, their state, and the compiled update.
+//
+// Threads: no call is tied to a thread. Read, GatherRows and CheckDevice may run on any number of
+// threads at once, but the caller must keep them apart from whatever changes blocks: Round::Work,
+// Write, and the non-const methods of a HashedBlock. The setters, Round::Begin and
+// Round::GiveTotals change only single numbers, and so conflict only with a Read of those.
 #pragma once
 
 #include <memory>
@@ -10,6 +15,7 @@
 #include "runtime/kernels/device.h"
 #include "runtime/store/hashed_block.h"
 #include "runtime/tensors/safetensors.h"
+#include "runtime/update/column_binding.h"
 #include "runtime/update/compile.h"
 
 namespace blockmap::update {
@@ -17,7 +23,7 @@ namespace blockmap::update {
 struct ShardOptions {
   uint64_t seed = 0;
   bool shareable = false;  // Whether trainers may map the arena.
-  // For hashed tables, which make rows as they go.
+  // The rest is for hashed tables, which make their rows during training.
   const Program* startup = nullptr;
   std::optional<int64_t> most_resident_bytes;
   std::function<void(const std::string& message)> log;
@@ -44,8 +50,9 @@ class Shard {
   // Hashed tables are not among them.
   std::vector<Holding> Holdings() const;
   const std::vector<HashedBlock*>& hashed_blocks() const { return hashed_blocks_; }
-  // Null for a block of any other variable.
+  // Both are null unless the block belongs to a hashed table.
   HashedBlock* hashed(int block) const { return hashed_[block].get(); }
+  ColumnBinding* binding(int block) const { return bindings_[block].get(); }
   absl::Status MoveToDevice();
   static absl::Status CheckCanRun(const BlockMap& map, const Program& main, const Program& startup);
 
@@ -56,10 +63,12 @@ class Shard {
   const PserverArena& arena() const { return arena_; }
   const Mapping& arena_memory() const { return arena_memory_; }
   const Compiled& compiled() const { return compiled_; }
-  // Up to date on the host if the block is in the arena. All else is read through the device.
+  // The host's copy is up to date if the block is in the arena. Use Read for any other block.
   std::span<std::byte> values(int block) const { return values_[block]; }
 
-  // These copy true values. Two threads may call them at once while no step is being taken.
+  // These copy the up-to-date values, wherever the device keeps them. On a CPU they take no lock,
+  // and a large GatherRows uses the device's helper threads if those are free. On a GPU calls take
+  // turns, because they share one stream and its staging buffer.
   void Read(std::span<const std::byte> values, std::byte* out) const;
   void GatherRows(int block, std::span<const int64_t> rows, std::byte* out) const;
   void Write(std::span<std::byte> values, const std::byte* from) const;
@@ -83,7 +92,7 @@ class Shard {
     Tensor* tensor;
   };
 
-  std::unique_lock<std::mutex> LockForReading() const;
+  std::unique_lock<std::mutex> LockIfOnGpu() const;
   Shard(const BlockMap& map, int pserver, kernels::Device& device);
   absl::Status Allocate(const Program& main, bool shareable);
   void FindPieces();
@@ -99,8 +108,9 @@ class Shard {
   Scope scope_;
   Compiled compiled_;
   std::vector<std::span<std::byte>> values_;
-  std::vector<std::vector<Piece>> pieces_;            // By persistable, in order of offset.
-  std::vector<std::unique_ptr<HashedBlock>> hashed_;  // By block.
+  std::vector<std::vector<Piece>> pieces_;                // By persistable, in order of offset.
+  std::vector<std::unique_ptr<HashedBlock>> hashed_;      // By block.
+  std::vector<std::unique_ptr<ColumnBinding>> bindings_;  // By block.
   std::vector<HashedBlock*> hashed_blocks_;
   std::vector<Tensor*> scalars_;
   std::vector<Tensor*> base_rates_;
@@ -109,7 +119,7 @@ class Shard {
   Tensor* step_number_ = nullptr;
   uint64_t seed_ = 0;
   bool is_on_host_ = true;
-  mutable std::mutex reading_;
+  mutable std::mutex gpu_mutex_;
 };
 
 }  // namespace blockmap::update

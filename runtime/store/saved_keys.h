@@ -1,0 +1,25 @@
+// Converts one virtual shard of a hashed table to and from its form in a checkpoint.
+#pragma once
+
+#include <span>
+
+#include "runtime/checkpoint/key_shard.h"
+#include "runtime/store/eviction_policy.h"
+#include "runtime/store/key_column.h"
+#include "runtime/store/key_index.h"
+#include "runtime/store/row_allocator.h"
+
+namespace blockmap::update {
+
+// Expired keys are neither counted nor saved.
+checkpoint::KeyCounts CountKeys(const KeyIndex& index, const EvictionPolicy& eviction);
+
+// `out` must have the counts that CountKeys gives.
+void SaveKeys(const KeyIndex& index, const EvictionPolicy& eviction,
+              std::span<const KeyColumn> columns, const checkpoint::KeyShard& out);
+
+// `index` must be empty, and `columns` must have room for the saved rows.
+void LoadKeys(const checkpoint::KeyShard& saved, const EvictionPolicy& eviction,
+              std::span<const KeyColumn> columns, RowAllocator& allocator, KeyIndex& index);
+
+}  // namespace blockmap::update
