@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <new>
 
+#include "runtime/kernels/thread_pool.h"
 #include "tests/support/models.h"
 #include "tests/support/served_plan.h"
 
@@ -62,6 +63,19 @@ TEST(Allocations, ASteadyStepHasNone) {
   EXPECT_EQ(quiet_steps, kQuietSteps);
   EXPECT_GT(allocations, 0) << "operator new is not this file's";
   EXPECT_TRUE(client->Close().ok());
+}
+
+TEST(Allocations, AParallelLoopHasNoneOnceItsHelpersRun) {
+  kernels::ThreadPool pool(3);
+  const auto run_loop = [&] {
+    pool.ParallelForRanges(1000, 3 * kernels::ThreadPool::kMinCostPerThread,
+                           [](int64_t /*begin*/, int64_t /*end*/, int /*thread*/) {});
+  };
+  run_loop();
+  const int64_t before = allocations;
+  for (int loop = 0; loop < 100; ++loop) run_loop();
+  EXPECT_EQ(allocations, before);
+  EXPECT_EQ(pool.parallel_loops(), 101);
 }
 
 }  // namespace
