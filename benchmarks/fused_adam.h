@@ -38,7 +38,7 @@ inline bool CompareWithCopy(kernels::Device& device, float* memory, int gradient
       sources.push_back({.values = array.data(), .weight = 1.0 / gradients});
     }
   }
-  device.Hold(arrays);
+  device.Upload(arrays);
   const std::array<kernels::Instruction, 2> instructions = {
       {{kernels::Opcode::kCombine, {0}},
        {kernels::Opcode::kAdam, {1, 0, 2, 3}, 0, {kRate, 0.9, 0.999, 1e-8, 1e-8, 0.001}}}};

@@ -2,20 +2,20 @@
 // it has no include guard and cpu_pass.h includes what it needs. The loops are plain and the
 // compiler vectorises them, so that maths.h also serves CUDA.
 
-// As wide as T, so that a loop keeps one in each lane of a vector.
+// A flag that is as wide as T, so that a vectorised loop keeps one in each lane.
 template <typename T>
 using FlagOf = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
 
-// Returns a bit for each of the kernel's operands that it has spoiled. Within this loop the check
-// overlaps the wait for memory. A loop of its own would not.
+// Returns a bit for each of the kernel's operands in which it has made a NaN or an infinity.
+// The check is part of this loop because it then overlaps the wait for memory.
 template <typename Step, typename T, size_t... Index>
 [[gnu::noinline]] uint64_t RunStep(const Instruction& instruction, T* const* data, int count,
                                    std::index_sequence<Index...> /*operands*/) {
   std::array<T, kMaxConstants> constants;
   for (int i = 0; i < kMaxConstants; ++i) constants[i] = static_cast<T>(instruction.constants[i]);
   const std::array<T*, sizeof...(Index)> operands = {data[instruction.operands[Index]]...};
-  std::array<FlagOf<T>, sizeof...(Index)> spoiled = {};
-  // Operands are the same array or apart, never shifted against each other.
+  std::array<FlagOf<T>, sizeof...(Index)> non_finite = {};
+  // Two operands are either the same array or disjoint, so iterations are independent.
 #if defined(__clang__)
 #pragma clang loop vectorize(assume_safety)
 #else
@@ -26,11 +26,11 @@ template <typename Step, typename T, size_t... Index>
     std::array<T, sizeof...(Index)> values = {before[Index]...};
     Step::Apply(constants.data(), values[Index]...);
     ((void)((Step::kWrites >> Index & 1) != 0 &&
-            (spoiled[Index] |= IsSpoiled(before[Index], values[Index]) ? ~FlagOf<T>{0} : 0,
+            (non_finite[Index] |= BecameNonFinite(before[Index], values[Index]) ? ~FlagOf<T>{0} : 0,
              operands[Index][i] = values[Index], true)),
      ...);
   }
-  return ((uint64_t{spoiled[Index] != 0} << instruction.operands[Index]) | ...);
+  return ((uint64_t{non_finite[Index] != 0} << instruction.operands[Index]) | ...);
 }
 
 template <typename T>
@@ -58,7 +58,7 @@ class Pass {
       for (const Instruction& instruction : instructions) {
         if (!Execute(instruction, sum)) return kFaultyGradient;
       }
-      if (spoiled_ != 0) CheckSpoiledOperands();
+      if (non_finite_ != 0) CheckNonFiniteOperands();
       if (kernel_.domain == Domain::kTouchedRows) Scatter();
     }
     if (sum_count == 0) return faulty_operand_;
@@ -92,7 +92,7 @@ class Pass {
                          ? reinterpret_cast<T*>(scratch_.tiles[index])
                          : memory + begin_;
       if (gathered)
-        operand.is_one_per_row ? Spread(memory, data_[index]) : Gather(memory, data_[index]);
+        operand.is_one_per_row ? Broadcast(memory, data_[index]) : Gather(memory, data_[index]);
     }
   }
 
@@ -122,7 +122,7 @@ class Pass {
                       [](T* row, const T* stored, auto bytes) { std::memcpy(row, stored, bytes); });
   }
 
-  void Spread(const T* numbers, T* tile) const {
+  void Broadcast(const T* numbers, T* tile) const {
     for (int row = 0; row < rows_; ++row) {
       std::fill_n(tile + row * columns_, columns_, numbers[stored_rows_[first_row_ + row]]);
     }
@@ -185,7 +185,7 @@ class Pass {
 
   static BLOCKMAP_INLINE void AddWeighted(T* __restrict sum, const T* __restrict values, T weight,
                                           int count) {
-#pragma GCC unroll 1  // Unrolled first, the loop over a short row would not be vectorised.
+#pragma GCC unroll 1  // GCC would otherwise unroll a short row instead of vectorising it.
     for (int i = 0; i < count; ++i) sum[i] += weight * values[i];
   }
 
@@ -232,12 +232,12 @@ class Pass {
     return faults == 0;
   }
 
-  void CheckSpoiledOperands() {
+  void CheckNonFiniteOperands() {
     for (int index = 0; index < faulty_operand_.value_or(kernel_.operand_count); ++index) {
-      if ((spoiled_ >> index & 1) == 0 || !IsChecked(kernel_.operands[index])) continue;
+      if ((non_finite_ >> index & 1) == 0 || !IsChecked(kernel_.operands[index])) continue;
       if (!IsFinite(data_[index])) faulty_operand_ = index;
     }
-    spoiled_ = 0;
+    non_finite_ = 0;
   }
 
   template <bool Squared>
@@ -268,10 +268,10 @@ class Pass {
       case Opcode::kSumOfSquares:
         AddUp<true>(first, *next_sum++);
         break;
-#define BLOCKMAP_RUN_STEP(Name)                                                           \
-  case Opcode::k##Name:                                                                   \
-    spoiled_ |= RunStep<maths::Name>(instruction, data_.data(), count_,                   \
-                                     std::make_index_sequence<maths::Name::kOperands>()); \
+#define BLOCKMAP_RUN_STEP(Name)                                                              \
+  case Opcode::k##Name:                                                                      \
+    non_finite_ |= RunStep<maths::Name>(instruction, data_.data(), count_,                   \
+                                        std::make_index_sequence<maths::Name::kOperands>()); \
     break;
         BLOCKMAP_FOR_EACH_STEP(BLOCKMAP_RUN_STEP)
 #undef BLOCKMAP_RUN_STEP
@@ -291,7 +291,7 @@ class Pass {
   int rows_ = 0;
   int columns_ = 0;
   int count_ = 0;
-  uint64_t spoiled_ = 0;  // In this tile, a bit for each operand.
+  uint64_t non_finite_ = 0;  // In this tile, a bit for each operand.
   std::optional<int> faulty_operand_;
 };
 

@@ -46,7 +46,7 @@ class Device {
   ThreadPool& pool() { return pool_; }
 
   // Call it once, with the arrays of all kernels. True if the device has made copies.
-  virtual bool Hold(std::span<const std::span<std::byte>> /*arrays*/) { return false; }
+  virtual bool Upload(std::span<const std::span<std::byte>> /*arrays*/) { return false; }
   // Speeds up transfers from and to `memory` for as long as the result lives.
   virtual std::shared_ptr<void> Pin(std::span<std::byte> /*memory*/, bool /*read_only*/) {
     return nullptr;

@@ -7,7 +7,7 @@
 namespace blockmap::kernels {
 namespace {
 
-// Wraps, since a peer's limbs may hold anything.
+// It wraps instead of overflowing, since limbs that come from a peer may hold any value.
 int64_t WrappingSum(int64_t x, int64_t y) {
   return static_cast<int64_t>(static_cast<uint64_t>(x) + static_cast<uint64_t>(y));
 }

@@ -40,10 +40,10 @@ struct ExactSum {
 
   // Leaves every limb but the last in [0, 2^32).
   void Carry();
-  // Also carries.
+  // Adds `other`, and then carries.
   void Merge(const ExactSum& other);
-  // Within an ulp of the true sum, and the same for equal sums. NaN after a term that is not
-  // finite.
+  // The result is within an ulp of the true sum, and is the same for equal sums. It is NaN if any
+  // term was not finite.
   double Value() const;
 };
 

@@ -1,4 +1,4 @@
-// The little that the GPU device needs of a driver. CUDA gives it, and so can a test without a GPU.
+// The driver calls that the GPU device needs. CUDA implements them, and so does a test's emulator.
 #pragma once
 
 #include <cstddef>
@@ -14,10 +14,10 @@ namespace blockmap::kernels {
 
 using GpuWork = std::variant<GpuUpdateOf<float>, GpuUpdateOf<double>, GpuSums, GpuGather>;
 
-// A lane does its work in order and in the background, beside the other lanes.
+// A stream does its work in order, in the background and in parallel with the other streams.
 class Gpu {
  public:
-  static constexpr int kLanes = 3;
+  static constexpr int kStreams = 3;
 
   virtual ~Gpu() = default;
 
@@ -28,12 +28,12 @@ class Gpu {
   virtual std::shared_ptr<std::byte> AllocatePinned(size_t bytes) = 0;
   virtual std::shared_ptr<void> Pin(std::span<std::byte> memory, bool read_only) = 0;
 
-  virtual void CopyIn(int lane, std::byte* to, std::span<const std::byte> from) = 0;
-  virtual void CopyOut(int lane, std::byte* to, std::span<const std::byte> from) = 0;
-  virtual void Zero(int lane, std::span<std::byte> memory) = 0;
-  virtual void Launch(int lane, const GpuWork& work) = 0;
-  // Waits for all that the lane was given.
-  virtual void Finish(int lane) = 0;
+  virtual void CopyIn(int stream, std::byte* to, std::span<const std::byte> from) = 0;
+  virtual void CopyOut(int stream, std::byte* to, std::span<const std::byte> from) = 0;
+  virtual void Zero(int stream, std::span<std::byte> memory) = 0;
+  virtual void Launch(int stream, const GpuWork& work) = 0;
+  // Waits for all that the stream was given.
+  virtual void Finish(int stream) = 0;
 };
 
 // `gpu` must outlive the result. A batch moves about `batch_bytes` to it.

@@ -11,10 +11,10 @@ namespace blockmap::kernels {
 
 class GpuArrays {
  public:
-  // Two arrays are the same or apart.
+  // Any two arrays must be either the same or disjoint.
   void Upload(Gpu& gpu, std::span<const std::span<std::byte>> arrays);
 
-  // The GPU's address for one within an array, and else null.
+  // Returns the GPU's address for a host address within an array, and null for any other.
   std::byte* Find(const void* address) const;
   // The array that starts at `address`.
   std::span<const std::byte> ArrayAt(const void* address) const { return EntryOf(address)->host; }

@@ -12,7 +12,7 @@ namespace {
 using Place = Operand::Place;
 
 constexpr int64_t kAlignment = 128;
-// Packing less than this is cheaper than a copy of its own.
+// A smaller array is packed with others, which is cheaper than a transfer of its own.
 constexpr int64_t kMinDirectBytes = int64_t{64} << 10;
 
 int64_t Aligned(int64_t bytes) { return RoundUp(bytes, kAlignment); }
@@ -39,7 +39,7 @@ std::span<const int64_t> TouchedRows(const Task& task, int64_t begin, int64_t en
   return {task.touched_rows + begin / width, task.touched_rows + (end - 1) / width + 1};
 }
 
-// Those of the source's rows that lie there.
+// The source's rows that the task's positions from `begin` to `end` lie in.
 std::span<const int64_t> RowsOf(const Source& source, const Task& task, int64_t begin,
                                 int64_t end) {
   const int64_t width = task.kernel->row_elements;
@@ -108,11 +108,11 @@ const T* GpuBatch::Pack(std::span<const T> items) {
 }
 
 const void* GpuBatch::Upload(const void* values, int64_t bytes) {
-  if (const std::byte* held = arrays_.Find(values)) return held;
+  if (const std::byte* on_gpu = arrays_.Find(values)) return on_gpu;
   const std::span from(static_cast<const std::byte*>(values), bytes);
   if (bytes < kMinDirectBytes) return Pack(from);
   std::byte* const address = scratch_.Take(bytes);
-  gpu_.CopyIn(lane_, address, from);
+  gpu_.CopyIn(stream_, address, from);
   return address;
 }
 
@@ -186,19 +186,19 @@ void GpuBatch::Launch() {
   if (empty()) return;
   const GpuUpdate update = {Pack<GpuPart>(parts_), static_cast<int>(parts_.size()), tiles_};
   const std::span outputs(outputs_.on_gpu.get(), outputs_.used);
-  gpu_.CopyIn(lane_, inputs_.on_gpu.get(), std::span(inputs_.on_host.get(), inputs_.used));
-  gpu_.Zero(lane_, outputs);
+  gpu_.CopyIn(stream_, inputs_.on_gpu.get(), std::span(inputs_.on_host.get(), inputs_.used));
+  gpu_.Zero(stream_, outputs);
   const auto doubles = std::ranges::count(parts_, true, &GpuPart::is_double);
-  if (doubles < std::ssize(parts_)) gpu_.Launch(lane_, GpuUpdateOf<float>{update});
-  if (doubles > 0) gpu_.Launch(lane_, GpuUpdateOf<double>{update});
-  if (has_sums_) gpu_.Launch(lane_, GpuSums{update});
-  gpu_.CopyOut(lane_, outputs_.on_host.get(), outputs);
+  if (doubles < std::ssize(parts_)) gpu_.Launch(stream_, GpuUpdateOf<float>{update});
+  if (doubles > 0) gpu_.Launch(stream_, GpuUpdateOf<double>{update});
+  if (has_sums_) gpu_.Launch(stream_, GpuSums{update});
+  gpu_.CopyOut(stream_, outputs_.on_host.get(), outputs);
   for (size_t i = 0; i < parts_.size(); ++i) {
     const GpuPart& part = parts_[i];
     const Task& task = *origins_[i].task;
     if (task.published == nullptr || part.published != nullptr) continue;
     const int64_t unit = ElementBytes(*task.kernel);
-    gpu_.CopyOut(lane_, static_cast<std::byte*>(task.published) + part.begin * unit,
+    gpu_.CopyOut(stream_, static_cast<std::byte*>(task.published) + part.begin * unit,
                  std::span(static_cast<const std::byte*>(part.values) + part.begin * unit,
                            (part.end - part.begin) * unit));
   }
@@ -219,7 +219,7 @@ void GpuBatch::Unpack(const Task& task, const GpuPart& part) const {
 
 void GpuBatch::Finish(std::span<ExactSum> totals, std::optional<Fault>& fault) {
   if (empty()) return;
-  gpu_.Finish(lane_);
+  gpu_.Finish(stream_);
   if (!gpu_.failure().empty()) return Clear();
   for (size_t i = 0; i < parts_.size(); ++i) {
     const GpuPart& part = parts_[i];
@@ -243,16 +243,16 @@ void GpuBatch::Gather(const std::byte* table, std::span<const int64_t> rows, int
   std::byte* const gathered = outputs_.Take(bytes);
   const GpuGather gather = {reinterpret_cast<const uint32_t*>(table), Pack(rows), std::ssize(rows),
                             row_bytes / 4, reinterpret_cast<uint32_t*>(gathered)};
-  gpu_.CopyIn(lane_, inputs_.on_gpu.get(), std::span(inputs_.on_host.get(), inputs_.used));
-  gpu_.Launch(lane_, gather);
-  gpu_.CopyOut(lane_, outputs_.on_host.get(), std::span(gathered, bytes));
-  gpu_.Finish(lane_);
+  gpu_.CopyIn(stream_, inputs_.on_gpu.get(), std::span(inputs_.on_host.get(), inputs_.used));
+  gpu_.Launch(stream_, gather);
+  gpu_.CopyOut(stream_, outputs_.on_host.get(), std::span(gathered, bytes));
+  gpu_.Finish(stream_);
   std::memcpy(out, outputs_.on_host.get(), bytes);
   Clear();
 }
 
 void GpuBatch::Clear() {
-  most_used_ = std::max(most_used_, inputs_.used + outputs_.used + scratch_.used);
+  peak_used_ = std::max(peak_used_, inputs_.used + outputs_.used + scratch_.used);
   inputs_.used = outputs_.used = scratch_.used = cost_ = tiles_ = 0;
   has_sums_ = false;
   parts_.clear();

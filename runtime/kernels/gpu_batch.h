@@ -1,4 +1,4 @@
-// The work that one lane of a GPU has in flight: parts of tasks, which share one launch.
+// The work that one stream of a GPU has in flight: parts of tasks, which share one launch.
 #pragma once
 
 #include <memory>
@@ -14,9 +14,10 @@ namespace blockmap::kernels {
 // copied from and to where they lie. It keeps its memory, so a steady step allocates nothing.
 class GpuBatch {
  public:
-  GpuBatch(Gpu& gpu, const GpuArrays& arrays, int lane) : gpu_(gpu), arrays_(arrays), lane_(lane) {}
+  GpuBatch(Gpu& gpu, const GpuArrays& arrays, int stream)
+      : gpu_(gpu), arrays_(arrays), stream_(stream) {}
 
-  // While it is empty: makes room for `bytes`. False if the GPU has failed.
+  // Makes room for `bytes` in an empty batch. Returns false if the GPU has failed.
   bool Reserve(int64_t bytes);
   bool empty() const { return parts_.empty(); }
   // The most room that adding the task from `begin` to `end` takes.
@@ -24,15 +25,15 @@ class GpuBatch {
   int64_t room() const { return capacity_ - cost_; }
   void Add(const Task& task, size_t index, int64_t begin, int64_t end);
   void Launch();
-  // Waits, takes the results and is empty again. `fault` keeps the first that is found.
+  // Waits for the results, collects them and empties the batch. `fault` keeps the first fault.
   void Finish(std::span<ExactSum> totals, std::optional<Fault>& fault);
 
-  // While it is empty. The rows and their ids must fit.
+  // The batch must be empty, and have room for the rows and their ids.
   void Gather(const std::byte* table, std::span<const int64_t> rows, int64_t row_bytes,
               std::byte* out);
 
-  // Of the GPU's memory.
-  MemoryPeaks peaks() const { return {3 * capacity_, most_used_}; }
+  // The peak use of the GPU's memory.
+  MemoryPeaks peaks() const { return {3 * capacity_, peak_used_}; }
 
  private:
   struct Region {
@@ -58,13 +59,13 @@ class GpuBatch {
 
   Gpu& gpu_;
   const GpuArrays& arrays_;
-  const int lane_;
+  const int stream_;
   int64_t capacity_ = 0;  // Of each region.
   int64_t cost_ = 0;
-  int64_t most_used_ = 0;
+  int64_t peak_used_ = 0;
   Region inputs_;
   Region outputs_;
-  Region scratch_;  // Not on the host.
+  Region scratch_;  // It has no copy on the host.
   int64_t tiles_ = 0;
   bool has_sums_ = false;
   std::vector<GpuPart> parts_;

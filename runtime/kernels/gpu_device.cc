@@ -1,5 +1,5 @@
-// Cuts tasks into batches, and deals those to the lanes, so that one batch's gradients go up while
-// another is updated and a third comes back.
+// Cuts tasks into batches, and gives those to the streams in turn. One batch's gradients are then
+// uploaded while a second batch is updated and a third is downloaded.
 #include <algorithm>
 
 #include "runtime/kernels/gpu_batch.h"
@@ -13,10 +13,11 @@ constexpr int64_t kMaxPartElements = int64_t{1} << 30;
 class GpuDevice final : public Device {
  public:
   GpuDevice(Gpu& gpu, int64_t batch_bytes) : gpu_(gpu), batch_bytes_(batch_bytes) {
-    for (int lane = 0; lane < Gpu::kLanes; ++lane) batches_.emplace_back(gpu, arrays_, lane);
+    for (int stream = 0; stream < Gpu::kStreams; ++stream)
+      batches_.emplace_back(gpu, arrays_, stream);
   }
 
-  bool Hold(std::span<const std::span<std::byte>> arrays) override {
+  bool Upload(std::span<const std::span<std::byte>> arrays) override {
     arrays_.Upload(gpu_, arrays);
     return true;
   }
@@ -27,49 +28,49 @@ class GpuDevice final : public Device {
 
   std::optional<Fault> Run(std::span<const Task> tasks, std::span<ExactSum> totals) override {
     std::optional<Fault> fault;
-    for (const Task& task : tasks) UploadHostsArrays(*task.kernel);
-    size_t lane = 0;
+    for (const Task& task : tasks) UploadHostArrays(*task.kernel);
+    size_t stream = 0;
     for (size_t index = 0; index < tasks.size(); ++index) {
-      for (int64_t begin = tasks[index].begin; begin < tasks[index].end && IsWell();) {
-        begin = Fill(batches_[lane], tasks[index], index, begin);
+      for (int64_t begin = tasks[index].begin; begin < tasks[index].end && IsOk();) {
+        begin = Fill(batches_[stream], tasks[index], index, begin);
         if (begin < tasks[index].end) {
-          batches_[lane].Launch();
-          lane = (lane + 1) % batches_.size();
-          batches_[lane].Finish(totals, fault);
+          batches_[stream].Launch();
+          stream = (stream + 1) % batches_.size();
+          batches_[stream].Finish(totals, fault);
         }
       }
     }
-    batches_[lane].Launch();
+    batches_[stream].Launch();
     for (size_t i = 1; i <= batches_.size(); ++i) {
-      batches_[(lane + i) % batches_.size()].Finish(totals, fault);
+      batches_[(stream + i) % batches_.size()].Finish(totals, fault);
     }
     return fault;
   }
 
   void Read(std::span<const std::byte> values, std::byte* out) override {
-    const std::byte* held = arrays_.Find(values.data());
-    if (held == nullptr) return Device::Read(values, out);
-    gpu_.CopyOut(0, out, {held, values.size()});
+    const std::byte* on_gpu = arrays_.Find(values.data());
+    if (on_gpu == nullptr) return Device::Read(values, out);
+    gpu_.CopyOut(0, out, {on_gpu, values.size()});
     gpu_.Finish(0);
   }
 
   void Write(std::span<std::byte> values, const std::byte* from) override {
     Device::Write(values, from);
-    std::byte* held = arrays_.Find(values.data());
-    if (held == nullptr) return;
-    gpu_.CopyIn(0, held, {from, values.size()});
+    std::byte* on_gpu = arrays_.Find(values.data());
+    if (on_gpu == nullptr) return;
+    gpu_.CopyIn(0, on_gpu, {from, values.size()});
     gpu_.Finish(0);
   }
 
   void GatherRows(const std::byte* table, std::span<const int64_t> rows, int64_t row_bytes,
                   std::byte* out) override {
-    const std::byte* held = arrays_.Find(table);
-    if (held == nullptr) return Device::GatherRows(table, rows, row_bytes, out);
+    const std::byte* on_gpu = arrays_.Find(table);
+    if (on_gpu == nullptr) return Device::GatherRows(table, rows, row_bytes, out);
     const int64_t cost = std::max<int64_t>(row_bytes, sizeof(int64_t));
     if (!batches_[0].Reserve(std::max(batch_bytes_, cost))) return;
     for (size_t count = 0; !rows.empty(); rows = rows.subspan(count), out += count * row_bytes) {
       count = std::min<size_t>(rows.size(), batches_[0].room() / cost);
-      batches_[0].Gather(held, rows.first(count), row_bytes, out);
+      batches_[0].Gather(on_gpu, rows.first(count), row_bytes, out);
     }
   }
 
@@ -85,17 +86,18 @@ class GpuDevice final : public Device {
   }
 
  private:
-  bool IsWell() const { return gpu_.failure().empty(); }
+  bool IsOk() const { return gpu_.failure().empty(); }
 
-  void UploadHostsArrays(const Kernel& kernel) {
+  void UploadHostArrays(const Kernel& kernel) {
     for (const Operand& operand : std::span(kernel.operands, kernel.operand_count)) {
-      if (!operand.is_hosts || !IsWell()) continue;
+      if (!operand.is_host_written || !IsOk()) continue;
       gpu_.CopyIn(0, arrays_.Find(operand.memory), arrays_.ArrayAt(operand.memory));
       gpu_.Finish(0);
     }
   }
 
-  // Adds as much of the task as fits, and returns where that ends. An empty batch takes some.
+  // Adds as much of the task as fits, and returns where that ends. An empty batch always takes
+  // at least one piece.
   int64_t Fill(GpuBatch& batch, const Task& task, size_t index, int64_t begin) const {
     const auto cut = [&](int64_t count) {
       return count >= task.end - begin ? task.end

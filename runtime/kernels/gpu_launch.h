@@ -61,7 +61,7 @@ struct GpuUpdateOf {
   int64_t threads() const { return update.tiles * kGpuGroupThreads; }
 };
 
-// Then adds up the terms that those left. A thread takes the pieces that start in its window.
+// Adds up the terms that an update has left. A thread takes the pieces that start in its window.
 struct GpuSums {
   static constexpr int kThreadsInATile = kGpuTileElements / kPieceElements;
 

@@ -41,7 +41,7 @@ class UpdateThread {
     for (int index = 0; index < part_.instruction_count; ++index) {
       if (!Execute(part_.instructions[index], terms)) return;
     }
-    if (spoiled_ != 0) CheckSpoiledOperands();
+    if (non_finite_ != 0) CheckNonFiniteOperands();
     if (part_.published == nullptr) return;
     Values values;
     Load({Operand::Place::kByElement, const_cast<void*>(part_.values)}, 0, values);
@@ -80,9 +80,9 @@ class UpdateThread {
     }
   }
 
-  BLOCKMAP_INLINE void CheckSpoiledOperands() const {
+  BLOCKMAP_INLINE void CheckNonFiniteOperands() const {
     for (int index = 0; index < part_.operand_count; ++index) {
-      if ((spoiled_ >> index & 1) == 0 || !part_.operands[index].is_checked) continue;
+      if ((non_finite_ >> index & 1) == 0 || !part_.operands[index].is_checked) continue;
       Values values;
       Load(part_.operands[index], index, values);
       BLOCKMAP_UNROLL
@@ -150,8 +150,9 @@ class UpdateThread {
     for (int i = 0; i < kGpuThreadElements; ++i) {
       const T before[] = {values[Index][i]...};
       Step::Apply(constants, values[Index][i]...);
-      (((Step::kWrites >> Index & 1) != 0 && has(i) && IsSpoiled(before[Index], values[Index][i])
-            ? void(spoiled_ |= uint64_t{1} << operands[Index])
+      (((Step::kWrites >> Index & 1) != 0 && has(i) &&
+                BecameNonFinite(before[Index], values[Index][i])
+            ? void(non_finite_ |= uint64_t{1} << operands[Index])
             : void()),
        ...);
     }
@@ -191,7 +192,7 @@ class UpdateThread {
   const int64_t left_;
   Values* const temporaries_;
   int64_t elements_[kGpuThreadElements];
-  uint64_t spoiled_ = 0;  // A bit for each operand.
+  uint64_t non_finite_ = 0;  // A bit for each operand.
 };
 
 template <typename T>

@@ -12,7 +12,7 @@ enum class Opcode : uint8_t {
   kCombine,       // Operand 0 becomes the weighted sum of the trainers' gradients, in rank order.
   kPresent,       // Operand 0 becomes 1 in the rows that some trainer sent, and 0 in the others.
   kSum,           // Adds operand 0 to a total.
-  kSumOfSquares,  // Likewise.
+  kSumOfSquares,  // Adds the squares of operand 0 to a total.
   kRowMean,       // Each element of operand 0 becomes the mean of its row. For hashed tables.
 #define BLOCKMAP_OPCODE(Name) k##Name,
   BLOCKMAP_FOR_EACH_STEP(BLOCKMAP_OPCODE)
@@ -54,8 +54,8 @@ struct Operand {
   Place place = Place::kTemporary;
   bool written = false;
   void* memory = nullptr;
-  bool is_hosts = false;        // Ops on the host write it anew in each step.
-  bool is_one_per_row = false;  // Of a hashed table: `memory` has one number for a whole row.
+  bool is_host_written = false;  // Ops on the host write it in each step.
+  bool is_one_per_row = false;   // For hashed tables: `memory` has one number for each row.
 };
 
 // Whether a pass changes values that outlive the step, and so must leave them finite.
@@ -67,8 +67,8 @@ BLOCKMAP_INLINE bool IsChecked(const Operand& operand) {
 // model's own, such as a forbidden transition. The operand has a fault if it is still not finite
 // when the pass ends, since a later instruction may clip the value or take it back.
 template <typename T>
-BLOCKMAP_INLINE bool IsSpoiled(T before, T after) {
-  // Without a branch, so that loops are vectorised.
+BLOCKMAP_INLINE bool BecameNonFinite(T before, T after) {
+  // This has no branch, so that loops can be vectorised.
   return static_cast<int>(after != before) > static_cast<int>(std::isfinite(after));
 }
 
@@ -82,7 +82,7 @@ struct Kernel {
   int operand_count = 0;
   bool is_double = false;
   Domain domain = Domain::kDense;
-  // 1 for a dense pass without sums, to which rows mean nothing.
+  // It is 1 for a dense pass without sums, whose result does not depend on where rows begin.
   int64_t row_elements = 1;
 };
 
@@ -94,7 +94,7 @@ struct Source {
   double weight = 1;
 };
 
-// How many of the source's rows come before `row`. A binary search without branches.
+// Returns how many of the source's rows come before `row`, by a binary search without branches.
 BLOCKMAP_INLINE int64_t CountBelow(const Source& source, int64_t row) {
   int64_t index = 0;
   for (int64_t count = source.row_count; count > 1; count -= count / 2) {
@@ -103,7 +103,7 @@ BLOCKMAP_INLINE int64_t CountBelow(const Source& source, int64_t row) {
   return index + (source.row_count > 0 && source.rows[index] < row ? 1 : 0);
 }
 
-// A kernel and a range of its positions. Both ends are where CutBefore leaves them.
+// A kernel and a range of its positions. Both ends must be positions that CutBefore allows.
 struct Task {
   const Kernel* kernel = nullptr;
   const Source* sources = nullptr;
@@ -113,7 +113,7 @@ struct Task {
   int64_t end = 0;
   // If set, the array of the block's values, which the host must see once the task has run.
   void* published = nullptr;
-  // For a hashed table, whose `touched_rows` are codes: where those are in the operands' memory.
+  // A hashed table's `touched_rows` are codes. This has each one's row in the operands' memory.
   const int64_t* stored_rows = nullptr;
 };
 

@@ -6,7 +6,7 @@ namespace {
 template <typename T, typename Size>
 void AddRow(const std::byte* __restrict row, Size row_bytes, T* __restrict sum) {
   const size_t columns = row_bytes / sizeof(T);
-#pragma GCC unroll 1  // Unrolled first, the loop would not be vectorised.
+#pragma GCC unroll 1  // GCC would otherwise unroll a short row instead of vectorising it.
   for (size_t column = 0; column < columns; ++column) {
     T value;
     std::memcpy(&value, row + column * sizeof(T), sizeof(T));

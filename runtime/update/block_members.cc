@@ -37,7 +37,7 @@ absl::StatusOr<BlockMembers> FindBlockMembers(const BlockMap& map, const Pserver
 
   const std::vector<Op>& ops = program.top().ops;
   members.block_of_op.assign(ops.size(), kNoBlock);
-  // A variable may be filled before the op that shows it to be a block's, so one round is too few.
+  // An op may fill a variable before a later op ties it to a block, so this runs to a fixed point.
   for (bool grew = true; grew;) {
     const size_t known = block_of.size();
     for (size_t index = 0; index < ops.size(); ++index) {

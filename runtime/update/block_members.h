@@ -14,7 +14,7 @@ namespace blockmap::update {
 inline constexpr int kNoBlock = -1;
 
 struct BlockMembers {
-  // A block itself, its gradient, its state, and whatever is computed from those but totals.
+  // A block itself, its gradient, its state, and all that is computed from those, except totals.
   absl::flat_hash_map<std::string, int> block_of_variable;
   std::vector<int> block_of_op;  // For the top block's ops.
 };

@@ -22,13 +22,13 @@ struct Action {
 
 struct Total {
   int64_t id = 0;  // The same on every pserver.
-  int sum = 0;     // What instructions call it.
+  int sum = 0;     // The index by which instructions name it.
   Tensor* value = nullptr;
 };
 
 struct Stage {
   std::vector<Action> actions;  // In the program's order, before any of the stage's passes.
-  // What is complete once the passes are. The last stage has none.
+  // The sums that are complete once the stage's passes have run. The last stage has none.
   std::vector<Total> totals;
   int64_t number = 0;    // The same on every pserver.
   int participants = 0;  // 0 if no other pserver has a part in the totals.

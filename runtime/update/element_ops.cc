@@ -1,4 +1,4 @@
-// What clips, regularizers and moving averages are made of.
+// Lowers the elementwise ops that gradient clipping, regularizers and moving averages are made of.
 #include <cmath>
 
 #include "absl/strings/numbers.h"
@@ -76,10 +76,10 @@ void Clip(Lowering& op) {
 
 void ClipByNorm(Lowering& op) {
   const Number squared = op.Scalar("SquaredNorm");
-  const double most = op.op().GetFloat("max_norm");
+  const double max_norm = op.op().GetFloat("max_norm");
   Result(op, Map(op, Opcode::kTimes, op.Input("X"), [=] {
            const double norm = std::sqrt(squared());
-           return Constants{norm > most ? most / norm : 1};
+           return Constants{norm > max_norm ? max_norm / norm : 1};
          }));
 }
 

@@ -23,7 +23,8 @@ struct Number {
 // Evaluated in each step at the op's place in the program, although the instruction runs later.
 using Formula = std::function<Constants()>;
 
-// An op, and what its names stand for. After a refusal the methods go on giving harmless values.
+// The op that is being lowered, and the values that its names stand for. After Refuse the methods
+// return harmless values, so that a lowering need not check each call.
 class Lowering {
  public:
   using Value = BlockBuilder::Value;
@@ -37,7 +38,7 @@ class Lowering {
 
   virtual bool IsNumber(const std::string& name) const = 0;
   virtual Number NumberNamed(const std::string& name) = 0;
-  // A number is spread over the block.
+  // A single number is broadcast to the block's shape.
   virtual Value ValueNamed(const std::string& name) = 0;
   virtual void Assign(const std::string& name, Value value) = 0;
   virtual void Emit(kernels::Opcode opcode, std::initializer_list<Value> operands, Reach reach,

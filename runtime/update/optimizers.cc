@@ -128,10 +128,11 @@ void Adam(Lowering& op) {
                ? op.Emit(Opcode::kAdamAllRows, {p, g, m, v, present}, Reach::kAllRows, constants)
                : EmitForSentRows(op, Opcode::kAdam, {p, g, m, v}, constants);
   }
-  const Value most = State(op, "Moment2Max");
-  return moves_other_rows ? op.Emit(Opcode::kAmsgradAllRows, {p, g, m, v, most, present},
-                                    Reach::kAllRows, constants)
-                          : EmitForSentRows(op, Opcode::kAmsgrad, {p, g, m, v, most}, constants);
+  const Value max_moment = State(op, "Moment2Max");
+  return moves_other_rows
+             ? op.Emit(Opcode::kAmsgradAllRows, {p, g, m, v, max_moment, present}, Reach::kAllRows,
+                       constants)
+             : EmitForSentRows(op, Opcode::kAmsgrad, {p, g, m, v, max_moment}, constants);
 }
 
 void LambDirection(Lowering& op) {

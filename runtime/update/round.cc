@@ -17,7 +17,7 @@ bool AllFinite(const void* values, int64_t count) {
                              [](T value) { return std::isfinite(value); });
 }
 
-bool Lacks(const Contribution& part, int block) {
+bool IsAbsent(const Contribution& part, int block) {
   return !part.is_absent.empty() && part.is_absent[block];
 }
 
@@ -95,12 +95,12 @@ absl::Status Round::EnterStage() {
   return absl::OkStatus();
 }
 
-void Round::GatherSources(int block, const kernels::Kernel& kernel) {
+void Round::CollectSources(int block, const kernels::Kernel& kernel) {
   Progress& progress = progress_[block];
   progress.has_sources = true;
   progress.sources.clear();
   for (size_t i = 0; i < parts_.size(); ++i) {
-    if (Lacks(*parts_[i], block)) continue;
+    if (IsAbsent(*parts_[i], block)) continue;
     progress.sources.emplace_back(parts_[i]->gradients[block]).weight = weights_[i];
   }
   if (progress.sources.empty()) return;
@@ -121,7 +121,7 @@ bool Round::AddTask(int block, int64_t& budget) {
   for (const Contribution* part : parts_)
     arrived = std::min(arrived, part->arrived_elements[block]);
   if (arrived == 0) return false;
-  if (!progress.has_sources) GatherSources(block, kernel);
+  if (!progress.has_sources) CollectSources(block, kernel);
   if (progress.sources.empty()) {
     ++progress.pass;
     --unfinished_blocks_;
@@ -166,8 +166,8 @@ absl::Status Round::Work(OnFinal on_final) {
   RETURN_IF_ERROR(shard_.CheckDevice());
   if (fault) {
     const int block = slices_[fault->task].block;
-    return fault->operand == kernels::kFaultyGradient ? BlameGradient(block)
-                                                      : BlameUpdate(block, fault->operand);
+    return fault->operand == kernels::kFaultyGradient ? NonFiniteGradientError(block)
+                                                      : NonFiniteUpdateError(block, fault->operand);
   }
   for (size_t i = 0; i < slices_.size(); ++i) {
     const int block = slices_[i].block;
@@ -223,11 +223,11 @@ void Round::GiveTotals(std::span<const double> values) {
   state_ = State::kRunning;
 }
 
-absl::Status Round::BlameGradient(int block) const {
+absl::Status Round::NonFiniteGradientError(int block) const {
   const OwnedBlock& owned = shard_.arena().blocks[block];
   const std::string name = Quote(owned.variable->name);
   for (const Contribution* part : parts_) {
-    if (Lacks(*part, block)) continue;
+    if (IsAbsent(*part, block)) continue;
     const kernels::Source& source = part->gradients[block];
     const int64_t count = owned.variable->push_rows ? source.row_count * owned.row_elements
                                                     : part->arrived_elements[block];
@@ -240,7 +240,7 @@ absl::Status Round::BlameGradient(int block) const {
                                          " add up to infinity in step ", parts_.front()->step));
 }
 
-absl::Status Round::BlameUpdate(int block, int operand) const {
+absl::Status Round::NonFiniteUpdateError(int block, int operand) const {
   const std::string& parameter = shard_.arena().blocks[block].variable->name;
   const std::string& name = PassOf(block)->names[operand];
   const Contribution& first = *parts_.front();

@@ -39,7 +39,8 @@ class Round {
   Round(const Shard& shard, int64_t slice_elements);
 
   State state() const { return state_; }
-  // `parts` are in rank order and have samples. The first has all its scalars.
+  // `parts` must be in rank order, and each must have samples. All scalars of the first must have
+  // arrived.
   void Begin(std::span<const Contribution* const> parts);
   // Call after a part has got more of `block`.
   void NoteArrival(int block);
@@ -74,11 +75,11 @@ class Round {
   absl::Status EnterStage();
   void EndStage();
   void RewindSkippedBlocks();
-  void GatherSources(int block, const kernels::Kernel& kernel);
+  void CollectSources(int block, const kernels::Kernel& kernel);
   // Returns whether the block has more that could be done now.
   bool AddTask(int block, int64_t& budget);
-  absl::Status BlameGradient(int block) const;
-  absl::Status BlameUpdate(int block, int operand) const;
+  absl::Status NonFiniteGradientError(int block) const;
+  absl::Status NonFiniteUpdateError(int block, int operand) const;
 
   const Shard& shard_;
   const int64_t slice_elements_;
@@ -92,7 +93,7 @@ class Round {
   std::vector<Progress> progress_;
   std::vector<int> queue_;
   std::vector<kernels::ExactSum> sums_;
-  absl::Status failure_;  // Of a hashed table that could not grow.
+  absl::Status failure_;  // Set if a hashed table could not grow.
 
   // These are members so that a steady step allocates nothing.
   std::vector<kernels::Task> tasks_;

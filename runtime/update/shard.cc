@@ -102,12 +102,12 @@ absl::Status Shard::MoveToDevice() {
       for (const kernels::Operand& operand : pass.operands) {
         if (operand.memory == nullptr) continue;
         arrays.emplace_back(static_cast<std::byte*>(operand.memory), values_[block].size());
-        if (operand.memory != served && !operand.is_hosts) unserved.push_back(arrays.back());
+        if (operand.memory != served && !operand.is_host_written) unserved.push_back(arrays.back());
       }
     }
     if (served != nullptr) arrays.push_back(values_[block]);
   }
-  is_on_host_ = !device_.Hold(arrays);
+  is_on_host_ = !device_.Upload(arrays);
   if (is_on_host_) return CheckDevice();
   for (const std::span<std::byte> array : unserved) ReleasePages(array);
   arena_pin_ = device_.Pin(arena_memory_.bytes(), false);

@@ -47,7 +47,7 @@ class Case {
 
   // All that the device has made, as numbers. Each run adds the fault that it has found.
   std::vector<double> RunOn(kernels::Device& device) {
-    device.Hold(arrays_);
+    device.Upload(arrays_);
     std::vector<kernels::ExactSum> totals(2);
     std::vector<double> results;
     const auto run = [&](const std::vector<kernels::Task>& tasks) {

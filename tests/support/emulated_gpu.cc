@@ -13,25 +13,25 @@ std::shared_ptr<std::byte> EmulatedGpu::Allocate(size_t bytes) {
   return {memory, memory->data()};
 }
 
-void EmulatedGpu::CopyIn(int lane, std::byte* to, std::span<const std::byte> from) {
-  lanes_[lane].emplace_back([=] { std::memcpy(to, from.data(), from.size()); });
+void EmulatedGpu::CopyIn(int stream, std::byte* to, std::span<const std::byte> from) {
+  streams_[stream].emplace_back([=] { std::memcpy(to, from.data(), from.size()); });
 }
 
-void EmulatedGpu::Zero(int lane, std::span<std::byte> memory) {
-  lanes_[lane].emplace_back([=] { std::memset(memory.data(), 0, memory.size()); });
+void EmulatedGpu::Zero(int stream, std::span<std::byte> memory) {
+  streams_[stream].emplace_back([=] { std::memset(memory.data(), 0, memory.size()); });
 }
 
-void EmulatedGpu::Launch(int lane, const kernels::GpuWork& work) {
+void EmulatedGpu::Launch(int stream, const kernels::GpuWork& work) {
   ++launches;
   // Backwards, since nothing may depend on the order.
   const auto run = [](const auto& each) {
     for (int64_t thread = each.threads(); thread-- > 0;) kernels::RunThread(each, thread);
   };
-  lanes_[lane].emplace_back([=] { std::visit(run, work); });
+  streams_[stream].emplace_back([=] { std::visit(run, work); });
 }
 
-void EmulatedGpu::Finish(int lane) {
-  for (const std::function<void()>& work : std::exchange(lanes_[lane], {})) {
+void EmulatedGpu::Finish(int stream) {
+  for (const std::function<void()>& work : std::exchange(streams_[stream], {})) {
     if (failure_.empty()) work();
   }
 }

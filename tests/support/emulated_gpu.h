@@ -11,7 +11,7 @@
 
 namespace blockmap::test {
 
-// A lane's work is put off until it is waited for, so that a missing wait gives a wrong result.
+// A stream's work is put off until it is waited for, so that a missing wait gives a wrong result.
 class EmulatedGpu final : public kernels::Gpu {
  public:
   const std::string& failure() const override { return failure_; }
@@ -20,20 +20,20 @@ class EmulatedGpu final : public kernels::Gpu {
   std::shared_ptr<void> Pin(std::span<std::byte> /*memory*/, bool /*read_only*/) override {
     return nullptr;
   }
-  void CopyIn(int lane, std::byte* to, std::span<const std::byte> from) override;
-  void CopyOut(int lane, std::byte* to, std::span<const std::byte> from) override {
-    CopyIn(lane, to, from);
+  void CopyIn(int stream, std::byte* to, std::span<const std::byte> from) override;
+  void CopyOut(int stream, std::byte* to, std::span<const std::byte> from) override {
+    CopyIn(stream, to, from);
   }
-  void Zero(int lane, std::span<std::byte> memory) override;
-  void Launch(int lane, const kernels::GpuWork& work) override;
-  void Finish(int lane) override;
+  void Zero(int stream, std::span<std::byte> memory) override;
+  void Launch(int stream, const kernels::GpuWork& work) override;
+  void Finish(int stream) override;
 
   int64_t free_bytes = std::numeric_limits<int64_t>::max();
   int64_t launches = 0;
 
  private:
   std::string failure_;
-  std::array<std::vector<std::function<void()>>, kLanes> lanes_;
+  std::array<std::vector<std::function<void()>>, kStreams> streams_;
 };
 
 }  // namespace blockmap::test

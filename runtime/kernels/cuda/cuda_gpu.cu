@@ -31,13 +31,13 @@ class CudaGpu final : public Gpu {
 
   std::shared_ptr<std::byte> Allocate(size_t bytes) override {
     void* memory = nullptr;
-    if (!IsWell() || !Check(cudaMalloc(&memory, bytes), "get GPU memory", bytes)) return nullptr;
+    if (!IsOk() || !Check(cudaMalloc(&memory, bytes), "get GPU memory", bytes)) return nullptr;
     return {static_cast<std::byte*>(memory), cudaFree};
   }
 
   std::shared_ptr<std::byte> AllocatePinned(size_t bytes) override {
     void* memory = nullptr;
-    if (!IsWell() || !Check(cudaMallocHost(&memory, bytes), "get pinned memory", bytes)) {
+    if (!IsOk() || !Check(cudaMallocHost(&memory, bytes), "get pinned memory", bytes)) {
       return nullptr;
     }
     return {static_cast<std::byte*>(memory), cudaFreeHost};
@@ -53,29 +53,30 @@ class CudaGpu final : public Gpu {
     return nullptr;
   }
 
-  void CopyIn(int lane, std::byte* to, std::span<const std::byte> from) override {
-    Copy(lane, to, from, cudaMemcpyHostToDevice);
+  void CopyIn(int stream, std::byte* to, std::span<const std::byte> from) override {
+    Copy(stream, to, from, cudaMemcpyHostToDevice);
   }
-  void CopyOut(int lane, std::byte* to, std::span<const std::byte> from) override {
-    Copy(lane, to, from, cudaMemcpyDeviceToHost);
+  void CopyOut(int stream, std::byte* to, std::span<const std::byte> from) override {
+    Copy(stream, to, from, cudaMemcpyDeviceToHost);
   }
-  void Zero(int lane, std::span<std::byte> memory) override {
-    if (!Opens(lane)) return;
-    Check(cudaMemsetAsync(memory.data(), 0, memory.size(), streams_[lane]), "clear GPU memory");
+  void Zero(int stream, std::span<std::byte> memory) override {
+    if (!EnsureStream(stream)) return;
+    Check(cudaMemsetAsync(memory.data(), 0, memory.size(), streams_[stream]), "clear GPU memory");
   }
-  void Launch(int lane, const GpuWork& work) override {
-    std::visit([&](const auto& each) { Start(lane, each); }, work);
+  void Launch(int stream, const GpuWork& work) override {
+    std::visit([&](const auto& each) { Start(stream, each); }, work);
   }
-  // Also after a failure, since copies that are under way use the caller's memory.
-  void Finish(int lane) override {
-    if (streams_[lane] != nullptr) Check(cudaStreamSynchronize(streams_[lane]), "run on the GPU");
+  // It waits even after a failure, since copies that are under way use the caller's memory.
+  void Finish(int stream) override {
+    if (streams_[stream] != nullptr)
+      Check(cudaStreamSynchronize(streams_[stream]), "run on the GPU");
   }
 
  private:
-  bool IsWell() const { return failure_.empty(); }
+  bool IsOk() const { return failure_.empty(); }
 
   bool Check(cudaError_t error, const char* purpose, size_t bytes = 0) {
-    if (error != cudaSuccess && IsWell()) {
+    if (error != cudaSuccess && IsOk()) {
       const std::string size = bytes == 0 ? "" : " (" + std::to_string(bytes) + " bytes)";
       failure_ = std::string("cannot ") + purpose + size + ": " + cudaGetErrorString(error);
     }
@@ -89,29 +90,29 @@ class CudaGpu final : public Gpu {
     return (Check(cudaFuncGetAttributes(&unused, RunThreads<Work>), "load a kernel") && ...);
   }
 
-  bool Opens(int lane) {
-    if (!IsWell() || streams_[lane] != nullptr) return IsWell();
+  bool EnsureStream(int stream) {
+    if (!IsOk() || streams_[stream] != nullptr) return IsOk();
     return LoadKernels(std::type_identity<GpuWork>()) &&
-           Check(cudaStreamCreateWithFlags(&streams_[lane], cudaStreamNonBlocking),
+           Check(cudaStreamCreateWithFlags(&streams_[stream], cudaStreamNonBlocking),
                  "start work on the GPU");
   }
 
-  void Copy(int lane, std::byte* to, std::span<const std::byte> from, cudaMemcpyKind kind) {
-    if (!Opens(lane)) return;
-    Check(cudaMemcpyAsync(to, from.data(), from.size(), kind, streams_[lane]),
+  void Copy(int stream, std::byte* to, std::span<const std::byte> from, cudaMemcpyKind kind) {
+    if (!EnsureStream(stream)) return;
+    Check(cudaMemcpyAsync(to, from.data(), from.size(), kind, streams_[stream]),
           "copy between host and GPU");
   }
 
   template <typename Work>
-  void Start(int lane, const Work& work) {
-    if (!Opens(lane)) return;
+  void Start(int stream, const Work& work) {
+    if (!EnsureStream(stream)) return;
     const auto groups = static_cast<unsigned>((work.threads() - 1) / kGpuGroupThreads + 1);
-    RunThreads<<<groups, kGpuGroupThreads, 0, streams_[lane]>>>(work, work.threads());
+    RunThreads<<<groups, kGpuGroupThreads, 0, streams_[stream]>>>(work, work.threads());
     Check(cudaGetLastError(), "launch a kernel");
   }
 
   std::string failure_;
-  std::array<cudaStream_t, kLanes> streams_{};
+  std::array<cudaStream_t, kStreams> streams_{};
 };
 
 }  // namespace

@@ -41,7 +41,7 @@ TEST(Devices, EveryInstructionSetOnOneThreadAgreesWithTheBestOnThree) {
   }
 }
 
-// Small batches, so that tasks are cut and all lanes are used.
+// Small batches, so that tasks are cut and all streams are used.
 TEST(Devices, TheGpusCodeAgreesWithTheCpuWhenEmulated) {
   const std::unique_ptr<Device> cpu = MakeCpuDevice(1);
   for (int seed = 0; seed < kDeviceCaseSeeds; ++seed) {

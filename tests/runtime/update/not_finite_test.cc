@@ -106,7 +106,7 @@ bool HasFault(kernels::Device& device, size_t place, T odd,
   std::vector<T> values(3001, 1);
   values[place] = odd;
   const std::span<std::byte> bytes = std::as_writable_bytes(std::span(values));
-  device.Hold({&bytes, 1});
+  device.Upload({&bytes, 1});
   const kernels::Operand operand = {kernels::Operand::Place::kByElement, true, values.data()};
   const kernels::Kernel kernel = {steps.data(), static_cast<int>(steps.size()), &operand, 1,
                                   sizeof(T) == 8};
