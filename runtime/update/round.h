@@ -21,19 +21,26 @@ struct Contribution {
   // By block. Rows arrive all at once, and then count as the whole block.
   std::vector<kernels::Source> gradients;
   std::vector<int64_t> arrived_elements;
-  std::vector<bool> is_absent;  // It then counts as having arrived. May be empty.
+  // By block, or empty: whether the trainer has no gradient of it. An absent block counts as
+  // having arrived.
+  std::vector<bool> is_absent;
 };
 
+// Any thread may call a Round, but only one at a time. Work must not run while the shard is being
+// read (see shard.h). It spreads over the device's threads, which have all finished when it
+// returns, and calls `on_final` on the calling thread. The results have the same bits for any
+// number of threads.
 class Round {
  public:
   enum class State { kIdle, kRunning, kNeedsTotals };
-  // Told each range of a block that this step will not change again.
+  // Called with each range of a block that this step will not change again.
   using OnFinal = absl::FunctionRef<void(int block, int64_t begin, int64_t end)>;
 
   Round(const Shard& shard, int64_t slice_elements);
 
   State state() const { return state_; }
-  // `parts` are in rank order and have samples. The first has all its scalars.
+  // `parts` must be in rank order, and each must have samples. All scalars of the first must have
+  // arrived.
   void Begin(std::span<const Contribution* const> parts);
   // Call after a part has got more of `block`.
   void NoteArrival(int block);
@@ -68,11 +75,11 @@ class Round {
   absl::Status EnterStage();
   void EndStage();
   void RewindSkippedBlocks();
-  void GatherSources(int block, const kernels::Kernel& kernel);
+  void CollectSources(int block, const kernels::Kernel& kernel);
   // Returns whether the block has more that could be done now.
   bool AddTask(int block, int64_t& budget);
-  absl::Status BlameGradient(int block) const;
-  absl::Status BlameUpdate(int block, int operand) const;
+  absl::Status NonFiniteGradientError(int block) const;
+  absl::Status NonFiniteUpdateError(int block, int operand) const;
 
   const Shard& shard_;
   const int64_t slice_elements_;
@@ -86,9 +93,9 @@ class Round {
   std::vector<Progress> progress_;
   std::vector<int> queue_;
   std::vector<kernels::ExactSum> sums_;
-  absl::Status failure_;  // Of a hashed table that could not grow.
+  absl::Status failure_;  // Set if a hashed table could not grow.
 
-  // Kept only for their memory.
+  // These are members so that a steady step allocates nothing.
   std::vector<kernels::Task> tasks_;
   std::vector<Slice> slices_;
   RowUnion row_union_;
