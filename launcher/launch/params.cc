@@ -18,7 +18,7 @@ std::vector<std::string> CutAtCommas(absl::string_view text) {
   size_t backslashes = 0;
   for (const char c : text) {
     std::string& piece = pieces.back();
-    if (c == ',') piece.resize(piece.size() - (backslashes + 1) / 2);
+    if (c == ',') piece.erase(piece.size() - (backslashes + 1) / 2);
     if (c == ',' && backslashes % 2 == 0) {
       pieces.emplace_back();
     } else {
