@@ -6,23 +6,10 @@
 #include "base/text.h"
 #include "plan/program/dataflow.h"
 #include "runtime/executor/binder.h"
-#include "runtime/executor/ops/ops.h"
+#include "runtime/executor/op_table.h"
 
 namespace blockmap {
 namespace {
-
-const OpTable& Ops() {
-  static const OpTable kOps = [] {
-    OpTable ops;
-    for (const auto add : {AddActivationOps, AddBinaryOps, AddControlOps, AddFillOps, AddJoinOps,
-                           AddLossOps, AddMatrixOps, AddRandomOps, AddRankingOps, AddReduceOps,
-                           AddReshapeOps, AddRowOps, AddScaleOps, AddSoftmaxOps}) {
-      add(ops);
-    }
-    return ops;
-  }();
-  return kOps;
-}
 
 std::string Describe(const Op& op) {
   std::string output;
@@ -91,8 +78,8 @@ struct CheckedKernel {
 }  // namespace
 
 absl::StatusOr<BoundOp> BindOp(const Program& program, const Op& op, uint64_t seed, Scope& scope) {
-  const auto found = Ops().find(op.type);
-  if (found == Ops().end()) return BadInput(Describe(op), " is not implemented");
+  const auto found = AllOps().find(op.type);
+  if (found == AllOps().end()) return BadInput(Describe(op), " is not implemented");
   auto checked = std::make_shared<CheckedKernel>();
   checked->description = Describe(op);
   Binder binder(program, op, seed, scope, checked->operands);
@@ -112,7 +99,7 @@ Tensor& StepNumberIn(Scope& scope) {
 
 void AddMissingOps(const Program& program, const Op& op, std::set<std::string>& missing) {
   ForEachOpWithin(program, op, [&](const Op& each) {
-    if (!Ops().contains(each.type)) missing.insert(each.type);
+    if (!AllOps().contains(each.type)) missing.insert(each.type);
   });
 }
 
