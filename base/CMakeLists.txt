@@ -9,4 +9,4 @@ target_link_libraries(blockmap_base
   PUBLIC glog::glog absl::status absl::statusor absl::strings absl::str_format absl::time absl::cord
          absl::flat_hash_map absl::flat_hash_set Threads::Threads
          $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>
-  PRIVATE protobuf::libprotobuf blockmap::xxhash)
+  PRIVATE blockmap::xxhash $<BUILD_INTERFACE:blockmap::utfcpp>)

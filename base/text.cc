@@ -1,6 +1,6 @@
 #include "base/text.h"
 
-#include <google/protobuf/stubs/common.h>
+#include <utf8.h>
 
 #include <algorithm>
 #include <array>
@@ -17,16 +17,6 @@
 namespace blockmap {
 namespace {
 
-// The code point that starts valid UTF-8 `text`, and its length in bytes.
-std::pair<uint32_t, size_t> FirstCodePoint(absl::string_view text) {
-  const auto lead = static_cast<uint8_t>(text[0]);
-  if (lead < 0x80) return {lead, 1};
-  const size_t length = 2 + size_t{lead >= 0xE0} + size_t{lead >= 0xF0};
-  uint32_t code = lead & (0x7FU >> length);
-  for (size_t i = 1; i < length; ++i) code = code << 6U | (static_cast<uint8_t>(text[i]) & 0x3FU);
-  return {code, length};
-}
-
 // Controls, line breaks, direction marks, and the no-break space, which a log reads as a space.
 bool DisturbsALine(uint32_t code) {
   return code < 0x20 || (code >= 0x7F && code <= 0xA0) || (code >= 0x2028 && code <= 0x202E) ||
@@ -35,22 +25,20 @@ bool DisturbsALine(uint32_t code) {
 
 }  // namespace
 
-bool IsUtf8(absl::string_view text) {
-  return google::protobuf::internal::IsStructurallyValidUTF8(text.data(),
-                                                             static_cast<int>(text.size()));
-}
+bool IsUtf8(absl::string_view text) { return utf8::is_valid(text.begin(), text.end()); }
 
 std::string Quote(absl::string_view name) {
-  const bool utf8 = IsUtf8(name);
+  const bool is_utf8 = IsUtf8(name);
   std::string quoted = "'";
   while (!name.empty()) {
-    const auto [code, length] =
-        utf8 ? FirstCodePoint(name) : std::pair<uint32_t, size_t>{static_cast<uint8_t>(name[0]), 1};
+    const char* next = name.data();
+    const uint32_t code = is_utf8 ? utf8::unchecked::next(next) : static_cast<uint8_t>(*next++);
+    const size_t length = next - name.data();
     if (code == '\'' || code == '\\') {
       quoted += {'\\', name[0]};
     } else if (code == '\n') {
       quoted += "\\n";
-    } else if (DisturbsALine(code) || (!utf8 && code >= 0x80) ||
+    } else if (DisturbsALine(code) || (!is_utf8 && code >= 0x80) ||
                (code == ':' && absl::EndsWith(quoted, "block map"))) {
       quoted += code < 0x100 ? absl::StrFormat("\\x%02x", code) : absl::StrFormat("\\u%04x", code);
     } else {

@@ -3,6 +3,7 @@ add_compile_options(${BLOCKMAP_COLD_CODE_OPTIONS})
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 add_library(blockmap_cli OBJECT)
 blockmap_add_sources(blockmap_cli ${sources})
+target_precompile_headers(blockmap_cli REUSE_FROM blockmap_pch)
 target_compile_definitions(blockmap_cli PRIVATE BLOCKMAP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(blockmap_cli PUBLIC blockmap_storage blockmap_transpiler PRIVATE CLI11::CLI11)
 

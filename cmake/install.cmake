@@ -12,5 +12,5 @@ install(DIRECTORY include/blockmap TYPE INCLUDE)
 
 install(EXPORT blockmap-targets NAMESPACE blockmap:: DESTINATION ${package_folder})
 write_basic_package_version_file(blockmap-config-version.cmake COMPATIBILITY SameMajorVersion)
-install(FILES cmake/blockmap-config.cmake cmake/xxhash.cmake
+install(FILES cmake/blockmap-config.cmake cmake/conda.cmake cmake/protobuf.cmake cmake/xxhash.cmake
   ${PROJECT_BINARY_DIR}/blockmap-config-version.cmake DESTINATION ${package_folder})

@@ -25,6 +25,7 @@ function(blockmap_add_sources target)
     list(APPEND groups ${group})
     list(APPEND paths_of_${group} ${path})
     set(options_of_${group} ${options})
+    get_property(skips_pch_of_${group} SOURCE ${source} PROPERTY SKIP_PRECOMPILE_HEADERS)
   endforeach()
 
   list(REMOVE_DUPLICATES groups)
@@ -43,6 +44,7 @@ function(blockmap_add_sources target)
       # GCC takes an included source for a header, where an anonymous namespace would be a mistake.
       set_property(SOURCE ${batch} PROPERTY COMPILE_OPTIONS ${options_of_${group}}
         $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+      set_property(SOURCE ${batch} PROPERTY SKIP_PRECOMPILE_HEADERS ${skips_pch_of_${group}})
       target_sources(${target} PRIVATE ${batch})
     endforeach()
   endforeach()

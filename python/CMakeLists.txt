@@ -21,6 +21,10 @@ if(BLOCKMAP_BUILD_TESTS)
     COMMAND ${Python_EXECUTABLE} -m pytest tests/python/package)
   set_tests_properties(Python.Package PROPERTIES TIMEOUT 300
     ENVIRONMENT PYTHONPATH=${CMAKE_CURRENT_BINARY_DIR})
+  if(Python_VERSION VERSION_GREATER_EQUAL 3.11)
+    add_test(NAME Python.Scripts WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
+      COMMAND ${Python_EXECUTABLE} -m pytest tests/scripts)
+  endif()
 endif()
 
 # nanobind needs 3.10. Transpiling and the training log do without the extension.

@@ -7,18 +7,23 @@ file(GLOB storage_sources CONFIGURE_DEPENDS checkpoint/*.cc tensors/*.cc)
 list(REMOVE_ITEM sources ${storage_sources})
 add_library(blockmap_storage STATIC)
 blockmap_add_sources(blockmap_storage ${storage_sources})
+target_precompile_headers(blockmap_storage REUSE_FROM blockmap_pch)
 target_link_libraries(blockmap_storage PUBLIC blockmap_plan)
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.cc bench/bench_trainer.cc)
-set_source_files_properties(${kernel_sources} PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
+# Instrumented loops are not vectorised, so with a sanitizer -O3 would only slow the build.
+if(NOT BLOCKMAP_SANITIZE)
+  set_source_files_properties(${kernel_sources} PROPERTIES
+    COMPILE_OPTIONS "-O3;-fno-trapping-math" SKIP_PRECOMPILE_HEADERS ON)
+endif()
 # Highway has this file include itself once for each instruction set.
-set_source_files_properties(kernels/cpu_pass.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(kernels/cpu_pass.cc PROPERTIES
+  SKIP_UNITY_BUILD_INCLUSION ON SKIP_PRECOMPILE_HEADERS ON)
 
 add_library(blockmap_runtime STATIC)
 add_library(blockmap::runtime ALIAS blockmap_runtime)
 blockmap_add_sources(blockmap_runtime ${sources})
-# A fused multiply-add rounds once, so a result would depend on which loop an element fell in.
-target_compile_options(blockmap_runtime PRIVATE -ffp-contract=off -fno-math-errno)
+target_precompile_headers(blockmap_runtime REUSE_FROM blockmap_pch)
 target_link_libraries(blockmap_runtime PRIVATE gRPC::grpc++)
 target_link_libraries(blockmap_runtime
   PUBLIC blockmap_storage absl::node_hash_map

@@ -5,10 +5,13 @@ include(GoogleTest)
 if(NOT BLOCKMAP_FUZZ)
   add_compile_options(-O0)
 endif()
+# One precompiled header cannot serve both -fPIC and -fPIE.
+set(CMAKE_POSITION_INDEPENDENT_CODE OFF)
+blockmap_add_precompiled_header(tests_pch HEADERS <gmock/gmock.h> LIBRARIES GTest::gmock)
 
 file(GLOB_RECURSE support_sources CONFIGURE_DEPENDS support/*.cc)
 set_source_files_properties(support/emulated_gpu.cc support/device_cases.cc PROPERTIES
-  COMPILE_OPTIONS "-O1;-ffp-contract=off")
+  COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
 set_source_files_properties(support/locations.cc PROPERTIES COMPILE_DEFINITIONS
   "BLOCKMAP_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\";BLOCKMAP_BINARY_DIR=\"${PROJECT_BINARY_DIR}\"")
 add_library(test_support STATIC)
@@ -35,7 +38,12 @@ gtest_discover_tests(blockmap_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 3
 
 add_executable(allocation_test allocations.cc)
 target_link_libraries(allocation_test PRIVATE test_support GTest::gtest_main)
-# AddressSanitizer has an operator new of its own.
+
+foreach(target test_support runtime_tests blockmap_tests allocation_test)
+  target_precompile_headers(${target} REUSE_FROM tests_pch)
+endforeach()
+
+# A sanitizer has an operator new of its own.
 if(NOT BLOCKMAP_SANITIZE)
   gtest_discover_tests(allocation_test DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
 endif()
@@ -43,6 +51,7 @@ endif()
 add_test(NAME Install.OutsideProgramsTranspileAndTrain COMMAND ${CMAKE_COMMAND}
   -DBUILD=${PROJECT_BINARY_DIR} -DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/digits
   -DGENERATOR=${CMAKE_GENERATOR} -DCOMPILER=${CMAKE_CXX_COMPILER} -DSANITIZE=${BLOCKMAP_SANITIZE}
+  "-DPREFIXES=${CMAKE_PREFIX_PATH}"
   -P ${CMAKE_CURRENT_SOURCE_DIR}/install/check.cmake)
 set_tests_properties(Install.OutsideProgramsTranspileAndTrain PROPERTIES TIMEOUT 300)
 

@@ -5,6 +5,7 @@
 #include <google/protobuf/wire_format_lite.h>
 
 #include <algorithm>
+#include <tuple>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/ascii.h"
@@ -157,7 +158,8 @@ class BinaryReader {
       Slot& slot = slots.emplace_back(
           Slot{desc.parameter(), {desc.arguments().begin(), desc.arguments().end()}});
       if (!desc.unknown_fields().empty()) {
-        desc.unknown_fields().SerializeToString(&slot.other_fields);
+        // These bytes were just parsed, so they fit.
+        std::ignore = desc.unknown_fields().SerializeToString(&slot.other_fields);
       }
     }
     return slots;
@@ -172,7 +174,11 @@ class BinaryReader {
 };
 
 struct FirstError : google::protobuf::io::ErrorCollector {
+#if GOOGLE_PROTOBUF_VERSION >= 4022000
+  void RecordError(int line, int column, absl::string_view message) override {
+#else
   void AddError(int line, int column, const std::string& message) override {
+#endif
     if (text.empty()) {
       text = absl::StrCat("line ", line + 1, ", column ", column + 1, ": ", Quote(message));
     }

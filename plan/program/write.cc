@@ -64,7 +64,7 @@ void AppendSlots(std::string& out, uint32_t field, const std::vector<Slot>& slot
 }
 
 void AppendBlockBody(std::string& out, const OpBlock& block) {
-  block.header.AppendToString(&out);
+  out += block.header.SerializeAsString();
   for (const Var& var : block.vars) {
     AppendMessage(out, proto::BlockDesc::kVarsFieldNumber, [&] {
       AppendField(out, proto::VarDesc::kNameFieldNumber, var.name);
@@ -98,7 +98,7 @@ std::string SerializeProgram(const Program& program) {
     AppendMessage(bytes, proto::ProgramDesc::kBlocksFieldNumber,
                   [&] { AppendBlockBody(bytes, block); });
   }
-  header.AppendToString(&bytes);
+  bytes += header.SerializeAsString();
   return bytes;
 }
 

@@ -22,8 +22,13 @@ from pathlib import Path
 
 ROOT = Path.cwd()
 CONFIG = ROOT / ".clang-tidy"
-MOST_FILES_IN_A_BATCH = 16
+MAX_FILES_IN_A_BATCH = 16
 DIAGNOSTIC = re.compile(r"^(/.+?):\d+:\d+: error: .*\[([^\]]+)\]$", re.MULTILINE)
+# Flags that only GCC knows, and its precompiled header, which would hide a missing include.
+NOT_FOR_TIDY = re.compile(
+    r" (-Werror|-Wno-subobject-linkage|--param=\S+|-Winvalid-pch"
+    r"|-include .*?cmake_pch\.hxx\"?)(?= )"
+)
 
 Command = tuple[str, ...]  # A compiler and its flags, without input or output.
 
@@ -35,14 +40,21 @@ class Source:
     passed: Path | None  # Exists if the same input has passed. None if the input cannot be listed.
 
 
+def sources_in(unit: Path) -> list[Path]:
+    """The files of the checkout that a translation unit of the build compiles."""
+    if unit.parent.name == "unity":
+        return [ROOT / name for name in re.findall(r'^#include "(.+)"', unit.read_text(), re.M)]
+    return [] if unit.resolve().is_relative_to((ROOT / "build").resolve()) else [unit.resolve()]
+
+
 def read_commands() -> dict[Path, Command]:
     commands = {}
     for entry in json.loads((ROOT / "build/compile_commands.json").read_text()):
         if entry["file"].endswith(".cu"):
             continue  # No other file may borrow nvcc's flags.
-        words = shlex.split(entry["command"])
-        flags = (word for word in words[: words.index("-o")] if word != "-Werror")
-        commands[Path(entry["file"]).resolve()] = tuple(flags)
+        words = shlex.split(NOT_FOR_TIDY.sub("", entry["command"]))
+        for path in sources_in(Path(entry["file"])):
+            commands[path] = tuple(words[: words.index("-o")])
     return commands
 
 
@@ -82,7 +94,7 @@ def make_batches(sources: list[Source]) -> list[list[Source]]:
         by_command[source.command].append(source)
     batches = []
     for group in by_command.values():
-        size = math.ceil(len(group) / math.ceil(len(group) / MOST_FILES_IN_A_BATCH))
+        size = math.ceil(len(group) / math.ceil(len(group) / MAX_FILES_IN_A_BATCH))
         batches += [group[start : start + size] for start in range(0, len(group), size)]
     return sorted(batches, key=len, reverse=True)
 

@@ -14,6 +14,9 @@ endif()
 run(${CMAKE_COMMAND} --install ${BUILD} --prefix ${scratch}/staged)
 # Packagers install in one place and ship to another.
 file(RENAME ${scratch}/staged ${scratch}/prefix)
+# The libraries that blockmap itself was built with.
+list(JOIN PREFIXES ":" prefixes)
+set(ENV{CMAKE_PREFIX_PATH} "${prefixes}:$ENV{CMAKE_PREFIX_PATH}")
 run(${CMAKE_COMMAND} -S ${CMAKE_CURRENT_LIST_DIR} -B ${scratch}/build -G ${GENERATOR}
   -DCMAKE_PREFIX_PATH=${scratch}/prefix -DCMAKE_CXX_COMPILER=${COMPILER} -DCMAKE_CXX_FLAGS=${flags})
 run(${CMAKE_COMMAND} --build ${scratch}/build)
