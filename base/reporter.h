@@ -34,6 +34,12 @@ class Reporter {
   virtual void Failed(const absl::Status& /*failure*/) {}
 };
 
+class SilentReporter final : public Reporter {
+ public:
+  void Info(absl::string_view /*message*/) override {}
+  void Warning(absl::string_view /*message*/) override {}
+};
+
 // Writes to this process's log under `role`, such as "pserver 0", and to its supervisor. The
 // lines of VLOG and CHECK carry that role from now on.
 std::unique_ptr<Reporter> MakeProcessReporter(std::string role);

@@ -1,8 +1,6 @@
-// Propagation of absl::Status, and the check for our own invariants.
+// Propagation of absl::Status.
 #pragma once
 
-#include <cstdio>
-#include <cstdlib>
 #include <utility>
 
 #include "absl/status/status.h"
@@ -26,15 +24,6 @@
 // NOLINTEND(bugprone-macro-parentheses)
 #define ASSIGN_OR_RETURN(target, expression) \
   BLOCKMAP_ASSIGN_OR_RETURN(BLOCKMAP_PASTE(result_, __LINE__), target, expression)
-
-// For our own broken invariants only. Bad programs, flags, files and peers get a Status.
-#define BLOCKMAP_CHECK(condition)                                                        \
-  do {                                                                                   \
-    if (!(condition)) {                                                                  \
-      std::fprintf(stderr, "%s:%d: check failed: %s\n", __FILE__, __LINE__, #condition); \
-      std::abort();                                                                      \
-    }                                                                                    \
-  } while (false)
 
 namespace blockmap {
 

@@ -12,8 +12,9 @@
 #include "base/status.h"
 #include "benchmarks/timing.h"
 #include "runtime/bench/workload.h"
+#include "runtime/coordinator/checkpoint_folder.h"
 #include "runtime/executor/random.h"
-#include "runtime/server/shard_store.h"
+#include "runtime/server/shard_files.h"
 #include "transpiler/pipeline.h"
 
 namespace blockmap::benchmark {
@@ -75,16 +76,23 @@ void Run(const fs::path& folder, int threads) {
             .value();
     const CheckpointOptions options = {
         .folder = folder, .resume = true, .memory_bytes = int64_t{1} << 40};
-    use(*shard, *server::ShardStore::Open({options, 0, threads, {}, [](const std::string&) {}},
-                                          *shard, FileSystem::Real())
-                     .value());
+    SilentReporter reporter;
+    const auto claimed =
+        coordinator::CheckpointFolder::Claim(options, plan.map, FileSystem::Real(), reporter)
+            .value();
+    server::ShardFiles files({options, 0, threads, absl::OkStatus}, *shard, FileSystem::Real(),
+                             reporter);
+    use(*shard, files, *claimed);
   };
   int64_t bytes = 0;
   double pause = 0;
   double saving = 0;
   double loading = 0;
   fs::path saved;
-  with_store([&](update::Shard& shard, server::ShardStore& store) {
+  with_store([&](update::Shard& shard, server::ShardFiles& files,
+                 coordinator::CheckpointFolder& claimed) {
+    CHECK(files.Load(claimed.sources().at(0)).ok());
+    claimed.BeginSave({1});
     for (const update::Holding& holding : shard.Holdings()) {
       FillWithNoise(holding.values);
       bytes += std::ssize(holding.values);
@@ -95,13 +103,14 @@ void Run(const fs::path& folder, int threads) {
                   .count();
     };
     saving = Milliseconds([&] {
-      saved = store.Settle(1, store.Save(1, false, release), {1, {{}}}).value();
+      saved = claimed.Settle({1}, files.Save({1}, false, release), {1, {{}}}).value();
     });
   });
   Uncache(saved / "pserver_0.safetensors");
-  with_store([&](update::Shard&, server::ShardStore& store) {
-    loading = Milliseconds([&] { CHECK(store.Load(store.origins().at(0)).ok()); });
-  });
+  with_store(
+      [&](update::Shard&, server::ShardFiles& files, coordinator::CheckpointFolder& claimed) {
+        loading = Milliseconds([&] { CHECK(files.Load(claimed.sources().at(0)).ok()); });
+      });
   fs::remove_all(saved);
   sync();
   std::cout << absl::StrFormat(

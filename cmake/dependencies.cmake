@@ -39,7 +39,6 @@ if(missing)
 endif()
 
 include(cmake/xxhash.cmake)
-find_package(gRPC CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 add_library(blockmap::utfcpp INTERFACE IMPORTED)

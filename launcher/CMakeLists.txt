@@ -14,4 +14,4 @@ add_library(blockmap_launcher STATIC)
 blockmap_add_sources(blockmap_launcher ${sources})
 target_precompile_headers(blockmap_launcher REUSE_FROM blockmap_pch)
 target_link_libraries(blockmap_launcher
-  PUBLIC blockmap_launcher_job blockmap_transpiler PRIVATE blockmap::asio OpenSSL::SSL)
+  PUBLIC blockmap_launcher_job blockmap_transpiler PRIVATE blockmap::asio)

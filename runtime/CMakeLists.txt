@@ -24,7 +24,6 @@ add_library(blockmap_runtime STATIC)
 add_library(blockmap::runtime ALIAS blockmap_runtime)
 blockmap_add_sources(blockmap_runtime ${sources})
 target_precompile_headers(blockmap_runtime REUSE_FROM blockmap_pch)
-target_link_libraries(blockmap_runtime PRIVATE gRPC::grpc++)
 target_link_libraries(blockmap_runtime
   PUBLIC blockmap_storage absl::node_hash_map
   PRIVATE OpenSSL::SSL hwy::hwy $<BUILD_INTERFACE:blockmap::asio> $<BUILD_INTERFACE:Eigen3::Eigen>

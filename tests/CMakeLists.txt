@@ -16,7 +16,6 @@ set_source_files_properties(support/locations.cc PROPERTIES COMPILE_DEFINITIONS
   "BLOCKMAP_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\";BLOCKMAP_BINARY_DIR=\"${PROJECT_BINARY_DIR}\"")
 add_library(test_support STATIC)
 blockmap_add_sources(test_support ${support_sources})
-target_link_libraries(test_support PUBLIC gRPC::grpc++)
 target_link_libraries(test_support PUBLIC blockmap_launcher_job blockmap_transpiler blockmap_cuda
   blockmap::asio OpenSSL::SSL hwy::hwy GTest::gmock)
 

@@ -51,7 +51,7 @@ TEST(Allocations, ASteadyStepHasNone) {
   const std::unique_ptr<Client> client = plan.Connect();
   const std::vector<int64_t> ids = {9'999, 3, 5'000, 3};
   std::vector<std::byte> rows(ids.size() * 4 * sizeof(float));
-  // Buffers grow until a step has met its widest interleaving, and gRPC has timers of its own. An
+  // Buffers grow until a step has met its widest interleaving. An
   // allocation in every step, or in every few, would leave no such run.
   constexpr int kQuietSteps = 20;
   int quiet_steps = 0;

@@ -8,7 +8,6 @@
 #include <array>
 
 #include "absl/strings/match.h"
-#include "absl/strings/strip.h"
 #include "base/status.h"
 
 namespace blockmap::launcher {
@@ -31,12 +30,6 @@ HostAndPort EndOf(int socket, decltype(getsockname) ask) {
 }
 
 }  // namespace
-
-HostAndPort SplitEndpoint(absl::string_view endpoint) {
-  const size_t colon = endpoint.rfind(':');
-  return {std::string(absl::StripSuffix(absl::StripPrefix(endpoint.substr(0, colon), "["), "]")),
-          std::string(endpoint.substr(colon + 1))};
-}
 
 std::string JoinEndpoint(const HostAndPort& parts) {
   return absl::StrCat(absl::StrContains(parts.host, ':') ? "[" + parts.host + "]" : parts.host, ":",

@@ -9,19 +9,16 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "runtime/transport/tcp.h"
 
 namespace blockmap::launcher {
 
 inline constexpr const char* kLoopback = "127.0.0.1";
 inline constexpr const char* kEveryInterface = "0.0.0.0";
 
-struct HostAndPort {
-  std::string host;  // Without the brackets of an IPv6 address.
-  std::string port;
-};
+using transport::HostAndPort;
+using transport::SplitEndpoint;
 
-// For an endpoint that ParseEndpoints has accepted.
-HostAndPort SplitEndpoint(absl::string_view endpoint);
 std::string JoinEndpoint(const HostAndPort& parts);
 
 using Addresses = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;

@@ -163,9 +163,8 @@ absl::StatusOr<int> RunSshAgent() {
   std::string port;
   std::istringstream(std::string(absl::NullSafeStringView(std::getenv("SSH_CONNECTION")))) >>
       options.supervisor_address >> port >> options.address;
-  Channel channel =
-      Channel::OnDescriptors(FileDescriptor(fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0)),
-                             FileDescriptor(fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0)));
+  Channel channel(FileDescriptor(fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0)),
+                  FileDescriptor(fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0)));
   return RunAgent(channel, options);
 }
 

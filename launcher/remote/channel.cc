@@ -1,62 +1,53 @@
 #include "launcher/remote/channel.h"
 
 #include <fcntl.h>
-#include <openssl/err.h>
-#include <openssl/ssl.h>
+#include <unistd.h>
 
 #include <array>
+#include <cerrno>
 #include <csignal>
 #include <cstring>
+#include <utility>
 
-#include "base/status.h"
-#include "base/text.h"
-#include "runtime/transport/credentials.h"
+#include "absl/strings/string_view.h"
 
 namespace blockmap::launcher {
 namespace {
 
-// Each direction has this, and then each message after its size in four bytes.
+using transport::Stream;
+
+// Each direction has this, and then each message after its size in four bytes. What comes before it
+// is skipped, since a login script may print.
 constexpr absl::string_view kOpening = "\001blockmap launch\001";
 constexpr size_t kMaxNoiseBytes = 1 << 20;
 constexpr uint32_t kMaxMessageBytes = 64 << 20;
 
-BIO* OwningStream(FileDescriptor descriptor) {
-  fcntl(descriptor.get(), F_SETFL, fcntl(descriptor.get(), F_GETFL) | O_NONBLOCK);
-  return BIO_new_fd(descriptor.Release(), BIO_CLOSE);
+Stream::Result ResultOf(ssize_t bytes) {
+  if (bytes > 0) return {static_cast<size_t>(bytes)};
+  return {0, bytes == 0 || (errno != EAGAIN && errno != EINTR)};
 }
-
-int DescriptorOf(BIO* stream) { return static_cast<int>(BIO_get_fd(stream, nullptr)); }
 
 }  // namespace
 
-Channel::Channel(Stream in, Stream out)
+Channel::Channel(std::unique_ptr<Stream> connection)
+    : connection_(std::move(connection)), unsent_(kOpening) {}
+
+Channel::Channel(FileDescriptor in, FileDescriptor out)
     : in_(std::move(in)), out_(std::move(out)), unsent_(kOpening) {
   std::signal(SIGPIPE, SIG_IGN);
-}
-
-Channel Channel::OnDescriptors(FileDescriptor in, FileDescriptor out) {
-  return {Stream(OwningStream(std::move(in)), BIO_free_all),
-          Stream(OwningStream(std::move(out)), BIO_free_all)};
-}
-
-absl::StatusOr<Channel> Channel::OverTls(FileDescriptor socket,
-                                         const std::filesystem::path& credentials, Side side) {
-  RETURN_IF_ERROR(transport::ReadCredentials(credentials).status());
-  const std::unique_ptr<SSL_CTX, void (*)(SSL_CTX*)> context(SSL_CTX_new(TLS_method()),
-                                                             SSL_CTX_free);
-  SSL_CTX* const tls = context.get();
-  if (SSL_CTX_use_certificate_file(tls, credentials.c_str(), SSL_FILETYPE_PEM) != 1 ||
-      SSL_CTX_use_PrivateKey_file(tls, credentials.c_str(), SSL_FILETYPE_PEM) != 1 ||
-      SSL_CTX_load_verify_file(tls, credentials.c_str()) != 1) {
-    return absl::UnavailableError("OpenSSL cannot use " + Quote(credentials.string()));
+  for (const int pipe : {in_.get(), out_.get()}) {
+    fcntl(pipe, F_SETFL, fcntl(pipe, F_GETFL) | O_NONBLOCK);
   }
-  SSL_CTX_set_min_proto_version(tls, TLS1_3_VERSION);
-  SSL_CTX_set_verify(tls, SSL_VERIFY_PEER | SSL_VERIFY_FAIL_IF_NO_PEER_CERT, nullptr);
-  SSL_CTX_set_mode(tls, SSL_MODE_ENABLE_PARTIAL_WRITE | SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER);
-  const Stream stream(
-      BIO_push(BIO_new_ssl(tls, side == Side::kCaller ? 1 : 0), OwningStream(std::move(socket))),
-      BIO_free_all);
-  return Channel(stream, stream);
+}
+
+Stream::Result Channel::Read(std::span<std::byte> room) {
+  if (connection_ != nullptr) return connection_->Read(room);
+  return ResultOf(read(in_.get(), room.data(), room.size()));
+}
+
+Stream::Result Channel::Write(wire::Bytes bytes) {
+  if (connection_ != nullptr) return connection_->Write(std::array{bytes});
+  return bytes.empty() ? Stream::Result() : ResultOf(write(out_.get(), bytes.data(), bytes.size()));
 }
 
 void Channel::Send(const google::protobuf::MessageLite& message) {
@@ -68,27 +59,24 @@ void Channel::Send(const google::protobuf::MessageLite& message) {
 
 // A failure is left for the reading side to find, after what the peer said last.
 void Channel::Flush() {
-  wants_room_ = false;
-  for (size_t written = 0; unsent_bytes() > 0; sent_ += written) {
-    ERR_clear_error();
-    if (BIO_write_ex(out_.get(), &unsent_[sent_], unsent_bytes(), &written) == 1) continue;
-    wants_room_ = BIO_should_write(out_.get()) != 0;
-    break;
-  }
+  Stream::Result result;
+  do {
+    result = Write(wire::BytesOf(unsent_).subspan(sent_));
+    sent_ += result.bytes;
+  } while (result.bytes > 0 && !result.has_ended && unsent_bytes() > 0);
+  const bool has_buffered = connection_ != nullptr && connection_->has_buffered();
+  wants_room_ = !result.has_ended && (unsent_bytes() > 0 || has_buffered);
   if (sent_ > unsent_.size() / 2) unsent_.erase(0, std::exchange(sent_, 0));
 }
 
 bool Channel::ReadMore() {
   if (!is_open_) return false;
-  std::array<char, 64 << 10> bytes;
-  size_t count = 0;
-  ERR_clear_error();
-  if (BIO_read_ex(in_.get(), bytes.data(), bytes.size(), &count) != 1) {
-    is_open_ = BIO_should_retry(in_.get()) != 0;
-    return false;
-  }
-  received_.append(bytes.data(), count);
-  return true;
+  std::array<char, 64 << 10> room;
+  const Stream::Result result = Read(std::as_writable_bytes(std::span(room)));
+  received_.append(room.data(), result.bytes);
+  // The end is noted only once the last bytes have been looked at.
+  is_open_ = result.bytes > 0 || !result.has_ended;
+  return result.bytes > 0;
 }
 
 bool Channel::TakeMessage(google::protobuf::MessageLite& message) {
@@ -116,16 +104,15 @@ bool Channel::TakeMessage(google::protobuf::MessageLite& message) {
 bool Channel::Receive(google::protobuf::MessageLite& message) {
   Flush();
   while (!TakeMessage(message)) {
-    if (ReadMore()) continue;
-    Flush();  // The reading may have completed a handshake.
-    return false;
+    if (!ReadMore()) return false;
   }
   return true;
 }
 
 std::vector<pollfd> Channel::awaited() const {
-  return {{.fd = DescriptorOf(in_.get()), .events = POLLIN},
-          {.fd = wants_room_ ? DescriptorOf(out_.get()) : -1, .events = POLLOUT}};
+  const int in = connection_ != nullptr ? connection_->socket() : in_.get();
+  const int out = connection_ != nullptr ? in : out_.get();
+  return {{.fd = in, .events = POLLIN}, {.fd = wants_room_ ? out : -1, .events = POLLOUT}};
 }
 
 void Channel::Wait(std::chrono::milliseconds most) const {

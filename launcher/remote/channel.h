@@ -2,30 +2,23 @@
 #pragma once
 
 #include <google/protobuf/message_lite.h>
-#include <openssl/types.h>
 #include <poll.h>
 
 #include <chrono>
-#include <filesystem>
 #include <memory>
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
 #include "base/files.h"
+#include "runtime/transport/stream.h"
 
 namespace blockmap::launcher {
 
-// Opening one makes this process ignore SIGPIPE.
 class Channel {
  public:
-  enum class Side { kCaller, kCallee };
-
-  // What arrives before the other end's first message is skipped: a login script may print.
-  static Channel OnDescriptors(FileDescriptor in, FileDescriptor out);
-  // Both ends must have the same file of `blockmap credentials`.
-  static absl::StatusOr<Channel> OverTls(FileDescriptor socket,
-                                         const std::filesystem::path& credentials, Side side);
+  explicit Channel(std::unique_ptr<transport::Stream> connection);
+  // Over the two pipes of ssh. This makes the process ignore SIGPIPE.
+  Channel(FileDescriptor in, FileDescriptor out);
 
   void Send(const google::protobuf::MessageLite& message);
   // Also sends what is left to send. Returns false if no message has come.
@@ -39,15 +32,17 @@ class Channel {
   size_t unsent_bytes() const { return unsent_.size() - sent_; }
 
  private:
-  using Stream = std::shared_ptr<BIO>;
-
-  Channel(Stream in, Stream out);
+  transport::Stream::Result Read(std::span<std::byte> room);
+  transport::Stream::Result Write(wire::Bytes bytes);
   void Flush();
   bool ReadMore();
   bool TakeMessage(google::protobuf::MessageLite& message);
 
-  Stream in_;
-  Stream out_;
+  // Either the connection, or the pipes.
+  std::unique_ptr<transport::Stream> connection_;
+  FileDescriptor in_{-1};
+  FileDescriptor out_{-1};
+
   std::string unsent_;
   size_t sent_ = 0;
   std::string received_;

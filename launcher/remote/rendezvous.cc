@@ -4,7 +4,6 @@
 #include <netinet/tcp.h>
 #include <sys/socket.h>
 
-#include <cerrno>
 #include <fstream>
 #include <thread>
 
@@ -14,13 +13,15 @@
 #include "base/output_paths.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "launcher/job/addresses.h"
 #include "launcher/job/duration.h"
-#include "launcher/job/ports.h"
 #include "launcher/process/child.h"
 #include "launcher/process/signal_watch.h"
 #include "launcher/remote/agent.h"
 #include "launcher/remote/node_resources.h"
 #include "runtime/transport/credentials.h"
+#include "runtime/transport/tcp_caller.h"
+#include "runtime/transport/tcp_listener.h"
 
 namespace blockmap::launcher {
 namespace {
@@ -36,18 +37,21 @@ fs::path AddressFile(const Rendezvous& rendezvous) {
 fs::path KeyFile(const Rendezvous& rendezvous) { return AddressFile(rendezvous) += ".pem"; }
 
 // A machine that has died closes no connection. This notices within half a minute.
-void Tune(int socket) {
+void KeepAlive(int socket) {
   const auto set = [&](int level, int option, int value) {
     setsockopt(socket, level, option, &value, sizeof value);
   };
-  set(IPPROTO_TCP, TCP_NODELAY, 1);
   set(SOL_SOCKET, SO_KEEPALIVE, 1);
   set(IPPROTO_TCP, TCP_KEEPIDLE, 10);
   set(IPPROTO_TCP, TCP_KEEPINTVL, 5);
   set(IPPROTO_TCP, TCP_KEEPCNT, 4);
 }
 
-absl::StatusOr<ReservedPorts> ListenAndTell(const Rendezvous& rendezvous) {
+absl::StatusOr<transport::Access> AccessOf(const Rendezvous& rendezvous) {
+  return transport::Access::Of({.credentials = KeyFile(rendezvous)});
+}
+
+absl::StatusOr<std::vector<FileDescriptor>> ListenAndTell(const Rendezvous& rendezvous) {
   std::string bound = kLoopback;
   std::vector<std::string> hosts = {kLoopback};
   if (!rendezvous.interface.empty()) {
@@ -61,32 +65,29 @@ absl::StatusOr<ReservedPorts> ListenAndTell(const Rendezvous& rendezvous) {
     hosts.push_back(HostName());
     for (const std::string& address : AddressesOfInterface("")) hosts.push_back(address);
   }
-  ASSIGN_OR_RETURN(ReservedPorts port, ReserveFreePorts(1, bound));
-  const int listener = port.sockets[0].get();
-  if (listen(listener, SOMAXCONN) != 0 || fcntl(listener, F_SETFL, O_NONBLOCK) != 0) {
-    return FileError("listen on", port.endpoints[0], errno);
-  }
+  ASSIGN_OR_RETURN(std::vector<FileDescriptor> listeners,
+                   transport::ListenOnTcp(JoinEndpoint({bound, "0"})));
   std::string text = MachineIdentity() + "\n";
   for (const std::string& host : hosts) {
-    absl::StrAppend(&text, JoinEndpoint({host, OwnEndOf(listener).port}), "\n");
+    absl::StrAppend(&text, JoinEndpoint({host, OwnEndOf(listeners[0].get()).port}), "\n");
   }
   std::error_code absent;
   fs::remove(KeyFile(rendezvous), absent);
   RETURN_IF_ERROR(transport::CreateCredentials(KeyFile(rendezvous)));
   RETURN_IF_ERROR(WriteFile(AddressFile(rendezvous), text));
-  return port;
+  return listeners;
 }
 
-std::optional<FileDescriptor> Connect(const std::string& endpoint) {
-  const absl::StatusOr<Addresses> addresses = LookUp(endpoint);
-  if (!addresses.ok()) return std::nullopt;
-  for (const addrinfo* each = addresses->get(); each != nullptr; each = each->ai_next) {
-    FileDescriptor connection(socket(each->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
-    const timeval patience = {.tv_sec = 3};
-    setsockopt(connection.get(), SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
-    if (connect(connection.get(), each->ai_addr, each->ai_addrlen) == 0) return connection;
-  }
-  return std::nullopt;
+transport::CallResult CallRankZero(const Rendezvous& rendezvous, const std::string& endpoint) {
+  // What an earlier run has left may be replaced at any moment.
+  const absl::StatusOr<transport::Access> access = AccessOf(rendezvous);
+  if (!access.ok()) return {.text = std::string(access.status().message())};
+  transport::EventLoop loop;
+  transport::CallResult result;
+  transport::MakeCall(loop, {endpoint, *access, transport::Service::kLaunch, 3s},
+                      [&](transport::CallResult answer) { result = std::move(answer); });
+  loop.run();
+  return result;
 }
 
 // Loopback is for a task on rank 0's machine, or for a job that has no other.
@@ -116,7 +117,8 @@ absl::StatusOr<Cluster> GatherTasks(const Rendezvous& rendezvous) {
     for (const fs::path& file : {AddressFile(rendezvous), KeyFile(rendezvous)})
       fs::remove(file, absent);
   };
-  ASSIGN_OR_RETURN(const ReservedPorts port, ListenAndTell(rendezvous));
+  ASSIGN_OR_RETURN(std::vector<FileDescriptor> listeners, ListenAndTell(rendezvous));
+  ASSIGN_OR_RETURN(const transport::Access access, AccessOf(rendezvous));
   Cluster cluster(rendezvous.task.tasks);
   std::vector<std::shared_ptr<RemoteHost>> callers;
   const auto take_seat = [&](const std::shared_ptr<RemoteHost>& caller) {
@@ -126,16 +128,20 @@ absl::StatusOr<Cluster> GatherTasks(const Rendezvous& rendezvous) {
     }
     return caller->rank().has_value() || !caller->loss().empty();
   };
-  for (const Clock::time_point deadline = Clock::now() + rendezvous.timeout;;) {
-    for (int socket = 0;
-         (socket = accept4(port.sockets[0].get(), nullptr, nullptr, SOCK_CLOEXEC)) >= 0;) {
-      Tune(socket);
-      ASSIGN_OR_RETURN(
-          Channel channel,
-          Channel::OverTls(FileDescriptor(socket), KeyFile(rendezvous), Channel::Side::kCallee));
-      callers.push_back(std::make_shared<RemoteHost>(
-          std::move(channel), [] { return "the connection to its task was closed"; }));
-    }
+  const auto greet = [&](std::unique_ptr<transport::Stream> connection) {
+    KeepAlive(connection->socket());
+    callers.push_back(std::make_shared<RemoteHost>(
+        Channel(std::move(connection)), [] { return "the connection to its task was closed"; }));
+  };
+  const transport::Reception reception = {
+      .access = access, .service = transport::Service::kLaunch, .on_accepted = greet};
+  transport::EventLoop loop;
+  for (FileDescriptor& listener : listeners) {
+    transport::AcceptCallers(loop, std::move(listener), [&](FileDescriptor socket) {
+      transport::ReceiveCaller(loop, std::move(socket), reception);
+    });
+  }
+  for (const Clock::time_point deadline = Clock::now() + rendezvous.timeout;; loop.run_for(10ms)) {
     RETURN_IF_ERROR(CheckCanOpenFiles(2));
     std::erase_if(callers, take_seat);
     std::vector<int> absent;
@@ -150,7 +156,6 @@ absl::StatusOr<Cluster> GatherTasks(const Rendezvous& rendezvous) {
           " did not reach task 0 within ", DurationText(rendezvous.timeout),
           "; every task must run `blockmap launch`, and see ", Quote(rendezvous.folder.string())));
     }
-    std::this_thread::sleep_for(10ms);
   }
 }
 
@@ -158,19 +163,21 @@ absl::StatusOr<int> ServeRankZero(const Rendezvous& rendezvous) {
   // If rank 0 cannot, the others should not wait for it.
   RETURN_IF_ERROR(CheckCanWriteFolder(rendezvous.folder));
   std::vector<std::string> endpoints;
+  std::string why;
   for (const Clock::time_point deadline = Clock::now() + rendezvous.timeout;
        Clock::now() < deadline; std::this_thread::sleep_for(50ms)) {
     endpoints = EndpointsToTry(rendezvous);
     for (const std::string& endpoint : endpoints) {
-      std::optional<FileDescriptor> socket = Connect(endpoint);
-      if (!socket) continue;
-      Tune(socket->get());
+      transport::CallResult call = CallRankZero(rendezvous, endpoint);
+      why = call.text;
+      if (call.stream == nullptr) continue;
+      const int socket = call.stream->socket();
+      KeepAlive(socket);
       const AgentOptions options = {.rank = rendezvous.task.rank,
-                                    .address = OwnEndOf(socket->get()).host,
-                                    .supervisor_address = FarEndOf(socket->get()).host,
+                                    .address = OwnEndOf(socket).host,
+                                    .supervisor_address = FarEndOf(socket).host,
                                     .ignores_signals = true};
-      ASSIGN_OR_RETURN(Channel channel, Channel::OverTls(std::move(*socket), KeyFile(rendezvous),
-                                                         Channel::Side::kCaller));
+      Channel channel(std::move(call.stream));
       return RunAgent(channel, options);
     }
   }
@@ -178,8 +185,8 @@ absl::StatusOr<int> ServeRankZero(const Rendezvous& rendezvous) {
       endpoints.empty()
           ? absl::StrCat("task 0 left no address in ", Quote(rendezvous.folder.string()),
                          "; all tasks must share --log-dir")
-          : absl::StrCat("cannot reach task 0 at ", absl::StrJoin(endpoints, " or "),
-                         "; name the network to use with --interface"));
+          : absl::StrCat("cannot reach task 0 at ", absl::StrJoin(endpoints, " or "), " (", why,
+                         "); name the network to use with --interface"));
 }
 
 }  // namespace blockmap::launcher

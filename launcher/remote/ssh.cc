@@ -104,7 +104,7 @@ absl::StatusOr<std::shared_ptr<RemoteHost>> SshHosts::Call(const HostEntry& host
                                              {.log = errors.get(), .talk = theirs.get()}));
   const auto ssh = std::make_shared<Ssh>(Ssh{std::move(child), std::move(errors)});
   FileDescriptor out(fcntl(ours.get(), F_DUPFD_CLOEXEC, 0));
-  return std::make_shared<RemoteHost>(Channel::OnDescriptors(std::move(ours), std::move(out)),
+  return std::make_shared<RemoteHost>(Channel(std::move(ours), std::move(out)),
                                       [ssh] { return ssh->WhyItEnded(); });
 }
 

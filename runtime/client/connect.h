@@ -6,7 +6,7 @@
 #include "blockmap/client.h"
 #include "runtime/client/buffers.h"
 #include "runtime/client/job_flags.h"
-#include "runtime/protocol/machine.h"
+#include "runtime/job/terms.h"
 
 namespace blockmap {
 
@@ -41,7 +41,7 @@ class InnerClient : public Client {
 // Pservers refuse a trainer whose terms are not the job's. While a call waits it asks
 // `is_interrupted` ten times a second, and ends the job if that says so.
 absl::StatusOr<std::unique_ptr<InnerClient>> ConnectOnTerms(
-    const JobOptions& options, int rank, const protocol::Terms& terms,
+    const JobOptions& options, int rank, const Terms& terms,
     std::function<bool()> is_interrupted = nullptr);
 
 }  // namespace blockmap

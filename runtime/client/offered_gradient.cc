@@ -6,11 +6,11 @@
 
 namespace blockmap::client {
 
-bool OfferedGradient::Equals(protocol::Bytes gradient) const {
+bool OfferedGradient::Equals(wire::Bytes gradient) const {
   return is_standing_ && std::memcmp(copy_.data(), gradient.data(), size_) == 0;
 }
 
-absl::Status OfferedGradient::Make(protocol::Bytes gradient) {
+absl::Status OfferedGradient::Make(wire::Bytes gradient) {
   if (copy_.data() == nullptr) {
     ASSIGN_OR_RETURN(copy_, Mapping::Private(std::ssize(gradient)));
     size_ = gradient.size();

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "runtime/memory/mapping.h"
-#include "runtime/protocol/record.h"
+#include "runtime/wire/frame.h"
 
 namespace blockmap::client {
 
@@ -11,12 +11,12 @@ namespace blockmap::client {
 class OfferedGradient {
  public:
   bool is_standing() const { return is_standing_; }
-  protocol::Bytes bytes() const { return copy_.bytes().first(size_); }
+  wire::Bytes bytes() const { return copy_.bytes().first(size_); }
   // Whether it stands, and pservers therefore have or will get just these bytes.
-  bool Equals(protocol::Bytes gradient) const;
+  bool Equals(wire::Bytes gradient) const;
 
   // It must not be standing, and `gradient` has the same size each time.
-  absl::Status Make(protocol::Bytes gradient);
+  absl::Status Make(wire::Bytes gradient);
   void Withdraw() { is_standing_ = false; }
 
  private:

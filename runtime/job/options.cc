@@ -54,6 +54,15 @@ const Variable* FindPserverOnlyTable(const BlockMap& map) {
   return nullptr;
 }
 
+std::vector<bool> PserversThatTakeSteps(const BlockMap& map) {
+  std::vector<bool> takes_steps(map.pservers.size());
+  takes_steps[0] = true;
+  for (const Variable& variable : map.variables) {
+    for (const Block& block : variable.blocks) takes_steps[block.pserver] = true;
+  }
+  return takes_steps;
+}
+
 StateLimits StateLimitsOf(const BlockMap& map) {
   constexpr int64_t kEntryBytes = 128;
   absl::flat_hash_set<absl::string_view> served;

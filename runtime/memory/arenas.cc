@@ -29,6 +29,12 @@ bool OwnedBlock::is_page_congruent() const {
   return variable->blocks.size() > 1 && bytes() >= kMinMappedBytes;
 }
 
+std::optional<int> PserverArena::Find(int64_t id) const {
+  const auto found = std::ranges::lower_bound(ids, id);
+  if (found == ids.end() || *found != id) return std::nullopt;
+  return static_cast<int>(found - ids.begin());
+}
+
 std::vector<PserverArena> PserverArenas(const BlockMap& map) {
   std::vector<PserverArena> arenas(map.pservers.size());
   const int64_t page = PageBytes();
@@ -44,6 +50,7 @@ std::vector<PserverArena> PserverArenas(const BlockMap& map) {
         arena.bytes = owned.arena_offset + owned.bytes();
       }
       arena.blocks.push_back(owned);
+      arena.ids.push_back(block.id);
     }
   }
   return arenas;

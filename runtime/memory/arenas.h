@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "blockmap/block_map.h"
@@ -37,9 +38,13 @@ struct OwnedBlock {
   bool is_page_congruent() const;
 };
 
-// A pserver's blocks, in the order of the map. Records name a block by its index here.
+// A pserver's blocks, in the order of the map.
 struct PserverArena {
+  // The index of the block with that id, if it is one of these.
+  std::optional<int> Find(int64_t id) const;
+
   std::vector<OwnedBlock> blocks;
+  std::vector<int64_t> ids;  // Of `blocks`.
   int64_t bytes = 0;
 };
 

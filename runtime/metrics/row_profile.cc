@@ -1,6 +1,7 @@
 #include "runtime/metrics/row_profile.h"
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <numeric>
 
@@ -73,9 +74,9 @@ RowProfile::RowProfile(std::filesystem::path path, const BlockMap& map, int pser
 void RowProfile::Count(int block, std::span<const int64_t> rows) {
   auto& [shift, touches] = counters_[block];
   // A hashed table's ids are not rows, and its blocks have one counter each.
-  if (touches.size() == 1) touches[0] += std::ssize(rows);
+  if (touches.size() == 1) std::atomic_ref(touches[0]) += std::ssize(rows);
   if (touches.size() <= 1) return;
-  for (const int64_t row : rows) ++touches[row >> shift];
+  for (const int64_t row : rows) ++std::atomic_ref(touches[row >> shift]);
 }
 
 void RowProfile::EndStep(int64_t trainers) {

@@ -18,7 +18,8 @@ class RowProfile {
   static absl::StatusOr<RowProfile> Open(const std::filesystem::path& path, const BlockMap& map,
                                          int pserver, const PserverArena& arena);
 
-  // `rows` have been checked, and count from the start of the arena's block.
+  // `rows` have been checked, and count from the start of the arena's block. Several threads may
+  // call it at once, but not during the other calls.
   void Count(int block, std::span<const int64_t> rows);
   // Writes after steps 1, 2, 4 and so on, so that a job that is killed leaves most of its figures.
   void EndStep(int64_t trainers);

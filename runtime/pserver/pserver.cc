@@ -14,9 +14,10 @@
 #include "runtime/job/dismissal.h"
 #include "runtime/job/options.h"
 #include "runtime/memory/cgroup.h"
-#include "runtime/server/errand_thread.h"
-#include "runtime/server/lobby.h"
-#include "runtime/server/pserver_machine.h"
+#include "runtime/pserver/background_thread.h"
+#include "runtime/pserver/plan_receiver.h"
+#include "runtime/pserver/pserver_node.h"
+#include "runtime/transport/credentials.h"
 #include "runtime/transport/network.h"
 
 namespace blockmap {
@@ -26,6 +27,8 @@ namespace {
 constexpr int64_t kSliceElementsOfAThread = int64_t{1} << 20;
 // Enough batches to keep a GPU's lanes busy.
 constexpr int64_t kSliceElementsOfAGpu = int64_t{1} << 23;
+// Each can decrypt more than 10 Gbit/s, and takes three open files.
+constexpr int64_t kMaxIoThreads = 16;
 
 absl::Status CheckIsGuarded(const JobOptions& job, const std::string& endpoint) {
   if (job.insecure || !transport::CredentialsPath(job).empty() || transport::IsLoopback(endpoint)) {
@@ -37,21 +40,20 @@ absl::Status CheckIsGuarded(const JobOptions& job, const std::string& endpoint) 
 }
 
 // From the plan's folder, or from trainer 0 if there is none.
-absl::StatusOr<server::PlanShare> GetPlan(const PserverOptions& options,
-                                          const protocol::Logger& log) {
+absl::StatusOr<pserver::PserverPlan> GetPlan(const PserverOptions& options, Reporter& reporter) {
   const JobOptions& job = options.job;
-  server::PlanShare share;
+  pserver::PserverPlan share;
   if (job.plan.empty()) {
     const std::string& endpoint =
         options.listen.empty() ? job.pservers.at(options.index) : options.listen;
     RETURN_IF_ERROR(CheckIsGuarded(job, endpoint));
-    ASSIGN_OR_RETURN(share, server::AwaitPlan(job, options.index, endpoint, log));
+    ASSIGN_OR_RETURN(share, pserver::AwaitPlan(job, options.index, endpoint, reporter));
     ASSIGN_OR_RETURN(share.map, MapOfJob(std::move(share.map), job));
   } else {
     ASSIGN_OR_RETURN(share.map, ReadJobMap(job));
   }
   RETURN_IF_ERROR(CheckPserverOptions(options, share.map));
-  log(BlockMapLogLine(share.map));
+  LogBlockMap(ProcessId::Pserver(options.index).Name(), share.map);
   if (job.plan.empty()) return share;
   const std::string stem = PserverStem(options.index);
   ASSIGN_OR_RETURN(share.programs.main, ReadPlanProgram(job.plan, share.map, stem));
@@ -60,47 +62,56 @@ absl::StatusOr<server::PlanShare> GetPlan(const PserverOptions& options,
   return share;
 }
 
-absl::Status Serve(const PserverOptions& options, const std::string& endpoint,
-                   server::PserverSettings settings, update::Shard& shard,
-                   const protocol::Logger& log) {
+absl::Status Serve(const PserverOptions& options, const std::string& endpoint, int threads,
+                   pserver::PserverSettings settings, update::Shard& shard, Reporter& reporter) {
   const BlockMap& map = shard.map();
-  const std::string role = absl::StrCat("pserver ", options.index);
+  const std::string role = ProcessId::Pserver(options.index).Name();
   ASSIGN_OR_RETURN(const std::unique_ptr<PserverLog> step_log,
                    PserverLog::Open(role, options.log_every, options.metrics));
   ASSIGN_OR_RETURN(Trace trace, Trace::Open(options.job.trace, role, map.trainers + options.index,
-                                            server::PserverMachine::TrackNames(map.trainers)));
+                                            server::TrackNames(map.trainers)));
   std::optional<RowProfile> profile;
   if (!options.job.profile.empty()) {
     ASSIGN_OR_RETURN(profile,
                      RowProfile::Open(options.job.profile, map, options.index, shard.arena()));
     settings.profile = &*profile;
   }
-  server::ErrandThread errands;
-  settings.errands = &errands;
-  server::PserverMachine machine(settings, shard, *step_log, trace, log);
-  ASSIGN_OR_RETURN(
-      std::unique_ptr<transport::Network> network,
-      transport::Network::Start(machine, shard.arena_memory().descriptor(), options.job));
-  errands.ReportTo(*network);
+  pserver::BackgroundThread background;
+  settings.background = &background;
+  pserver::PserverNode process(settings, shard, *step_log, trace, reporter);
+  connection::Node& node = process.node();
+  const transport::NetworkOptions links = {
+      .memory = shard.arena_memory().descriptor(),
+      .io_threads = static_cast<int>(std::min<int64_t>({threads, map.trainers, kMaxIoThreads})),
+      .is_pserver = true};
+  ASSIGN_OR_RETURN(std::unique_ptr<transport::Network> network,
+                   transport::Network::Start(node, links));
   const int64_t linked_pservers = options.index == 0 ? std::ssize(map.pservers) - 1 : 1;
-  RETURN_IF_ERROR(network->Listen(endpoint, map.trainers + linked_pservers));
-  log(absl::StrCat("listening on ", endpoint, " for ", Counted(map.trainers, "trainer")));
-  network->Call([&] { machine.Start(); });
-  if (machine.needs_coordinator()) network->Dial(0, map.pservers[0]);
-  network->WaitUntil([&] { return machine.is_over() || server::EndedScript().has_value(); });
-  // A worker that the script has forked may keep its socket open. The machine then decides as for
+  if (const absl::Status status = network->Listen(endpoint, map.trainers + linked_pservers);
+      status.ok()) {
+    reporter.Info(
+        absl::StrCat("listening on ", endpoint, " for ", Counted(map.trainers, "trainer")));
+    reporter.Listening();
+    if (process.dials_coordinator()) network->Dial(0, map.pservers[0]);
+  } else {
+    network->Call([&] { node.Fail(status); });
+    if (settings.files != nullptr) settings.files->Cancel();
+  }
+  background.PostTo(*network, node);
+  network->WaitUntil([&] { return node.is_over() || server::EndedScript().has_value(); });
+  // A worker that the script has forked may keep its socket open. The server then decides as for
   // any trainer that is gone: it completes the last save if that had finished, and else fails.
   if (const std::optional<pid_t> script = server::EndedScript()) network->HangUpOn(*script);
-  network->WaitUntil([&] { return machine.is_over(); });
-  if (settings.store != nullptr) settings.store->Cancel();
-  errands.Finish();
+  network->WaitUntil([&] { return node.is_over(); });
+  if (settings.files != nullptr) settings.files->Cancel();
+  background.Finish();
   network.reset();
 
-  step_log->Flush();
+  process.server().FlushLog();
   trace.Write(map);
   if (profile) profile->Write();
-  RETURN_IF_ERROR(*machine.outcome());
-  log(absl::StrCat("every trainer has left after ", Counted(machine.steps(), "step")));
+  RETURN_IF_ERROR(*node.outcome());
+  reporter.Info("every trainer has left after " + Counted(process.server().steps(), "step"));
   return absl::OkStatus();
 }
 
@@ -145,9 +156,9 @@ absl::Status RunPserver(const PserverOptions& options) {
   // One that waits for its plan has nothing to save, and may just die of SIGTERM.
   const bool is_sure_to_save = may_save && !options.checkpoints.only_for_tables;
   if (is_sure_to_save && options.watches_signals && !options.job.plan.empty()) WatchSaveSignals();
-  const protocol::Logger log = [role = absl::StrCat("pserver ", options.index)](
-                                   const std::string& message) { Log(role, message); };
-  ASSIGN_OR_RETURN(server::PlanShare plan, GetPlan(options, log));
+  const std::unique_ptr<Reporter> reporter =
+      MakeProcessReporter(ProcessId::Pserver(options.index).Name());
+  ASSIGN_OR_RETURN(pserver::PserverPlan plan, GetPlan(options, *reporter));
   const bool saves = may_save && (!options.checkpoints.only_for_tables ||
                                   FindPserverOnlyTable(plan.map) != nullptr);
   if (saves && options.watches_signals) WatchSaveSignals();
@@ -162,37 +173,44 @@ absl::Status RunPserver(const PserverOptions& options) {
   if (!options.init.empty()) {
     ASSIGN_OR_RETURN(initial_values, OpenInitialValues(options.init, map));
   }
-  server::PserverSettings settings = {
+  pserver::PserverSettings settings = {
       options.job, options.index, options.staleness,
       options.gpu ? kSliceElementsOfAGpu : kSliceElementsOfAThread * threads,
       DescribeStart(options.seed, initial_values)};
   settings.has_init_file = initial_values.has_value();
   settings.watches_dismissal = options.watches_signals;
   ASSIGN_OR_RETURN(const std::unique_ptr<update::Shard> shard,
-                   update::Shard::Create(map, options.index, std::exchange(plan.programs.main, {}),
-                                         {.seed = options.seed,
-                                          .shareable = options.job.transport == Transport::kAuto,
-                                          .startup = &plan.programs.startup,
-                                          .most_resident_bytes = options.checkpoints.memory_bytes,
-                                          .log = log},
-                                         *device));
-  if (shard->arena().blocks.empty()) log("idle: this pserver owns no block");
+                   update::Shard::Create(
+                       map, options.index, std::exchange(plan.programs.main, {}),
+                       {.seed = options.seed,
+                        .shareable = options.job.transport == Transport::kAuto,
+                        .startup = &plan.programs.startup,
+                        .most_resident_bytes = options.checkpoints.memory_bytes,
+                        .warn = [&](const std::string& message) { reporter->Warning(message); }},
+                       *device));
+  if (shard->arena().blocks.empty()) reporter->Info("idle: this pserver owns no block");
   const auto initialize = [&]() -> absl::Status {
     const std::optional<TensorFile> given = std::exchange(initial_values, {});
     return shard->Initialize(plan.programs.startup, given ? &*given : nullptr);
   };
-  std::unique_ptr<server::ShardStore> store;
+  std::optional<server::ShardFiles> files;
+  std::unique_ptr<coordinator::CheckpointFolder> folder;
   if (saves) {
-    ASSIGN_OR_RETURN(store, server::ShardStore::Open(
-                                {options.checkpoints, options.index, threads, initialize, log},
-                                *shard, FileSystem::Real()));
-    settings.store = store.get();
-    if (options.watches_signals) settings.take_request = TakeSaveRequest;
+    RETURN_IF_ERROR(checkpoint::CheckIsFolderForCheckpoints(options.checkpoints.folder));
+    if (options.index == 0) {
+      ASSIGN_OR_RETURN(folder, coordinator::CheckpointFolder::Claim(options.checkpoints, map,
+                                                                    FileSystem::Real(), *reporter));
+    }
+    settings.folder = folder.get();
+    settings.files = &files.emplace(
+        server::ShardFiles::Settings{options.checkpoints, options.index, threads, initialize},
+        *shard, FileSystem::Real(), *reporter);
+    if (options.watches_signals) settings.take_save_request = TakeSaveRequest;
   } else {
     RETURN_IF_ERROR(initialize());
     RETURN_IF_ERROR(shard->MoveToDevice());
   }
-  return Serve(options, endpoint, settings, *shard, log);
+  return Serve(options, endpoint, threads, settings, *shard, *reporter);
 }
 
 absl::Status CheckPserverCanRun(const BlockMap& map, const Program& main, const Program& startup) {

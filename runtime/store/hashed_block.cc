@@ -41,7 +41,7 @@ HashedBlock::HashedBlock(const OwnedBlock& owned, std::vector<KeyColumn> columns
     : owned_(owned),
       first_shard_(owned.first_row()),
       pool_(pool),
-      log_(std::move(options.log)),
+      warn_(std::move(options.warn)),
       admission_(*owned.variable, options.seed),
       eviction_(*owned.variable->hashing),
       memory_guard_(*owned.variable, options.max_resident_bytes),
@@ -274,10 +274,10 @@ absl::Status HashedBlock::EnforceCap() {
   }
   for_each_full_shard(&EvictionPolicy::EvictLeastRecent);
   full_shards_.clear();
-  if (!std::exchange(has_evicted_at_cap_, true) && log_) {
-    log_(absl::StrCat("warning: the hashed table ", Quote(table.name),
-                      " has reached its max_memory of ", BytesText(table.hashing->max_bytes),
-                      ", and drops the keys that have been idle longest"));
+  if (!std::exchange(has_evicted_at_cap_, true) && warn_) {
+    warn_(absl::StrCat("the hashed table ", Quote(table.name), " has reached its max_memory of ",
+                       BytesText(table.hashing->max_bytes),
+                       ", and drops the keys that have been idle longest"));
   }
   return absl::OkStatus();
 }

@@ -21,8 +21,8 @@ namespace blockmap::update {
 
 struct HashedOptions {
   uint64_t seed = 0;
-  std::optional<int64_t> max_resident_bytes;            // A limit on the whole process.
-  std::function<void(const std::string& message)> log;  // May be empty.
+  std::optional<int64_t> max_resident_bytes;             // A limit on the whole process.
+  std::function<void(const std::string& message)> warn;  // May be empty.
 };
 
 // Methods take keys as their codes (see plan/keys.h), which must belong to the block's shards. A
@@ -107,7 +107,7 @@ class HashedBlock {
   const OwnedBlock& owned_;
   const int64_t first_shard_;
   kernels::ThreadPool& pool_;
-  const std::function<void(const std::string& message)> log_;
+  const std::function<void(const std::string& message)> warn_;
   const AdmissionPolicy admission_;
   EvictionPolicy eviction_;
   MemoryGuard memory_guard_;

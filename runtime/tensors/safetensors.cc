@@ -185,9 +185,15 @@ absl::StatusOr<TensorFile> TensorFile::Open(const std::filesystem::path& path) {
 
 absl::StatusOr<TensorFile> TensorFile::FromBytes(std::string bytes, int64_t most_header_bytes) {
   const auto kept = std::make_shared<const std::string>(std::move(bytes));
+  return FromMemory(std::as_bytes(std::span(*kept)), kept, most_header_bytes);
+}
+
+absl::StatusOr<TensorFile> TensorFile::FromMemory(std::span<const std::byte> bytes,
+                                                  std::shared_ptr<const void> owner,
+                                                  int64_t most_header_bytes) {
   TensorFile file;
-  file.memory_ = {kept};
-  file.bytes_ = std::as_bytes(std::span(*kept));
+  file.memory_ = {std::move(owner)};
+  file.bytes_ = bytes;
   RETURN_IF_ERROR(file.Parse(most_header_bytes));
   // These are trainers' states, of which every tensor is used.
   for (const auto& [name, tensor] : file.tensors_) {

@@ -31,6 +31,10 @@ class TensorFile {
   static absl::StatusOr<TensorFile> Open(const std::filesystem::path& path);
   static absl::StatusOr<TensorFile> FromBytes(std::string bytes,
                                               int64_t most_header_bytes = kMaxHeaderBytes);
+  // `owner` keeps `bytes` alive.
+  static absl::StatusOr<TensorFile> FromMemory(std::span<const std::byte> bytes,
+                                               std::shared_ptr<const void> owner,
+                                               int64_t most_header_bytes = kMaxHeaderBytes);
   // Those of `names` that the folder of Paddle's save_persistables has. In paddle_files.cc.
   static absl::StatusOr<TensorFile> OpenPaddleFolder(const std::filesystem::path& folder,
                                                      std::span<const std::string> names);

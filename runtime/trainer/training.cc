@@ -92,7 +92,7 @@ absl::StatusOr<Training> Training::Prepare(const TrainerOptions& options) {
   return training;
 }
 
-protocol::Terms Training::terms() const {
+Terms Training::terms() const {
   return {DescribeStart(options_.seed, initial_values_),
           options_.own_data ? "--own-data"
                             : absl::StrCat("--batch-size ", options_.batch_size,

@@ -4,8 +4,8 @@
 #include <memory>
 #include <optional>
 
+#include "runtime/job/terms.h"
 #include "runtime/metrics/trainer_log.h"
-#include "runtime/protocol/machine.h"
 #include "runtime/trainer/batches.h"
 #include "runtime/trainer/feed.h"
 #include "runtime/trainer/position.h"
@@ -20,7 +20,7 @@ class Training {
   static absl::StatusOr<Training> Prepare(const TrainerOptions& options);
 
   int64_t steps() const { return batches_->steps(); }
-  protocol::Terms terms() const;
+  Terms terms() const;
   // Of Position.
   std::string Order() const;
 

@@ -16,26 +16,24 @@
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "base/files.h"
+#include "base/log.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "runtime/transport/owned.h"
 
 namespace blockmap::transport {
 namespace {
 
 constexpr int64_t kMaxCredentialsBytes = 64 << 10;
 
-template <auto kFree>
-struct Freeing {
-  void operator()(auto* object) const { kFree(object); }
-};
-using Key = std::unique_ptr<EVP_PKEY, Freeing<EVP_PKEY_free>>;
-using Certificate = std::unique_ptr<X509, Freeing<X509_free>>;
-using Buffer = std::unique_ptr<BIO, Freeing<BIO_free>>;
+using Key = Owned<EVP_PKEY, EVP_PKEY_free>;
+using Certificate = Owned<X509, X509_free>;
+using Buffer = Owned<BIO, BIO_free>;
 
 Credentials ToPem(const Key& key, const Certificate& certificate) {
   const auto text = [](const auto& write) {
     const Buffer buffer(BIO_new(BIO_s_mem()));
-    BLOCKMAP_CHECK(write(buffer.get()) == 1);
+    CHECK_EQ(write(buffer.get()), 1);
     char* start = nullptr;
     const auto size = BIO_get_mem_data(buffer.get(), &start);
     return std::string(start, size);
@@ -132,7 +130,7 @@ bool IsLoopback(const std::string& endpoint) {
   const addrinfo wanted = {.ai_socktype = SOCK_STREAM};
   addrinfo* first = nullptr;
   if (getaddrinfo(host.c_str(), nullptr, &wanted, &first) != 0) return false;
-  const std::unique_ptr<addrinfo, Freeing<freeaddrinfo>> list(first);
+  const Owned<addrinfo, freeaddrinfo> list(first);
   for (const addrinfo* each = first; each != nullptr; each = each->ai_next) {
     if (!IsLoopbackAddress(*each)) return false;
   }

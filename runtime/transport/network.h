@@ -1,58 +1,55 @@
-// Gives a machine its links, its clock and a thread for its work.
+// Gives a node its links, its clock and its threads.
 #pragma once
 
-#include <atomic>
+#include <sys/types.h>
+
+#include <chrono>
 #include <memory>
 #include <string>
-#include <thread>
+#include <vector>
 
-#include "runtime/transport/grpc_links.h"
-#include "runtime/transport/local_links.h"
+#include "absl/functional/function_ref.h"
+#include "runtime/connection/node.h"
+#include "runtime/transport/opening.h"
 
 namespace blockmap::transport {
 
+struct NetworkOptions {
+  // The descriptor to share with processes of this host. With -1, all links are TCP.
+  int memory = -1;
+  int io_threads = 1;
+  bool is_pserver = false;  // It then has one more thread, for long tasks.
+  Service service = Service::kJob;
+};
+
 class Network {
  public:
-  // `memory` is the descriptor to share with processes of this host. With -1, all links are TCP.
-  // Both must outlive the result. `job` gives the credentials.
-  static absl::StatusOr<std::unique_ptr<Network>> Start(protocol::Machine& machine, int memory,
-                                                        const JobOptions& job,
-                                                        Service service = Service::kJob);
-  // Cuts whatever links are left.
+  // The node's options give the credentials. It and the memory must outlive the result.
+  static absl::StatusOr<std::unique_ptr<Network>> Start(connection::Node& node,
+                                                        const NetworkOptions& options);
+  // Cuts whatever links are left. From then on the node may only be asked for its outcome.
   ~Network();
 
   // Fails if the limit on open files leaves no room for links with so many peers.
   absl::Status Listen(const std::string& endpoint, int64_t peers);
   // A patient call goes on until the pserver is up.
-  void Dial(int pserver, const std::string& endpoint, bool patient = true) {
-    Call([&] { grpc_->Dial(pserver, endpoint, patient); });
-  }
+  void Dial(int pserver, const std::string& endpoint, bool is_patient = true);
   // Ends the local links with a process that is gone, once what it has sent has been read.
-  void HangUpOn(pid_t process) {
-    Call([&] { local_->HangUpOn(process); });
-  }
+  void HangUpOn(pid_t process);
 
-  // The machine may be used only within these three.
-  void Call(absl::FunctionRef<void()> event) { hub_->Call(event); }
-  void WaitUntil(absl::FunctionRef<bool()> condition) { hub_->WaitUntil(condition); }
-  bool WaitFor(std::chrono::milliseconds most, absl::FunctionRef<bool()> condition) {
-    return hub_->WaitFor(most, condition);
-  }
-  // Likewise only within them.
-  const std::vector<int>& planless() const { return grpc_->planless(); }
+  // The node and its handler may be used only within these three. One thread at a time may wait.
+  void Call(absl::FunctionRef<void()> event);
+  void WaitUntil(absl::FunctionRef<bool()> condition);
+  bool WaitFor(std::chrono::milliseconds timeout, absl::FunctionRef<bool()> condition);
+  // Likewise only within them: the pservers that have turned a call away for want of a plan.
+  const std::vector<int>& planless() const;
 
  private:
-  Network() = default;
-  void Work(protocol::Duration tick_period);
-  void WarnIfOutOfFiles();
+  struct Parts;
 
-  std::shared_ptr<Hub> hub_;
-  std::unique_ptr<LocalLinks> local_;
-  std::unique_ptr<GrpcLinks> grpc_;
-  bool shares_memory_ = false;
-  std::atomic<bool> is_listening_ = false;
-  std::atomic<bool> stopping_ = false;
-  std::thread worker_;
+  explicit Network(std::unique_ptr<Parts> parts);
+
+  std::unique_ptr<Parts> parts_;
 };
 
 }  // namespace blockmap::transport

@@ -3,7 +3,6 @@
 #include <linux/inet_diag.h>
 #include <linux/netlink.h>
 #include <linux/sock_diag.h>
-#include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/socket.h>
@@ -11,13 +10,10 @@
 
 #include <cerrno>
 #include <cstring>
-#include <filesystem>
 #include <optional>
 #include <system_error>
 
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
 #include "base/files.h"
 #include "base/open_files.h"
 #include "base/status.h"
@@ -32,10 +28,6 @@ constexpr uint32_t kLoopbackInterface = 1;
 struct Address {
   in6_addr host{};
   in_port_t port = 0;
-
-  bool operator==(const Address& other) const {
-    return port == other.port && IN6_ARE_ADDR_EQUAL(&host, &other.host);
-  }
 };
 
 std::optional<Address> AddressOf(const sockaddr& address) {
@@ -49,20 +41,6 @@ std::optional<Address> AddressOf(const sockaddr& address) {
   mapped.host.s6_addr32[2] = htonl(0xffff);
   mapped.host.s6_addr32[3] = four.sin_addr.s_addr;
   return mapped;
-}
-
-std::optional<Address> ParseAddress(const std::string& endpoint) {
-  const size_t colon = endpoint.rfind(':');
-  const std::string bracketed = endpoint.substr(0, colon);
-  const std::string host(absl::StripSuffix(absl::StripPrefix(bracketed, "["), "]"));
-  const addrinfo wanted = {.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV};
-  addrinfo* found = nullptr;
-  if (getaddrinfo(host.c_str(), endpoint.substr(colon + 1).c_str(), &wanted, &found) != 0) {
-    return std::nullopt;
-  }
-  const std::optional<Address> address = AddressOf(*found->ai_addr);
-  freeaddrinfo(found);
-  return address;
 }
 
 // `ask` is getsockname or getpeername.
@@ -131,26 +109,20 @@ absl::StatusOr<PeerUser> AskKernel(const Address& local, const Address& remote) 
 
 }  // namespace
 
-absl::StatusOr<PeerUser> FindPeerUser(const std::string& peer) {
-  const std::optional<Address> remote = ParseAddress(peer);
-  if (!remote) return PeerUser::kUnknown;
-  // One to list the descriptors with, and one to ask the kernel.
-  RETURN_IF_ERROR(CheckCanOpenFiles(2));
-  PeerUser found = PeerUser::kUnknown;
-  std::error_code error;
-  for (std::filesystem::directory_iterator entry("/proc/self/fd", error);
-       !error && entry != std::filesystem::directory_iterator(); entry.increment(error)) {
-    int socket = -1;
-    if (!absl::SimpleAtoi(entry->path().filename().native(), &socket)) continue;
-    if (EndOf(socket, getpeername) != remote) continue;
-    const std::optional<Address> local = EndOf(socket, getsockname);
-    if (!local) continue;
-    ASSIGN_OR_RETURN(const PeerUser user, AskKernel(*local, *remote));
-    if (user == PeerUser::kOther) return user;
-    if (user == PeerUser::kOwn) found = user;
-  }
-  if (error) return CannotAsk(error.value());
-  return found;
+absl::StatusOr<PeerUser> FindPeerUser(int socket) {
+  const std::optional<Address> local = EndOf(socket, getsockname);
+  const std::optional<Address> remote = EndOf(socket, getpeername);
+  if (!local || !remote) return PeerUser::kUnknown;
+  RETURN_IF_ERROR(CheckCanOpenFiles(1));
+  return AskKernel(*local, *remote);
+}
+
+bool IsPeerOnLoopback(int socket) {
+  const std::optional<Address> remote = EndOf(socket, getpeername);
+  if (!remote) return true;  // It has been closed, and FindPeerUser then vouches for no one.
+  const in6_addr& host = remote->host;
+  return IN6_IS_ADDR_V4MAPPED(&host) ? host.s6_addr[12] == IN_LOOPBACKNET
+                                     : IN6_IS_ADDR_LOOPBACK(&host);
 }
 
 }  // namespace blockmap::transport

@@ -44,8 +44,8 @@ absl::Status Shard::MakeHashedBlocks(const Program& main, const ShardOptions& op
   bindings_.resize(arena_.blocks.size());
   for (size_t block = 0; block < hashed_.size(); ++block) {
     if (!arena_.blocks[block].variable->hashing) continue;
-    BLOCKMAP_CHECK(options.startup != nullptr);
-    const HashedOptions hashed_options = {seed_, options.most_resident_bytes, options.log};
+    CHECK(options.startup != nullptr);
+    const HashedOptions hashed_options = {seed_, options.most_resident_bytes, options.warn};
     const HashedSetup setup = {map_, main, *options.startup, device_.pool(), hashed_options};
     ASSIGN_OR_RETURN(hashed_[block], MakeHashedBlock(setup, arena_.blocks[block]));
     ASSIGN_OR_RETURN(bindings_[block],

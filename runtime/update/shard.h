@@ -26,7 +26,7 @@ struct ShardOptions {
   // The rest is for hashed tables, which make their rows during training.
   const Program* startup = nullptr;
   std::optional<int64_t> most_resident_bytes;
-  std::function<void(const std::string& message)> log;
+  std::function<void(const std::string& message)> warn;
 };
 
 // A range of a persistable that a pserver has.

@@ -10,9 +10,8 @@ BUILD=${build_folder:-build}
 
 BUILD_PACKAGES=(
   g++ cmake ninja-build ccache libprotobuf-dev protobuf-compiler libabsl-dev nlohmann-json3-dev
-  libcli11-dev libxxhash-dev libgtest-dev libgmock-dev libgrpc++-dev protobuf-compiler-grpc
-  libhwy-dev libeigen3-dev libssl-dev libasio-dev libgoogle-glog-dev libunwind-dev pkg-config
-  libutfcpp-dev
+  libcli11-dev libxxhash-dev libgtest-dev libgmock-dev libhwy-dev libeigen3-dev libssl-dev
+  libasio-dev libgoogle-glog-dev libunwind-dev libutfcpp-dev pkg-config
 )
 PYTHON_PACKAGES=(python3 python3-dev python3-venv)
 # shellcheck disable=SC2034
@@ -178,7 +177,9 @@ require_toolchain() {
 }
 
 # Scripts may run side by side, and must take turns in the build folder.
-cmake_in_turn() { mkdir -p "$BUILD" && CMAKE_GENERATOR=Ninja flock --close "$BUILD" cmake "$@" >&2; }
+cmake_in_turn() {
+  mkdir -p "$BUILD" && CMAKE_GENERATOR=Ninja flock --close "$BUILD" cmake "$@" >&2
+}
 
 configure() {
   # A first attempt that failed has left behind what it found, perhaps from another toolchain.

@@ -1,6 +1,6 @@
 """Usage: name_server.py ADDRESS
 
-Answers that no name exists. With no server at all, each lookup by gRPC would take seconds.
+Answers that no name exists. With no server at all, each lookup would take seconds.
 """
 
 import socket

@@ -1,9 +1,8 @@
 // A libFuzzer target: whatever arrives on any link of a simulated job, at any moment, nothing is
 // read or written out of bounds and nothing spins. An input is a byte of options, a seed, and then
-// moves: let the job run, and forge a record.
-#include <limits>
-
+// moves: let the job run, and forge a frame.
 #include "base/status.h"
+#include "tests/support/forged_frames.h"
 #include "tests/support/locations.h"
 #include "tests/support/marked_scripts.h"
 
@@ -15,35 +14,24 @@ class Input {
   explicit Input(absl::string_view bytes) : rest_(bytes) {}
 
   bool empty() const { return rest_.empty(); }
-  absl::string_view Take(size_t count) {
-    const absl::string_view taken = rest_.substr(0, count);
-    rest_.remove_prefix(taken.size());
-    return taken;
-  }
-  int Byte() { return empty() ? 0 : static_cast<uint8_t>(Take(1)[0]); }
-  // Most of a field's 64 bits would be wasted on numbers that are refused at once.
-  int64_t Field() {
-    const int byte = Byte();
-    if (byte < 192) return byte < 128 ? byte % 4 : byte - 129;
-    return byte == 255 ? std::numeric_limits<int64_t>::max()
-                       : static_cast<int64_t>(uint64_t{1} << (byte - 191));
+  int Byte() {
+    if (empty()) return 0;
+    const auto byte = static_cast<uint8_t>(rest_.front());
+    rest_.remove_prefix(1);
+    return byte;
   }
 
  private:
   absl::string_view rest_;
 };
 
+// The fuzzer's own bytes reach the decoder and protobuf's parser too.
 std::string Forge(Input& input) {
-  const int kind = input.Byte();
-  if (kind >= 224) return std::string(input.Take(input.Byte()));
-  protocol::Header header = {static_cast<protocol::Kind>(kind % 36),
-                             static_cast<int32_t>(input.Field()),
-                             input.Field(),
-                             input.Field(),
-                             input.Field(),
-                             input.Field()};
-  return absl::StrCat(absl::string_view(reinterpret_cast<const char*>(&header), sizeof header),
-                      input.Take(header.payload_bytes & 255));
+  if (input.Byte() < 224) return RandomFrame([&] { return input.Byte(); });
+  std::string bytes(input.Byte(), '\0');
+  for (char& byte : bytes) byte = static_cast<char>(input.Byte());
+  if (bytes.size() % 2 == 0) return bytes;
+  return FrameBytes({.message_bytes = static_cast<uint32_t>(bytes.size())}, bytes);
 }
 
 void Check(Input input) {
@@ -71,10 +59,10 @@ void Check(Input input) {
       simulation.links()[choice % simulation.links().size()].incoming += Forge(input);
     }
   }
-  // A forged record can leave members waiting for each other, as a slow process would.
-  const protocol::Duration end = simulation.now() + std::chrono::seconds(2);
+  // A forged frame can leave members waiting for each other, as a slow process would.
+  const connection::Duration end = simulation.now() + std::chrono::seconds(2);
   for (int events = 0; simulation.now() < end && job.Step(); ++events)
-    BLOCKMAP_CHECK(events < 100'000);
+    CHECK_LT(events, 100'000);
 }
 
 }  // namespace

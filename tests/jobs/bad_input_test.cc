@@ -108,7 +108,7 @@ TEST_F(BadJobInput, APortInUseIsNamed) {
   EXPECT_THAT(LastLine(outcome.err), HasSubstr(other.endpoint()));
 }
 
-// gRPC would let both bind, by SO_REUSEPORT, and the kernel would deal out the trainers.
+// If both could bind, the kernel would deal out the trainers between them.
 TEST_F(BadJobInput, ASecondPserverCannotShareTheFirstOnesPort) {
   Plan(1, 1);
   StartPserver(0);

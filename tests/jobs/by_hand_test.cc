@@ -118,8 +118,8 @@ TEST_F(ByHand, EndpointsMayBeWrittenAsLocalhost) {
 
 TEST_F(ByHand, ProxyVariablesAreIgnored) {
   const Listener proxy;
-  Variables variables = {"no_proxy=", "NO_PROXY=", "no_grpc_proxy="};
-  for (const std::string name : {"http_proxy", "https_proxy", "grpc_proxy"}) {
+  Variables variables = {"no_proxy=", "NO_PROXY="};
+  for (const std::string name : {"http_proxy", "https_proxy"}) {
     variables.push_back(name + "=http://" + proxy.endpoint());
     variables.push_back(absl::AsciiStrToUpper(name) + "=http://" + proxy.endpoint());
   }

@@ -216,7 +216,7 @@ TEST_P(Lookup, MovesEachTouchedRowOnceAndNoOther) {
         overheads.insert(totals[step] - totals[step - 1] - rows[step] * bytes_a_row);
       }
       EXPECT_THAT(overheads, ::testing::Each(DoubleNear(256, 256))) << key;
-      EXPECT_LE(*overheads.rbegin() - *overheads.begin(), 40) << "only an Ack comes and goes";
+      EXPECT_LE(*overheads.rbegin() - *overheads.begin(), 64) << "only an Ack comes and goes";
       EXPECT_LT(totals[0], 200 * kRowBytes / 4) << key << " shows a pull of the whole table";
     }
   }

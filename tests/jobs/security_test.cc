@@ -18,8 +18,11 @@ namespace blockmap::test {
 namespace {
 
 namespace fs = std::filesystem;
+using ::testing::AllOf;
+using ::testing::EndsWith;
 using ::testing::HasSubstr;
 using ::testing::Not;
+using ::testing::StartsWith;
 
 class Security : public LineJob {
  protected:
@@ -36,6 +39,15 @@ class Security : public LineJob {
     EXPECT_EQ(connect(caller.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address),
               0);
     return caller;
+  }
+
+  // All that pserver 0 says until it hangs up.
+  std::string AnswerTo(const std::string& words) const {
+    const FileDescriptor caller = Call(endpoints()[0]);
+    send(caller.get(), words.data(), words.size(), MSG_NOSIGNAL);
+    std::string answer;
+    for (char letter = 0; read(caller.get(), &letter, 1) == 1;) answer += letter;
+    return answer;
   }
 
   const std::string credentials_ = NewCredentials("job.pem");
@@ -60,7 +72,8 @@ TEST_F(Security, OnlyTheJobsCredentialsLetAProcessIn) {
   for (int j : {0, 1}) StartPserver(j, {{"--credentials", credentials_}, {"--transport", "tcp"}});
   StartTrainer(0, {{"--credentials", NewCredentials("other.pem")}});
   EXPECT_THAT(WaitFor("trainer 0").err, HasSubstr("it has other --credentials than this process"));
-  EXPECT_TRUE(Logs(StartTrainer(0), "if it has --credentials, give this process the same"));
+  StartTrainer(0);
+  EXPECT_THAT(WaitFor("trainer 0").err, HasSubstr("it has --credentials; give this process the"));
   EXPECT_EQ(RunBlockmap({"status", run_}).status, 1);
   EXPECT_THAT(RunBlockmap({"status", run_, "--credentials", credentials_}).out,
               HasSubstr("for trainer 0"));
@@ -84,6 +97,27 @@ TEST_F(Security, IdleAndBabblingCallersHoldUpNothing) {
     EXPECT_LT(std::ranges::count(ExpectAllSucceed().at("pserver 0").err, '\n'), 20);
     ExpectWeightsOfOneProcess();
   }
+}
+
+TEST_F(Security, AProbeLearnsOfHealthWithoutCredentialsAndOfNothingElse) {
+  Plan(1, 1);
+  ASSERT_TRUE(Logs(StartPserver(0, {{"--credentials", credentials_}}), "listening on"));
+  const std::string healthy = AnswerTo("GET /healthz HTTP/1.1\r\nHost: pod\r\n\r\n");
+  EXPECT_THAT(healthy, AllOf(StartsWith("HTTP/1.1 200 OK\r\n"), EndsWith("\r\n\r\nok\n")));
+  EXPECT_THAT(AnswerTo("GET /plan HTTP/1.1\r\n\r\n"), StartsWith("HTTP/1.1 404 "));
+  EXPECT_EQ(AnswerTo("GET /" + std::string(10'000, 'x')), "");
+  StartTrainer(0, {{"--credentials", credentials_}});
+  ExpectAllSucceed();
+}
+
+TEST_F(Security, ACallerOfAnotherReleaseIsToldSo) {
+  Plan(1, 1);
+  ASSERT_TRUE(Logs(StartPserver(0), "listening on"));
+  const std::string version_99_wants_a_job("blockmap\x63\0\0\0\1\0\0\0", 16);
+  EXPECT_THAT(AnswerTo(version_99_wants_a_job),
+              HasSubstr("this process version 99; run one release of blockmap"));
+  StartTrainer(0);
+  ExpectAllSucceed();
 }
 
 TEST_F(Security, CredentialsArePrivateAndSurviveAnEditor) {

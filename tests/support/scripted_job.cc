@@ -12,12 +12,12 @@ namespace {
 using Health = Simulation::Process::Health;
 
 template <typename T>
-std::vector<double> ValuesAs(protocol::Bytes bytes) {
-  const std::span<const T> items = protocol::ItemsOf<T>(bytes);
+std::vector<double> ValuesAs(wire::Bytes bytes) {
+  const std::span<const T> items = wire::ItemsOf<T>(bytes);
   return {items.begin(), items.end()};
 }
 
-std::vector<double> ValuesOf(protocol::Bytes bytes, const std::string& dtype) {
+std::vector<double> ValuesOf(wire::Bytes bytes, const std::string& dtype) {
   if (dtype == "int64") return ValuesAs<int64_t>(bytes);
   return dtype == "float64" ? ValuesAs<double>(bytes) : ValuesAs<float>(bytes);
 }
@@ -42,8 +42,8 @@ auto WriterOf(const Variable& variable) {
 
 ScriptedJob::ScriptedJob(const Plan& plan, std::vector<Script> scripts,
                          const SimulationOptions& options)
-    : simulation_(plan, options) {
-  BLOCKMAP_CHECK(std::ssize(scripts) == plan.map.trainers);
+    : simulation_(plan, options), store_(plan.map) {
+  CHECK_EQ(std::ssize(scripts), plan.map.trainers);
   for (int rank = 0; rank < plan.map.trainers; ++rank) {
     trainers_.push_back({std::move(scripts[rank])});
     AddScript(rank);
@@ -60,8 +60,9 @@ void ScriptedJob::Restart(int rank) {
 void ScriptedJob::AddScript(int rank) {
   const auto add = [this, rank] {
     Trainer& trainer = trainers_[rank];
-    trainer.transcript.restored_notes = simulation_.client(rank).restored_state().notes;
-    trainer.steps_done = simulation_.client(rank).step();
+    trainer.transcript.restored_notes =
+        simulation_.client(rank).checkpoints().restored_state().notes;
+    trainer.steps_done = simulation_.client(rank).steps().step();
     AddLook(rank);
     for (size_t step = trainer.steps_done; step < trainer.script.steps.size(); ++step) {
       AddStep(rank, trainer.script.steps[step]);
@@ -73,23 +74,23 @@ void ScriptedJob::AddScript(int rank) {
 }
 
 absl::Status ScriptedJob::GiveState(int rank) {
-  client::ClientMachine& client = simulation_.client(rank);
+  client::TrainerNode& client = simulation_.client(rank);
   ASSIGN_OR_RETURN(auto packed,
-                   client.PackState({absl::StrCat("after ", trainers_[rank].steps_done)}));
-  return client.GiveState(std::move(packed));
+                   client.checkpoints().Pack({absl::StrCat("after ", trainers_[rank].steps_done)}));
+  return client.checkpoints().GiveState(std::move(packed));
 }
 
 absl::Status ScriptedJob::AnswerCheckpoint(int rank) {
   const Trainer& trainer = trainers_[rank];
-  if (!simulation_.client(rank).wants_state()) return absl::OkStatus();
+  if (!simulation_.client(rank).checkpoints().wants_state()) return absl::OkStatus();
   const bool postpones = trainer.steps_done < trainer.script.steps.size() &&
                          trainer.script.steps[trainer.steps_done].postpones;
-  return postpones ? simulation_.client(rank).PostponeCheckpoint() : GiveState(rank);
+  return postpones ? simulation_.client(rank).checkpoints().Postpone() : GiveState(rank);
 }
 
 absl::Status ScriptedJob::AllReduce(int rank) {
   Trainer& trainer = trainers_[rank];
-  client::ClientMachine& client = simulation_.client(rank);
+  client::TrainerNode& client = simulation_.client(rank);
   const auto go_on = [this, rank, &trainer, &client] {
     if (client.has_reduced()) {
       trainer.transcript.sums.push_back(trainer.sums);
@@ -116,16 +117,12 @@ void ScriptedJob::AddRowRequests(int rank) {
       rows.resize(table.elements() * table.element_bytes());
       client::RowBatch batch;
       RETURN_IF_ERROR(batch.Sort(table, ids, rows.size()));
-      RETURN_IF_ERROR(simulation_.client(rank).PullRows(index, batch, rows));
+      RETURN_IF_ERROR(simulation_.client(rank).lookups().Pull(index, batch, rows));
     }
     return absl::OkStatus();
   };
-  const auto deliver = [this, rank] {
-    simulation_.client(rank).DeliverRows();
-    return absl::OkStatus();
-  };
   trainers_[rank].calls.push_back({ask, true});
-  trainers_[rank].calls.push_back({deliver, true});
+  trainers_[rank].calls.push_back({absl::OkStatus, true});
 }
 
 void ScriptedJob::AddLook(int rank) {
@@ -140,7 +137,7 @@ void ScriptedJob::AddLook(int rank) {
           each.dtype);
     }
     if (trainer.transcript.seen.size() > 1) {
-      trainer.transcript.rates.push_back(simulation_.client(rank).learning_rate());
+      trainer.transcript.rates.push_back(simulation_.client(rank).parameters().learning_rate());
     }
     return AnswerCheckpoint(rank);
   };
@@ -153,47 +150,62 @@ absl::Status ScriptedJob::Push(int rank, int variable, const ScriptedStep& step)
   const ScriptedGradient gradient =
       found == step.gradients.end() ? ScriptedGradient{} : found->second;
   const auto write = WriterOf(pushed);
-  if (gradient.is_skipped) return simulation_.client(rank).Skip(variable);
+  client::Gradients& gradients = simulation_.client(rank).gradients();
+  if (gradient.is_skipped) return gradients.Skip(variable);
   if (!pushed.push_rows) {
     write(gradient.values, simulation_.buffers(rank).Gradient(variable));
-    return simulation_.client(rank).Push(variable, simulation_.client(rank).IsAsOffered(variable));
+    return gradients.Push(variable, gradients.IsAsOffered(variable));
   }
   std::vector<std::byte> rows(gradient.ids.size() * pushed.row_elements() * pushed.element_bytes());
   write(gradient.values, rows);
   client::RowBatch batch;
   RETURN_IF_ERROR(batch.Sort(pushed, gradient.ids, rows.size()));
   // As if there were too many for the shared memory.
-  batch.KeepValuesIn(simulation_.dice().OneIn(4)
-                         ? std::span<std::byte>()
-                         : simulation_.client(rank).RoomForPushedRows(variable));
+  batch.KeepValuesIn(simulation_.dice().OneIn(4) ? std::span<std::byte>()
+                                                 : gradients.RoomForRows(variable));
   batch.Merge(rows.data());
-  return simulation_.client(rank).PushRows(variable, batch);
+  return gradients.PushRows(variable, batch);
 }
 
-absl::Status ScriptedJob::WriteRest(int rank, const std::string& name, int64_t offset,
-                                    protocol::Bytes rest) {
-  RETURN_IF_ERROR(simulation_.client(rank).WriteSome(name, offset, rest));
-  if (rest.empty()) return absl::OkStatus();
+absl::Status ScriptedJob::ReadRest(int rank, Range left, std::span<std::byte> values) {
+  if (left.bytes == 0) return absl::OkStatus();
+  const std::span<std::byte> rest = values.last(left.bytes);
+  simulation_.client(rank).Ask(store_.ReadSome(left));
+  const auto go_on = [this, rank, left, values, rest] {
+    const wire::SharedBuffer piece = simulation_.client(rank).TakeReply().bytes;
+    std::ranges::copy(wire::BytesOf(piece), rest.begin());
+    return ReadRest(rank, left, values);
+  };
+  trainers_[rank].calls.push_front({go_on, true});
+  return absl::OkStatus();
+}
+
+absl::Status ScriptedJob::WriteRest(int rank, Range left, wire::Bytes values) {
+  if (left.bytes == 0) return absl::OkStatus();
+  for (const client::StoreRequest& request : store_.WriteSome(left, values)) {
+    simulation_.client(rank).Ask(request);
+  }
   trainers_[rank].calls.push_front(
-      {[this, rank, name, offset, rest] { return WriteRest(rank, name, offset, rest); }, true});
+      {[this, rank, left, values] { return WriteRest(rank, left, values); }, true});
   return absl::OkStatus();
 }
 
 void ScriptedJob::AddWrites(int rank, const ScriptedStep& step) {
   std::deque<Call>& calls = trainers_[rank].calls;
-  client::ClientMachine& client = simulation_.client(rank);
+  client::TrainerNode& client = simulation_.client(rank);
   calls.push_back({[this, rank] { return AllReduce(rank); }});
   if (simulation_.dice().OneIn(2))
     calls.push_back({[this, rank] { return AnswerCheckpoint(rank); }});
   for (const Variable& each : simulation_.map().variables) {
     if (rank != 0 || !step.writes.contains(each.name)) continue;
-    const auto write = [this, rank, &each, &step] {
+    const auto write = [this, rank, &each, &step]() -> absl::Status {
       std::vector<std::byte>& bytes = trainers_[rank].fetched[each.name];
       bytes.resize(each.elements() * each.element_bytes());
       WriterOf(each)({step.writes.at(each.name)}, bytes);
-      return WriteRest(rank, each.name, 0, bytes);
+      ASSIGN_OR_RETURN(const auto range, store_.FindRange(each.name, 0, std::ssize(bytes)));
+      return WriteRest(rank, range, bytes);
     };
-    calls.push_back({[&] { return client.AskLeaveToWrite(); }, true});
+    calls.push_back({[&] { return client.checkpoints().AskToWrite(); }, true});
     calls.push_back({write, true});
   }
   calls.push_back({[this, rank] { return AllReduce(rank); }, true});
@@ -202,7 +214,7 @@ void ScriptedJob::AddWrites(int rank, const ScriptedStep& step) {
 }
 
 void ScriptedJob::AddOffers(int rank, const ScriptedStep& step) {
-  client::ClientMachine& client = simulation_.client(rank);
+  client::TrainerNode& client = simulation_.client(rank);
   for (int index = 0; index < std::ssize(simulation_.map().variables); ++index) {
     const Variable& each = simulation_.map().variables[index];
     if (!step.gradients.contains(each.name)) continue;
@@ -212,9 +224,9 @@ void ScriptedJob::AddOffers(int rank, const ScriptedStep& step) {
       const auto fill = [this, rank, index, value, offers, &each, &client]() -> absl::Status {
         WriterOf(each)({value}, simulation_.buffers(rank).Gradient(index));
         if (!offers) return absl::OkStatus();
-        RETURN_IF_ERROR(client.CheckCanOffer(index));
-        ASSIGN_OR_RETURN(const bool is_due, client.CopyForOffer(index));
-        if (is_due) client.Offer(index);
+        RETURN_IF_ERROR(client.gradients().CheckCanOffer(index));
+        ASSIGN_OR_RETURN(const bool is_due, client.gradients().CopyForOffer(index));
+        if (is_due) client.gradients().Offer(index);
         return absl::OkStatus();
       };
       trainers_[rank].calls.push_back({fill});
@@ -226,10 +238,10 @@ void ScriptedJob::AddOffers(int rank, const ScriptedStep& step) {
 
 void ScriptedJob::AddStep(int rank, const ScriptedStep& step) {
   std::deque<Call>& calls = trainers_[rank].calls;
-  client::ClientMachine& client = simulation_.client(rank);
+  client::TrainerNode& client = simulation_.client(rank);
   for (int i = 0; i < step.all_reduces; ++i) {
     if (step.saves && rank == 0 && i == 1) {
-      calls.push_back({[&] { return client.AskForCheckpoint(false); }});
+      calls.push_back({[&] { return client.checkpoints().AskForSave(false); }});
     }
     calls.push_back({[this, rank] { return AllReduce(rank); }});
   }
@@ -239,7 +251,7 @@ void ScriptedJob::AddStep(int rank, const ScriptedStep& step) {
   const auto begin = [this, rank, &client, &step] {
     RETURN_IF_ERROR(AnswerCheckpoint(rank));
     ++trainers_[rank].steps_done;
-    if (step.rate) RETURN_IF_ERROR(client.SetLearningRate(*step.rate));
+    if (step.rate) RETURN_IF_ERROR(client.steps().SetLearningRate(*step.rate));
     return client.BeginStep(step.samples);
   };
   calls.push_back({begin, false, step.pause});
@@ -255,10 +267,10 @@ void ScriptedJob::AddStep(int rank, const ScriptedStep& step) {
 
 void ScriptedJob::AddEnding(int rank) {
   Trainer& trainer = trainers_[rank];
-  client::ClientMachine& client = simulation_.client(rank);
+  client::TrainerNode& client = simulation_.client(rank);
   trainer.calls.push_back({[this, rank] { return GiveState(rank); }});
   if (trainer.script.awaits_others || simulation_.dice().OneIn(2)) {
-    trainer.calls.push_back({[&] { return client.Finish(trainer.script.awaits_others); }});
+    trainer.calls.push_back({[&] { return client.steps().Finish(trainer.script.awaits_others); }});
   }
   for (const Persistable& each : simulation_.map().persistables) {
     const bool is_held = each.kind <= PersistableClass::kState || each.pserver >= 0;
@@ -269,7 +281,11 @@ void ScriptedJob::AddEnding(int rank) {
       trainer.transcript.last[each.name] = ValuesOf(bytes, each.dtype);
       return absl::OkStatus();
     };
-    trainer.calls.push_back({[&] { return client.Read(each.name, 0, bytes); }, true});
+    const auto read = [this, rank, &each, &bytes]() -> absl::Status {
+      ASSIGN_OR_RETURN(const auto range, store_.FindRange(each.name, 0, std::ssize(bytes)));
+      return ReadRest(rank, range, bytes);
+    };
+    trainer.calls.push_back({read, true});
     trainer.calls.push_back({keep, true});
   }
   trainer.calls.push_back({[&] { return client.PrepareToLeave(); }, true});
@@ -279,12 +295,14 @@ void ScriptedJob::AddEnding(int rank) {
 bool ScriptedJob::TryCall(int rank) {
   Trainer& trainer = trainers_[rank];
   Simulation::Process& process = simulation_.trainer_process(rank);
-  client::ClientMachine& client = simulation_.client(rank);
-  if (process.health != Health::kRunning || client.outcome() || trainer.calls.empty()) return false;
+  client::TrainerNode& client = simulation_.client(rank);
+  if (process.health != Health::kRunning || client.node().outcome() || trainer.calls.empty())
+    return false;
   if (trainer.calls.front().waits_first && client.is_waiting()) return false;
   if (!trainer.wakes) trainer.wakes = simulation_.now() + trainer.calls.front().pause;
   if (simulation_.now() < *trainer.wakes) return false;
   const Call call = std::move(trainer.calls.front());
+  if (call.waits_first) client.Deliver();
   trainer.calls.pop_front();
   if (const absl::Status status = call.run(); !status.ok()) {
     client.Abort(std::string(status.message()));
@@ -313,7 +331,7 @@ bool ScriptedJob::Step() {
   return true;
 }
 
-void ScriptedJob::Run(protocol::Duration deadline) {
+void ScriptedJob::Run(connection::Duration deadline) {
   deadline += simulation_.now();
   while (Step()) ASSERT_LE(simulation_.now(), deadline) << "the job hangs\n" << Failures();
 }
@@ -321,7 +339,7 @@ void ScriptedJob::Run(protocol::Duration deadline) {
 std::string ScriptedJob::Failures() {
   std::string lines;
   for (const Simulation::Process& process : simulation_.processes()) {
-    const std::optional<absl::Status>& outcome = process.machine->outcome();
+    const std::optional<absl::Status>& outcome = process.node->outcome();
     if (!outcome || outcome->ok()) continue;
     absl::StrAppend(&lines, process.name, ": ", outcome->message(), "\n");
   }

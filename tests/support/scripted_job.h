@@ -28,10 +28,10 @@ struct ScriptedStep {
   std::map<std::string, ScriptedGradient> gradients;  // Zero for a variable that is left out.
   int64_t samples = 1;
   std::optional<double> rate;
-  protocol::Duration pause{};  // Before the step.
-  bool postpones = false;      // The trainer cannot be saved just before this step.
-  int all_reduces = 0;         // Before the step. Each sums 1 and the rank.
-  bool saves = false;          // After those, which must be two: asks for a checkpoint of here.
+  connection::Duration pause{};  // Before the step.
+  bool postpones = false;        // The trainer cannot be saved just before this step.
+  int all_reduces = 0;           // Before the step. Each sums 1 and the rank.
+  bool saves = false;            // After those, which must be two: asks for a checkpoint of here.
   // After those: the variables that trainer 0 fills with a value, between two more AllReduces.
   std::map<std::string, double> writes;
 };
@@ -62,22 +62,24 @@ class ScriptedJob {
   // Lets one thing happen, which may be that time passes. False once the job is over.
   bool Step();
   // To the end, which must come within `deadline` of simulated time.
-  void Run(protocol::Duration deadline = std::chrono::minutes(1));
+  void Run(connection::Duration deadline = std::chrono::minutes(1));
   // The errors of the processes that failed, a line each.
   std::string Failures();
 
  private:
+  using Range = client::StoreRequests::Range;
+
   struct Call {
     std::function<absl::Status()> run;
     bool waits_first = false;
-    protocol::Duration pause{};
+    connection::Duration pause{};
   };
   struct Trainer {
     Script script;
     size_t steps_done = 0;  // Of the script's, so less those that an AllReduce made it take.
     std::array<double, 2> sums{};
     std::deque<Call> calls;
-    std::optional<protocol::Duration> wakes;
+    std::optional<connection::Duration> wakes;
     std::map<std::string, std::vector<std::byte>> fetched;
     Transcript transcript;
   };
@@ -90,7 +92,8 @@ class ScriptedJob {
   // Makes the call, and puts what follows from its answer next in line.
   absl::Status AllReduce(int rank);
   void AddWrites(int rank, const ScriptedStep& step);
-  absl::Status WriteRest(int rank, const std::string& name, int64_t offset, protocol::Bytes rest);
+  absl::Status ReadRest(int rank, Range left, std::span<std::byte> values);
+  absl::Status WriteRest(int rank, Range left, wire::Bytes values);
   void AddOffers(int rank, const ScriptedStep& step);
   void AddStep(int rank, const ScriptedStep& step);
   void AddEnding(int rank);
@@ -98,6 +101,7 @@ class ScriptedJob {
   bool TryCall(int rank);
 
   Simulation simulation_;
+  const client::StoreRequests store_;
   std::deque<Trainer> trainers_;
   bool is_overtaken_ = false;
 };

@@ -3,23 +3,19 @@
 #include <algorithm>
 #include <limits>
 
+#include "base/log.h"
+
 namespace blockmap::test {
 namespace {
 
-using Health = Simulation::Process::Health;
-
 bool Runs(const Simulation::Process* process) {
-  return process != nullptr && process->health == Health::kRunning;
+  return process != nullptr && process->health == Simulation::Process::Health::kRunning;
 }
 
-protocol::Logger LoggerOf(Simulation::Process& process) {
-  return [&process](const std::string& message) { process.log += message + "\n"; };
-}
-
-void RunFirst(std::deque<std::function<void()>>& queue) {
-  const std::function<void()> first = std::move(queue.front());
+std::function<void()> TakeFirst(std::deque<std::function<void()>>& queue) {
+  std::function<void()> first = std::move(queue.front());
   queue.pop_front();
-  first();
+  return first;
 }
 
 }  // namespace
@@ -31,7 +27,7 @@ Simulation::Simulation(const Plan& plan, const SimulationOptions& options)
 }
 
 void Simulation::AddPserver(int index) {
-  Process& process = processes_.emplace_back(Process{absl::StrCat("pserver ", index)});
+  Process& process = processes_.emplace_back(ProcessId::Pserver(index));
   Pserver& pserver = pservers_.emplace_back();
   const ProgramPair& programs = plan_.pservers[index];
   pserver.device =
@@ -42,52 +38,55 @@ void Simulation::AddPserver(int index) {
   const auto initialize = [&] { return pserver.shard->Initialize(programs.startup, nullptr); };
   if (CheckpointOptions saving = options_.checkpoints; !saving.folder.empty()) {
     saving.memory_bytes = dice_.OneIn(2) ? 0 : int64_t{1} << 50;
-    pserver.store = server::ShardStore::Open({saving, index, 1, initialize, LoggerOf(process)},
-                                             *pserver.shard, disk_)
-                        .value();
+    if (index == 0) {
+      pserver.folder = coordinator::CheckpointFolder::Claim(saving, map(), disk_, process).value();
+    }
+    pserver.files = std::make_unique<server::ShardFiles>(
+        server::ShardFiles::Settings{saving, index, 1, initialize}, *pserver.shard, disk_, process);
   } else {
-    BLOCKMAP_CHECK(initialize().ok() && pserver.shard->MoveToDevice().ok());
+    CHECK(initialize().ok() && pserver.shard->MoveToDevice().ok());
   }
   pserver.log = PserverLog::Open(process.name, std::numeric_limits<int64_t>::max(), {}).value();
-  const server::PserverSettings settings = {
+  const pserver::PserverSettings settings = {
       .job = options_.job,
       .index = index,
       .staleness = options_.staleness,
       .slice_elements = dice_.Size(16),
-      .store = pserver.store.get(),
-      .errands = &pserver,
-      .take_request = [&] { return std::exchange(pserver.request, SaveRequest::kNone); }};
-  pserver.machine = std::make_unique<server::PserverMachine>(settings, *pserver.shard, *pserver.log,
-                                                             no_trace_, LoggerOf(process));
-  process.machine = pserver.machine.get();
+      .files = pserver.files.get(),
+      .folder = pserver.folder.get(),
+      .background = &pserver,
+      .take_save_request = [&] { return std::exchange(pserver.request, SaveRequest::kNone); }};
+  pserver.node = std::make_unique<pserver::PserverNode>(settings, *pserver.shard, *pserver.log,
+                                                        no_trace_, process);
+  process.node = &pserver.node->node();
   process.memory = pserver.shard->arena_memory().descriptor();
   LetRedial(process);
-  pserver.machine->Start();
-  if (pserver.machine->needs_coordinator()) dials_.push_back({&process, 0});
+  if (pserver.node->dials_coordinator()) dials_.push_back({&process, 0});
 }
 
 void Simulation::AddTrainer(int rank) {
-  Process& process = processes_.emplace_back(Process{absl::StrCat("trainer ", rank)});
+  Process& process = processes_.emplace_back(ProcessId::Trainer(rank));
   Trainer& trainer = *(seated_[rank] = &trainers_.emplace_back());
   trainer.process = &process;
   trainer.buffers = client::Buffers::Create(map(), !dice_.OneIn(3)).value();
-  trainer.machine = std::make_unique<client::ClientMachine>(options_.job, map(), rank,
-                                                            *trainer.buffers, LoggerOf(process));
-  process.machine = trainer.machine.get();
+  trainer.node = std::make_unique<client::TrainerNode>(
+      client::TrainerNode::Settings{options_.job, rank}, map(), *trainer.buffers, process);
+  process.node = &trainer.node->node();
   process.memory = trainer.buffers->descriptor();
   LetRedial(process);
   for (int index = 0; index < std::ssize(pservers_); ++index) dials_.push_back({&process, index});
 }
 
 void Simulation::LetRedial(Process& process) {
-  process.machine->set_redial([this, &process](int index) { dials_.push_back({&process, index}); });
+  process.node->set_redial([this, &process](int index) { dials_.push_back({&process, index}); });
 }
 
 bool Simulation::DropALink(bool is_silent) {
   std::vector<Link*> whole;
   for (Link& link : links_) {
-    if (link.can_drop() && !link.is_closed && !link.is_severed && !link.other->is_severed)
+    if (link.can_drop() && !link.is_closed && !link.is_severed && !link.other->is_severed) {
       whole.push_back(&link);
+    }
   }
   if (whole.empty()) return false;
   Link* const chosen = whole[dice_.Below(std::ssize(whole))];
@@ -100,38 +99,42 @@ bool Simulation::DropALink(bool is_silent) {
   return true;
 }
 
+void Simulation::ListEventsOfLink(size_t index) {
+  const Link& link = links_[index];
+  if (!Runs(link.owner) || link.is_closed) return;
+  if (!link.peeked.empty() || (link.is_sending && !link.is_closing)) {
+    events_.push_back({&Simulation::Send, index});
+  }
+  const bool has_hung_up = link.other->is_severed ? link.is_reset : link.other->is_closed;
+  if (!link.copies.empty() || (!link.incoming.empty() && !link.is_closing)) {
+    events_.push_back({&Simulation::Receive, index});
+  } else if ((link.is_closing || has_hung_up) && link.peeked.empty()) {
+    events_.push_back({&Simulation::Lose, index});
+  }
+}
+
 void Simulation::ListEvents() {
-  using Kind = Event::Kind;
   events_.clear();
-  size_t index = 0;
-  for (const Process& process : processes_) {
-    if (process.health == Health::kUnborn) events_.push_back({Kind::kStart, index});
-    if (Runs(&process) && process.machine->HasWork()) events_.push_back({Kind::kWork, index});
-    if (Runs(&process) && index < pservers_.size()) {
-      if (!pservers_[index].errands.empty() && pservers_[index].busy >= options_.errand_time)
-        events_.push_back({Kind::kErrand, index});
-      if (!pservers_[index].reports.empty()) events_.push_back({Kind::kReport, index});
+  for (size_t index = 0; index < processes_.size(); ++index) {
+    const Process& process = processes_[index];
+    if (process.health == Process::Health::kUnborn) events_.push_back({&Simulation::Start, index});
+    if (!Runs(&process) || index >= pservers_.size()) continue;
+    const Pserver& pserver = pservers_[index];
+    if (!pserver.jobs.empty() && pserver.busy >= options_.disk_time) {
+      events_.push_back({&Simulation::RunBackgroundJob, index});
     }
-    ++index;
+    if (!pserver.posted.empty()) events_.push_back({&Simulation::TakePosted, index});
+  }
+  for (size_t index = 0; index < tasks_.size(); ++index) {
+    if (Runs(tasks_[index].process)) events_.push_back({&Simulation::AdvanceTask, index});
   }
   std::erase_if(dials_, [](const Dial& dial) { return dial.is_done; });
-  for (index = 0; index < dials_.size(); ++index) {
+  for (size_t index = 0; index < dials_.size(); ++index) {
     if (Runs(dials_[index].from) && Runs(&processes_[dials_[index].pserver])) {
-      events_.push_back({Kind::kConnect, index});
+      events_.push_back({&Simulation::CompleteDial, index});
     }
   }
-  index = 0;
-  for (const Link& link : links_) {
-    if (Runs(link.owner) && !link.is_closed) {
-      if (link.is_sending) events_.push_back({Kind::kSend, index});
-      if (!link.incoming.empty()) {
-        events_.push_back({Kind::kReceive, index});
-      } else if (link.other->is_severed ? link.is_reset : link.other->is_closed) {
-        events_.push_back({Kind::kHangUp, index});
-      }
-    }
-    ++index;
-  }
+  for (size_t index = 0; index < links_.size(); ++index) ListEventsOfLink(index);
 }
 
 bool Simulation::Step() {
@@ -140,7 +143,8 @@ bool Simulation::Step() {
   // Half of the choices favour one end of the list, which starves the other for a long while.
   const int64_t count = std::ssize(events_);
   const int64_t any = dice_.Below(count);
-  Happen(events_[dice_.OneIn(2) ? any : std::min(any, dice_.Below(count))]);
+  const Event event = events_[dice_.OneIn(2) ? any : std::min(any, dice_.Below(count))];
+  (this->*event.happen)(event.index);
   return true;
 }
 
@@ -149,51 +153,79 @@ void Simulation::Settle() {
   }
 }
 
-size_t Simulation::SomeOf(size_t bytes) {
-  return dice_.OneIn(4) ? 1 + dice_.Below(static_cast<int64_t>(bytes)) : bytes;
+void Simulation::Start(size_t process) {
+  processes_[process].health = Process::Health::kRunning;
+  processes_[process].born = now_;
+  AfterCall(processes_[process]);
 }
 
-void Simulation::Happen(const Event& event) {
-  switch (event.kind) {
-    case Event::Kind::kStart:
-      processes_[event.index].health = Health::kRunning;
-      processes_[event.index].born = now_;
-      return;
-    case Event::Kind::kWork:
-      processes_[event.index].machine->Work();
-      return AfterCall(processes_[event.index]);
-    case Event::Kind::kErrand:
-      pservers_[event.index].busy = {};
-      return RunFirst(pservers_[event.index].errands);
-    case Event::Kind::kReport:
-      RunFirst(pservers_[event.index].reports);
-      return AfterCall(processes_[event.index]);
-    case Event::Kind::kConnect:
-      dials_[event.index].is_done = true;
-      Connect(dials_[event.index].from, dials_[event.index].pserver);
-      return;
-    default:
-      break;
+void Simulation::RunBackgroundJob(size_t pserver) {
+  pservers_[pserver].busy = {};
+  TakeFirst(pservers_[pserver].jobs)();
+}
+
+void Simulation::TakePosted(size_t pserver) {
+  const std::function<void()> event = TakeFirst(pservers_[pserver].posted);
+  if (!processes_[pserver].node->outcome()) event();
+  AfterCall(processes_[pserver]);
+}
+
+void Simulation::AdvanceTask(size_t task) {
+  const StartedTask started = tasks_[task];
+  if (!std::exchange(tasks_[task].has_run, true)) {
+    started.task->Run();
+    if (dice_.OneIn(3)) return;
   }
-  Link& link = links_[event.index];
-  if (event.kind == Event::Kind::kSend) {
-    size_t sent = 0;
-    for (const protocol::Bytes piece : link.outbox.Peek(dice_.Size(20) + 64, dice_.Size(6))) {
-      sent += piece.size();
-      if (link.is_severed) continue;
-      link.other->incoming.append(reinterpret_cast<const char*>(piece.data()), piece.size());
+  tasks_.erase(tasks_.begin() + static_cast<ptrdiff_t>(task));
+  started.task->Finish();
+  AfterCall(*started.process);
+}
+
+void Simulation::CompleteDial(size_t dial) {
+  dials_[dial].is_done = true;
+  Connect(dials_[dial].from, dials_[dial].pserver);
+}
+
+void Simulation::Send(size_t link) {
+  Link& end = links_[link];
+  if (end.peeked.empty()) {
+    end.peeked = end.Peek(dice_.Size(20) + 64, dice_.Size(6));
+    if (!end.peeked.empty() && dice_.OneIn(4)) return;
+  }
+  size_t sent = 0;
+  for (const wire::Bytes piece : std::exchange(end.peeked, {})) {
+    sent += piece.size();
+    if (end.is_severed) continue;
+    end.other->incoming.append(reinterpret_cast<const char*>(piece.data()), piece.size());
+  }
+  end.Consume(sent);
+  end.is_sending = end.unsent_bytes() > 0;
+}
+
+void Simulation::Receive(size_t link) {
+  Link& end = links_[link];
+  if (end.copies.empty()) {
+    const int64_t bytes = std::ssize(end.incoming);
+    end.read = end.incoming.substr(0, dice_.OneIn(4) ? 1 + dice_.Below(bytes) : bytes);
+    end.incoming.erase(0, end.read.size());
+    end.undecoded = wire::BytesOf(end.read);
+  }
+  do {
+    for (const wire::Copy& copy : std::exchange(end.copies, {})) {
+      std::ranges::copy(copy.from, copy.to);
     }
-    link.outbox.Consume(sent);
-    return link.Flush();
-  }
-  if (event.kind == Event::Kind::kReceive) {
-    const std::string bytes = link.incoming.substr(0, SomeOf(link.incoming.size()));
-    link.incoming.erase(0, bytes.size());
-    link.owner->machine->Received(link, protocol::BytesOf(bytes));
-  } else {
-    link.Close();
-  }
-  AfterCall(*link.owner);
+    end.owner->node->Receive(end, end.undecoded, end.copies);
+    AfterCall(*end.owner);
+  } while (!end.copies.empty() && !dice_.OneIn(3));
+}
+
+void Simulation::Lose(size_t link) {
+  Link& end = links_[link];
+  end.is_closed = true;
+  // A socket that is closed may lose what it had in flight.
+  if (end.other->owner != nullptr && dice_.OneIn(2)) end.other->incoming.clear();
+  end.owner->node->Lost(end, "its connection was closed");
+  AfterCall(*end.owner);
 }
 
 Simulation::Link& Simulation::Connect(Process* from, int pserver) {
@@ -208,10 +240,10 @@ Simulation::Link& Simulation::Connect(Process* from, int pserver) {
     caller.memory = to.memory;
     callee.memory = from->memory;
   }
-  to.machine->Opened(callee, std::nullopt);
+  to.node->Opened(callee, std::nullopt);
   AfterCall(to);
   if (from != nullptr) {
-    from->machine->Opened(caller, pserver);
+    from->node->Opened(caller, pserver);
     AfterCall(*from);
   }
   return caller;
@@ -220,40 +252,33 @@ Simulation::Link& Simulation::Connect(Process* from, int pserver) {
 Simulation::Link& Simulation::Intrude(int pserver) { return Connect(nullptr, pserver); }
 
 void Simulation::AfterCall(Process& process) {
-  for (bool has_lost = true; has_lost;) {
-    process.machine->Flush();
-    has_lost = false;
-    for (Link& link : links_) {
-      if (link.owner != &process || !link.is_closing || link.is_closed) continue;
-      has_lost = link.is_closed = true;
-      // A cancelled stream may lose what it had in flight.
-      if (link.other->owner != nullptr && dice_.OneIn(2)) link.other->incoming.clear();
-      process.machine->Lost(link, "its connection was closed");
-    }
-  }
-  if (process.machine->is_over()) process.health = Health::kGone;
+  process.node->Settle();
+  while (connection::Task* const task = process.node->TakeTask())
+    tasks_.push_back({&process, task});
+  if (process.node->is_over()) process.health = Process::Health::kGone;
 }
 
 void Simulation::Tick() {
-  const protocol::Duration period = processes_.front().machine->tick_period();
+  const connection::Duration period = processes_.front().node->tick_period();
   now_ += period;
   for (Pserver& pserver : pservers_) {
-    if (!pserver.errands.empty()) pserver.busy += period;
+    if (!pserver.jobs.empty()) pserver.busy += period;
   }
   for (Process& process : processes_) {
     if (!Runs(&process)) continue;
-    process.machine->Advance(now_ - process.born);
+    process.node->SetTime(now_ - process.born);
     AfterCall(process);
   }
 }
 
 bool Simulation::IsOver() const {
-  return std::ranges::all_of(
-      processes_, [](const Process& process) { return process.health > Health::kRunning; });
+  return std::ranges::all_of(processes_, [](const Process& process) {
+    return process.health > Process::Health::kRunning;
+  });
 }
 
 void Simulation::Kill(Process& process) {
-  process.health = Health::kGone;
+  process.health = Process::Health::kGone;
   for (Link& link : links_) link.is_closed |= link.owner == &process;
 }
 

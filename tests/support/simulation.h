@@ -1,4 +1,4 @@
-// A whole job on one thread: the real machines, with links and a clock that a seed controls.
+// A whole job on one thread: the real nodes, with links, tasks and a clock that a seed controls.
 #pragma once
 
 #include <deque>
@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "plan/plan.h"
-#include "runtime/client/client_machine.h"
-#include "runtime/server/pserver_machine.h"
+#include "runtime/client/trainer_node.h"
+#include "runtime/pserver/pserver_node.h"
 #include "tests/support/emulated_gpu.h"
 #include "tests/support/faulty_disk.h"
 #include "tests/support/random_models.h"
@@ -23,27 +23,34 @@ struct SimulationOptions {
   JobOptions job = {.connect_timeout = std::chrono::seconds(8),
                     .failure_timeout = std::chrono::seconds(1)};
   CheckpointOptions checkpoints;
-  protocol::Duration errand_time{};  // Of each load, save and commit.
+  connection::Duration disk_time{};  // Of each job that works on the disk.
 };
 
-// The seed also decides which pairs share memory, and how much a pserver updates at a time.
+// The seed also decides which pairs share memory, and how much a pserver updates at a time. What a
+// transport does without the lock is an event of its own here, so anything may come in between:
+// reading a payload, writing one, and running a task.
 class Simulation {
  public:
-  struct Process {
+  struct Process final : Reporter {
     enum class Health { kUnborn, kRunning, kStopped, kGone };
 
-    std::string name;  // "trainer 1"
-    protocol::Machine* machine = nullptr;
+    explicit Process(ProcessId id) : id(id), name(id.Name()) {}
+    void Info(absl::string_view message) override { absl::StrAppend(&log, message, "\n"); }
+    void Warning(absl::string_view message) override { Info(absl::StrCat("warning: ", message)); }
+
+    const ProcessId id;
+    const std::string name;
+    connection::Node* node = nullptr;
     int memory = -1;
     Health health = Health::kUnborn;
-    protocol::Duration born{};
+    connection::Duration born{};
     std::string log;
   };
 
   // One end of a connection.
-  class Link final : public protocol::Link {
+  class Link final : public connection::Link {
    public:
-    void Flush() override { is_sending = !outbox.empty(); }
+    void Flush() override { is_sending = true; }
     void Close() override { is_closing = true; }
     std::string address() const override { return "a caller"; }
     int peer_memory() const override { return memory; }
@@ -58,6 +65,11 @@ class Simulation {
     bool is_severed = false;  // Nothing more from this end arrives, not even that it has closed.
     bool is_reset = false;    // It is told that the other end is severed.
     std::string incoming;     // Sent by the other end, and not yet read.
+
+    std::span<const wire::Bytes> peeked;
+    std::string read;
+    wire::Bytes undecoded;  // Of `read`.
+    std::vector<wire::Copy> copies;
   };
 
   // `plan` must outlive it. Every process starts at a moment that the seed decides.
@@ -65,13 +77,13 @@ class Simulation {
 
   const BlockMap& map() const { return plan_.map; }
   Dice& dice() { return dice_; }
-  protocol::Duration now() const { return now_; }
+  connection::Duration now() const { return now_; }
   // The pservers, and then the trainers.
   std::deque<Process>& processes() { return processes_; }
   Process& trainer_process(int rank) { return *seated_[rank]->process; }
-  client::ClientMachine& client(int rank) { return *seated_[rank]->machine; }
+  client::TrainerNode& client(int rank) { return *seated_[rank]->node; }
   client::Buffers& buffers(int rank) { return *seated_[rank]->buffers; }
-  server::PserverMachine& pserver(int index) { return *pservers_[index].machine; }
+  pserver::PserverNode& pserver(int index) { return *pservers_[index].node; }
   std::deque<Link>& links() { return links_; }
   FaultyDisk& disk() { return disk_; }
   EmulatedGpu& gpu(int pserver) { return pservers_[pserver].gpu; }
@@ -81,7 +93,7 @@ class Simulation {
   void Settle();
   // Moves the clock on by one tick.
   void Tick();
-  // Follows a call of a process's machine.
+  // Follows a call of a process's node.
   void AfterCall(Process& process);
   bool IsOver() const;
 
@@ -96,49 +108,63 @@ class Simulation {
   Link& Intrude(int pserver);
 
  private:
-  // Errands and their reports are events like any other.
-  struct Pserver final : server::Errands {
-    void Run(std::function<void()> errand) override { errands.push_back(std::move(errand)); }
-    void Report(std::function<void()> event) override { reports.push_back(std::move(event)); }
+  struct Pserver final : BackgroundExecutor {
+    void Run(std::function<void()> job) override { jobs.push_back(std::move(job)); }
+    void Post(std::function<void()> event) override { posted.push_back(std::move(event)); }
 
-    std::deque<std::function<void()>> errands;
-    std::deque<std::function<void()>> reports;
-    protocol::Duration busy{};  // With the first errand.
+    std::deque<std::function<void()>> jobs;
+    std::deque<std::function<void()>> posted;
+    connection::Duration busy{};  // With the first job.
     SaveRequest request = SaveRequest::kNone;
     EmulatedGpu gpu;
     std::unique_ptr<kernels::Device> device;
     std::unique_ptr<update::Shard> shard;
-    std::unique_ptr<server::ShardStore> store;
+    std::unique_ptr<coordinator::CheckpointFolder> folder;
+    std::unique_ptr<server::ShardFiles> files;
     std::unique_ptr<PserverLog> log;
-    std::unique_ptr<server::PserverMachine> machine;
+    std::unique_ptr<pserver::PserverNode> node;
   };
   struct Trainer {
     Process* process = nullptr;
     std::optional<client::Buffers> buffers;
-    std::unique_ptr<client::ClientMachine> machine;
+    std::unique_ptr<client::TrainerNode> node;
   };
   struct Dial {
     Process* from;
     int pserver;
     bool is_done = false;
   };
+  struct StartedTask {
+    Process* process;
+    connection::Task* task;
+    bool has_run = false;
+  };
   struct Event {
-    enum class Kind { kStart, kWork, kErrand, kReport, kConnect, kSend, kReceive, kHangUp } kind;
+    void (Simulation::*happen)(size_t index);
     size_t index;
   };
 
   void AddPserver(int index);
   void LetRedial(Process& process);
-  void ListEvents();
-  void Happen(const Event& event);
   Link& Connect(Process* from, int pserver);
-  size_t SomeOf(size_t bytes);
+  void ListEvents();
+  void ListEventsOfLink(size_t index);
+
+  // The events. Each takes an index into the processes, tasks, dials or links.
+  void Start(size_t process);
+  void RunBackgroundJob(size_t pserver);
+  void TakePosted(size_t pserver);
+  void AdvanceTask(size_t task);
+  void CompleteDial(size_t dial);
+  void Send(size_t link);
+  void Receive(size_t link);
+  void Lose(size_t link);
 
   const Plan& plan_;
   const SimulationOptions options_;
   FaultyDisk disk_;
   Dice dice_;
-  protocol::Duration now_{};
+  connection::Duration now_{};
   Trace no_trace_;
   std::deque<Process> processes_;
   std::deque<Pserver> pservers_;
@@ -146,6 +172,7 @@ class Simulation {
   std::vector<Trainer*> seated_;  // By rank: the latest.
   std::deque<Link> links_;
   std::vector<Dial> dials_;
+  std::vector<StartedTask> tasks_;
   std::vector<Event> events_;
 };
 

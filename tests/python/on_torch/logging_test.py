@@ -49,18 +49,12 @@ def test_a_megabyte_of_block_map_is_logged_before_the_script_goes_on():
     assert line.endswith("w" * 2**20 + "': [(0, 2)]}")
 
 
-def test_a_child_that_is_forked_after_a_job_logs_its_own():
+def test_a_forked_child_neither_waits_for_the_log_nor_repeats_it():
     done = run("""
-torch.set_num_threads(1)
-train().close()
+optimizer = train("first")
 if os.fork() == 0:
-    train("child").close()
-    os._exit(0)
+    sys.exit()
 assert os.wait()[1] == 0
-train("parent")
+train("second")
 """)
-    assert re.findall(r"Z trainer 0: .* block map: \{'(\w+)'", done.stderr) == [
-        "w",
-        "child",
-        "parent",
-    ]
+    assert re.findall(r"Z trainer 0: .* block map: \{'(\w+)'", done.stderr) == ["first", "second"]

@@ -32,7 +32,7 @@ class Installation:
 
     def assert_supplies(self, libraries):
         loaded = {Path(path).resolve() for path in libraries}
-        assert any(path.name.startswith("libgrpc") for path in loaded)
+        assert any(path.name.startswith("libprotobuf") for path in loaded)
         others = [path.name for path in loaded if not path.is_relative_to(self.folder)]
         assert {re.match(r"ld-linux|[^.]+", name)[0] for name in others} <= SYSTEM_LIBRARIES
 

@@ -10,7 +10,8 @@
 #include "runtime/checkpoint/export.h"
 #include "runtime/checkpoint/reader.h"
 #include "runtime/checkpoint/report.h"
-#include "runtime/server/shard_store.h"
+#include "runtime/coordinator/checkpoint_folder.h"
+#include "runtime/server/shard_files.h"
 #include "tests/support/faulty_disk.h"
 #include "tests/support/locations.h"
 #include "tests/support/models.h"
@@ -31,15 +32,15 @@ class Shards {
       : plan_(VerifiedPlan(ModelPrograms({{{"w", shape, "adam"}, {"b", {3}}}}),
                            {.pservers = absl::StrCat(pservers), .min_block_elements = 1})
                   .value()) {
+    const CheckpointOptions options = {.folder = folder, .keep = 1, .resume = true};
+    folder_ = coordinator::CheckpointFolder::Claim(options, plan_.map, disk, reporter_).value();
     for (int index = 0; index < pservers; ++index) {
       shards_.push_back(
           update::Shard::Create(plan_.map, index, plan_.pservers[index].main, {}, *device_)
               .value());
-      const CheckpointOptions options = {.folder = folder, .keep = 1, .resume = true};
-      stores_.push_back(
-          server::ShardStore::Open({options, index, 2, absl::OkStatus, [](const std::string&) {}},
-                                   *shards_.back(), disk)
-              .value());
+      stores_.push_back(std::make_unique<server::ShardFiles>(
+          server::ShardFiles::Settings{options, index, 2, absl::OkStatus}, *shards_.back(), disk,
+          reporter_));
     }
   }
 
@@ -48,25 +49,26 @@ class Shards {
   absl::StatusOr<fs::path> Save(int64_t step) {
     if (!std::exchange(has_started_, true)) {
       for (int index = 0; index < std::ssize(stores_); ++index) RETURN_IF_ERROR(Load(index));
-      stores_[0]->EndStart(/*is_refused=*/false);
+      folder_->EndStart(/*is_refused=*/false);
     }
     ForEachValue(step, [](float& value, float wanted) { value = wanted; });
-    const int64_t token = stores_[0]->TokenFor(step);
+    const checkpoint::Label label = folder_->NextLabel(step);
+    folder_->BeginSave(label);
     absl::Status status;
-    for (const auto& store : stores_) status.Update(store->Save(token, step % 2 == 0, [] {}));
+    for (const auto& store : stores_) status.Update(store->Save(label, step % 2 == 0, [] {}));
     const std::string state = LayOutTensors({}, "notes")->header;
-    return stores_[0]->Settle(token, status, {step, {{step, *TensorFile::FromBytes(state)}}});
+    return folder_->Settle(label, status, {step, {{step, *TensorFile::FromBytes(state)}}});
   }
 
   absl::Status Load(int pserver) {
-    return stores_[pserver]->Load(stores_[0]->origins().at(0)).status();
+    return stores_[pserver]->Load(folder_->sources().at(0)).status();
   }
 
   // Returns the newest checkpoint's step, having checked every value.
   int64_t LoadAll() {
     for (int index = 0; index < std::ssize(stores_); ++index)
       EXPECT_EQ(Load(index), absl::OkStatus());
-    const int64_t step = stores_[0]->origins().at(0).label.step;
+    const int64_t step = folder_->sources().at(0).step();
     int wrong = 0;
     ForEachValue(step, [&](float value, float wanted) { wrong += value == wanted ? 0 : 1; });
     EXPECT_EQ(wrong, 0);
@@ -90,11 +92,13 @@ class Shards {
   const Plan plan_;
   const std::unique_ptr<kernels::Device> device_ = kernels::MakeCpuDevice(1);
   std::vector<std::unique_ptr<update::Shard>> shards_;
-  std::vector<std::unique_ptr<server::ShardStore>> stores_;
+  SilentReporter reporter_;
+  std::unique_ptr<coordinator::CheckpointFolder> folder_;
+  std::vector<std::unique_ptr<server::ShardFiles>> stores_;
   bool has_started_ = false;
 };
 
-TEST(ShardStore, SixRowsSavedOnFourPserversLoadOnFourOneAndSeven) {
+TEST(ShardFiles, SixRowsSavedOnFourPserversLoadOnFourOneAndSeven) {
   const ScratchFolder folder;
   FaultyDisk disk;
   {
@@ -131,7 +135,7 @@ bool SaveWithFault(const fs::path& folder, Fault fault, int operations, int64_t&
   return disk.has_failed();
 }
 
-TEST(ShardStore, WhicheverOperationFailsAWholeCheckpointIsFoundAndTheNextSaveTidiesUp) {
+TEST(ShardFiles, WhicheverOperationFailsAWholeCheckpointIsFoundAndTheNextSaveTidiesUp) {
   for (const Fault fault :
        {Fault::kOnce, Fault::kKill, Fault::kPowerCutThatLosesAll, Fault::kPowerCutThatLosesSome}) {
     std::set<int64_t> found;
@@ -159,7 +163,7 @@ TEST(ShardStore, WhicheverOperationFailsAWholeCheckpointIsFoundAndTheNextSaveTid
   }
 }
 
-TEST(ShardStore, ACheckpointThatAnotherHasPutThereIsNeitherOverwrittenNorRemoved) {
+TEST(ShardFiles, ACheckpointThatAnotherHasPutThereIsNeitherOverwrittenNorRemoved) {
   const ScratchFolder folder;
   FaultyDisk disk;
   Shards shards({6, 2}, 2, folder.path(), disk);
@@ -170,7 +174,7 @@ TEST(ShardStore, ACheckpointThatAnotherHasPutThereIsNeitherOverwrittenNorRemoved
   EXPECT_EQ(checkpoint::ReadManifest(folder / "step-2")->step, 1);
 }
 
-TEST(ShardStore, PruningALinkLeavesWhatItLeadsTo) {
+TEST(ShardFiles, PruningALinkLeavesWhatItLeadsTo) {
   const ScratchFolder scratch;
   FaultyDisk disk;
   const fs::path kept = Shards({6, 2}, 1, scratch / "first", disk).Save(1).value();
@@ -182,7 +186,7 @@ TEST(ShardStore, PruningALinkLeavesWhatItLeadsTo) {
   EXPECT_EQ(checkpoint::Verify(kept, report), absl::OkStatus());
 }
 
-TEST(ShardStore, AParentThatCannotBeListedIsNoHindrance) {
+TEST(ShardFiles, AParentThatCannotBeListedIsNoHindrance) {
   const ScratchFolder scratch;
   fs::permissions(scratch.path(), static_cast<fs::perms>(0333));
   std::thread([&] {
@@ -195,7 +199,7 @@ TEST(ShardStore, AParentThatCannotBeListedIsNoHindrance) {
   fs::permissions(scratch.path(), fs::perms::owner_all);
 }
 
-TEST(ShardStore, APserverReadsOnlyItsOwnRanges) {
+TEST(ShardFiles, APserverReadsOnlyItsOwnRanges) {
   const ScratchFolder folder;
   FaultyDisk disk;
   const Shape shape = {2048, 1024};

@@ -4,7 +4,7 @@
 #include <gmock/gmock.h>
 
 #include "blockmap/client.h"
-#include "runtime/protocol/record.h"
+#include "runtime/wire/frame.h"
 #include "tests/support/models.h"
 
 namespace blockmap::test {
@@ -16,7 +16,7 @@ MATCHER_P(IsRefusal, text, "") {
 }
 
 inline std::vector<float> Floats(std::span<const std::byte> bytes) {
-  const std::span<const float> values = protocol::ItemsOf<float>(bytes);
+  const std::span<const float> values = wire::ItemsOf<float>(bytes);
   return {values.begin(), values.end()};
 }
 

@@ -140,7 +140,7 @@ TEST(AllReduce, CombinesInRankOrderAndKeepsANan) {
     EXPECT_EQ(combined(Reduction::kMin, {3, -2, 5}), -2);
     EXPECT_EQ(combined(Reduction::kMax, {3, 5, -2}), 5);
     EXPECT_TRUE(std::isnan(combined(Reduction::kMax, {3, std::nan(""), 5})));
-    std::vector<double> most(protocol::kMaxReducedValues + 1, 1);
+    std::vector<double> most(wire::kMaxReducedValues + 1, 1);
     EXPECT_THAT(client.AllReduce("", Reduction::kSum, most).status(), IsRefusal("up to 65536"));
     most.pop_back();
     ASSERT_OK(client.AllReduce(std::string(1000, 'x'), Reduction::kSum, most).status());

@@ -4,7 +4,7 @@
 
 #include <map>
 
-#include "runtime/protocol/record.h"
+#include "runtime/wire/frame.h"
 #include "tests/support/random_models.h"
 
 namespace blockmap::client {
@@ -17,7 +17,7 @@ Rows RowsIn(const RowBatch& batch, const Variable& table) {
   const int64_t width = table.row_elements();
   for (const RowBatch::Part& part : batch.parts()) {
     const Block& block = table.blocks[part.block];
-    const float* values = protocol::ItemsOf<float>(batch.ValuesOf(part)).data();
+    const float* values = wire::ItemsOf<float>(batch.ValuesOf(part)).data();
     for (const int64_t row : batch.RowsOf(part)) {
       const int64_t id = block.offset_elements / width + row;
       EXPECT_LT(row, block.size_elements / width);

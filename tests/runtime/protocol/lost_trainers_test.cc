@@ -11,7 +11,7 @@ using std::chrono::milliseconds;
 using ::testing::HasSubstr;
 using Health = Simulation::Process::Health;
 
-void RunFor(ScriptedJob& job, protocol::Duration time) {
+void RunFor(ScriptedJob& job, connection::Duration time) {
   for (time += job.simulation().now(); job.simulation().now() < time && job.Step();) {
   }
 }
@@ -97,7 +97,7 @@ TEST_F(LostTrainers, OneThatComesBackDuringSlowSavesTakesEachStepOnce) {
     Dice dice(seed);
     const std::vector<Script> scripts = ScriptsOfThree(dice);
     SimulationOptions options = Options(seed, 1);
-    options.errand_time = milliseconds(dice.OneIn(2) ? 0 : 700);
+    options.disk_time = milliseconds(dice.OneIn(2) ? 0 : 700);
     ScriptedJob job(async_.For(2 + dice.Below(3), 3), scripts, options);
     RunIntoTheStepsOfTrainer1(job, dice);
     job.simulation().Kill(job.simulation().trainer_process(1));

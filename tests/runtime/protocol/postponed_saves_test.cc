@@ -49,7 +49,7 @@ TEST_F(PostponedSaves, ACheckpointHoldsOnlyPointsThatEveryTrainerCanResumeFrom) 
     }
     SimulationOptions options = Options(seed, 1 + dice.Below(2));
     if (seed % 3 == 1) options.staleness = dice.Below(2);
-    if (dice.OneIn(3)) options.errand_time = milliseconds(200);
+    if (dice.OneIn(3)) options.disk_time = milliseconds(200);
     ScriptedJob job(plan, scripts, options);
     job.Run();
     ExpectAllApplied(job, scripts);
@@ -72,10 +72,10 @@ TEST_F(PostponedSaves, ASyncJobSavesAtTheFirstStepThatSuitsAllAndWritesNothingBe
     // The fourth pserver has no block.
     ScriptedJob job(sync_.For(4, 3), {Epochs(6, 2, {}), Epochs(4, 3, {}), Epochs(12, 1, {})},
                     options);
-    while (job.simulation().pserver(0).steps() == 0) ASSERT_TRUE(job.Step());
+    while (job.simulation().pserver(0).server().steps() == 0) ASSERT_TRUE(job.Step());
     // It would fail any save until then, and that is logged.
     job.simulation().disk().FailAfter(0, true);
-    while (job.simulation().pserver(0).steps() < 6) ASSERT_TRUE(job.Step());
+    while (job.simulation().pserver(0).server().steps() < 6) ASSERT_TRUE(job.Step());
     job.simulation().disk().FailAfter(std::numeric_limits<int>::max(), false);
     job.Run();
     ASSERT_EQ(job.Failures(), "");

@@ -84,7 +84,7 @@ bool Strike(ScriptedJob& job, Dice& dice) {
   return job.simulation().trainer_process(1).health == Health::kRunning;
 }
 
-void WaitFor(ScriptedJob& job, protocol::Duration time) {
+void WaitFor(ScriptedJob& job, connection::Duration time) {
   for (time += job.simulation().now(); job.simulation().now() < time && job.Step();) {
   }
 }
@@ -123,7 +123,7 @@ TEST(Recovery, AStaleProcessThatWakesAfterItsRankWasReusedIsFencedOff) {
     WaitFor(job, std::chrono::milliseconds(100));
     stale.health = Health::kRunning;
     job.Run();
-    ASSERT_FALSE(stale.machine->outcome()->ok());
+    ASSERT_FALSE(stale.node->outcome()->ok());
     ASSERT_EQ(std::ranges::count(job.Failures(), '\n'), 1) << job.Failures();
     ExpectLastWeights(job, scripts);
   }

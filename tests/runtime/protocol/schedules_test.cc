@@ -109,11 +109,11 @@ TEST(Schedules, ALostProcessIsNamedByAllWhoFailAndNothingWaitsForever) {
     if (seed % 3 == 0) ExpectSyncSights(job, scripts);
     failed_jobs += job.Failures().empty() ? 0 : 1;
     for (const Simulation::Process& process : job.simulation().processes()) {
-      if (&process == victim || process.machine->outcome()->ok()) continue;
+      if (&process == victim || process.node->outcome()->ok()) continue;
       ASSERT_NE(victim, nullptr) << job.Failures();
       // One that the job has not reached yet knows only who has not come.
       EXPECT_THAT(
-          std::string(process.machine->outcome()->message()),
+          std::string(process.node->outcome()->message()),
           AnyOf(HasSubstr(victim->name), HasSubstr(is_running ? victim->name : "within 8 s")))
           << job.Failures();
     }
@@ -131,7 +131,7 @@ TEST(Schedules, ARunningJobEndsWithinTheFailureTimeoutOfALoss) {
     ScriptedJob job(plans.For(3, 2), {{steps}, {steps}}, options);
     while (job.transcript(0).seen.size() < 2) ASSERT_TRUE(job.Step());
     StrikeOne(job, dice);
-    job.Run(options.job.failure_timeout + job.simulation().pserver(0).tick_period());
+    job.Run(options.job.failure_timeout + job.simulation().pserver(0).node().tick_period());
     EXPECT_EQ(std::ranges::count(job.Failures(), '\n'), 4) << job.Failures();
   }
 }

@@ -1,38 +1,49 @@
 // What a pserver does with callers that are not its job's, and with members that break the rules.
 #include <gmock/gmock.h>
 
-#include <cstring>
-#include <limits>
-
-#include "proto/wire.pb.h"
+#include "tests/support/forged_frames.h"
 #include "tests/support/plans.h"
 #include "tests/support/scripted_job.h"
 
 namespace blockmap::test {
 namespace {
 
-using protocol::Header;
-using protocol::Kind;
 using ::testing::AllOf;
 using ::testing::Each;
 using ::testing::HasSubstr;
 
-std::string Record(Header header, const std::string& payload = "") {
-  if (!payload.empty()) header.payload_bytes = std::ssize(payload);
-  return std::string(reinterpret_cast<const char*>(&header), sizeof(header)) + payload;
-}
-
 class Strangers : public ::testing::Test {
  protected:
-  std::string Hello(const std::function<void(proto::Hello&)>& change = {},
-                    int64_t version = protocol::kVersion) const {
-    proto::Hello hello;
+  std::string Hello(const std::function<void(wire::Hello&)>& change = {}) const {
+    wire::Control message;
+    wire::Hello& hello = *message.mutable_hello();
     hello.set_fingerprint(plan_.map.fingerprint);
-    hello.set_index(1);
+    hello.mutable_sender()->set_index(1);
     hello.set_trainers(2);
     hello.set_ping_milliseconds(100);
     if (change) change(hello);
-    return Record({.kind = Kind::kHello, .step = version}, hello.SerializeAsString());
+    return FrameBytes({.message_bytes = static_cast<uint32_t>(message.ByteSizeLong())},
+                      message.SerializeAsString());
+  }
+
+  // What pserver 0 fails with when trainer 1 sends this after it has joined.
+  std::string FaultOfMember(const std::string& frames) {
+    Simulation& simulation = StartWithoutTrainerOne();
+    Simulation::Link& link = simulation.Intrude(0);
+    link.other->incoming = Hello() + ControlBytes("join {}");
+    simulation.Settle();
+    link.other->incoming = frames;
+    simulation.Settle();
+    const absl::Status outcome = simulation.pserver(0).node().outcome().value_or(absl::OkStatus());
+    EXPECT_EQ(CulpritOf(outcome), ProcessId::Trainer(1));
+    return std::string(outcome.message());
+  }
+
+  // The header of a frame about pserver 0's block of a variable.
+  wire::Header HeaderFor(wire::Kind kind, int variable, int64_t size) const {
+    const std::vector<Block>& blocks = plan_.map.variables[variable].blocks;
+    const int64_t id = std::ranges::find(blocks, 0, &Block::pserver)->id;
+    return {.kind = kind, .epoch = wire::kFirstEpoch, .block = id, .size = size};
   }
 
   // Returns all that pserver 0 answers.
@@ -72,19 +83,18 @@ class Strangers : public ::testing::Test {
 
 TEST_F(Strangers, AreToldWhatIsWrongWithTheirHello) {
   Simulation& simulation = StartWithoutTrainerOne();
-  const auto answer = [&](const std::function<void(proto::Hello&)>& change) {
+  const auto answer = [&](const std::function<void(wire::Hello&)>& change) {
     return Say(simulation, Hello(change));
   };
-  EXPECT_THAT(answer([](proto::Hello& hello) { hello.set_fingerprint("0123abcd"); }),
+  EXPECT_THAT(answer([](wire::Hello& hello) { hello.set_fingerprint("0123abcd"); }),
               AllOf(HasSubstr("0123abcd"), HasSubstr(plan_.map.fingerprint)));
-  EXPECT_THAT(answer([](proto::Hello& hello) { hello.set_pserver(1); }), HasSubstr("same order"));
-  EXPECT_THAT(answer([](proto::Hello& hello) { hello.set_trainers(3); }),
+  EXPECT_THAT(answer([](wire::Hello& hello) { hello.set_pserver(1); }), HasSubstr("same order"));
+  EXPECT_THAT(answer([](wire::Hello& hello) { hello.set_trainers(3); }),
               HasSubstr("it counts 3 trainers and the pserver 2"));
-  EXPECT_THAT(answer([](proto::Hello& hello) { hello.set_index(-1); }),
+  EXPECT_THAT(answer([](wire::Hello& hello) { hello.mutable_sender()->set_index(-1); }),
               HasSubstr("expects no trainer -1"));
-  EXPECT_THAT(answer([](proto::Hello& hello) { hello.set_index(0); }),
+  EXPECT_THAT(answer([](wire::Hello& hello) { hello.mutable_sender()->set_index(0); }),
               HasSubstr("has a trainer 0 already"));
-  EXPECT_THAT(Say(simulation, Hello({}, 99)), HasSubstr("version 99"));
   ExpectTheJobIsUnharmed();
 }
 
@@ -95,58 +105,42 @@ TEST_F(Strangers, APserverThatPserverZeroRefusesFailsWithTheReason) {
   Simulation simulation(plan, {});
   simulation.processes()[1].health = Simulation::Process::Health::kStopped;
   simulation.Settle();
-  Say(simulation, Hello([&](proto::Hello& hello) {
+  Say(simulation, Hello([&](wire::Hello& hello) {
         hello.set_fingerprint(plan.map.fingerprint);
-        hello.set_from_pserver(true);
+        hello.mutable_sender()->set_is_pserver(true);
         hello.set_trainers(1);
       }));
   simulation.processes()[1].health = Simulation::Process::Health::kUnborn;
   simulation.Settle();
-  EXPECT_THAT(std::string(simulation.pserver(1).outcome().value().message()),
+  EXPECT_THAT(std::string(simulation.pserver(1).node().outcome().value().message()),
               HasSubstr("refuses this process: the job has a pserver 1 already"));
 }
 
-TEST_F(Strangers, MalformedAndOversizedRecordsAreRefused) {
+TEST_F(Strangers, MalformedAndOversizedFramesAreRefused) {
   Simulation& simulation = StartWithoutTrainerOne();
-  EXPECT_THAT(Say(simulation, Record({.kind = Kind::kHello, .payload_bytes = int64_t{1} << 60})),
-              HasSubstr("may have 4096"));
+  EXPECT_THAT(Say(simulation, FrameBytes({.message_bytes = 1 << 30})), HasSubstr("may have 8192"));
   for (const std::string& bytes :
-       {Record({.kind = Kind::kHello, .payload_bytes = -1}),
-        Record({.kind = Kind::kHello, .step = protocol::kVersion}, "\xff\xff\xff"),
-        Record({.kind = Kind::kGradient, .size = 4}, std::string(16, 'A')),
-        Hello() + Record({.kind = Kind::kOpen, .step = 1, .size = 1})}) {
+       {FrameBytes({.payload_bytes = -1}), FrameBytes({.payload_bytes = int64_t{1} << 60}),
+        FrameBytes({.message_bytes = 3}, "\xff\xff\xff"),
+        FrameBytes(HeaderFor(wire::Kind::kGradient, 0, 4), std::string(16, 'A')),
+        Hello() + ControlBytes("begin_step { step: 1 samples: 1 }")}) {
     EXPECT_THAT(Say(simulation, bytes), HasSubstr("malformed or out of turn"));
   }
-  Say(simulation, Record({Kind::kAbort}, "stop"));
+  Say(simulation, ControlBytes("abort { reason: 'stop' }"));
   ExpectTheJobIsUnharmed();
 }
 
-Header RandomHeader(Dice& dice) {
-  const auto field = [&] {
-    if (dice.OneIn(8)) return std::numeric_limits<int64_t>::max();
-    return dice.OneIn(8) ? std::numeric_limits<int64_t>::min() : dice.Below(7) - 1;
-  };
-  return {static_cast<Kind>(dice.Below(static_cast<int>(Kind::kReduced) + 2)),
-          static_cast<int32_t>(field()),
-          field(),
-          field(),
-          field(),
-          dice.OneIn(8) ? field() : 0};
-}
-
-std::string RandomRecords(Dice& dice) {
+std::string RandomFrames(Dice& dice) {
   std::string bytes;
   for (int64_t left = dice.Size(2); left > 0; --left) {
-    std::string payload(dice.OneIn(2) ? 0 : 4 * dice.Below(12), '\0');
-    for (char& byte : payload) byte = static_cast<char>(dice.OneIn(4) ? dice.Below(256) : 0);
-    bytes += Record(RandomHeader(dice), payload);
+    bytes += RandomFrame([&] { return static_cast<int>(dice.Below(256)); });
   }
   return bytes;
 }
 
 TEST_F(Strangers, NoiseNeverStopsAPserverOrChangesAWeight) {
   Simulation& simulation = StartWithoutTrainerOne();
-  for (int round = 0; round < 300; ++round) Say(simulation, RandomRecords(simulation.dice()));
+  for (int round = 0; round < 300; ++round) Say(simulation, RandomFrames(simulation.dice()));
   ExpectTheJobIsUnharmed();
 }
 
@@ -163,45 +157,55 @@ TEST_F(Strangers, OneThatSaysNothingOrGoesAwayAfterHelloFreesItsPlace) {
 }
 
 TEST_F(Strangers, AnyoneMayAskWhomThePserverWaitsFor) {
-  EXPECT_THAT(Say(StartWithoutTrainerOne(), Record({Kind::kAskStatus})),
+  EXPECT_THAT(Say(StartWithoutTrainerOne(), ControlBytes("ask_status {}")),
               HasSubstr("step 1: waiting 0 s for trainer 0, trainer 1"));
   ExpectTheJobIsUnharmed();
 }
 
 TEST_F(Strangers, AMemberCannotMakeThePserverHoldMoreThanThePlanAllows) {
-  const auto fault = [&](const std::string& records) {
-    Simulation& simulation = StartWithoutTrainerOne();
-    Simulation::Link& link = simulation.Intrude(0);
-    link.other->incoming = Hello() + Record({Kind::kJoin});
-    simulation.Settle();
-    simulation.pserver(0).Received(*link.other, protocol::BytesOf(records));
-    return std::string(simulation.pserver(0).outcome().value_or(absl::OkStatus()).message());
-  };
-  EXPECT_THAT(fault(Record({.kind = Kind::kAskRows, .payload_bytes = 1 << 20})),
-              HasSubstr("may have"));
-  EXPECT_THAT(fault(Record({.kind = Kind::kState, .payload_bytes = 1 << 30})),
+  EXPECT_THAT(FaultOfMember(FrameBytes(HeaderFor(wire::Kind::kLookup, 1, 1 << 20))),
               HasSubstr("malformed"));
+  const std::string write = ControlBytes("write_range {}").substr(sizeof(wire::Header));
+  EXPECT_THAT(FaultOfMember(FrameBytes({.message_bytes = static_cast<uint32_t>(write.size()),
+                                        .payload_bytes = 1 << 30}) +
+                            write),
+              HasSubstr("may have 4194304"));
   std::string requests;
-  const std::string request = Record({.kind = Kind::kAskRows});
-  for (int count = 0; count < 2'200'000; ++count) requests += request;
-  EXPECT_THAT(fault(requests), HasSubstr("does not take the answers"));
+  for (int count = 0; count < 100; ++count) {
+    requests += FrameBytes(HeaderFor(wire::Kind::kLookup, 1, 0));
+  }
+  EXPECT_THAT(FaultOfMember(requests), HasSubstr("does not take the answers"));
+}
+
+TEST_F(Strangers, AFrameMustNameThisLayoutAndOneOfThisPserversBlocks) {
+  wire::Header header = HeaderFor(wire::Kind::kLookup, 1, 0);
+  ++header.epoch;
+  EXPECT_THAT(FaultOfMember(FrameBytes(header)), HasSubstr("epoch 2 of the layout, not 1"));
+  --header.epoch;
+  const std::vector<Block>& blocks = plan_.map.variables[1].blocks;
+  header.block = std::ranges::find(blocks, 1, &Block::pserver)->id;
+  EXPECT_THAT(FaultOfMember(FrameBytes(header)), HasSubstr("is not this pserver's"));
+}
+
+TEST_F(Strangers, RowsOutsideTheBlockAreTheSendersFault) {
+  const std::string id(sizeof(int64_t), 'A');
+  EXPECT_THAT(FaultOfMember(FrameBytes(HeaderFor(wire::Kind::kLookup, 1, 1), id)),
+              HasSubstr("out of order or out of range"));
 }
 
 TEST_F(Strangers, CannotTakeOverAStreamWithoutItsIncarnation) {
   Simulation& simulation = StartWithoutTrainerOne();
-  for (const int64_t guess : {0, 1}) {
-    EXPECT_THAT(
-        Say(simulation,
-            Record(
-                {.kind = Kind::kRejoin, .step = protocol::kVersion, .offset = 40, .size = guess})),
-        HasSubstr("given up on this process"));
+  for (const char* guess : {"0", "1"}) {
+    const std::string resume =
+        absl::StrCat("resume { received_bytes: 56 incarnation: ", guess, "}");
+    EXPECT_THAT(Say(simulation, ControlBytes(resume)), HasSubstr("given up on this process"));
   }
   ExpectTheJobIsUnharmed();
 }
 
 // Under the sanitizers this also shows that no field leads outside a buffer.
 TEST_F(Strangers, AMemberThatSendsNoiseEndsTheJobAndIsNamed) {
-  const std::string opening = Hello() + Record({Kind::kJoin});
+  const std::string opening = Hello() + ControlBytes("join {}");
   for (int seed = 0; seed < 400; ++seed) {
     SCOPED_TRACE(absl::StrCat("seed ", seed));
     Dice dice(seed);
@@ -210,11 +214,11 @@ TEST_F(Strangers, AMemberThatSendsNoiseEndsTheJobAndIsNamed) {
     link.other->incoming = opening;
     simulation.Settle();
     if (dice.OneIn(2)) {
-      link.other->incoming = Record({.kind = Kind::kOpen, .step = 1, .size = 1});
+      link.other->incoming = ControlBytes("begin_step { step: 1 samples: 1 }");
     }
-    link.other->incoming += RandomRecords(dice);
+    link.other->incoming += RandomFrames(dice);
     job_->Run();
-    const absl::Status& outcome = *simulation.pserver(0).outcome();
+    const absl::Status& outcome = *simulation.pserver(0).node().outcome();
     ASSERT_FALSE(outcome.ok());
     // An Abort's own text is passed on as it is.
     if (!absl::IsAborted(outcome) || link.incoming.find("bad message") != std::string::npos) {

@@ -97,7 +97,7 @@ BlockHistory RunBlockSteps(const Hashing& rules, int threads) {
     history.parallel_gathers += threaded.IsParallel([&] { block.Gather(codes, values.data()); });
     history.lookups.push_back(HashOfItems(values));
     history.parallel_touches +=
-        threaded.IsParallel([&] { BLOCKMAP_CHECK(block.Touch(codes, rows).ok()); });
+        threaded.IsParallel([&] { CHECK(block.Touch(codes, rows).ok()); });
     threaded.Update(rows);
     history.max_row = std::max(history.max_row, std::ranges::max(rows));
     history.parallel_step_ends += threaded.IsParallel([&] { block.EndStep(); });
@@ -194,7 +194,7 @@ TEST(HashedBlockThreads, KeysOfOneShardStayOnOneThread) {
     ThreadedBlock threaded({.key_bytes = kBlockKeyBytes}, threads);
     std::vector<int64_t> rows;
     const auto touch = [&] {
-      BLOCKMAP_CHECK(threaded.block().Touch(AscendingIds(1, 100'000, 2), rows).ok());
+      CHECK(threaded.block().Touch(AscendingIds(1, 100'000, 2), rows).ok());
     };
     EXPECT_EQ(threaded.IsParallel(touch), threads > 1);
     threaded.Update(rows);
@@ -211,7 +211,7 @@ TEST(HashedBlockThreads, ASmallStepWakesNoHelper) {
   std::vector<int64_t> rows;
   EXPECT_FALSE(threaded.IsParallel([&] {
     threaded.block().Gather(codes, values.data());
-    BLOCKMAP_CHECK(threaded.block().Touch(codes, rows).ok());
+    CHECK(threaded.block().Touch(codes, rows).ok());
     threaded.block().EndStep();
   }));
 }

@@ -51,7 +51,7 @@ TEST(NotFinite, AnOverflowInTheLastStepIsNamedAndNeverSaved) {
     ScriptedJob job(plan, {script}, options);
     job.Run();
     for (const Simulation::Process& process : job.simulation().processes()) {
-      EXPECT_THAT(std::string(process.machine->outcome()->message()),
+      EXPECT_THAT(std::string(process.node->outcome()->message()),
                   HasSubstr("the update made '" + name + "' NaN or infinite in step 3"));
     }
     if (!saves) continue;
@@ -75,7 +75,7 @@ TEST(NotFinite, TheSaveThatIsUnderWayIsFinishedFirst) {
     ScriptedJob job(plan, {{{{}, {}, bad}}},
                     {.seed = seed,
                      .checkpoints = {.folder = folder, .every = 2},
-                     .errand_time = std::chrono::milliseconds(300)});
+                     .disk_time = std::chrono::milliseconds(300)});
     job.Run();
     EXPECT_THAT(job.Failures(), HasSubstr("trainer 0: the update made 'w' NaN or infinite"));
     const std::vector<checkpoint::Label> labels = checkpoint::List(folder).value();

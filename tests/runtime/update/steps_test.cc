@@ -105,7 +105,8 @@ TEST(Steps, IdsOnOnePserverAndThenNoIdsEndTheStepOnAll) {
   ScriptedJob job(plan, {{{{.gradients = {{"t", {{1, 2, 4}, {1, 0, 1}}}}, .rate = 1}, {}}}});
   job.Run();
   EXPECT_THAT(job.transcript(0).last.at("t"), ElementsAre(-1, -4, 1, 1, 1, 1));
-  for (int index = 0; index < 3; ++index) EXPECT_EQ(job.simulation().pserver(index).steps(), 2);
+  for (int index = 0; index < 3; ++index)
+    EXPECT_EQ(job.simulation().pserver(index).server().steps(), 2);
 }
 
 TEST(Steps, AGradientThatIsNotFiniteIsNamedByEveryProcess) {
@@ -115,7 +116,7 @@ TEST(Steps, AGradientThatIsNotFiniteIsNamedByEveryProcess) {
       ScriptedJob job(plan, {{{{}, {}}}, {{{}, {.gradients = {{name, {{bad}, {3}}}}}}}});
       job.Run();
       for (const Simulation::Process& process : job.simulation().processes()) {
-        EXPECT_THAT(std::string(process.machine->outcome()->message()),
+        EXPECT_THAT(std::string(process.node->outcome()->message()),
                     HasSubstr("the gradient of '" + name +
                               "' from trainer 1 is NaN or infinite in step 2"));
       }

@@ -58,8 +58,8 @@ class ThreadedShard {
                    .value()),
         round_(*shard_, int64_t{1} << 18),
         gradients_(kThreadedRows * kThreadedWidth) {
-    BLOCKMAP_CHECK(shard_->Initialize(plan.pservers[0].startup, nullptr).ok());
-    BLOCKMAP_CHECK(shard_->MoveToDevice().ok());
+    CHECK(shard_->Initialize(plan.pservers[0].startup, nullptr).ok());
+    CHECK(shard_->MoveToDevice().ok());
     for (size_t i = 0; i < gradients_.size(); ++i) {
       gradients_[i] = static_cast<float>(RandomFraction(0, i) - 0.5);
     }
@@ -86,7 +86,7 @@ class ThreadedShard {
     }
     round_.Begin(pointers);
     while (round_.HasWork()) {
-      std::thread([&] { BLOCKMAP_CHECK(round_.Work([](int, int64_t, int64_t) {}).ok()); }).join();
+      std::thread([&] { CHECK(round_.Work([](int, int64_t, int64_t) {}).ok()); }).join();
     }
     ASSERT_EQ(round_.state(), update::Round::State::kIdle);
   }

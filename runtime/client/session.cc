@@ -1,0 +1,96 @@
+#include "runtime/client/session.h"
+
+#include <algorithm>
+#include <thread>
+
+#include "base/status.h"
+#include "runtime/client/plan_sender.h"
+
+namespace blockmap::client {
+namespace {
+
+// Most cores are for the model. One thread carries about 10 Gbit/s under TLS.
+int IoThreadsOfTrainer(const BlockMap& map) {
+  constexpr int64_t kCoresForAThread = 4;
+  constexpr int64_t kMaxThreads = 4;
+  const int64_t affordable = std::thread::hardware_concurrency() / kCoresForAThread;
+  return static_cast<int>(
+      std::clamp<int64_t>(std::min(affordable, std::ssize(map.pservers)), 1, kMaxThreads));
+}
+
+}  // namespace
+
+Session::Session(const TrainerNode::Settings& settings, const BlockMap& map, Buffers& buffers,
+                 Reporter& reporter, std::function<bool()> is_interrupted)
+    : map_(map),
+      rank_(settings.rank),
+      memory_(buffers.descriptor()),
+      is_interrupted_(std::move(is_interrupted)),
+      trainer_(settings, map, buffers, reporter) {}
+
+absl::Status Session::Connect() {
+  ASSIGN_OR_RETURN(network_,
+                   transport::Network::Start(trainer_.node(), {memory_, IoThreadsOfTrainer(map_)}));
+  for (int index = 0; index < std::ssize(map_.pservers); ++index) {
+    network_->Dial(index, map_.pservers[index]);
+  }
+  return rank_ == 0 ? SendPlanToThoseWithout() : absl::OkStatus();
+}
+
+absl::Status Session::SendPlanToThoseWithout() {
+  for (size_t served = 0;; ++served) {
+    std::optional<int> next;
+    WaitUntil([&] {
+      if (served < network_->planless().size()) next = network_->planless()[served];
+      return next.has_value() || !trainer_.is_waiting();
+    });
+    if (!next) return absl::OkStatus();
+    RETURN_IF_ERROR(SendPlan(trainer_.node().options(), map_, *next));
+  }
+}
+
+void Session::WaitUntil(absl::FunctionRef<bool()> condition) {
+  if (!is_interrupted_) return network_->WaitUntil(condition);
+  while (!network_->WaitFor(std::chrono::milliseconds(100), condition)) {
+    if (is_interrupted_()) network_->Call([&] { trainer_.Abort("it was interrupted"); });
+  }
+}
+
+absl::Status Session::Call(absl::FunctionRef<absl::Status()> call) {
+  if (is_closed_) return BadInput("the client is closed");
+  const connection::Node& node = trainer_.node();
+  return Look([&] { return node.outcome() ? *node.outcome() : call(); });
+}
+
+absl::Status Session::Wait() {
+  if (is_closed_) return BadInput("the client is closed");
+  absl::Status failure;
+  WaitUntil([&] {
+    if (trainer_.node().outcome()) failure = *trainer_.node().outcome();
+    return !trainer_.is_waiting();
+  });
+  if (failure.ok()) trainer_.Deliver();
+  return failure;
+}
+
+absl::Status Session::CallAndWait(absl::FunctionRef<absl::Status()> call) {
+  RETURN_IF_ERROR(Call(call));
+  return Wait();
+}
+
+absl::Status Session::Close() {
+  if (is_closed_) return absl::OkStatus();
+  RETURN_IF_ERROR(Wait());
+  RETURN_IF_ERROR(CallAndWait([&] { return trainer_.PrepareToLeave(); }));
+  RETURN_IF_ERROR(Call([&] { return trainer_.Leave(); }));
+  is_closed_ = true;
+  network_->WaitUntil([&] { return trainer_.node().is_over(); });
+  return absl::OkStatus();
+}
+
+void Session::Abort(const std::string& reason) {
+  network_->Call([&] { trainer_.Abort(reason); });
+  network_->WaitUntil([&] { return trainer_.node().is_over(); });
+}
+
+}  // namespace blockmap::client

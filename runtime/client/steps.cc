@@ -1,0 +1,144 @@
+#include "runtime/client/steps.h"
+
+#include <limits>
+
+#include "base/status.h"
+#include "base/text.h"
+
+namespace blockmap::client {
+
+absl::StatusOr<const Variable*> Steps::VariableAt(int variable) const {
+  if (variable >= 0 && variable < std::ssize(map_.variables)) return &map_.variables[variable];
+  return BadInput("there is no variable ", variable, " among the map's ", map_.variables.size());
+}
+
+absl::Status Steps::CheckBetweenSteps(absl::string_view call) const {
+  if (is_in_step_) return BadInput(call, " comes between steps; call Pull and Wait first");
+  if (requests_.awaits_any_done()) return BadInput(call, " comes between steps; call Wait first");
+  return absl::OkStatus();
+}
+
+absl::Status Steps::CheckBetweenStepsAndUnfinished(absl::string_view call) const {
+  RETURN_IF_ERROR(CheckBetweenSteps(call));
+  return is_finished_ ? BadInput(call, " comes before Finish") : absl::OkStatus();
+}
+
+absl::Status Steps::CheckInStep(absl::string_view call) const {
+  if (!is_in_step_) return BadInput(call, " comes after BeginStep and before Pull");
+  if (samples_ == 0) return BadInput("a step without samples has no ", call);
+  return absl::OkStatus();
+}
+
+absl::Status Steps::CheckCanBegin(int64_t samples) const {
+  RETURN_IF_ERROR(CheckBetweenSteps("BeginStep"));
+  if (is_finished_) return BadInput("a trainer takes no step after Finish");
+  if (samples >= 0 && samples <= wire::kMaxSamples) return absl::OkStatus();
+  return BadInput("a step has 0 to ", wire::kMaxSamples, " samples, not ", samples);
+}
+
+absl::Status Steps::SetLearningRate(double rate) {
+  if (!(rate >= 0 && rate <= std::numeric_limits<float>::max())) {
+    return BadInput(rate, " is not a learning rate");
+  }
+  if (map_.learning_rates.empty()) return BadInput("the program's optimizers have no rate to set");
+  if (!facts_.rate_is_settable) {
+    return BadInput("the program has a schedule of its own, so its learning rate cannot be set");
+  }
+  rate_ = rate;
+  return absl::OkStatus();
+}
+
+void Steps::Begin(int64_t samples, bool is_counted) {
+  is_in_step_ = has_stepped_ = true;
+  samples_ = samples;
+  const wire::Message message;
+  wire::BeginStep& begin = *message->mutable_begin_step();
+  begin.set_step(++step_);
+  begin.set_samples(samples);
+  begin.set_is_uncounted(!is_counted);
+  if (rate_) begin.set_rate(*rate_);
+  for (int pserver = 0; pserver < links_.size(); ++pserver) {
+    if (links_[pserver].takes_steps) links_.To(pserver).Queue(*message);
+  }
+}
+
+absl::Status Steps::NotePush(int variable, bool by_rows) {
+  RETURN_IF_ERROR(CheckInStep(by_rows ? "PushRows" : "Push"));
+  ASSIGN_OR_RETURN(const Variable* pushed, VariableAt(variable));
+  if (pushed->frozen()) return BadInput(Quote(pushed->name), " is frozen and takes no gradient");
+  if (pushed->push_rows != by_rows) {
+    return BadInput("the gradient of ", Quote(pushed->name), " goes by ",
+                    by_rows ? "Push" : "PushRows");
+  }
+  if (std::exchange(pushed_steps_[variable], step_) != step_) return absl::OkStatus();
+  return BadInput(Quote(pushed->name), " has been pushed in this step already");
+}
+
+absl::Status Steps::PushScalar(const std::string& name, double value) {
+  RETURN_IF_ERROR(CheckInStep("PushScalar"));
+  const auto found = facts_.scalars.find(name);
+  if (found == facts_.scalars.end()) return BadInput("no pserver takes a scalar ", Quote(name));
+  if (std::exchange(scalar_steps_[name], step_) == step_) {
+    return BadInput(Quote(name), " has been pushed in this step already");
+  }
+  const wire::Message message;
+  message->mutable_scalar()->set_value(value);
+  for (const JobFacts::ScalarPlace& place : found->second) {
+    message->mutable_scalar()->set_index(place.index);
+    links_.To(place.pserver).Queue(*message);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Steps::CheckIsWhole() const {
+  for (size_t i = 0; i < pushed_steps_.size(); ++i) {
+    if (pushed_steps_[i] == step_ || map_.variables[i].frozen()) continue;
+    return BadInput("the step lacks the gradient of ", Quote(map_.variables[i].name));
+  }
+  for (const auto& scalar : facts_.scalars) {
+    const auto pushed = scalar_steps_.find(scalar.first);
+    if (pushed != scalar_steps_.end() && pushed->second == step_) continue;
+    return BadInput("the step lacks the scalar ", Quote(scalar.first));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Steps::End() {
+  if (!is_in_step_) return BadInput("Pull ends a step, and none has begun");
+  if (samples_ > 0) RETURN_IF_ERROR(CheckIsWhole());
+  is_in_step_ = false;
+  const wire::Message message;
+  message->mutable_end_step();
+  for (int pserver = 0; pserver < links_.size(); ++pserver) {
+    if (!links_[pserver].takes_steps) continue;
+    links_.To(pserver).Send(*message);
+    links_[pserver].queued_bytes = 0;
+    requests_.AwaitDone(pserver);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Steps::Refresh() {
+  RETURN_IF_ERROR(CheckBetweenStepsAndUnfinished("Refresh"));
+  const wire::Message message;
+  message->mutable_refresh();
+  for (int pserver = 0; pserver < links_.size(); ++pserver) {
+    links_.To(pserver).Send(*message);
+    requests_.AwaitDone(pserver);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Steps::Finish(bool await_others) {
+  RETURN_IF_ERROR(CheckBetweenSteps("Finish"));
+  if (std::exchange(is_finished_, true)) return BadInput("this trainer has finished already");
+  const wire::Message message;
+  message->mutable_finish()->set_awaits_others(await_others);
+  for (int pserver = 0; pserver < links_.size(); ++pserver) {
+    if (await_others) requests_.AwaitDone(pserver);
+    links_.To(pserver).Send(*message, await_others ? 0 : requests_.Add({pserver}));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace blockmap::client

@@ -1,0 +1,67 @@
+// Where a trainer is in its step, and the messages that begin and end one.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "runtime/client/joining.h"
+#include "runtime/client/requests.h"
+
+namespace blockmap::client {
+
+class Steps {
+ public:
+  // The references must outlive it.
+  Steps(const BlockMap& map, const JobFacts& facts, PserverLinks& links, Requests& requests)
+      : map_(map),
+        facts_(facts),
+        links_(links),
+        requests_(requests),
+        pushed_steps_(map.variables.size()) {}
+
+  // Only the trainer's own calls change these once it has started, so it needs no lock for them.
+  int64_t step() const { return step_; }  // The last that was begun.
+  bool is_in_step() const { return is_in_step_; }
+  bool has_stepped() const { return has_stepped_; }
+  bool is_finished() const { return is_finished_; }
+  // Whether a step is open that may change the variable before the trainer sends anything more.
+  bool IsBeingUpdated(int variable) const {
+    return is_in_step_ && (samples_ == 0 || pushed_steps_[variable] == step_);
+  }
+  absl::StatusOr<const Variable*> VariableAt(int variable) const;
+
+  // `call` is named in the error.
+  absl::Status CheckBetweenSteps(absl::string_view call) const;
+  absl::Status CheckBetweenStepsAndUnfinished(absl::string_view call) const;
+  absl::Status CheckCanBegin(int64_t samples) const;
+
+  void StartAt(int64_t step) { step_ = step; }
+  absl::Status SetLearningRate(double rate);
+  // Without `is_counted`, the samples are only a weight.
+  void Begin(int64_t samples, bool is_counted);
+  absl::Status NotePush(int variable, bool by_rows);
+  absl::Status PushScalar(const std::string& name, double value);
+  absl::Status End();
+  absl::Status Refresh();
+  absl::Status Finish(bool await_others);
+
+ private:
+  absl::Status CheckInStep(absl::string_view call) const;
+  absl::Status CheckIsWhole() const;
+
+  const BlockMap& map_;
+  const JobFacts& facts_;
+  PserverLinks& links_;
+  Requests& requests_;
+  std::optional<double> rate_;
+  int64_t step_ = 0;
+  int64_t samples_ = 0;
+  bool is_in_step_ = false;
+  bool has_stepped_ = false;
+  bool is_finished_ = false;
+  std::vector<int64_t> pushed_steps_;  // By variable.
+  absl::flat_hash_map<std::string, int64_t> scalar_steps_;
+};
+
+}  // namespace blockmap::client

@@ -1,0 +1,105 @@
+// One process among its peers. It passes their frames to a handler, gives up on those that are
+// dead, and tells all of them when the job has ended. It has no sockets, threads or clocks: a
+// transport or a simulation gives it events, one at a time.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/reporter.h"
+#include "blockmap/client.h"
+#include "runtime/connection/handler.h"
+#include "runtime/connection/resumer.h"
+
+namespace blockmap::connection {
+
+class Node {
+ public:
+  // The references must outlive it.
+  Node(JobOptions options, Handler& handler, Reporter& reporter);
+
+  // For the transport. An event is SetTime, then any other calls, and then Settle. There must be
+  // one at least every tick_period(). The clock starts at zero.
+  void SetTime(Duration now);
+  void Settle();
+  Duration tick_period() const;
+  // Null if none can start now.
+  Task* TakeTask() { return outcome_ ? nullptr : handler_.TakeTask(); }
+
+  // `dialed` is the index of the pserver that we called, and absent if the peer called us.
+  void Opened(Link& link, std::optional<int> dialed);
+  // Takes what it can from the front of `bytes`. If it leaves `copies`, the link makes them after
+  // the event, clears the list and calls again, even if no bytes are left.
+  void Receive(Link& link, wire::Bytes& bytes, std::vector<wire::Copy>& copies);
+  void Lost(Link& link, const std::string& reason);
+  void DialFailed(int pserver, const std::string& reason) {
+    if (!outcome_) handler_.OnDialFailed(pserver, reason);
+  }
+  // Something other than a late start seems to keep processes apart. It is told once, and is added
+  // to the error if they never meet.
+  void NoteObstacle(const std::string& obstacle);
+  // It is called within an event, to dial a pserver again.
+  void set_redial(std::function<void(int pserver)> redial) {
+    resumer_.set_redial(std::move(redial));
+  }
+
+  // For the handler.
+  const JobOptions& options() const { return options_; }
+  Reporter& reporter() const { return reporter_; }
+  Duration now() const { return now_; }
+  // How often this process wants to hear from each peer.
+  std::chrono::milliseconds ping_period() const;
+  // How often a process that waits says so in its log.
+  Duration report_period() const;
+  // Empty, or "; " and the last obstacle.
+  const std::string& obstacle() const { return obstacle_; }
+
+  // Introduces this process to a pserver that it has dialed.
+  void SendHello(Connection& pserver, wire::Hello hello) const;
+  // Sends a last message, and waits a while for the peer to close the link.
+  void Close(Connection& connection, const wire::Control& last_message);
+  // Closes the link without a word.
+  void Drop(Connection& connection);
+  // The peer is at fault. A member ends the job, and anyone else is refused.
+  void Reject(Connection& connection, const absl::Status& fault);
+  // Says goodbye to every peer.
+  void Succeed();
+  // Ends the job, and tells every peer why.
+  void Fail(const absl::Status& failure);
+
+  // Present once this process's part in the job is over.
+  const std::optional<absl::Status>& outcome() const { return outcome_; }
+  // It has an outcome, and its peers have had their chance to hear of it.
+  bool is_over() const { return outcome_.has_value() && connections_.empty(); }
+
+ private:
+  void Tick(Connection& connection, Duration elapsed);
+  absl::Status OnHeader(Connection& connection);
+  absl::Status OnStart(Connection& connection);
+  absl::Status OnFrame(Connection& connection);
+  absl::Status OnControl(Connection& connection, const Envelope& envelope);
+  absl::Status OnAnswerToResume(Connection& fresh, const wire::Control& message);
+  void OnAbort(Connection& connection, const wire::Abort& abort);
+  void SendAbort(Connection& connection);
+  void GiveUpOn(Connection& connection, const std::string& why);
+  void Retire(Connection& connection, Connection::State state);
+
+  const JobOptions options_;
+  Handler& handler_;
+  Reporter& reporter_;
+  const int64_t incarnation_;
+  // In a fixed order, so that a simulation replays.
+  std::vector<std::unique_ptr<Connection>> connections_;
+  std::vector<Connection*> unflushed_;
+  bool may_have_garbage_ = false;
+  Resumer resumer_;
+  Duration now_{};
+  Duration last_tick_{};
+  std::string obstacle_;
+  std::optional<absl::Status> outcome_;
+};
+
+}  // namespace blockmap::connection

@@ -1,0 +1,145 @@
+#include "runtime/coordinator/collectives.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/text.h"
+#include "runtime/wire/text.h"
+
+namespace blockmap::coordinator {
+namespace {
+
+// A NaN stays, whichever trainer has it.
+double Reduce(wire::AllReduce::Operation operation, double x, double y) {
+  if (operation == wire::AllReduce::SUM || std::isnan(x) || std::isnan(y)) return x + y;
+  return operation == wire::AllReduce::MIN ? std::min(x, y) : std::max(x, y);
+}
+
+}  // namespace
+
+absl::Status Collectives::OnAllReduce(const Trainer& trainer, const Envelope& envelope) {
+  const wire::AllReduce& call = envelope.message.all_reduce();
+  if (IsWaiting(trainer.rank) || !wire::AllReduce::Operation_IsValid(call.operation()) ||
+      call.values_size() > wire::kMaxReducedValues) {
+    return wire::Unexpected(envelope.message);
+  }
+  calls_[trainer.rank] = {envelope.request,
+                          call.operation(),
+                          wire::Printable(call.purpose()),
+                          {call.values().begin(), call.values().end()}};
+  return absl::OkStatus();
+}
+
+bool Collectives::can_all_answer_a_save() const {
+  return std::ranges::none_of(calls_,
+                              [&](const auto& each) { return schedule_.IsPostponing(each.first); });
+}
+
+bool Collectives::IsBlocked(const Trainer& trainer) const {
+  const wire::TrainerStatus::Phase phase = trainer.status.phase();
+  if (mode_ == Mode::kSync) return phase == wire::TrainerStatus::STEPPING;
+  return phase == wire::TrainerStatus::PACED || phase == wire::TrainerStatus::AWAITS_WRITE ||
+         (notices_ != nullptr && notices_->IsAwaitingSave(trainer.rank));
+}
+
+void Collectives::Advance() {
+  if (calls_.empty()) return;
+  const auto is_expected = [](const Trainer& trainer) {
+    return !trainer.status.is_finished() && !trainer.status.is_away();
+  };
+  if (std::ranges::count_if(members_.trainers(), is_expected) <= std::ssize(calls_)) return End();
+  UnblockSave();
+  if (std::ranges::none_of(members_.trainers(), [&](const Trainer& t) { return IsBlocked(t); })) {
+    return;
+  }
+  const int64_t slowest = schedule_.SlowestSteps();
+  SendBack(0, [&](const Trainer& trainer) {
+    return mode_ == Mode::kSync || trainer.status.steps() <= slowest;
+  });
+}
+
+// Keeps a save and an AllReduce from waiting for each other.
+void Collectives::UnblockSave() {
+  if (!schedule_.is_pending()) return;
+  bool is_step_held = false;
+  bool is_write_held = false;
+  for (const Trainer& trainer : members_.trainers()) {
+    if (!schedule_.IsAwaitedBy(trainer)) continue;
+    const wire::TrainerStatus::Phase phase = trainer.status.phase();
+    is_step_held |= phase == wire::TrainerStatus::STEPPING && mode_ == Mode::kAsync;
+    is_write_held |= phase == wire::TrainerStatus::AWAITS_WRITE;
+  }
+  const auto owes_mark = [&](const Trainer& trainer) { return !schedule_.IsAwaitedBy(trainer); };
+  for (const auto& each : calls_) {
+    if (!owes_mark(members_.trainers()[each.first])) continue;
+    if (is_write_held || (is_step_held && schedule_.IsPostponing(each.first))) {
+      return schedule_.Cancel();
+    }
+  }
+  // Each answers the save before the step without samples that it is told to take.
+  if (is_step_held) SendBack(schedule_.announced(), owes_mark);
+}
+
+void Collectives::SendBack(int64_t save, absl::FunctionRef<bool(const Trainer&)> is_chosen) {
+  const wire::Message message;
+  message->mutable_all_reduce_result()->set_save(save);
+  std::erase_if(calls_, [&](const auto& each) {
+    const Trainer& trainer = members_.trainers()[each.first];
+    if (!is_chosen(trainer)) return false;
+    trainer.connection->Send(*message, each.second.request);
+    return true;
+  });
+}
+
+std::string Collectives::Describe(int rank, const Call& call) {
+  constexpr std::array kNames = {"sum", "min", "max"};
+  std::string text = absl::StrCat("trainer ", rank, " is in ", call.purpose);
+  if (call.values.empty()) return text;
+  return absl::StrCat(text, ", for the ", kNames.at(call.operation), " of ",
+                      Counted(std::ssize(call.values), "value"));
+}
+
+absl::StatusOr<std::vector<double>> Collectives::Combine() const {
+  const auto& [first_rank, first] = *calls_.begin();
+  std::vector<double> result = first.values;
+  for (const auto& [rank, call] : calls_) {
+    if (rank == first_rank) continue;
+    if (call.purpose != first.purpose || call.operation != first.operation ||
+        call.values.size() != first.values.size()) {
+      return absl::AbortedError(absl::StrCat(Describe(first_rank, first), ", but ",
+                                             Describe(rank, call),
+                                             "; all must make these calls in the same order"));
+    }
+    for (size_t i = 0; i < result.size(); ++i) {
+      result[i] = Reduce(call.operation, result[i], call.values[i]);
+    }
+  }
+  return result;
+}
+
+// All trainers are between steps and hear of the save together, so it can hold just this moment.
+bool Collectives::AnnounceSave() {
+  if (saves_ == nullptr) return true;
+  if (schedule_.is_pending() && schedule_.all_have_marked()) return !schedule_.is_wanted();
+  if (schedule_.is_pending()) schedule_.Cancel();
+  if (saves_->may_announce()) schedule_.AnnounceToAll();
+  return true;
+}
+
+void Collectives::End() {
+  const absl::StatusOr<std::vector<double>> values = Combine();
+  if (!values.ok()) return node_.Fail(values.status());
+  if (!AnnounceSave()) return;
+  const wire::Message message;
+  wire::AllReduceResult& result = *message->mutable_all_reduce_result();
+  result.set_is_complete(true);
+  result.mutable_values()->Add(values->begin(), values->end());
+  for (const auto& [rank, call] : std::exchange(calls_, {})) {
+    const Trainer& trainer = members_.trainers()[rank];
+    result.set_save(schedule_.SaveToTell(trainer));
+    trainer.connection->Send(*message, call.request);
+  }
+  last_end_ = node_.now();
+}
+
+}  // namespace blockmap::coordinator

@@ -1,0 +1,62 @@
+// AllReduce among the trainers that have not finished. One with fewer batches comes early, and is
+// then told to take steps without samples, so that the others can get there too.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "runtime/coordinator/save_notices.h"
+
+namespace blockmap::coordinator {
+
+class Collectives {
+ public:
+  // The references must outlive it. Without checkpoints the pointers are null.
+  Collectives(connection::Node& node, const Members& members, Mode mode, SaveSchedule& schedule,
+              const Saves* saves, const SaveNotices* notices)
+      : node_(node),
+        members_(members),
+        mode_(mode),
+        schedule_(schedule),
+        saves_(saves),
+        notices_(notices) {}
+
+  absl::Status OnAllReduce(const Trainer& trainer, const Envelope& envelope);
+  void OnGone(int rank) { calls_.erase(rank); }
+  void Advance();
+
+  bool IsWaiting(int rank) const { return calls_.contains(rank); }
+  // One that has postponed a save and waits here could not answer another before this ends.
+  bool can_all_answer_a_save() const;
+  Duration last_end() const { return last_end_; }
+
+ private:
+  struct Call {
+    wire::RequestId request = 0;
+    wire::AllReduce::Operation operation = wire::AllReduce::SUM;
+    std::string purpose;
+    std::vector<double> values;
+  };
+
+  static std::string Describe(int rank, const Call& call);
+  absl::StatusOr<std::vector<double>> Combine() const;
+  void End();
+  // Returns false if the end has to wait for a save.
+  bool AnnounceSave();
+  void UnblockSave();
+  bool IsBlocked(const Trainer& trainer) const;
+  // Tells the trainers that `is_chosen` picks to take a step and call again.
+  void SendBack(int64_t save, absl::FunctionRef<bool(const Trainer&)> is_chosen);
+
+  connection::Node& node_;
+  const Members& members_;
+  const Mode mode_;
+  SaveSchedule& schedule_;
+  const Saves* const saves_;
+  const SaveNotices* const notices_;
+  std::map<int, Call> calls_;  // By rank.
+  Duration last_end_{};
+};
+
+}  // namespace blockmap::coordinator

@@ -1,0 +1,66 @@
+#include "runtime/server/lookups.h"
+
+#include "base/status.h"
+
+namespace blockmap::server {
+
+absl::StatusOr<wire::Destination> Lookups::Place(const TrainerSlot& slot, int block,
+                                                 const wire::Header& header) {
+  if (header.size < 0 || header.size > host_.blocks()[block].most_ids()) {
+    return wire::Unexpected(header);
+  }
+  return wire::Reuse(arriving_ids_[slot.rank], header.size * sizeof(int64_t));
+}
+
+absl::Status Lookups::Start(TrainerSlot& slot, int block, const wire::Header& header) {
+  const std::shared_ptr<TrainerMemory>& memory = slot.inbox->memory();
+  std::byte* out = nullptr;
+  if (header.encoding != wire::Encoding::kInline) {
+    ASSIGN_OR_RETURN(out, memory->SharedRows(host_.blocks()[block], header));
+  }
+  if (free_.empty()) free_.push_back(&all_.emplace_back(*this));
+  Lookup& lookup = *free_.back();
+  free_.pop_back();
+  lookup.slot = &slot;
+  lookup.memory = memory;
+  lookup.block = block;
+  lookup.request = header;
+  lookup.ids.swap(arriving_ids_[slot.rank]);
+  lookup.out = out;
+  // A trainer that has finished reads rows only to export them.
+  lookup.is_profiled = host_.profile != nullptr && !slot.is_finished;
+  ++slot.requests;
+  scheduler_.Submit(lookup);
+  return absl::OkStatus();
+}
+
+// No earlier, since the acknowledgement that frees the last answer's buffer follows the request.
+void Lookups::Lookup::OnStart() {
+  if (out == nullptr) out = wire::Reuse(rows_, row_bytes()).bytes.data();
+}
+
+void Lookups::Lookup::Run() {
+  const Host& host = owner_.host_;
+  const std::span<const int64_t> rows = wire::ItemsOf<int64_t>(wire::BytesOf(ids));
+  fault_ = CheckRows(rows, host.blocks()[block]);
+  if (!fault_.ok()) return;
+  if (is_profiled) host.profile->Count(block, rows);
+  host.shard.GatherRows(block, rows, out);
+  device_ = host.shard.CheckDevice();
+}
+
+void Lookups::Lookup::OnFinish() {
+  owner_.free_.push_back(this);
+  --slot->requests;
+  const bool is_awaited = slot->IsStill(std::exchange(memory, nullptr));
+  if (!fault_.ok()) return owner_.host_.Blame(slot->rank, fault_);
+  if (!device_.ok()) return owner_.host_.Fail(device_);
+  if (!is_awaited) return;
+  wire::Header answer = request;
+  answer.kind = wire::Kind::kRows;
+  const bool is_inline = request.encoding == wire::Encoding::kInline;
+  if (!is_inline) slot->uncounted.bytes_out += row_bytes();
+  slot->connection->Send(answer, is_inline ? wire::PayloadOf(rows_) : wire::Payload());
+}
+
+}  // namespace blockmap::server

@@ -1,0 +1,212 @@
+#include "runtime/server/server.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "base/status.h"
+#include "runtime/wire/text.h"
+
+namespace blockmap::server {
+namespace {
+
+wire::TrainerStatus::Phase ReportedPhase(const TrainerSlot& slot) {
+  if (!slot.has_joined()) return wire::TrainerStatus::ABSENT;
+  if (slot.is_stepping()) return wire::TrainerStatus::STEPPING;
+  if (slot.phase == TrainerSlot::Phase::kAwaitsWrite) return wire::TrainerStatus::AWAITS_WRITE;
+  return slot.is_paced ? wire::TrainerStatus::PACED : wire::TrainerStatus::PRESENT;
+}
+
+}  // namespace
+
+Server::Server(const ServerSettings& settings, connection::Node& node, update::Shard& shard,
+               PserverLog& log, Trace& trace)
+    : settings_(settings),
+      host_{settings.index, node, shard, trace, settings.profile},
+      loader_(host_, scheduler_, settings.files, settings.background, settings.awaits_start),
+      saves_(host_, trainers_, settings.files, settings.background),
+      policy_(shard.map().mode == Mode::kSync
+                  ? MakeSyncSteps(trainers_, saves_)
+                  : MakeAsyncSteps(host_, trainers_, saves_, settings.staleness)),
+      updater_(host_, scheduler_, settings.slice_elements,
+               [this](int block, int64_t begin, int64_t end) {
+                 if (host_.map().mode == Mode::kAsync) return;
+                 for (TrainerSlot* slot : stepping_) values_.SendRange(*slot, block, begin, end);
+               }),
+      frames_(host_, trainers_, scheduler_, *policy_, updater_, requests_, saves_.is_enabled()),
+      log_(host_, trainers_, scheduler_, log) {
+  if (settings.has_init_file) values_.set_origin(wire::Done::INIT_FILE);
+  values_.set_rate(settings.files == nullptr ? shard.rate()
+                                             : std::numeric_limits<double>::quiet_NaN());
+}
+
+absl::Status Server::OnCoordinatorMessage(const wire::Control& message) {
+  if (message.has_load()) return loader_.Load(message);
+  if (message.has_start()) return Start(message);
+  if (!loader_.has_started()) return wire::Unexpected(message);
+  switch (message.body_case()) {
+    case wire::Control::kSaveShard:
+      return saves_.TakeOrder(message);
+    case wire::Control::kCancelSave:
+      return saves_.TakeCancellation(message);
+    case wire::Control::kCommit:
+    case wire::Control::kDiscard:
+      return policy_->OnDecision(message);
+    case wire::Control::kTotals:
+      return updater_.TakeTotals(message);
+    default:
+      return wire::Unexpected(message);
+  }
+}
+
+absl::Status Server::Start(const wire::Control& message) {
+  ASSIGN_OR_RETURN(const checkpoint::JobRecord job, loader_.Start(message));
+  steps_ = job.step;
+  for (int rank = 0; rank < std::ssize(job.trainers); ++rank) {
+    trainers_[rank].steps = job.trainers[rank].steps;
+    trainers_.NoteChange(trainers_[rank]);
+  }
+  if (loader_.is_from_checkpoint()) values_.set_origin(wire::Done::TRAINING);
+  values_.set_rate(host_.shard.rate());
+  NoteProgress();
+  return absl::OkStatus();
+}
+
+void Server::NoteProgress() {
+  last_progress_ = host_.node.now();
+  if (!has_stepped_) log_.RestartClock();
+}
+
+void Server::OnTrainerJoined(Connection& trainer) {
+  trainers_.Join(trainer);
+  if (!has_stepped_) NoteProgress();
+}
+
+void Server::OnTrainerGone(Connection& trainer) {
+  if (TrainerSlot* const abandoned = trainers_.OnGone(trainer)) policy_->OnAbandoned(*abandoned);
+}
+
+connection::Task* Server::TakeTask() {
+  // Last of all, so that a lookup never sees a push that was sent after it.
+  if (scheduler_.is_idle() && updater_.HasWork()) scheduler_.Submit(updater_);
+  return scheduler_.Take();
+}
+
+void Server::Advance() {
+  if (trainers_.all_have_finished() && !std::exchange(has_seen_all_finish_, true)) NoteProgress();
+  if (!updater_.failure().ok()) Halt(updater_.failure());
+  while (is_serving() && !is_halted_ && (stepping_.empty() || EndStepIfApplied())) {
+    if (!saves_.is_paused()) requests_.StartWrites();
+    if (!scheduler_.has_writes()) saves_.TakeShardIfDue();
+    ReleaseWaitingTrainers();
+    policy_->TakeNextStep(stepping_);
+    if (stepping_.empty()) break;
+    host_.trace.Begin(kStepTrack, "step", steps_ + 1);
+    updater_.Begin(steps_ + 1, stepping_);
+  }
+  ReportTrainers();
+}
+
+// Steps go on while a checkpoint is written, and it may be the last good one that there will be. So
+// after a value that is not finite, the coordinator ends the job once that save is settled.
+void Server::Halt(const absl::Status& failure) {
+  if (std::exchange(is_halted_, true)) return;
+  if (!absl::IsAborted(failure) || saves_.last_taken() == 0 || host_.coordinator == nullptr) {
+    return host_.Fail(failure);
+  }
+  const wire::Message message;
+  message->mutable_update_failed()->set_reason(wire::Shortened(failure.message()));
+  message->mutable_update_failed()->set_save(saves_.last_taken());
+  host_.TellCoordinator(*message);
+}
+
+void Server::StopIfATableIsFull() {
+  for (const update::HashedBlock* table : host_.shard.hashed_blocks()) {
+    if (table->shortage().ok() || std::exchange(has_asked_to_stop_, true)) continue;
+    if (!saves_.is_enabled()) return host_.Fail(table->shortage());
+    saves_.AskForSave(true,
+                      absl::StrCat("pserver ", host_.index, ": ", table->shortage().message()));
+  }
+}
+
+bool Server::EndStepIfApplied() {
+  const auto is_closed = [](const TrainerSlot* slot) {
+    return slot->phase == TrainerSlot::Phase::kClosed;
+  };
+  if (!updater_.is_done() || scheduler_.has_writes() ||
+      !std::ranges::all_of(stepping_, is_closed)) {
+    return false;
+  }
+  StopIfATableIsFull();
+  if (host_.node.outcome()) return false;
+  host_.trace.EndStep(++steps_, host_.map());
+  has_stepped_ = true;
+  NoteProgress();
+  values_.set_origin(wire::Done::TRAINING);
+  if (updater_.first_rate()) values_.set_rate(*updater_.first_rate());
+  if (settings_.reports_trainers) {
+    const wire::Message message;
+    message->mutable_step_applied()->set_step(steps_);
+    host_.TellCoordinator(*message);
+  }
+  for (TrainerSlot* slot : stepping_) {
+    ++slot->steps;
+    if (host_.map().mode == Mode::kSync) {
+      values_.SendDone(*slot);
+    } else {
+      slot->has_just_stepped = true;
+      trainers_.SetPhase(*slot, TrainerSlot::Phase::kAwaitsValues);
+    }
+  }
+  log_.Record(steps_, stepping_, updater_.rates());
+  for (TrainerSlot* slot : stepping_) {
+    if (slot->connection == nullptr) trainers_.Vacate(*slot);
+  }
+  stepping_.clear();
+  return true;
+}
+
+void Server::ReleaseWaitingTrainers() {
+  if (trainers_.Count(TrainerSlot::Phase::kAwaitsValues) == 0 &&
+      trainers_.Count(TrainerSlot::Phase::kAwaitsWrite) == 0) {
+    return;
+  }
+  const std::optional<StepPolicy::Pace> pace = policy_->pace();
+  for (TrainerSlot& slot : trainers_.slots()) {
+    if (slot.phase == TrainerSlot::Phase::kAwaitsWrite && !saves_.Holds(slot)) AllowWrite(slot);
+    if (slot.phase != TrainerSlot::Phase::kAwaitsValues) continue;
+    if (slot.has_just_stepped && pace && slot.steps - pace->slowest_steps > pace->staleness) {
+      if (!std::exchange(slot.is_paced, true)) trainers_.NoteChange(slot);
+    } else if (!slot.is_finished || trainers_.all_have_finished()) {
+      values_.SendAll(slot);
+    }
+  }
+}
+
+void Server::AllowWrite(TrainerSlot& slot) {
+  const wire::Message message;
+  if (settings_.reports_trainers) {
+    message->mutable_values_written();
+    host_.TellCoordinator(*message);
+  }
+  message->mutable_reply();
+  slot.connection->Send(*message, slot.write_request);
+  trainers_.SetPhase(slot, TrainerSlot::Phase::kIdle);
+}
+
+void Server::ReportTrainers() {
+  trainers_.TakeChanges([this](const TrainerSlot& slot) {
+    if (!settings_.reports_trainers) return;
+    const wire::Message message;
+    wire::TrainerStatus& status = *message->mutable_trainer_status();
+    status.set_rank(slot.rank);
+    status.set_phase(ReportedPhase(slot));
+    status.set_steps(slot.steps);
+    status.set_mark(slot.mark);
+    status.set_dones(slot.dones);
+    status.set_is_finished(slot.is_finished);
+    status.set_is_away(slot.away_since.has_value());
+    host_.TellCoordinator(*message);
+  });
+}
+
+}  // namespace blockmap::server

@@ -1,0 +1,64 @@
+// Loads a pserver's blocks from a checkpoint, and writes them to one. Its calls block, and come
+// from one thread.
+#pragma once
+
+#include <atomic>
+#include <filesystem>
+#include <optional>
+#include <vector>
+
+#include "base/reporter.h"
+#include "runtime/checkpoint/writer.h"
+#include "runtime/job/checkpoint_options.h"
+#include "runtime/update/shard.h"
+#include "runtime/wire/message.h"
+
+namespace blockmap::server {
+
+struct LoadedShard {
+  uint64_t identity = 0;      // Equal on pservers that have read the same checkpoint.
+  checkpoint::JobRecord job;  // Without the trainers' states.
+};
+
+class ShardFiles {
+ public:
+  struct Settings {
+    CheckpointOptions options;
+    int index = 0;
+    int threads = 1;
+    std::function<absl::Status()> initialize;  // Gives the shard the values of a fresh start.
+  };
+
+  // The references must outlive it.
+  ShardFiles(Settings settings, update::Shard& shard, FileSystem& disk, Reporter& reporter)
+      : settings_(std::move(settings)), shard_(shard), disk_(disk), reporter_(reporter) {}
+
+  const CheckpointOptions& options() const { return settings_.options; }
+
+  // The first call also proves that this pserver can save where the coordinator does. Damage is
+  // kDataLoss, after which another source may be loaded.
+  absl::StatusOr<LoadedShard> Load(const wire::Load& order);
+  // Calls `release` once the shard may change again, if that is before it returns.
+  absl::Status Save(checkpoint::Label label, bool is_last, absl::FunctionRef<void()> release);
+
+  // From any thread: makes a load or a save give up.
+  void Cancel() { is_cancelled_ = true; }
+
+ private:
+  absl::StatusOr<LoadedShard> LoadFrom(const std::filesystem::path& path, bool is_new_data);
+  absl::Status LoadValues(const std::filesystem::path& path, const checkpoint::Manifest& manifest);
+  std::optional<Mapping> TakeSnapshot(std::span<const update::Holding> holdings,
+                                      std::span<const int64_t> starts,
+                                      std::span<checkpoint::TablePart> tables);
+  absl::Status CheckCancelled() const;
+
+  const Settings settings_;
+  update::Shard& shard_;
+  FileSystem& disk_;
+  Reporter& reporter_;
+  int64_t job_token_ = 0;
+  bool has_explained_pause_ = false;
+  std::atomic<bool> is_cancelled_ = false;
+};
+
+}  // namespace blockmap::server

@@ -1,0 +1,161 @@
+#include "runtime/server/updater.h"
+
+#include "base/status.h"
+#include "runtime/job/background.h"
+
+namespace blockmap::server {
+namespace {
+
+// A few hundred microseconds of work. Less is done at once by the thread that has received it,
+// while it is still in that thread's cache.
+constexpr int64_t kMaxShortSliceBytes = int64_t{3} << 20;
+// A byte of a row that is picked out of a table takes about so many times as long as a dense one.
+constexpr int64_t kCostOfRowByte = 4;
+
+}  // namespace
+
+Updater::Updater(const Host& host, StoreScheduler& scheduler, int64_t slice_elements,
+                 OnFinal on_final)
+    : StoreTask(scheduler, Access::kWrite),
+      host_(host),
+      on_final_(std::move(on_final)),
+      inbox_of_rank_(host.map().trainers),
+      round_(host.shard, slice_elements),
+      step_rates_(host.shard) {}
+
+void Updater::Begin(int64_t step, std::span<TrainerSlot* const> slots) {
+  step_ = step;
+  inboxes_.clear();
+  parts_.clear();
+  for (TrainerSlot* slot : slots) {
+    GradientInbox& inbox = *slot->inbox;
+    if (inbox.contribution().samples == 0) continue;
+    inboxes_.push_back(inbox_of_rank_[slot->rank] = &inbox);
+    parts_.push_back(&inbox.contribution());
+  }
+  with_news_ = inboxes_;
+  rates_ = {};
+  first_rate_.reset();
+  state_ = parts_.empty() ? State::kDone : State::kBeginning;
+}
+
+void Updater::NoteArrival(const TrainerSlot& slot) {
+  GradientInbox* const inbox = inbox_of_rank_[slot.rank];
+  if (is_done() || inbox == nullptr) return;
+  if (with_news_.empty() || with_news_.back() != inbox) with_news_.push_back(inbox);
+}
+
+bool Updater::HasWork() const {
+  if (is_pending()) return false;
+  if (state_ == State::kRunning) return has_backlog_ || !with_news_.empty();
+  return state_ == State::kBeginning || state_ == State::kHasTotals;
+}
+
+void Updater::OnStart() {
+  host_.trace.Begin(kStepTrack, "update", step_);
+  int64_t cost = 0;
+  arrivals_.clear();
+  for (GradientInbox* inbox : with_news_) {
+    inbox->Publish([&](int block, int64_t bytes) {
+      arrivals_.push_back({&inbox->contribution(), block});
+      cost += bytes * (host_.blocks()[block].variable->push_rows ? kCostOfRowByte : 1);
+    });
+  }
+  with_news_.clear();
+  // A later stage, or the rest of a slice that was cut off, may have any size.
+  if (has_backlog_ || state_ == State::kHasTotals) {
+    cost += host_.shard.arena().bytes + (is_long_ ? kMaxShortSliceBytes + 1 : 0);
+  }
+  is_long_ = cost > kMaxShortSliceBytes;
+  state_at_start_ = std::exchange(state_, State::kRunning);
+}
+
+absl::Status Updater::CheckArrivedRows() {
+  for (const Arrival& arrival : arrivals_) {
+    const kernels::Source& source = arrival.part->gradients[arrival.block];
+    if (source.row_count == 0) continue;
+    const std::span<const int64_t> rows(source.rows, source.row_count);
+    if (absl::Status fault = CheckRows(rows, host_.blocks()[arrival.block]); !fault.ok()) {
+      rank_at_fault_ = arrival.part->rank;
+      return fault;
+    }
+    if (host_.profile != nullptr) host_.profile->Count(arrival.block, rows);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Updater::RunSlice() {
+  final_ranges_.clear();
+  RETURN_IF_ERROR(CheckArrivedRows());
+  if (state_at_start_ == State::kBeginning) {
+    for (const GradientInbox* inbox : inboxes_) inbox->memory()->PinOnce();
+    host_.shard.SetStepNumber(step_);
+    round_.Begin(parts_);
+  } else if (state_at_start_ == State::kHasTotals) {
+    round_.GiveTotals(totals_);
+  }
+  for (const Arrival& arrival : arrivals_) round_.NoteArrival(arrival.block);
+  if (!round_.HasWork()) return absl::OkStatus();
+  RETURN_IF_ERROR(round_.Work([&](int block, int64_t begin, int64_t end) {
+    final_ranges_.push_back({block, begin, end});
+  }));
+  if (round_.state() == update::Round::State::kIdle) {
+    rates_ = step_rates_.After(parts_);
+    first_rate_ = host_.shard.rate();
+  }
+  return absl::OkStatus();
+}
+
+void Updater::Run() {
+  slice_failure_ = Catching([this] { return RunSlice(); });
+}
+
+void Updater::OnFinish() {
+  host_.trace.End(kStepTrack);
+  if (!slice_failure_.ok() || host_.node.outcome()) {
+    state_ = State::kFailed;
+    failure_ = slice_failure_;
+    if (rank_at_fault_) host_.Blame(*rank_at_fault_, failure_);
+    return;
+  }
+  for (const FinalRange& range : final_ranges_) on_final_(range.block, range.begin, range.end);
+  has_backlog_ = round_.HasWork();
+  if (round_.state() == update::Round::State::kNeedsTotals) return SendPartialTotals();
+  if (round_.state() != update::Round::State::kIdle) return;
+  state_ = State::kDone;
+  // A slot's inbox may be replaced from now on.
+  for (const update::Contribution* part : parts_) inbox_of_rank_[part->rank] = nullptr;
+  parts_.clear();
+}
+
+void Updater::SendPartialTotals() {
+  state_ = State::kAwaitsTotals;
+  host_.trace.Begin(kStepTrack, "exchange totals", step_);
+  const wire::Message message;
+  wire::PartialTotals& partial = *message->mutable_partial_totals();
+  partial.set_step(step_);
+  partial.set_stage(round_.stage().number);
+  partial.set_participants(round_.stage().participants);
+  for (const update::Total& total : round_.stage().totals) {
+    const kernels::ExactSum& exact = round_.sum(total);
+    wire::PartialTotals::Sum& sum = *partial.add_sums();
+    sum.set_id(total.id);
+    sum.mutable_limbs()->Add(std::begin(exact.limbs), std::end(exact.limbs));
+    sum.set_non_finite_terms(exact.non_finite_terms);
+  }
+  host_.TellCoordinator(*message);
+}
+
+absl::Status Updater::TakeTotals(const wire::Control& message) {
+  const wire::Totals& totals = message.totals();
+  if (!awaits_totals() || totals.step() != step_ ||
+      totals.values_size() != std::ssize(round_.stage().totals)) {
+    return wire::Unexpected(message);
+  }
+  host_.trace.End(kStepTrack);
+  totals_.assign(totals.values().begin(), totals.values().end());
+  state_ = State::kHasTotals;
+  return absl::OkStatus();
+}
+
+}  // namespace blockmap::server

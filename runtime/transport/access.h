@@ -1,0 +1,25 @@
+// Who may be at the other end of a TCP connection. docs/security.md has the threat model.
+#pragma once
+
+#include <openssl/types.h>
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "blockmap/client.h"
+
+namespace blockmap::transport {
+
+struct Access {
+  // From the job's credentials, or else from --insecure.
+  static absl::StatusOr<Access> Of(const JobOptions& job);
+
+  // With neither of the two below, the peer must be this process's own user. A caller cannot check
+  // that of a pserver beyond loopback, but no pserver listens there without one of them.
+  bool checks_user() const { return tls == nullptr && !is_insecure; }
+
+  std::shared_ptr<SSL_CTX> tls;  // Each side must prove that it has the credentials' key.
+  bool is_insecure = false;
+};
+
+}  // namespace blockmap::transport

@@ -1,0 +1,168 @@
+#include "runtime/transport/tcp_caller.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <asio/ip/tcp.hpp>
+#include <cerrno>
+#include <deque>
+
+#include "base/status.h"
+#include "runtime/transport/peer_user.h"
+#include "runtime/transport/tcp.h"
+#include "runtime/wire/text.h"
+
+namespace blockmap::transport {
+namespace {
+
+using CallOutcome = CallResult::Outcome;
+
+constexpr const char* kHangsUp = "it hangs up at once";
+
+struct Attempt {
+  EventLoop& loop;
+  Call call;
+  std::function<void(CallResult)> then;
+  asio::ip::tcp::resolver resolver{loop};
+  std::deque<asio::ip::tcp::endpoint> untried;
+  CallResult result;
+};
+
+void TryNextAddress(const std::shared_ptr<Attempt>& attempt);
+
+class CallerHandshake final : public Handshake {
+ public:
+  CallerHandshake(FileDescriptor socket, std::shared_ptr<Attempt> attempt)
+      : Handshake(std::move(socket)), attempt_(std::move(attempt)) {}
+
+  Need Continue() override { return (this->*stage_)(); }
+
+  void End() override {
+    if (result_.outcome == CallOutcome::kAccepted) result_.stream = std::move(stream_);
+    stream_.reset();
+    if (result_.outcome != CallOutcome::kUnreachable) attempt_->untried.clear();
+    attempt_->result = std::move(result_);
+    TryNextAddress(attempt_);
+  }
+
+ private:
+  Need GoTo(Need (CallerHandshake::*stage)()) { return (this->*(stage_ = stage))(); }
+  Need EndWith(CallOutcome outcome, absl::string_view text) {
+    result_ = {outcome, std::string(text)};
+    return Need::kNothing;
+  }
+
+  Need AwaitConnection() {
+    if (pollfd event = {socket(), POLLOUT}; poll(&event, 1, 0) <= 0) return Need::kRoom;
+    int error = 0;
+    socklen_t size = sizeof(error);
+    getsockopt(socket(), SOL_SOCKET, SO_ERROR, &error, &size);
+    if (error != 0) {
+      return EndWith(CallOutcome::kUnreachable, std::generic_category().message(error));
+    }
+    if (attempt_->call.access.tls == nullptr) return Open();
+    stream_->StartTls(*attempt_->call.access.tls, /*is_caller=*/true);
+    return GoTo(&CallerHandshake::ContinueTls);
+  }
+
+  Need ContinueTls() {
+    switch (stream_->ContinueTls()) {
+      case Stream::TlsProgress::kPending:
+        return Need::kBytes;
+      case Stream::TlsProgress::kDone:
+        return Open();
+      case Stream::TlsProgress::kRejected:
+        return EndWith(CallOutcome::kRefused,
+                       "it has other --credentials than this process, or none");
+      default:
+        return EndWith(CallOutcome::kObstructed, kHangsUp);
+    }
+  }
+
+  Need Open() {
+    if (!SendOpening(*stream_, static_cast<uint16_t>(attempt_->call.service))) {
+      return EndWith(CallOutcome::kObstructed, kHangsUp);
+    }
+    return GoTo(&CallerHandshake::ReadAnswer);
+  }
+
+  Need ReadAnswer() {
+    switch (answer_.Continue(*stream_)) {
+      case OpeningReader::Progress::kPending:
+        return Need::kBytes;
+      case OpeningReader::Progress::kDone:
+        return TakeAnswer();
+      case OpeningReader::Progress::kForeign:
+        return EndWith(CallOutcome::kObstructed,
+                       "what answers there is not blockmap, or is another release of it");
+      default:
+        return EndWith(CallOutcome::kObstructed, kHangsUp);
+    }
+  }
+
+  Need TakeAnswer() {
+    const std::string text = wire::Printable(answer_.text());
+    const auto answer = static_cast<Answer>(answer_.code());
+    if (answer == Answer::kTryAgain) return EndWith(CallOutcome::kObstructed, text);
+    if (answer == Answer::kHasNoPlan) return EndWith(CallOutcome::kHasNoPlan, text);
+    if (answer != Answer::kAccepted) return EndWith(CallOutcome::kRefused, text);
+    // Nothing has been sent yet but the opening.
+    const absl::Status distrust = CheckUser();
+    if (distrust.ok()) return EndWith(CallOutcome::kAccepted, text);
+    const bool may_pass = absl::IsUnavailable(distrust) || absl::IsResourceExhausted(distrust);
+    return EndWith(may_pass ? CallOutcome::kObstructed : CallOutcome::kRefused, distrust.message());
+  }
+
+  absl::Status CheckUser() const {
+    if (!attempt_->call.access.checks_user() || !IsPeerOnLoopback(socket())) {
+      return absl::OkStatus();
+    }
+    ASSIGN_OR_RETURN(const PeerUser user, FindPeerUser(socket()));
+    if (user == PeerUser::kOwn) return absl::OkStatus();
+    if (user == PeerUser::kOther) {
+      return absl::PermissionDeniedError(
+          "another user's process is at that port; choose another port, or to share a job give "
+          "every process --credentials");
+    }
+    return absl::UnavailableError(
+        "no process of this user is seen at that port; if the port is forwarded, give every "
+        "process --credentials");
+  }
+
+  const std::shared_ptr<Attempt> attempt_;
+  Need (CallerHandshake::*stage_)() = &CallerHandshake::AwaitConnection;
+  OpeningReader answer_;
+  CallResult result_ = {CallOutcome::kUnreachable, "it does not answer"};
+};
+
+void TryNextAddress(const std::shared_ptr<Attempt>& attempt) {
+  while (!attempt->untried.empty()) {
+    const asio::ip::tcp::endpoint address = attempt->untried.front();
+    attempt->untried.pop_front();
+    FileDescriptor socket = NewTcpSocket(address.protocol().family());
+    if (socket.get() >= 0 &&
+        (connect(socket.get(), address.data(), address.size()) == 0 || errno == EINPROGRESS)) {
+      return RunHandshake(attempt->loop,
+                          std::make_unique<CallerHandshake>(std::move(socket), attempt),
+                          attempt->call.timeout);
+    }
+    attempt->result.text = std::generic_category().message(errno);
+  }
+  attempt->then(std::move(attempt->result));
+}
+
+}  // namespace
+
+void MakeCall(EventLoop& loop, Call call, std::function<void(CallResult)> then) {
+  const HostAndPort name = SplitEndpoint(call.endpoint);
+  const std::shared_ptr<Attempt> attempt(new Attempt{loop, std::move(call), std::move(then)});
+  attempt->resolver.async_resolve(
+      name.host, name.port,
+      [attempt](const std::error_code& error, const asio::ip::tcp::resolver::results_type& found) {
+        attempt->result.text = error.message();
+        for (const auto& each : found) attempt->untried.push_back(each.endpoint());
+        TryNextAddress(attempt);
+      });
+}
+
+}  // namespace blockmap::transport

@@ -1,0 +1,39 @@
+// One attempt to open a TCP connection to a process of ours.
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "runtime/transport/access.h"
+#include "runtime/transport/event_loop.h"
+#include "runtime/transport/opening.h"
+
+namespace blockmap::transport {
+
+struct Call {
+  std::string endpoint;
+  Access access;
+  Service service = Service::kJob;
+  std::chrono::milliseconds timeout = kHandshakeTimeout;  // For each of the host's addresses.
+};
+
+struct CallResult {
+  enum class Outcome {
+    kAccepted,
+    kUnreachable,  // As if it had not been started yet.
+    kHasNoPlan,
+    kObstructed,  // Something else is wrong, which may yet pass: a proxy's pserver may come up.
+    kRefused,
+  };
+
+  Outcome outcome = Outcome::kUnreachable;
+  std::string text;  // Why not, or else the name of the callee's local socket.
+  std::unique_ptr<Stream> stream;
+};
+
+// Any thread may call it. `then` runs in the loop.
+void MakeCall(EventLoop& loop, Call call, std::function<void(CallResult result)> then);
+
+}  // namespace blockmap::transport
