@@ -12,6 +12,7 @@ set_tests_properties(GeneratedProgram.Transpiles PROPERTIES FIXTURES_REQUIRED ge
 add_executable(fused_update fused_update.cc)
 target_link_libraries(fused_update PRIVATE blockmap_runtime)
 add_executable(raw_tcp raw_tcp.cc)
-target_link_libraries(raw_tcp PRIVATE blockmap_transpiler Threads::Threads)
+target_link_libraries(raw_tcp PRIVATE blockmap_runtime OpenSSL::SSL)
+add_library(lock_times MODULE lock_times.cc)
 add_executable(checkpoint checkpoint.cc)
 target_link_libraries(checkpoint PRIVATE blockmap_runtime)

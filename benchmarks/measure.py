@@ -10,6 +10,7 @@ BENCHMARKS = Path(__file__).resolve().parent
 BUILD = BENCHMARKS.parent / "build"
 Command = list[str | Path]
 Figures = dict[str, float]
+WORKLOADS = ("big", "small", "sparse")
 
 
 def run(command: Command) -> Figures:
@@ -20,9 +21,13 @@ def run(command: Command) -> Figures:
     return figures
 
 
-def bench(workload: str, flags: str = "", timed_steps: int | None = None) -> Command:
-    steps = str(timed_steps or (30 if workload == "big" else 300))
-    return [BUILD / "blockmap", "bench", "--workload", workload, "--steps", steps, *flags.split()]
+def timed_steps(workload: str) -> int:
+    return 12 if workload == "big" else 300
+
+
+def bench(workload: str, flags: str = "", steps: int | None = None) -> Command:
+    count = str(steps or timed_steps(workload))
+    return [BUILD / "blockmap", "bench", "--workload", workload, "--steps", count, *flags.split()]
 
 
 def take_turns(commands: dict[str, Command], rounds: int) -> dict[str, list[Figures]]:

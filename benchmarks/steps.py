@@ -11,6 +11,7 @@ from hashed_tables import hashed, sizing
 from measure import (
     BENCHMARKS,
     BUILD,
+    WORKLOADS,
     Command,
     bench,
     median,
@@ -19,9 +20,9 @@ from measure import (
     take_turns,
     with_range,
 )
+from transport import TCP, TLS, floor, locks
 
-WORKLOADS = ("big", "small", "sparse")
-OURS, OURS_TCP, RAW_TCP = "blockmap", "blockmap `--transport tcp`", "Raw TCP, no arithmetic"
+OURS, OURS_TLS, OURS_TCP = "blockmap on one host", "blockmap over TLS", "blockmap over plain TCP"
 
 
 class Peer(NamedTuple):
@@ -44,23 +45,25 @@ PEERS = {
 def peers(args: argparse.Namespace) -> None:
     rows: dict[str, list[str]] = {}
     for workload in WORKLOADS:
-        commands = {OURS: bench(workload), OURS_TCP: bench(workload, "--transport tcp")}
-        sent = round(run(commands[OURS_TCP])["trainer_bytes_per_step"] / 2)
-        commands[RAW_TCP] = [BUILD / "benchmarks/raw_tcp", str(sent)]
+        commands = {
+            OURS: bench(workload),
+            OURS_TLS: bench(workload, TLS),
+            OURS_TCP: bench(workload, TCP),
+        }
         rivals = {name: peer for name, peer in PEERS.items() if workload in peer.workloads}
         for name, peer in rivals.items():
             script, *flags = peer.arguments.split()
             python = args.environments / peer.environment / "bin/python"
             commands[name] = [python, BENCHMARKS / "peers" / script, "--workload", workload, *flags]
         runs = take_turns(commands, args.rounds)
-        for name in [OURS, OURS_TCP, RAW_TCP, *PEERS]:
+        for name in [OURS, OURS_TLS, OURS_TCP, *PEERS]:
             rows.setdefault(name, []).append(with_range(runs[name]) if name in runs else "")
         fastest = min(median(runs[name]) for name in rivals)
         server = min(median(runs[name]) for name, peer in rivals.items() if peer.is_server)
         for label, ratio in {
-            "**Fastest peer / blockmap**": fastest / median(runs[OURS]),
-            "**Fastest parameter server / blockmap over TCP**": server / median(runs[OURS_TCP]),
-            "**blockmap over TCP / raw TCP**": median(runs[OURS_TCP]) / median(runs[RAW_TCP]),
+            f"**Fastest peer / {OURS}**": fastest / median(runs[OURS]),
+            f"**Fastest parameter server / {OURS_TLS}**": server / median(runs[OURS_TLS]),
+            f"**Fastest parameter server / {OURS_TCP}**": server / median(runs[OURS_TCP]),
         }.items():
             rows.setdefault(label, []).append(f"**{ratio:.2f}**")
     print_table(["ms a step", *WORKLOADS], rows)
@@ -69,7 +72,7 @@ def peers(args: argparse.Namespace) -> None:
 def pytorch(args: argparse.Namespace) -> None:
     os.environ["PYTHONPATH"] = str(BUILD / "python")
     script = [args.environments / "torch/bin/python", BENCHMARKS / "peers/torch_models.py"]
-    sides = {OURS: "blockmap", "DDP": "ddp", "DDP, fused Adam": "ddp-fused"}
+    sides = {"blockmap": "blockmap", "DDP": "ddp", "DDP, fused Adam": "ddp-fused"}
     rows: dict[str, list[str]] = {}
     for model in ("mlp", "sparse"):
         with tempfile.TemporaryDirectory() as logs:
@@ -77,7 +80,7 @@ def pytorch(args: argparse.Namespace) -> None:
                 name: [*script, "--model", model, "--on", side] for name, side in sides.items()
             }
             layout = ["--pservers=1", "--trainers=2", "--no-checkpoints", f"--log-dir={logs}", "--"]
-            commands[OURS] = [BUILD / "blockmap", "launch", *layout, *commands[OURS]]
+            commands["blockmap"] = [BUILD / "blockmap", "launch", *layout, *commands["blockmap"]]
             runs = take_turns(commands, args.rounds)
         losses = [figures["loss"] for each in runs.values() for figures in each]
         if max(losses) > min(losses) * 1.001:
@@ -85,7 +88,7 @@ def pytorch(args: argparse.Namespace) -> None:
         for name in sides:
             rows.setdefault(name, []).append(with_range(runs[name]))
         for name in list(sides)[1:]:
-            ratio = median(runs[name]) / median(runs[OURS])
+            ratio = median(runs[name]) / median(runs["blockmap"])
             rows.setdefault(f"**{name} / blockmap**", []).append(f"**{ratio:.2f}**")
     print_table(["ms a step", "MLP", "Sparse"], rows)
 
@@ -136,21 +139,6 @@ def growth(args: argparse.Namespace) -> None:
         print_table([f"`{flag}`", "Dense bytes moved", *WORKLOADS], rows)
 
 
-def tls(args: argparse.Namespace) -> None:
-    rows: dict[str, list[str]] = {}
-    for workload in WORKLOADS:
-        commands = {
-            "Plain TCP": bench(workload, "--transport tcp"),
-            "TLS": bench(workload, "--transport tcp --tls"),
-        }
-        runs = take_turns(commands, args.rounds)
-        for name in commands:
-            rows.setdefault(name, []).append(with_range(runs[name]))
-        ratio = median(runs["TLS"]) / median(runs["Plain TCP"])
-        rows.setdefault("**TLS / plain**", []).append(f"**{ratio:.2f}**")
-    print_table(["ms a step", *WORKLOADS], rows)
-
-
 def checkpoint(args: argparse.Namespace) -> None:
     # Under the build, since /tmp may be in memory.
     with tempfile.TemporaryDirectory(dir=BUILD) as folder:
@@ -168,7 +156,7 @@ def checkpoint(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    makers = (peers, pytorch, hashed, sizing, update, memory, growth, tls, checkpoint)
+    makers = (peers, pytorch, hashed, sizing, update, memory, growth, floor, locks, checkpoint)
     tables = {table.__name__: table for table in makers}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", help=f"some of {', '.join(tables)}; by default all")
