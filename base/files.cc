@@ -26,10 +26,10 @@ absl::Status FileError(absl::string_view verb, const std::filesystem::path& path
                        error == EMFILE ? "; raise the limit with ulimit -n" : "")};
 }
 
-absl::StatusOr<std::string> ReadFileStart(const std::filesystem::path& path, int64_t most_bytes) {
+absl::StatusOr<std::string> ReadFileStart(const std::filesystem::path& path, int64_t max_bytes) {
   ASSIGN_OR_RETURN(InputFile file, InputFile::Open(path));
   std::string bytes;
-  RETURN_IF_ERROR(file.Append(most_bytes, bytes));
+  RETURN_IF_ERROR(file.Append(max_bytes, bytes));
   return bytes;
 }
 

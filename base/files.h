@@ -17,8 +17,8 @@ inline constexpr int64_t kMaxFileBytes = (int64_t{1} << 31) - 1;
 // Reads a file or a pipe. One of 2 GiB or more is refused, a regular file without being read.
 absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path);
 
-// The first `most_bytes` of a file, or all of a shorter one.
-absl::StatusOr<std::string> ReadFileStart(const std::filesystem::path& path, int64_t most_bytes);
+// The first `max_bytes` of a file, or all of a shorter one.
+absl::StatusOr<std::string> ReadFileStart(const std::filesystem::path& path, int64_t max_bytes);
 
 absl::Status WriteFile(const std::filesystem::path& path, absl::string_view bytes);
 

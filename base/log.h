@@ -1,7 +1,7 @@
 // The log of a process, and glog's CHECK and VLOG.
 //
 // CHECK and its family are for our own broken invariants. Bad programs, flags, files and peers get
-// a Status. VLOG(1) is for connections and processes, and VLOG(2) for single records.
+// a Status. VLOG(1) is for connections and processes, and VLOG(2) for single frames.
 #pragma once
 
 #include <glog/logging.h>

@@ -14,7 +14,7 @@
 namespace blockmap::cli {
 
 void VerbosityFlags::Declare(Flags& flags) {
-  flags.Number("--v", level_, 0, "Log more: 1 for connections and processes, 2 for each record",
+  flags.Number("--v", level_, 0, "Log more: 1 for connections and processes, 2 for each frame",
                Flags::kOptional);
   flags.Text("--vmodule", modules_, "The same for some source files, as in connection=2,server*=1",
              Flags::kOptional);

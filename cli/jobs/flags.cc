@@ -96,7 +96,8 @@ void PserverFlags::Declare(Flags& flags) {
 
 void PserverFlags::DeclareDevice(Flags& flags) {
   flags.Choice("--device", device, {"cpu", "cuda"}, "Where a pserver keeps and updates its blocks");
-  flags.Number("--threads", threads, 1, "A pserver's threads for updates", Flags::kOptional);
+  flags.Number("--threads", threads, 1, "A pserver's threads for receiving, lookups and updates",
+               Flags::kOptional);
 }
 
 absl::StatusOr<PserverOptions> PserverFlags::Options(const JobFlags& job) const {

@@ -25,7 +25,7 @@ Run PserverCommand(Flags& flags) {
   flags.Switch("--end-with-script", arguments->ends_with_script,
                "For the Python package, whose script holds a lock on standard input");
   return [arguments]() -> absl::Status {
-    if (arguments->ends_with_script) server::DismissWhenScriptEnds();
+    if (arguments->ends_with_script) DismissWhenScriptEnds();
     ASSIGN_OR_RETURN(PserverOptions options, arguments->pserver.Options(arguments->job));
     ASSIGN_OR_RETURN(options.index, arguments->process.TakePlace(options.job));
     options.listen = arguments->listen;

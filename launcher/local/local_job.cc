@@ -7,6 +7,7 @@
 #include "base/status.h"
 #include "launcher/job/commands.h"
 #include "plan/endpoints.h"
+#include "runtime/memory/cgroup.h"
 #include "runtime/metrics/trace_file.h"
 
 namespace blockmap::launcher {

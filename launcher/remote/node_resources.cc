@@ -15,6 +15,7 @@
 #include "launcher/process/process_list.h"
 #include "plan/map_json.h"
 #include "runtime/checkpoint/folder.h"
+#include "runtime/memory/cgroup.h"
 
 namespace blockmap::launcher {
 namespace {

@@ -36,7 +36,7 @@ fs::path AddressFile(const Rendezvous& rendezvous) {
 }
 fs::path KeyFile(const Rendezvous& rendezvous) { return AddressFile(rendezvous) += ".pem"; }
 
-// A machine that has died closes no connection. This notices within half a minute.
+// A machine that has died closes no connection. On an idle one, this notices within half a minute.
 void KeepAlive(int socket) {
   const auto set = [&](int level, int option, int value) {
     setsockopt(socket, level, option, &value, sizeof value);
@@ -121,7 +121,7 @@ absl::StatusOr<Cluster> GatherTasks(const Rendezvous& rendezvous) {
   ASSIGN_OR_RETURN(const transport::Access access, AccessOf(rendezvous));
   Cluster cluster(rendezvous.task.tasks);
   std::vector<std::shared_ptr<RemoteHost>> callers;
-  const auto take_seat = [&](const std::shared_ptr<RemoteHost>& caller) {
+  const auto place = [&](const std::shared_ptr<RemoteHost>& caller) {
     caller->ReceiveReports();
     if (const int rank = caller->rank().value_or(0); rank > 0 && rank < std::ssize(cluster)) {
       cluster[rank] = {.name = absl::StrCat("task ", rank), .remote = caller};
@@ -133,8 +133,9 @@ absl::StatusOr<Cluster> GatherTasks(const Rendezvous& rendezvous) {
     callers.push_back(std::make_shared<RemoteHost>(
         Channel(std::move(connection)), [] { return "the connection to its task was closed"; }));
   };
-  const transport::Reception reception = {
+  transport::Reception reception = {
       .access = access, .service = transport::Service::kLaunch, .on_accepted = greet};
+  reception.lobby.Expect(rendezvous.task.tasks);
   transport::EventLoop loop;
   for (FileDescriptor& listener : listeners) {
     transport::AcceptCallers(loop, std::move(listener), [&](FileDescriptor socket) {
@@ -143,7 +144,7 @@ absl::StatusOr<Cluster> GatherTasks(const Rendezvous& rendezvous) {
   }
   for (const Clock::time_point deadline = Clock::now() + rendezvous.timeout;; loop.run_for(10ms)) {
     RETURN_IF_ERROR(CheckCanOpenFiles(2));
-    std::erase_if(callers, take_seat);
+    std::erase_if(callers, place);
     std::vector<int> absent;
     for (int rank = 1; rank < std::ssize(cluster); ++rank) {
       if (cluster[rank].remote == nullptr) absent.push_back(rank);

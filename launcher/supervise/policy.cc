@@ -119,7 +119,7 @@ void SupervisionPolicy::Observe(Member& member, Time now) {
           absl::StrCat("used ", BytesText(peak), ", more than --max-memory allows"));
   } else if (member.stopped_since && now - *member.stopped_since >= rules_.stop_timeout) {
     RestartOrBlame(member, Severity::kStopped, 1, "was stopped by a signal");
-  } else if (dismissed_at_ && state.fatal_signal == server::kDismissalSignal) {
+  } else if (dismissed_at_ && state.fatal_signal == kDismissalSignal) {
     EndUnusedPservers(now);
   } else if (IsKilled(state) && failed_at_ && now - *failed_at_ > kKillWindow) {
     return;
@@ -274,7 +274,7 @@ void SupervisionPolicy::DismissUnneeded(Time now) {
   for (const Member& member : members_) {
     if (!member.alive()) continue;
     if (member.is_ours) {
-      if (!dismissed_at_) Signal(member, server::kDismissalSignal);
+      if (!dismissed_at_) Signal(member, kDismissalSignal);
     } else if (dismissed_at_ && now - *dismissed_at_ >= rules_.grace) {
       return Escalate(now);
     }

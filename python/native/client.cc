@@ -50,13 +50,18 @@ class PythonClient {
   }
 
   InnerClient& get() const { return *client_; }
+  // For what takes the client's lock. A forked process may have inherited that while it was held.
+  InnerClient& GetUnlessForked() const {
+    if (getpid() != process_) {
+      Check(BadInput("a forked process, such as a DataLoader's worker, cannot use the pservers"));
+    }
+    return *client_;
+  }
   ParameterViews& views() { return *views_; }
 
   // Without the GIL. Hooks may call from the framework's own threads, hence the lock.
   void Call(absl::FunctionRef<absl::Status()> call) {
-    if (getpid() != process_) {
-      Check(BadInput("a forked process, such as a DataLoader's worker, cannot use the pservers"));
-    }
+    GetUnlessForked();
     absl::Status status;
     {
       const nb::gil_scoped_release unlocked;
@@ -263,19 +268,20 @@ void AddClient(nb::module_& module) {
       .def("all_reduce", AllReduce)
       .def("steps", [](Self self) { return self.get().steps(); })
       .def("origin", [](Self self) { return self.get().origin(); })
-      .def("learning_rate", [](Self self) { return self.get().learning_rate(); })
+      .def("learning_rate", [](Self self) { return self.GetUnlessForked().learning_rate(); })
       .def("traffic",
            [](Self self) {
-             const Traffic traffic = self.get().traffic();
+             const Traffic traffic = self.GetUnlessForked().traffic();
              return std::tuple(traffic.sent_bytes, traffic.received_bytes);
            })
       .def("restored_state", RestoredState)
-      .def("wants_state", [](Self self) { return self.get().wants_state(); })
+      .def("wants_state", [](Self self) { return self.GetUnlessForked().wants_state(); })
       .def("give_state", GiveState)
       .def("ask_for_checkpoint", Plain(&Client::AskForCheckpoint))
       .def("postpone_checkpoint",
            [](Self self) { self.Call([&] { return self.get().PostponeCheckpoint(); }); })
-      .def("is_checkpoint_urgent", [](Self self) { return self.get().is_checkpoint_urgent(); })
+      .def("is_checkpoint_urgent",
+           [](Self self) { return self.GetUnlessForked().is_checkpoint_urgent(); })
       .def("flags",
            [](Self self) {
              const client::JobFlags& flags = self.get().flags();

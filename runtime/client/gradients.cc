@@ -85,7 +85,7 @@ absl::Status Gradients::Push(int variable, bool is_as_offered) {
     header.size = block.size_elements;
     links_.To(block.pserver).Queue(header);
     links_.NoteQueued(block.pserver, header.size * unit);
-    if (is_shared) links_.CountShared({.sent_bytes = header.size * unit});
+    if (is_shared) links_.AddTraffic({.sent_bytes = header.size * unit});
   }
   return absl::OkStatus();
 }
@@ -101,7 +101,7 @@ absl::Status Gradients::PushRows(int variable, RowBatch& batch) {
     const wire::Header header =
         HeaderOfRows(wire::Kind::kRowGradient, table, pushed, part, links_, buffers_);
     const bool is_shared = header.encoding == wire::Encoding::kShared;
-    if (is_shared) links_.CountShared({.sent_bytes = std::ssize(values)});
+    if (is_shared) links_.AddTraffic({.sent_bytes = std::ssize(values)});
     links_.To(pserver).Queue(header, {std::as_bytes(pushed.RowsOf(part))},
                              is_shared ? wire::Bytes() : values);
     links_.NoteQueued(pserver, std::ssize(values));

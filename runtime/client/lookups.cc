@@ -26,7 +26,7 @@ absl::Status Lookups::Pull(int variable, RowBatch& batch, std::span<std::byte> r
         HeaderOfRows(wire::Kind::kLookup, wanted, table.batch, part, links_, buffers_);
     std::span<std::byte> values = table.batch.ValuesOf(part);
     if (header.encoding == wire::Encoding::kShared) {
-      links_.CountShared({.received_bytes = std::ssize(std::exchange(values, {}))});
+      links_.AddTraffic({.received_bytes = std::ssize(std::exchange(values, {}))});
     }
     header.request =
         requests_.Add({.pserver = pserver, .answer = Requests::Answer::kRows, .rows = values});

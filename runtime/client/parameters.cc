@@ -50,7 +50,7 @@ absl::Status Parameters::OnDone(int pserver, const wire::Control& message) {
   if (steps_.has_stepped() && !steps_.is_finished() && done.has_rate()) source.rate = done.rate();
   if (links_[pserver].shares_memory) {
     undelivered_.push_back(pserver);
-    links_.CountShared({.received_bytes = source.value_bytes});
+    links_.AddTraffic({.received_bytes = source.value_bytes});
   }
   return absl::OkStatus();
 }

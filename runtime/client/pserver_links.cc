@@ -26,10 +26,10 @@ void PserverLinks::OnGone(const Connection& connection) {
   PserverLink& link = links_[connection.peer()->index];
   if (link.connection != &connection) return;
   link.connection = nullptr;
-  CountShared({connection.sent_bytes(), connection.received_bytes()});
+  AddTraffic({connection.sent_bytes(), connection.received_bytes()});
 }
 
-void PserverLinks::CountShared(Traffic traffic) {
+void PserverLinks::AddTraffic(Traffic traffic) {
   uncounted_.sent_bytes += traffic.sent_bytes;
   uncounted_.received_bytes += traffic.received_bytes;
 }

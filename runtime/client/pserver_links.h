@@ -39,7 +39,7 @@ class PserverLinks {
   void OnGone(const Connection& connection);
 
   // For bytes that are shared in place of being sent.
-  void CountShared(Traffic traffic);
+  void AddTraffic(Traffic traffic);
   Traffic traffic() const;
 
  private:

@@ -106,8 +106,8 @@ absl::Status RowBatch::SortRows(const Variable& table) {
 }
 
 absl::Status RowBatch::SortKeys(const Variable& table) {
-  if (distinct_count() > MostKeys(table)) {
-    return BadInput("a step has at most ", MostKeys(table), " distinct keys of ", Quote(table.name),
+  if (distinct_count() > MaxKeys(table)) {
+    return BadInput("a step has at most ", MaxKeys(table), " distinct keys of ", Quote(table.name),
                     ", not ", distinct_count());
   }
   for (Entry& entry : std::span(entries_).first(rows_.size())) entry.id = CodeOfKey(entry.id);

@@ -1,10 +1,10 @@
 #include "runtime/client/session.h"
 
 #include <algorithm>
-#include <thread>
 
 #include "base/status.h"
 #include "runtime/client/plan_sender.h"
+#include "runtime/memory/cgroup.h"
 
 namespace blockmap::client {
 namespace {
@@ -13,7 +13,7 @@ namespace {
 int IoThreadsOfTrainer(const BlockMap& map) {
   constexpr int64_t kCoresForAThread = 4;
   constexpr int64_t kMaxThreads = 4;
-  const int64_t affordable = std::thread::hardware_concurrency() / kCoresForAThread;
+  const int64_t affordable = UsableCores() / kCoresForAThread;
   return static_cast<int>(
       std::clamp<int64_t>(std::min(affordable, std::ssize(map.pservers)), 1, kMaxThreads));
 }

@@ -34,7 +34,6 @@ void Connection::set_state(State state) {
 void Connection::Attach(Link& link) {
   link_ = &link;
   link.set_connection(*this);
-  heartbeat_.NoteHeard();
 }
 
 void Connection::Queue(const wire::Control& message, wire::RequestId request,
@@ -43,7 +42,8 @@ void Connection::Queue(const wire::Control& message, wire::RequestId request,
   outbox_.AddControl(message, request, std::move(attachment));
 }
 
-void Connection::Queue(const wire::Header& header, wire::Payload payload, wire::Bytes more) {
+void Connection::Queue(wire::Header header, wire::Payload payload, wire::Bytes more) {
+  header.payload_bytes = std::ssize(payload.bytes) + std::ssize(more);
   VLOG(2) << "to " << name_ << ": " << wire::Describe(header);
   outbox_.AddData(header, std::move(payload), more);
 }

@@ -48,7 +48,7 @@ class Connection final : public wire::Channel {
   // What is queued waits for the next Send or Flush, so that a peer is not woken for little.
   void Queue(const wire::Control& message, wire::RequestId request = 0,
              wire::Payload attachment = {});
-  void Queue(const wire::Header& header, wire::Payload payload = {}, wire::Bytes more = {});
+  void Queue(wire::Header header, wire::Payload payload = {}, wire::Bytes more = {});
   void Flush();
 
   // These are the limits on what the peer may send in one message, and leave unacknowledged.

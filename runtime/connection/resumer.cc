@@ -33,8 +33,9 @@ void Resumer::Tick(Connection& connection) {
   }
   // A firewall that has forgotten a connection says nothing, and may let a new one through. Either
   // side closes, since only one direction may be silent.
-  if (connection.link() != nullptr && connection.is_faltering() &&
-      silent_.insert(&connection).second) {
+  if (!connection.heartbeat().has_missed_two_pings()) {
+    silent_.erase(&connection);
+  } else if (connection.link() != nullptr && silent_.insert(&connection).second) {
     connection.link()->Close();
   }
 }
@@ -131,7 +132,9 @@ void Resumer::TakeOver(Connection& known, Connection& fresh, int64_t position) {
   known.outbox().Rewind(position);
   known.Attach(*fresh.link());
   known.Flush();
-  silent_.erase(&known);
+  // The silence ends only when the stream itself moves. A path that loses all large packets lets
+  // any number of new links through, and would otherwise hold the job for ever.
+  if (known.heartbeat().has_missed_two_pings()) silent_.insert(&known);
   fresh.Detach();
   fresh.set_state(Connection::State::kClosed);
   reporter_.Info(absl::StrCat("the connection with ", known.name(), " is back"));

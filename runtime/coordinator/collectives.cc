@@ -44,10 +44,10 @@ bool Collectives::IsBlocked(const Trainer& trainer) const {
 
 void Collectives::Advance() {
   if (calls_.empty()) return;
-  const auto is_expected = [](const Trainer& trainer) {
-    return !trainer.status.is_finished() && !trainer.status.is_away();
+  const auto is_awaited = [&](const Trainer& trainer) {
+    return !trainer.status.is_finished() && !trainer.status.is_away() && !IsWaiting(trainer.rank);
   };
-  if (std::ranges::count_if(members_.trainers(), is_expected) <= std::ssize(calls_)) return End();
+  if (std::ranges::none_of(members_.trainers(), is_awaited)) return End();
   UnblockSave();
   if (std::ranges::none_of(members_.trainers(), [&](const Trainer& t) { return IsBlocked(t); })) {
     return;

@@ -8,7 +8,7 @@
 
 #include "base/lifeline.h"
 
-namespace blockmap::server {
+namespace blockmap {
 namespace {
 
 std::atomic<bool> is_watched = false;
@@ -43,4 +43,4 @@ std::optional<pid_t> EndedScript() {
   return script == 0 ? std::nullopt : std::optional(script);
 }
 
-}  // namespace blockmap::server
+}  // namespace blockmap

@@ -8,7 +8,7 @@
 #include <csignal>
 #include <optional>
 
-namespace blockmap::server {
+namespace blockmap {
 
 inline constexpr int kDismissalSignal = SIGUSR2;
 
@@ -21,4 +21,4 @@ void DismissWhenScriptEnds();
 // That script's process, once it has ended.
 std::optional<pid_t> EndedScript();
 
-}  // namespace blockmap::server
+}  // namespace blockmap

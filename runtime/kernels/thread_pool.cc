@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
+
 namespace blockmap::kernels {
 
 ThreadPool::~ThreadPool() {
@@ -15,6 +17,7 @@ ThreadPool::~ThreadPool() {
 
 bool ThreadPool::TryRunWithHelpers(const Loop& loop, int helpers) {
   if (is_busy_.exchange(true, std::memory_order_acquire)) return false;
+  const absl::Cleanup release = [this] { is_busy_.store(false, std::memory_order_release); };
   ++parallel_loops_;
   while (std::ssize(helpers_) < helpers) helpers_.emplace_back([this] { RunHelper(); });
   loop_ = loop;
@@ -34,7 +37,6 @@ bool ThreadPool::TryRunWithHelpers(const Loop& loop, int helpers) {
     helpers_done_.wait(lock, [&] { return running_helpers_ == 0; });
     exception = std::exchange(exception_, nullptr);
   }
-  is_busy_.store(false, std::memory_order_release);
   if (exception) std::rethrow_exception(exception);
   return true;
 }

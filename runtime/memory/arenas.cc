@@ -15,7 +15,7 @@ constexpr int64_t kMaxRowBytes = int64_t{64} << 20;
 
 }  // namespace
 
-int64_t MostKeys(const Variable& table) {
+int64_t MaxKeys(const Variable& table) {
   return (int64_t{1} << 30) / (8 + table.row_elements() * table.element_bytes());
 }
 

@@ -12,7 +12,7 @@ namespace blockmap {
 inline constexpr int64_t kNowhere = -1;
 
 // The distinct keys of a hashed table that one pull or push may have: 1 GiB with their rows.
-int64_t MostKeys(const Variable& table);
+int64_t MaxKeys(const Variable& table);
 
 // The index of the block that holds an element, which must lie within the variable.
 int BlockIndexAt(const Variable& variable, int64_t offset_elements);
@@ -32,7 +32,7 @@ struct OwnedBlock {
   int64_t row_bytes() const { return row_elements * element_bytes; }
   bool HasRow(int64_t row) const { return row >= first_row() && row < first_row() + rows(); }
   // That one pull or push may name.
-  int64_t most_ids() const { return variable->hashing ? MostKeys(*variable) : rows(); }
+  int64_t max_ids() const { return variable->hashing ? MaxKeys(*variable) : rows(); }
   // A large part of a variable starts as far into a page as it does in the whole variable, so that
   // a trainer can map its pages into place.
   bool is_page_congruent() const;

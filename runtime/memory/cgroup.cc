@@ -1,6 +1,9 @@
 #include "runtime/memory/cgroup.h"
 
+#include <sched.h>
+
 #include <algorithm>
+#include <array>
 #include <fstream>
 #include <string>
 #include <vector>
@@ -123,6 +126,14 @@ std::optional<int64_t> CgroupCores(const fs::path& root) {
   std::optional<int64_t> least;
   for (const fs::path& group : hierarchy.groups) KeepLeast(least, CoresOf(group, hierarchy.is_v1));
   return least;
+}
+
+int UsableCores() {
+  // One set has room for 1,024 cores, and the call fails on a machine that could have more.
+  std::array<cpu_set_t, 8> allowed{};
+  if (sched_getaffinity(0, sizeof(allowed), allowed.data()) != 0) return 1;
+  const int cores = CPU_COUNT_S(sizeof(allowed), allowed.data());
+  return static_cast<int>(std::min<int64_t>(cores, CgroupCores().value_or(cores)));
 }
 
 }  // namespace blockmap

@@ -16,4 +16,7 @@ std::optional<int64_t> CgroupAvailableBytes(const std::filesystem::path& root = 
 // The least CPU quota, rounded up to whole cores.
 std::optional<int64_t> CgroupCores(const std::filesystem::path& root = "/");
 
+// The cores that this process may run on, by its affinity and that quota.
+int UsableCores();
+
 }  // namespace blockmap

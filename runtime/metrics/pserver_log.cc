@@ -46,8 +46,10 @@ class WindowedPserverLog final : public PserverLog {
     }
     device_memory_ = step.device_memory;
     trainers_.assign(step.trainers.begin(), step.trainers.end());
-    if (writer_.IsDue(step.step)) Flush();
+    if (IsDue(step.step)) Flush();
   }
+
+  bool IsDue(int64_t step) const override { return writer_.IsDue(step); }
 
   void Flush() override {
     if (window_.steps == 0) return;

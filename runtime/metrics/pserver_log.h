@@ -38,6 +38,7 @@ class PserverLog {
 
   // Writes a line on every `log_every`-th step, and allocates only then.
   virtual void Record(const PserverStep& step) = 0;
+  virtual bool IsDue(int64_t step) const = 0;
   // Writes a line for the steps since the last one, if there are any.
   virtual void Flush() = 0;
 };

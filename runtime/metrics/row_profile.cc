@@ -81,7 +81,9 @@ void RowProfile::Count(int block, std::span<const int64_t> rows) {
 
 void RowProfile::EndStep(int64_t trainers) {
   trainer_steps_ += trainers;
-  if (std::has_single_bit(static_cast<uint64_t>(++steps_))) Write();
+  const bool writes = is_due();
+  ++steps_;
+  if (writes) Write();
 }
 
 // Ranges have about as many touches each, so they are narrow wherever the table is hot.

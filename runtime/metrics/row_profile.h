@@ -1,6 +1,7 @@
 // Counts the rows of a pserver's tables that trainers pull and push, for `transpile --profile`.
 #pragma once
 
+#include <bit>
 #include <filesystem>
 #include <span>
 #include <vector>
@@ -23,6 +24,8 @@ class RowProfile {
   void Count(int block, std::span<const int64_t> rows);
   // Writes after steps 1, 2, 4 and so on, so that a job that is killed leaves most of its figures.
   void EndStep(int64_t trainers);
+  // Whether the next of those calls writes.
+  bool is_due() const { return std::has_single_bit(static_cast<uint64_t>(steps_ + 1)); }
   // A failure is logged and no more, since the job is worth more than its profile.
   void Write() const;
 

@@ -1,7 +1,5 @@
 #include "runtime/pserver/pserver.h"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <array>
 
@@ -19,6 +17,7 @@
 #include "runtime/pserver/pserver_node.h"
 #include "runtime/transport/credentials.h"
 #include "runtime/transport/network.h"
+#include "runtime/transport/tcp.h"
 
 namespace blockmap {
 namespace {
@@ -80,15 +79,14 @@ absl::Status Serve(const PserverOptions& options, const std::string& endpoint, i
   settings.background = &background;
   pserver::PserverNode process(settings, shard, *step_log, trace, reporter);
   connection::Node& node = process.node();
+  const int64_t peers = map.trainers + (options.index == 0 ? std::ssize(map.pservers) - 1 : 1);
   const transport::NetworkOptions links = {
       .memory = shard.arena_memory().descriptor(),
-      .io_threads = static_cast<int>(std::min<int64_t>({threads, map.trainers, kMaxIoThreads})),
+      .io_threads = static_cast<int>(std::min<int64_t>({threads, peers, kMaxIoThreads})),
       .is_pserver = true};
   ASSIGN_OR_RETURN(std::unique_ptr<transport::Network> network,
                    transport::Network::Start(node, links));
-  const int64_t linked_pservers = options.index == 0 ? std::ssize(map.pservers) - 1 : 1;
-  if (const absl::Status status = network->Listen(endpoint, map.trainers + linked_pservers);
-      status.ok()) {
+  if (const absl::Status status = network->Listen(endpoint, peers); status.ok()) {
     reporter.Info(
         absl::StrCat("listening on ", endpoint, " for ", Counted(map.trainers, "trainer")));
     reporter.Listening();
@@ -98,10 +96,10 @@ absl::Status Serve(const PserverOptions& options, const std::string& endpoint, i
     if (settings.files != nullptr) settings.files->Cancel();
   }
   background.PostTo(*network, node);
-  network->WaitUntil([&] { return node.is_over() || server::EndedScript().has_value(); });
+  network->WaitUntil([&] { return node.is_over() || EndedScript().has_value(); });
   // A worker that the script has forked may keep its socket open. The server then decides as for
   // any trainer that is gone: it completes the last save if that had finished, and else fails.
-  if (const std::optional<pid_t> script = server::EndedScript()) network->HangUpOn(*script);
+  if (const std::optional<pid_t> script = EndedScript()) network->HangUpOn(*script);
   network->WaitUntil([&] { return node.is_over(); });
   if (settings.files != nullptr) settings.files->Cancel();
   background.Finish();
@@ -143,14 +141,6 @@ absl::Status CheckPserverOptions(const PserverOptions& options, const BlockMap& 
   return absl::OkStatus();
 }
 
-int UsableCores() {
-  // One set has room for 1,024 cores, and the call fails on a machine that could have more.
-  std::array<cpu_set_t, 8> allowed{};
-  if (sched_getaffinity(0, sizeof(allowed), allowed.data()) != 0) return 1;
-  const int cores = CPU_COUNT_S(sizeof(allowed), allowed.data());
-  return static_cast<int>(std::min<int64_t>(cores, CgroupCores().value_or(cores)));
-}
-
 absl::Status RunPserver(const PserverOptions& options) {
   const bool may_save = !options.checkpoints.folder.empty();
   // One that waits for its plan has nothing to save, and may just die of SIGTERM.
@@ -185,7 +175,7 @@ absl::Status RunPserver(const PserverOptions& options) {
                        {.seed = options.seed,
                         .shareable = options.job.transport == Transport::kAuto,
                         .startup = &plan.programs.startup,
-                        .most_resident_bytes = options.checkpoints.memory_bytes,
+                        .max_resident_bytes = options.checkpoints.memory_bytes,
                         .warn = [&](const std::string& message) { reporter->Warning(message); }},
                        *device));
   if (shard->arena().blocks.empty()) reporter->Info("idle: this pserver owns no block");

@@ -22,16 +22,13 @@ struct PserverOptions {
   std::filesystem::path init;  // If set, a file or folder whose tensors replace initial values.
   // Async only: how many steps a trainer may be ahead of the slowest one.
   std::optional<int64_t> staleness;
-  int threads = 0;                    // For updates. 0: as many as the process may run on.
+  int threads = 0;                    // 0: as many as the process may run on.
   std::shared_ptr<kernels::Gpu> gpu;  // If set, holds and updates the blocks.
   CheckpointOptions checkpoints;
   bool watches_signals = false;  // Those of save_signals.h, with checkpoints, and dismissal.h.
   int64_t log_every = 10;
   std::filesystem::path metrics;  // If set, gets the log's figures as JSON Lines.
 };
-
-// The cores that this process may run on.
-int UsableCores();
 
 absl::Status CheckPserverOptions(const PserverOptions& options, const BlockMap& map);
 

@@ -113,21 +113,21 @@ void PserverNode::OnGone(Connection& connection) {
   coordinator_ ? coordinator_->RemoveServer(index) : server_.set_coordinator(nullptr);
 }
 
-bool PserverNode::IsSeatedTrainer(const Connection& connection) const {
+bool PserverNode::IsCurrentTrainer(const Connection& connection) const {
   return connection.state() == Connection::State::kMember && !IsPserver(connection) &&
          server_.trainers()[connection.peer()->index].connection == &connection;
 }
 
 absl::StatusOr<int64_t> PserverNode::AdmitAttachment(Connection& connection,
                                                      const Envelope& envelope) {
-  if (!IsSeatedTrainer(connection)) return 0;
+  if (!IsCurrentTrainer(connection)) return 0;
   if (envelope.message.has_state()) return coordinator_ ? coordinator_->MaxStateBytes() : 0;
   return server::StoreRequests::MaxWrittenBytes(envelope.message);
 }
 
 absl::StatusOr<wire::Destination> PserverNode::PlaceData(Connection& connection,
                                                          const wire::Header& header) {
-  if (!IsSeatedTrainer(connection)) return wire::Unexpected(header);
+  if (!IsCurrentTrainer(connection)) return wire::Unexpected(header);
   return server_.frames().PlaceData(connection.peer()->index, header);
 }
 
@@ -143,7 +143,7 @@ absl::Status PserverNode::OnControl(Connection& connection, const Envelope& enve
   if (message.has_ping()) return watchdog_.OnPing(connection, message);
   if (connection.state() == Connection::State::kGuest) return OnGuestMessage(connection, message);
   if (IsPserver(connection)) return OnPserverMessage(connection, message);
-  if (!IsSeatedTrainer(connection)) return wire::Unexpected(message);
+  if (!IsCurrentTrainer(connection)) return wire::Unexpected(message);
   return OnTrainerMessage(connection.peer()->index, envelope);
 }
 
@@ -206,7 +206,7 @@ absl::Status PserverNode::OnGuestMessage(Connection& connection, const wire::Con
     return absl::OkStatus();
   }
   if (!std::exchange(has_any_trainer_joined_, true) && settings_.watches_dismissal) {
-    server::WatchDismissal();
+    WatchDismissal();
   }
   server_.OnTrainerJoined(connection);
   watchdog_.OnTrainerJoined();
@@ -265,9 +265,12 @@ void PserverNode::DeliverToCoordinator() {
 void PserverNode::OnTick() {
   const SaveRequest request =
       settings_.take_save_request ? settings_.take_save_request() : SaveRequest::kNone;
-  if (request != SaveRequest::kNone)
-    server_.saves().AskForSave(request == SaveRequest::kSaveAndStop);
-  if (!node_.outcome()) watchdog_.Tick(server::IsDismissed());
+  const bool and_stop = request == SaveRequest::kSaveAndStop;
+  if (and_stop && dials_coordinator_ && !has_met_coordinator_) {
+    return node_.Fail(absl::CancelledError("the job was told to stop before it had taken a step"));
+  }
+  if (request != SaveRequest::kNone) server_.saves().AskForSave(and_stop);
+  if (!node_.outcome()) watchdog_.Tick(IsDismissed());
 }
 
 bool PserverNode::HasSavedLast() const {

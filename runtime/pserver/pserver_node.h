@@ -67,7 +67,7 @@ class PserverNode final : private connection::Handler {
   absl::Status OnPserverMessage(Connection& connection, const wire::Control& message);
   absl::Status OnTrainerMessage(int rank, const Envelope& envelope);
   // Whether it is a trainer that has joined, and has its rank to itself.
-  bool IsSeatedTrainer(const Connection& connection) const;
+  bool IsCurrentTrainer(const Connection& connection) const;
   void NoteAbsentPserver();
   void DeliverToCoordinator();
   void FailUnlessOk(const absl::Status& status);

@@ -92,7 +92,7 @@ absl::StatusOr<wire::Destination> GradientInbox::PlaceGradient(int block,
     return wire::Destination{is_inline ? RangeOf(owned, header) : std::span<std::byte>(), memory_};
   }
   if (owned.variable->frozen() || !owned.variable->push_rows || arrival.elements > 0 ||
-      header.size <= 0 || header.size > owned.most_ids()) {
+      header.size <= 0 || header.size > owned.max_ids()) {
     return BadGradient(owned);
   }
   return wire::Reuse(arrival.row_payload,

@@ -6,7 +6,7 @@ namespace blockmap::server {
 
 absl::StatusOr<wire::Destination> Lookups::Place(const TrainerSlot& slot, int block,
                                                  const wire::Header& header) {
-  if (header.size < 0 || header.size > host_.blocks()[block].most_ids()) {
+  if (header.size < 0 || header.size > host_.blocks()[block].max_ids()) {
     return wire::Unexpected(header);
   }
   return wire::Reuse(arriving_ids_[slot.rank], header.size * sizeof(int64_t));
@@ -36,7 +36,7 @@ absl::Status Lookups::Start(TrainerSlot& slot, int block, const wire::Header& he
 
 // No earlier, since the acknowledgement that frees the last answer's buffer follows the request.
 void Lookups::Lookup::OnStart() {
-  if (out == nullptr) out = wire::Reuse(rows_, row_bytes()).bytes.data();
+  if (out == nullptr) out = wire::Reuse(rows_, answer_bytes()).bytes.data();
 }
 
 void Lookups::Lookup::Run() {
@@ -46,7 +46,7 @@ void Lookups::Lookup::Run() {
   if (!fault_.ok()) return;
   if (is_profiled) host.profile->Count(block, rows);
   host.shard.GatherRows(block, rows, out);
-  device_ = host.shard.CheckDevice();
+  device_status_ = host.shard.CheckDevice();
 }
 
 void Lookups::Lookup::OnFinish() {
@@ -54,12 +54,12 @@ void Lookups::Lookup::OnFinish() {
   --slot->requests;
   const bool is_awaited = slot->IsStill(std::exchange(memory, nullptr));
   if (!fault_.ok()) return owner_.host_.Blame(slot->rank, fault_);
-  if (!device_.ok()) return owner_.host_.Fail(device_);
+  if (!device_status_.ok()) return owner_.host_.Fail(device_status_);
   if (!is_awaited) return;
   wire::Header answer = request;
   answer.kind = wire::Kind::kRows;
   const bool is_inline = request.encoding == wire::Encoding::kInline;
-  if (!is_inline) slot->uncounted.bytes_out += row_bytes();
+  if (!is_inline) slot->uncounted.bytes_out += answer_bytes();
   slot->connection->Send(answer, is_inline ? wire::PayloadOf(rows_) : wire::Payload());
 }
 

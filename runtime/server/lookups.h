@@ -22,12 +22,15 @@ class Lookups {
   absl::Status Start(TrainerSlot& slot, int block, const wire::Header& header);
 
  private:
+  // Some tens of milliseconds of work.
+  static constexpr int64_t kMaxShortAnswerBytes = int64_t{64} << 20;
+
   class Lookup final : public StoreTask {
    public:
     explicit Lookup(Lookups& owner) : StoreTask(owner.scheduler_, Access::kRead), owner_(owner) {}
 
     void Run() override;
-    bool is_long() const override { return false; }
+    bool is_long() const override { return answer_bytes() > kMaxShortAnswerBytes; }
 
     TrainerSlot* slot = nullptr;
     std::shared_ptr<TrainerMemory> memory;
@@ -40,12 +43,12 @@ class Lookups {
    private:
     void OnStart() override;
     void OnFinish() override;
-    int64_t row_bytes() const { return request.size * owner_.host_.blocks()[block].row_bytes(); }
+    int64_t answer_bytes() const { return request.size * owner_.host_.blocks()[block].row_bytes(); }
 
     Lookups& owner_;
     wire::SharedBuffer rows_;
     absl::Status fault_;
-    absl::Status device_;
+    absl::Status device_status_;
   };
 
   const Host& host_;

@@ -86,8 +86,9 @@ void Server::OnTrainerGone(Connection& trainer) {
 }
 
 connection::Task* Server::TakeTask() {
-  // Last of all, so that a lookup never sees a push that was sent after it.
-  if (scheduler_.is_idle() && updater_.HasWork()) scheduler_.Submit(updater_);
+  // The blocks are spoiled, and a trainer that read them might end the job during its last save.
+  if (!updater_.failure().ok()) return nullptr;
+  updater_.SubmitIfHasWork();
   return scheduler_.Take();
 }
 

@@ -60,10 +60,6 @@ void ShardSaves::TakeShardIfDue() {
 
 void ShardSaves::AskForSave(bool and_stop, const std::string& reason) const {
   if (trainers_.all_have_finished()) return;  // The last save is coming anyway.
-  if (host_.coordinator == nullptr && and_stop) {
-    return host_.node.Fail(
-        absl::CancelledError("the job was told to stop before it had taken a step"));
-  }
   const wire::Message message;
   message->mutable_ask_save()->set_and_stop(and_stop);
   message->mutable_ask_save()->set_reason(wire::Shortened(reason));

@@ -28,6 +28,7 @@ void StepLog::Record(int64_t step, std::span<TrainerSlot* const> slots,
                 .samples = has_counts ? std::optional(samples) : std::nullopt,
                 .learning_rates = rates_,
                 .trainers = totals_};
+  touches_disk_ = log_.IsDue(step) || (host_.profile != nullptr && host_.profile->is_due());
   RestartClock();
   scheduler_.Submit(*this);
 }

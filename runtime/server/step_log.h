@@ -23,7 +23,7 @@ class StepLog final : public StoreTask {
   void Flush();
 
   void Run() override;
-  bool is_long() const override { return false; }
+  bool is_long() const override { return touches_disk_; }
 
  private:
   void OnFinish() override {}
@@ -35,6 +35,7 @@ class StepLog final : public StoreTask {
   Duration last_step_end_{};
 
   std::optional<PserverStep> unwritten_;
+  bool touches_disk_ = false;
   int64_t stepping_trainers_ = 0;
   std::vector<double> rates_;
   std::vector<TrainerTotals> totals_;

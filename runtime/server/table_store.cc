@@ -21,12 +21,12 @@ checkpoint::SavedTable Describe(const update::HashedBlock& block) {
 // The fullest shard decides what is needed, and may be another pserver's.
 absl::Status RefuseCap(const Variable& table, checkpoint::TableReader& reader) {
   constexpr int64_t kMebibyte = 1 << 20;
-  int64_t most_keys = 0;
+  int64_t max_keys = 0;
   for (int64_t shard = 0; shard < Hashing::kShards; ++shard) {
     ASSIGN_OR_RETURN(const checkpoint::KeyCounts counts, reader.Count(shard));
-    most_keys = std::max(most_keys, counts.keys());
+    max_keys = std::max(max_keys, counts.keys());
   }
-  const int64_t needed = most_keys * table.hashing->key_bytes * Hashing::kShards;
+  const int64_t needed = max_keys * table.hashing->key_bytes * Hashing::kShards;
   return BadInput("its keys of ", Quote(table.name), " need a max_memory of ",
                   RoundUp(needed, kMebibyte) / kMebibyte, "MiB, not ",
                   BytesText(table.hashing->max_bytes),

@@ -25,6 +25,7 @@ class TrainerMemory {
 
   // Speeds up a device's reading of the gradients. Only the update may call it.
   void PinOnce();
+  bool is_pinned() const { return is_pinned_; }
 
  private:
   TrainerMemory(const Host& host, bool is_shared) : host_(host), is_shared_(is_shared) {}

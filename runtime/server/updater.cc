@@ -1,5 +1,7 @@
 #include "runtime/server/updater.h"
 
+#include <algorithm>
+
 #include "base/status.h"
 #include "runtime/job/background.h"
 
@@ -18,6 +20,7 @@ Updater::Updater(const Host& host, StoreScheduler& scheduler, int64_t slice_elem
                  OnFinal on_final)
     : StoreTask(scheduler, Access::kWrite),
       host_(host),
+      scheduler_(scheduler),
       on_final_(std::move(on_final)),
       inbox_of_rank_(host.map().trainers),
       round_(host.shard, slice_elements),
@@ -51,8 +54,8 @@ bool Updater::HasWork() const {
   return state_ == State::kBeginning || state_ == State::kHasTotals;
 }
 
-void Updater::OnStart() {
-  host_.trace.Begin(kStepTrack, "update", step_);
+void Updater::SubmitIfHasWork() {
+  if (!HasWork()) return;
   int64_t cost = 0;
   arrivals_.clear();
   for (GradientInbox* inbox : with_news_) {
@@ -66,9 +69,14 @@ void Updater::OnStart() {
   if (has_backlog_ || state_ == State::kHasTotals) {
     cost += host_.shard.arena().bytes + (is_long_ ? kMaxShortSliceBytes + 1 : 0);
   }
-  is_long_ = cost > kMaxShortSliceBytes;
+  const auto is_pinned = [](const GradientInbox* inbox) { return inbox->memory()->is_pinned(); };
+  is_long_ = cost > kMaxShortSliceBytes ||
+             (state_ == State::kBeginning && !std::ranges::all_of(inboxes_, is_pinned));
   state_at_start_ = std::exchange(state_, State::kRunning);
+  scheduler_.Submit(*this);
 }
+
+void Updater::OnStart() { host_.trace.Begin(kStepTrack, "update", step_); }
 
 absl::Status Updater::CheckArrivedRows() {
   for (const Arrival& arrival : arrivals_) {

@@ -25,8 +25,9 @@ class Updater final : public StoreTask {
   void NoteArrival(const TrainerSlot& slot);
   absl::Status TakeTotals(const wire::Control& message);
 
-  // Whether it should be submitted.
-  bool HasWork() const;
+  // The slice has only what has arrived by now. Tasks start in order, so a lookup never sees a push
+  // that was sent after it.
+  void SubmitIfHasWork();
   bool is_done() const { return state_ == State::kDone; }
   bool awaits_totals() const { return state_ == State::kAwaitsTotals; }
   // After a failure it does nothing more.
@@ -51,6 +52,7 @@ class Updater final : public StoreTask {
     int64_t end;
   };
 
+  bool HasWork() const;
   void OnStart() override;
   void OnFinish() override;
   absl::Status RunSlice();
@@ -58,6 +60,7 @@ class Updater final : public StoreTask {
   void SendPartialTotals();
 
   const Host& host_;
+  StoreScheduler& scheduler_;
   const OnFinal on_final_;
   State state_ = State::kDone;
   int64_t step_ = 0;

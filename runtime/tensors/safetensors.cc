@@ -139,14 +139,14 @@ absl::StatusOr<std::string> ParseHeader(absl::string_view text, std::span<const 
 
 }  // namespace
 
-absl::Status TensorFile::Parse(int64_t most_header_bytes) {
+absl::Status TensorFile::Parse(int64_t max_header_bytes) {
   const absl::string_view text(reinterpret_cast<const char*>(bytes_.data()), bytes_.size());
   if (text.size() <= kLengthBytes || text[kLengthBytes] != '{') return NotSafetensors(text);
   uint64_t length = 0;
   std::memcpy(&length, text.data(), kLengthBytes);
-  if (length > static_cast<uint64_t>(most_header_bytes)) {
+  if (length > static_cast<uint64_t>(max_header_bytes)) {
     if (length > text.size()) return NotSafetensors(text);
-    return BadInput("its header has ", length, " bytes, and the limit is ", most_header_bytes,
+    return BadInput("its header has ", length, " bytes, and the limit is ", max_header_bytes,
                     "; save fewer tensors or less metadata in one file");
   }
   if (length > text.size() - kLengthBytes) {
@@ -183,18 +183,18 @@ absl::StatusOr<TensorFile> TensorFile::Open(const std::filesystem::path& path) {
   return file;
 }
 
-absl::StatusOr<TensorFile> TensorFile::FromBytes(std::string bytes, int64_t most_header_bytes) {
+absl::StatusOr<TensorFile> TensorFile::FromBytes(std::string bytes, int64_t max_header_bytes) {
   const auto kept = std::make_shared<const std::string>(std::move(bytes));
-  return FromMemory(std::as_bytes(std::span(*kept)), kept, most_header_bytes);
+  return FromMemory(std::as_bytes(std::span(*kept)), kept, max_header_bytes);
 }
 
 absl::StatusOr<TensorFile> TensorFile::FromMemory(std::span<const std::byte> bytes,
                                                   std::shared_ptr<const void> owner,
-                                                  int64_t most_header_bytes) {
+                                                  int64_t max_header_bytes) {
   TensorFile file;
   file.memory_ = {std::move(owner)};
   file.bytes_ = bytes;
-  RETURN_IF_ERROR(file.Parse(most_header_bytes));
+  RETURN_IF_ERROR(file.Parse(max_header_bytes));
   // These are trainers' states, of which every tensor is used.
   for (const auto& [name, tensor] : file.tensors_) {
     if (tensor.dtype != VarType::RAW) continue;

@@ -30,11 +30,11 @@ class TensorFile {
 
   static absl::StatusOr<TensorFile> Open(const std::filesystem::path& path);
   static absl::StatusOr<TensorFile> FromBytes(std::string bytes,
-                                              int64_t most_header_bytes = kMaxHeaderBytes);
+                                              int64_t max_header_bytes = kMaxHeaderBytes);
   // `owner` keeps `bytes` alive.
   static absl::StatusOr<TensorFile> FromMemory(std::span<const std::byte> bytes,
                                                std::shared_ptr<const void> owner,
-                                               int64_t most_header_bytes = kMaxHeaderBytes);
+                                               int64_t max_header_bytes = kMaxHeaderBytes);
   // Those of `names` that the folder of Paddle's save_persistables has. In paddle_files.cc.
   static absl::StatusOr<TensorFile> OpenPaddleFolder(const std::filesystem::path& folder,
                                                      std::span<const std::string> names);
@@ -46,7 +46,7 @@ class TensorFile {
   const std::string& notes() const { return notes_; }
 
  private:
-  absl::Status Parse(int64_t most_header_bytes);
+  absl::Status Parse(int64_t max_header_bytes);
 
   std::filesystem::path path_;
   std::vector<std::shared_ptr<const void>> memory_;

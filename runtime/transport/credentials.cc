@@ -1,8 +1,6 @@
 #include "runtime/transport/credentials.h"
 
 #include <fcntl.h>
-#include <netdb.h>
-#include <netinet/in.h>
 #include <openssl/err.h>
 #include <openssl/pem.h>
 #include <openssl/x509v3.h>
@@ -66,14 +64,6 @@ absl::StatusOr<Credentials> Generate() {
                    absl::NullSafeStringView(ERR_reason_error_string(ERR_get_error()))));
 }
 
-bool IsLoopbackAddress(const addrinfo& found) {
-  if (found.ai_family == AF_INET) {
-    const in_addr address = reinterpret_cast<const sockaddr_in*>(found.ai_addr)->sin_addr;
-    return ntohl(address.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
-  }
-  return IN6_IS_ADDR_LOOPBACK(&reinterpret_cast<const sockaddr_in6*>(found.ai_addr)->sin6_addr);
-}
-
 }  // namespace
 
 absl::Status CreateCredentials(const std::filesystem::path& path) {
@@ -122,19 +112,6 @@ absl::StatusOr<Credentials> ReadCredentials(const std::filesystem::path& path) {
 std::filesystem::path CredentialsPath(const JobOptions& job) {
   if (!job.credentials.empty() || job.insecure) return job.credentials;
   return std::string(absl::NullSafeStringView(std::getenv("BLOCKMAP_CREDENTIALS")));
-}
-
-bool IsLoopback(const std::string& endpoint) {
-  const std::string bracketed = endpoint.substr(0, endpoint.rfind(':'));
-  const std::string host(absl::StripSuffix(absl::StripPrefix(bracketed, "["), "]"));
-  const addrinfo wanted = {.ai_socktype = SOCK_STREAM};
-  addrinfo* first = nullptr;
-  if (getaddrinfo(host.c_str(), nullptr, &wanted, &first) != 0) return false;
-  const Owned<addrinfo, freeaddrinfo> list(first);
-  for (const addrinfo* each = first; each != nullptr; each = each->ai_next) {
-    if (!IsLoopbackAddress(*each)) return false;
-  }
-  return true;
 }
 
 }  // namespace blockmap::transport

@@ -27,7 +27,4 @@ absl::StatusOr<Credentials> ReadCredentials(const std::filesystem::path& path);
 // Empty if the job has none.
 std::filesystem::path CredentialsPath(const JobOptions& job);
 
-// Whether all addresses of a "HOST:PORT" are of the loopback interface.
-bool IsLoopback(const std::string& endpoint);
-
 }  // namespace blockmap::transport

@@ -22,12 +22,11 @@ constexpr int kFilesToDial = 4;
 }  // namespace
 
 void Dialer::Dial(int pserver, const std::string& endpoint, bool is_patient) {
-  endpoints_[pserver] = endpoint;
   Try({pserver, endpoint, is_patient});
 }
 
 void Dialer::Redial(int pserver) {
-  Try({.pserver = pserver, .endpoint = endpoints_.at(pserver), .is_redial = true});
+  Try({.pserver = pserver, .endpoint = addresses_.at(pserver), .is_redial = true});
 }
 
 void Dialer::Try(Dialing dialing) {
@@ -61,6 +60,7 @@ void Dialer::OnResult(const Dialing& dialing, CallResult result) {
       return OpenLocally(dialing, *std::move(socket));
     }
   }
+  dispatcher_.Call([&] { addresses_[dialing.pserver] = result.address; });
   links_.Open(std::move(result.stream), {}, dialing.pserver);
 }
 

@@ -27,7 +27,8 @@ class Dialer {
 
   // These three are for use within an event. A patient dial goes on until the pserver is up.
   void Dial(int pserver, const std::string& endpoint, bool is_patient);
-  // Over TCP, and until it succeeds or the node's job is over.
+  // Over TCP, and until it succeeds or the node's job is over. It needs no name server, which the
+  // same outage may have cut off.
   void Redial(int pserver);
   // Those that have turned a call away for want of a plan, in the order in which they first did.
   const std::vector<int>& planless() const { return planless_; }
@@ -54,7 +55,7 @@ class Dialer {
   Threads& threads_;
   LinkTable& links_;
   // Guarded by the dispatcher's lock.
-  absl::flat_hash_map<int, std::string> endpoints_;
+  absl::flat_hash_map<int, std::string> addresses_;  // By pserver: where it was found.
   std::vector<int> planless_;
 };
 

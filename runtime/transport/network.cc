@@ -4,8 +4,8 @@
 
 #include "base/open_files.h"
 #include "base/status.h"
-#include "runtime/transport/credentials.h"
 #include "runtime/transport/dialer.h"
+#include "runtime/transport/tcp.h"
 #include "runtime/transport/tcp_listener.h"
 
 namespace blockmap::transport {
@@ -25,16 +25,19 @@ struct Network::Parts {
   Parts(connection::Node& node, const NetworkOptions& given, const Access& access)
       : options(given),
         reception{access, given.service},
-        threads(given.io_threads, given.is_pserver),
+        threads(given.io_threads, given.is_pserver,
+                [this](const absl::Status& failure) {
+                  dispatcher.Call([&] { dispatcher.node().Fail(failure); });
+                }),
         dispatcher(node, threads),
         links(dispatcher, threads),
         dialer({access, given.service, given.memory, !given.is_pserver}, dispatcher, threads,
                links) {}
 
   void Tick() {
-    dispatcher.Call([] {});
     ticker.expires_after(dispatcher.node().tick_period());
     ticker.async_wait([this](const std::error_code&) { Tick(); });
+    dispatcher.Call([] {});
   }
 
   // Listen has found room for the job, so it may be strangers that have used up the files. They
@@ -97,6 +100,7 @@ absl::Status Network::Listen(const std::string& endpoint, int64_t peers) {
   RETURN_IF_ERROR(CheckCanOpenFiles(peers * files_of_peer + kSpareFilesOfListener));
   ASSIGN_OR_RETURN(std::vector<FileDescriptor> listeners, ListenOnTcp(endpoint));
   if (shares_memory) RETURN_IF_ERROR(parts->AcceptLocalCallers());
+  parts->reception.lobby.Expect(peers);
   parts->reception.on_accepted = [parts](std::unique_ptr<Stream> stream) {
     parts->links.Open(std::move(stream), {}, std::nullopt);
   };

@@ -17,11 +17,11 @@ enum class Service : uint16_t {
   kLaunch,  // To be an agent of `blockmap launch`.
 };
 
-// What it is told.
+// What it is told. No number is also a service, so an echo is not taken for an answer.
 enum class Answer : uint16_t {
-  kAccepted = 1,  // The text names the callee's local socket, if it has one.
-  kRefused,       // The text says why.
-  kTryAgain,      // Likewise.
+  kAccepted = 101,  // The text names the callee's local socket, if it has one.
+  kRefused,         // The text says why.
+  kTryAgain,        // Likewise.
   kHasNoPlan,
 };
 

@@ -3,12 +3,23 @@
 #include <netinet/tcp.h>
 #include <sys/socket.h>
 
-#include <asio/ip/tcp.hpp>
+#include <algorithm>
 #include <sstream>
 
 #include "absl/strings/strip.h"
+#include "runtime/transport/resolver.h"
 
 namespace blockmap::transport {
+namespace {
+
+std::string AddressText(int socket, decltype(getsockname) ask) {
+  TcpAddress address;
+  auto size = static_cast<socklen_t>(address.capacity());
+  if (ask(socket, address.data(), &size) != 0) return "a peer that has hung up";
+  return (std::ostringstream() << address).str();
+}
+
+}  // namespace
 
 HostAndPort SplitEndpoint(absl::string_view endpoint) {
   const size_t colon = endpoint.rfind(':');
@@ -24,11 +35,15 @@ FileDescriptor NewTcpSocket(int family) {
   return made;
 }
 
-std::string PeerAddress(int socket) {
-  asio::ip::tcp::endpoint address;
-  auto size = static_cast<socklen_t>(address.capacity());
-  if (getpeername(socket, address.data(), &size) != 0) return "a peer that has hung up";
-  return (std::ostringstream() << address).str();
+std::string PeerAddress(int socket) { return AddressText(socket, getpeername); }
+
+std::string OwnAddress(int socket) { return AddressText(socket, getsockname); }
+
+bool IsLoopback(const std::string& endpoint) {
+  const Resolution addresses = Resolve(endpoint);
+  return addresses.ok() && std::ranges::all_of(*addresses, [](const TcpAddress& each) {
+           return each.address().is_loopback();
+         });
 }
 
 }  // namespace blockmap::transport

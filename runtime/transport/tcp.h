@@ -20,5 +20,9 @@ FileDescriptor NewTcpSocket(int family);
 
 // "10.0.0.2:41234".
 std::string PeerAddress(int socket);
+std::string OwnAddress(int socket);
+
+// Whether all of its host's addresses are. It may wait for a name server.
+bool IsLoopback(const std::string& endpoint);
 
 }  // namespace blockmap::transport

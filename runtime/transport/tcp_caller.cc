@@ -3,12 +3,13 @@
 #include <poll.h>
 #include <sys/socket.h>
 
-#include <asio/ip/tcp.hpp>
 #include <cerrno>
 #include <deque>
+#include <sstream>
 
 #include "base/status.h"
 #include "runtime/transport/peer_user.h"
+#include "runtime/transport/resolver.h"
 #include "runtime/transport/tcp.h"
 #include "runtime/wire/text.h"
 
@@ -23,8 +24,7 @@ struct Attempt {
   EventLoop& loop;
   Call call;
   std::function<void(CallResult)> then;
-  asio::ip::tcp::resolver resolver{loop};
-  std::deque<asio::ip::tcp::endpoint> untried;
+  std::deque<TcpAddress> untried;
   CallResult result;
 };
 
@@ -41,6 +41,7 @@ class CallerHandshake final : public Handshake {
     if (result_.outcome == CallOutcome::kAccepted) result_.stream = std::move(stream_);
     stream_.reset();
     if (result_.outcome != CallOutcome::kUnreachable) attempt_->untried.clear();
+    result_.address = attempt_->result.address;
     attempt_->result = std::move(result_);
     TryNextAddress(attempt_);
   }
@@ -57,6 +58,13 @@ class CallerHandshake final : public Handshake {
     int error = 0;
     socklen_t size = sizeof(error);
     getsockopt(socket(), SOL_SOCKET, SO_ERROR, &error, &size);
+    // While nothing listens at a port of this host, the kernel may pick that one to call from.
+    if (error == 0 && OwnAddress(socket()) == PeerAddress(socket())) {
+      // Unlike closing, this frees the port at once.
+      const sockaddr nowhere = {.sa_family = AF_UNSPEC};
+      std::ignore = connect(socket(), &nowhere, sizeof(nowhere));
+      error = ECONNREFUSED;
+    }
     if (error != 0) {
       return EndWith(CallOutcome::kUnreachable, std::generic_category().message(error));
     }
@@ -137,8 +145,9 @@ class CallerHandshake final : public Handshake {
 
 void TryNextAddress(const std::shared_ptr<Attempt>& attempt) {
   while (!attempt->untried.empty()) {
-    const asio::ip::tcp::endpoint address = attempt->untried.front();
+    const TcpAddress address = attempt->untried.front();
     attempt->untried.pop_front();
+    attempt->result.address = (std::ostringstream() << address).str();
     FileDescriptor socket = NewTcpSocket(address.protocol().family());
     if (socket.get() >= 0 &&
         (connect(socket.get(), address.data(), address.size()) == 0 || errno == EINPROGRESS)) {
@@ -154,15 +163,13 @@ void TryNextAddress(const std::shared_ptr<Attempt>& attempt) {
 }  // namespace
 
 void MakeCall(EventLoop& loop, Call call, std::function<void(CallResult)> then) {
-  const HostAndPort name = SplitEndpoint(call.endpoint);
   const std::shared_ptr<Attempt> attempt(new Attempt{loop, std::move(call), std::move(then)});
-  attempt->resolver.async_resolve(
-      name.host, name.port,
-      [attempt](const std::error_code& error, const asio::ip::tcp::resolver::results_type& found) {
-        attempt->result.text = error.message();
-        for (const auto& each : found) attempt->untried.push_back(each.endpoint());
-        TryNextAddress(attempt);
-      });
+  ResolveSoon(loop, attempt->call.endpoint, attempt->call.timeout,
+              [attempt](const Resolution& found) {
+                attempt->result.text = std::string(found.status().message());
+                if (found.ok()) attempt->untried.assign(found->begin(), found->end());
+                TryNextAddress(attempt);
+              });
 }
 
 }  // namespace blockmap::transport

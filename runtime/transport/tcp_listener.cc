@@ -3,15 +3,14 @@
 #include <netinet/in.h>
 #include <sys/socket.h>
 
-#include <asio/ip/tcp.hpp>
 #include <cerrno>
-#include <set>
 
 #include "absl/strings/match.h"
 #include "base/log.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "runtime/transport/peer_user.h"
+#include "runtime/transport/resolver.h"
 #include "runtime/transport/tcp.h"
 
 namespace blockmap::transport {
@@ -21,7 +20,7 @@ constexpr char kFirstByteOfTls = 0x16;
 constexpr size_t kMaxHttpRequestBytes = 8192;
 
 // Returns 0, or an errno value.
-int ListenAt(const asio::ip::tcp::endpoint& address, std::vector<FileDescriptor>& listeners) {
+int ListenAt(const TcpAddress& address, std::vector<FileDescriptor>& listeners) {
   FileDescriptor socket = NewTcpSocket(address.protocol().family());
   const int on = 1;
   const int off = 0;
@@ -49,11 +48,14 @@ std::string HttpResponseTo(absl::string_view request) {
 // that each gets an answer that it can read.
 class CalleeHandshake final : public Handshake {
  public:
-  CalleeHandshake(FileDescriptor socket, const Reception& reception)
-      : Handshake(std::move(socket)), reception_(reception) {}
+  CalleeHandshake(FileDescriptor socket, Reception& reception)
+      : Handshake(std::move(socket)), reception_(reception) {
+    reception_.lobby.Enter(stream_->socket());
+  }
 
   Need Continue() override { return (this->*stage_)(); }
   void End() override {
+    reception_.lobby.Leave(socket());
     if (is_accepted_) reception_.on_accepted(std::move(stream_));
   }
 
@@ -136,7 +138,7 @@ class CalleeHandshake final : public Handshake {
     return Need::kNothing;
   }
 
-  const Reception& reception_;
+  Reception& reception_;
   Need (CalleeHandshake::*stage_)() = &CalleeHandshake::LookAtFirstByte;
   std::string request_;
   OpeningReader opening_;
@@ -146,17 +148,12 @@ class CalleeHandshake final : public Handshake {
 }  // namespace
 
 absl::StatusOr<std::vector<FileDescriptor>> ListenOnTcp(const std::string& endpoint) {
-  const HostAndPort name = SplitEndpoint(endpoint);
-  EventLoop loop;
+  const Resolution addresses = Resolve(endpoint);
   std::error_code error;
-  std::set<asio::ip::tcp::endpoint> addresses;
-  for (const auto& found : asio::ip::tcp::resolver(loop).resolve(name.host, name.port, error)) {
-    addresses.insert(found.endpoint());
-  }
   std::vector<FileDescriptor> listeners;
-  for (const asio::ip::tcp::endpoint& address : addresses) {
+  for (const TcpAddress& address : addresses.value_or(std::vector<TcpAddress>())) {
     // Every address means those of both families, since callers may know the host by either.
-    const asio::ip::tcp::endpoint both(asio::ip::tcp::v6(), address.port());
+    const TcpAddress both(asio::ip::tcp::v6(), address.port());
     const bool is_any = address.address().is_unspecified();
     int failure = ListenAt(is_any ? both : address, listeners);
     if (is_any && failure != 0 && failure != EADDRINUSE) {
@@ -167,11 +164,12 @@ absl::StatusOr<std::vector<FileDescriptor>> ListenOnTcp(const std::string& endpo
   }
   // A name may also have an address of a family that this machine lacks.
   if (!listeners.empty() && error != std::errc::address_in_use) return listeners;
-  return BadInput("cannot listen on ", QuoteIfOdd(endpoint), ": ", error.message(),
+  return BadInput("cannot listen on ", QuoteIfOdd(endpoint), ": ",
+                  addresses.ok() ? error.message() : addresses.status().message(),
                   "; give a free port, at an address of this machine");
 }
 
-void ReceiveCaller(EventLoop& loop, FileDescriptor socket, const Reception& reception) {
+void ReceiveCaller(EventLoop& loop, FileDescriptor socket, Reception& reception) {
   RunHandshake(loop, std::make_unique<CalleeHandshake>(std::move(socket), reception),
                kHandshakeTimeout);
 }

@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "runtime/transport/access.h"
 #include "runtime/transport/event_loop.h"
+#include "runtime/transport/lobby.h"
 #include "runtime/transport/opening.h"
 
 namespace blockmap::transport {
@@ -21,9 +22,10 @@ struct Reception {
   Service service = Service::kJob;
   std::string local_name;  // Callers are told it.
   std::function<void(std::unique_ptr<Stream> stream)> on_accepted;
+  Lobby lobby;
 };
 
 // Also answers `GET /healthz`, which needs no credentials. `reception` must outlive the loop.
-void ReceiveCaller(EventLoop& loop, FileDescriptor socket, const Reception& reception);
+void ReceiveCaller(EventLoop& loop, FileDescriptor socket, Reception& reception);
 
 }  // namespace blockmap::transport

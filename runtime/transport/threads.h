@@ -3,8 +3,10 @@
 
 #include <atomic>
 #include <deque>
+#include <functional>
 #include <thread>
 
+#include "absl/status/status.h"
 #include "runtime/transport/event_loop.h"
 
 namespace blockmap::transport {
@@ -14,7 +16,9 @@ class Threads {
   // What an I/O thread's loop keeps open.
   static constexpr int kFilesOfThread = 3;
 
-  Threads(int io_threads, bool has_worker);
+  // `on_failure` is told when a thread has run out of memory or the like. The thread goes on.
+  Threads(int io_threads, bool has_worker,
+          const std::function<void(const absl::Status&)>& on_failure);
   ~Threads() { Join(); }
 
   int io_count() const { return io_count_; }

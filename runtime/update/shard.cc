@@ -45,7 +45,7 @@ absl::Status Shard::MakeHashedBlocks(const Program& main, const ShardOptions& op
   for (size_t block = 0; block < hashed_.size(); ++block) {
     if (!arena_.blocks[block].variable->hashing) continue;
     CHECK(options.startup != nullptr);
-    const HashedOptions hashed_options = {seed_, options.most_resident_bytes, options.warn};
+    const HashedOptions hashed_options = {seed_, options.max_resident_bytes, options.warn};
     const HashedSetup setup = {map_, main, *options.startup, device_.pool(), hashed_options};
     ASSIGN_OR_RETURN(hashed_[block], MakeHashedBlock(setup, arena_.blocks[block]));
     ASSIGN_OR_RETURN(bindings_[block],

@@ -25,7 +25,7 @@ struct ShardOptions {
   bool shareable = false;  // Whether trainers may map the arena.
   // The rest is for hashed tables, which make their rows during training.
   const Program* startup = nullptr;
-  std::optional<int64_t> most_resident_bytes;
+  std::optional<int64_t> max_resident_bytes;
   std::function<void(const std::string& message)> warn;
 };
 

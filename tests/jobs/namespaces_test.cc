@@ -4,7 +4,9 @@
 #include <unistd.h>
 
 #include <cstdlib>
+#include <fstream>
 #include <functional>
+#include <thread>
 
 #include "absl/strings/str_format.h"
 #include "base/files.h"
@@ -78,6 +80,23 @@ TEST_F(TwoHosts, TrainAsOneProcess) {
   });
   ExpectAllSucceed();
   ExpectWeightsOfOneProcess();
+}
+
+TEST_F(TwoHosts, ATrainerThatIsGivenThePserversPortDoesNotTakeItselfForIt) {
+  const auto call_from = [](const char* ports) {
+    return !(std::ofstream("/proc/sys/net/ipv4/ip_local_port_range") << ports << std::flush).fail();
+  };
+  bool can_choose = false;
+  On(0, [&] { can_choose = call_from("6170 6171"); });
+  if (!can_choose) GTEST_SKIP() << "a namespace's range of ports cannot be set here";
+  Plan(1, 1, {{"--pservers", "127.0.0.1:6170"}});
+  On(0, [&] {
+    StartTrainer(0);
+    std::this_thread::sleep_for(std::chrono::milliseconds(500));
+    call_from("40000 50000");
+    StartPserver(0);
+  });
+  ExpectAllSucceed();
 }
 
 TEST_F(TwoHosts, EachNameTheOtherWhenTheCableIsCut) {

@@ -99,6 +99,21 @@ TEST_F(Security, IdleAndBabblingCallersHoldUpNothing) {
   }
 }
 
+TEST_F(Security, OnlyAFewHundredUnknownCallersAreKeptWaiting) {
+  Plan(1, 1);
+  ASSERT_TRUE(Logs(StartPserver(0, {{"--credentials", credentials_}}), "listening on"));
+  std::vector<FileDescriptor> callers;
+  while (callers.size() < 400) callers.push_back(Call(endpoints()[0]));
+  StartTrainer(0, {{"--credentials", credentials_}, {"--steps", kEndless}});
+  ASSERT_TRUE(Logs(*processes_.at("trainer 0"), "step: "));
+  const auto is_hung_up_on = [](const FileDescriptor& caller) {
+    char letter = 0;
+    return recv(caller.get(), &letter, 1, MSG_DONTWAIT) == 0;
+  };
+  EXPECT_TRUE(is_hung_up_on(callers.front()));
+  EXPECT_FALSE(is_hung_up_on(callers.back()));
+}
+
 TEST_F(Security, AProbeLearnsOfHealthWithoutCredentialsAndOfNothingElse) {
   Plan(1, 1);
   ASSERT_TRUE(Logs(StartPserver(0, {{"--credentials", credentials_}}), "listening on"));

@@ -137,6 +137,14 @@ TEST_F(Waiting, StatusFindsARunByItsFolderAndSaysWhenItIsOver) {
             "blockmap: 2 of 2 pservers did not answer; the job may be over, or not started\n");
 }
 
+TEST_F(Waiting, APserverThatHasNotMetPserverZeroStopsWhenToldTo) {
+  Plan(2, 1);
+  Process& pserver = StartPserver(1, {{"--checkpoints", scratch_ / "saved"}});
+  ASSERT_TRUE(Logs(pserver, "listening on"));
+  pserver.Signal(SIGTERM);
+  EXPECT_THAT(WaitFor("pserver 1").err, HasSubstr("told to stop before it had taken a step"));
+}
+
 TEST_F(Waiting, StatusGivesUpOnWhatNeverAnswers) {
   const Listener silent;
   EXPECT_EQ(RunBlockmap({"status", silent.endpoint(), "--timeout", "200ms"}).status, 1);

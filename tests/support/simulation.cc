@@ -21,7 +21,7 @@ std::function<void()> TakeFirst(std::deque<std::function<void()>>& queue) {
 }  // namespace
 
 Simulation::Simulation(const Plan& plan, const SimulationOptions& options)
-    : plan_(plan), options_(options), dice_(options.seed), seated_(plan.map.trainers) {
+    : plan_(plan), options_(options), dice_(options.seed), current_(plan.map.trainers) {
   for (int index = 0; index < std::ssize(plan.pservers); ++index) AddPserver(index);
   for (int rank = 0; rank < map().trainers; ++rank) AddTrainer(rank);
 }
@@ -66,7 +66,7 @@ void Simulation::AddPserver(int index) {
 
 void Simulation::AddTrainer(int rank) {
   Process& process = processes_.emplace_back(ProcessId::Trainer(rank));
-  Trainer& trainer = *(seated_[rank] = &trainers_.emplace_back());
+  Trainer& trainer = *(current_[rank] = &trainers_.emplace_back());
   trainer.process = &process;
   trainer.buffers = client::Buffers::Create(map(), !dice_.OneIn(3)).value();
   trainer.node = std::make_unique<client::TrainerNode>(
@@ -192,6 +192,9 @@ void Simulation::Send(size_t link) {
     end.peeked = end.Peek(dice_.Size(20) + 64, dice_.Size(6));
     if (!end.peeked.empty() && dice_.OneIn(4)) return;
   }
+  // A link that resumes a connection belongs to a stranger until it has been answered.
+  end.is_severed |= end.owner->is_choked && end.can_drop() &&
+                    end.connection().state() == connection::Connection::State::kMember;
   size_t sent = 0;
   for (const wire::Bytes piece : std::exchange(end.peeked, {})) {
     sent += piece.size();

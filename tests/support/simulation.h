@@ -45,6 +45,7 @@ class Simulation {
     Health health = Health::kUnborn;
     connection::Duration born{};
     std::string log;
+    bool is_choked = false;  // Its TCP links carry a handshake, and lose all that follows.
   };
 
   // One end of a connection.
@@ -80,9 +81,9 @@ class Simulation {
   connection::Duration now() const { return now_; }
   // The pservers, and then the trainers.
   std::deque<Process>& processes() { return processes_; }
-  Process& trainer_process(int rank) { return *seated_[rank]->process; }
-  client::TrainerNode& client(int rank) { return *seated_[rank]->node; }
-  client::Buffers& buffers(int rank) { return *seated_[rank]->buffers; }
+  Process& trainer_process(int rank) { return *current_[rank]->process; }
+  client::TrainerNode& client(int rank) { return *current_[rank]->node; }
+  client::Buffers& buffers(int rank) { return *current_[rank]->buffers; }
   pserver::PserverNode& pserver(int index) { return *pservers_[index].node; }
   std::deque<Link>& links() { return links_; }
   FaultyDisk& disk() { return disk_; }
@@ -169,7 +170,7 @@ class Simulation {
   std::deque<Process> processes_;
   std::deque<Pserver> pservers_;
   std::deque<Trainer> trainers_;
-  std::vector<Trainer*> seated_;  // By rank: the latest.
+  std::vector<Trainer*> current_;  // By rank: the latest.
   std::deque<Link> links_;
   std::vector<Dial> dials_;
   std::vector<StartedTask> tasks_;

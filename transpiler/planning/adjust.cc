@@ -139,14 +139,14 @@ void EvenTraffic(Pool& pool, double tolerated_traffic, double tolerated_elements
   const auto peak = [](const Pool& of, Pool::Measure measure) {
     return std::ranges::max(of.loads(measure));
   };
-  const double most_elements =
+  const double max_elements =
       std::max({peak(pool, Pool::kMemory), tolerated_elements,
                 pool.Level(Pool::kMemory) * kMemoryMargin + block_elements});
   for (int round = 0; round < kMaxRounds; ++round) {
     Pool trial = pool;
     Leveller(trial, Pool::kTraffic, kTrafficMargin, tolerated_traffic).Run();
     Leveller(trial, Pool::kMemory, kMemoryMargin, tolerated_elements).Run();
-    if (peak(trial, Pool::kMemory) > most_elements ||
+    if (peak(trial, Pool::kMemory) > max_elements ||
         peak(trial, Pool::kTraffic) * kMinGain >= peak(pool, Pool::kTraffic)) {
       return;
     }
@@ -202,21 +202,21 @@ class Adjuster {
     std::vector<int64_t> fresh_rows(task_.pservers);
     for (const Cut& cut : task_.fresh.cuts[index]) fresh_rows[cut.pserver] += cut.rows;
     // A fresh table makes up for uneven dense variables, by less than 1%.
-    const int64_t most_rows =
+    const int64_t max_rows =
         std::max(std::ranges::max(fresh_rows),
                  is_hashed ? 0 : (table.rows + table.rows / 100) / task_.pservers);
     std::vector<Cut>& cuts = layout_[index];
     cuts = Permitted(cuts, table.one_block_per_pserver, task_.pservers);
     if (table.one_block_per_pserver) {
       const auto fits = [&](const Cut& cut) {
-        return cut.pserver != kNobody && cut.rows <= most_rows;
+        return cut.pserver != kNobody && cut.rows <= max_rows;
       };
       if (std::ssize(cuts) < task_.pservers || !std::ranges::all_of(cuts, fits)) {
         cuts = EvenRanges(cuts, table.rows, task_.pservers);
       }
       return;
     }
-    const auto tolerated = static_cast<double>(most_rows * table.row_elements);
+    const auto tolerated = static_cast<double>(max_rows * table.row_elements);
     Pool pool(members, {cuts}, NoLoads(task_));
     Leveller memory(pool, Pool::kMemory, 1, tolerated);
     memory.Adopt();

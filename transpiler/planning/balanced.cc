@@ -48,7 +48,7 @@ class Balancer {
       const Placeable& table = variables_[index];
       Stripe(index, Shares(table), first_owner++ % pservers_);
       bound +=
-          std::max(table.FewestRows(min_block_), table.rows - (pservers_ - 1) * MostRows(table)) *
+          std::max(table.FewestRows(min_block_), table.rows - (pservers_ - 1) * MaxRows(table)) *
           table.row_elements;
     }
     const std::vector<bool> all(variables_.size(), true);
@@ -134,7 +134,7 @@ class Balancer {
     }
   }
 
-  int64_t MostRows(const Placeable& table) const {
+  int64_t MaxRows(const Placeable& table) const {
     return std::max(DivideUp(table.rows, pservers_),
                     table.rows * (1000 + kTableSlackPerMille) / 1000 / pservers_);
   }
@@ -142,7 +142,7 @@ class Balancer {
   // The table's rows for each pserver: nearly even, with a few more for the emptier ones.
   std::vector<int64_t> Shares(const Placeable& table) {
     const int64_t fewest = table.FewestRows(min_block_);
-    const int64_t most = MostRows(table);
+    const int64_t most = MaxRows(table);
     std::vector<int64_t> shares(pservers_);
     const auto fill_to = [&](int64_t level) {
       for (int j = 0; j < pservers_; ++j) {

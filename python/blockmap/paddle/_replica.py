@@ -259,7 +259,9 @@ class _BeforeForward:
     def __call__(self, layer: Any, *_: Any) -> None:
         replica = self._replica
         is_training = paddle.in_dynamic_mode() and paddle.is_grad_enabled() and layer.training
-        if replica is not None and is_training and replica.saving.awaits_forward:
+        if replica is None or not is_training or not replica.is_on_training_thread:
+            return
+        if replica.saving.awaits_forward:
             replica.before_pass()
 
     def __reduce__(self) -> Any:

@@ -132,7 +132,7 @@ TEST_F(Safetensors, AHeaderHasLimits) {
   EXPECT_THAT(RefusalOf(WithLength(absl::StrCat(R"({"x":)", empty, R"(,"x":)", empty, "}"))),
               HasSubstr("tensor 'x': the header lists it twice"));
   EXPECT_THAT(RefusalOf(WithLength(R"({"x":7})")), HasSubstr("tensor 'x': its entry"));
-  EXPECT_THAT(Refusal(TensorFile::FromBytes(WithLength("{    }"), /*most_header_bytes=*/5)),
+  EXPECT_THAT(Refusal(TensorFile::FromBytes(WithLength("{    }"), /*max_header_bytes=*/5)),
               HasSubstr("its header has 6 bytes, and the limit is 5"));
   const std::string many = test::Numbered(R"("t#":)" + empty, 100'000, ",");
   EXPECT_EQ(TensorFile::FromBytes(WithLength("{" + many + "}"))->tensors().size(), 100'000);

@@ -77,6 +77,21 @@ std::vector<Script> ScriptsWithASlowEnd(Dice& dice) {
   return scripts;
 }
 
+TEST(Recovery, APathThatCarriesOnlyHandshakesEndsTheJob) {
+  MarkedPlans plans(MarkedModel(), Mode::kSync);
+  int ended = 0;
+  for (int seed = 0; seed < 20 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(absl::StrCat("seed ", seed));
+    Dice dice(seed);
+    ScriptedJob job(plans.For(1, 3), ScriptsWithASlowEnd(dice), {seed});
+    RunUntilAllHaveJoined(job);
+    job.simulation().trainer_process(1).is_choked = true;
+    job.Run();  // One that has only shared memory succeeds.
+    ended += absl::StrContains(job.Failures(), "trainer 1 has been silent") ? 1 : 0;
+  }
+  EXPECT_GT(ended, 3);
+}
+
 bool Strike(ScriptedJob& job, Dice& dice) {
   for (int64_t left = dice.Size(9); left > 0; --left) {
     if (job.transcript(1).seen.size() == kMaxSteps || !job.Step()) break;
