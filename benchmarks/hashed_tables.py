@@ -4,7 +4,9 @@ import argparse
 import os
 
 from measure import BENCHMARKS, Command, bench, median, print_table, run, take_turns, with_range
+from transport import TCP, TLS
 
+CORES = len(os.sched_getaffinity(0))
 IDS_IN_A_STEP, WARM_UP_STEPS = 26_624, 5
 RAW_KEY_BYTES = 8 + 2 * 16 * 4
 MODEL_KEY_BYTES = 2 * 16 * 4 + 28
@@ -20,7 +22,7 @@ def hashed(args: argparse.Namespace) -> None:
     commands: dict[str, Command] = {
         "blockmap, with rows": bench("sparse"),
         "blockmap `--hashed`": bench("sparse", "--hashed"),
-        "blockmap `--hashed --transport tcp`": bench("sparse", "--hashed --transport tcp"),
+        "blockmap `--hashed`, over TLS": bench("sparse", f"--hashed {TLS}"),
         "Paddle 2.6.2 fleet, async": [*fleet, "--workload", "sparse"],
     }
     runs = take_turns(commands, args.rounds)
@@ -38,20 +40,29 @@ def hashed(args: argparse.Namespace) -> None:
     print_table(head, {f"{keys:,} keys, Adagrad": cells})
 
 
+def link_cost(transport: str, rounds: int) -> float:
+    """Core time for a link, from jobs that move the same bytes and keep all cores busy."""
+    commands = {
+        str(pservers): bench("small", f"{transport} --trainers 16 --pservers {pservers}", 60)
+        for pservers in (4, 16)
+    }
+    runs = take_turns(commands, rounds)
+    return (median(runs["16"]) - median(runs["4"])) * CORES / (16 * (16 - 4))
+
+
 def sizing(args: argparse.Namespace) -> None:
-    layouts = [(16, 4), (16, 16), (2, 2), (2, 16), (4, 1), (4, 8), (8, 2), (8, 8)]
-    flags = "--optimizer adagrad --transport tcp --trainers {} --pservers {}"
+    link_ms = link_cost(TLS, args.rounds)
+    print(f"A link: {link_ms:.3f} ms of a core, or {link_cost(TCP, args.rounds):.3f} without TLS")
+    layouts = [(8, 2), (2, 2), (2, 16), (4, 1), (4, 8), (8, 8), (16, 4), (16, 16)]
+    flags = TLS + " --optimizer adagrad --trainers {} --pservers {}"
     commands = {str(each): bench("new-keys", flags.format(*each), 20) for each in layouts}
     runs = take_turns(commands, args.rounds)
-    cores = len(os.sched_getaffinity(0))
-    # The first two layouts keep all cores busy, and give the constants. The others check them.
-    four, sixteen = (median(runs[str(each)]) * cores / 16 for each in layouts[:2])
-    link_ms = (sixteen - four) / 12
-    keys_ms = four - 4 * link_ms
-    print(f"Of a core: {keys_ms / IDS_IN_A_STEP * 1e3:.2f} us a key, {link_ms:.2f} ms a link\n")
+    # The first layout gives the cost of a key. The others check the model.
+    keys_ms = median(runs[str(layouts[0])]) * CORES / 8 - 2 * link_ms
+    print(f"A key: {keys_ms / IDS_IN_A_STEP * 1e3:.2f} us of a core\n")
     rows = {}
     for trainers, pservers in layouts:
-        model = trainers * (keys_ms + pservers * link_ms) / cores
+        model = trainers * (keys_ms + pservers * link_ms) / CORES
         measured = runs[str((trainers, pservers))]
         cells = [f"{model:.0f}", with_range(measured), f"{median(measured) / model:.2f}"]
         rows[f"{trainers}, {pservers}"] = cells
