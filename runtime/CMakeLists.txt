@@ -12,9 +12,10 @@ target_link_libraries(blockmap_storage PUBLIC blockmap_plan)
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.cc bench/bench_trainer.cc)
 # Instrumented loops are not vectorised, so with a sanitizer -O3 would only slow the build.
+# A short loop that straddles a cache line can take twice as long, hence the alignment.
 if(NOT BLOCKMAP_SANITIZE)
   set_source_files_properties(${kernel_sources} PROPERTIES
-    COMPILE_OPTIONS "-O3;-fno-trapping-math" SKIP_PRECOMPILE_HEADERS ON)
+    COMPILE_OPTIONS "-O3;-fno-trapping-math;-falign-loops=32" SKIP_PRECOMPILE_HEADERS ON)
 endif()
 # Highway has this file include itself once for each instruction set.
 set_source_files_properties(kernels/cpu_pass.cc PROPERTIES

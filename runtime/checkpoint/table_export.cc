@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "absl/algorithm/container.h"
 #include "base/status.h"
 #include "plan/keys.h"
 
@@ -20,7 +21,7 @@ std::vector<std::pair<int64_t, int64_t>> InOrder(const KeyShard& shard) {
 
 void AppendKey(int64_t code, std::vector<std::byte>& tensor) {
   const int64_t key = KeyOfCode(code);
-  std::ranges::copy(std::as_bytes(std::span(&key, 1)), std::back_inserter(tensor));
+  absl::c_copy(std::as_bytes(std::span(&key, 1)), std::back_inserter(tensor));
 }
 
 }  // namespace

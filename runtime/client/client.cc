@@ -80,7 +80,7 @@ class ConnectedClient final : public InnerClient {
     RETURN_IF_ERROR(trainer().steps().VariableAt(variable).status());
     const Trace::Span span(trace_, "push", steps(), variable);
     const bool is_as_offered = gradients().IsAsOffered(variable);
-    return session_->Call([&] { return gradients().Push(variable, is_as_offered); });
+    return session_->Queue([&] { return gradients().Push(variable, is_as_offered); });
   }
   absl::Status Offer(int variable) override {
     RETURN_IF_ERROR(session_->Call([&] { return gradients().CheckCanOffer(variable); }));

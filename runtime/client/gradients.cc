@@ -80,12 +80,9 @@ absl::Status Gradients::Push(int variable, bool is_as_offered) {
       QueueInChunks(wire::Kind::kGradient, block, gradient, unit);
       continue;
     }
-    wire::Header header = links_.HeaderFor(wire::Kind::kGradient, block);
-    header.encoding = is_shared ? wire::Encoding::kShared : wire::Encoding::kOffered;
-    header.size = block.size_elements;
-    links_.To(block.pserver).Queue(header);
-    links_.NoteQueued(block.pserver, header.size * unit);
-    if (is_shared) links_.AddTraffic({.sent_bytes = header.size * unit});
+    links_.QueueReady(block);
+    links_.NoteQueued(block.pserver, block.size_elements * unit);
+    if (is_shared) links_.AddTraffic({.sent_bytes = block.size_elements * unit});
   }
   return absl::OkStatus();
 }

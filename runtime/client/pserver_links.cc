@@ -15,9 +15,27 @@ PserverLinks::PserverLinks(const BlockMap& map) {
   }
 }
 
+void PserverLinks::QueueReady(const Block& block) {
+  PserverLink& link = links_[block.pserver];
+  link.ready_blocks.push_back(block.id);
+  if (std::ssize(link.ready_blocks) == wire::kMaxReadyBlocks) QueueReadyBlocks(link);
+}
+
+void PserverLinks::QueueReadyBlocks(PserverLink& link) {
+  if (link.ready_blocks.empty()) return;
+  link.connection->Queue(
+      {.kind = wire::Kind::kReady, .epoch = link.epoch, .size = std::ssize(link.ready_blocks)},
+      {std::as_bytes(std::span(link.ready_blocks))});
+  link.ready_blocks.clear();
+}
+
 void PserverLinks::NoteQueued(int pserver, int64_t gradient_bytes) {
+  if ((links_[pserver].queued_bytes += gradient_bytes) >= kMinFlushedBytes) Flush(pserver);
+}
+
+void PserverLinks::Flush(int pserver) {
   PserverLink& link = links_[pserver];
-  if ((link.queued_bytes += gradient_bytes) < kMinFlushedBytes) return;
+  QueueReadyBlocks(link);
   link.queued_bytes = 0;
   link.connection->Flush();
 }

@@ -19,6 +19,7 @@ struct PserverLink {
   bool shares_memory = false;
   uint32_t epoch = 0;
   int64_t queued_bytes = 0;  // Of gradients that it has not been told of.
+  std::vector<int64_t> ready_blocks;
 };
 
 class PserverLinks {
@@ -34,8 +35,11 @@ class PserverLinks {
     return {.kind = kind, .epoch = links_[block.pserver].epoch, .block = block.id};
   }
 
+  // For a block whose gradient the pserver has, or can see. One frame tells of many.
+  void QueueReady(const Block& block);
   // Flushes what is queued once it stands for enough bytes to be worth waking the pserver.
   void NoteQueued(int pserver, int64_t gradient_bytes);
+  void Flush(int pserver);
   void OnGone(const Connection& connection);
 
   // For bytes that are shared in place of being sent.
@@ -43,6 +47,8 @@ class PserverLinks {
   Traffic traffic() const;
 
  private:
+  static void QueueReadyBlocks(PserverLink& link);
+
   std::vector<PserverLink> links_;
   Traffic uncounted_;  // Bytes that no living connection knows of.
 };

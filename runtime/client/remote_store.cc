@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/algorithm/container.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "plan/keys.h"
@@ -40,7 +41,7 @@ absl::Status RemoteStore::Read(const std::string& persistable, int64_t offset_el
       session_.Abort("a pserver has sent too little of " + Quote(persistable));
       return session_.Wait();
     }
-    std::ranges::copy(piece, rest.begin());
+    absl::c_copy(piece, rest.begin());
   }
   return absl::OkStatus();
 }

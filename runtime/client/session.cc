@@ -59,6 +59,14 @@ void Session::WaitUntil(absl::FunctionRef<bool()> condition) {
 absl::Status Session::Call(absl::FunctionRef<absl::Status()> call) {
   if (is_closed_) return BadInput("the client is closed");
   const connection::Node& node = trainer_.node();
+  absl::Status status;
+  network_->Call([&] { status = node.outcome() ? *node.outcome() : call(); });
+  return status;
+}
+
+absl::Status Session::Queue(absl::FunctionRef<absl::Status()> call) {
+  if (is_closed_) return BadInput("the client is closed");
+  const connection::Node& node = trainer_.node();
   return Look([&] { return node.outcome() ? *node.outcome() : call(); });
 }
 

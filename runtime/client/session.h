@@ -20,14 +20,16 @@ class Session {
   absl::Status Connect();
   bool is_connected() const { return network_ != nullptr; }
 
-  // Outside Call and Look, only for what says that it needs no lock.
+  // Outside Call, Queue and Look, only for what says that it needs no lock.
   TrainerNode& trainer() { return trainer_; }
   // Once the job has failed, it returns that failure instead.
   absl::Status Call(absl::FunctionRef<absl::Status()> call);
+  // Likewise, and cheaper, for a call that only queues frames. A step has one for each variable.
+  absl::Status Queue(absl::FunctionRef<absl::Status()> call);
   template <typename Read>
   auto Look(const Read& read) {
     decltype(read()) value{};
-    network_->Call([&] { value = read(); });
+    network_->CallBriefly([&] { value = read(); });
     return value;
   }
   // Returns once all that was asked for is where the caller looks for it.

@@ -111,8 +111,8 @@ absl::Status Steps::End() {
   message->mutable_end_step();
   for (int pserver = 0; pserver < links_.size(); ++pserver) {
     if (!links_[pserver].takes_steps) continue;
+    links_.Flush(pserver);
     links_.To(pserver).Send(*message);
-    links_[pserver].queued_bytes = 0;
     requests_.AwaitDone(pserver);
   }
   return absl::OkStatus();

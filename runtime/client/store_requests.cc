@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/algorithm/container.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "plan/keys.h"
@@ -136,9 +137,9 @@ std::vector<StoreRequest> StoreRequests::WriteKeys(const Column& column,
     const size_t key_bytes = sizeof(int64_t) + part.front().second.size();
     std::byte* out = wire::Reuse(request.attachment, part.size() * key_bytes).bytes.data();
     for (const KeyedRow& row : part) {
-      out = std::ranges::copy(std::as_bytes(std::span(&row.first, 1)), out).out;
+      out = absl::c_copy(std::as_bytes(std::span(&row.first, 1)), out);
     }
-    for (const KeyedRow& row : part) out = std::ranges::copy(row.second, out).out;
+    for (const KeyedRow& row : part) out = absl::c_copy(row.second, out);
   }
   return requests;
 }

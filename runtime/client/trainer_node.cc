@@ -1,7 +1,6 @@
 #include "runtime/client/trainer_node.h"
 
-#include <algorithm>
-
+#include "absl/algorithm/container.h"
 #include "base/status.h"
 #include "runtime/wire/text.h"
 
@@ -187,7 +186,7 @@ absl::Status TrainerNode::OnAllReduceResult(const Envelope& envelope) {
       !requests_.Complete(0, envelope.request, Requests::Answer::kAllReduceResult)) {
     return wire::Unexpected(envelope.message);
   }
-  std::ranges::copy(result.values(), reduced_.begin());
+  absl::c_copy(result.values(), reduced_.begin());
   has_reduced_ = result.is_complete();
   checkpoints_.OnNotice(result.save());
   return absl::OkStatus();

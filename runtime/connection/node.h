@@ -25,6 +25,8 @@ class Node {
   // one at least every tick_period(). The clock starts at zero.
   void SetTime(Duration now);
   void Settle();
+  // Whether a connection has been told to send, and waits for the end of an event.
+  bool has_unflushed() const { return !unflushed_.empty(); }
   Duration tick_period() const;
   // Null if none can start now.
   Task* TakeTask() { return outcome_ ? nullptr : handler_.TakeTask(); }

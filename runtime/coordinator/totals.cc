@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/algorithm/container.h"
 #include "base/status.h"
 
 namespace blockmap::coordinator {
@@ -33,7 +34,7 @@ absl::Status Totals::Add(int server, const wire::Control& message) {
   for (const wire::PartialTotals::Sum& sum : partial.sums()) {
     if (sum.limbs_size() != kernels::ExactSum::kLimbs) return wire::Unexpected(message);
     kernels::ExactSum part = {.non_finite_terms = sum.non_finite_terms()};
-    std::ranges::copy(sum.limbs(), part.limbs);
+    absl::c_copy(sum.limbs(), part.limbs);
     const auto [total, is_new] = stage.sums.try_emplace(sum.id());
     total->second.Merge(part);
     totals_ += is_new ? 1 : 0;

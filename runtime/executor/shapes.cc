@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/algorithm/container.h"
 #include "base/status.h"
 #include "base/text.h"
 
@@ -88,7 +89,7 @@ absl::StatusOr<Walk> Broadcast(std::span<const int64_t> x, std::span<const int64
     if (shorter.back() != 1) return mismatch();
   }
   Dims padded(rank, 1);
-  std::ranges::copy(shorter, padded.begin() + start);
+  absl::c_copy(shorter, padded.begin() + start);
   Walk walk{ToDims(longer), BroadcastStrides(longer), BroadcastStrides(padded)};
   for (int64_t i = 0; i < rank; ++i) {
     if (longer[i] == 1) walk.shape[i] = padded[i];

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <new>
 
+#include "absl/algorithm/container.h"
 #include "runtime/executor/elements.h"
 #include "runtime/memory/usage.h"
 
@@ -71,7 +72,7 @@ void Tensor::Borrow(void* memory, DataType dtype, std::span<const int64_t> shape
 void Tensor::CopyFrom(const Tensor& other) {
   if (&other == this) return;
   Resize(other.dtype_, other.shape_);
-  std::ranges::copy(other.bytes(), data_);
+  absl::c_copy(other.bytes(), data_);
   is_sparse = other.is_sparse;
   row_ids = other.row_ids;
 }

@@ -2,13 +2,12 @@
 
 #include <algorithm>
 
+#include "absl/algorithm/container.h"
 #include "runtime/kernels/rows.h"
 
 namespace blockmap::kernels {
 
-void Device::Read(std::span<const std::byte> values, std::byte* out) {
-  std::ranges::copy(values, out);
-}
+void Device::Read(std::span<const std::byte> values, std::byte* out) { absl::c_copy(values, out); }
 
 void Device::Write(std::span<std::byte> values, const std::byte* from) {
   std::copy_n(from, values.size(), values.data());

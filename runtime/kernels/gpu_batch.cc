@@ -4,6 +4,7 @@
 #include <cstring>
 #include <utility>
 
+#include "absl/algorithm/container.h"
 #include "base/round_up.h"
 
 namespace blockmap::kernels {
@@ -103,7 +104,7 @@ int64_t GpuBatch::CostOf(const Task& task, int64_t begin, int64_t end) const {
 template <typename T>
 const T* GpuBatch::Pack(std::span<const T> items) {
   std::byte* const address = inputs_.Take(items.size_bytes());
-  std::ranges::copy(std::as_bytes(items), inputs_.OnHost(address));
+  absl::c_copy(std::as_bytes(items), inputs_.OnHost(address));
   return reinterpret_cast<const T*>(address);
 }
 

@@ -42,6 +42,13 @@ struct OwnedBlock {
 struct PserverArena {
   // The index of the block with that id, if it is one of these.
   std::optional<int> Find(int64_t id) const;
+  // Likewise, and quickly if it is at `last` or next to it, as the blocks of a step mostly are.
+  std::optional<int> FindNear(int64_t id, int last) const {
+    for (const int index : {last, last + 1, last - 1}) {
+      if (index >= 0 && index < std::ssize(ids) && ids[index] == id) return index;
+    }
+    return Find(id);
+  }
 
   std::vector<OwnedBlock> blocks;
   std::vector<int64_t> ids;  // Of `blocks`.

@@ -85,11 +85,10 @@ absl::StatusOr<wire::Destination> GradientInbox::PlaceGradient(int block,
   const bool is_inline = header.encoding == wire::Encoding::kInline;
   if (header.kind == wire::Kind::kGradient) {
     if (!TakesDenseGradient(owned) || !IsWithinBlock(owned, header) ||
-        header.offset < arrival.elements ||
-        memory_->is_shared() != (header.encoding == wire::Encoding::kShared)) {
+        header.offset < arrival.elements || memory_->is_shared() || !is_inline) {
       return BadGradient(owned);
     }
-    return wire::Destination{is_inline ? RangeOf(owned, header) : std::span<std::byte>(), memory_};
+    return wire::Destination{RangeOf(owned, header), memory_};
   }
   if (owned.variable->frozen() || !owned.variable->push_rows || arrival.elements > 0 ||
       header.size <= 0 || header.size > owned.max_ids()) {
@@ -109,7 +108,6 @@ absl::Status GradientInbox::TakeGradient(int block, const wire::Header& header) 
   Arrival& arrival = arrivals_[block];
   if (header.kind == wire::Kind::kGradient) {
     if (header.offset != arrival.elements) return BadGradient(owned);
-    if (memory_->is_shared()) shared_bytes_ += header.size * owned.element_bytes;
     NoteArrival(block, header.offset + header.size);
     return absl::OkStatus();
   }
@@ -120,6 +118,24 @@ absl::Status GradientInbox::TakeGradient(int block, const wire::Header& header) 
     shared_bytes_ += header.size * owned.row_bytes();
   }
   NoteArrival(block, owned.block->size_elements);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<wire::Destination> GradientInbox::PlaceReady(const wire::Header& header) {
+  if (header.size <= 0 || header.size > wire::kMaxReadyBlocks) return wire::Unexpected(header);
+  return wire::Reuse(ready_ids_, header.size * sizeof(int64_t));
+}
+
+absl::Status GradientInbox::TakeReady() {
+  std::optional<int> block;
+  for (const int64_t id : wire::ItemsOf<int64_t>(wire::BytesOf(ready_ids_))) {
+    block = host_.shard.arena().FindNear(id, block.value_or(0));
+    if (!block) return BadInput("block ", id, " is not this pserver's");
+    const OwnedBlock& owned = host_.blocks()[*block];
+    if (!TakesDenseGradient(owned) || arrivals_[*block].elements != 0) return BadGradient(owned);
+    if (memory_->is_shared()) shared_bytes_ += owned.bytes();
+    NoteArrival(*block, owned.block->size_elements);
+  }
   return absl::OkStatus();
 }
 

@@ -30,6 +30,9 @@ class GradientInbox {
   // First the one, and the other once the payload has come.
   absl::StatusOr<wire::Destination> PlaceGradient(int block, const wire::Header& header);
   absl::Status TakeGradient(int block, const wire::Header& header);
+  // Likewise for a list of blocks whose gradients are in place already.
+  absl::StatusOr<wire::Destination> PlaceReady(const wire::Header& header);
+  absl::Status TakeReady();
   absl::Status TakeSkip(int block);
   absl::Status Close();
 
@@ -55,6 +58,7 @@ class GradientInbox {
   update::Contribution contribution_;
   std::vector<Arrival> arrivals_;
   std::vector<int> changed_;
+  wire::SharedBuffer ready_ids_;
   std::vector<bool> has_scalar_;
   size_t missing_scalars_ = 0;
   bool counts_samples_ = true;  // Or else the step's samples are only a weight.

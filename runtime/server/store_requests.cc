@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/algorithm/container.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "runtime/store/written_values.h"
@@ -151,7 +152,7 @@ absl::StatusOr<StoreRequests::Work> StoreRequests::ReadKeys(const wire::Control&
     for (const int64_t& code : codes) {
       const wire::Bytes values =
           column ? table->ValuesOf(code, *column) : std::as_bytes(std::span(&code, 1));
-      out = std::ranges::copy(values, out).out;
+      out = absl::c_copy(values, out);
     }
     return absl::OkStatus();
   });

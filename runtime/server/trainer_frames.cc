@@ -25,17 +25,24 @@ absl::Status TrainerFrames::CheckMayRequest(const TrainerSlot& slot) const {
   return BadInput("it asks for more than the plan holds, and does not take the answers");
 }
 
+std::optional<int> TrainerFrames::FindBlock(int64_t id) {
+  const std::optional<int> block = host_.shard.arena().FindNear(id, last_block_);
+  last_block_ = block.value_or(0);
+  return block;
+}
+
 absl::StatusOr<wire::Destination> TrainerFrames::PlaceData(int rank, const wire::Header& header) {
   if (header.epoch != host_.epoch) {
     return BadInput("its frame is for epoch ", header.epoch, " of the layout, not ", host_.epoch);
   }
-  const std::optional<int> block = host_.shard.arena().Find(header.block);
-  if (!block) return BadInput("block ", header.block, " is not this pserver's");
   TrainerSlot& slot = trainers_[rank];
   const bool is_idle = slot.phase == TrainerSlot::Phase::kIdle;
   const bool is_open = slot.phase == TrainerSlot::Phase::kOpen;
   const wire::Kind kind = header.kind;
-  if (header.encoding > wire::Encoding::kOffered) return wire::Unexpected(header);
+  if (header.encoding > wire::Encoding::kShared) return wire::Unexpected(header);
+  if (kind == wire::Kind::kReady && is_open) return slot.inbox->PlaceReady(header);
+  const std::optional<int> block = FindBlock(header.block);
+  if (!block) return BadInput("block ", header.block, " is not this pserver's");
   if ((kind == wire::Kind::kGradient || kind == wire::Kind::kRowGradient) && is_open) {
     return slot.inbox->PlaceGradient(*block, header);
   }
@@ -47,7 +54,11 @@ absl::StatusOr<wire::Destination> TrainerFrames::PlaceData(int rank, const wire:
 
 absl::Status TrainerFrames::OnData(int rank, const wire::Header& header) {
   TrainerSlot& slot = trainers_[rank];
-  const int block = *host_.shard.arena().Find(header.block);
+  if (header.kind == wire::Kind::kReady) {
+    updater_.NoteArrival(slot);
+    return slot.inbox->TakeReady();
+  }
+  const int block = *FindBlock(header.block);
   if (header.kind == wire::Kind::kOffer) return absl::OkStatus();
   if (header.kind == wire::Kind::kLookup) {
     return ignores_reads() ? absl::OkStatus() : lookups_.Start(slot, block, header);

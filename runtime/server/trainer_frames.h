@@ -21,6 +21,7 @@ class TrainerFrames {
   absl::Status OnControl(int rank, const Envelope& envelope);
 
  private:
+  std::optional<int> FindBlock(int64_t id);
   absl::Status OnInStep(TrainerSlot& slot, const Envelope& envelope);
   absl::Status OnBetweenSteps(TrainerSlot& slot, const Envelope& envelope);
   absl::Status OnBeginStep(TrainerSlot& slot, const wire::Control& message);
@@ -39,6 +40,7 @@ class TrainerFrames {
   Lookups lookups_;
   const bool takes_steps_;
   const bool keeps_checkpoints_;
+  int last_block_ = 0;
 };
 
 }  // namespace blockmap::server

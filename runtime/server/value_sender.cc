@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "absl/algorithm/container.h"
+
 namespace blockmap::server {
 namespace {
 
@@ -73,7 +75,7 @@ void ValueSender::CopyTask::Run() {
   for (int block = 0; block < std::ssize(host.blocks()); ++block) {
     const OwnedBlock& owned = host.blocks()[block];
     if (owned.variable->pull_rows) continue;
-    std::ranges::copy(host.shard.values(block), memory->ValuesOf(owned));
+    absl::c_copy(host.shard.values(block), memory->ValuesOf(owned));
   }
 }
 

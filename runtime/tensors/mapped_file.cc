@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cerrno>
 
+#include "absl/algorithm/container.h"
 #include "base/files.h"
 #include "base/status.h"
 #include "base/text.h"
@@ -49,7 +50,7 @@ void CopyAndForget(std::span<const std::byte> mapped, std::byte* out) {
   const bool is_mapped = mapped.size() >= kMinMappedBytes;
   for (size_t done = 0; done < mapped.size(); done += kCopiedBytes) {
     const std::span part = mapped.subspan(done, std::min(kCopiedBytes, mapped.size() - done));
-    std::ranges::copy(part, out + done);
+    absl::c_copy(part, out + done);
     const size_t head = reinterpret_cast<uintptr_t>(part.data()) % page;
     if (is_mapped) {
       madvise(const_cast<std::byte*>(part.data()) - head, head + part.size(), MADV_DONTNEED);

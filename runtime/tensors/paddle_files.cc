@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "absl/algorithm/container.h"
 #include "absl/strings/str_split.h"
 #include "base/status.h"
 #include "base/text.h"
@@ -29,7 +30,7 @@ class Cursor {
   template <typename T>
   T Number() {
     T number = 0;
-    std::ranges::copy(Take(sizeof(T)), reinterpret_cast<std::byte*>(&number));
+    absl::c_copy(Take(sizeof(T)), reinterpret_cast<std::byte*>(&number));
     return number;
   }
   bool is_past_end() const { return is_past_end_; }

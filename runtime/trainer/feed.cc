@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "absl/algorithm/container.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "runtime/executor/elements.h"
@@ -65,7 +66,7 @@ absl::StatusOr<Feed::Column> Feed::Fit(const ProgramInput& input, const StoredTe
     for (const int64_t size : declared) wanted += size < 0 ? ", any" : absl::StrCat(", ", size);
     return BadInput("it is ", ShapeText(tensor.shape), " but the program takes ", wanted, "]");
   }
-  std::ranges::copy(*sample, column.input.shape.begin() + 1);
+  absl::c_copy(*sample, column.input.shape.begin() + 1);
   return column;
 }
 
@@ -139,7 +140,7 @@ void Feed::Load(std::span<const int64_t> rows, Scope& scope) {
     tensor.Resize(column.input.dtype, column.input.shape);
     auto* next = tensor.data<std::byte>();
     if (!column.per_sample) {
-      std::ranges::copy(column.bytes, next);
+      absl::c_copy(column.bytes, next);
       continue;
     }
     const int64_t row_bytes = std::ssize(column.bytes) / samples_;

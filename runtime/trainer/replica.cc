@@ -1,8 +1,8 @@
 #include "runtime/trainer/replica.h"
 
-#include <algorithm>
 #include <numeric>
 
+#include "absl/algorithm/container.h"
 #include "base/status.h"
 #include "plan/plan.h"
 #include "runtime/executor/elements.h"
@@ -92,7 +92,7 @@ absl::Status Replica::Start(Client& client, const TensorFile* initial_values) {
     const auto set = [&](DataType dtype, const Shape& shape, std::span<const std::byte> bytes) {
       Tensor& own = scope_[persistable.name];
       own.Resize(dtype, shape);
-      std::ranges::copy(bytes, own.data<std::byte>());
+      absl::c_copy(bytes, own.data<std::byte>());
     };
     const auto& restored = client.restored_state().tensors;
     if (const auto saved = restored.find(persistable.name); saved != restored.end()) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/algorithm/container.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "plan/op_traits.h"
@@ -41,8 +42,7 @@ Transfer Push(const Served& variable, const Op& op, Scope& scope) {
     RETURN_IF_ERROR(CheckGradient(variable, gradient, variable.rows));
     // It is there already, unless its name held something larger on the way.
     const std::span<std::byte> buffer = client.Gradient(variable.index);
-    if (gradient.bytes().data() != buffer.data())
-      std::ranges::copy(gradient.bytes(), buffer.data());
+    if (gradient.bytes().data() != buffer.data()) absl::c_copy(gradient.bytes(), buffer.data());
     return client.Push(variable.index);
   };
 }
@@ -95,7 +95,7 @@ Transfer PullRows(const Served& table, const Op& op, Scope& scope) {
       }
     }
     row_ids.Resize(VarType::INT64, std::array{distinct.size()});
-    std::ranges::copy(distinct.ids(), row_ids.data<int64_t>());
+    absl::c_copy(distinct.ids(), row_ids.data<int64_t>());
     rows.Resize(table.dtype, std::array{distinct.size(), table.row_elements});
     return client.PullRows(table.index, distinct.ids(), rows.bytes());
   };

@@ -2,11 +2,11 @@
 
 #include <unistd.h>
 
-#include <algorithm>
 #include <cerrno>
 #include <deque>
 #include <functional>
 
+#include "absl/algorithm/container.h"
 #include "base/files.h"
 #include "base/status.h"
 #include "plan/keys.h"
@@ -20,7 +20,7 @@ using Source = std::function<absl::Status(int64_t start, std::span<std::byte> to
 
 Source FromMemory(std::span<const std::byte> bytes) {
   return [bytes](int64_t start, std::span<std::byte> to) {
-    std::ranges::copy(bytes.subspan(start, to.size()), to.data());
+    absl::c_copy(bytes.subspan(start, to.size()), to.data());
     return absl::OkStatus();
   };
 }

@@ -97,6 +97,14 @@ void Dispatcher::Call(absl::FunctionRef<void()> event) {
   });
 }
 
+void Dispatcher::CallBriefly(absl::FunctionRef<void()> call) {
+  std::unique_lock lock = Lock();
+  call();
+  if (!node_.has_unflushed()) return;
+  lock.unlock();
+  Call([] {});
+}
+
 bool Dispatcher::WaitFor(std::optional<std::chrono::milliseconds> timeout,
                          absl::FunctionRef<bool()> condition) {
   std::unique_lock lock = Lock();

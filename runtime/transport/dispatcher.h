@@ -28,6 +28,8 @@ class Dispatcher {
   void Call(absl::FunctionRef<void()> event);
   // Likewise, but tasks start only if `event` returns true. If not, another event must follow.
   void CallInBatch(absl::FunctionRef<bool()> event);
+  // For what only reads or queues frames. An event follows only if there is something to send.
+  void CallBriefly(absl::FunctionRef<void()> call);
   // Checks `condition` after each event, under the lock. One thread at a time may wait. Returns
   // whether it holds.
   bool WaitFor(std::optional<std::chrono::milliseconds> timeout,

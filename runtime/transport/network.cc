@@ -123,6 +123,8 @@ void Network::HangUpOn(pid_t process) {
 
 void Network::Call(absl::FunctionRef<void()> event) { parts_->dispatcher.Call(event); }
 
+void Network::CallBriefly(absl::FunctionRef<void()> call) { parts_->dispatcher.CallBriefly(call); }
+
 void Network::WaitUntil(absl::FunctionRef<bool()> condition) {
   parts_->dispatcher.WaitFor(std::nullopt, condition);
 }

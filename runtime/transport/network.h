@@ -37,8 +37,9 @@ class Network {
   // Ends the local links with a process that is gone, once what it has sent has been read.
   void HangUpOn(pid_t process);
 
-  // The node and its handler may be used only within these three. One thread at a time may wait.
+  // The node and its handler may be used only within these four. One thread at a time may wait.
   void Call(absl::FunctionRef<void()> event);
+  void CallBriefly(absl::FunctionRef<void()> call);  // It may only read, or queue frames.
   void WaitUntil(absl::FunctionRef<bool()> condition);
   bool WaitFor(std::chrono::milliseconds timeout, absl::FunctionRef<bool()> condition);
   // Likewise only within them: the pservers that have turned a call away for want of a plan.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "absl/algorithm/container.h"
 #include "base/status.h"
 #include "base/text.h"
 
@@ -86,7 +87,7 @@ absl::Status Round::EnterStage() {
     if (action.op != nullptr) {
       RETURN_IF_ERROR(action.op());
     } else {
-      std::ranges::copy(action.formula(), action.constants);
+      absl::c_copy(action.formula(), action.constants);
     }
   }
   stage_entered_ = true;

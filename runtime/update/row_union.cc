@@ -4,6 +4,8 @@
 #include <bit>
 #include <utility>
 
+#include "absl/algorithm/container.h"
+
 namespace blockmap::update {
 namespace {
 
@@ -21,7 +23,7 @@ int64_t* MergePair(std::span<const int64_t> left, std::span<const int64_t> right
     i += static_cast<size_t>(a <= b);
     j += static_cast<size_t>(b <= a);
   }
-  return std::ranges::copy(right.subspan(j), std::ranges::copy(left.subspan(i), out).out).out;
+  return absl::c_copy(right.subspan(j), absl::c_copy(left.subspan(i), out));
 }
 
 }  // namespace

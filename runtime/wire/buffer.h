@@ -1,9 +1,9 @@
 // Memory that payloads are read into and sent from.
 #pragma once
 
-#include <algorithm>
 #include <memory>
 
+#include "absl/algorithm/container.h"
 #include "runtime/wire/frame.h"
 
 namespace blockmap::wire {
@@ -28,7 +28,7 @@ class Buffer {
  public:
   static std::shared_ptr<Buffer> CopyOf(Bytes bytes) {
     auto copy = std::make_shared<Buffer>();
-    std::ranges::copy(bytes, copy->Resize(bytes.size()).begin());
+    absl::c_copy(bytes, copy->Resize(bytes.size()).begin());
     return copy;
   }
 

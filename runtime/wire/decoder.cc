@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "absl/algorithm/container.h"
+
 namespace blockmap::wire {
 
 Bytes Decoder::Take(Bytes& bytes, size_t wanted) {
@@ -14,7 +16,7 @@ Bytes Decoder::Take(Bytes& bytes, size_t wanted) {
 
 bool Decoder::Fill(std::span<std::byte> target, Bytes& bytes) {
   const Bytes taken = Take(bytes, target.size() - filled_);
-  std::ranges::copy(taken, target.subspan(filled_).begin());
+  absl::c_copy(taken, target.subspan(filled_).begin());
   if ((filled_ += taken.size()) < target.size()) return false;
   filled_ = 0;
   return true;

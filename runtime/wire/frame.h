@@ -24,13 +24,13 @@ enum class Kind : uint16_t {
   kRowGradient,
   kLookup,
   kRows,
+  kReady,  // Ids of blocks whose whole gradients are in shared memory, or as they were offered.
 };
 
-// Where the elements of a data frame are. The ids of rows are always in the payload.
+// Where the values of rows are. Their ids are always in the payload.
 enum class Encoding : uint16_t {
-  kInline,   // In the payload.
-  kShared,   // In the trainer's shared memory.
-  kOffered,  // Where an offer has left them.
+  kInline,  // In the payload.
+  kShared,  // In the trainer's shared memory.
 };
 
 // Unique among a trainer's requests that await their answers.
@@ -55,6 +55,8 @@ inline bool IsDense(Kind kind) { return kind >= Kind::kGradient && kind <= Kind:
 
 // Dense frames have at most this much payload, so that the receiver can start on the first.
 inline constexpr int64_t kChunkBytes = int64_t{1} << 20;
+// The ids of one such frame are few enough for an outbox to copy them.
+inline constexpr int64_t kMaxReadyBlocks = 120;
 inline constexpr int64_t kMaxTextBytes = 4096;
 // A message from a peer that has not joined, and the most from one that has.
 inline constexpr int64_t kMaxStrangerMessageBytes = 2 * kMaxTextBytes;

@@ -10,6 +10,7 @@ namespace {
 
 // Copying less than this is cheaper than a piece of its own.
 constexpr size_t kMinLentBytes = 1024;
+static_assert(kMaxReadyBlocks * sizeof(int64_t) < kMinLentBytes);
 constexpr size_t kOutboxChunkBytes = size_t{16} << 10;
 constexpr size_t kMaxIdleChunks = 8;
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "absl/algorithm/container.h"
 #include "runtime/executor/ops/ops.h"
 
 namespace blockmap {
@@ -14,7 +15,7 @@ absl::Status CopyAs(const Tensor& from, std::span<const int64_t> shape, Tensor& 
     return BadInput("it cannot give ", ShapeText(from.shape()), " the shape ", ShapeText(shape));
   }
   to.Resize(from.dtype(), shape);
-  std::ranges::copy(from.bytes(), to.data<std::byte>());
+  absl::c_copy(from.bytes(), to.data<std::byte>());
   return absl::OkStatus();
 }
 
@@ -259,7 +260,7 @@ Kernel ShapeOf(Binder& op) {
   Tensor* out = op.Output("Out");
   return [=] {
     out->Resize(proto::VarType::INT32, Dims{x->rank()});
-    std::ranges::copy(x->shape(), out->data<int32_t>());
+    absl::c_copy(x->shape(), out->data<int32_t>());
     return absl::OkStatus();
   };
 }
