@@ -1,9 +1,6 @@
 #include "launcher/launch/default_checkpoints.h"
 
-#include <unistd.h>
-
 #include <random>
-#include <vector>
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
@@ -63,17 +60,6 @@ absl::Status UseDefaultCheckpoints(LaunchJob& job, const Cluster& cluster) {
   saving.only_if_trained = true;
   job.saved_by_default = at_risk;
   return absl::OkStatus();
-}
-
-void RemoveUnusedDefaultCheckpoints(const fs::path& folder) {
-  std::error_code error;
-  std::vector<fs::path> scratch;  // Locks and the like, whose names no checkpoint has.
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
-    if (!entry.path().filename().string().starts_with('.')) return;
-    scratch.push_back(entry.path());
-  }
-  for (const fs::path& each : scratch) fs::remove_all(each, error);
-  if (rmdir(folder.c_str()) == 0) rmdir(folder.parent_path().c_str());
 }
 
 }  // namespace blockmap::launcher

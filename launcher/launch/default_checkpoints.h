@@ -1,7 +1,6 @@
 // Where a launched job saves if it has no --checkpoints, and its result would otherwise be lost.
 #pragma once
 
-#include <filesystem>
 #include <string>
 
 #include "absl/status/status.h"
@@ -17,8 +16,5 @@ std::string ResultAtRisk(const LaunchJob& job);
 // If a result is at risk, gives the job a folder that no other job has, and creates nothing.
 // Refuses a job whose pservers are started by several launchers, which could not agree on one.
 absl::Status UseDefaultCheckpoints(LaunchJob& job, const Cluster& cluster);
-
-// Removes such a folder if the job has saved nothing there.
-void RemoveUnusedDefaultCheckpoints(const std::filesystem::path& folder);
 
 }  // namespace blockmap::launcher

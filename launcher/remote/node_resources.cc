@@ -11,7 +11,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "launcher/job/preflight.h"
-#include "launcher/launch/default_checkpoints.h"
+#include "launcher/job/unused_checkpoints.h"
 #include "launcher/process/process_list.h"
 #include "plan/map_json.h"
 #include "runtime/checkpoint/folder.h"

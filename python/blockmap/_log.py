@@ -23,7 +23,7 @@ class _StandardError(logging.Handler):
             # One write, so that processes which share the stream do not mix their lines.
             sys.stderr.write(f"{seconds}.{int(record.msecs):03}Z {role}: {label}{text}\n")
             sys.stderr.flush()
-        except Exception:  # noqa: BLE001
+        except Exception:
             self.handleError(record)
 
 

@@ -156,7 +156,7 @@ std::optional<Mapping> ShardFiles::TakeSnapshot(std::span<const Holding> holding
   if (!snapshot.ok()) {
     if (!std::exchange(has_explained_pause_, true)) {
       reporter_.Notice(absl::StrCat("there is no room for a snapshot of ", BytesText(bytes),
-                                 ", so training pauses while a checkpoint is written"));
+                                    ", so training pauses while a checkpoint is written"));
     }
     return std::nullopt;
   }
@@ -171,7 +171,8 @@ std::optional<Mapping> ShardFiles::TakeSnapshot(std::span<const Holding> holding
   return *std::move(snapshot);
 }
 
-absl::Status ShardFiles::Save(checkpoint::Label label, bool is_last, absl::FunctionRef<void()> release) {
+absl::Status ShardFiles::Save(checkpoint::Label label, bool is_last,
+                              absl::FunctionRef<void()> release) {
   if (job_token_ == 0) return BadInput("this job can only read ", Quote(options().folder.string()));
   std::vector<Holding> holdings = shard_.Holdings();
   std::erase_if(holdings, [&](const Holding& each) {

@@ -61,8 +61,7 @@ void Check(Input input) {
   }
   // A forged frame can leave members waiting for each other, as a slow process would.
   const connection::Duration end = simulation.now() + std::chrono::seconds(2);
-  for (int events = 0; simulation.now() < end && job.Step(); ++events)
-    CHECK_LT(events, 100'000);
+  for (int events = 0; simulation.now() < end && job.Step(); ++events) CHECK_LT(events, 100'000);
 }
 
 }  // namespace

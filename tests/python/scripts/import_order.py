@@ -9,7 +9,7 @@ import importlib
 import os
 import sys
 
-os.environ["GLOG_vmodule"] = "client*=2,connection*=2"
+os.environ["GLOG_vmodule"] = "client*=2,connection*=2"  # noqa: SIM112
 
 for name in sys.argv[1:]:
     importlib.import_module(name)

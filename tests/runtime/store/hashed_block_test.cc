@@ -96,8 +96,7 @@ BlockHistory RunBlockSteps(const Hashing& rules, int threads) {
     std::vector<std::byte> values(codes.size() * kBlockWidth * sizeof(float));
     history.parallel_gathers += threaded.IsParallel([&] { block.Gather(codes, values.data()); });
     history.lookups.push_back(HashOfItems(values));
-    history.parallel_touches +=
-        threaded.IsParallel([&] { CHECK(block.Touch(codes, rows).ok()); });
+    history.parallel_touches += threaded.IsParallel([&] { CHECK(block.Touch(codes, rows).ok()); });
     threaded.Update(rows);
     history.max_row = std::max(history.max_row, std::ranges::max(rows));
     history.parallel_step_ends += threaded.IsParallel([&] { block.EndStep(); });

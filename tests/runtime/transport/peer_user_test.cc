@@ -23,8 +23,7 @@ struct SocketPair {
     const launcher::Addresses callee_address = launcher::LookUp(port.endpoints[0]).value();
     setfsuid(calling_user);
     caller.emplace(socket(callee_address->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
-    CHECK(connect(caller->get(), callee_address->ai_addr, callee_address->ai_addrlen) ==
-                   0);
+    CHECK(connect(caller->get(), callee_address->ai_addr, callee_address->ai_addrlen) == 0);
     setfsuid(called_user);
     callee.emplace(accept4(port.sockets[0].get(), nullptr, nullptr, SOCK_CLOEXEC));
     setfsuid(geteuid());
