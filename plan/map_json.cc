@@ -65,6 +65,7 @@ void AppendVariable(std::string& json, const Variable& variable) {
   if (variable.own_rate) json += R"(, "own_rate": )" + nlohmann::json(*variable.own_rate).dump();
   AppendOptionalText(json, "whole_reason", variable.whole_reason);
   AppendOptionalText(json, "pulled_whole_reason", variable.pulled_whole_reason);
+  AppendOptionalText(json, "trainer_update_reason", variable.trainer_update_reason);
   const int64_t element_bytes = variable.element_bytes();
   const auto append_block = [&](std::string* out, const Block& block) {
     const Rows rows = RowsOf(variable, block);

@@ -248,6 +248,7 @@ class MapReader {
     variable.own_rate = fields.Real("own_rate", std::numeric_limits<float>::max());
     fields.Text("whole_reason", variable.whole_reason);
     fields.Text("pulled_whole_reason", variable.pulled_whole_reason);
+    fields.Text("trainer_update_reason", variable.trainer_update_reason);
     fields.ListOfObjects("blocks");
     variable.blocks = std::exchange(blocks_, {});
   }

@@ -200,6 +200,7 @@ std::string BlockMapTable(const BlockMap& map) {
   AppendSection(text, "Hashed tables, whose rows above are virtual shards", HashedTables(map));
   AppendSection(text, "Left whole", Reasons(map, &Variable::whole_reason));
   AppendSection(text, "Pulled whole", Reasons(map, &Variable::pulled_whole_reason));
+  AppendSection(text, "Updated by trainers", Reasons(map, &Variable::trainer_update_reason));
   AppendSection(text, "Other persistables", OtherPersistables(map));
   return text;
 }
@@ -216,6 +217,9 @@ std::string VariableTable(const Variable& variable) {
   }
   if (!variable.pulled_whole_reason.empty()) {
     absl::StrAppend(&text, "Pulled whole: ", OneLine(variable.pulled_whole_reason), "\n");
+  }
+  if (!variable.trainer_update_reason.empty()) {
+    absl::StrAppend(&text, "Updated by trainers: ", OneLine(variable.trainer_update_reason), "\n");
   }
   return text;
 }

@@ -58,7 +58,8 @@ struct Variable {
   std::string pulled_whole_reason;  // Why trainers hold all of a table with a sparse gradient.
   std::vector<Block> blocks;        // In order of offset; they tile the variable.
   std::optional<Hashing> hashing;
-  std::optional<double> own_rate;  // A table's, in place of the program's learning rate.
+  std::optional<double> own_rate;     // A table's, in place of the program's learning rate.
+  std::string trainer_update_reason;  // Why the trainers run its optimizer, and pservers do not.
 
   bool frozen() const { return gradient.empty(); }
   int64_t elements() const;

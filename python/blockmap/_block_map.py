@@ -37,6 +37,8 @@ class Variable:
     """Trainers fetch the rows that they look up, and never hold it all."""
     hashed: bool = False
     """Its ids are any 64-bit keys, and the rows of its shape are virtual shards."""
+    trainer_update_reason: str = ""
+    """Why the trainers run its optimizer, if the pservers do not."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -120,6 +122,7 @@ def _variable(entry: Mapping[str, Any]) -> Variable:
         push_rows=entry.get("push_rows", False),
         pull_rows=entry.get("pull_rows", False),
         hashed=entry.get("hashed", False),
+        trainer_update_reason=entry.get("trainer_update_reason", ""),
     )
 
 

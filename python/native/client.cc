@@ -135,25 +135,59 @@ void PullRows(PythonClient& self, int variable, const Ids& ids, const AnyArray& 
   });
 }
 
+absl::Status PushAll(InnerClient& client, const std::vector<int>& dense,
+                     const std::vector<RowGradient>& by_rows, const std::vector<int>& absent) {
+  absl::Status status;
+  for (const int variable : dense) status.Update(client.Push(variable));
+  for (const auto& [variable, ids, rows] : by_rows) {
+    status.Update(client.PushRows(variable, {ids.data(), ids.size()}, BytesOf(rows)));
+  }
+  for (const int variable : absent) status.Update(client.Skip(variable));
+  return status;
+}
+
 // One call, so that Ctrl-C cannot come between its parts and leave a step half taken.
 void TakeStep(PythonClient& self, std::optional<int64_t> samples,
               const std::map<std::string, double>& scalars, const std::vector<int>& dense,
-              const std::vector<RowGradient>& by_rows, const std::vector<int>& absent) {
+              const std::vector<RowGradient>& by_rows, const std::vector<int>& absent,
+              const std::vector<int>& assigned) {
   self.Call([&]() -> absl::Status {
     InnerClient& client = self.get();
     RETURN_IF_ERROR(samples ? client.BeginStep(*samples) : client.BeginUncountedStep());
     absl::Status status;
     for (const auto& [name, value] : scalars) status.Update(client.PushScalar(name, value));
-    for (const int variable : dense) status.Update(client.Push(variable));
-    for (const auto& [variable, ids, rows] : by_rows) {
-      status.Update(client.PushRows(variable, {ids.data(), ids.size()}, BytesOf(rows)));
-    }
-    for (const int variable : absent) status.Update(client.Skip(variable));
+    for (const int variable : assigned) status.Update(client.Assign(variable));
+    status.Update(PushAll(client, dense, by_rows, absent));
     status.Update(client.Pull());
     if (status.ok()) return client.Wait();
     client.Abort(std::string(status.message()));
     return status;
   });
+}
+
+client::Preview TakePreview(PythonClient& self, std::optional<int64_t> samples, bool is_final,
+                            const std::vector<int>& dense, const std::vector<RowGradient>& by_rows,
+                            const std::vector<int>& absent) {
+  absl::StatusOr<client::Preview> preview;
+  self.Call([&]() -> absl::Status {
+    InnerClient& client = self.get();
+    RETURN_IF_ERROR(client.BeginPreview(samples, is_final));
+    const absl::Status status = PushAll(client, dense, by_rows, absent);
+    if (status.ok()) return (preview = client.EndPreview()).status();
+    client.Abort(std::string(status.message()));
+    return status;
+  });
+  return *std::move(preview);
+}
+
+nb::list RowsOfPreview(const client::Preview& preview) {
+  nb::list all;
+  for (const client::Preview::Rows& rows : preview.by_rows) {
+    all.append(nb::make_tuple(
+        rows.variable, ViewOf<const uint8_t>(std::as_bytes(std::span(rows.ids)), nb::find(preview)),
+        ViewOf<const uint8_t>(rows.values, nb::find(preview))));
+  }
+  return all;
 }
 
 nb::object ReadKeys(PythonClient& self, int variable) {
@@ -189,11 +223,28 @@ bool AllReduce(PythonClient& self, const std::string& purpose, Reduction reducti
   return *is_done;
 }
 
-void GiveState(PythonClient& self, int64_t position, const RawTensors& tensors, bool is_final) {
+TrainerState StateOf(const RawTensors& tensors, int64_t position = 0) {
   TrainerState state = {.position = position};
   for (const auto& [name, tensor] : tensors) {
     state.tensors[name] = {std::get<0>(tensor), std::get<1>(tensor), BytesOf(std::get<2>(tensor))};
   }
+  return state;
+}
+
+void Broadcast(PythonClient& self, const RawTensors& tensors, client::BroadcastTime time) {
+  const TrainerState state = StateOf(tensors);
+  self.Call([&] { return self.get().Broadcast(state, time); });
+}
+
+nb::list TakeBroadcasts(PythonClient& self) {
+  nb::list all;
+  for (TensorFile& file : self.GetUnlessForked().TakeBroadcasts())
+    all.append(TensorsOf(std::move(file)));
+  return all;
+}
+
+void GiveState(PythonClient& self, int64_t position, const RawTensors& tensors, bool is_final) {
+  const TrainerState state = StateOf(tensors, position);
   self.Call(
       [&] { return is_final ? self.get().GiveState(state) : self.get().GiveStateForNow(state); });
 }
@@ -231,6 +282,17 @@ void AddClient(nb::module_& module) {
       .value("startup_program", ValueOrigin::kStartupProgram)
       .value("init_file", ValueOrigin::kInitFile)
       .value("training", ValueOrigin::kTraining);
+  nb::enum_<client::BroadcastTime>(module, "BroadcastTime")
+      .value("next_all_reduce", client::BroadcastTime::kNextAllReduce)
+      .value("next_step", client::BroadcastTime::kNextStep)
+      .value("next_step_or_end", client::BroadcastTime::kNextStepOrEnd);
+  nb::class_<client::Preview>(module, "Preview")
+      .def_ro("dense", &client::Preview::dense)
+      .def_prop_ro("by_rows", RowsOfPreview)
+      .def_ro("trainers", &client::Preview::trainers)
+      .def_ro("askers", &client::Preview::askers)
+      .def_ro("first_asker", &client::Preview::first_asker)
+      .def_ro("has_equal_samples", &client::Preview::has_equal_samples);
   nb::class_<PythonClient>(module, "Client")
       .def("__init__", Connect)
       .def("find", [](Self self, const std::string& name) { return Take(self.get().Find(name)); })
@@ -251,7 +313,17 @@ void AddClient(nb::module_& module) {
       .def("pull_rows", PullRows)
       .def("set_learning_rate", Plain(&Client::SetLearningRate))
       .def("offer", Plain(&Client::Offer))
-      .def("take_step", TakeStep, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
+      .def("take_step", TakeStep, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg())
+      .def("take_preview", TakePreview, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg())
+      .def("combined",
+           [](Self self, int variable) {
+             return ViewOf<uint8_t>(self.get().Combined(variable), nb::find(self));
+           })
+      .def("step_total", [](Self self) { return self.GetUnlessForked().step_total(); })
+      .def("broadcast", Broadcast)
+      .def("take_broadcasts", TakeBroadcasts)
       .def("refresh", Plain(&Client::Refresh))
       .def("read",
            [](Self self, const std::string& name, int64_t offset, const AnyArray& values) {

@@ -9,6 +9,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "runtime/tensors/safetensors.h"
 
 namespace blockmap::python {
 
@@ -48,6 +49,9 @@ nb::object ViewOf(std::span<const std::byte> bytes, nb::handle owner) {
   auto* const data = reinterpret_cast<Byte*>(const_cast<std::byte*>(bytes.data()));
   return nb::ndarray<nb::numpy, Byte>(data, {bytes.size()}, owner).cast(nb::rv_policy::reference);
 }
+
+// By name: each tensor's type, its shape and a read-only view of its bytes.
+nb::dict TensorsOf(TensorFile tensors);
 
 void AddClient(nb::module_& module);
 void AddHooks(nb::module_& module);

@@ -8,7 +8,6 @@
 
 #include "launcher/job/membership.h"
 #include "python/native/conversions.h"
-#include "runtime/tensors/safetensors.h"
 
 namespace blockmap::python {
 namespace {
@@ -20,17 +19,22 @@ std::tuple<std::vector<std::string>, int, int> FindPlace() {
 }
 
 nb::dict MapTensors(const std::filesystem::path& path) {
-  auto* const file = new TensorFile(Take(TensorFile::Open(path)));
-  const nb::capsule owner(file, [](void* held) noexcept { delete static_cast<TensorFile*>(held); });
-  nb::dict tensors;
-  for (const auto& [name, tensor] : file->tensors()) {
-    tensors[nb::cast(name)] = nb::make_tuple(std::string(DataTypeName(tensor.dtype)), tensor.shape,
-                                             ViewOf<const uint8_t>(tensor.bytes, owner));
-  }
-  return tensors;
+  return TensorsOf(Take(TensorFile::Open(path)));
 }
 
 }  // namespace
+
+nb::dict TensorsOf(TensorFile tensors) {
+  auto* const file = new TensorFile(std::move(tensors));
+  const nb::capsule owner(file, [](void* held) noexcept { delete static_cast<TensorFile*>(held); });
+  nb::dict by_name;
+  for (const auto& [name, tensor] : file->tensors()) {
+    by_name[nb::cast(name)] = nb::make_tuple(std::string(DataTypeName(tensor.dtype)), tensor.shape,
+                                             ViewOf<const uint8_t>(tensor.bytes, owner));
+  }
+  return by_name;
+}
+
 }  // namespace blockmap::python
 
 NB_MODULE(_native, module) {

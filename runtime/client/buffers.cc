@@ -48,6 +48,20 @@ std::span<std::byte> Buffers::Gradient(int variable) const {
   return {shared_.data() + layout_.offsets[variable], bytes};
 }
 
+absl::Status Buffers::MakeRoomForPreviews() {
+  if (descriptor() >= 0 || own_combined_.data() != nullptr) return absl::OkStatus();
+  ASSIGN_OR_RETURN(own_combined_, Mapping::Private(layout_.bytes));
+  return absl::OkStatus();
+}
+
+std::span<std::byte> Buffers::Combined(int variable) const {
+  const size_t bytes = Gradient(variable).size();
+  std::byte* const start =
+      descriptor() >= 0 ? shared_.data() + layout_.bytes : own_combined_.data();
+  if (bytes == 0 || start == nullptr) return {};
+  return {start + layout_.offsets[variable], bytes};
+}
+
 std::span<std::byte> Buffers::RoomForRows(int variable, bool pushed) const {
   if (descriptor() < 0) return {};
   const TrainerArena::RowRoom& room = layout_.row_rooms[variable];

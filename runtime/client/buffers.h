@@ -20,6 +20,9 @@ class Buffers {
 
   std::span<const std::byte> Parameter(int variable) const;
   std::span<std::byte> Gradient(int variable) const;
+  // In sync mode: where a preview's combined gradient goes, once there is room for it.
+  absl::Status MakeRoomForPreviews();
+  std::span<std::byte> Combined(int variable) const;
   // In the shared memory, if there is any.
   std::span<std::byte> RoomForRows(int variable, bool pushed) const;
   int64_t SharedOffsetOf(const std::byte* address) const { return address - shared_.data(); }
@@ -53,6 +56,7 @@ class Buffers {
   Mapping shared_;
   Mapping own_values_;           // Unless async pservers may write their copies to `shared_`.
   std::byte* values_ = nullptr;  // Laid out by `layout_`.
+  Mapping own_combined_;         // If `shared_` cannot be shared, and so has only the gradients.
   std::vector<std::span<const std::byte>> parameters_;
   std::vector<View> views_;  // By pserver.
   std::vector<FilePages> overlays_;

@@ -76,6 +76,20 @@ class ConnectedClient final : public InnerClient {
   }
   absl::Status BeginStep(int64_t samples) override { return Begin(samples, true); }
   absl::Status BeginUncountedStep() override { return Begin(1, false); }
+  absl::Status BeginPreview(std::optional<int64_t> samples, bool is_final) override {
+    return session_->Call([&] { return trainer().BeginPreview(samples, is_final); });
+  }
+  absl::StatusOr<client::Preview> EndPreview() override {
+    const Trace::Span span(trace_, "preview", steps() + 1, /*variable=*/-1);
+    RETURN_IF_ERROR(session_->CallAndWait([&] { return trainer().Pull(); }));
+    return trainer().previews().Take();
+  }
+  std::span<const std::byte> Combined(int variable) const override {
+    return buffers_->Combined(variable);
+  }
+  absl::Status Assign(int variable) override {
+    return session_->Queue([&] { return gradients().Assign(variable); });
+  }
   absl::Status Push(int variable) override {
     RETURN_IF_ERROR(trainer().steps().VariableAt(variable).status());
     const Trace::Span span(trace_, "push", steps(), variable);
@@ -122,6 +136,13 @@ class ConnectedClient final : public InnerClient {
         session_->Call([&] { return trainer().AllReduce(purpose, reduction, values); }));
     RETURN_IF_ERROR(Wait());
     return trainer().has_reduced();
+  }
+  absl::Status Broadcast(const TrainerState& tensors, client::BroadcastTime time) override {
+    ASSIGN_OR_RETURN(const auto packed, trainer().broadcasts().Pack(tensors));
+    return session_->Call([&] { return trainer().broadcasts().Send(packed, time); });
+  }
+  std::vector<TensorFile> TakeBroadcasts() override {
+    return session_->Look([&] { return trainer().broadcasts().TakeDue(); });
   }
   absl::Status Close() override {
     if (has_pulled_) RETURN_IF_ERROR(Wait());
@@ -189,6 +210,9 @@ class ConnectedClient final : public InnerClient {
   const client::JobFlags& flags() const override { return trainer().facts().flags; }
   double learning_rate() const override {
     return session_->Look([&] { return trainer().parameters().learning_rate(); });
+  }
+  std::optional<double> step_total() const override {
+    return session_->Look([&] { return trainer().parameters().total(); });
   }
   Traffic traffic() const override {
     return session_->Look([&] { return trainer().links().traffic(); });

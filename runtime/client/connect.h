@@ -4,8 +4,10 @@
 #include <functional>
 
 #include "blockmap/client.h"
+#include "runtime/client/broadcasts.h"
 #include "runtime/client/buffers.h"
 #include "runtime/client/job_flags.h"
+#include "runtime/client/preview.h"
 #include "runtime/job/terms.h"
 
 namespace blockmap {
@@ -23,6 +25,22 @@ class InnerClient : public Client {
   // Like BeginStep(1), for a script that does not say how many samples its batch has. Pservers then
   // log no samples a second.
   virtual absl::Status BeginUncountedStep() = 0;
+  // In sync mode, begins what is sent like a step without scalars, and changes nothing. It lets the
+  // trainer see the gradients that a step would combine now. Each other trainer counts with its own
+  // preview or step. A final preview waits until those in other previews have sent what they keep.
+  virtual absl::Status BeginPreview(std::optional<int64_t> samples, bool is_final) = 0;
+  // In place of Pull and Wait.
+  virtual absl::StatusOr<client::Preview> EndPreview() = 0;
+  // The dense gradient of the last preview.
+  virtual std::span<const std::byte> Combined(int variable) const = 0;
+  // Within a step: the Push or PushRows that follows has new values of the variable in place of a
+  // gradient. The other trainers must skip it.
+  virtual absl::Status Assign(int variable) = 0;
+  // The first sum over variables in the last step's update, such as a squared norm.
+  virtual std::optional<double> step_total() const = 0;
+  // Between sync steps, sends the tensors to the other trainers. It waits for nothing.
+  virtual absl::Status Broadcast(const TrainerState& tensors, client::BroadcastTime time) = 0;
+  virtual std::vector<TensorFile> TakeBroadcasts() = 0;
   // Like GiveState, but a checkpoint that is due goes on waiting for that call or for a step.
   virtual absl::Status GiveStateForNow(const TrainerState& state) = 0;
   // Between steps, in place of GiveState while wants_state(): the job could not resume from here.

@@ -106,6 +106,18 @@ absl::Status Gradients::PushRows(int variable, RowBatch& batch) {
   return absl::OkStatus();
 }
 
+absl::Status Gradients::Assign(int variable) {
+  ASSIGN_OR_RETURN(const Variable* assigned, steps_.VariableAt(variable));
+  RETURN_IF_ERROR(steps_.CheckCanPush(variable, assigned->push_rows));
+  if (assigned->hashing) return BadInput("only pservers can update ", Quote(assigned->name));
+  const wire::Message message;
+  for (const Block& block : assigned->blocks) {
+    message->mutable_assign()->set_block(block.id);
+    links_.To(block.pserver).Queue(*message);
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Gradients::Skip(int variable) {
   ASSIGN_OR_RETURN(const Variable* skipped, steps_.VariableAt(variable));
   RETURN_IF_ERROR(steps_.NotePush(variable, skipped->push_rows));

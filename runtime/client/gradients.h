@@ -37,6 +37,8 @@ class Gradients {
   // Swaps `batch` for an old one, whose memory the caller can use again.
   absl::Status PushRows(int variable, RowBatch& batch);
   absl::Status Skip(int variable);
+  // Says that the push which follows has the variable's new values.
+  absl::Status Assign(int variable);
 
  private:
   void QueueInChunks(wire::Kind kind, const Block& block, wire::Bytes gradient, int64_t unit);

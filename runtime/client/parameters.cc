@@ -48,6 +48,7 @@ absl::Status Parameters::OnDone(int pserver, const wire::Control& message) {
     if (pserver == 0) origin_ = OriginIn(done);
   }
   if (steps_.has_stepped() && !steps_.is_finished() && done.has_rate()) source.rate = done.rate();
+  source.total = done.has_total() ? std::optional(done.total()) : std::nullopt;
   if (links_[pserver].shares_memory) {
     undelivered_.push_back(pserver);
     links_.AddTraffic({.received_bytes = source.value_bytes});
@@ -69,6 +70,13 @@ absl::StatusOr<int64_t> Parameters::FirstStep(int rank) const {
 void Parameters::Deliver() {
   for (const int pserver : undelivered_) buffers_.Refresh(pserver);
   undelivered_.clear();
+}
+
+std::optional<double> Parameters::total() const {
+  for (const Source& source : sources_) {
+    if (source.total) return source.total;
+  }
+  return std::nullopt;
 }
 
 double Parameters::learning_rate() const {

@@ -23,12 +23,15 @@ class Parameters {
 
   ValueOrigin origin() const { return origin_; }
   double learning_rate() const;
+  // The first that the last step has added up, if any.
+  std::optional<double> total() const;
 
  private:
   struct Source {
     int64_t value_bytes = 0;  // Of the blocks that trainers hold.
     std::optional<int64_t> first_step;
     std::optional<double> rate;
+    std::optional<double> total;
   };
 
   Buffers& buffers_;

@@ -9,7 +9,7 @@ namespace blockmap::client {
 
 class Requests {
  public:
-  enum class Answer { kReply, kRows, kAllReduceResult, kSaveResult };
+  enum class Answer { kReply, kRows, kAllReduceResult, kSaveResult, kPreviewed };
   struct Request {
     int pserver = 0;
     Answer answer = Answer::kReply;

@@ -43,7 +43,8 @@ absl::StatusOr<StatePacker::Packed> StatePacker::Pack(const TrainerState& state,
   }
   return BadInput("the state has ", BytesText(std::ssize(packed)), " in ",
                   Counted(std::ssize(tensors), "tensor"),
-                  "; beside the plan's persistables it may have 64 MiB, in about 1,000");
+                  "; beside the plan's persistables it may have 64 MiB, in about 1,000, and four "
+                  "times the parameters");
 }
 
 }  // namespace blockmap::client

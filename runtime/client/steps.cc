@@ -48,12 +48,16 @@ absl::Status Steps::SetLearningRate(double rate) {
   return absl::OkStatus();
 }
 
-void Steps::Begin(int64_t samples, bool is_counted) {
-  is_in_step_ = has_stepped_ = true;
+void Steps::Begin(int64_t samples, bool is_counted, wire::BeginStep::Purpose purpose) {
+  is_in_step_ = true;
+  is_previewing_ = purpose != wire::BeginStep::UPDATE;
+  has_stepped_ |= !is_previewing_;
+  ++round_;
   samples_ = samples;
   const wire::Message message;
   wire::BeginStep& begin = *message->mutable_begin_step();
-  begin.set_step(++step_);
+  begin.set_step(is_previewing_ ? step_ + 1 : ++step_);
+  begin.set_purpose(purpose);
   begin.set_samples(samples);
   begin.set_is_uncounted(!is_counted);
   if (rate_) begin.set_rate(*rate_);
@@ -62,7 +66,7 @@ void Steps::Begin(int64_t samples, bool is_counted) {
   }
 }
 
-absl::Status Steps::NotePush(int variable, bool by_rows) {
+absl::Status Steps::CheckCanPush(int variable, bool by_rows) const {
   RETURN_IF_ERROR(CheckInStep(by_rows ? "PushRows" : "Push"));
   ASSIGN_OR_RETURN(const Variable* pushed, VariableAt(variable));
   if (pushed->frozen()) return BadInput(Quote(pushed->name), " is frozen and takes no gradient");
@@ -70,15 +74,21 @@ absl::Status Steps::NotePush(int variable, bool by_rows) {
     return BadInput("the gradient of ", Quote(pushed->name), " goes by ",
                     by_rows ? "Push" : "PushRows");
   }
-  if (std::exchange(pushed_steps_[variable], step_) != step_) return absl::OkStatus();
+  if (pushed_rounds_[variable] != round_) return absl::OkStatus();
   return BadInput(Quote(pushed->name), " has been pushed in this step already");
+}
+
+absl::Status Steps::NotePush(int variable, bool by_rows) {
+  RETURN_IF_ERROR(CheckCanPush(variable, by_rows));
+  pushed_rounds_[variable] = round_;
+  return absl::OkStatus();
 }
 
 absl::Status Steps::PushScalar(const std::string& name, double value) {
   RETURN_IF_ERROR(CheckInStep("PushScalar"));
   const auto found = facts_.scalars.find(name);
   if (found == facts_.scalars.end()) return BadInput("no pserver takes a scalar ", Quote(name));
-  if (std::exchange(scalar_steps_[name], step_) == step_) {
+  if (std::exchange(scalar_rounds_[name], round_) == round_) {
     return BadInput(Quote(name), " has been pushed in this step already");
   }
   const wire::Message message;
@@ -91,13 +101,14 @@ absl::Status Steps::PushScalar(const std::string& name, double value) {
 }
 
 absl::Status Steps::CheckIsWhole() const {
-  for (size_t i = 0; i < pushed_steps_.size(); ++i) {
-    if (pushed_steps_[i] == step_ || map_.variables[i].frozen()) continue;
+  for (size_t i = 0; i < pushed_rounds_.size(); ++i) {
+    if (pushed_rounds_[i] == round_ || map_.variables[i].frozen()) continue;
     return BadInput("the step lacks the gradient of ", Quote(map_.variables[i].name));
   }
+  if (is_previewing_) return absl::OkStatus();
   for (const auto& scalar : facts_.scalars) {
-    const auto pushed = scalar_steps_.find(scalar.first);
-    if (pushed != scalar_steps_.end() && pushed->second == step_) continue;
+    const auto pushed = scalar_rounds_.find(scalar.first);
+    if (pushed != scalar_rounds_.end() && pushed->second == round_) continue;
     return BadInput("the step lacks the scalar ", Quote(scalar.first));
   }
   return absl::OkStatus();
@@ -112,8 +123,9 @@ absl::Status Steps::End() {
   for (int pserver = 0; pserver < links_.size(); ++pserver) {
     if (!links_[pserver].takes_steps) continue;
     links_.Flush(pserver);
-    links_.To(pserver).Send(*message);
-    requests_.AwaitDone(pserver);
+    links_.To(pserver).Send(
+        *message, is_previewing_ ? requests_.Add({pserver, Requests::Answer::kPreviewed}) : 0);
+    if (!is_previewing_) requests_.AwaitDone(pserver);
   }
   return absl::OkStatus();
 }

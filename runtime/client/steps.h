@@ -18,7 +18,7 @@ class Steps {
         facts_(facts),
         links_(links),
         requests_(requests),
-        pushed_steps_(map.variables.size()) {}
+        pushed_rounds_(map.variables.size()) {}
 
   // Only the trainer's own calls change these once it has started, so it needs no lock for them.
   int64_t step() const { return step_; }  // The last that was begun.
@@ -27,7 +27,7 @@ class Steps {
   bool is_finished() const { return is_finished_; }
   // Whether a step is open that may change the variable before the trainer sends anything more.
   bool IsBeingUpdated(int variable) const {
-    return is_in_step_ && (samples_ == 0 || pushed_steps_[variable] == step_);
+    return is_in_step_ && (samples_ == 0 || pushed_rounds_[variable] == round_);
   }
   absl::StatusOr<const Variable*> VariableAt(int variable) const;
 
@@ -39,7 +39,8 @@ class Steps {
   void StartAt(int64_t step) { step_ = step; }
   absl::Status SetLearningRate(double rate);
   // Without `is_counted`, the samples are only a weight.
-  void Begin(int64_t samples, bool is_counted);
+  void Begin(int64_t samples, bool is_counted, wire::BeginStep::Purpose purpose);
+  absl::Status CheckCanPush(int variable, bool by_rows) const;
   absl::Status NotePush(int variable, bool by_rows);
   absl::Status PushScalar(const std::string& name, double value);
   absl::Status End();
@@ -56,12 +57,14 @@ class Steps {
   Requests& requests_;
   std::optional<double> rate_;
   int64_t step_ = 0;
+  int64_t round_ = 0;  // Counts this process's steps and previews.
   int64_t samples_ = 0;
+  bool is_previewing_ = false;
   bool is_in_step_ = false;
   bool has_stepped_ = false;
   bool is_finished_ = false;
-  std::vector<int64_t> pushed_steps_;  // By variable.
-  absl::flat_hash_map<std::string, int64_t> scalar_steps_;
+  std::vector<int64_t> pushed_rounds_;  // By variable.
+  absl::flat_hash_map<std::string, int64_t> scalar_rounds_;
 };
 
 }  // namespace blockmap::client

@@ -18,6 +18,7 @@ TrainerNode::TrainerNode(const Settings& settings, const BlockMap& map, Buffers&
                          Reporter& reporter)
     : map_(map),
       rank_(settings.rank),
+      buffers_(buffers),
       take_save_request_(settings.take_save_request),
       node_(settings.job, *this, reporter),
       links_(map),
@@ -27,6 +28,8 @@ TrainerNode::TrainerNode(const Settings& settings, const BlockMap& map, Buffers&
       gradients_(map, buffers, links_, steps_),
       parameters_(map, buffers, links_, steps_),
       lookups_(map, buffers, links_, requests_, steps_),
+      previews_(map, buffers, links_, requests_),
+      broadcasts_(map, links_, steps_),
       checkpoints_(map, rank_, facts(), links_, requests_, steps_),
       watchdog_(map, rank_, node_, joining_, requests_, steps_) {}
 
@@ -38,7 +41,16 @@ void TrainerNode::Deliver() {
 absl::Status TrainerNode::BeginStep(int64_t samples, bool is_counted) {
   RETURN_IF_ERROR(steps_.CheckCanBegin(samples));
   checkpoints_.OnBeginStep();
-  steps_.Begin(samples, is_counted);
+  steps_.Begin(samples, is_counted, wire::BeginStep::UPDATE);
+  return absl::OkStatus();
+}
+
+absl::Status TrainerNode::BeginPreview(std::optional<int64_t> samples, bool is_final) {
+  RETURN_IF_ERROR(steps_.CheckCanBegin(samples.value_or(1)));
+  if (map_.mode != Mode::kSync) return BadInput("only a sync step has a combined gradient");
+  RETURN_IF_ERROR(buffers_.MakeRoomForPreviews());
+  steps_.Begin(samples.value_or(1), samples.has_value(),
+               is_final ? wire::BeginStep::FINAL_PREVIEW : wire::BeginStep::PREVIEW);
   return absl::OkStatus();
 }
 
@@ -100,6 +112,7 @@ void TrainerNode::OnDialFailed(int pserver, const std::string& reason) {
 absl::StatusOr<int64_t> TrainerNode::AdmitAttachment(Connection& pserver,
                                                      const Envelope& envelope) {
   if (envelope.message.has_state()) return has_started_ ? 0 : checkpoints_.max_state_bytes();
+  if (envelope.message.has_broadcast()) return broadcasts_.max_bytes();
   const Requests::Request* const request =
       requests_.Find(pserver.peer()->index, envelope.request, Requests::Answer::kReply);
   return request != nullptr ? request->max_attachment_bytes : 0;
@@ -111,6 +124,7 @@ absl::StatusOr<wire::Destination> TrainerNode::PlaceData(Connection& pserver,
   if (header.epoch != links_[index].epoch) return wire::Unexpected(header);
   if (header.kind == wire::Kind::kValues) return parameters_.Place(index, header);
   if (header.kind == wire::Kind::kRows) return lookups_.Place(index, header);
+  if (header.kind == wire::Kind::kCombined) return previews_.Place(index, header);
   return wire::Unexpected(header);
 }
 
@@ -125,6 +139,7 @@ absl::Status TrainerNode::OnControl(Connection& pserver, const Envelope& envelop
   const wire::Control& message = envelope.message;
   const int index = pserver.peer()->index;
   if (message.has_done()) return OnDone(index, message);
+  if (message.has_previewed()) return previews_.OnPreviewed(index, envelope);
   if (message.has_ping()) return watchdog_.OnPing(index, message);
   if (message.has_welcome()) return joining_.OnWelcome(pserver, message);
   if (message.has_reply() &&
@@ -138,6 +153,7 @@ absl::Status TrainerNode::OnControl(Connection& pserver, const Envelope& envelop
 absl::Status TrainerNode::OnCoordinatorMessage(const Envelope& envelope) {
   const wire::Control& message = envelope.message;
   if (message.has_all_reduce_result()) return OnAllReduceResult(envelope);
+  if (message.has_broadcast()) return broadcasts_.OnBroadcast(envelope);
   if (message.has_state() && awaits_notice_ && !has_started_) {
     return checkpoints_.OnRestoredState(envelope);
   }

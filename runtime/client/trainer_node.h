@@ -5,10 +5,12 @@
 #include <functional>
 #include <string>
 
+#include "runtime/client/broadcasts.h"
 #include "runtime/client/checkpoints.h"
 #include "runtime/client/gradients.h"
 #include "runtime/client/lookups.h"
 #include "runtime/client/parameters.h"
+#include "runtime/client/previews.h"
 #include "runtime/client/store_requests.h"
 #include "runtime/client/watchdog.h"
 #include "runtime/job/save_signals.h"
@@ -39,6 +41,8 @@ class TrainerNode final : private connection::Handler {
   Gradients& gradients() { return gradients_; }
   const Parameters& parameters() const { return parameters_; }
   Lookups& lookups() { return lookups_; }
+  Previews& previews() { return previews_; }
+  Broadcasts& broadcasts() { return broadcasts_; }
   Checkpoints& checkpoints() { return checkpoints_; }
 
   bool is_waiting() const { return !node_.outcome() && requests_.is_waiting(); }
@@ -47,6 +51,7 @@ class TrainerNode final : private connection::Handler {
 
   // These concern several parts.
   absl::Status BeginStep(int64_t samples, bool is_counted = true);
+  absl::Status BeginPreview(std::optional<int64_t> samples, bool is_final);
   absl::Status Pull();
   absl::Status Refresh();
   void Ask(const StoreRequest& request);
@@ -80,6 +85,7 @@ class TrainerNode final : private connection::Handler {
 
   const BlockMap& map_;
   const int rank_;
+  Buffers& buffers_;
   const std::function<SaveRequest()> take_save_request_;
   connection::Node node_;
   PserverLinks links_;
@@ -89,6 +95,8 @@ class TrainerNode final : private connection::Handler {
   Gradients gradients_;
   Parameters parameters_;
   Lookups lookups_;
+  Previews previews_;
+  Broadcasts broadcasts_;
   Checkpoints checkpoints_;
   Watchdog watchdog_;
 

@@ -30,6 +30,16 @@ absl::Status Collectives::OnAllReduce(const Trainer& trainer, const Envelope& en
   return absl::OkStatus();
 }
 
+absl::Status Collectives::OnBroadcast(const Trainer& sender, const Envelope& envelope) const {
+  if (mode_ != Mode::kSync) return wire::Unexpected(envelope.message);
+  for (const Trainer& trainer : members_.trainers()) {
+    if (trainer.rank == sender.rank || trainer.connection == nullptr) continue;
+    if (trainer.status.is_finished() && !envelope.message.broadcast().is_for_finished()) continue;
+    trainer.connection->Send(envelope.message, 0, wire::PayloadOf(envelope.attachment));
+  }
+  return absl::OkStatus();
+}
+
 bool Collectives::can_all_answer_a_save() const {
   return std::ranges::none_of(calls_,
                               [&](const auto& each) { return schedule_.IsPostponing(each.first); });

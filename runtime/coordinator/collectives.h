@@ -1,5 +1,6 @@
-// AllReduce among the trainers that have not finished. One with fewer batches comes early, and is
-// then told to take steps without samples, so that the others can get there too.
+// AllReduce and broadcasts among the trainers that have not finished. One with fewer batches comes
+// to an AllReduce early, and is then told to take steps without samples, so that the others can get
+// there too.
 #pragma once
 
 #include <map>
@@ -23,6 +24,7 @@ class Collectives {
         notices_(notices) {}
 
   absl::Status OnAllReduce(const Trainer& trainer, const Envelope& envelope);
+  absl::Status OnBroadcast(const Trainer& sender, const Envelope& envelope) const;
   void OnGone(int rank) { calls_.erase(rank); }
   void Advance();
 

@@ -81,7 +81,7 @@ absl::Status Coordinator::OnTrainerStatus(const wire::Control& message) {
 
 bool Coordinator::IsFor(const wire::Control& message) {
   return message.has_state() || message.has_postpone_save() || message.has_await_save() ||
-         message.has_all_reduce() || message.has_ask_save();
+         message.has_all_reduce() || message.has_ask_save() || message.has_broadcast();
 }
 
 absl::Status Coordinator::OnTrainerMessage(int rank, const Envelope& envelope) {
@@ -96,6 +96,7 @@ absl::Status Coordinator::OnTrainerMessage(int rank, const Envelope& envelope) {
                                 trainer.status.dones() > 0 && !trainer.status.is_finished();
   if (!is_between_steps) return wire::Unexpected(message);
   if (message.has_all_reduce()) return collectives_.OnAllReduce(trainer, envelope);
+  if (message.has_broadcast()) return collectives_.OnBroadcast(trainer, envelope);
   if (!saves_) return wire::Unexpected(message);
   if (message.has_state()) return saves_->OnState(rank, envelope);
   if (message.has_postpone_save()) return schedule_.OnPostpone(trainer, message);

@@ -74,6 +74,13 @@ StateLimits StateLimitsOf(const BlockMap& map) {
     limits.bytes += ElementCount(each.shape).value_or(0) *
                     DataTypeBytes(DataTypeNamed(each.dtype).value_or(proto::VarType::RAW));
   }
+  // Room for the state of an optimizer that runs on the trainers.
+  constexpr int64_t kStateTensors = 4;
+  for (const Variable& variable : map.variables) {
+    if (variable.pull_rows && variable.trainer_update_reason.empty()) continue;
+    limits.header_bytes += 2 * kStateTensors * kEntryBytes;
+    limits.bytes += kStateTensors * variable.elements() * variable.element_bytes();
+  }
   limits.bytes += limits.header_bytes;
   return limits;
 }

@@ -48,9 +48,7 @@ class Device {
   // Call it once, with the arrays of all kernels. True if the device has made copies.
   virtual bool Upload(std::span<const std::span<std::byte>> /*arrays*/) { return false; }
   // Speeds up transfers from and to `memory` for as long as the result lives.
-  virtual std::shared_ptr<void> Pin(std::span<std::byte> /*memory*/, bool /*read_only*/) {
-    return nullptr;
-  }
+  virtual std::shared_ptr<void> Pin(std::span<std::byte> /*memory*/) { return nullptr; }
 
   // Runs tasks whose ranges do not overlap, and adds their sums to `totals`. After a fault, which
   // it returns, the arrays are of no more use.

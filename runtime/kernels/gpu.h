@@ -26,7 +26,7 @@ class Gpu {
 
   virtual std::shared_ptr<std::byte> Allocate(size_t bytes) = 0;
   virtual std::shared_ptr<std::byte> AllocatePinned(size_t bytes) = 0;
-  virtual std::shared_ptr<void> Pin(std::span<std::byte> memory, bool read_only) = 0;
+  virtual std::shared_ptr<void> Pin(std::span<std::byte> memory) = 0;
 
   virtual void CopyIn(int stream, std::byte* to, std::span<const std::byte> from) = 0;
   virtual void CopyOut(int stream, std::byte* to, std::span<const std::byte> from) = 0;

@@ -22,8 +22,8 @@ class GpuDevice final : public Device {
     return true;
   }
 
-  std::shared_ptr<void> Pin(std::span<std::byte> memory, bool read_only) override {
-    return memory.empty() ? nullptr : gpu_.Pin(memory, read_only);
+  std::shared_ptr<void> Pin(std::span<std::byte> memory) override {
+    return memory.empty() ? nullptr : gpu_.Pin(memory);
   }
 
   std::optional<Fault> Run(std::span<const Task> tasks, std::span<ExactSum> totals) override {

@@ -65,7 +65,8 @@ TrainerArena::TrainerArena(const BlockMap& map) {
     if (!variable.pull_rows) bytes = start + size;
   }
   bytes = RoundUp(bytes, page);
-  shared_bytes = dense_bytes = map.mode == Mode::kAsync ? 2 * bytes : bytes;
+  shared_bytes = 2 * bytes;
+  dense_bytes = map.mode == Mode::kAsync ? shared_bytes : bytes;
   for (const Variable& variable : map.variables) {
     const int64_t size =
         variable.hashing ? kMaxRowBytes

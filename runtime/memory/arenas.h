@@ -58,14 +58,15 @@ struct PserverArena {
 // One for each pserver. They point into `map`.
 std::vector<PserverArena> PserverArenas(const BlockMap& map);
 
-// A trainer's whole variables. Its shared memory holds their gradients, and in async mode then a
-// copy of their values, in the same layout. After those comes room for the rows of a step.
+// A trainer's whole variables. Its shared memory holds their gradients, and then in the same layout
+// what pservers answer: a copy of the values in async mode, and the combined gradients of a preview
+// in sync mode. After those comes room for the rows of a step.
 struct TrainerArena {
   explicit TrainerArena(const BlockMap& map);
 
   std::vector<int64_t> offsets;  // By variable. kNowhere for a table that is pulled by rows.
   int64_t bytes = 0;             // Of one copy, in whole pages.
-  int64_t dense_bytes = 0;       // Of all copies.
+  int64_t dense_bytes = 0;       // Of the copies that every step uses.
 
   struct RowRoom {
     int64_t offset = 0;  // Of the room for pulled rows. That for pushed ones follows.

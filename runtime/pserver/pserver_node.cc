@@ -39,6 +39,7 @@ PserverNode::PserverNode(const PserverSettings& settings, update::Shard& shard, 
       all_join_coordinator_(settings.files != nullptr || map_.mode == Mode::kAsync),
       dials_coordinator_(settings.index != 0 && (all_join_coordinator_ || SharesTotals(shard))),
       max_held_bytes_(MaxHeldBytes(shard)),
+      max_broadcast_bytes_(StateLimitsOf(map_).bytes),
       node_(settings.job, *this, reporter),
       admission_(settings.index, shard, settings.start,
                  settings.files != nullptr ? &settings.files->options() : nullptr),
@@ -122,6 +123,7 @@ absl::StatusOr<int64_t> PserverNode::AdmitAttachment(Connection& connection,
                                                      const Envelope& envelope) {
   if (!IsCurrentTrainer(connection)) return 0;
   if (envelope.message.has_state()) return coordinator_ ? coordinator_->MaxStateBytes() : 0;
+  if (envelope.message.has_broadcast()) return coordinator_ ? max_broadcast_bytes_ : 0;
   return server::StoreRequests::MaxWrittenBytes(envelope.message);
 }
 

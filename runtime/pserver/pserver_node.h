@@ -79,6 +79,7 @@ class PserverNode final : private connection::Handler {
   const bool all_join_coordinator_;
   const bool dials_coordinator_;
   const int64_t max_held_bytes_;
+  const int64_t max_broadcast_bytes_;
   connection::Node node_;
   const Admission admission_;
   server::Server server_;

@@ -46,6 +46,8 @@ void GradientInbox::Open(const wire::BeginStep& begin) {
   for (kernels::Source& source : contribution_.gradients) source.row_count = 0;
   for (Arrival& arrival : arrivals_) arrival = {.row_payload = std::move(arrival.row_payload)};
   changed_.clear();
+  assigned_.clear();
+  purpose_ = begin.purpose();
   has_scalar_.assign(contribution_.scalars.size(), false);
   missing_scalars_ = has_scalar_.size();
   counts_samples_ = !begin.is_uncounted();
@@ -141,14 +143,35 @@ absl::Status GradientInbox::TakeReady() {
 
 absl::Status GradientInbox::TakeSkip(int block) {
   const OwnedBlock& owned = host_.blocks()[block];
-  if (arrivals_[block].elements != 0) return BadGradient(owned);
-  arrivals_[block].is_skipped = true;
+  if (arrivals_[block].elements != 0 || std::exchange(arrivals_[block].has_no_gradient, true)) {
+    return BadGradient(owned);
+  }
   NoteArrival(block, owned.block->size_elements);
   return absl::OkStatus();
 }
 
+absl::Status GradientInbox::TakeAssign(int block) {
+  const OwnedBlock& owned = host_.blocks()[block];
+  if (owned.variable->frozen() || owned.variable->hashing || arrivals_[block].elements != 0 ||
+      std::exchange(arrivals_[block].has_no_gradient, true)) {
+    return BadGradient(owned);
+  }
+  assigned_.push_back(block);
+  return absl::OkStatus();
+}
+
+std::optional<kernels::Source> GradientInbox::GradientOf(int block) const {
+  const OwnedBlock& owned = host_.blocks()[block];
+  if (owned.variable->frozen() || arrivals_[block].has_no_gradient) return std::nullopt;
+  if (owned.variable->push_rows) return arrivals_[block].rows;
+  if (!TakesDenseGradient(owned)) return std::nullopt;
+  return kernels::Source{memory_->GradientOf(owned)};
+}
+
 absl::Status GradientInbox::Close() {
-  if (contribution_.samples > 0 && !has_scalars()) return BadInput("its step lacks a scalar");
+  if (contribution_.samples > 0 && purpose_ == wire::BeginStep::UPDATE && !has_scalars()) {
+    return BadInput("its step lacks a scalar");
+  }
   for (int block = 0; contribution_.samples > 0 && block < std::ssize(arrivals_); ++block) {
     const OwnedBlock& owned = host_.blocks()[block];
     if (arrivals_[block].elements == owned.block->size_elements) continue;
@@ -168,7 +191,7 @@ void GradientInbox::Publish(absl::FunctionRef<void(int, int64_t)> on_arrival) {
     Arrival& arrival = arrivals_[block];
     const int64_t before = std::exchange(contribution_.arrived_elements[block], arrival.elements);
     arrival.is_changed = false;
-    contribution_.is_absent[block] = arrival.is_skipped;
+    contribution_.is_absent[block] = arrival.has_no_gradient;
     if (owned.variable->push_rows) contribution_.gradients[block] = arrival.rows;
     on_arrival(block, owned.variable->push_rows
                           ? arrival.rows.row_count * owned.row_bytes()

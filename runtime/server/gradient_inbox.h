@@ -3,6 +3,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -24,6 +25,7 @@ class GradientInbox {
   absl::StatusOr<wire::Destination> PlaceOffer(int block, const wire::Header& header) const;
 
   void Open(const wire::BeginStep& begin);
+  wire::BeginStep::Purpose purpose() const { return purpose_; }
   absl::Status TakeScalar(const wire::Scalar& scalar);
   bool has_scalars() const { return missing_scalars_ == 0; }
   bool counts_samples() const { return counts_samples_; }
@@ -34,7 +36,13 @@ class GradientInbox {
   absl::StatusOr<wire::Destination> PlaceReady(const wire::Header& header);
   absl::Status TakeReady();
   absl::Status TakeSkip(int block);
+  // It comes before the block's frames.
+  absl::Status TakeAssign(int block);
   absl::Status Close();
+
+  // Once it is closed, these need no lock. The first is absent if the trainer has no gradient.
+  std::optional<kernels::Source> GradientOf(int block) const;
+  std::span<const int> assigned_blocks() const { return assigned_; }
 
   // Adds what has come since the last call to the contribution. It tells each block that has got
   // more, and how many bytes.
@@ -43,8 +51,8 @@ class GradientInbox {
 
  private:
   struct Arrival {
-    int64_t elements = 0;  // Rows come all at once, and then count as the whole block.
-    bool is_skipped = false;
+    int64_t elements = 0;          // Rows come all at once, and then count as the whole block.
+    bool has_no_gradient = false;  // It is skipped or assigned.
     bool is_changed = false;
     kernels::Source rows;
     wire::SharedBuffer row_payload;  // Ids, and then the values unless they are shared.
@@ -58,6 +66,8 @@ class GradientInbox {
   update::Contribution contribution_;
   std::vector<Arrival> arrivals_;
   std::vector<int> changed_;
+  std::vector<int> assigned_;
+  wire::BeginStep::Purpose purpose_ = wire::BeginStep::UPDATE;
   wire::SharedBuffer ready_ids_;
   std::vector<bool> has_scalar_;
   size_t missing_scalars_ = 0;

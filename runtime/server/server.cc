@@ -99,6 +99,7 @@ void Server::Advance() {
     if (!saves_.is_paused()) requests_.StartWrites();
     if (!scheduler_.has_writes()) saves_.TakeShardIfDue();
     ReleaseWaitingTrainers();
+    previews_.StartIfDue();
     policy_->TakeNextStep(stepping_);
     if (stepping_.empty()) break;
     host_.trace.Begin(kStepTrack, "step", steps_ + 1);
@@ -144,6 +145,7 @@ bool Server::EndStepIfApplied() {
   NoteProgress();
   values_.set_origin(wire::Done::TRAINING);
   if (updater_.first_rate()) values_.set_rate(*updater_.first_rate());
+  values_.set_total(updater_.first_total());
   if (settings_.reports_trainers) {
     const wire::Message message;
     message->mutable_step_applied()->set_step(steps_);
@@ -190,7 +192,7 @@ void Server::AllowWrite(TrainerSlot& slot) {
     host_.TellCoordinator(*message);
   }
   message->mutable_reply();
-  slot.connection->Send(*message, slot.write_request);
+  slot.connection->Send(*message, slot.open_request);
   trainers_.SetPhase(slot, TrainerSlot::Phase::kIdle);
 }
 

@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "runtime/server/previews.h"
 #include "runtime/server/shard_loader.h"
 #include "runtime/server/step_log.h"
 #include "runtime/server/trainer_frames.h"
@@ -79,6 +80,7 @@ class Server {
   const std::unique_ptr<StepPolicy> policy_;
   ValueSender values_{host_, trainers_, scheduler_};
   Updater updater_;
+  Previews previews_{host_, trainers_, scheduler_};
   StoreRequests requests_{host_, scheduler_};
   TrainerFrames frames_;
   StepLog log_;

@@ -14,6 +14,7 @@ class SyncSteps final : public StepPolicy {
     bool has_scalars = false;
     for (TrainerSlot& slot : trainers_.slots()) {
       if (!slot.is_stepping()) continue;
+      if (slot.inbox->purpose() != wire::BeginStep::UPDATE) return slots.clear();
       // The scalars are those of the lowest rank that has samples.
       const bool gives_scalars = !has_scalars && slot.inbox->contribution().samples > 0;
       if (saves_.Holds(slot) || (gives_scalars && !slot.inbox->has_scalars())) return slots.clear();

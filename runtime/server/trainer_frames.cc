@@ -83,7 +83,14 @@ absl::Status TrainerFrames::OnControl(int rank, const Envelope& envelope) {
 absl::Status TrainerFrames::OnInStep(TrainerSlot& slot, const Envelope& envelope) {
   const wire::Control& message = envelope.message;
   if (message.has_scalar()) return slot.inbox->TakeScalar(message.scalar());
-  if (message.has_end_step()) return OnEndStep(slot);
+  if (message.has_end_step()) {
+    slot.open_request = envelope.request;
+    return OnEndStep(slot);
+  }
+  if (message.has_assign()) {
+    const std::optional<int> block = FindBlock(message.assign().block());
+    return block ? slot.inbox->TakeAssign(*block) : wire::Unexpected(message);
+  }
   const std::optional<int> block = host_.shard.arena().Find(message.skip().block());
   if (!message.has_skip() || !block) return wire::Unexpected(message);
   RETURN_IF_ERROR(slot.inbox->TakeSkip(*block));
@@ -103,7 +110,7 @@ absl::Status TrainerFrames::OnBetweenSteps(TrainerSlot& slot, const Envelope& en
       trainers_.SetPhase(slot, TrainerSlot::Phase::kAwaitsValues);
       break;
     case wire::Control::kAskToWrite:
-      slot.write_request = envelope.request;
+      slot.open_request = envelope.request;
       trainers_.SetPhase(slot, TrainerSlot::Phase::kAwaitsWrite);
       break;
     case wire::Control::kFinish:
@@ -123,7 +130,10 @@ absl::Status TrainerFrames::OnBetweenSteps(TrainerSlot& slot, const Envelope& en
 
 absl::Status TrainerFrames::OnBeginStep(TrainerSlot& slot, const wire::Control& message) {
   const wire::BeginStep& begin = message.begin_step();
-  if (!takes_steps_ || begin.step() != slot.steps + 1 || begin.samples() < 0 ||
+  const bool is_allowed =
+      wire::BeginStep::Purpose_IsValid(begin.purpose()) &&
+      (begin.purpose() == wire::BeginStep::UPDATE || host_.map().mode == Mode::kSync);
+  if (!takes_steps_ || !is_allowed || begin.step() != slot.steps + 1 || begin.samples() < 0 ||
       begin.samples() > wire::kMaxSamples ||
       (begin.has_rate() && !(std::isfinite(begin.rate()) && host_.shard.rate_is_settable()))) {
     return wire::Unexpected(message);

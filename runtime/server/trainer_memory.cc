@@ -11,16 +11,12 @@ namespace blockmap::server {
 absl::StatusOr<std::shared_ptr<TrainerMemory>> TrainerMemory::Create(const Host& host,
                                                                      int descriptor) {
   std::shared_ptr<TrainerMemory> memory(new TrainerMemory(host, descriptor >= 0));
-  const auto access = memory->is_read_only() ? Mapping::Access::kRead : Mapping::Access::kWrite;
-  ASSIGN_OR_RETURN(memory->mapping_,
-                   memory->is_shared_
-                       ? Mapping::OfPeer(descriptor, host.trainer_layout.shared_bytes, access)
-                       : Mapping::Private(host.shard.arena().bytes));
+  ASSIGN_OR_RETURN(
+      memory->mapping_,
+      memory->is_shared_
+          ? Mapping::OfPeer(descriptor, host.trainer_layout.shared_bytes, Mapping::Access::kWrite)
+          : Mapping::Private(host.shard.arena().bytes));
   return memory;
-}
-
-bool TrainerMemory::is_read_only() const {
-  return is_shared_ && host_.trainer_layout.shared_bytes == host_.trainer_layout.bytes;
 }
 
 std::byte* TrainerMemory::GradientOf(const OwnedBlock& owned) const {
@@ -29,7 +25,7 @@ std::byte* TrainerMemory::GradientOf(const OwnedBlock& owned) const {
          owned.offset_bytes();
 }
 
-std::byte* TrainerMemory::ValuesOf(const OwnedBlock& owned) const {
+std::byte* TrainerMemory::AnswerFor(const OwnedBlock& owned) const {
   return GradientOf(owned) + (is_shared_ ? host_.trainer_layout.bytes : 0);
 }
 
@@ -57,8 +53,7 @@ void TrainerMemory::PinOnce() {
     runs.back().second = (start + owned.bytes() + page - 1) / page;
   }
   for (const auto& [first, end] : runs) {
-    pins_.push_back(
-        host_.shard.device().Pin({base + first * page, base + end * page}, is_read_only()));
+    pins_.push_back(host_.shard.device().Pin({base + first * page, base + end * page}));
   }
 }
 

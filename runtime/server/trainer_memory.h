@@ -17,9 +17,9 @@ class TrainerMemory {
 
   bool is_shared() const { return is_shared_; }
   std::byte* GradientOf(const OwnedBlock& owned) const;
-  // Where an async trainer's copy of the values goes. Over a link it takes the place of the
-  // gradient, which has been used by then.
-  std::byte* ValuesOf(const OwnedBlock& owned) const;
+  // Where an async trainer's copy of the values goes, or a preview's combined gradient. Over a link
+  // the copy takes the place of the gradient, which has been used by then.
+  std::byte* AnswerFor(const OwnedBlock& owned) const;
   // The rows that a frame says are in the shared memory.
   absl::StatusOr<std::byte*> SharedRows(const OwnedBlock& owned, const wire::Header& header) const;
 
@@ -29,7 +29,6 @@ class TrainerMemory {
 
  private:
   TrainerMemory(const Host& host, bool is_shared) : host_(host), is_shared_(is_shared) {}
-  bool is_read_only() const;
 
   const Host& host_;
   const bool is_shared_;

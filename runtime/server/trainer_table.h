@@ -53,9 +53,9 @@ struct TrainerSlot {
   int64_t dones = 0;  // That this process has been sent.
   bool is_paced = false;
 
-  bool has_just_stepped = false;  // Then the staleness may keep its values back.
-  wire::RequestId write_request = 0;
-  int requests = 0;  // For the store, and not yet answered.
+  bool has_just_stepped = false;     // Then the staleness may keep its values back.
+  wire::RequestId open_request = 0;  // To write, or for a preview.
+  int requests = 0;                  // For the store, and not yet answered.
   Duration free_since{};
   Duration waited{};
   TrainerTotals uncounted;  // Bytes that neither its connection nor its inbox knows of.

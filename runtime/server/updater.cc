@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/status.h"
+#include "base/text.h"
 #include "runtime/job/background.h"
 
 namespace blockmap::server {
@@ -39,6 +40,7 @@ void Updater::Begin(int64_t step, std::span<TrainerSlot* const> slots) {
   with_news_ = inboxes_;
   rates_ = {};
   first_rate_.reset();
+  first_total_.reset();
   state_ = parts_.empty() ? State::kDone : State::kBeginning;
 }
 
@@ -107,11 +109,38 @@ absl::Status Updater::RunSlice() {
   RETURN_IF_ERROR(round_.Work([&](int block, int64_t begin, int64_t end) {
     final_ranges_.push_back({block, begin, end});
   }));
-  if (round_.state() == update::Round::State::kIdle) {
-    rates_ = step_rates_.After(parts_);
-    first_rate_ = host_.shard.rate();
+  if (round_.state() != update::Round::State::kIdle) return absl::OkStatus();
+  rates_ = step_rates_.After(parts_);
+  first_rate_ = host_.shard.rate();
+  const std::vector<update::Total>& totals = host_.shard.compiled().stages.front().totals;
+  if (!totals.empty()) first_total_ = totals.front().value->scalar();
+  return WriteAssignedBlocks();
+}
+
+// A trainer has worked these out with an optimizer of its own.
+absl::Status Updater::WriteAssignedBlocks() {
+  for (const GradientInbox* inbox : inboxes_) {
+    for (const int block : inbox->assigned_blocks()) {
+      const OwnedBlock& owned = host_.blocks()[block];
+      for (const GradientInbox* other : inboxes_) {
+        if (!other->GradientOf(block)) continue;
+        return absl::AbortedError(absl::StrCat(
+            "trainer ", inbox->contribution().rank, " updates ", Quote(owned.variable->name),
+            " itself, but trainer ", other->contribution().rank,
+            " leaves that to the pservers; give all trainers the same optimizer"));
+      }
+      const kernels::Source& source = inbox->contribution().gradients[block];
+      const auto* const given = static_cast<const std::byte*>(source.values);
+      const std::span<std::byte> values = host_.shard.values(block);
+      const int64_t width = owned.row_bytes();
+      if (!owned.variable->push_rows) host_.shard.Write(values, given);
+      for (int64_t row = 0; row < source.row_count; ++row) {
+        host_.shard.Write(values.subspan(source.rows[row] * width, width), given + row * width);
+      }
+      final_ranges_.push_back({block, 0, owned.block->size_elements});
+    }
   }
-  return absl::OkStatus();
+  return host_.shard.CheckDevice();
 }
 
 void Updater::Run() {

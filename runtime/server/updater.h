@@ -36,6 +36,8 @@ class Updater final : public StoreTask {
   // NaN if this pserver does not have it, and absent after a step without samples.
   std::span<const double> rates() const { return rates_; }
   std::optional<double> first_rate() const { return first_rate_; }
+  // Likewise the first total of its update, if it has any.
+  std::optional<double> first_total() const { return first_total_; }
 
   void Run() override;
   bool is_long() const override { return is_long_; }
@@ -57,6 +59,7 @@ class Updater final : public StoreTask {
   void OnFinish() override;
   absl::Status RunSlice();
   absl::Status CheckArrivedRows();
+  absl::Status WriteAssignedBlocks();
   void SendPartialTotals();
 
   const Host& host_;
@@ -83,6 +86,7 @@ class Updater final : public StoreTask {
   std::optional<int> rank_at_fault_;
   std::span<const double> rates_;
   std::optional<double> first_rate_;
+  std::optional<double> first_total_;
 };
 
 }  // namespace blockmap::server

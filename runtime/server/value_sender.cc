@@ -27,7 +27,7 @@ void ValueSender::SendRange(TrainerSlot& slot, int block, int64_t begin, int64_t
     return;
   }
   const bool is_copy = host_.map().mode == Mode::kAsync;
-  const std::byte* values = is_copy ? memory->ValuesOf(owned) : host_.shard.values(block).data();
+  const std::byte* values = is_copy ? memory->AnswerFor(owned) : host_.shard.values(block).data();
   wire::Header header = {
       .kind = wire::Kind::kValues, .epoch = host_.epoch, .block = owned.block->id, .offset = begin};
   for (; header.offset < end; header.offset += header.size) {
@@ -43,6 +43,7 @@ void ValueSender::SendDone(TrainerSlot& slot) const {
   done.set_steps(slot.steps);
   done.set_origin(origin_);
   if (!std::isnan(rate_)) done.set_rate(rate_);
+  if (total_) done.set_total(*total_);
   slot.connection->Send(*message);
   ++slot.dones;
   slot.has_just_stepped = false;
@@ -75,7 +76,7 @@ void ValueSender::CopyTask::Run() {
   for (int block = 0; block < std::ssize(host.blocks()); ++block) {
     const OwnedBlock& owned = host.blocks()[block];
     if (owned.variable->pull_rows) continue;
-    absl::c_copy(host.shard.values(block), memory->ValuesOf(owned));
+    absl::c_copy(host.shard.values(block), memory->AnswerFor(owned));
   }
 }
 

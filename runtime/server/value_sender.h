@@ -16,6 +16,7 @@ class ValueSender {
   // What each Done says from now on. A rate that this pserver does not know is NaN.
   void set_origin(wire::Done::Origin origin) { origin_ = origin; }
   void set_rate(double rate) { rate_ = rate; }
+  void set_total(std::optional<double> total) { total_ = total; }
 
   // In sync mode, for a range that the step will not change again. It is not copied, since no
   // other step can begin before the trainer has it.
@@ -52,6 +53,7 @@ class ValueSender {
   std::deque<CopyTask> copies_;  // By rank.
   wire::Done::Origin origin_ = wire::Done::STARTUP_PROGRAM;
   double rate_ = 0;
+  std::optional<double> total_;
 };
 
 }  // namespace blockmap::server

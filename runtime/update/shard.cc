@@ -110,7 +110,7 @@ absl::Status Shard::MoveToDevice() {
   is_on_host_ = !device_.Upload(arrays);
   if (is_on_host_) return CheckDevice();
   for (const std::span<std::byte> array : unserved) ReleasePages(array);
-  arena_pin_ = device_.Pin(arena_memory_.bytes(), false);
+  arena_pin_ = device_.Pin(arena_memory_.bytes());
   return CheckDevice();
 }
 

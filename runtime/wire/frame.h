@@ -11,7 +11,7 @@
 
 namespace blockmap::wire {
 
-inline constexpr uint32_t kVersion = 5;
+inline constexpr uint32_t kVersion = 6;
 
 // A job's layout never changes yet, so this is the only epoch.
 inline constexpr uint32_t kFirstEpoch = 1;
@@ -24,7 +24,8 @@ enum class Kind : uint16_t {
   kRowGradient,
   kLookup,
   kRows,
-  kReady,  // Ids of blocks whose whole gradients are in shared memory, or as they were offered.
+  kReady,     // Ids of blocks whose whole gradients are in shared memory, or as they were offered.
+  kCombined,  // A block's whole gradient from all trainers, which answers a preview.
 };
 
 // Where the values of rows are. Their ids are always in the payload.

@@ -9,8 +9,8 @@ namespace blockmap::wire {
 namespace {
 
 std::string NameOfKind(Kind kind) {
-  constexpr std::array kNames = {"control",      "gradient", "offer", "values",
-                                 "row gradient", "lookup",   "rows",  "ready"};
+  constexpr std::array kNames = {"control", "gradient", "offer", "values",  "row gradient",
+                                 "lookup",  "rows",     "ready", "combined"};
   const size_t index = static_cast<size_t>(kind) - 1;
   return index < kNames.size() ? kNames[index] : absl::StrCat(index + 1);
 }

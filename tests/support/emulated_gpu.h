@@ -17,9 +17,7 @@ class EmulatedGpu final : public kernels::Gpu {
   const std::string& failure() const override { return failure_; }
   std::shared_ptr<std::byte> Allocate(size_t bytes) override;
   std::shared_ptr<std::byte> AllocatePinned(size_t bytes) override { return Allocate(bytes); }
-  std::shared_ptr<void> Pin(std::span<std::byte> /*memory*/, bool /*read_only*/) override {
-    return nullptr;
-  }
+  std::shared_ptr<void> Pin(std::span<std::byte> /*memory*/) override { return nullptr; }
   void CopyIn(int stream, std::byte* to, std::span<const std::byte> from) override;
   void CopyOut(int stream, std::byte* to, std::span<const std::byte> from) override {
     CopyIn(stream, to, from);

@@ -80,7 +80,7 @@ std::string RandomFrame(const Draw& draw) {
     return ControlBytes(text, attachment, draw() % 8);
   }
   const wire::Header header = {
-      .kind = static_cast<wire::Kind>(draw() % 10),
+      .kind = static_cast<wire::Kind>(draw() % 11),
       .encoding = static_cast<wire::Encoding>(draw() % 3),
       .message_bytes = static_cast<uint32_t>(draw() < 16 ? RandomField(draw) : 0),
       .epoch = draw() < 16 ? 0 : wire::kFirstEpoch,

@@ -136,6 +136,9 @@ void ScriptedJob::AddLook(int rank) {
           each.pull_rows ? trainer.fetched[each.name] : simulation_.buffers(rank).Parameter(index),
           each.dtype);
     }
+    for (const TensorFile& due : simulation_.client(rank).broadcasts().TakeDue()) {
+      trainer.transcript.broadcasts[simulation_.client(rank).steps().step()] += due.notes();
+    }
     if (trainer.transcript.seen.size() > 1) {
       trainer.transcript.rates.push_back(simulation_.client(rank).parameters().learning_rate());
     }
@@ -152,6 +155,7 @@ absl::Status ScriptedJob::Push(int rank, int variable, const ScriptedStep& step)
   const auto write = WriterOf(pushed);
   client::Gradients& gradients = simulation_.client(rank).gradients();
   if (gradient.is_skipped) return gradients.Skip(variable);
+  if (gradient.is_assigned) RETURN_IF_ERROR(gradients.Assign(variable));
   if (!pushed.push_rows) {
     write(gradient.values, simulation_.buffers(rank).Gradient(variable));
     return gradients.Push(variable, gradients.IsAsOffered(variable));
@@ -236,6 +240,43 @@ void ScriptedJob::AddOffers(int rank, const ScriptedStep& step) {
   }
 }
 
+void ScriptedJob::AddPushes(int rank, const ScriptedStep& step) {
+  std::deque<Call>& calls = trainers_[rank].calls;
+  const int count = step.samples == 0 ? 0 : static_cast<int>(simulation_.map().variables.size());
+  const int64_t first = simulation_.dice().Below(count + 1);
+  for (int i = 0; i < count; ++i) {
+    const int variable = static_cast<int>((first + i) % count);
+    calls.push_back({[this, rank, variable, &step] { return Push(rank, variable, step); }});
+  }
+  calls.push_back({[this, rank] { return simulation_.client(rank).Pull(); }});
+}
+
+void ScriptedJob::AddPreview(int rank, const ScriptedStep& step, bool is_final) {
+  Trainer& trainer = trainers_[rank];
+  client::TrainerNode& client = simulation_.client(rank);
+  trainer.calls.push_back({[&, is_final] { return client.BeginPreview(step.samples, is_final); }});
+  AddPushes(rank, step);
+  const auto look = [this, rank, &trainer, &client] {
+    const client::Preview preview = client.previews().Take();
+    Weights& seen = trainer.transcript.previews[trainer.steps_done].emplace_back();
+    for (const int index : preview.dense) {
+      const Variable& each = simulation_.map().variables[index];
+      seen[each.name] = ValuesOf(simulation_.buffers(rank).Combined(index), each.dtype);
+    }
+    for (const client::Preview::Rows& rows : preview.by_rows) {
+      const Variable& table = simulation_.map().variables[rows.variable];
+      const std::vector<double> values = ValuesOf(rows.values, table.dtype);
+      const int64_t width = table.row_elements();
+      seen[table.name].resize(table.elements());
+      for (int64_t row = 0; row < std::ssize(rows.ids); ++row) {
+        std::copy_n(&values[row * width], width, &seen[table.name][rows.ids[row] * width]);
+      }
+    }
+    return absl::OkStatus();
+  };
+  trainer.calls.push_back({look, true});
+}
+
 void ScriptedJob::AddStep(int rank, const ScriptedStep& step) {
   std::deque<Call>& calls = trainers_[rank].calls;
   client::TrainerNode& client = simulation_.client(rank);
@@ -248,20 +289,21 @@ void ScriptedJob::AddStep(int rank, const ScriptedStep& step) {
   if (step.saves) calls.push_back({[this, rank] { return GiveState(rank); }});
   if (!step.writes.empty()) AddWrites(rank, step);
   AddOffers(rank, step);
+  for (int i = 0; i < step.previews; ++i) AddPreview(rank, step, false);
+  if (step.has_final_preview) AddPreview(rank, step, true);
   const auto begin = [this, rank, &client, &step] {
+    if (step.broadcasts) {
+      ASSIGN_OR_RETURN(const auto packed,
+                       client.broadcasts().Pack({absl::StrCat(client.steps().step() + 1)}));
+      RETURN_IF_ERROR(client.broadcasts().Send(packed, client::BroadcastTime::kNextStep));
+    }
     RETURN_IF_ERROR(AnswerCheckpoint(rank));
     ++trainers_[rank].steps_done;
     if (step.rate) RETURN_IF_ERROR(client.steps().SetLearningRate(*step.rate));
     return client.BeginStep(step.samples);
   };
   calls.push_back({begin, false, step.pause});
-  const int count = step.samples == 0 ? 0 : static_cast<int>(simulation_.map().variables.size());
-  const int64_t first = simulation_.dice().Below(count + 1);
-  for (int i = 0; i < count; ++i) {
-    const int variable = static_cast<int>((first + i) % count);
-    calls.push_back({[this, rank, variable, &step] { return Push(rank, variable, step); }});
-  }
-  calls.push_back({[&] { return client.Pull(); }});
+  AddPushes(rank, step);
   AddLook(rank);
 }
 

@@ -20,6 +20,7 @@ struct ScriptedGradient {
   std::vector<double> values;  // One value stands for all.
   std::vector<int64_t> ids;    // For a variable that is pushed by rows.
   bool is_skipped = false;
+  bool is_assigned = false;  // The values are the variable's new ones.
   // Before the step the buffer holds each of these in turn, and is offered after the first.
   std::vector<double> earlier_values;
 };
@@ -34,6 +35,10 @@ struct ScriptedStep {
   bool saves = false;            // After those, which must be two: asks for a checkpoint of here.
   // After those: the variables that trainer 0 fills with a value, between two more AllReduces.
   std::map<std::string, double> writes;
+  // Just before the step: so many previews of its gradients, and then perhaps a final one.
+  int previews = 0;
+  bool has_final_preview = false;
+  bool broadcasts = false;  // The number of the step.
 };
 
 struct Script {
@@ -42,9 +47,11 @@ struct Script {
 };
 
 struct Transcript {
-  std::vector<Weights> seen;                // On joining, and after each step.
-  std::vector<double> rates;                // Of each step.
-  std::vector<std::array<double, 2>> sums;  // Of each AllReduce.
+  std::vector<Weights> seen;                        // On joining, and after each step.
+  std::vector<double> rates;                        // Of each step.
+  std::vector<std::array<double, 2>> sums;          // Of each AllReduce.
+  std::map<size_t, std::vector<Weights>> previews;  // By the script's step. Absent rows are zero.
+  std::map<int64_t, std::string> broadcasts;        // By the steps after which each was due.
   std::string restored_notes;
   Weights last;  // If it awaits the others: all that pservers hold, optimizer state included.
 };
@@ -95,6 +102,8 @@ class ScriptedJob {
   absl::Status ReadRest(int rank, Range left, std::span<std::byte> values);
   absl::Status WriteRest(int rank, Range left, wire::Bytes values);
   void AddOffers(int rank, const ScriptedStep& step);
+  void AddPushes(int rank, const ScriptedStep& step);
+  void AddPreview(int rank, const ScriptedStep& step, bool is_final);
   void AddStep(int rank, const ScriptedStep& step);
   void AddEnding(int rank);
   absl::Status Push(int rank, int variable, const ScriptedStep& step);

@@ -1,5 +1,6 @@
 #include "transpiler/analysis/model.h"
 
+#include "absl/container/flat_hash_map.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "plan/op_traits.h"
@@ -15,6 +16,9 @@
 
 namespace blockmap {
 namespace {
+
+// A live model's description gives it to the op that stands in for an optimizer of the trainers.
+constexpr const char* kTrainerUpdateAttribute = "blockmap_trainer_update";
 
 absl::StatusOr<Variable> DescribeServed(const Var& var) {
   const std::string name = Quote(var.name);
@@ -39,6 +43,11 @@ absl::StatusOr<Variable> DescribeServed(const Var& var) {
 absl::StatusOr<std::vector<Variable>> ServedVariables(const Program& main, const Dataflow& flow,
                                                       const StepSplit& split) {
   std::vector<Variable> variables;
+  absl::flat_hash_map<std::string, std::string> trainer_updates;
+  for (const Op& op : main.top().ops) {
+    if (op.FindAttr(kTrainerUpdateAttribute) == nullptr) continue;
+    trainer_updates[op.Input("Param")] = op.GetString(kTrainerUpdateAttribute);
+  }
   for (const StepSplit::Parameter& parameter : split.parameters) {
     ASSIGN_OR_RETURN(Variable variable, DescribeServed(*flow.declaration(parameter.var)));
     const Var* gradient = flow.declaration(parameter.gradient);
@@ -54,6 +63,9 @@ absl::StatusOr<std::vector<Variable>> ServedVariables(const Program& main, const
     }
     variable.gradient = gradient->name;
     variable.push_rows = gradient->is_sparse();
+    if (auto found = trainer_updates.extract(variable.name)) {
+      variable.trainer_update_reason = std::move(found.mapped());
+    }
     variables.push_back(std::move(variable));
   }
   for (const std::string& name : DistributedTables(main)) {

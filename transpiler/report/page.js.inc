@@ -126,6 +126,9 @@ function variableFacts(variable) {
   if (variable.pulled_whole_reason) {
     lines.push(line("Pulled whole: " + visible(variable.pulled_whole_reason)));
   }
+  if (variable.trainer_update_reason) {
+    lines.push(line("Updated by trainers: " + visible(variable.trainer_update_reason)));
+  }
   return lines;
 }
 

@@ -44,9 +44,8 @@ class CudaGpu final : public Gpu {
   }
 
   // Memory that the system will not pin is still copied, only more slowly.
-  std::shared_ptr<void> Pin(std::span<std::byte> memory, bool read_only) override {
-    const unsigned flags = read_only ? cudaHostRegisterReadOnly : cudaHostRegisterDefault;
-    if (cudaHostRegister(memory.data(), memory.size(), flags) == cudaSuccess) {
+  std::shared_ptr<void> Pin(std::span<std::byte> memory) override {
+    if (cudaHostRegister(memory.data(), memory.size(), cudaHostRegisterDefault) == cudaSuccess) {
       return {memory.data(), cudaHostUnregister};
     }
     cudaGetLastError();

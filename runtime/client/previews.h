@@ -1,0 +1,39 @@
+// Receives the combined gradients that answer a preview.
+#pragma once
+
+#include <vector>
+
+#include "runtime/client/preview.h"
+#include "runtime/client/steps.h"
+
+namespace blockmap::client {
+
+class Previews {
+ public:
+  // The references must outlive it.
+  Previews(const BlockMap& map, Buffers& buffers, PserverLinks& links, Requests& requests);
+
+  absl::StatusOr<wire::Destination> Place(int pserver, const wire::Header& header);
+  absl::Status OnPreviewed(int pserver, const Envelope& envelope);
+
+  // Once the answers are in, and without the lock.
+  Preview Take();
+
+ private:
+  struct Answer {
+    bool has_come = false;
+    int64_t row_count = 0;
+    wire::SharedBuffer rows;  // Ids, and then their values.
+  };
+
+  void AppendRows(const Variable& table, const Block& block, Preview::Rows& rows) const;
+
+  const BlockMap& map_;
+  Buffers& buffers_;
+  PserverLinks& links_;
+  Requests& requests_;
+  std::vector<Answer> answers_;  // By the block's id.
+  wire::Previewed facts_;
+};
+
+}  // namespace blockmap::client
