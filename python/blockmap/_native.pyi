@@ -34,6 +34,28 @@ class ValueOrigin(enum.Enum):
     init_file = 1
     training = 2
 
+class BroadcastTime(enum.Enum):
+    next_all_reduce = 0
+    next_step = 1
+    next_step_or_end = 2
+
+class Preview:
+    """runtime/client/preview.h describes it."""
+
+    @property
+    def dense(self) -> list[int]: ...
+    @property
+    def by_rows(self) -> list[tuple[int, NDArray[Any], NDArray[Any]]]:
+        """Each variable, with the bytes of its ids and of its rows."""
+    @property
+    def trainers(self) -> int: ...
+    @property
+    def askers(self) -> int: ...
+    @property
+    def first_asker(self) -> int: ...
+    @property
+    def has_equal_samples(self) -> bool: ...
+
 class Client:
     def __init__(
         self,
@@ -71,9 +93,23 @@ class Client:
         dense: list[int],
         by_rows: list[tuple[int, NDArray[Any], NDArray[Any]]],
         absent: list[int],
+        assigned: list[int],
         /,
     ) -> None:
         """From BeginStep to Wait. A push that is refused ends the job."""
+    def take_preview(
+        self,
+        samples: int | None,
+        is_final: bool,
+        dense: list[int],
+        by_rows: list[tuple[int, NDArray[Any], NDArray[Any]]],
+        absent: list[int],
+        /,
+    ) -> Preview: ...
+    def combined(self, variable: int, /) -> NDArray[Any]: ...
+    def step_total(self) -> float | None: ...
+    def broadcast(self, tensors: dict[str, _Raw], time: BroadcastTime, /) -> None: ...
+    def take_broadcasts(self) -> list[dict[str, _Raw]]: ...
     def refresh(self) -> None: ...
     def read(self, persistable: str, offset: int, values: NDArray[Any], /) -> None: ...
     def write(self, persistable: str, offset: int, values: NDArray[Any], /) -> None: ...

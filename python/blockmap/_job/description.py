@@ -32,6 +32,10 @@ _BACKWARD, _UPDATE = 1, 2
 _PADDLE_2_6 = 2_006_002
 
 
+def is_known_type(name: str) -> bool:
+    return name in _TYPES
+
+
 class Travel(enum.Enum):
     DENSE = enum.auto()
     ROWS = enum.auto()
@@ -242,14 +246,15 @@ class Description:
             self.op("sum", {"X": parts}, {"Out": (squares := self.temporary(number))})
         return self.compute("sqrt", squares)
 
-    def hold_still(self, parameter: Value) -> None:
-        """For one that no optimizer has. It gets no gradient, yet pservers share and save it."""
+    def hold_still(self, parameter: Value, why_on_trainers: str = "") -> None:
+        """For one that no optimizer on the pservers has. Those still share and save it."""
         inputs: Slots = {
             "Param": parameter,
             "Grad": self._gradients[parameter.name],
             "LearningRate": self.setting("no_rate"),
         }
-        self.op("sgd", inputs, {"ParamOut": parameter})
+        reason = {"blockmap_trainer_update": why_on_trainers} if why_on_trainers else {}
+        self.op("sgd", inputs, {"ParamOut": parameter}, **reason)
 
     def programs(self) -> tuple[bytes, bytes]:
         """The main and the startup program, in Protocol Buffers' text form."""

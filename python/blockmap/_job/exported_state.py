@@ -56,17 +56,23 @@ def _fits(given: NDArray[Any] | Rows, value: Value, width_of_a_key: int | None) 
     return given.size == math.prod(value.shape)
 
 
-def writes_of(states: Mapping[Served, State], plan: Plan) -> dict[Value, NDArray[Any] | Rows]:
-    """Another optimizer's state means nothing to this job's, which then starts afresh."""
-    writes: dict[Value, NDArray[Any] | Rows] = {}
-    if not any(states.values()):
-        return writes
+def state_in_plan(plan: Plan) -> dict[str, dict[str, Value]]:
+    """By the name of a parameter, and then by the rest of its own."""
     held: dict[str, dict[str, Value]] = {}
     for entry in json.loads(plan.files["block_map.json"])["persistables"]:
         if entry["class"] in ("state", "replicated"):
             owner, mark, rest = entry["name"].partition("@")
             value = Value(entry["name"], tuple(entry["shape"]), entry["dtype"])
             held.setdefault(owner, {})[mark + rest] = value
+    return held
+
+
+def writes_of(states: Mapping[Served, State], plan: Plan) -> dict[Value, NDArray[Any] | Rows]:
+    """Another optimizer's state means nothing to this job's, which then starts afresh."""
+    writes: dict[Value, NDArray[Any] | Rows] = {}
+    if not any(states.values()):
+        return writes
+    held = state_in_plan(plan)
     for served, state in states.items():
         values = held.get(served.value.name, {})
         if state.keys() == values.keys() and all(

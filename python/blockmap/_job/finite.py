@@ -8,10 +8,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._errors import BadInput
+from .._errors import BadInput, JobFailed
 from .description import Value
+from .served import Pushed, Rows
 
 _PIECE_ELEMENTS = 1 << 20
+
+
+def check_update(value: Value, given: Pushed, step: int) -> None:
+    """For what an optimizer on the trainers has computed. A mask's -inf may stay."""
+    values = given.values if isinstance(given, Rows) else given
+    if values is not None and values.size and not values.max() < np.inf:
+        raise JobFailed(
+            f"the update made {value.name!r} NaN or infinite in step {step}; lower the learning "
+            "rate, or clip the gradients"
+        )
 
 
 def check_write(

@@ -32,6 +32,8 @@ class Held(Served):
     def __init__(self, value: Value, travel: Travel) -> None:
         super().__init__(value, travel)
         self.is_optimized = True
+        self.is_trained_elsewhere = False
+        """As by DistributedDataParallel. Its values then go to the job only to be saved."""
         self._is_view = False
         self._job_values: NDArray[Any] = np.empty(0)
         self._buffer: NDArray[Any] | None = None
@@ -108,6 +110,8 @@ class Held(Served):
         return not self.job_has(self.values())
 
     def note_new_values(self) -> None:
+        if self.is_trained_elsewhere:
+            return
         if self._is_view:
             self._client.reset_parameter(self.index)
         else:

@@ -17,10 +17,12 @@ from .._errors import BadInput, JobFailed
 from .._native import Reduction, ValueOrigin
 from . import exported_state
 from .description import Description, Value
-from .finite import check_write
+from .finite import check_update, check_write
 from .held import Held
-from .served import AllRows, Rows, Served
+from .memory import check_fits_in_memory
+from .served import AllRows, Pushed, Rows, Served, sort_pushes
 from .session import Session, describe
+from .step_summary import Gradients
 from .table import Table
 
 _PIECE_ELEMENTS = 1 << 20
@@ -48,7 +50,7 @@ class Replica(Session):
     ) -> None:
         """`start` must follow. The tables' own settings count, unless there is a `table_config`."""
         self._description = description
-        self._served = served
+        self.served = served
         self._held: list[Held] = []  # Once they are bound.
         self._is_stale = False  # In async mode: others may have changed what this trainer sees.
         self._steps_noted = 0  # After which the parameters last got new values.
@@ -56,6 +58,13 @@ class Replica(Session):
         self._has_forked = False  # Since the last step.
         tables = [each for each in served if isinstance(each, Table)]
         self._self_updating = [table for table in tables if table.has_own_optimizer]
+        self.loose_tables = self._self_updating
+        """Those of them that move at every step, since none of the script's optimizers has them."""
+        self.is_mean = loss_reduction == "mean"
+        self.samples: int | None = None
+        """Of the coming step, if the script has said so beforehand."""
+        self.own_squared_norms: list[float] = []
+        """Of the last async step."""
         if configured := {table.value.name: table.settings for table in tables if table.settings}:
             table_config = table_config or {"tables": configured}
         super().__init__(*description.programs(), loss_reduction, table_config)
@@ -68,7 +77,7 @@ class Replica(Session):
                 raise BadInput("--init is not for a live model; load the values in the script")
             if origin == ValueOrigin.startup_program:
                 self._overwrite("the start", lambda: self._write_first_values(optimizer_state()))
-            for each in self._served:
+            for each in self.served:
                 each.index, each.exported_state = self.client.find(each.value.name), {}
                 if isinstance(each, Held):
                     each.join(self.client)
@@ -127,14 +136,14 @@ class Replica(Session):
             self.client.write(value.name, (first_row + row) * width, piece.reshape(-1).view("u1"))
 
     def _write_first_values(self, optimizer_state: Writes) -> None:
-        for each in self._served:
+        for each in self.served:
             if isinstance(each, Held):
                 self._write(each.value, each.values())
             elif isinstance(each, Table) and (first := each.first_values()) is not None:
                 self._write(each.value, first[1], first[0])
         self._write_all(optimizer_state)
-        states = {each: each.exported_state for each in self._served}
-        for each in self._served:
+        states = {each: each.exported_state for each in self.served}
+        for each in self.served:
             if isinstance(each, Table):
                 states[each] = states[each] or each.state_in_file()
         self._write_all(exported_state.writes_of(states, self.plan))
@@ -175,6 +184,11 @@ class Replica(Session):
                 "it, before their first step or right after a barrier()"
             )
 
+    def is_so_on_any_trainer(self, purpose: str, is_so: bool) -> bool:
+        """If the others cannot come, the change that follows says so."""
+        answer = np.array([float(is_so)])
+        return not self.client.all_reduce(purpose, Reduction.max, answer) or bool(answer[0])
+
     def _assign(self, writes: Writes) -> None:
         for value, given in writes.items():
             self._check_is_finite(value, given)
@@ -205,12 +219,8 @@ class Replica(Session):
         return None
 
     def _room_for(self, value: Value, shape: tuple[int, ...]) -> NDArray[Any]:
-        size = math.prod(shape) * np.dtype(value.dtype).itemsize
-        if size > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 4:
-            raise BadInput(
-                f"{value.name!r} has {size / 2**30:.1f} GiB, over a quarter of this machine's "
-                "memory; save a checkpoint, which `blockmap export` writes out a piece at a time"
-            )
+        remedy = "save a checkpoint, which `blockmap export` writes out a piece at a time"
+        check_fits_in_memory(Value("", shape, value.dtype), repr(value.name), remedy)
         return np.empty(shape, value.dtype)
 
     def read(self, value: Value) -> NDArray[Any]:
@@ -219,10 +229,12 @@ class Replica(Session):
         self.client.read(value.name, 0, values.reshape(-1))
         return values
 
-    def read_keyed(self, table: Value) -> Rows:
+    def read_keys(self, table: Value) -> NDArray[Any]:
         self.check_is_open("state_dict()")
-        index = self.client.find(table.name)
-        keys = np.frombuffer(self.client.read_keys(index), "int64")
+        return np.frombuffer(self.client.read_keys(self.client.find(table.name)), "int64")
+
+    def read_keyed(self, table: Value) -> Rows:
+        keys, index = self.read_keys(table), self.client.find(table.name)
         rows = self._room_for(table, (len(keys), table.shape[1]))
         step = max(_PIECE_ELEMENTS // table.shape[1], 1)
         for row in range(0, len(keys), step):
@@ -234,6 +246,11 @@ class Replica(Session):
         values = np.frombuffer(self.client.read_keyed_state(state.name), state.dtype)
         return values.reshape(keys, -1 if keys else state.shape[1])
 
+    def state_of(self, served: Served) -> dict[str, Value]:
+        """What the plan's optimizer keeps for it, by the ends of those names."""
+        held = exported_state.state_in_plan(self.plan).get(served.value.name, {})
+        return {end.removeprefix("@"): value for end, value in held.items()}
+
     def check_optimizers_hold_all_state(self) -> None:
         for table in self._self_updating:
             if table.settings["optimizer"] != "sgd":
@@ -242,7 +259,7 @@ class Replica(Session):
                     "state_dict(); use checkpoints, which hold it"
                 )
 
-    def settle_edits(self) -> None:
+    def settle_edits(self, *, is_for_step: bool = False) -> None:
         # After Ctrl-C some may lack the last step, and must not pass for the script's own values.
         if self._steps_noted != self.client.steps():
             self.note_new_values()
@@ -250,7 +267,8 @@ class Replica(Session):
             self._check_are_apart()
             for held in moved:
                 held.adopt_new_memory()
-        if edited := [held for held in self._held if held.is_edited()]:
+        watched = [h for h in self._held if not (is_for_step and h.is_trained_elsewhere)]
+        if edited := [held for held in watched if held.is_edited()]:
             for held in edited:
                 held.check_may_be_edited()
             writes = {held.value: np.array(held.values(), order="C") for held in edited}
@@ -275,8 +293,9 @@ class Replica(Session):
 
     def _step_without_samples(self) -> None:
         # One that has moved can wait: the script may have swapped an average in for a metric.
-        if any(not held.has_moved() and held.is_edited() for held in self._held):
-            self.settle_edits()
+        watched = (h for h in self._held if not (h.is_trained_elsewhere or h.has_moved()))
+        if any(held.is_edited() for held in watched):
+            self.settle_edits(is_for_step=True)
         super()._step_without_samples()
 
     def all_reduce(self, purpose: str, reduction: str, values: NDArray[Any]) -> None:
@@ -322,47 +341,64 @@ class Replica(Session):
     ) -> None:
         """Updates the `chosen`. `settings` has at least the description's, by their short names."""
         self.check_is_open("step()")
+        self.settle_edits(is_for_step=True)
         samples = None if samples is None else operator.index(samples)
-        self.settle_edits()
-        chosen = {*chosen, *self._self_updating}
-        gradients = {
-            each.value.name: each.gradient() if samples != 0 and each in chosen else None
-            for each in self._served
-        }
+        try:
+            self.push({*chosen, *self.loose_tables}, settings, samples, {})
+        finally:
+            self.clear_loose_tables()
+
+    def _scalars_to_push(self, settings: Mapping[str, float], gradients: Gradients) -> dict[str, float]:
         numbers = {"blockmap.no_rate": 0.0} | {f"blockmap.{k}": v for k, v in settings.items()}
-        for name, members in self._description.own_norms.items():
+        own_norms = self._description.own_norms
+        for name, members in own_norms.items():
             numbers[name] = sum(_squared_norm(gradients[member]) for member in members)
+        self.own_squared_norms = [numbers[name] for name in own_norms]
         for name in self._description.settings:
             if not math.isfinite(numbers[name]):
                 raise BadInput(f"the optimizer's {name.partition('.')[2]} is {numbers[name]}")
         scalars = {name: float(numbers[name]) for name in self._description.settings}
-        scalars.update(self.computed_scalars())
+        return scalars | dict(self.computed_scalars())
+
+    def push(
+        self,
+        chosen: Collection[Served],
+        settings: Mapping[str, float],
+        samples: int | None,
+        new_values: Mapping[Served, Pushed],
+    ) -> None:
+        """Takes a step with the gradients of the `chosen`, and with new values for others."""
+        pushed = {
+            each: each.gradient() if samples != 0 and each in chosen else new_values.get(each)
+            for each in self.served
+        }
+        assigned = [each for each, values in new_values.items() if values is not None]
+        try:
+            for each in assigned:
+                check_update(each.value, pushed[each], self.client.steps() + 1)
+        except JobFailed as failure:
+            self.abort(str(failure))
+            raise
+        gradients = {each.value.name: gradient for each, gradient in pushed.items()}
+        scalars = self._scalars_to_push(settings, gradients)
         self.begin_step(gradients)
-        dense: list[int] = []
-        absent: list[int] = []
-        by_rows = []
-        for each in self._served:
-            gradient = gradients[each.value.name]
-            if isinstance(gradient, Rows):
-                by_rows.append((each.index, gradient.ids, gradient.values))
-            else:
-                (absent if gradient is None else dense).append(each.index)
+        dense, by_rows, absent = sort_pushes(pushed)
         self._is_stale = self.settings.mode == "async" and self.place.trainers > 1
         self._note_unchanged(absent)
         try:
             if self.saving.steps_to_replay:
                 self.saving.steps_to_replay -= 1
             elif samples != 0:
-                self.client.take_step(samples, scalars, dense, by_rows, absent)
+                indexes = [each.index for each in assigned]
+                self.client.take_step(samples, scalars, dense, by_rows, absent, indexes)
             else:
-                self.client.take_step(0, {}, [], [], [])
+                self.client.take_step(0, {}, [], [], [], [])
         finally:
             self.end_step()
-            self.clear_self_updating_tables()
 
-    def clear_self_updating_tables(self) -> None:
-        """The script's optimizer need not have them, and then would never clear them."""
-        for table in self._self_updating:
+    def clear_loose_tables(self) -> None:
+        """No optimizer of the script would ever clear their gradients."""
+        for table in self.loose_tables:
             table.clear_gradient()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -21,6 +22,10 @@ class AllRows(Rows):
     """The keys and rows of a hashed table that has no other keys."""
 
 
+Pushed = NDArray[Any] | Rows | None
+"""What a trainer sends for a variable. A dense one must be in the client's buffer."""
+
+
 class Served(ABC):
     def __init__(self, value: Value, travel: Travel) -> None:
         self.value = value
@@ -37,5 +42,20 @@ class Served(ABC):
         return None
 
     @abstractmethod
-    def gradient(self) -> NDArray[Any] | Rows | None:
-        """For the step that is beginning. A dense one must be in the client's buffer."""
+    def gradient(self) -> Pushed:
+        """For the step that is beginning."""
+
+
+def sort_pushes(
+    pushed: Mapping[Served, Pushed],
+) -> tuple[list[int], list[tuple[int, NDArray[Any], NDArray[Any]]], list[int]]:
+    """As the client takes them: the dense ones, those that go by rows, and the absent ones."""
+    dense: list[int] = []
+    absent: list[int] = []
+    by_rows = []
+    for each, gradient in pushed.items():
+        if isinstance(gradient, Rows):
+            by_rows.append((each.index, gradient.ids, gradient.values))
+        else:
+            (absent if gradient is None else dense).append(each.index)
+    return dense, by_rows, absent

@@ -142,6 +142,12 @@ class Session(ABC):
     def note_new_values(self) -> None:  # noqa: B027
         """The client's parameters have changed."""
 
+    def catch_up(self) -> None:  # noqa: B027
+        """All trainers call it together, once some have sat steps out."""
+
+    def before_leaving(self) -> None:  # noqa: B027
+        """This trainer takes no more steps."""
+
     def release(self) -> None:  # noqa: B027
         """The job is over, and the model must do without the client."""
 
@@ -219,7 +225,7 @@ class Session(ABC):
     def _step_without_samples(self) -> None:
         self.saving.before_idle_step()
         try:
-            self.client.take_step(0, {}, [], [], [])
+            self.client.take_step(0, {}, [], [], [], [])
         finally:
             self.note_new_values()
 
@@ -232,16 +238,19 @@ class Session(ABC):
             self.saving.before_async_collective()
         # Under any reduction, another trainer changes one of these.
         own_mark = [self.place.rank + 1, -self.place.rank - 1]
-        combined, idle_steps = np.append(values, own_mark).astype("float64"), 0
+        # The two numbers before them tell likewise whether any trainer has sat steps out.
+        combined, idle_steps = np.append(values, [0, 0, *own_mark]).astype("float64"), 0
         while not self.client.all_reduce(purpose, _native.Reduction[reduction], combined):
             self._step_without_samples()
-            idle_steps += 1
+            idle_steps, combined[-4:-2] = idle_steps + 1, (1, -1)
         if idle_steps and combined[-2:].tolist() == own_mark:
             raise BadInput(
                 f"no other trainer called {purpose}, so this one sat out their last {idle_steps} "
                 "steps; all trainers must call it, whatever their rank"
             )
-        values[:] = combined[:-2]
+        values[:] = combined[:-4]
+        if combined[-4:-2].any() and not is_async:
+            self.catch_up()
         if is_async:
             self.client.refresh()
             self.note_new_values()
@@ -271,6 +280,7 @@ class Session(ABC):
                 prepare()
             except BadInput as error:
                 refusal = error
+        self.before_leaving()
         return refusal
 
     def _check_others_have_ended(self, raised: BaseException) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from .. import _native
 from .._errors import BadInput
 from .description import Initializer, Travel, Value
 from .exported_state import KEYS, State, state_in
+from .memory import check_fits_in_memory
 from .saved_state import Raw, view_of
 from .served import AllRows, Rows, Served
 
@@ -119,6 +120,8 @@ class Table(Served):
         self.initializer = _parse_initializer(initializer)
         self._file = None if file is None else os.fsdecode(file)
         self._given: NDArray[Any] | Rows | None = None
+        self._is_lent = False  # What was given may be the script's own memory.
+        self.padding_row = np.zeros((1, width))
         self._gradients: list[Rows] = []
         self.replica: Replica | None = None
 
@@ -135,6 +138,26 @@ class Table(Served):
     def set_initializer(self, initializer: Any) -> None:
         """It replaces any values that were given."""
         self.initializer, self._file, self._given = _parse_initializer(initializer), None, None
+
+    @property
+    def has_own_values(self) -> bool:
+        """Before the job, and in place of the initializer's."""
+        return isinstance(self._given, np.ndarray)
+
+    def values_to_edit(self, draw: Callable[[], NDArray[Any]]) -> NDArray[Any]:
+        """Before the job: all of its first values, which the script may change in place."""
+        if not isinstance(self._given, np.ndarray):
+            check_fits_in_memory(
+                self.value, "this initialisation of a table", "use its initializer"
+            )
+            values = draw()
+            if (first := self.first_values()) is not None:
+                values[first[0] : first[0] + len(first[1])] = first[1]
+            self._given, self._file = values, None
+        elif self._is_lent:
+            self._given = self._given.copy()
+        self._is_lent = False
+        return self._given
 
     def _job(self, what: str) -> Replica:
         if self.replica is None:
@@ -168,7 +191,7 @@ class Table(Served):
         if self._given is not None:
             return 0, self._given
         if self.padding_idx is not None and not self.is_hashed:
-            return self.padding_idx, np.zeros((1, self.value.shape[1]))
+            return self.padding_idx, self.padding_row
         return None
 
     def state_in_file(self) -> State:
@@ -180,13 +203,13 @@ class Table(Served):
     def join(self, replica: Replica) -> None:
         self.replica, self._given = replica, None
 
-    def assign(self, values: NDArray[Any] | Rows) -> None:
+    def assign(self, values: NDArray[Any] | Rows, *, is_lent: bool = False) -> None:
         """Makes the table equal to `values`. Once the job has begun, all trainers must call it."""
         self._checked(values, "what is loaded")
         if isinstance(values, Rows):
             values = AllRows(*values)
         if self.replica is None:
-            self._file, self._given = None, values
+            self._file, self._given, self._is_lent = None, values, is_lent
         else:
             self._job("loading").assign({self.value: values})
 
@@ -223,21 +246,22 @@ class Table(Served):
             rows[ids == self.padding_idx] = 0
         return rows
 
-    def add_gradient(self, ids: NDArray[Any], values: NDArray[Any]) -> None:
-        """Keeps both until the gradient is cleared."""
+    def without_padding(self, ids: NDArray[Any], values: NDArray[Any]) -> Rows:
         if self.padding_idx is not None:
             is_kept = ids != self.padding_idx
             ids, values = ids[is_kept], values[is_kept]
-        self._gradients.append(Rows(ids, np.ascontiguousarray(values, self.value.dtype)))
+        return Rows(ids, np.ascontiguousarray(values, self.value.dtype))
+
+    def add_gradient(self, ids: NDArray[Any], values: NDArray[Any]) -> None:
+        """Keeps both until the gradient is cleared."""
+        self._gradients.append(self.without_padding(ids, values))
 
     @property
     def has_gradient(self) -> bool:
         return bool(self._gradients)
 
-    def clear_gradient(self, *, to_zero: bool = False) -> None:
+    def clear_gradient(self) -> None:
         self._gradients = []
-        if to_zero:
-            self.add_gradient(np.empty(0, "int64"), np.empty((0, self.value.shape[1])))
 
     def gradient(self) -> Rows | None:
         if len(self._gradients) > 1:

@@ -108,7 +108,7 @@ class DistributedOptimizer(Member, Optimizer):
     def clear_grad(self, set_to_zero: bool = True) -> None:
         for each in self._inner:
             each.clear_grad(set_to_zero)
-        self._replica.clear_self_updating_tables()
+        self._replica.clear_loose_tables()
 
     clear_gradients = clear_grad
 

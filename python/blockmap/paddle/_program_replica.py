@@ -134,9 +134,9 @@ class ProgramReplica(Replica):
             if self.take_first_trainers(name, values := np.array(scope.get(name), order="C")):
                 scope.set(name, values)
 
-    def settle_edits(self) -> None:
+    def settle_edits(self, *, is_for_step: bool = False) -> None:
         """Also what the script has loaded into the scope for a table or for optimizer state."""
-        super().settle_edits()
+        super().settle_edits(is_for_step=is_for_step)
         if names := sorted(filter(self._scope.has_value, self._remote)):
             values = [self._on_pservers[name] for name in names]
             self._assign({each: _fitted(self._scope.get(each.name), each) for each in values})
@@ -283,7 +283,7 @@ class ProgramReplica(Replica):
 
         def exchange(scalars: Mapping[str, float]) -> None:
             self._scalars = scalars
-            self.step(set(self._served), {}, samples)
+            self.step(set(self.served), {}, samples)
 
         results = feed | self._runner.train(feed, names, exchange)
         return [self._fetched(name, results) for name in names]

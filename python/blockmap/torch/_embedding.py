@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections import Counter
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch.nn import functional
 
@@ -14,45 +14,34 @@ from .._errors import BadInput
 from .._job.exported_state import KEYS, state_in, take_from
 from .._job.replica import load_optimizer_state
 from .._job.served import Rows
-from .._job.table import Table, check_is_whole
-from ._placeholder import make_weight
-from ._tensors import to_array, type_name
+from .._job.table import check_is_whole
+from ._table import TorchTable
+from ._tensors import served_type, to_array
+from ._weight_placeholder import TableWeight
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
 
-class _Lookup(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, _weight: torch.Tensor, ids: torch.Tensor, table: Table) -> Any:
-        ctx.table, ctx.ids = table, np.array(to_array(ids), "int64").reshape(-1)
-        rows = table.look_up(ctx.ids).reshape(*ids.shape, table.value.shape[1])
-        return torch.from_numpy(rows).to(ids.device)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None, None]:
-        # A copy, since autograd may go on to add to the tensor.
-        rows = np.array(to_array(gradient.reshape(-1, gradient.shape[-1])), order="C")
-        ctx.table.add_gradient(ctx.ids, rows)
-        return None, None, None
-
-
 class TableModule(torch.nn.Module):
-    def __init__(
+    """Its subclasses are PyTorch's own modules too, whose constructors would allocate it all."""
+
+    weight: TableWeight
+    max_norm, norm_type, scale_grad_by_freq, sparse = None, 2.0, False, True
+
+    def _make_table(
         self,
-        num_embeddings: int | None,
-        embedding_dim: int,
+        shape: tuple[int | None, int],
         padding_idx: int | None,
         dtype: torch.dtype | None,
         initializer: tuple[Any, ...],
         file: str | os.PathLike[str] | None,
         others: dict[str, Any],
     ) -> None:
-        super().__init__()
-        shape = (num_embeddings, embedding_dim)
         dtype = dtype or torch.get_default_dtype()
-        self.table = Table(shape, type_name(dtype), padding_idx, initializer, file, others)
-        self.weight = make_weight(self.table, dtype)
+        self.table = TorchTable(shape, served_type(dtype), padding_idx, initializer, file, others)
+        device = torch.empty(0, device=others.get("device")).device
+        device = torch.device("cpu") if device.type == "meta" else device
+        self._parameters["weight"] = TableWeight.of(self.table, dtype, device, requires_grad=True)
         self.num_embeddings, self.embedding_dim = shape
         self.padding_idx = self.table.padding_idx
 
@@ -63,20 +52,15 @@ class TableModule(torch.nn.Module):
             )
         super().register_parameter(name, param)
 
-    @torch.compiler.disable
-    def _rows(self, ids: torch.Tensor) -> torch.Tensor:
-        if ids.dtype not in (torch.int32, torch.int64):
-            raise BadInput(f"ids must be int32 or int64, not {type_name(ids.dtype)}")
-        rows: torch.Tensor = _Lookup.apply(self.weight, ids, self.table)
-        return rows
-
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        """A move to another device leaves it where it is. A change of type is followed."""
-        dtype = fn(torch.empty(0, dtype=self.weight.dtype)).dtype
-        if dtype != self.weight.dtype:
+        """The rows stay on the pservers, and lookups give them the new type."""
+        weight = self.weight
+        moved = fn(torch.empty(0, dtype=weight.dtype, device=weight.device))
+        if moved.dtype != weight.dtype:
             if self.table.replica is not None:
                 raise BadInput("give the model its types before the optimizer is wrapped")
-            self.weight.change_type(dtype)
+            self.table.value = dataclasses.replace(self.table.value, dtype=served_type(moved.dtype))
+        weight.move(moved.dtype, weight.device if moved.is_meta else moved.device)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -98,7 +82,9 @@ class TableModule(torch.nn.Module):
             return
         values = to_array(state_dict[name])
         has_keys = self.table.is_hashed and name + KEYS in state_dict
-        self.table.assign(Rows(to_array(state_dict[name + KEYS]), values) if has_keys else values)
+        self.table.assign(
+            Rows(to_array(state_dict[name + KEYS]), values) if has_keys else values, is_lent=True
+        )
         load_optimizer_state([(self.weight, state_in(state_dict, name, to_array))])
 
     def add_rows(self, keys: torch.Tensor, rows: torch.Tensor) -> None:
@@ -117,8 +103,8 @@ class TableModule(torch.nn.Module):
         return f"{self.num_embeddings or 'hashed'}, {self.embedding_dim}, on pservers"
 
 
-class Embedding(TableModule):
-    """Like `torch.nn.Embedding`, but the table is never allocated on a trainer.
+class Embedding(TableModule, torch.nn.Embedding):
+    """A `torch.nn.Embedding` whose table is never allocated on a trainer.
 
     Pservers fill it by `initializer`: ("normal", mean, std), ("truncated_normal", mean, std),
     ("uniform", min, max) or ("constant", value). A `file`, .npy or safetensors, replaces that.
@@ -137,16 +123,22 @@ class Embedding(TableModule):
         file: str | os.PathLike[str] | None = None,
         **others: Any,
     ) -> None:
-        super().__init__(
-            num_embeddings, embedding_dim, padding_idx, dtype, initializer, file, others
+        torch.nn.Module.__init__(self)
+        shape = num_embeddings, embedding_dim
+        self._make_table(shape, padding_idx, dtype, initializer, file, others)
+
+    @classmethod
+    def from_pretrained(cls, embeddings: torch.Tensor, freeze: bool = True, **others: Any) -> Any:
+        return _holding(
+            cls(*embeddings.shape, dtype=embeddings.dtype, **others), embeddings, freeze
         )
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return self._rows(input)
+        return self.weight.look_up(input)
 
 
-class EmbeddingBag(TableModule):
-    """Like `torch.nn.EmbeddingBag`, with a table like that of `Embedding`."""
+class EmbeddingBag(TableModule, torch.nn.EmbeddingBag):
+    """A `torch.nn.EmbeddingBag` with a table like that of `Embedding`."""
 
     def __init__(
         self,
@@ -161,10 +153,16 @@ class EmbeddingBag(TableModule):
         file: str | os.PathLike[str] | None = None,
         **others: Any,
     ) -> None:
-        super().__init__(
-            num_embeddings, embedding_dim, padding_idx, dtype, initializer, file, others
-        )
+        torch.nn.Module.__init__(self)
+        shape = num_embeddings, embedding_dim
+        self._make_table(shape, padding_idx, dtype, initializer, file, others)
         self.mode, self.include_last_offset = mode, include_last_offset
+
+    @classmethod
+    def from_pretrained(cls, embeddings: torch.Tensor, freeze: bool = True, **others: Any) -> Any:
+        return _holding(
+            cls(*embeddings.shape, dtype=embeddings.dtype, **others), embeddings, freeze
+        )
 
     def forward(
         self,
@@ -181,7 +179,7 @@ class EmbeddingBag(TableModule):
             places[is_padding] = padding
         return functional.embedding_bag(
             places.reshape(input.shape),
-            self._rows(ids),
+            self.weight.look_up(ids),
             offsets,
             mode=self.mode,
             per_sample_weights=per_sample_weights,
@@ -190,23 +188,30 @@ class EmbeddingBag(TableModule):
         )
 
 
-def _converted(module: Any, initializer: tuple[Any, ...]) -> TableModule:
-    names = ["padding_idx", "max_norm", "scale_grad_by_freq"]
-    is_bag = type(module) is torch.nn.EmbeddingBag
-    if is_bag:
-        names += ["mode", "include_last_offset"]
-    remote = (EmbeddingBag if is_bag else Embedding)(
-        module.num_embeddings,
-        module.embedding_dim,
-        dtype=module.weight.dtype,
-        initializer=initializer,
-        **{name: getattr(module, name) for name in names},
+def _holding(module: TableModule, values: torch.Tensor, is_frozen: bool) -> TableModule:
+    module.weight.requires_grad_(not is_frozen)
+    if not values.is_meta:
+        module.table.assign(to_array(values), is_lent=True)
+    return module
+
+
+def _convert(module: Any, initializer: tuple[Any, ...]) -> None:
+    """In place, so that it keeps its hooks and attributes, and whoever holds it gets the table."""
+    weight, kind = module.weight, Embedding if type(module) is torch.nn.Embedding else EmbeddingBag
+    options = {name: getattr(module, name) for name in ("max_norm", "scale_grad_by_freq")}
+    options["device"] = weight.device
+    TableModule._make_table(
+        module, tuple(weight.shape), module.padding_idx, weight.dtype, initializer, None, options
     )
-    remote.weight.requires_grad_(module.weight.requires_grad)
-    if not module.weight.is_meta:
-        remote.table.assign(to_array(module.weight))
-    load_optimizer_state([(remote.weight, take_from(module.weight))])
-    return remote
+    module.__class__ = kind
+    _holding(module, weight, not weight.requires_grad)
+    # The same dicts, so that the handles of the hooks still remove them.
+    gradient = module.table.script_gradient
+    gradient.hooks = weight._backward_hooks or gradient.hooks
+    gradient.hooks_after = weight._post_accumulate_grad_hooks or gradient.hooks_after
+    for name, value in vars(weight).items():
+        vars(module.weight).setdefault(name, value)
+    load_optimizer_state([(module.weight, take_from(weight))])
 
 
 def count_holders(model: torch.nn.Module) -> Counter[int]:
@@ -215,26 +220,24 @@ def count_holders(model: torch.nn.Module) -> Counter[int]:
 
 
 def convert_embeddings(model: _Model, initializer: tuple[Any, ...] = ("normal", 0, 1)) -> _Model:
-    """Replaces each `Embedding` and `EmbeddingBag` that is sparse or on the meta device by ours.
+    """Makes each `Embedding` and `EmbeddingBag` that is sparse or on the meta device one of ours.
 
     Call it before the optimizer is made. A table keeps its values, or on the meta device gets those
-    of `initializer`. Returns the model, or its replacement if it is such a module itself.
+    of `initializer`. Returns the model.
     """
     holders = count_holders(model)
-    done: dict[int, Any] = {}
-
-    def convert(module: Any, name: str) -> Any:
-        if id(module) in done:
-            return done[id(module)]
-        is_table = type(module) in (torch.nn.Embedding, torch.nn.EmbeddingBag)
-        if not (is_table and (module.sparse or module.weight.is_meta)):
-            for child_name, child in module._modules.items():
-                if child is not None:
-                    module._modules[child_name] = convert(child, f"{name}{child_name}.")
-            return module
+    chosen = {
+        name: module
+        for name, module in model.named_modules()
+        if type(module) in (torch.nn.Embedding, torch.nn.EmbeddingBag)
+        and (module.sparse or module.weight.is_meta)
+    }
+    for name, module in chosen.items():
+        shown = f"{name}.weight".lstrip(".")
         if holders[id(module.weight)] > 1:
-            raise BadInput(f"{name}weight is tied to another module, so trainers must hold it")
-        return done.setdefault(id(module), _converted(module, initializer))
-
-    converted: _Model = convert(model, "")
-    return converted
+            raise BadInput(f"{shown} is tied to another module, so trainers must hold it")
+        if module._parameters.keys() != {"weight"} or module._buffers:
+            raise BadInput(f"{shown} is pruned or computed from others, so trainers must hold it")
+    for module in chosen.values():
+        _convert(module, initializer)
+    return model

@@ -14,7 +14,12 @@ from .._job.replica import load_optimizer_state
 from .._job.saved_state import view_of
 from .._job.table import check_is_whole
 from ._embedding import TableModule
-from ._tensors import from_raw
+from ._tensors import from_raw, from_storable
+
+
+def _plain(name: str) -> str:
+    """Without what torch.compile puts in the names of a module's tensors."""
+    return name.replace("_orig_mod.", "")
 
 
 def _named_tensors(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor, bool]]:
@@ -32,15 +37,16 @@ def load_export(model: torch.nn.Module, path: str | os.PathLike[str]) -> None:
     If the export has optimizer state, that goes to the model's wrapped optimizer, now or later.
     """
     model = getattr(model, "_orig_mod", model)
-    stored, shown = _native.map_tensors(path), repr(os.fsdecode(path))
+    stored = {_plain(name): raw for name, raw in _native.map_tensors(path).items()}
+    shown = repr(os.fsdecode(path))
     check_is_whole(stored, shown)
     firsts: dict[int, tuple[str, torch.Tensor]] = {}
     values = {}
     for name, tensor, is_hashed in _named_tensors(model):
-        source = firsts.setdefault(id(tensor), (name, tensor))[0]
+        source = firsts.setdefault(id(tensor), (_plain(name), tensor))[0]
         for end in ("", KEYS) if is_hashed else ("",):
             if source + end in stored:
-                values[name + end] = from_raw(stored[source + end])
+                values[name + end] = from_storable(from_raw(stored[source + end]), tensor.dtype)
             elif tensor.numel() > 0:
                 raise BadInput(f"{shown} has no {source + end!r}; it is of another model")
     model.load_state_dict(values, strict=False)

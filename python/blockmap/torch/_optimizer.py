@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import types
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -12,28 +11,19 @@ from torch.optim import Optimizer
 
 from .._errors import BadInput
 from .._job.member import Member
+from . import _state_dicts
+from ._optimizer_state import JoinedState, OptimizerState
 from ._replica import TorchReplica
-
-
-class _StateOnPservers(dict[Any, Any]):
-    """An optimizer's `state`. It is empty but while a `state_dict` is made or loaded."""
-
-    def __init__(self, replica: TorchReplica, optimizers: list[Optimizer]) -> None:
-        self.replica, self._optimizers = replica, optimizers
-
-    def __missing__(self, _: Any) -> Any:
-        raise BadInput("the pservers hold this optimizer's state; use state_dict() to reach it")
-
-    def clear(self) -> None:
-        self.replica.write_state(self._optimizers)
+from ._served import check_are_in_model
 
 
 class DistributedOptimizer(Member, Optimizer):
     """Moves the work and the state of one or more optimizers to the job's pservers.
 
-    It joins the job of `blockmap launch`, or else starts a pserver. Trainer 0's parameters become
-    everyone's. `max_grad_norm` clips the combined gradient as `clip_grad_norm_` would, and
-    `loss_reduction` says whether trainers' gradients are averaged or added.
+    It joins the job that a launcher has started, or else starts a pserver. Trainer 0's parameters
+    become everyone's. `max_grad_norm` clips the combined gradient as `clip_grad_norm_` would, and
+    `loss_reduction` says whether trainers' gradients are averaged or added. Without
+    `broadcast_buffers`, each trainer keeps buffers of its own.
     """
 
     _replica: TorchReplica
@@ -45,6 +35,7 @@ class DistributedOptimizer(Member, Optimizer):
         *,
         max_grad_norm: float | None = None,
         loss_reduction: Literal["mean", "sum"] = "mean",
+        broadcast_buffers: bool = True,
     ) -> None:
         self._inner = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
         if not (
@@ -53,38 +44,87 @@ class DistributedOptimizer(Member, Optimizer):
             and isinstance(model, torch.nn.Module)
         ):
             raise BadInput("give an optimizer or a list of them, and then the model")
+        if any(isinstance(each, Member) for each in self._inner):
+            raise BadInput("the optimizer is wrapped already")
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise BadInput(f"max_grad_norm must be above 0, not {max_grad_norm!r}")
         # As when a notebook's cell is run again.
         for each in self._inner:
-            if isinstance(each.state, _StateOnPservers):
-                each.state = defaultdict(dict, each.state.replica.read_state(each))
-        self._replica = TorchReplica(self._inner, model, max_grad_norm, loss_reduction)
+            if isinstance(each.state, OptimizerState):
+                each.state = each.state.retire()
+        self._replica = TorchReplica(
+            self._inner,
+            model,
+            max_grad_norm=max_grad_norm,
+            loss_reduction=loss_reduction,
+            broadcast_buffers=broadcast_buffers,
+        )
         # Not the base's constructor, which would make groups of its own.
-        state = _StateOnPservers(self._replica, self._inner)
-        self.__setstate__({"defaults": self._inner[0].defaults, "state": state})
+        self.__setstate__({"defaults": getattr(self._inner[0], "defaults", {})})
         for each in self._inner:
             self._take_over(each)
 
     def _take_over(self, inner: Optimizer) -> None:
         """A script or a scheduler may still hold it, and must not update this trainer alone."""
+        replica = self._replica
 
         def step(_: Optimizer, closure: Any = None, *, samples: int | None = None) -> Any:
             return self._step([inner], closure, samples)
 
         step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
         vars(inner).update(
-            state=_StateOnPservers(self._replica, [inner]),
             # A GradScaler would leave the unscaling to a fused optimizer's own step.
             _step_supports_amp_scaling=False,
             step=types.MethodType(step, inner),
-            state_dict=lambda: self._state_dict(inner, [inner]),
-            load_state_dict=lambda state: self._load_state_dict([inner], state),
+            add_param_group=lambda param_group: self._add_param_group(inner, param_group),
+            state_dict=lambda: _state_dicts.read(replica, [inner]),
+            load_state_dict=lambda state_dict: _state_dicts.load(replica, [inner], state_dict),
         )
+
+    def __getattr__(self, name: str) -> Any:
+        """An optimizer's own methods, such as the `train` and `eval` of a schedule-free one."""
+        inner = vars(self).get("_inner", ())
+        if name.startswith("_") or len(inner) != 1:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(inner[0], name)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
+        if len(self._inner) == 1:
+            return self._inner[0].param_groups  # type: ignore[no-any-return]
         return [group for each in self._inner for group in each.param_groups]
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        self._only_inner("param_groups").param_groups = groups
+
+    @property
+    def state(self) -> Any:
+        for each in self._inner:
+            self._replica.routings[id(each)].state()
+        return self._inner[0].state if len(self._inner) == 1 else JoinedState(self._inner)
+
+    @state.setter
+    def state(self, entries: Any) -> None:
+        if entries is not self.state:
+            entries = dict(entries)
+            self.state.clear()
+            for key, entry in entries.items():
+                self.state[key] = entry
+
+    def _only_inner(self, what: str) -> Optimizer:
+        if len(self._inner) > 1:
+            raise BadInput(f"several optimizers are wrapped; use {what} of the one that you mean")
+        return self._inner[0]
+
+    @property
+    def grad_norm(self) -> float | None:
+        """With `max_grad_norm`: the norm of the last step's gradient, before it was clipped."""
+        return self._replica.grad_norm
+
+    def set_samples(self, samples: int) -> None:
+        """Says what `step(samples=...)` would, in time for a look at the combined gradient."""
+        self._replica.samples = samples
 
     def step(self, closure: Callable[[], Any] | None = None, *, samples: int | None = None) -> Any:
         """Returns once the parameters are updated.
@@ -95,62 +135,50 @@ class DistributedOptimizer(Member, Optimizer):
 
     def _step(self, optimizers: list[Optimizer], closure: Any, samples: int | None) -> Any:
         for each in optimizers:
-            for before in each._optimizer_step_pre_hooks.values():
+            for before in getattr(each, "_optimizer_step_pre_hooks", {}).values():
                 before(each, (each,), {})
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        self._replica.step_optimizers(optimizers, samples)
+        loss = self._replica.step_optimizers(optimizers, closure, samples)
         for each in optimizers:
-            for after in each._optimizer_step_post_hooks.values():
+            for after in getattr(each, "_optimizer_step_post_hooks", {}).values():
                 after(each, (each,), {})
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for each in self._inner:
-            each.zero_grad(set_to_none)
-        self._replica.clear_self_updating_tables()
+            # An optimizer's own method need not have the argument.
+            each.zero_grad() if set_to_none else each.zero_grad(set_to_none)
+        self._replica.clear_loose_tables()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        raise BadInput(
-            "a group cannot be added once the optimizer is wrapped; give it all parameters at "
-            "first, and freeze some with requires_grad_(False)"
-        )
+        self._add_param_group(self._only_inner("add_param_group()"), param_group)
+
+    def _add_param_group(self, inner: Optimizer, group: dict[str, Any]) -> None:
+        given = group["params"]
+        group["params"] = given = [given] if isinstance(given, torch.Tensor) else list(given)
+        tensors = [each[1] if isinstance(each, tuple) else each for each in given]
+        check_are_in_model(self._replica.model, iter(tensors))
+        routing = self._replica.routings[id(inner)]
+        if not routing.take_restored_group(tensors):
+            type(inner).add_param_group(inner, group)
+        self._replica.follow_script([routing])
 
     def state_dict(self) -> dict[str, Any]:
         """Fetches the state from the pservers. The plain optimizer can load the result."""
-        return self._state_dict(self, self._inner)
-
-    def _state_dict(self, holder: Optimizer, optimizers: list[Optimizer]) -> dict[str, Any]:
-        try:
-            for each in optimizers:
-                holder.state.update(self._replica.read_state(each))
-            state: dict[str, Any] = Optimizer.state_dict(holder)
-            return state
-        finally:
-            dict.clear(holder.state)
+        for before in self._optimizer_state_dict_pre_hooks.values():
+            before(self)
+        state = _state_dicts.read(self._replica, self._inner)
+        for after in self._optimizer_state_dict_post_hooks.values():
+            state = after(self, state) or state
+        return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """All trainers must call it. Trainer 0's state goes to the pservers."""
-        self._load_state_dict(self._inner, state_dict)
-
-    def _load_state_dict(self, optimizers: list[Optimizer], state_dict: dict[str, Any]) -> None:
-        # The base's would move each tensor to its parameter's device, which may be meta.
-        groups = [(each, group) for each in optimizers for group in each.param_groups]
-        saved_groups = state_dict["param_groups"]
-        if [len(g["params"]) for _, g in groups] != [len(g["params"]) for g in saved_groups]:
-            raise BadInput("the state has other parameter groups than the optimizer")
-        try:
-            for (each, group), saved in zip(groups, saved_groups, strict=True):
-                for tensor, key in zip(group["params"], saved["params"], strict=True):
-                    each.state[tensor] = state_dict["state"].get(key, {})
-            self._replica.write_state(optimizers)
-        finally:
-            for each in optimizers:
-                dict.clear(each.state)
-        for (_, group), saved in zip(groups, saved_groups, strict=True):
-            group.update({key: value for key, value in saved.items() if key != "params"})
+        state_dict = dict(state_dict)
+        for before in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = before(self, state_dict) or state_dict
+        _state_dicts.load(self._replica, self._inner, state_dict)
+        for after in self._optimizer_load_state_dict_post_hooks.values():
+            after(self)
 
     def __getstate__(self) -> Any:
         raise BadInput("the pservers hold this optimizer's state; copy or save its state_dict()")

@@ -2,107 +2,38 @@
 
 from __future__ import annotations
 
-import dataclasses
+import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
 import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from .._errors import BadInput
-from .._job.description import Description, Travel, Value
-from .._job.exported_state import take_from
+from .._job import saved_state
+from .._job.description import Description
 from .._job.generators import Generator
 from .._job.place import find_place, settings
 from .._job.replica import Replica, Writes
 from .._job.saved_state import Raw
 from .._job.served import Served
-from .._job.table import Table
-from . import _tensors
-from ._embedding import TableModule, count_holders
+from .._native import BroadcastTime, Reduction, ValueOrigin
+from . import _ddp, _tensors
+from ._buffers import Buffers
+from ._kept import KeptTensors
+from ._loop_state import LoopState
+from ._optimizer_state import OptimizerState
 from ._parameter import Parameter
-from ._rules import Group
-from ._schedulers import Schedulers
-
-_UPDATED_TYPES = (torch.float32, torch.float64)
-
-
-def _sparse_weights(model: torch.nn.Module, groups: Sequence[Group]) -> set[int]:
-    holders = count_holders(model)
-    sparse = {
-        id(each.weight)
-        for each in model.modules()
-        if isinstance(each, torch.nn.Embedding | torch.nn.EmbeddingBag)
-        and each.sparse
-        and holders[id(each.weight)] == 1
-    }
-    for group in groups:
-        if isinstance(group.optimizer, torch.optim.SparseAdam):
-            sparse.update(map(id, group.options["params"]))
-    return sparse
-
-
-def _check_is_unshared(model: torch.nn.Module) -> None:
-    """For what would work in one process because of who shares memory with whom."""
-    owners: dict[int, str] = {}
-    for name, tensor in model.named_parameters():
-        if (
-            isinstance(tensor, torch.nn.UninitializedParameter)
-            or tensor.is_meta
-            or not tensor.numel()
-        ):
-            continue
-        if (first := owners.setdefault(tensor.data_ptr(), name)) != name:
-            raise BadInput(f"{name!r} shares its memory with {first!r}; use one Parameter for both")
-    for name, module in model.named_modules():
-        is_table = isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag)
-        if is_table and module.max_norm is not None and find_place().trainers > 1:
-            raise BadInput(
-                f"the max_norm of {name!r} would change each trainer's rows in its own way"
-            )
-
-
-def _find_served(model: torch.nn.Module, groups: Sequence[Group]) -> dict[int, Served]:
-    """By the id of the parameter. Frozen ones of other types stay with the trainers."""
-    tables = {id(m.weight): m.table for m in model.modules() if isinstance(m, TableModule)}
-    sparse = _sparse_weights(model, groups)
-    optimized = {id(p) for group in groups for p in group.options["params"]}
-    if not optimized <= set(map(id, model.parameters())):
-        raise BadInput(
-            "the optimizer has a parameter that the model lacks; make the optimizer last, and give "
-            "a module that holds all, such as a ModuleDict"
-        )
-    _check_is_unshared(model)
-    served: dict[int, Served] = {}
-    for name, tensor in model.named_parameters():
-        table, dtype = tables.get(id(tensor)), _tensors.type_name(tensor.dtype)
-        if isinstance(tensor, torch.nn.UninitializedParameter) or (tensor.is_meta and not table):
-            raise BadInput(f"{name!r} has no values yet; run or initialise its module first")
-        if tensor.dtype not in _UPDATED_TYPES:
-            if table or (tensor.requires_grad and id(tensor) in optimized):
-                raise BadInput(
-                    f"{name!r} is {dtype}, and pservers update float32 and float64; keep it in "
-                    "float32, and compute under autocast"
-                )
-        elif table:
-            if table.replica is not None:
-                raise BadInput(f"{name!r} was on the pservers of an earlier job; make a new model")
-            table.value = dataclasses.replace(table.value, name=name, dtype=dtype)
-            served[id(tensor)] = table
-        elif tensor.numel() > 0:
-            by_rows = id(tensor) in sparse and tensor.dim() > 0
-            served[id(tensor)] = Parameter(name, tensor, Travel.ROWS if by_rows else Travel.DENSE)
-        if id(tensor) in served:
-            served[id(tensor)].exported_state = take_from(tensor)
-    return served
-
-
-def _restore(tensor: torch.Tensor, saved: torch.Tensor) -> None:
-    if tensor.shape == saved.shape:
-        tensor.data.copy_(saved)
-    else:
-        tensor.data = saved.to(tensor.device)
+from ._previews import TorchPreviews
+from ._routing import Routing
+from ._served import find_served
+from ._served_state import ServedState
+from ._step import NO_CLIPPING, Step
+from ._table import TorchTable
 
 
 @torch.inference_mode(False)
@@ -130,100 +61,138 @@ def _set_random_state(state: dict[str, Any]) -> None:
 class TorchReplica(Replica):
     def __init__(
         self,
-        optimizers: Sequence[torch.optim.Optimizer],
+        optimizers: Sequence[Optimizer],
         model: torch.nn.Module,
+        *,
         max_grad_norm: float | None,
         loss_reduction: Literal["mean", "sum"],
+        broadcast_buffers: bool,
     ) -> None:
         # Without the prefix that torch.compile gives every name.
-        model = getattr(model, "_orig_mod", model)
-        self._model, self._max_grad_norm = model, max_grad_norm
-        self._with_extra_state = {
-            name: module
-            for name, module in model.named_modules()
-            if type(module).get_extra_state is not torch.nn.Module.get_extra_state
+        self.model = model = getattr(model, "_orig_mod", model)
+        self.max_grad_norm = max_grad_norm
+        self.by_tensor = find_served(model, optimizers)
+        counts = itertools.accumulate((len(each.param_groups) for each in optimizers), initial=0)
+        self.routings = {
+            id(each): Routing(each, self.by_tensor, first)
+            for each, first in zip(optimizers, counts, strict=False)
         }
-        self._groups: list[Group] = []
-        for optimizer in optimizers:
-            for position in range(len(optimizer.param_groups)):
-                self._groups.append(Group(optimizer, position, len(self._groups)))
-        self._by_tensor = _find_served(model, self._groups)
-        self._state: dict[Served, dict[str, Value]] = {}
-        self._members: dict[int, set[Served]] = {id(optimizer): set() for optimizer in optimizers}
+        self._kept = KeptTensors(model, self.by_tensor)
+        self.loop = LoopState(model, list(self.routings.values()), self)
+        self.previews: TorchPreviews | None = None
+        self.grad_norm: float | None = None
+        self.steps_of_local_state = 0
+        """The job's steps when the optimizers on this trainer were last up to date."""
+        self._buffers: Buffers | None = None
         self._hook: Any = None
-        self._schedulers = Schedulers(optimizers)
+        self._undo_ddp: list[Callable[[], None]] = []
         self._modules = {id(module) for module in model.modules()}
-        super().__init__(self._describe(), list(self._by_tensor.values()), loss_reduction)
-        self.start(lambda: self._writes_of(optimizers, is_complete=False))
-        self._start_kept()
-        for each in self._by_tensor.values():
-            if isinstance(each, Parameter):
-                each.offer = self.offer
-        self.watch_forward()
-
-    def _start_kept(self) -> None:
-        device = next((p.device for p in self._model.parameters() if not p.is_meta), "cpu")
-        for prefix, module in self._model.named_modules():
-            for key, tensor in module._buffers.items():
-                # One that the first forward pass makes or fills.
-                saved = self.saving.restored_tensors.get(f"{prefix}.{key}" if prefix else key)
-                if saved is not None and (tensor is None or tensor.numel() == 0):
-                    module._buffers[key] = self.from_raw(saved).to(device)
-        for name, tensor in self._kept().items():
-            saved = self.saving.restored_tensors.get(name)
-            if self.is_shared_at_start:
-                own = _tensors.to_raw(tensor)
-                saved = own if self.take_first_trainers(name, own[2]) else None
-            if saved is not None:
-                _restore(tensor, self.from_raw(saved))
-        for name, extra in self.saving.restored_loop.get("extra", {}).items():
-            self._with_extra_state[name].set_extra_state(extra)
+        super().__init__(self._describe(), list(self.by_tensor.values()), loss_reduction)
+        self.start(
+            lambda: {k: v for r in self.routings.values() for k, v in r.first_state(self).items()}
+        )
+        with self._ending_the_job_on_refusal():
+            self._take_part(broadcast_buffers)
 
     def _describe(self) -> Description:
         program = Description(is_async=settings().mode == "async")
-        group_of: dict[Served, Group] = {}
-        for group in self._groups:
-            for tensor in group.options["params"]:
-                each = self._by_tensor.get(id(tensor))
-                if each in group_of:
-                    raise BadInput(f"{each.value.name!r} is given to optimizers twice")
-                if each is not None and not (isinstance(each, Table) and each.has_own_optimizer):
-                    group_of[each] = group
-                    self._members[id(group.optimizer)].add(each)
-        has_company = find_place().trainers > 1
-        for each in self._by_tensor.values():
+        routings = self.routings.values()
+        planned = [each for routing in routings for each in routing.planned()]
+        reasons = {each: why for routing in routings for each, why in routing.reasons.items()}
+        taken: set[Served] = set()
+        for each in (each for routing in routings for each in routing.members):
+            if each in taken:
+                raise BadInput(f"{each.value.name!r} is given to optimizers twice")
+            taken.add(each)
+        if reasons:
+            self.check_trainers_may_update(*next(iter(reasons.items())))
+        on_pservers = set(planned)
+        for each in self.by_tensor.values():
             program.parameter(each.value, each.travel, each.initializer)
-            if each not in group_of:
-                program.hold_still(each.value)
-            if isinstance(each, Parameter):
-                each.is_optimized, each.has_company = each in group_of, has_company
-        for name, tensor in self._kept().items():
-            program.keep(Value(name, tuple(tensor.shape), _tensors.type_name(tensor.dtype)))
-        gradients = {each.value: program.gradient(each.value) for each in group_of}
-        if self._max_grad_norm is not None:
+            if each not in on_pservers:
+                program.hold_still(each.value, reasons.get(each, ""))
+        for value in self._kept.values():
+            program.keep(value)
+        gradients = {each.value: program.gradient(each.value) for each in planned}
+        if self.max_grad_norm is not None and gradients:
             spread = program.affine(program.norm(gradients), 1, 1e-6)
             ratio = program.over(program.setting("max_grad_norm"), spread)
             factor = program.compute("clip", ratio, min=0.0, max=1.0)
             gradients = {p: program.times(gradient, factor) for p, gradient in gradients.items()}
-        for each, group in group_of.items():
-            if isinstance(each, Table) and each.is_hashed:
-                group.check_is_lazy(each.value)
-            self._state[each] = group.describe(program, each.value, gradients[each.value])
+        for routing in routings:
+            routing.describe(program, gradients)
         return program
 
-    def _kept(self) -> dict[str, torch.Tensor]:
-        """Those of the model's `state_dict` that no pserver holds."""
-        kept: dict[int, tuple[str, torch.Tensor]] = {}
-        for prefix, module in self._model.named_modules():
-            for key, tensor in (*module._parameters.items(), *module._buffers.items()):
-                if tensor is None or key in module._non_persistent_buffers_set:
-                    continue
-                if id(tensor) not in self._by_tensor and tensor.numel() > 0:
-                    kept.setdefault(id(tensor), (f"{prefix}.{key}" if prefix else key, tensor))
-        return dict(kept.values())
+    @staticmethod
+    def check_trainers_may_update(served: Served, reason: str) -> None:
+        if settings().mode == "async" and find_place().trainers > 1:
+            raise BadInput(
+                f"{served.value.name!r} needs an optimizer on the trainers, since {reason}; async "
+                "trainers cannot share one, so use sync mode"
+            )
+
+    def _take_part(self, broadcast_buffers: bool) -> None:
+        self._kept.restore(self.saving.restored_tensors)
+        if self.is_shared_at_start:
+            self._kept.take_first_trainers(self, are_persistent=True)
+        for routing in self.routings.values():
+            routing.take_state_over(self)
+        self.loop.restore_model(self.saving.restored_loop)
+        self.steps_of_local_state = self.saving.restored_loop.get("optimizers_at", 0)
+        if self.place.trainers > 1 and self.settings.mode == "sync":
+            gradients = [each.script_gradient for each in self.by_tensor.values()]
+            self.previews = TorchPreviews(self, gradients)
+            for gradient in gradients:
+                gradient.previews = self.previews
+            if broadcast_buffers:
+                self._kept.take_first_trainers(self, are_persistent=False)
+                self._buffers = Buffers(self.model, self.client, self.place.rank) or None
+            if self.client.origin() == ValueOrigin.training:
+                self.catch_up()
+        self.note_routes()
+        for wrapper in _ddp.find_wrappers():
+            self._share_with_ddp(wrapper)
+        _ddp.listeners.append(self._share_with_ddp)
+        self.watch_forward()
+
+    def note_routes(self) -> None:
+        """Call it when parameters have joined an optimizer, or moved to the trainers."""
+        routings = self.routings.values()
+        members = set().union(*(routing.members for routing in routings))
+        planned = {each for routing in routings for each in routing.planned()}
+        for each in self.by_tensor.values():
+            if isinstance(each, Parameter):
+                each.is_optimized, each.has_company = each in members, self.place.trainers > 1
+                offer = functools.partial(self.offer, each.index) if each in planned else None
+                each.script_gradient.offer = offer
+        self.loose_tables = [table for table in self._self_updating if table not in members]
+
+    def follow_script(self, routings: Sequence[Routing]) -> None:
+        for routing in routings:
+            if routing.follow_script():
+                for each in routing.local.served.values():
+                    self.check_trainers_may_update(each, "its group is not as in the plan")
+                self.note_routes()
+
+    def _share_with_ddp(self, wrapper: DistributedDataParallel) -> None:
+        reduced = [self.by_tensor.get(id(each)) for each in _ddp.reduced_by(wrapper)]
+        ours = [each for each in reduced if isinstance(each, Parameter)]
+        if id(wrapper.module) in self._modules or ours:
+            self._buffers = self._buffers if _ddp.sends_buffers(wrapper) else None
+        is_all_ours = len(ours) == len(reduced) and all(each.is_optimized for each in ours)
+        # With a static graph it must reduce in its first pass.
+        if ours and is_all_ours and not wrapper.static_graph:
+            self._undo_ddp.append(_ddp.stop_reducing(wrapper))
+            return
+        for each in ours:
+            if not each.is_optimized:
+                each.is_trained_elsewhere = True
+                each.script_gradient.release()
+                if self.previews is not None:
+                    self.previews.gradients.pop(each, None)
 
     def served_as(self, parameter: Any) -> Served | None:
-        return self._by_tensor.get(id(parameter))
+        return self.by_tensor.get(id(parameter))
 
     def to_raw(self, value: Any) -> Raw | None:
         return _tensors.to_raw(value) if isinstance(value, torch.Tensor) else None
@@ -232,7 +201,7 @@ class TorchReplica(Replica):
         return _tensors.from_raw(raw)
 
     def kept_tensors(self) -> dict[str, Raw]:
-        return {name: _tensors.to_raw(tensor) for name, tensor in self._kept().items()}
+        return self._kept.to_save()
 
     def generator(self) -> Generator:
         return Generator(_random_state, _set_random_state, torch.manual_seed)
@@ -241,30 +210,44 @@ class TorchReplica(Replica):
         return isinstance(value, torch.utils.data.DataLoader)
 
     def loop_state(self) -> dict[str, Any]:
-        groups = [
-            {key: value for key, value in group.options.items() if not key.startswith("param")}
-            for group in self._groups
-        ]
-        extra = {name: module.get_extra_state() for name, module in self._with_extra_state.items()}
-        return {"groups": groups, "extra": extra, "schedulers": self._schedulers.states(self)}
+        return self.loop.to_save() | {"optimizers_at": self.steps_of_local_state}
 
     def restore_loop_state(self, state: dict[str, Any]) -> None:
-        for group, options in zip(self._groups, state["groups"], strict=True):
-            group.options.update(options)
-        self._schedulers.restore(state.get("schedulers", {}))
+        self.loop.restore_loop(state)
+        self.follow_script(list(self.routings.values()))
 
     def has_new_gradients(self) -> bool:
-        return any(isinstance(each, Parameter) and each.has_new_gradient for each in self._served)
+        served = self.by_tensor.values()
+        return any(
+            each.is_optimized and each.script_gradient.is_new
+            for each in served
+            if isinstance(each, Parameter)
+        )
 
     def optimizer_settings(self) -> dict[str, float]:
-        numbers = {"max_grad_norm": self._max_grad_norm or 0.0}
-        for group in self._groups:
-            numbers |= group.settings()
+        numbers = {"max_grad_norm": self.max_grad_norm or 0.0}
+        for routing in self.routings.values():
+            numbers |= routing.settings()
         return numbers
+
+    def own_optimizers_of_tables(self) -> dict[str, ServedState]:
+        return {
+            table.value.name: ServedState(self, table, self.state_of(table), None)
+            for table in self._self_updating
+            if isinstance(table, TorchTable)
+        }
 
     def release(self) -> None:
         super().release()
         self._stop_watching_forward()
+        for each in self.by_tensor.values():
+            if isinstance(each, TorchTable):
+                each.script_gradient.stop_watching()
+                each.script_gradient.previews = each.copy = None
+        if self._share_with_ddp in _ddp.listeners:
+            _ddp.listeners.remove(self._share_with_ddp)
+        while self._undo_ddp:
+            self._undo_ddp.pop()()
         _drop_unfinished_backward_passes()
 
     def watch_forward(self) -> None:
@@ -289,57 +272,72 @@ class TorchReplica(Replica):
             if self.saving.awaits_forward:
                 self.before_pass()
 
+    def settle_edits(self, *, is_for_step: bool = False) -> None:
+        if writes := {k: v for state in self._states() for k, v in state.edits().items()}:
+            self._assign(writes)
+        super().settle_edits(is_for_step=is_for_step)
+
+    def _states(self) -> list[OptimizerState]:
+        return [state for each in self.routings.values() if (state := each.state()) is not None]
+
+    def _assign(self, writes: Writes) -> None:
+        super()._assign(writes)
+        self._forget_fetched_state()
+
+    def _forget_fetched_state(self) -> None:
+        for state in self._states():
+            state.forget()
+
     def step_optimizers(
-        self, optimizers: Sequence[torch.optim.Optimizer], samples: int | None
+        self, optimizers: Sequence[Optimizer], closure: Any, samples: int | None
+    ) -> Any:
+        self.check_is_open("step()")
+        return Step(self, [self.routings[id(each)] for each in optimizers], samples).take(closure)
+
+    def push_step(
+        self, chosen: set[Served], samples: int | None, new_values: Any, *, is_clipped: bool
     ) -> None:
         numbers = self.optimizer_settings()
-        for optimizer in optimizers:
-            if len(optimizer.param_groups) != sum(g.optimizer is optimizer for g in self._groups):
-                raise BadInput(
-                    "a group cannot be added once the optimizer is wrapped; give it all parameters "
-                    "at first, and freeze some with requires_grad_(False)"
-                )
-            optimizer._opt_called = True  # Schedulers look for it.
-        self.step(set().union(*(self._members[id(each)] for each in optimizers)), numbers, samples)
+        if is_clipped:
+            numbers["max_grad_norm"] = NO_CLIPPING
+        if self._buffers is not None:
+            self._buffers.before_step(is_idle=samples == 0)
+        self.push(chosen, numbers, samples, new_values)
+        self.steps_of_local_state = self.client.steps()
+        self._forget_fetched_state()
+        if self.max_grad_norm is not None and not is_clipped:
+            squares = next(iter(self.own_squared_norms), self.client.step_total())
+            self.grad_norm = None if squares is None else math.sqrt(squares)
 
-    def read_state(self, optimizer: torch.optim.Optimizer) -> dict[torch.Tensor, dict[str, Any]]:
-        """As the optimizer's `state` would be in one process."""
-        self.check_optimizers_hold_all_state()
-        state = {}
-        for group in optimizer.param_groups:
-            for tensor in group["params"]:
-                held = self._state.get(self._by_tensor.get(id(tensor)), {})  # type: ignore[arg-type]
-                entry: dict[str, Any] = {k: torch.from_numpy(self.read(v)) for k, v in held.items()}
-                if "step" in entry:
-                    count = int(entry["step"])
-                    is_sparse = isinstance(optimizer, torch.optim.SparseAdam)
-                    entry["step"] = count if is_sparse else torch.tensor(float(count))
-                if entry:
-                    state[tensor] = entry
-        return state
+    def _step_without_samples(self) -> None:
+        if self._buffers is not None:
+            self._buffers.before_step(is_idle=True)
+        if any(state.edits() for state in self._states()):
+            self.settle_edits()
+        super()._step_without_samples()
+        self._forget_fetched_state()
 
-    def write_state(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
-        self.assign(self._writes_of(optimizers, is_complete=True))
+    def note_new_values(self) -> None:
+        super().note_new_values()
+        if self._buffers is not None:
+            self._buffers.take(next(reversed(self.client.take_broadcasts()), None))
 
-    def _writes_of(
-        self, optimizers: Sequence[torch.optim.Optimizer], *, is_complete: bool
-    ) -> Writes:
-        """From their `state`. If that `is_complete`, what it lacks is set to zero."""
-        writes = {}
-        for optimizer in optimizers:
-            for tensor in (p for group in optimizer.param_groups for p in group["params"]):
-                given = optimizer.state.get(tensor, {})
-                held = self._state.get(self._by_tensor.get(id(tensor)), {})  # type: ignore[arg-type]
-                for key, value in held.items():
-                    # SGD counts no steps, and dampens once it has a buffer.
-                    found = given.get(key, int(bool(given)) if key == "step" and given else None)
-                    if isinstance(found, torch.Tensor):
-                        found = None if found.is_meta else _tensors.to_array(found)
-                    if found is None and is_complete:
-                        found = np.broadcast_to(0.0, value.shape)
-                    if found is None:
-                        continue
-                    if np.size(found) != math.prod(value.shape):
-                        raise BadInput(f"the state's {value.name!r} is of another model")
-                    writes[value] = np.reshape(found, value.shape)
-        return writes
+    def before_leaving(self) -> None:
+        if self._buffers is not None:
+            self._buffers.before_leaving()
+
+    def catch_up(self) -> None:
+        """A trainer that has sat steps out gets the optimizers' state of one that has not."""
+        trainers, client = self.place.trainers, self.client
+        own = self.steps_of_local_state * trainers + trainers - 1 - self.place.rank
+        best = np.array([own, -self.steps_of_local_state], "float64")
+        client.all_reduce("catching up", Reduction.max, best)
+        if best[0] // trainers == -best[1]:
+            return
+        if best[0] == own and any(state := self.loop.local_state()):
+            packed = saved_state.pack({"optimizers": state}, self)
+            client.broadcast(packed, BroadcastTime.next_all_reduce)
+        client.all_reduce("the end of catching up", Reduction.sum, np.empty(0))
+        for received in client.take_broadcasts():
+            self.loop.restore_local_state(saved_state.unpack(received, self, 0)["optimizers"])
+        self.steps_of_local_state = int(best[0] // trainers)

@@ -2,48 +2,76 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping
+from numbers import Real
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from .._errors import BadInput
 from .._job.description import Description, Slots, Value
 
-# These may change from step to step. One that is 0 at first leaves its ops out, and must stay 0.
+# These may change from step to step. One that is 0 at first leaves its ops out of the plan.
 _SETTINGS = ("lr", "weight_decay", "momentum", "dampening", "alpha", "lr_decay")
 _FIXED = ("eps", "maximize", "nesterov", "amsgrad", "centered", "decoupled_weight_decay")
 
 
 def _settings_of(group: Mapping[str, Any]) -> dict[str, float]:
-    settings = {name: float(group[name]) for name in _SETTINGS if name in group}
-    if "betas" in group:
-        settings["beta1"], settings["beta2"] = map(float, group["betas"])
-    return settings
+    named = {name: group.get(name) for name in _SETTINGS}
+    named |= zip(("beta1", "beta2"), group.get("betas") or (), strict=False)
+    # An optimizer that runs on the trainers may mean anything by these names.
+    return {name: float(n) for name, n in named.items() if isinstance(n, Real | torch.Tensor)}
+
+
+def _kind_of(optimizer: Optimizer) -> type | None:
+    """The class whose maths it has. A subclass may have a constructor of its own."""
+    for kind in type(optimizer).__mro__:
+        if kind in _RULES:
+            return kind
+        # PyTorch gives every class a `step` that wraps the one that it has inherited.
+        own = {name for name in vars(kind) if not name.startswith("__")} - {"step", "_abc_impl"}
+        step = inspect.unwrap(vars(kind).get("step", Optimizer.step))
+        if own or not step.__module__.startswith("torch.optim."):
+            return None
+    return None
+
+
+def why_pservers_cannot_run(optimizer: Optimizer) -> str:
+    """Empty if they can."""
+    name = type(optimizer).__name__
+    if _kind_of(optimizer) is None:
+        return f"pservers do not have the maths of {name}"
+    if any(group.get("differentiable") for group in optimizer.param_groups):
+        return f"{name} is differentiable"
+    return ""
+
+
+def takes_sparse_gradients(optimizer: Optimizer, group: Mapping[str, Any]) -> bool:
+    kinds = torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam
+    needs_dense = any(map(group.get, ("weight_decay", "momentum", "fused")))
+    return isinstance(optimizer, kinds) and not needs_dense
+
+
+def is_lazy(optimizer: Optimizer, group: Mapping[str, Any]) -> bool:
+    """Whether it moves only the rows that have a gradient."""
+    return _kind_of(optimizer) is not None and takes_sparse_gradients(optimizer, group)
 
 
 class Group:
     """One of an optimizer's `param_groups`."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, position: int, number: int) -> None:
-        self._kind = type(optimizer)
-        if self._kind not in _RULES:
-            known = ", ".join(kind.__name__ for kind in _RULES)
-            raise BadInput(
-                f"pservers cannot reproduce {self._kind.__module__}.{self._kind.__name__}; they "
-                f"have torch.optim's {known}"
-            )
-        self.optimizer, self._position, self._number = optimizer, position, number
+    def __init__(self, optimizer: Optimizer, position: int, number: int) -> None:
+        self.kind = _kind_of(optimizer) or type(optimizer)
+        self.optimizer, self.position, self.number = optimizer, position, number
         self.first = dict(self.options)
-        self._size = len(self.options["params"])
         self._left_out: set[str] = set()
-        if self.first.get("differentiable"):
-            raise BadInput(f"pservers cannot reproduce {self._kind.__name__}(differentiable=True)")
 
     @property
     def options(self) -> dict[str, Any]:
         """Loading a state replaces the dict."""
-        options: dict[str, Any] = self.optimizer.param_groups[self._position]
+        options: dict[str, Any] = self.optimizer.param_groups[self.position]
         return options
 
     def uses(self, name: str) -> bool:
@@ -52,16 +80,16 @@ class Group:
         return name not in self._left_out
 
     def setting(self, program: Description, name: str) -> Value:
-        return program.setting(f"{name}.{self._number}")
+        return program.setting(f"{name}.{self.number}")
 
     def check_is_lazy(self, table: Value) -> None:
         moving = [name for name in ("momentum", "weight_decay") if self.first.get(name)]
-        if moving or self._kind not in (
+        if moving or self.kind not in (
             torch.optim.SGD,
             torch.optim.Adagrad,
             torch.optim.SparseAdam,
         ):
-            name = " with ".join([self._kind.__name__, *moving[:1]])
+            name = " with ".join([self.kind.__name__, *moving[:1]])
             raise BadInput(
                 f"{name} would touch every key of the hashed table {table.name!r} in every step; "
                 "use SparseAdam, Adagrad or plain SGD, or give the table an optimizer of its own"
@@ -70,24 +98,20 @@ class Group:
     def describe(self, program: Description, parameter: Value, gradient: Value) -> dict[str, Value]:
         """Returns the optimizer's state, under PyTorch's keys."""
         update = _Update(program, self, parameter)
-        _RULES[self._kind](
+        _RULES[self.kind](
             update, program.affine(gradient, -1) if self.first.get("maximize") else gradient
         )
         return update.state
 
-    def settings(self) -> dict[str, float]:
+    def why_outgrown(self) -> str:
+        """Empty while the pservers' ops can follow its options."""
         options = self.options
         changed = [name for name in _FIXED if options.get(name) != self.first.get(name)]
         changed += [name for name in self._left_out if options[name]]
-        if changed:
-            raise BadInput(
-                f"{self._kind.__name__}'s {changed[0]} was {self.first.get(changed[0])!r} when the "
-                f"optimizer was wrapped, and pservers cannot make it {options.get(changed[0])!r}; "
-                "set it before wrapping"
-            )
-        if len(options["params"]) != self._size:
-            raise BadInput("a group's parameters cannot change once the optimizer is wrapped")
-        return {f"{name}.{self._number}": value for name, value in _settings_of(options).items()}
+        return f"its {changed[0]} has changed since the plan was made" if changed else ""
+
+    def settings(self) -> dict[str, float]:
+        return {f"{name}.{self.number}": n for name, n in _settings_of(self.options).items()}
 
 
 class _Update:
@@ -165,7 +189,7 @@ def _moments(update: _Update) -> dict[str, Value]:
 def _adam(update: _Update, gradient: Value) -> None:
     program, options, parameter = update.program, update.group.first, update.parameter
     gradient = program.dense(gradient, parameter)
-    if options.get("decoupled_weight_decay") or type(update.group.optimizer) is torch.optim.AdamW:
+    if options.get("decoupled_weight_decay") or update.group.kind is torch.optim.AdamW:
         decay = program.times(update.setting("lr"), update.setting("weight_decay"))
         program.times(parameter, program.affine(decay, -1, 1), out=parameter)
     else:

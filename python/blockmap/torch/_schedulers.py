@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import gc
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -14,11 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from .._errors import BadInput
 from .._job import saved_state
-
-
-def _with_subclasses(kind: type) -> list[type]:
-    children: list[type] = kind.__subclasses__()
-    return [kind, *(each for child in children for each in _with_subclasses(child))]
+from ._instances import find_instances
 
 
 class Schedulers:
@@ -26,14 +21,12 @@ class Schedulers:
         self._optimizers = optimizers
 
     def _find(self) -> dict[str, Any]:
-        """An optimizer does not know its schedulers, but each of them refers to its class."""
+        """An optimizer does not know its schedulers."""
         numbers = {id(g): n for n, each in enumerate(self._optimizers) for g in each.param_groups}
         found = [
             each
-            for each in gc.get_referrers(*_with_subclasses(LRScheduler))
-            if issubclass(type(each), LRScheduler)
-            and hasattr(each, "optimizer")
-            and id(each.optimizer.param_groups[0]) in numbers
+            for each in find_instances(LRScheduler)
+            if hasattr(each, "optimizer") and id(each.optimizer.param_groups[0]) in numbers
         ]
         parts = {id(part) for each in found for part in getattr(each, "_schedulers", ())}
         named = [

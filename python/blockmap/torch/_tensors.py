@@ -2,17 +2,55 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 
 from .._errors import BadInput
+from .._job.description import is_known_type
 from .._job.saved_state import Raw
+
+HALF_TYPES = (torch.bfloat16, torch.float16)
 
 
 def type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def served_type(dtype: torch.dtype) -> str:
+    """Pservers keep 16-bit numbers as float32, which holds each of them exactly."""
+    return "float32" if dtype in HALF_TYPES else type_name(dtype)
+
+
+def map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """Through lists, tuples and dicts, as in the arguments of a call."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if type(value) in (list, tuple):
+        return type(value)([map_tensors(change, each) for each in value])
+    if type(value) is dict:
+        return {key: map_tensors(change, each) for key, each in value.items()}
+    return value
+
+
+def list_tensors(value: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    map_tensors(found.append, value)
+    return found
+
+
+def as_storable(tensor: torch.Tensor) -> torch.Tensor:
+    """One of a type that plans and checkpoints lack, such as float8, is stored as its bytes."""
+    if is_known_type(type_name(tensor.dtype)):
+        return tensor
+    return tensor.detach().contiguous().unsqueeze(-1).view(torch.uint8)
+
+
+def from_storable(stored: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    is_bytes = stored.dtype == torch.uint8 and not is_known_type(type_name(dtype))
+    return stored.view(dtype).squeeze(-1) if is_bytes else stored
 
 
 def to_array(tensor: torch.Tensor) -> NDArray[Any]:
@@ -20,7 +58,7 @@ def to_array(tensor: torch.Tensor) -> NDArray[Any]:
     tensor = tensor.detach().cpu()
     if tensor.is_sparse:
         tensor = tensor.to_dense()
-    array: NDArray[Any] = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+    array: NDArray[Any] = (tensor.float() if tensor.dtype in HALF_TYPES else tensor).numpy()
     return array
 
 
@@ -42,6 +80,6 @@ def to_raw(tensor: torch.Tensor) -> Raw:
 def from_raw(raw: Raw) -> torch.Tensor:
     if not hasattr(torch, raw[0]):
         raise BadInput("a tensor to load has a type that blockmap lacks; save it as float32")
-    tensor = torch.empty(raw[1], dtype=getattr(torch, raw[0]))
+    tensor = torch.empty(raw[1], dtype=getattr(torch, raw[0]), device="cpu")
     tensor.reshape(-1).view(torch.uint8).numpy()[:] = raw[2]
     return tensor.clone()

@@ -1,0 +1,19 @@
+"""Keeps a trainer from taking a whole table that its machine has no room for."""
+
+from __future__ import annotations
+
+import math
+import os
+
+import numpy as np
+
+from .._errors import BadInput
+from .description import Value
+
+
+def check_fits_in_memory(value: Value, what: str, remedy: str) -> None:
+    size = math.prod(value.shape) * np.dtype(value.dtype).itemsize
+    if size > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 4:
+        raise BadInput(
+            f"{what} has {size / 2**30:.1f} GiB, over a quarter of this machine's memory; {remedy}"
+        )

@@ -1,0 +1,95 @@
+"""Living with DistributedDataParallel, in which Trainer, accelerate and Lightning wrap any model.
+
+It must leave tables alone, since it can neither broadcast nor reduce them. Where the job's
+optimizers have all its other parameters, it reduces nothing either, so that each gradient crosses
+the network once. Otherwise it works as ever, and the script's own optimizer trains the rest.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from ._instances import find_instances
+from ._weight_placeholder import TableWeight
+
+_IGNORED = "_ddp_params_and_buffers_to_ignore"
+_STAND_IN = "blockmap_stand_in"
+
+listeners: list[Callable[[DistributedDataParallel], None]] = []
+"""They are told of each new one."""
+
+
+def find_wrappers() -> list[DistributedDataParallel]:
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return []
+    return [each for each in find_instances(DistributedDataParallel) if "reducer" in vars(each)]
+
+
+def reduced_by(wrapper: DistributedDataParallel) -> list[torch.Tensor]:
+    own = set(map(id, wrapper.parameters()))
+    return [each for each in wrapper._module_parameters if each.requires_grad and id(each) in own]
+
+
+def sends_buffers(wrapper: DistributedDataParallel) -> bool:
+    return bool(getattr(wrapper, "forward_sync_buffers", None) or wrapper.broadcast_buffers)
+
+
+def _skip_reduction(wrapper: DistributedDataParallel, _: Any) -> None:
+    wrapper.require_backward_grad_sync = wrapper.require_forward_param_sync = False
+
+
+def stop_reducing(wrapper: DistributedDataParallel) -> Callable[[], None]:
+    """Before each forward pass, since Lightning turns it on again. Returns what undoes it."""
+    hook = wrapper.register_forward_pre_hook(_skip_reduction)
+
+    def undo() -> None:
+        hook.remove()
+        wrapper.require_backward_grad_sync = True
+
+    return undo
+
+
+@contextlib.contextmanager
+def _hiding(module: torch.nn.Module, tables: dict[str, TableWeight]) -> Iterator[bool]:
+    """Yields whether the module has nothing else to train, which the constructor would refuse."""
+    earlier = vars(module).get(_IGNORED)
+    # In one place it joins names with a dot even at the top.
+    vars(module)[_IGNORED] = [*getattr(module, _IGNORED, ()), *tables, *(f".{n}" for n in tables)]
+    is_bare = not any(p.requires_grad for p in module.parameters() if type(p) is not TableWeight)
+    if is_bare:
+        device = next(iter(tables.values())).device
+        module._parameters[_STAND_IN] = torch.nn.Parameter(torch.zeros(1, device=device))
+    try:
+        yield is_bare
+    finally:
+        module._parameters.pop(_STAND_IN, None)
+        del vars(module)[_IGNORED]
+        if earlier is not None:
+            vars(module)[_IGNORED] = earlier
+
+
+def _hook_constructor() -> None:
+    """PyTorch has no hook for it, and a table cannot know the module that will be wrapped."""
+    construct = DistributedDataParallel.__init__
+
+    @functools.wraps(construct)
+    def hooked(self: Any, module: torch.nn.Module, *arguments: Any, **options: Any) -> None:
+        named = module.named_parameters(remove_duplicate=False)
+        tables = {name: each for name, each in named if isinstance(each, TableWeight)}
+        with _hiding(module, tables) if tables else contextlib.nullcontext(False) as is_bare:
+            construct(self, module, *arguments, **options)
+        if is_bare:
+            stop_reducing(self)
+        for listener in listeners:
+            listener(self)
+
+    DistributedDataParallel.__init__ = hooked
+
+
+_hook_constructor()

@@ -1,0 +1,155 @@
+"""Runs on every trainer what the pservers cannot compute of an optimizer.
+
+All trainers have the same combined gradient, and so keep the same state, as under
+DistributedDataParallel. The lowest rank sends the new values in place of a gradient.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from .._errors import BadInput
+from .._job.served import Pushed, Served
+from ._optimizer_state import OptimizerState
+from ._rules import is_lazy, takes_sparse_gradients
+from ._served import TorchServed
+from ._table import TableCopy, TorchTable
+from ._tensors import map_tensors
+
+_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+
+
+def check_is_not_hashed(served: TorchServed, reason: str) -> None:
+    if isinstance(served, TorchTable) and served.is_hashed:
+        raise BadInput(
+            f"only pservers can update the hashed table {served.value.name!r}, but {reason}; give "
+            "the table an optimizer of its own, or wrap it with SparseAdam, Adagrad or plain SGD"
+        )
+
+
+class LocalOptimizer:
+    def __init__(self, optimizer: Optimizer, *, is_whole: bool) -> None:
+        """Unless it `is_whole`, the pservers update some of the optimizer's parameters."""
+        self.optimizer, self.is_whole = optimizer, is_whole
+        self.served: dict[torch.Tensor, TorchServed] = {}
+        self._saved: dict[str, Any] = {}  # By name: of parameters that are yet to be added.
+
+    def add(self, tensor: torch.Tensor, served: TorchServed) -> None:
+        self.served[tensor] = served
+        if (entry := self._saved.pop(served.value.name, None)) is not None:
+            self._set_entry(tensor, entry)
+
+    @contextlib.contextmanager
+    def _narrowed(self) -> Iterator[None]:
+        """To its own parameters, and without the hooks, which the wrapper calls."""
+        attributes = vars(self.optimizer)
+        narrow: dict[str, Any] = {name: {} for name in _HOOKS if name in attributes}
+        if not self.is_whole:
+            narrow["param_groups"] = [
+                {**group, "params": [each for each in group["params"] if each in self.served]}
+                for group in self.optimizer.param_groups
+            ]
+        whole = {name: attributes[name] for name in narrow}
+        attributes.update(narrow)
+        try:
+            yield
+        finally:
+            attributes.update(whole)
+
+    def _tables(self) -> Iterator[tuple[torch.Tensor, TorchTable, dict[str, Any]]]:
+        for group in self.optimizer.param_groups:
+            for tensor in group["params"]:
+                if isinstance(table := self.served.get(tensor), TorchTable):
+                    yield tensor, table, group
+
+    def lend_tables(self, steps: int) -> None:
+        """Their weights then have values. The gradients must be the combined ones."""
+        for weight, table, group in self._tables():
+            if table.copy is None or table.copy.steps != steps:
+                table.copy = TableCopy(table, weight.dtype, steps)
+                entry = self.optimizer.state.get(weight, {})
+                entry.update(map_tensors(torch.Tensor.contiguous, dict(entry)))
+            table.copy.begin_update(
+                table.script_gradient.rows,
+                is_sparse=takes_sparse_gradients(self.optimizer, group),
+                is_lazy=is_lazy(self.optimizer, group),
+            )
+
+    def take_tables_back(self) -> None:
+        for _, table, _ in self._tables():
+            if table.copy is not None:
+                table.copy.is_in_use = False
+
+    def step(self, closure: Callable[[], Any] | None) -> Any:
+        if closure is not None and any(self._tables()) and self.changes_values_between_closures:
+            raise BadInput("LBFGS cannot train a table on pservers; leave it a torch.nn.Embedding")
+        try:
+            with self._narrowed():
+                step = type(self.optimizer).step
+                return step(self.optimizer) if closure is None else step(self.optimizer, closure)
+        finally:
+            self.take_tables_back()
+
+    @property
+    def changes_values_between_closures(self) -> bool:
+        return isinstance(self.optimizer, torch.optim.LBFGS)
+
+    def new_values(self, steps: int) -> dict[Served, Pushed]:
+        """Once the job has taken `steps`, they will be its own."""
+        values: dict[Served, Pushed] = {}
+        for served in self.served.values():
+            if not isinstance(served, TorchTable):
+                values[served] = served.new_values()
+            elif served.copy is not None:
+                values[served], served.copy.steps = served.copy.changed_rows(), steps
+        return values
+
+    @property
+    def _has_own_state_dict(self) -> bool:
+        return self.is_whole and type(self.optimizer).state_dict is not Optimizer.state_dict
+
+    def _entries(self) -> dict[Any, Any]:
+        state = self.optimizer.state
+        return state.local_entries() if isinstance(state, OptimizerState) else dict(state)
+
+    def _set_entry(self, tensor: torch.Tensor, entry: Mapping[str, Any]) -> None:
+        device = "cpu" if isinstance(self.served[tensor], TorchTable) else tensor.device
+        is_fused = any(self.optimizer.defaults.get(name) for name in ("fused", "capturable"))
+        self.optimizer.state[tensor] = {
+            name: each
+            if name == "step" and not is_fused
+            else map_tensors(lambda value: value.to(device), each)
+            for name, each in entry.items()
+        }
+
+    def to_save(self) -> dict[str, Any]:
+        if self._has_own_state_dict:
+            saved = type(self.optimizer).state_dict(self.optimizer)
+            return {"state_dict": {k: v for k, v in saved.items() if k != "param_groups"}}
+        entries = self._entries()
+        by_name = {each.value.name: dict(entries.get(p, {})) for p, each in self.served.items()}
+        others = {key: each for key, each in entries.items() if isinstance(key, str)}
+        return {"parameters": self._saved | by_name, "others": others} if by_name else {}
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        saved = copy.deepcopy(saved)
+        if "state_dict" in saved and self._has_own_state_dict:
+            kind = type(self.optimizer)
+            kind.load_state_dict(
+                self.optimizer, kind.state_dict(self.optimizer) | saved["state_dict"]
+            )
+        self._saved = saved.get("parameters", {})
+        for key, each in saved.get("others", {}).items():
+            self.optimizer.state[key] = each
+        for tensor, served in self.served.items():
+            if (entry := self._saved.pop(served.value.name, None)) is not None:
+                self._set_entry(tensor, entry)
+
+    def has_saved(self, served: Served) -> bool:
+        return served.value.name in self._saved

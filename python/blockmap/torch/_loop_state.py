@@ -1,0 +1,74 @@
+"""What a checkpoint keeps of a model and its optimizers, beside tensors that the plan names."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from .._errors import BadInput
+from .._job import saved_state
+from ._routing import Routing
+from ._schedulers import Schedulers
+
+
+class LoopState:
+    def __init__(
+        self, model: torch.nn.Module, routings: Sequence[Routing], framework: saved_state.Tensors
+    ) -> None:
+        self._model, self._routings, self._framework = model, routings, framework
+        self._schedulers = Schedulers([each.optimizer for each in routings])
+        self._with_extra_state = {
+            name: module
+            for name, module in model.named_modules()
+            if type(module).get_extra_state is not torch.nn.Module.get_extra_state
+        }
+
+    def _options_of(self, group: Mapping[str, Any]) -> dict[str, Any]:
+        """One that a checkpoint cannot hold, such as a function, is taken to be a constant."""
+        options = {}
+        for key, value in group.items():
+            if key not in ("params", "param_names"):
+                with contextlib.suppress(BadInput):
+                    saved_state.pack({key: value}, self._framework)
+                    options[key] = value
+        return options
+
+    def local_state(self) -> list[dict[str, Any]]:
+        return [each.local.to_save() for each in self._routings]
+
+    def restore_local_state(self, saved: Sequence[Mapping[str, Any]]) -> None:
+        for routing, state in zip(self._routings, saved, strict=False):
+            routing.restore_local_state(state)
+
+    def to_save(self) -> dict[str, Any]:
+        routings = self._routings
+        return {
+            "groups": [self._options_of(g.options) for each in routings for g in each.groups],
+            "added_groups": [
+                [self._options_of(g) | {"params": g["params"]} for g in each.added_groups()]
+                for each in routings
+            ],
+            "optimizers": self.local_state(),
+            "extra": {name: m.get_extra_state() for name, m in self._with_extra_state.items()},
+            "schedulers": self._schedulers.states(self._framework),
+        }
+
+    def restore_model(self, saved: Mapping[str, Any]) -> None:
+        """What belongs with the weights, and so also goes to a job that continues from them."""
+        for name, extra in saved.get("extra", {}).items():
+            self._with_extra_state[name].set_extra_state(extra)
+        self.restore_local_state(saved.get("optimizers", ()))
+
+    def restore_loop(self, saved: Mapping[str, Any]) -> None:
+        groups = [group for each in self._routings for group in each.groups]
+        for group, options in zip(groups, saved["groups"], strict=True):
+            group.options.update(options)
+        parameters = dict(self._model.named_parameters())
+        for routing, added in zip(self._routings, saved.get("added_groups", ()), strict=False):
+            for number, group in enumerate(added):
+                tensors = [parameters[name] for name in group["params"]]
+                routing.restore_added_group(number, group | {"params": tensors})
+        self._schedulers.restore(saved.get("schedulers", {}))

@@ -1,0 +1,246 @@
+"""The gradient of a parameter that the trainer holds, from the backward pass to the pservers."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from .._job.held import have_same_bits
+from .._job.offers import OfferTiming
+from .._job.served import Pushed, Rows, Served
+from ._gradient_buffer import GradientBuffer
+from ._previews import WatchedGradient
+from ._tensors import to_array, type_name
+from ._traps import (
+    OwnGradient,
+    free_gradient,
+    free_parameter,
+    gradient_of,
+    trap_gradient,
+    trap_parameter,
+)
+
+_unwatched = torch._C.DisableTorchFunctionSubclass
+
+
+def _rows_of(gradient: torch.Tensor) -> Rows:
+    gradient = gradient.detach()
+    if gradient.is_sparse and gradient.sparse_dim() == 1:
+        ids, values = to_array(gradient._indices()[0]), to_array(gradient._values())
+    else:
+        ids, values = np.arange(len(gradient)), to_array(gradient)
+    return Rows(np.ascontiguousarray(ids), np.ascontiguousarray(values))
+
+
+class ParameterGradient(WatchedGradient):
+    def __init__(self, served: Served, parameter: torch.Tensor) -> None:
+        super().__init__(served)
+        self._parameter = parameter
+        self.offer: Callable[[], None] | None = None
+        """Set if the pservers' optimizer uses it, which makes it worth sending early."""
+        self._buffer: GradientBuffer | None = None
+        self._hooks: dict[str, Any] = {}
+        self._timing = OfferTiming()
+        self._after_last_pass: tuple[int, int] | None = None
+        self._own: torch.Tensor | None = None
+        self._combined: Pushed = None
+        # A combined gradient that has taken the own one's place, and this trainer's share of it.
+        self._shared: tuple[weakref.ref[torch.Tensor], float] | None = None
+        self.was_combined = False
+        """Since the last backward pass."""
+
+    def join(self, buffer: NDArray[Any] | None) -> None:
+        if buffer is not None:
+            self._buffer = GradientBuffer(self.served.value.name, buffer)
+        # PyTorch takes a hook only while a parameter needs a gradient, and it may be thawed later.
+        parameter, is_thawed = self._parameter, self._parameter.requires_grad
+        if not parameter.is_inference():
+            parameter.requires_grad_()
+            self._hooks["after"] = parameter.register_post_accumulate_grad_hook(self._on_pass)
+            parameter.requires_grad_(is_thawed)
+
+    def _can_borrow_buffer(self) -> bool:
+        parameter = self._parameter
+        has_type = type_name(parameter.dtype) == self.served.value.dtype
+        return bool(has_type and parameter.is_cpu and parameter.is_contiguous())
+
+    def _move_to(self, buffer: GradientBuffer, gradient: torch.Tensor) -> None:
+        if not buffer.holds(gradient):
+            buffer.fill(gradient)
+            if self._can_borrow_buffer():
+                self._parameter.grad = buffer.lend()
+
+    def _on_pass(self, _: torch.Tensor) -> None:
+        with _unwatched():
+            gradient, buffer = gradient_of(self._parameter), self._buffer
+            if gradient is None:
+                return
+            # With a graph of its own, it is the script's to differentiate.
+            if self.offer and buffer and not gradient.is_sparse and not gradient.requires_grad:
+                is_due = self._timing.note_pass()
+                is_free = buffer.holds(gradient) or buffer.take_back()
+                if is_free and (is_due or self._can_borrow_buffer()):
+                    self._move_to(buffer, gradient)
+                if is_free and is_due:
+                    self.offer()
+            self._after_last_pass, self.was_combined = self._mark(), False
+        if self.previews is not None:
+            self.previews.note_gradient()
+
+    def _mark(self) -> tuple[int, int] | None:
+        gradient = gradient_of(self._parameter)
+        return None if gradient is None else (id(gradient), gradient._version)
+
+    @property
+    def is_new(self) -> bool:
+        """Whether a backward pass has left it since the last step."""
+        with _unwatched():
+            if self._after_last_pass is None or gradient_of(self._parameter) is None:
+                return False
+            return self._after_last_pass == self._mark() or not self._is_zero()
+
+    def _share(self, gradient: torch.Tensor) -> float:
+        return self._shared[1] if self._shared and self._shared[0]() is gradient else 1
+
+    def _pushed(self, gradient: torch.Tensor) -> Pushed:
+        share = self._share(gradient)
+        if self._buffer is None:
+            return _rows_of(gradient if share == 1 else gradient * share)
+        if share != 1 or not self._buffer.holds(gradient):
+            self._buffer.fill(gradient, share)
+        return self._buffer.array
+
+    def to_push(self) -> Pushed:
+        with _unwatched():
+            gradient = gradient_of(self._parameter)
+            return None if gradient is None else self._pushed(gradient)
+
+    def for_step(self) -> Pushed:
+        with _unwatched():
+            gradient, last = gradient_of(self._parameter), self._after_last_pass
+            was_changed = gradient is not None and last not in (None, self._mark())
+            # A preview uses what was offered, whatever the script does afterwards.
+            self._timing.note_step(was_changed_afterwards=was_changed and not self.was_combined)
+            return None if gradient is None else self._pushed(gradient)
+
+    def send_instead(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Puts the parameter's new values where its gradient would go."""
+        assert self._buffer is not None
+        with _unwatched():
+            self._buffer.fill(torch.from_numpy(values))
+        return self._buffer.array
+
+    def end_step(self) -> None:
+        self._after_last_pass = None
+        if self.previews is not None:
+            self.stop_watching()
+
+    def watch(self) -> None:
+        if self._look is not None or self._shared is not None:
+            self._go_on_from_combined()
+        if (gradient := gradient_of(self._parameter)) is not None:
+            free_parameter(self._parameter)
+            trap_gradient(gradient, self._find_combined)
+        elif self._parameter.requires_grad and self.previews is not None:
+            trap_parameter(self._parameter, self.previews.look)
+
+    def stop_watching(self) -> None:
+        free_parameter(self._parameter)
+        free_gradient(gradient_of(self._parameter))
+
+    def _go_on_from_combined(self) -> None:
+        assert self.previews is not None
+        self.previews.settle_before_more(self)
+        gradient = gradient_of(self._parameter)
+        if gradient is not None and (share := self._share(gradient)) != 1:
+            gradient.detach().mul_(share)
+        self._shared = None
+
+    def _before_pass(self, _: torch.Tensor) -> None:
+        if self._look is not None or self._shared is not None:
+            with _unwatched():
+                self.watch()
+
+    def _find_combined(self, own: OwnGradient) -> torch.Tensor:
+        if self.previews is not None and own is gradient_of(self._parameter):
+            self.previews.look()
+        elif self.previews is not None:
+            with _unwatched():
+                # The answer goes where the current gradient's has gone.
+                if isinstance(self._combined, np.ndarray):
+                    self._combined = self._combined.copy()
+                combined = self.previews.combine_earlier(self.served, self._pushed(own))
+                own.combined = self._tensor_of(combined, own)
+        if own.combined is not None:
+            return own.combined
+        free_gradient(own)  # Nothing was combined, as in a step without samples.
+        return own
+
+    @torch.inference_mode(False)
+    def _tensor_of(self, combined: Pushed, own: torch.Tensor | None) -> torch.Tensor | None:
+        parameter = self._parameter
+        if combined is None:
+            return None
+        if isinstance(combined, Rows):
+            ids, values = torch.tensor(combined.ids)[None], torch.tensor(combined.values)
+            tensor = torch.sparse_coo_tensor(
+                ids, values, parameter.shape, check_invariants=False, is_coalesced=True
+            ).to(parameter.device, parameter.dtype)
+            return tensor if own is None or own.is_sparse else tensor.to_dense()
+        with torch.enable_grad():
+            has_graph = own is not None and own.requires_grad
+            tensor = own.clone() if own is not None and has_graph else torch.empty_like(parameter)
+        tensor.data.copy_(torch.from_numpy(combined))
+        return tensor
+
+    def _show(self, combined: Pushed) -> None:
+        parameter = self._parameter
+        with _unwatched():
+            free_parameter(parameter)
+            self._own, self._combined, self.was_combined = gradient_of(parameter), combined, True
+            parameter.grad = shown = self._tensor_of(combined, self._own)
+            if isinstance(self._own, OwnGradient):
+                self._own.combined = shown
+        if "before" not in self._hooks and parameter.requires_grad:
+            self._hooks["before"] = parameter.register_hook(self._before_pass)
+
+    def _is_edited(self) -> bool:
+        with _unwatched():
+            now, shown = gradient_of(self._parameter), self._tensor_of(self._combined, self._own)
+            if now is None or shown is None or now.is_sparse != shown.is_sparse:
+                return now is not shown
+            if not now.is_sparse:
+                return not have_same_bits(to_array(now), to_array(shown))
+            return not all(map(np.array_equal, _rows_of(now), _rows_of(shown)))
+
+    def _is_zero(self) -> bool:
+        with _unwatched():
+            gradient = gradient_of(self._parameter)
+            if gradient is None:
+                return True
+            return not (gradient._values() if gradient.is_sparse else gradient).any()
+
+    def _go_back_to_own(self) -> None:
+        self._parameter.grad, self._own, self._combined = self._own, None, None
+        if (own := gradient_of(self._parameter)) is not None:
+            trap_gradient(own, self._find_combined)
+
+    def _keep_combined(self, share: float) -> None:
+        gradient, self._own, self._combined = gradient_of(self._parameter), None, None
+        self._shared = None if gradient is None or share == 1 else (weakref.ref(gradient), share)
+
+    @torch.inference_mode(False)
+    def release(self) -> None:
+        while self._hooks:
+            self._hooks.popitem()[1].remove()
+        self.stop_watching()
+        self._own = self._combined = self._look = self.previews = self.offer = None
+        if self._buffer is not None:
+            with _unwatched():
+                self._buffer.take_back()
+        self._buffer = None

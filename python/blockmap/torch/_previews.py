@@ -1,0 +1,44 @@
+"""Tells a job's gradients when a backward pass has ended."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import Any
+
+import torch
+
+from .._job.previews import Gradient, Previews
+
+
+def is_in_backward_pass() -> bool:
+    """A hook sees the trainer's own gradients, as under DistributedDataParallel."""
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def call_after_backward_pass(callback: Any) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+class WatchedGradient(Gradient):
+    @abstractmethod
+    def watch(self) -> None:
+        """From now on, the script's first look at it combines the trainers' gradients."""
+
+    @abstractmethod
+    def stop_watching(self) -> None: ...
+
+
+class TorchPreviews(Previews):
+    gradients: dict[Any, WatchedGradient]  # type: ignore[assignment]
+    _pass = -1
+
+    def note_gradient(self) -> None:
+        if (current := torch._C._current_graph_task_id()) != self._pass:
+            self._pass = current
+            call_after_backward_pass(self._watch_all)
+
+    def _watch_all(self) -> None:
+        """Also those that this trainer's pass has not reached, since another's may have."""
+        with torch._C.DisableTorchFunctionSubclass():
+            for gradient in self.gradients.values():
+                gradient.watch()

@@ -1,0 +1,171 @@
+"""What a script gets as the `weight` of a table that only the pservers hold."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from .._errors import BadInput
+from ._placeholder import Placeholder
+from ._table import TorchTable
+from ._tensors import map_tensors, to_array, type_name
+
+_DRAWS: dict[str, Callable[..., tuple[Any, ...]]] = {
+    "normal_": lambda tensor, mean=0, std=1, generator=None: ("normal", mean, std),
+    "uniform_": lambda tensor, a=0, b=1, generator=None: ("uniform", a, b),
+    "constant_": lambda tensor, val: ("constant", val),
+    "fill_": lambda tensor, value: ("constant", value),
+    "zero_": lambda tensor: ("constant", 0),
+}
+_FILLS = ("zeros_like", "ones_like", "full_like")
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: TableWeight, ids: torch.Tensor) -> Any:
+        ctx.table, ctx.ids = weight.table, np.array(to_array(ids), "int64").reshape(-1)
+        rows = weight.table.look_up(ctx.ids).reshape(*ids.shape, weight.table.value.shape[1])
+        return torch.from_numpy(rows).to(ids.device, weight.dtype)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None]:
+        # A copy, since autograd may go on to add to the tensor.
+        rows = np.array(to_array(gradient.reshape(-1, gradient.shape[-1])), order="C")
+        ctx.table.add_gradient(ctx.ids, rows)
+        return None, None
+
+
+def _ids_asked_for(name: str, arguments: tuple[Any, ...], options: Any) -> torch.Tensor | None:
+    """If the call is a plain lookup by other means than the module."""
+    if name == "embedding" and not any(map(options.get, ("max_norm", "scale_grad_by_freq"))):
+        is_padded_alike = options.get("padding_idx") == arguments[1].table.padding_idx
+        return arguments[0] if is_padded_alike else None
+    if name == "__getitem__" and isinstance(arguments[0], TableWeight):
+        table, ids = arguments[0].table, arguments[1]
+        is_ids = isinstance(ids, torch.Tensor) and ids.dtype in (torch.int32, torch.int64)
+        # Indexing gives the padding row a gradient, and a lookup does not.
+        if is_ids and ids.dim() > 0 and table.padding_idx is None:
+            return ids if table.is_hashed else torch.where(ids < 0, ids + len(arguments[0]), ids)
+    return None
+
+
+class TableWeight(Placeholder, torch.nn.Parameter):
+    table: TorchTable
+
+    @classmethod
+    def of(
+        cls, table: TorchTable, dtype: torch.dtype, device: Any, requires_grad: bool
+    ) -> TableWeight:
+        made: TableWeight = cls.make(table.value.shape, dtype, device, requires_grad)
+        made.table = table
+        return made
+
+    @torch.compiler.disable
+    def look_up(self, ids: torch.Tensor) -> torch.Tensor:
+        if ids.dtype not in (torch.int32, torch.int64):
+            raise BadInput(f"ids must be int32 or int64, not {type_name(ids.dtype)}")
+        rows: torch.Tensor = _Lookup.apply(self, ids)
+        return rows
+
+    def act(self, function: Any, name: str, arguments: tuple[Any, ...], options: Any) -> Any:
+        table = self.table
+        if table.copy is not None and table.copy.is_in_use:
+            return self._call_on(table.copy.values, function, arguments, options)
+        if name in _FILLS:
+            # Optimizers make their state so. It takes no memory, and PyTorch refuses a write to it.
+            number = torch.empty((), dtype=self.dtype, device="cpu")
+            return self._call_on(number, function, arguments, options).expand(self.shape)
+        is_first = (arguments[0] if arguments else options.get("tensor")) is self
+        if is_first and name in ("to", "cpu") and self._is_as_asked(function, arguments, options):
+            return self
+        if is_first and name == "copy_":
+            table.assign(to_array(arguments[1].expand(self.shape)).copy())
+            return self
+        if table.replica is None:
+            return self._act_before_job(function, name, arguments, options, is_first=is_first)
+        if (ids := _ids_asked_for(name, arguments, options)) is not None:
+            return self.look_up(ids)
+        raise self._refusal(name)
+
+    def _is_as_asked(self, function: Any, arguments: tuple[Any, ...], options: Any) -> bool:
+        probe = torch.empty(0, dtype=self.dtype, device=self.device)
+        return self._call_on(probe, function, arguments, options) is probe
+
+    def _act_before_job(
+        self, function: Any, name: str, arguments: tuple[Any, ...], options: Any, *, is_first: bool
+    ) -> Any:
+        """A model's own initialisation. Simple draws are left to the pservers."""
+        table = self.table
+        if is_first and name in _DRAWS and not table.has_own_values:
+            table.set_initializer(_DRAWS[name](*arguments, **options))
+            return self
+        is_row = is_first and name in ("__getitem__", "__setitem__")
+        is_padding = is_row and type(arguments[1]) is int and arguments[1] == table.padding_idx
+        if is_padding and not table.has_own_values:
+            row = torch.from_numpy(table.padding_row)
+            return function(row, 0, *arguments[2:])
+        if table.is_hashed or (self.requires_grad and torch.is_grad_enabled()):
+            raise self._refusal(name)
+        values = torch.from_numpy(table.values_to_edit(table.draw_first_values))
+        return self._call_on(values, function, arguments, options)
+
+    def _call_on(
+        self, values: torch.Tensor, function: Any, arguments: tuple[Any, ...], options: Any
+    ) -> Any:
+        arguments, options = map_tensors(
+            lambda each: values if getattr(each, "table", None) is self.table else each,
+            (arguments, options),
+        )
+        return function(*arguments, **options)
+
+    @staticmethod
+    def _refusal(name: str) -> BadInput:
+        return BadInput(
+            f"{name} needs the values of a table that only pservers hold; look rows up through its "
+            "module, or read them all from state_dict()"
+        )
+
+    def detach(self) -> Any:
+        copy = self.table.copy
+        if copy is not None and copy.is_in_use:
+            return copy.values
+        return TableWeight.of(self.table, self.dtype, self.device, requires_grad=False)
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        copy, gradient = self.table.copy, self.table.script_gradient
+        if copy is not None and copy.is_in_use:
+            return copy.gradient
+        if gradient.rows is None and sys._getframe(1).f_code.co_name == "zero_grad":
+            gradient.stop_watching()
+        return gradient.get()
+
+    @grad.setter
+    def grad(self, gradient: torch.Tensor | None) -> None:
+        self.table.script_gradient.set(gradient)
+
+    def register_hook(self, hook: Any) -> RemovableHandle:
+        handle = RemovableHandle(hooks := self.table.script_gradient.hooks)
+        hooks[handle.id] = hook
+        return handle
+
+    def register_post_accumulate_grad_hook(self, hook: Any) -> RemovableHandle:
+        handle = RemovableHandle(hooks := self.table.script_gradient.hooks_after)
+        hooks[handle.id] = hook
+        return handle
+
+    def move(self, dtype: torch.dtype, device: torch.device) -> None:
+        """Only what it says of itself changes."""
+        with torch._C.DisableTorchFunctionSubclass():
+            torch.Tensor.data.__set__(self, self.make(self.shape, dtype, device))
+
+    def __reduce_ex__(self, _: Any) -> Any:
+        return TableWeight.of, (self.table, self.dtype, self.device, self.requires_grad)
+
+    __deepcopy__ = None
