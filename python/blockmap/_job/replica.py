@@ -348,7 +348,9 @@ class Replica(Session):
         finally:
             self.clear_loose_tables()
 
-    def _scalars_to_push(self, settings: Mapping[str, float], gradients: Gradients) -> dict[str, float]:
+    def _scalars_to_push(
+        self, settings: Mapping[str, float], gradients: Gradients
+    ) -> dict[str, float]:
         numbers = {"blockmap.no_rate": 0.0} | {f"blockmap.{k}": v for k, v in settings.items()}
         own_norms = self._description.own_norms
         for name, members in own_norms.items():

@@ -79,9 +79,11 @@ class Parameter(Held):
             torch.autograd.graph.increment_version(self.tensor)
 
     def check_may_be_edited(self) -> None:
-        is_from_own = gradient_of(self.tensor) is not None and not self.script_gradient.was_combined
-        is_loose = not (self.is_optimized or self.is_trained_elsewhere)
-        if is_loose and is_from_own and self.has_company:
+        """An optimizer that is not wrapped may have moved it by this trainer's own gradient."""
+        gradient = self.script_gradient
+        is_alike, gradient.has_been_combined = gradient.has_been_combined, False
+        is_loose = not (is_alike or self.is_optimized or self.is_trained_elsewhere)
+        if is_loose and self.has_company and gradient_of(self.tensor) is not None:
             raise BadInput(
                 f"{self.value.name!r} has a gradient and was changed, but is in no wrapped "
                 "optimizer; wrap all of them together, as in DistributedOptimizer([a, b], model)"

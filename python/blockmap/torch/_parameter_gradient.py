@@ -51,17 +51,19 @@ class ParameterGradient(WatchedGradient):
         self._combined: Pushed = None
         # A combined gradient that has taken the own one's place, and this trainer's share of it.
         self._shared: tuple[weakref.ref[torch.Tensor], float] | None = None
-        self.was_combined = False
-        """Since the last backward pass."""
+        self._was_shown = False  # Since the last backward pass.
+        self.has_been_combined = False
 
     def join(self, buffer: NDArray[Any] | None) -> None:
         if buffer is not None:
             self._buffer = GradientBuffer(self.served.value.name, buffer)
-        # PyTorch takes a hook only while a parameter needs a gradient, and it may be thawed later.
+        self._add_hook("register_post_accumulate_grad_hook", self._on_pass)
+
+    def _add_hook(self, method: str, hook: Callable[[torch.Tensor], None]) -> None:
+        """PyTorch takes one only while a parameter needs a gradient, and it may be thawed later."""
         parameter, is_thawed = self._parameter, self._parameter.requires_grad
-        if not parameter.is_inference():
-            parameter.requires_grad_()
-            self._hooks["after"] = parameter.register_post_accumulate_grad_hook(self._on_pass)
+        if method not in self._hooks and not parameter.is_inference():
+            self._hooks[method] = getattr(parameter.requires_grad_(), method)(hook)
             parameter.requires_grad_(is_thawed)
 
     def _can_borrow_buffer(self) -> bool:
@@ -88,7 +90,7 @@ class ParameterGradient(WatchedGradient):
                     self._move_to(buffer, gradient)
                 if is_free and is_due:
                     self.offer()
-            self._after_last_pass, self.was_combined = self._mark(), False
+            self._after_last_pass, self._was_shown = self._mark(), False
         if self.previews is not None:
             self.previews.note_gradient()
 
@@ -125,7 +127,7 @@ class ParameterGradient(WatchedGradient):
             gradient, last = gradient_of(self._parameter), self._after_last_pass
             was_changed = gradient is not None and last not in (None, self._mark())
             # A preview uses what was offered, whatever the script does afterwards.
-            self._timing.note_step(was_changed_afterwards=was_changed and not self.was_combined)
+            self._timing.note_step(was_changed_afterwards=was_changed and not self._was_shown)
             return None if gradient is None else self._pushed(gradient)
 
     def send_instead(self, values: NDArray[Any]) -> NDArray[Any]:
@@ -202,12 +204,12 @@ class ParameterGradient(WatchedGradient):
         parameter = self._parameter
         with _unwatched():
             free_parameter(parameter)
-            self._own, self._combined, self.was_combined = gradient_of(parameter), combined, True
+            self._own, self._combined = gradient_of(parameter), combined
+            self._was_shown = self.has_been_combined = True
             parameter.grad = shown = self._tensor_of(combined, self._own)
             if isinstance(self._own, OwnGradient):
                 self._own.combined = shown
-        if "before" not in self._hooks and parameter.requires_grad:
-            self._hooks["before"] = parameter.register_hook(self._before_pass)
+        self._add_hook("register_hook", self._before_pass)
 
     def _is_edited(self) -> bool:
         with _unwatched():

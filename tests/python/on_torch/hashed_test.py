@@ -119,8 +119,6 @@ def test_an_export_fills_a_new_table(tmp_path):
     model = hashed_net(optimizer="rowwise_adagrad", learning_rate=0.1)
     optimizer = wrapped(optim.SGD(model.parameters(), lr=0.1), model)
     want = train(model, optimizer, batches=keyed(batch))
-    with pytest.raises(blockmap.BadInput, match="use checkpoints"):
-        optimizer.state_dict()
     optimizer.close()
     path = tmp_path / "model.safetensors"
     subprocess.run([executable(), "export", tmp_path / "saved", "--out", path], check=True)

@@ -372,7 +372,7 @@ def test_the_model_outlives_the_job():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: nn.Linear(2, 2).half(), "'weight' is float16"),
+        (lambda: nn.Linear(2, 2, dtype=torch.complex64), "'weight' is complex64"),
         (lambda: nn.Linear(2, 2, device="meta"), "'weight' has no values yet"),
         (lambda: nn.LazyLinear(2), "'weight' has no values yet"),
     ],

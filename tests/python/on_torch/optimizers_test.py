@@ -1,10 +1,24 @@
 """Each optimizer against PyTorch's own, in launched jobs of two trainers."""
 
+import copy
+
+import numpy as np
 import pytest
 import torch
 from jobs import Launcher, assert_close, assert_same_bits
 from torch import nn, optim
-from torch_cases import STEPS, Net, batch, loss_of, own_batch, seeded, train, values_of, wrapped
+from torch_cases import (
+    STEPS,
+    Net,
+    batch,
+    loss_of,
+    own_batch,
+    plain,
+    seeded,
+    train,
+    values_of,
+    wrapped,
+)
 
 import blockmap
 
@@ -112,34 +126,200 @@ def test_state_goes_to_and_from_the_plain_optimizer(name):
 
 
 class MyAdam(optim.Adam):
-    pass
+    def __init__(self, params):
+        super().__init__(params, lr=0.01, betas=(0.8, 0.9))
 
 
-@pytest.mark.parametrize(
-    ("kind", "options", "message"),
-    [
-        (optim.NAdam, {}, "cannot reproduce torch.optim.nadam.NAdam"),
-        (optim.LBFGS, {}, "LBFGS"),
-        (MyAdam, {}, "MyAdam"),
-        (optim.Adam, {"differentiable": True}, "differentiable=True"),
-    ],
-)
-def test_what_pservers_cannot_reproduce_is_refused_by_name(kind, options, message):
+class Lookahead(optim.Optimizer):
+    """It has no state by parameter, and shares its groups with the optimizer inside."""
+
+    def __init__(self, params):
+        self.fast = optim.Adam(params, lr=0.01)
+        self.param_groups, self.defaults, self.state = self.fast.param_groups, {}, {}
+        self.slow = [p.detach().clone() for p in self.param_groups[0]["params"]]
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        self.fast.step()
+        for p, slow in zip(self.param_groups[0]["params"], self.slow, strict=True):
+            p.copy_(slow.lerp_(p, 0.7))
+
+    def zero_grad(self):
+        self.fast.zero_grad()
+
+    def state_dict(self):
+        return self.fast.state_dict() | {"slow": self.slow}
+
+    def load_state_dict(self, state_dict):
+        self.slow = state_dict["slow"]
+        self.fast.load_state_dict(state_dict)
+
+
+def reasons(optimizer):
+    return {k: v.trainer_update_reason for k, v in optimizer.plan.block_map.variables.items()}
+
+
+def test_the_block_map_says_what_the_trainers_update_and_why():
     model = Net()
-    with pytest.raises(blockmap.BadInput, match=message):
-        wrapped(kind(model.parameters(), **options), model)
+    model.out.bfloat16()
+    inner = [optim.NAdam(model.table.parameters()), MyAdam([model.hidden.bias, model.out.bias])]
+    optimizer = wrapped(inner, model)
+    assert {name: reason for name, reason in reasons(optimizer).items() if reason} == {
+        "table.weight": "pservers do not have the maths of NAdam",
+        "out.bias": "pservers do not compute in bfloat16",
+    }
+    assert "maths of NAdam" in optimizer.plan.files["block_map.txt"].decode()
 
 
-@pytest.mark.parametrize(
-    ("name", "value"), [("eps", 0.5), ("weight_decay", 0.1), ("lr", float("nan"))]
-)
-def test_a_setting_that_pservers_cannot_follow_is_refused_and_the_job_goes_on(name, value):
+def train_with_lbfgs(wrap, batches):
+    model = seeded(Net).double()
+    inner = optim.LBFGS(model.parameters(), max_iter=4, line_search_fn="strong_wolfe")
+    optimizer = wrap(inner, model)
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := loss_of(model, *batches(0))).backward()
+        return loss
+
+    optimizer.step(closure)
+    return values_of(model) | {"loss": optimizer.step(closure).detach().numpy()}
+
+
+def train_in_bfloat16(wrap, _):
+    """All have the same batch, since the sum of bfloat16 gradients is rounded once more."""
+    model = seeded(Net).bfloat16()
+    optimizer = wrap(optim.AdamW(model.parameters(), lr=0.01), model)
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        loss_of(model, *batch(step)).backward()
+        optimizer.step()
+    return values_of(model.float() if wrap is plain else copy.deepcopy(model).float())
+
+
+def train_with_lookahead(wrap, batches):
+    model = seeded(Net).double()
+    return train(model, wrap(Lookahead(model.parameters()), model), batches=batches)
+
+
+def train_epochs_of_unequal_length(wrap, _):
+    """Trainer 0 sits the last steps of each epoch out, and its optimizer must catch up."""
+    model = seeded(Net).double()
+    optimizer = wrap(optim.NAdam(model.parameters(), lr=0.01), model)
+    for epoch in range(2):
+        steps = range(4 * epoch, 4 * epoch + (2 if wrap is wrapped and not blockmap.rank() else 4))
+        train(model, optimizer, steps)
+        blockmap.barrier()
+    return values_of(model)
+
+
+ON_TRAINERS = [
+    train_with_lbfgs,
+    train_in_bfloat16,
+    train_with_lookahead,
+    train_epochs_of_unequal_length,
+]
+
+
+def as_trainer(name):
+    return globals()[name](wrapped, own_batch)
+
+
+@pytest.mark.parametrize("function", ON_TRAINERS)
+def test_an_optimizer_on_the_trainers_equals_one_process(launcher, function):
+    want = function(plain, batch)
+    for got in launcher.results(as_trainer, function.__name__, pservers=2):
+        assert_close(got, want)
+
+
+def train_in_sessions(make, folder, stops):
+    """It adds a group in its third step, and each session after the first resumes."""
+    for stop in stops:
+        blockmap.configure(checkpoints=folder)
+        model = blockmap.torch.convert_embeddings(seeded(Net, sparse=True))
+        optimizer = wrapped(make([*model.hidden.parameters(), *model.out.parameters()]), model)
+        state = optimizer.resume(step=0)
+        while state["step"] < stop:
+            if state["step"] == 2 and make is not Lookahead:
+                optimizer.add_param_group({"params": model.table.weight, "lr": 0.05})
+            model.zero_grad()
+            train(model, optimizer, [state["step"]])
+            state["step"] += 1
+        values = values_of(model)
+        optimizer.close()
+    return values
+
+
+@pytest.mark.parametrize("make", [MyAdam, optim.NAdam, Lookahead])
+def test_checkpoints_hold_the_state_and_the_groups_of_the_trainers(make, tmp_path):
+    want = train_in_sessions(make, tmp_path / "unbroken", [6])
+    assert_same_bits(train_in_sessions(make, tmp_path / "resumed", [2, 4, 6]), want)
+
+
+def test_a_rate_that_is_no_number_is_refused_and_the_job_goes_on():
     model = seeded(Net)
     want = train(model, optim.Adam(model.parameters()))
     model = seeded(Net)
     optimizer = wrapped(optim.Adam(model.parameters()), model)
-    first, optimizer.param_groups[0][name] = optimizer.param_groups[0][name], value
-    with pytest.raises(blockmap.BadInput, match=name):
+    first, optimizer.param_groups[0]["lr"] = optimizer.param_groups[0]["lr"], float("nan")
+    with pytest.raises(blockmap.BadInput, match="lr"):
         train(model, optimizer)
-    optimizer.param_groups[0][name] = first
+    optimizer.param_groups[0]["lr"] = first
     assert_close(train(model, optimizer), want)
+
+
+def test_an_update_on_the_trainer_that_is_not_finite_ends_the_job():
+    model = nn.Linear(1, 1)
+    optimizer = wrapped(optim.NAdam(model.parameters()), model)
+    model(torch.tensor([torch.nan])).backward()
+    with pytest.raises(blockmap.JobFailed, match="made 'weight' NaN or infinite in step 1"):
+        optimizer.step()
+
+
+def test_a_hashed_table_cannot_be_updated_on_the_trainers():
+    table = blockmap.torch.Embedding(None, 2)
+    with pytest.raises(blockmap.BadInput, match=r"only pservers can update .* maths of NAdam"):
+        wrapped(optim.NAdam(table.parameters()), table)
+
+
+def look_at_state(wrap):
+    model = seeded(Net).double()
+    optimizer = wrap(optim.Adam(model.parameters(), lr=0.01), model)
+    state, seen = optimizer.state, {"at first": np.array(float(len(optimizer.state)))}
+    train(model, optimizer, range(2))
+    entry, moment = state[model.out.weight], state[model.out.bias]["exp_avg"]
+    entry["own"] = torch.ones(1)
+    del state[model.hidden.bias]
+    state[model.hidden.weight] = {k: 2 * v for k, v in state[model.hidden.weight].items()}
+    train(model, optimizer, range(2, 4))
+    moment.zero_()
+    train(model, optimizer, range(4, 6))
+    seen |= {"count": np.array(float(len(state))), "moment": moment.numpy()}
+    return values_of(model) | seen | {name: each.numpy() for name, each in entry.items()}
+
+
+def test_state_can_be_read_held_edited_and_replaced():
+    assert_close(look_at_state(wrapped), look_at_state(plain))
+
+
+@pytest.mark.parametrize("own", [None, "rowwise_adagrad", "adam"])
+def test_a_state_dict_rolls_a_hashed_table_back(own):
+    settings = {"optimizer": own, "learning_rate": 0.1} if own else {}
+    model = Net()
+    model.table = blockmap.torch.Embedding(None, 8, **settings)
+    optimizer = wrapped(optim.Adagrad(model.parameters(), lr=0.1), model)
+    train(model, optimizer, range(2))
+    saved = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+    want = train(model, optimizer, range(2, 5))
+    model.load_state_dict(saved[0])
+    optimizer.load_state_dict(saved[1])
+    assert_same_bits(train(model, optimizer, range(2, 5)), want)
+
+
+def test_hooks_of_state_dicts_run():
+    model, calls = Net(), []
+    optimizer = wrapped(inner := optim.Adam(model.parameters()), model)
+    for name, each in (("inner", inner), ("outer", optimizer)):
+        each.register_state_dict_pre_hook(lambda _, name=name: calls.append(f"{name} reads"))
+        each.register_load_state_dict_post_hook(lambda _, name=name: calls.append(f"{name} loaded"))
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert calls == ["outer reads", "inner reads", "inner loaded", "outer loaded"]

@@ -93,7 +93,7 @@ def _clamp_data(model):
 
 def _normalize_each(model):
     for gradient in _gradients(model):
-        gradient /= gradient.norm() + 0.1
+        gradient.div_(gradient.norm() + 0.1)
 
 
 LOOKS = {
@@ -159,6 +159,8 @@ class Script:
         }
         if habits["scaler"]:
             habits.update(closure=None, looks_after_each_pass=None)
+        # The pservers clip a copy, so what is not cleared goes on as it was.
+        if habits["scaler"] or job.max_grad_norm:
             habits["zero"] = habits["zero"].replace("every_other", "model")
         if habits["frozen"] == "table" and habits["thaws_by"] == "add_param_group":
             habits["table_optimizer"] = None

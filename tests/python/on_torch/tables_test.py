@@ -177,14 +177,14 @@ def test_options_that_pservers_lack_are_refused(options, message):
 @pytest.mark.parametrize(
     "misuse",
     [
-        lambda table: nn.utils.clip_grad_value_(table.parameters(), 0.1),
-        lambda table: nn.utils.clip_grad_norm_(table.parameters(), 0.1),
-        lambda table: table.weight.grad.data.div_(2),
-        lambda table: setattr(table.weight, "grad", torch.ones(10, 2)),
         lambda table: setattr(table, "weight", nn.Parameter(torch.ones(10, 2))),
         lambda table: torch.ones(2) @ table.weight.T,
         lambda table: nn.functional.linear(torch.ones(2), table.weight.detach()),
         lambda table: nn.init.normal_(table.weight),
+        lambda table: nn.init.trunc_normal_(table.weight),
+        lambda table: table.weight.data[3].zero_(),
+        lambda table: table.weight.square().sum(),
+        lambda table: torch.ops.aten.sum(table.weight),
         lambda table: torch.autograd.grad(table(torch.tensor(1)).sum(), [table.weight]),
     ],
 )
@@ -215,3 +215,72 @@ def test_a_models_own_initialisation_counts(initialize, mean, deviation):
     wrapped(optim.SGD(table.parameters()), table)
     values = values_of(table)["weight"][1:]
     assert (values.mean(), values.std()) == pytest.approx((mean, deviation), abs=0.02)
+
+
+def initialize(model):
+    for module in model.modules():
+        if isinstance(module, nn.Embedding):
+            nn.init.trunc_normal_(module.weight, std=0.5, a=-0.5, b=0.5)
+            module.weight.data[:3].mul_(2)
+
+
+def test_other_code_takes_a_table_for_an_embedding():
+    model = seeded(Net)
+    seeded(initialize, model)
+    want = train(model, optim.SGD(model.parameters(), lr=0.1))
+    model = seeded(Net, sparse=True)
+    held_elsewhere = model.table
+    seeded(initialize, convert_embeddings(model))
+    assert isinstance(held_elsewhere, Embedding)
+    assert next(model.parameters()).device == torch.device("cpu")
+    assert_close(train(model, wrapped(optim.SGD(model.parameters(), lr=0.1), model)), want)
+
+
+def test_a_table_that_pservers_would_fill_can_be_edited_before_the_job():
+    edited, padded = Embedding(500, 4, initializer=("uniform", 1, 2)), Embedding(5, 2, 1)
+    edited.weight.data.neg_()
+    padded.weight.data[1].fill_(7)
+    wrapped(optim.SGD(edited.parameters()), nn.ModuleList([edited, padded]))
+    values = values_of(edited)["weight"]
+    assert -2 <= values.min() < -1.9 < -1.1 < values.max() <= -1
+    assert padded(torch.tensor(1)).tolist() == [7, 7]
+
+
+def look_up_without_the_module(wrap):
+    table = converted(wrap, nn.Embedding(10, 2, sparse=wrap is wrapped))
+    optimizer, ids = wrap(optim.SGD(table.parameters(), lr=0.1), table), torch.tensor([1, 4, 1])
+    (table.weight[-ids] * nn.functional.embedding(ids, table.weight)).sum().backward()
+    optimizer.step()
+    return values_of(table)
+
+
+def test_rows_can_be_looked_up_in_the_weight():
+    assert_close(*(seeded(look_up_without_the_module, wrap) for wrap in (wrapped, plain)))
+
+
+def train_with_hooks(wrap):
+    model, calls = Net(sparse=wrap is wrapped), []
+    model.table.register_forward_pre_hook(lambda _, given: given[0] % 10)
+    model.table.register_forward_hook(lambda _, given, rows: rows * 2)
+    model.table.weight.register_post_accumulate_grad_hook(lambda p: calls.append(p.grad.norm()))
+    handle = model.table.weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+    optimizer = wrap(optim.SGD(converted(wrap, model).parameters(), lr=0.1), model)
+    train(model, optimizer, range(2))
+    handle.remove()
+    return train(model, optimizer, range(2, 4)) | {"calls": torch.stack(calls).numpy()}
+
+
+def test_conversion_keeps_hooks():
+    assert_close(seeded(train_with_hooks, wrapped), seeded(train_with_hooks, plain))
+
+
+def test_a_table_with_its_own_optimizer_moves_only_with_the_optimizer_that_has_it():
+    table = Embedding(None, 1, optimizer="sgd", learning_rate=1, initializer=("constant", 0))
+    head, key = nn.Linear(1, 1), torch.tensor(5)
+    others, owner = optim.SGD(head.parameters()), optim.SGD(table.parameters())
+    wrapped([others, owner], nn.ModuleList([table, head]))
+    table(key).backward()
+    others.step()
+    assert table(key) == 0
+    owner.step()
+    assert table(key) == -1
