@@ -15,7 +15,9 @@ void RemoveUnusedDefaultCheckpoints(const std::filesystem::path& folder) {
     scratch.push_back(entry.path());
   }
   for (const std::filesystem::path& each : scratch) std::filesystem::remove_all(each, error);
-  if (rmdir(folder.c_str()) == 0) rmdir(folder.parent_path().c_str());
+  // Pserver 0 removes both itself, but may have been killed after the first.
+  rmdir(folder.c_str());
+  rmdir(folder.parent_path().c_str());
 }
 
 }  // namespace blockmap::launcher

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "base/files.h"
+#include "launcher/job/unused_checkpoints.h"
 #include "tests/support/folder_state.h"
 #include "tests/support/launched_job.h"
 #include "tests/support/plans.h"
@@ -114,6 +115,12 @@ TEST_F(DefaultSaving, AJobThatSavesNothingLeavesNoFolder) {
       until grep -qs listening $0/log/serverlog.0; do sleep 0.01; done; exit 3)"),
                                  {{"--plan", "table"}, {"--init", ""}, {"--grace", "10ms"}});
   EXPECT_EQ(outcome.status, 3);
+  EXPECT_FALSE(fs::exists(kDefaultFolder));
+}
+
+TEST_F(DefaultSaving, WhatAKilledPserverHadHalfRemovedIsRemoved) {
+  fs::create_directory(kDefaultFolder);
+  launcher::RemoveUnusedDefaultCheckpoints(fs::path(kDefaultFolder) / "gone");
   EXPECT_FALSE(fs::exists(kDefaultFolder));
 }
 
