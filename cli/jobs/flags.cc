@@ -17,7 +17,7 @@ constexpr int kMaxThreads = 1024;
 template <typename Options>
 absl::StatusOr<Options> CommonOptions(const JobFlags& flags) {
   Options options;
-  options.seed = *flags.seed;
+  if (flags.seed) options.seed = *flags.seed;
   options.init = flags.init;
   options.log_every = *flags.log_every;
   ASSIGN_OR_RETURN(options.job, flags.Options());

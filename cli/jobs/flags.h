@@ -22,7 +22,7 @@ absl::StatusOr<std::optional<int64_t>> BytesFlag(const char* name, const std::st
 
 // For both roles.
 struct JobFlags {
-  std::optional<int64_t> seed = 0;
+  std::optional<int64_t> seed;
   std::string init;
   std::optional<int64_t> log_every = TrainerOptions().log_every;
   std::string transport = "auto";

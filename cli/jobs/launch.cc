@@ -96,6 +96,7 @@ void LaunchArguments::DeclareBackEnds(Flags& flags) {
   flags.Text("--kubernetes", kubernetes, "Write manifests to this folder", Flags::kOptional);
   flags.Text("--image", pods.image, "The pods' image", Flags::kOptional);
   flags.Repeated("--volume", pods.volumes, "CLAIM:/PATH, to mount in every pod");
+  flags.Switch("--allow-root", pods.allows_root, "For an image whose user is root");
   flags.Text("--name", name, "The job's, in the script or the manifests", Flags::kOptional);
   flags.Text("--pserver-resources", pserver_resources,
              "For each pserver there, as in cpus:8,memory:16GiB,partition:cpu", Flags::kOptional);
@@ -121,7 +122,7 @@ absl::Status CheckCombination(const LaunchArguments& arguments) {
        {Rule{"--ssh", "--hosts"},
         {"--time --save-before", "--sbatch"},
         {"--save-before", "--checkpoints"},
-        {"--image --volume", "--kubernetes"},
+        {"--image --volume --allow-root", "--kubernetes"},
         {"--name --pserver-resources --trainer-resources", "--sbatch --kubernetes"}}) {
     const std::string flag = arguments.FirstGiven(needs.first);
     if (flag.empty() || !arguments.FirstGiven(needs.second).empty()) continue;

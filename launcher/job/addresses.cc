@@ -3,9 +3,12 @@
 #include <arpa/inet.h>
 #include <ifaddrs.h>
 #include <net/if.h>
+#include <sys/utsname.h>
 
 #include <algorithm>
 #include <array>
+#include <filesystem>
+#include <fstream>
 
 #include "absl/strings/match.h"
 #include "base/status.h"
@@ -58,6 +61,20 @@ bool IsNumeric(const std::string& host) {
 bool NamesLoopback(const std::string& host) {
   return absl::EqualsIgnoreCase(host, "localhost") || host == "::1" ||
          (IsNumeric(host) && absl::StartsWith(host, "127."));
+}
+
+std::string HostName() {
+  utsname system{};
+  uname(&system);
+  return system.nodename;
+}
+
+std::string MachineIdentity() {
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  std::error_code unknown;
+  return absl::StrCat(HostName(), "/", boot, "/",
+                      std::filesystem::read_symlink("/proc/self/ns/net", unknown).string());
 }
 
 std::vector<std::string> AddressesOfInterface(const std::string& name) {

@@ -32,6 +32,10 @@ bool IsNumeric(const std::string& host);
 // Judges by the spelling alone.
 bool NamesLoopback(const std::string& host);
 
+std::string HostName();
+// Equal for processes that reach each other on loopback.
+std::string MachineIdentity();
+
 // Those of a network interface, or of all but loopback for an empty name. IPv4 comes first.
 std::vector<std::string> AddressesOfInterface(const std::string& name);
 

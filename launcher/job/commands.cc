@@ -44,7 +44,7 @@ std::vector<std::string> PserverArguments(const std::filesystem::path& executabl
   Words line = JobWords(executable, "pserver", options.job);
   line.Add("--index", options.index);
   line.Add("--listen", options.listen);
-  line.Add("--seed", options.seed);
+  if (options.seed) line.Add("--seed", *options.seed);
   line.Add("--init", options.init.string());
   line.Add("--write-profile", options.job.profile.string());
   line.AddIfSet("--staleness", options.staleness);

@@ -49,11 +49,12 @@ absl::Status CheckCheckpointsFolder(const fs::path& folder) {
       BadInput("another job is saving to ", name, "; wait for it, or give another folder"));
 }
 
-absl::Status CheckCanResume(const fs::path& path, const BlockMap& map, uint64_t seed) {
+absl::Status CheckCanResume(const fs::path& path, const BlockMap& map,
+                            std::optional<uint64_t> seed) {
   const absl::StatusOr<checkpoint::Manifest> manifest = checkpoint::ReadManifest(path);
   if (!manifest.ok()) return absl::OkStatus();  // The pservers may find an older one whole.
   absl::Status fault = checkpoint::CheckSameModel(*manifest, map);
-  if (fault.ok()) fault = server::CheckSameSeed(*manifest, seed);
+  if (fault.ok() && seed) fault = server::CheckSameSeed(*manifest, *seed);
   return checkpoint::NamingCheckpoint(path, fault);
 }
 

@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "launcher/local/run_folder.h"
 #include "plan/map_json.h"
+#include "runtime/job/job_folders.h"
 
 namespace blockmap::launcher {
 namespace {
@@ -26,7 +27,7 @@ proto::Request::Preflight::Pserver PserverPreflight(const LaunchJob& job, bool r
   const PserverOptions& options = job.options.pserver;
   proto::Request::Preflight::Pserver pserver;
   pserver.set_init(options.init);
-  pserver.set_seed(options.seed);
+  if (options.seed) pserver.set_seed(*options.seed);
   pserver.set_checkpoints(options.checkpoints.folder);
   pserver.set_only_for_tables(options.checkpoints.only_for_tables);
   pserver.set_resume(options.checkpoints.resume || (resumes && job.saves()));
@@ -38,6 +39,8 @@ proto::Request::Preflight::Pserver PserverPreflight(const LaunchJob& job, bool r
 }
 
 }  // namespace
+
+std::string SavedPoint::Text() const { return FolderOfJob({}, job) / label.Text(); }
 
 Deployment::Deployment(const LaunchJob& job, const Cluster& cluster)
     : job_(job), cluster_(cluster), node_states_(cluster.size()), listens_(job.pservers) {
@@ -85,6 +88,7 @@ absl::Status Deployment::Reserve(const std::string& job_id) {
   for (size_t node = 0; node < cluster_.size(); ++node)
     node_states_[node].address = AddressOf(node);
   RETURN_IF_ERROR(job_.endpoints.empty() ? ReserveFreePorts() : ReserveGivenPorts());
+  RETURN_IF_ERROR(ReserveMasterPort());
   if (job_.has_our_pservers()) return absl::OkStatus();
   // Another server may not know how to bind a port that is reserved.
   proto::Request release;
@@ -106,6 +110,9 @@ void Deployment::UsePlaceholders() {
       start_.endpoints[j] =
           JoinEndpoint({node_state.address, absl::StrCat(kFirstImaginedPort + j)});
     }
+  }
+  if (const std::optional<size_t> node = MasterNode()) {
+    start_.torchrun.master = {node_states_[*node].address, kDefaultMasterPort};
   }
 }
 
@@ -175,6 +182,32 @@ absl::Status Deployment::ReserveGivenPorts() {
     }
   }
   return AskAll([&](size_t node) { return requests[node]; }).status();
+}
+
+// Nothing if other launchers have trainers too, since those could not be told its port.
+std::optional<size_t> Deployment::MasterNode() const {
+  int64_t trainers = 0;
+  std::optional<size_t> first;
+  for (size_t node = 0; node < cluster_.size(); ++node) {
+    trainers += std::ssize(cluster_[node].share.trainers);
+    if (!first && trainers > 0) first = node;
+  }
+  return trainers == job_.trainers ? first : std::nullopt;
+}
+
+absl::Status Deployment::ReserveMasterPort() {
+  const std::optional<size_t> master = MasterNode();
+  if (!master) return absl::OkStatus();
+  proto::Request request;
+  request.mutable_reserve_master_port();
+  const auto reserve = [&](size_t node) {
+    return node == *master ? std::optional(request) : std::nullopt;
+  };
+  ASSIGN_OR_RETURN(const Answers answers, AskAll(reserve));
+  // With --only, all trainers are then on this machine.
+  start_.torchrun.master = {job_.options.only.empty() ? node_states_[*master].address : kLoopback,
+                            SplitEndpoint(answers[*master].endpoints(0)).port};
+  return absl::OkStatus();
 }
 
 absl::Status Deployment::Preflight(bool resumes) {
@@ -258,10 +291,10 @@ absl::StatusOr<proto::Report::Done> Deployment::FindCheckpoint() {
   return AskFirstPserversNode(request);
 }
 
-std::optional<checkpoint::Label> Deployment::NewestCheckpoint() {
+std::optional<SavedPoint> Deployment::NewestCheckpoint() {
   const absl::StatusOr<proto::Report::Done> answer = FindCheckpoint();
   if (!answer.ok() || !answer->has_step()) return std::nullopt;
-  return checkpoint::Label{answer->step(), answer->revision()};
+  return SavedPoint{answer->job(), {answer->step(), answer->revision()}};
 }
 
 bool Deployment::Saves() {
@@ -277,23 +310,59 @@ void Deployment::RemoveUnusedFolder() {
   AskFirstPserversNode(request).IgnoreError();  // An empty folder does no harm.
 }
 
-// Pservers that may run on the same cores divide them.
-int Deployment::ThreadsAt(size_t node) const {
+// The processes of a role that may run on the same cores divide them.
+int Deployment::ThreadsAt(size_t node, std::vector<int> Share::*role) const {
   const proto::MachineFacts& facts = node_states_[node].facts;
   if (!facts.has_cores()) return 0;
-  size_t pservers = 0;
+  size_t processes = 0;
   for (size_t other = 0; other < cluster_.size(); ++other) {
     if (node_states_[other].facts.identity() == facts.identity() &&
         node_states_[other].facts.core_set() == facts.core_set()) {
-      pservers += cluster_[other].share.pservers.size();
+      processes += (cluster_[other].share.*role).size();
     }
   }
-  return std::max(1, facts.cores() / static_cast<int>(pservers));
+  return std::max(1, facts.cores() / static_cast<int>(processes));
 }
 
-std::vector<Command> Deployment::Commands(bool resumes) const {
+// Fills in `job`, and returns what the trainers of each node share.
+std::vector<TorchrunWorker> Deployment::LayOutTrainers(TorchrunJob& job) const {
+  std::map<std::string, int> machine_of;
+  std::vector<int> counts;  // By machine.
+  for (size_t node = 0; node < cluster_.size(); ++node) {
+    if (cluster_[node].share.trainers.empty()) continue;
+    const auto found = machine_of.emplace(node_states_[node].facts.identity(), counts.size());
+    if (found.second) counts.push_back(0);
+    counts[found.first->second] += static_cast<int>(cluster_[node].share.trainers.size());
+  }
+  std::vector<TorchrunWorker> workers(cluster_.size());
+  if (counts.empty()) return workers;
+  // Of other launchers' machines nothing is known, so they are taken to have as many as this one.
+  const bool is_part = !MasterNode();
+  job.trainers = job_.trainers;
+  job.machines =
+      is_part ? (job.trainers + counts[0] - 1) / counts[0] : static_cast<int>(counts.size());
+  job.is_even = job.machines * counts[0] == job.trainers &&
+                std::ranges::count(counts, counts[0]) == std::ssize(counts);
+  job.run_id = is_part || start_.id.empty() ? "blockmap" : start_.id;
+  job.max_restarts = job_.options.max_restarts;
+  for (size_t node = 0; node < cluster_.size(); ++node) {
+    const std::vector<int>& trainers = cluster_[node].share.trainers;
+    if (trainers.empty()) continue;
+    const proto::MachineFacts& facts = node_states_[node].facts;
+    const int machine = machine_of.at(facts.identity());
+    const bool divides_cores = counts[machine] > 1 && !facts.sets_omp_threads();
+    workers[node] = {.machine = absl::StrCat(is_part ? trainers[0] / counts[0] : machine),
+                     .trainers_on_machine = counts[machine],
+                     .threads = divides_cores ? ThreadsAt(node, &Share::trainers) : 0};
+  }
+  return workers;
+}
+
+std::vector<Command> Deployment::Commands(bool resumes, int64_t restarts) const {
   JobStart start = start_;
   start.resumes = resumes;
+  start.torchrun.restarts = restarts;
+  const std::vector<TorchrunWorker> workers = LayOutTrainers(start.torchrun);
   const bool has_all_trainers =
       job_.options.only.empty() || std::ssize(cluster_[0].share.trainers) == job_.trainers;
   const bool is_async = job_.has_our_pservers() && job_.plan && job_.plan->map.mode == Mode::kAsync;
@@ -310,13 +379,14 @@ std::vector<Command> Deployment::Commands(bool resumes) const {
             .index = absl::StrCat(index),
             .local_rank = absl::StrCat(count_on_machine[node_state.facts.identity()]++),
             .address = node_state.address,
-            .files = node_state.files};
+            .files = node_state.files,
+            .torchrun = workers[node]};
         if (is_pserver) {
           const HostAndPort endpoint = SplitEndpoint(start.endpoints[index]);
           slot.address = endpoint.host;
           slot.port = endpoint.port;
           if (listens_[index] != start.endpoints[index]) slot.listen = listens_[index];
-          slot.threads = ThreadsAt(node);
+          slot.threads = ThreadsAt(node, &Share::pservers);
         }
         Command& command = commands.emplace_back(RoleCommand(job_, start, slot));
         command.log = job_.options.log_dir / LogName(role, index);

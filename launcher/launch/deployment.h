@@ -13,12 +13,21 @@
 
 namespace blockmap::launcher {
 
+// A script may run several jobs in turn, and each has checkpoints of its own.
+struct SavedPoint {
+  int job = 1;
+  checkpoint::Label label;
+
+  // Its path within the folder of checkpoints.
+  std::string Text() const;
+};
+
 // The job and the cluster must outlive it. It holds this machine's ports, and kills its strays.
 class Deployment {
  public:
   Deployment(const LaunchJob& job, const Cluster& cluster);
 
-  // Learns about the machines, and reserves the pservers' ports.
+  // Learns about the machines, and reserves the ports of the pservers and of trainer 0.
   absl::Status Reserve(const std::string& job_id);
   // In place of that, for a dry run: guesses, and touches no machine.
   void UsePlaceholders();
@@ -31,12 +40,12 @@ class Deployment {
   absl::Status Distribute(const JobFiles& files);
 
   // The pservers in order, and then the trainers.
-  std::vector<Command> Commands(bool resumes) const;
+  std::vector<Command> Commands(bool resumes, int64_t restarts = 0) const;
 
   // Between two starts of the job: kills the daemons that its commands have left.
   void KillStrays();
   // As the first pserver's machine sees the folder. Nothing if there is none, or no answer.
-  std::optional<checkpoint::Label> NewestCheckpoint();
+  std::optional<SavedPoint> NewestCheckpoint();
   // Whether the job keeps checkpoints. Pservers that get their plan from trainer 0 may only decide
   // then, and pserver 0 shows it by creating the folder.
   bool Saves();
@@ -61,7 +70,10 @@ class Deployment {
   absl::Status ReserveGivenPorts();
   absl::Status SendFile(const std::filesystem::path& file, const std::filesystem::path& name,
                         std::filesystem::path JobFiles::*known_as);
-  int ThreadsAt(size_t node) const;
+  absl::Status ReserveMasterPort();
+  std::optional<size_t> MasterNode() const;
+  int ThreadsAt(size_t node, std::vector<int> Share::*role) const;
+  std::vector<TorchrunWorker> LayOutTrainers(TorchrunJob& job) const;
 
   const LaunchJob& job_;
   const Cluster& cluster_;

@@ -11,6 +11,7 @@
 #include "base/output_paths.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "launcher/job/engine.h"
 #include "launcher/job/preflight.h"
 #include "launcher/launch/default_checkpoints.h"
 #include "launcher/launch/deployment.h"
@@ -18,7 +19,6 @@
 #include "launcher/local/run_folder.h"
 #include "launcher/process/shell.h"
 #include "launcher/remote/agent.h"
-#include "launcher/remote/engine.h"
 #include "launcher/remote/rendezvous.h"
 #include "launcher/remote/shares.h"
 #include "launcher/remote/ssh.h"
@@ -138,8 +138,12 @@ class Launcher {
     const std::filesystem::path& trace = options.pserver.job.trace;
     if (restarts == 0 && !trace.empty()) RETURN_IF_ERROR(StartTraceFile(trace));
     RETURN_IF_ERROR(deployment.Distribute(folder.files()));
-    const std::vector<Command> commands = deployment.Commands(resumes);
-    const std::vector<Command> restart_commands = deployment.Commands(true);
+    const std::vector<Command> commands = deployment.Commands(resumes, restarts);
+    std::vector<Command> restart_commands = commands;
+    const auto prepare_restart = [&, count = restarts]() mutable {
+      deployment.KillStrays();
+      std::ranges::copy(deployment.Commands(true, ++count), restart_commands.begin());
+    };
     const auto is_pserver = [](const Command& each) { return each.name.starts_with("pserver"); };
     const auto trainer = std::ranges::find_if_not(commands, is_pserver);
     const std::filesystem::path shown_log = options.log_dir / ShownLog(cluster_);
@@ -152,7 +156,7 @@ class Launcher {
         .saves = [&] { return is_pserver(commands.front()) && deployment.Saves(); },
         .earlier_restarts = restarts,
         .restart_commands = restart_commands,
-        .before_job_restart = [&] { deployment.KillStrays(); },
+        .before_job_restart = prepare_restart,
         .log = [&](const std::string& message) { Say(console, message); },
         .on_event =
             [&](const Command& command, const Event& event) {
@@ -172,7 +176,7 @@ class Launcher {
     ASSIGN_OR_RETURN(JobEnd end, SuperviseJob(commands, options.pserver.job, supervision));
     ExplainStop(deployment, end);
     if (!job_.saved_by_default.empty()) {
-      if (const std::optional<checkpoint::Label> newest = deployment.NewestCheckpoint()) {
+      if (const std::optional<SavedPoint> newest = deployment.NewestCheckpoint()) {
         Say(console, absl::StrCat(newest->Text(), " is saved in ", CheckpointsText()));
       }
       deployment.RemoveUnusedFolder();
@@ -221,8 +225,9 @@ class Launcher {
     const std::vector<int>& own = cluster_[0].share.pservers;
     const bool sees_save = job_.options.only.empty() || (!own.empty() && own[0] == 0);
     if (end.interruption == 0 || !sees_save || !deployment.Saves()) return;
-    const std::optional<checkpoint::Label> newest = deployment.NewestCheckpoint();
-    if (newest && (!earlier_checkpoint_ || earlier_checkpoint_->step != newest->step)) {
+    const std::optional<SavedPoint> newest = deployment.NewestCheckpoint();
+    const auto progress = [](const SavedPoint& at) { return std::pair(at.job, at.label.step); };
+    if (newest && (!earlier_checkpoint_ || progress(*earlier_checkpoint_) != progress(*newest))) {
       absl::StrAppend(&end.cause, "; ");
       if (!job_.saved_by_default.empty()) {
         absl::StrAppend(&end.cause, "--checkpoints ",
@@ -238,7 +243,7 @@ class Launcher {
   LaunchJob job_;
   Cluster& cluster_;
   std::optional<SshHosts> hosts_;
-  std::optional<checkpoint::Label> earlier_checkpoint_;
+  std::optional<SavedPoint> earlier_checkpoint_;
 };
 
 // Only rank 0 checks the job, so that one task speaks of a fault.

@@ -70,6 +70,10 @@ Command RoleCommand(const LaunchJob& job, const JobStart& start, const ProcessSl
   for (const auto& [name, value] : JobVariables(job.trainers, start, slot)) {
     command.variables.push_back(value.empty() ? name : absl::StrCat(name, "=", value));
   }
+  if (slot.role == Role::kTrainer) {
+    std::ranges::copy(TorchrunVariables(start.torchrun, slot.torchrun, slot.index),
+                      std::back_inserter(command.variables));
+  }
   command.variables.emplace_back("PYTHONUNBUFFERED=1");
   // --v and --vmodule set these, and other machines do not inherit this environment.
   for (const char* name : {"GLOG_v", "GLOG_vmodule"}) {

@@ -8,6 +8,7 @@
 #include "absl/strings/string_view.h"
 #include "launcher/job/membership.h"
 #include "launcher/launch/job.h"
+#include "launcher/launch/torchrun_variables.h"
 #include "launcher/process/process.h"
 
 namespace blockmap::launcher {
@@ -30,6 +31,7 @@ struct ProcessSlot {
   std::string listen;  // A pserver's, if not its endpoint.
   int threads = 0;
   JobFiles files;
+  TorchrunWorker torchrun;  // A trainer's.
 };
 
 // What all slots have in common.
@@ -37,11 +39,13 @@ struct JobStart {
   std::string id;
   std::vector<std::string> endpoints;
   bool resumes = false;
+  TorchrunJob torchrun;
 };
 
 // Sets the name, the arguments, the variables and whether it is ours.
 Command RoleCommand(const LaunchJob& job, const JobStart& start, const ProcessSlot& slot);
 
+// Those that --env may not replace. torchrun's are not among them.
 bool IsSetByLaunch(absl::string_view variable);
 
 }  // namespace blockmap::launcher

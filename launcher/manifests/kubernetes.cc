@@ -14,6 +14,7 @@
 #include "launcher/launch/role_command.h"
 #include "launcher/local/local_job.h"
 #include "launcher/manifests/own_file.h"
+#include "launcher/supervise/job_end.h"
 #include "runtime/transport/credentials.h"
 
 namespace blockmap::launcher {
@@ -24,6 +25,7 @@ using Json = nlohmann::ordered_json;
 
 constexpr int kPort = 6170;
 constexpr const char* kSecretFolder = "/run/secrets/blockmap";
+constexpr const char* kSharedMemoryFolder = "/dev/shm";
 constexpr const char* kCredentialsKey = "credentials.pem";
 // The kubelet writes a Secret's files as root, so with this group any user of the image can read
 // the credentials. An fsGroup would do that too, but the kubelet then also changes the group and
@@ -45,6 +47,12 @@ class Manifests {
     for (int j = 0; j < job.pservers; ++j) {
       start_.endpoints.push_back(absl::StrCat(HostOf(Role::kPserver, absl::StrCat(j)), ":", kPort));
     }
+    // A pod counts as a machine.
+    start_.torchrun = {.trainers = job.trainers,
+                       .machines = job.trainers,
+                       .master = {HostOf(Role::kTrainer, "0"), kDefaultMasterPort},
+                       .run_id = request.name,
+                       .max_restarts = job.options.max_restarts};
   }
 
   absl::Status Check() const {
@@ -148,12 +156,14 @@ class Manifests {
   }
 
   Command CommandOf(Role role, const Resources& resources) const {
-    ProcessSlot slot = {.role = role,
-                        .index = std::string(kIndexMark),
-                        .local_rank = "0",
-                        .address = HostOf(role, kIndexMark),
-                        .threads = resources.cpus.value_or(0),
-                        .files = {.executable = "blockmap", .plan = job_.options.plan}};
+    ProcessSlot slot = {
+        .role = role,
+        .index = std::string(kIndexMark),
+        .local_rank = "0",
+        .address = HostOf(role, kIndexMark),
+        .threads = resources.cpus.value_or(0),
+        .files = {.executable = "blockmap", .plan = job_.options.plan},
+        .torchrun = {.machine = std::string(kIndexMark), .threads = resources.cpus.value_or(0)}};
     if (HasCredentials()) slot.files.credentials = fs::path(kSecretFolder) / kCredentialsKey;
     if (role == Role::kPserver) {
       slot.port = absl::StrCat(kPort);
@@ -205,11 +215,17 @@ class Manifests {
     if (resources.gpus > 0) {
       container["resources"]["limits"]["nvidia.com/gpu"] = absl::StrCat(resources.gpus);
     }
+    if (!options_.allows_root) {
+      container["securityContext"] = {{"allowPrivilegeEscalation", false},
+                                      {"capabilities", {{"drop", Json::array({"ALL"})}}},
+                                      {"runAsNonRoot", true},
+                                      {"seccompProfile", {{"type", "RuntimeDefault"}}}};
+    }
     container["terminationMessagePolicy"] = "FallbackToLogsOnError";
     return container;
   }
 
-  absl::Status Mount(Json& pod) const {
+  absl::Status Mount(Role role, Json& pod) const {
     const auto add = [&](const std::string& name, const std::string& path, const char* kind,
                          const Json& source) {
       pod["volumes"].push_back({{"name", name}, {kind, source}});
@@ -236,6 +252,10 @@ class Manifests {
       add(absl::StrCat("volume-", n), volume.substr(colon + 1), "persistentVolumeClaim",
           {{"claimName", claim}});
     }
+    // A DataLoader's workers pass their batches through it, and a container's own has 64 MB.
+    if (role == Role::kTrainer && !IsOnVolume(kSharedMemoryFolder)) {
+      add("shared-memory", kSharedMemoryFolder, "emptyDir", {{"medium", "Memory"}});
+    }
     return absl::OkStatus();
   }
 
@@ -249,17 +269,28 @@ class Manifests {
                 {"shareProcessNamespace", true},
                 {"containers", Json::array({container})}};
     if (job_.saves()) pod["terminationGracePeriodSeconds"] = 300;
-    RETURN_IF_ERROR(Mount(pod));
+    RETURN_IF_ERROR(Mount(role, pod));
     const int pods = role == Role::kPserver ? job_.pservers : job_.trainers;
+    // A restart of the job fails each of its pods once.
+    const int64_t failures = std::min<int64_t>(job_.options.max_restarts, 10'000) * pods;
     Json job = Object("batch/v1", "Job", NameOf(role));
     job["spec"] = {{"completionMode", "Indexed"},
                    {"completions", pods},
                    {"parallelism", pods},
-                   // A restart of the job fails each of its pods once.
-                   {"backoffLimit", std::min<int64_t>(job_.options.max_restarts, 10'000) * pods},
+                   {"backoffLimit", failures},
+                   // Only with this does a pod's delay depend on its own failures. Else it doubles
+                   // with each failed pod of the Job, and the other role times out meanwhile.
+                   {"backoffLimitPerIndex", failures},
+                   {"maxFailedIndexes", 0},
                    // Or two pods could hold one index.
                    {"podReplacementPolicy", "Failed"},
                    {"template", {{"metadata", {{"labels", Labels()}}}, {"spec", pod}}}};
+    // Our trainer is also refused if it is back before the pservers have given up on the last one.
+    if (role == Role::kPserver || !job_.has_our_trainers()) {
+      const Json refused = {{"operator", "In"}, {"values", Json::array({kBadInputStatus})}};
+      job["spec"]["podFailurePolicy"]["rules"] =
+          Json::array({{{"action", "FailJob"}, {"onExitCodes", refused}}});
+    }
     return job;
   }
 

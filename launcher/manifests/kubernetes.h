@@ -14,6 +14,7 @@ namespace blockmap::launcher {
 struct KubernetesOptions {
   std::string image;
   std::vector<std::string> volumes;  // "CLAIM:/PATH"
+  bool allows_root = false;
 };
 
 absl::Status WriteManifests(const LaunchJob& job, const ClusterRequest& request,

@@ -79,12 +79,15 @@ bool NeedsTwoComponents(const ClusterRequest& request) {
   return TaskDirectives(1, pserver) != TaskDirectives(1, request.trainer);
 }
 
-// A step that knew of its GPUs by task would show each task only its own, all as device 0. A plain
-// step does not inherit its job's CPUs for each task.
+// A step that knew of its GPUs by task would show each task only its own, all as device 0. From
+// Slurm 23.11 on, it would also learn of them as a trackable resource (TRES). A plain step does not
+// inherit its job's CPUs for each task.
 std::string SrunWords(const ClusterRequest& request) {
   const bool has_gpus = request.pserver.gpus + request.trainer.gpus > 0;
-  return absl::StrCat(has_gpus ? "unset CUDA_VISIBLE_DEVICES \"${!SLURM_GPUS_PER_TASK@}\"\n" : "",
-                      "srun --kill-on-bad-exit=0 ",
+  const char* const forget_gpus =
+      "unset CUDA_VISIBLE_DEVICES \"${!SLURM_GPUS_PER_TASK@}\" \"${!SLURM_TRES_PER_TASK@}\" "
+      "\"${!SLURM_TRES_BIND@}\"\n";
+  return absl::StrCat(has_gpus ? forget_gpus : "", "srun --kill-on-bad-exit=0 ",
                       NeedsTwoComponents(request)
                           ? "--het-group=0,1"
                           : absl::StrCat("--cpus-per-task=", request.trainer.cpus.value_or(1)));

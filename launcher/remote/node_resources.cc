@@ -1,7 +1,6 @@
 #include "launcher/remote/node_resources.h"
 
 #include <sched.h>
-#include <sys/utsname.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -15,6 +14,7 @@
 #include "launcher/process/process_list.h"
 #include "plan/map_json.h"
 #include "runtime/checkpoint/folder.h"
+#include "runtime/job/job_folders.h"
 #include "runtime/memory/cgroup.h"
 
 namespace blockmap::launcher {
@@ -23,13 +23,14 @@ namespace {
 namespace fs = std::filesystem;
 
 absl::Status CheckPserver(const proto::Request::Preflight::Pserver& given) {
-  const PserverOptions options = {.job = {.profile = given.profile()},
-                                  .seed = given.seed(),
-                                  .init = given.init(),
-                                  .checkpoints = {.folder = given.checkpoints(),
-                                                  .resume = given.resume(),
-                                                  .continue_from = given.continue_from(),
-                                                  .only_for_tables = given.only_for_tables()}};
+  const PserverOptions options = {
+      .job = {.profile = given.profile()},
+      .seed = given.has_seed() ? std::optional(given.seed()) : std::nullopt,
+      .init = given.init(),
+      .checkpoints = {.folder = given.checkpoints(),
+                      .resume = given.resume(),
+                      .continue_from = given.continue_from(),
+                      .only_for_tables = given.only_for_tables()}};
   RETURN_IF_ERROR(CheckPserverOutputs(options));
   if (!given.has_block_map()) return CheckPserverInputs(options, nullptr);
   ASSIGN_OR_RETURN(const BlockMap map, ParseBlockMap(given.block_map()));
@@ -44,21 +45,21 @@ absl::Status Preflight(const proto::Request::Preflight& given) {
                             given.has_search_path() ? given.search_path() : own_path);
 }
 
+absl::Status FindNewestCheckpoint(const fs::path& folder, proto::Report::Done& done) {
+  std::error_code absent;
+  done.set_folder_exists(fs::exists(folder, absent));
+  for (const int job : JobsWithFolders(folder)) {
+    ASSIGN_OR_RETURN(const auto labels, checkpoint::List(FolderOfJob(folder, job)));
+    if (labels.empty()) continue;
+    done.set_job(job);
+    done.set_step(labels.front().step);
+    done.set_revision(labels.front().revision);
+    break;
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
-
-std::string HostName() {
-  utsname system{};
-  uname(&system);
-  return system.nodename;
-}
-
-std::string MachineIdentity() {
-  std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  std::error_code unknown;
-  return absl::StrCat(HostName(), "/", boot, "/",
-                      fs::read_symlink("/proc/self/ns/net", unknown).string());
-}
 
 NodeResources::~NodeResources() { KillStrays(); }
 
@@ -76,6 +77,10 @@ absl::StatusOr<proto::Report::Done> NodeResources::Execute(const proto::Request&
                                                 : ReserveEndpoints({wanted.endpoints().begin(),
                                                                     wanted.endpoints().end()}));
     done.mutable_endpoints()->Add(ports_.endpoints.begin(), ports_.endpoints.end());
+  } else if (request.has_reserve_master_port()) {
+    // PyTorch listens on every interface, so the port must be free on all.
+    ASSIGN_OR_RETURN(master_port_, ReserveFreePorts(1, kEveryInterface));
+    done.add_endpoints(master_port_.endpoints[0]);
   } else if (request.has_kill_strays()) {
     KillStrays();
   } else if (request.has_preflight()) {
@@ -83,12 +88,7 @@ absl::StatusOr<proto::Report::Done> NodeResources::Execute(const proto::Request&
   } else if (request.has_remove_unused_folder()) {
     RemoveUnusedDefaultCheckpoints(request.remove_unused_folder().folder());
   } else if (request.has_find_checkpoint()) {
-    std::error_code absent;
-    done.set_folder_exists(fs::exists(request.find_checkpoint().folder(), absent));
-    ASSIGN_OR_RETURN(const auto labels, checkpoint::List(request.find_checkpoint().folder()));
-    if (labels.empty()) return done;
-    done.set_step(labels.front().step);
-    done.set_revision(labels.front().revision);
+    RETURN_IF_ERROR(FindNewestCheckpoint(request.find_checkpoint().folder(), done));
   } else {
     RETURN_IF_ERROR(Append(request.append()));
     done.set_folder(folder_->path());
@@ -116,6 +116,7 @@ absl::Status NodeResources::SetUp(const proto::Request::Setup& setup, proto::Mac
   sched_getaffinity(0, sizeof cores, &cores);
   facts.set_core_set(&cores, sizeof cores);
   facts.set_cores(UsableCores());
+  facts.set_sets_omp_threads(std::getenv("OMP_NUM_THREADS") != nullptr);
   return absl::OkStatus();
 }
 

@@ -13,10 +13,6 @@ namespace blockmap::launcher {
 
 inline constexpr const char* kJobIdVariable = "BLOCKMAP_JOB_ID";
 
-// The host name, and what tells this machine from another of that name.
-std::string MachineIdentity();
-std::string HostName();
-
 // When it goes, so do its ports and files, and all processes that have its job's id.
 class NodeResources {
  public:
@@ -35,6 +31,7 @@ class NodeResources {
 
   std::string job_id_;
   ReservedPorts ports_;
+  ReservedPorts master_port_;
   std::optional<TemporaryFolder> folder_;
 };
 

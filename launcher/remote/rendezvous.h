@@ -6,7 +6,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "launcher/remote/engine.h"
+#include "launcher/job/engine.h"
 #include "launcher/remote/node.h"
 
 namespace blockmap::launcher {

@@ -2,7 +2,7 @@
 
 import enum
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -18,6 +18,11 @@ def take_log_queue() -> bytes:
     """The queued lines, as events."""
 
 def find_place() -> tuple[list[str], int, int]: ...
+def find_engine_task() -> tuple[int, int, str, bool] | None:
+    """Under srun or mpirun: the fields of `other_launchers.Task`."""
+
+def machine_identity() -> str: ...
+def addresses_of_interface(name: str, /) -> list[str]: ...
 def map_tensors(path: str | os.PathLike[str], /) -> dict[str, _Raw]: ...
 def call_putting_off_errors(
     hook: Callable[..., object], main_thread: int, /, *arguments: Any
@@ -34,6 +39,13 @@ class ValueOrigin(enum.Enum):
     init_file = 1
     training = 2
 
+class PserverHold:
+    """While it lives, the pservers wait for the script's job with this number."""
+
+    def __init__(self, pservers: Sequence[str], job: int, /) -> None: ...
+    def release(self) -> None:
+        """No job follows."""
+
 class Client:
     def __init__(
         self,
@@ -44,8 +56,10 @@ class Client:
         failure_seconds: float,
         is_hopeless: Callable[[], bool],
         /,
+        job: int = 0,
+        default_seed: int | None = None,
     ) -> None:
-        """Stops waiting for the pservers once `is_hopeless()`."""
+        """Stops waiting once `is_hopeless()`. runtime/job/terms.h explains the last two."""
     def find(self, variable: str, /) -> int: ...
     def job_values(self, variable: int, /) -> NDArray[Any]:
         """Its bytes as the pservers last gave them. They must not be written."""

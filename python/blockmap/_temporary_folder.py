@@ -14,11 +14,14 @@ from ._command import executable
 from ._errors import JobFailed
 from ._lifeline import lifeline
 
+# `blockmap clean-up` removes no folder whose name starts otherwise.
+PREFIX = "blockmap-script-"
+
 
 @contextlib.contextmanager
-def temporary_folder() -> Iterator[Path]:
+def temporary_folder(parent: Path | None = None, prefix: str = PREFIX) -> Iterator[Path]:
     """Give a command that writes there `lifeline().writer` as its standard input."""
-    folder = Path(tempfile.gettempdir(), f"blockmap-script-{os.urandom(8).hex()}")
+    folder = Path(parent or tempfile.gettempdir(), prefix + os.urandom(8).hex())
     try:
         # It starts before the folder exists. It is in neither the script's process group nor its
         # job, since `launch` kills all of those with the script.

@@ -32,11 +32,11 @@ constexpr Milliseconds kInterruptionGrace(1000);
 
 class PythonClient {
  public:
-  PythonClient(const JobOptions& options, int rank, nb::callable is_hopeless)
+  PythonClient(const JobOptions& options, int rank, const Terms& terms, nb::callable is_hopeless)
       : is_hopeless_(std::move(is_hopeless)) {
     Call([&]() -> absl::Status {
       ASSIGN_OR_RETURN(client_,
-                       ConnectOnTerms(options, rank, {}, [this] { return IsInterrupted(); }));
+                       ConnectOnTerms(options, rank, terms, [this] { return IsInterrupted(); }));
       views_.emplace(*client_);
       return absl::OkStatus();
     });
@@ -113,12 +113,13 @@ auto Plain(absl::Status (Client::*method)(Arguments...)) {
 
 void Connect(PythonClient* self, const std::filesystem::path& plan, int rank,
              const std::filesystem::path& credentials, Milliseconds connect_timeout,
-             Milliseconds failure_timeout, nb::callable is_hopeless) {
+             Milliseconds failure_timeout, nb::callable is_hopeless, int job,
+             std::optional<uint64_t> default_seed) {
   new (self) PythonClient({.plan = plan,
                            .connect_timeout = connect_timeout,
                            .failure_timeout = failure_timeout,
                            .credentials = credentials},
-                          rank, std::move(is_hopeless));
+                          rank, {.job = job, .default_seed = default_seed}, std::move(is_hopeless));
 }
 
 nb::object Parameter(PythonClient& self, int variable) {
@@ -232,7 +233,8 @@ void AddClient(nb::module_& module) {
       .value("init_file", ValueOrigin::kInitFile)
       .value("training", ValueOrigin::kTraining);
   nb::class_<PythonClient>(module, "Client")
-      .def("__init__", Connect)
+      .def("__init__", Connect, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg("job") = 0, nb::arg("default_seed") = nb::none())
       .def("find", [](Self self, const std::string& name) { return Take(self.get().Find(name)); })
       .def("job_values",
            [](Self self, int variable) {

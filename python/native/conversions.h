@@ -51,6 +51,7 @@ nb::object ViewOf(std::span<const std::byte> bytes, nb::handle owner) {
 
 void AddClient(nb::module_& module);
 void AddHooks(nb::module_& module);
+void AddLaunchers(nb::module_& module);
 void AddLogQueue(nb::module_& module);
 
 }  // namespace blockmap::python

@@ -4,20 +4,11 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include <cstdlib>
-
-#include "launcher/job/membership.h"
 #include "python/native/conversions.h"
 #include "runtime/tensors/safetensors.h"
 
 namespace blockmap::python {
 namespace {
-
-std::tuple<std::vector<std::string>, int, int> FindPlace() {
-  const launcher::Membership place =
-      Take(launcher::FindMembership(launcher::Role::kTrainer, {}, std::getenv, BlockMap()));
-  return {place.pservers, place.trainers, place.index};
-}
 
 nb::dict MapTensors(const std::filesystem::path& path) {
   auto* const file = new TensorFile(Take(TensorFile::Open(path)));
@@ -36,9 +27,9 @@ nb::dict MapTensors(const std::filesystem::path& path) {
 NB_MODULE(_native, module) {
   // A framework's tensors may keep a client alive until the interpreter is gone.
   nanobind::set_leak_warnings(false);
-  module.def("find_place", blockmap::python::FindPlace);
   module.def("map_tensors", blockmap::python::MapTensors);
   blockmap::python::AddClient(module);
   blockmap::python::AddHooks(module);
+  blockmap::python::AddLaunchers(module);
   blockmap::python::AddLogQueue(module);
 }

@@ -53,7 +53,8 @@ class PlanSender final : private connection::Handler {
 
 }  // namespace
 
-absl::Status SendPlan(const JobOptions& job, const BlockMap& map, int pserver) {
+absl::Status SendPlan(const JobOptions& job, const BlockMap& map, int pserver,
+                      std::optional<uint64_t> default_seed) {
   const std::string stem = PserverStem(pserver);
   ASSIGN_OR_RETURN(const Program main, ReadPlanProgram(job.plan, map, stem));
   ASSIGN_OR_RETURN(const Program startup, ReadPlanProgram(job.plan, map, stem + kStartupSuffix));
@@ -61,6 +62,7 @@ absl::Status SendPlan(const JobOptions& job, const BlockMap& map, int pserver) {
   share.set_map(BlockMapJson(map));
   share.set_main(SerializeProgram(main));
   share.set_startup(SerializeProgram(startup));
+  if (default_seed) share.set_default_seed(*default_seed);
   if (share.ByteSizeLong() > wire::kMaxPlanBytes) {
     return BadInput("a plan of more than 1 GiB for one pserver cannot be sent; give it the folder");
   }

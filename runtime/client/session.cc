@@ -25,12 +25,14 @@ Session::Session(const TrainerNode::Settings& settings, const BlockMap& map, Buf
     : map_(map),
       rank_(settings.rank),
       memory_(buffers.descriptor()),
+      terms_(settings.terms),
       is_interrupted_(std::move(is_interrupted)),
       trainer_(settings, map, buffers, reporter) {}
 
 absl::Status Session::Connect() {
-  ASSIGN_OR_RETURN(network_,
-                   transport::Network::Start(trainer_.node(), {memory_, IoThreadsOfTrainer(map_)}));
+  const transport::NetworkOptions options = {
+      .memory = memory_, .io_threads = IoThreadsOfTrainer(map_), .job = terms_.job};
+  ASSIGN_OR_RETURN(network_, transport::Network::Start(trainer_.node(), options));
   for (int index = 0; index < std::ssize(map_.pservers); ++index) {
     network_->Dial(index, map_.pservers[index]);
   }
@@ -45,7 +47,7 @@ absl::Status Session::SendPlanToThoseWithout() {
       return next.has_value() || !trainer_.is_waiting();
     });
     if (!next) return absl::OkStatus();
-    RETURN_IF_ERROR(SendPlan(trainer_.node().options(), map_, *next));
+    RETURN_IF_ERROR(SendPlan(trainer_.node().options(), map_, *next, terms_.default_seed));
   }
 }
 

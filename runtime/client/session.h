@@ -46,6 +46,7 @@ class Session {
   const BlockMap& map_;
   const int rank_;
   const int memory_;
+  const Terms terms_;
   const std::function<bool()> is_interrupted_;
   TrainerNode trainer_;
   bool is_closed_ = false;

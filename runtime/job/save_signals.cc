@@ -18,6 +18,12 @@ void WatchSaveSignals() {
   for (const int signal : {SIGUSR1, SIGTERM}) sigaction(signal, &action, nullptr);
 }
 
+void StopWatchingSaveSignals() {
+  std::signal(SIGUSR1, SIG_IGN);
+  std::signal(SIGTERM, SIG_DFL);
+  if (TakeSaveRequest() == SaveRequest::kSaveAndStop) std::raise(SIGTERM);
+}
+
 SaveRequest TakeSaveRequest() {
   if (wants_stop.exchange(false)) return SaveRequest::kSaveAndStop;
   return wants_save.exchange(false) ? SaveRequest::kSave : SaveRequest::kNone;

@@ -7,6 +7,8 @@ enum class SaveRequest { kNone, kSave, kSaveAndStop };
 
 // From here on those signals no longer end the process.
 void WatchSaveSignals();
+// Undoes that. A SIGTERM that has not been acted on then ends the process.
+void StopWatchingSaveSignals();
 // What they have asked for since the last call.
 SaveRequest TakeSaveRequest();
 

@@ -3,6 +3,7 @@
 #include "base/status.h"
 #include "plan/map_json.h"
 #include "plan/program/codec.h"
+#include "runtime/job/dismissal.h"
 #include "runtime/transport/network.h"
 #include "runtime/wire/text.h"
 
@@ -18,16 +19,18 @@ absl::StatusOr<PserverPlan> ParseShare(wire::Bytes bytes) {
   ASSIGN_OR_RETURN(plan.map, ParseBlockMap(share.map()));
   ASSIGN_OR_RETURN(plan.programs.main, ParseProgram(share.main()));
   ASSIGN_OR_RETURN(plan.programs.startup, ParseProgram(share.startup()));
+  if (share.has_default_seed()) plan.default_seed = share.default_seed();
   return plan;
 }
 
 class PlanReceiver final : private connection::Handler {
  public:
-  PlanReceiver(const JobOptions& job, int index, Reporter& reporter)
-      : index_(index), node_(job, *this, reporter) {}
+  PlanReceiver(const JobOptions& job, int index, const transport::JobSequence& jobs,
+               Reporter& reporter)
+      : index_(index), jobs_(jobs), node_(job, *this, reporter) {}
 
   connection::Node& node() { return node_; }
-  PserverPlan TakePlan() { return std::move(plan_); }
+  std::optional<PserverPlan> TakePlan() { return std::move(plan_); }
 
  private:
   absl::StatusOr<int64_t> AdmitAttachment(connection::Connection& sender,
@@ -52,7 +55,15 @@ class PlanReceiver final : private connection::Handler {
     return absl::OkStatus();
   }
 
+  // A script may take any time between two jobs.
+  void CheckScriptLives() {
+    const connection::Duration patience = std::max<connection::Duration>(
+        node_.options().failure_timeout, 5 * transport::JobSequence::kHoldPeriod);
+    if (jobs_.is_released() || IsDismissed() || jobs_.time_since_hold() > patience) node_.Succeed();
+  }
+
   void OnTick() override {
+    if (jobs_.job() > 1) return CheckScriptLives();
     const std::chrono::milliseconds timeout = node_.options().connect_timeout;
     if (node_.now() < timeout) return;
     node_.Fail(Blaming(ProcessId::Trainer(0),
@@ -62,21 +73,25 @@ class PlanReceiver final : private connection::Handler {
   }
 
   const int index_;
+  const transport::JobSequence& jobs_;
   connection::Node node_;
-  PserverPlan plan_;
+  std::optional<PserverPlan> plan_;
 };
 
 }  // namespace
 
-absl::StatusOr<PserverPlan> AwaitPlan(const JobOptions& job, int index, const std::string& endpoint,
-                                      Reporter& reporter) {
-  PlanReceiver receiver(job, index, reporter);
-  ASSIGN_OR_RETURN(
-      std::unique_ptr<transport::Network> network,
-      transport::Network::Start(receiver.node(), {.service = transport::Service::kPlan}));
+absl::StatusOr<std::optional<PserverPlan>> AwaitPlan(const JobOptions& job, int index,
+                                                     const std::string& endpoint,
+                                                     transport::JobSequence& jobs,
+                                                     Reporter& reporter) {
+  PlanReceiver receiver(job, index, jobs, reporter);
+  ASSIGN_OR_RETURN(std::unique_ptr<transport::Network> network,
+                   transport::Network::Start(
+                       receiver.node(), {.service = transport::Service::kPlan, .jobs = &jobs}));
   // The whole job may call, and wait for this pserver to have its plan.
   RETURN_IF_ERROR(network->Listen(endpoint, job.trainers.value_or(1) + std::ssize(job.pservers)));
-  reporter.Info(absl::StrCat("waiting on ", endpoint, " for trainer 0 to send the plan"));
+  reporter.Info(absl::StrCat("waiting on ", endpoint, " for trainer 0 to send the plan",
+                             jobs.job() == 1 ? "" : " of another job, if it has one"));
   network->WaitUntil([&] { return receiver.node().is_over(); });
   network.reset();
   RETURN_IF_ERROR(*receiver.node().outcome());

@@ -10,9 +10,11 @@
 #include "plan/log_line.h"
 #include "runtime/checkpoint/initial_values.h"
 #include "runtime/job/dismissal.h"
+#include "runtime/job/job_folders.h"
 #include "runtime/job/options.h"
 #include "runtime/memory/cgroup.h"
 #include "runtime/pserver/background_thread.h"
+#include "runtime/pserver/job_seed.h"
 #include "runtime/pserver/plan_receiver.h"
 #include "runtime/pserver/pserver_node.h"
 #include "runtime/transport/credentials.h"
@@ -38,22 +40,17 @@ absl::Status CheckIsGuarded(const JobOptions& job, const std::string& endpoint) 
                   "--insecure to let anyone in");
 }
 
-// From the plan's folder, or from trainer 0 if there is none.
-absl::StatusOr<pserver::PserverPlan> GetPlan(const PserverOptions& options, Reporter& reporter) {
+absl::Status CheckAndLog(const PserverOptions& options, const BlockMap& map) {
+  RETURN_IF_ERROR(CheckPserverOptions(options, map));
+  LogBlockMap(ProcessId::Pserver(options.index).Name(), map);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<pserver::PserverPlan> ReadOwnPlan(const PserverOptions& options) {
   const JobOptions& job = options.job;
   pserver::PserverPlan share;
-  if (job.plan.empty()) {
-    const std::string& endpoint =
-        options.listen.empty() ? job.pservers.at(options.index) : options.listen;
-    RETURN_IF_ERROR(CheckIsGuarded(job, endpoint));
-    ASSIGN_OR_RETURN(share, pserver::AwaitPlan(job, options.index, endpoint, reporter));
-    ASSIGN_OR_RETURN(share.map, MapOfJob(std::move(share.map), job));
-  } else {
-    ASSIGN_OR_RETURN(share.map, ReadJobMap(job));
-  }
-  RETURN_IF_ERROR(CheckPserverOptions(options, share.map));
-  LogBlockMap(ProcessId::Pserver(options.index).Name(), share.map);
-  if (job.plan.empty()) return share;
+  ASSIGN_OR_RETURN(share.map, ReadJobMap(job));
+  RETURN_IF_ERROR(CheckAndLog(options, share.map));
   const std::string stem = PserverStem(options.index);
   ASSIGN_OR_RETURN(share.programs.main, ReadPlanProgram(job.plan, share.map, stem));
   ASSIGN_OR_RETURN(share.programs.startup,
@@ -61,8 +58,14 @@ absl::StatusOr<pserver::PserverPlan> GetPlan(const PserverOptions& options, Repo
   return share;
 }
 
+bool Saves(const CheckpointOptions& options, const BlockMap& map) {
+  return !options.folder.empty() &&
+         (!options.only_for_tables || FindPserverOnlyTable(map) != nullptr);
+}
+
 absl::Status Serve(const PserverOptions& options, const std::string& endpoint, int threads,
-                   pserver::PserverSettings settings, update::Shard& shard, Reporter& reporter) {
+                   pserver::PserverSettings settings, update::Shard& shard,
+                   transport::JobSequence* jobs, Reporter& reporter) {
   const BlockMap& map = shard.map();
   const std::string role = ProcessId::Pserver(options.index).Name();
   ASSIGN_OR_RETURN(const std::unique_ptr<PserverLog> step_log,
@@ -83,7 +86,8 @@ absl::Status Serve(const PserverOptions& options, const std::string& endpoint, i
   const transport::NetworkOptions links = {
       .memory = shard.arena_memory().descriptor(),
       .io_threads = static_cast<int>(std::min<int64_t>({threads, peers, kMaxIoThreads})),
-      .is_pserver = true};
+      .is_pserver = true,
+      .jobs = jobs};
   ASSIGN_OR_RETURN(std::unique_ptr<transport::Network> network,
                    transport::Network::Start(node, links));
   if (const absl::Status status = network->Listen(endpoint, peers); status.ok()) {
@@ -111,6 +115,86 @@ absl::Status Serve(const PserverOptions& options, const std::string& endpoint, i
   RETURN_IF_ERROR(*node.outcome());
   reporter.Info("every trainer has left after " + Counted(process.server().steps(), "step"));
   return absl::OkStatus();
+}
+
+absl::Status RunJob(const PserverOptions& options, pserver::PserverPlan plan,
+                    transport::JobSequence* jobs, Reporter& reporter) {
+  const bool saves = Saves(options.checkpoints, plan.map);
+  if (saves && options.watches_signals) WatchSaveSignals();
+  const BlockMap& map = plan.map;
+  const std::string& endpoint =
+      options.listen.empty() ? map.pservers[options.index] : options.listen;
+  RETURN_IF_ERROR(CheckIsGuarded(options.job, endpoint));
+  const int threads = options.threads > 0 ? options.threads : UsableCores();
+  const std::unique_ptr<kernels::Device> device =
+      options.gpu ? kernels::MakeGpuDevice(*options.gpu) : kernels::MakeCpuDevice(threads);
+  std::optional<TensorFile> initial_values;
+  if (!options.init.empty()) {
+    ASSIGN_OR_RETURN(initial_values, OpenInitialValues(options.init, map));
+  }
+  pserver::PserverSettings settings = {
+      options.job, options.index, options.staleness,
+      options.gpu ? kSliceElementsOfAGpu : kSliceElementsOfAThread * threads,
+      DescribeStart(options.seed.value_or(0), initial_values)};
+  settings.has_init_file = initial_values.has_value();
+  settings.watches_dismissal = options.watches_signals;
+  uint64_t seed = options.seed.value_or(plan.default_seed.value_or(options.default_seed));
+  if (saves && !options.seed) seed = pserver::SavedSeed(options.checkpoints).value_or(seed);
+  ASSIGN_OR_RETURN(const std::unique_ptr<update::Shard> shard,
+                   update::Shard::Create(
+                       map, options.index, std::exchange(plan.programs.main, {}),
+                       {.seed = seed,
+                        .shareable = options.job.transport == Transport::kAuto,
+                        .startup = &plan.programs.startup,
+                        .max_resident_bytes = options.checkpoints.memory_bytes,
+                        .warn = [&](const std::string& message) { reporter.Warning(message); }},
+                       *device));
+  if (shard->arena().blocks.empty()) reporter.Info("idle: this pserver owns no block");
+  const auto initialize = [&]() -> absl::Status {
+    const std::optional<TensorFile> given = std::exchange(initial_values, {});
+    return shard->Initialize(plan.programs.startup, given ? &*given : nullptr);
+  };
+  std::optional<server::ShardFiles> files;
+  std::unique_ptr<coordinator::CheckpointFolder> folder;
+  if (saves) {
+    RETURN_IF_ERROR(checkpoint::CheckIsFolderForCheckpoints(options.checkpoints.folder));
+    if (options.index == 0) {
+      ASSIGN_OR_RETURN(folder, coordinator::CheckpointFolder::Claim(options.checkpoints, map,
+                                                                    FileSystem::Real(), reporter));
+    }
+    settings.folder = folder.get();
+    settings.files = &files.emplace(
+        server::ShardFiles::Settings{options.checkpoints, options.index, threads, initialize},
+        *shard, FileSystem::Real(), reporter);
+    if (options.watches_signals) settings.take_save_request = TakeSaveRequest;
+  } else {
+    RETURN_IF_ERROR(initialize());
+    RETURN_IF_ERROR(shard->MoveToDevice());
+  }
+  return Serve(options, endpoint, threads, settings, *shard, jobs, reporter);
+}
+
+// Trainer 0 sends the plan of each.
+absl::Status RunJobsOfScript(const PserverOptions& options, Reporter& reporter) {
+  const std::string& endpoint =
+      options.listen.empty() ? options.job.pservers.at(options.index) : options.listen;
+  RETURN_IF_ERROR(CheckIsGuarded(options.job, endpoint));
+  for (transport::JobSequence jobs;;) {
+    ASSIGN_OR_RETURN(std::optional<pserver::PserverPlan> plan,
+                     pserver::AwaitPlan(options.job, options.index, endpoint, jobs, reporter));
+    if (!plan) {
+      if (jobs.is_released() || !options.is_restartable) return absl::OkStatus();
+      return absl::UnavailableError("trainer 0 has vanished after it closed a job");
+    }
+    ASSIGN_OR_RETURN(plan->map, MapOfJob(std::move(plan->map), options.job));
+    RETURN_IF_ERROR(CheckAndLog(options, plan->map));
+    PserverOptions own = options;
+    std::filesystem::path& folder = own.checkpoints.folder;
+    if (!folder.empty()) folder = FolderOfJob(folder, jobs.job());
+    RETURN_IF_ERROR(RunJob(own, *std::move(plan), &jobs, reporter));
+    if (!jobs.Advance()) return absl::OkStatus();
+    if (options.watches_signals) StopWatchingSaveSignals();
+  }
 }
 
 }  // namespace
@@ -142,65 +226,15 @@ absl::Status CheckPserverOptions(const PserverOptions& options, const BlockMap& 
 }
 
 absl::Status RunPserver(const PserverOptions& options) {
-  const bool may_save = !options.checkpoints.folder.empty();
-  // One that waits for its plan has nothing to save, and may just die of SIGTERM.
-  const bool is_sure_to_save = may_save && !options.checkpoints.only_for_tables;
-  if (is_sure_to_save && options.watches_signals && !options.job.plan.empty()) WatchSaveSignals();
   const std::unique_ptr<Reporter> reporter =
       MakeProcessReporter(ProcessId::Pserver(options.index).Name());
-  ASSIGN_OR_RETURN(pserver::PserverPlan plan, GetPlan(options, *reporter));
-  const bool saves = may_save && (!options.checkpoints.only_for_tables ||
-                                  FindPserverOnlyTable(plan.map) != nullptr);
-  if (saves && options.watches_signals) WatchSaveSignals();
-  const BlockMap& map = plan.map;
-  const std::string& endpoint =
-      options.listen.empty() ? map.pservers[options.index] : options.listen;
-  RETURN_IF_ERROR(CheckIsGuarded(options.job, endpoint));
-  const int threads = options.threads > 0 ? options.threads : UsableCores();
-  const std::unique_ptr<kernels::Device> device =
-      options.gpu ? kernels::MakeGpuDevice(*options.gpu) : kernels::MakeCpuDevice(threads);
-  std::optional<TensorFile> initial_values;
-  if (!options.init.empty()) {
-    ASSIGN_OR_RETURN(initial_values, OpenInitialValues(options.init, map));
-  }
-  pserver::PserverSettings settings = {
-      options.job, options.index, options.staleness,
-      options.gpu ? kSliceElementsOfAGpu : kSliceElementsOfAThread * threads,
-      DescribeStart(options.seed, initial_values)};
-  settings.has_init_file = initial_values.has_value();
-  settings.watches_dismissal = options.watches_signals;
-  ASSIGN_OR_RETURN(const std::unique_ptr<update::Shard> shard,
-                   update::Shard::Create(
-                       map, options.index, std::exchange(plan.programs.main, {}),
-                       {.seed = options.seed,
-                        .shareable = options.job.transport == Transport::kAuto,
-                        .startup = &plan.programs.startup,
-                        .max_resident_bytes = options.checkpoints.memory_bytes,
-                        .warn = [&](const std::string& message) { reporter->Warning(message); }},
-                       *device));
-  if (shard->arena().blocks.empty()) reporter->Info("idle: this pserver owns no block");
-  const auto initialize = [&]() -> absl::Status {
-    const std::optional<TensorFile> given = std::exchange(initial_values, {});
-    return shard->Initialize(plan.programs.startup, given ? &*given : nullptr);
-  };
-  std::optional<server::ShardFiles> files;
-  std::unique_ptr<coordinator::CheckpointFolder> folder;
-  if (saves) {
-    RETURN_IF_ERROR(checkpoint::CheckIsFolderForCheckpoints(options.checkpoints.folder));
-    if (options.index == 0) {
-      ASSIGN_OR_RETURN(folder, coordinator::CheckpointFolder::Claim(options.checkpoints, map,
-                                                                    FileSystem::Real(), *reporter));
-    }
-    settings.folder = folder.get();
-    settings.files = &files.emplace(
-        server::ShardFiles::Settings{options.checkpoints, options.index, threads, initialize},
-        *shard, FileSystem::Real(), *reporter);
-    if (options.watches_signals) settings.take_save_request = TakeSaveRequest;
-  } else {
-    RETURN_IF_ERROR(initialize());
-    RETURN_IF_ERROR(shard->MoveToDevice());
-  }
-  return Serve(options, endpoint, threads, settings, *shard, *reporter);
+  // One that waits for its plan has nothing to save, and may just die of SIGTERM.
+  if (options.job.plan.empty()) return RunJobsOfScript(options, *reporter);
+  const CheckpointOptions& saving = options.checkpoints;
+  if (!saving.folder.empty() && !saving.only_for_tables && options.watches_signals)
+    WatchSaveSignals();
+  ASSIGN_OR_RETURN(pserver::PserverPlan plan, ReadOwnPlan(options));
+  return RunJob(options, std::move(plan), /*jobs=*/nullptr, *reporter);
 }
 
 absl::Status CheckPserverCanRun(const BlockMap& map, const Program& main, const Program& startup) {

@@ -17,8 +17,10 @@ namespace blockmap {
 struct PserverOptions {
   JobOptions job;  // Without a plan it must list the pservers, and trainer 0 sends the plan.
   int index = 0;
-  std::string listen;          // "HOST:PORT" to bind, if not this pserver's own endpoint.
-  uint64_t seed = 0;           // For initializers whose own seed is 0.
+  std::string listen;  // "HOST:PORT" to bind, if not this pserver's own endpoint.
+  // For initializers whose own seed is 0. If absent, that of the checkpoint that the job starts
+  // from. A fresh job takes the one that comes with trainer 0's plan, or else `default_seed`.
+  std::optional<uint64_t> seed;
   std::filesystem::path init;  // If set, a file or folder whose tensors replace initial values.
   // Async only: how many steps a trainer may be ahead of the slowest one.
   std::optional<int64_t> staleness;
@@ -28,11 +30,15 @@ struct PserverOptions {
   bool watches_signals = false;  // Those of save_signals.h, with checkpoints, and dismissal.h.
   int64_t log_every = 10;
   std::filesystem::path metrics;  // If set, gets the log's figures as JSON Lines.
+  uint64_t default_seed = 0;
+  // An engine starts it again if it fails, so it fails if its script vanishes between two jobs.
+  bool is_restartable = false;
 };
 
 absl::Status CheckPserverOptions(const PserverOptions& options, const BlockMap& map);
 
-// Serves until every trainer has left, or the job fails.
+// Serves until every trainer has left, or the job fails. One without a plan goes on to the next job
+// for as long as its script has one.
 absl::Status RunPserver(const PserverOptions& options);
 
 // Refuses, naming all of them, the ops and types of a pserver's programs that it cannot run.

@@ -30,7 +30,8 @@ void Dialer::Redial(int pserver) {
 }
 
 void Dialer::Try(Dialing dialing) {
-  Call call = {dialing.endpoint, settings_.access, settings_.service};
+  Call call = {dialing.endpoint, settings_.access, settings_.service, kHandshakeTimeout,
+               settings_.job};
   if (dialing.is_redial) call.timeout = kRedialTimeout;
   MakeCall(threads_.NextIo(), std::move(call),
            [this, dialing = std::move(dialing)](CallResult result) {

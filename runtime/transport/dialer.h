@@ -19,6 +19,7 @@ class Dialer {
     // A trainer that is short of files fails before it trains. A pserver's files may be held by
     // strangers, so it only warns.
     bool fails_without_files = true;
+    int job = 0;  // As in Call.
   };
 
   // The references must outlive it.

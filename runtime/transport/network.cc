@@ -24,15 +24,15 @@ constexpr std::chrono::seconds kFileCheckPeriod(1);
 struct Network::Parts {
   Parts(connection::Node& node, const NetworkOptions& given, const Access& access)
       : options(given),
-        reception{access, given.service},
+        reception{.access = access, .service = given.service, .jobs = given.jobs},
         threads(given.io_threads, given.is_pserver,
                 [this](const absl::Status& failure) {
                   dispatcher.Call([&] { dispatcher.node().Fail(failure); });
                 }),
         dispatcher(node, threads),
         links(dispatcher, threads),
-        dialer({access, given.service, given.memory, !given.is_pserver}, dispatcher, threads,
-               links) {}
+        dialer({access, given.service, given.memory, !given.is_pserver, given.job}, dispatcher,
+               threads, links) {}
 
   void Tick() {
     ticker.expires_after(dispatcher.node().tick_period());

@@ -10,6 +10,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "runtime/connection/node.h"
+#include "runtime/transport/job_sequence.h"
 #include "runtime/transport/opening.h"
 
 namespace blockmap::transport {
@@ -20,6 +21,8 @@ struct NetworkOptions {
   int io_threads = 1;
   bool is_pserver = false;  // It then has one more thread, for long tasks.
   Service service = Service::kJob;
+  int job = 0;                  // What a trainer dials for, as in Call.
+  JobSequence* jobs = nullptr;  // Of a pserver that may serve several.
 };
 
 class Network {

@@ -10,11 +10,15 @@
 
 namespace blockmap::transport {
 
-// What a caller wants.
+// What a caller wants. Its text may give the number of a job among those that a script runs in
+// turn.
 enum class Service : uint16_t {
   kJob = 1,
   kPlan,    // To give a plan to a pserver that has none.
   kLaunch,  // To be an agent of `blockmap launch`.
+  // These two end with their answer.
+  kHold,     // That the pserver stays for the job with that number.
+  kRelease,  // That it does not, since the script has ended.
 };
 
 // What it is told. No number is also a service, so an echo is not taken for an answer.
@@ -23,6 +27,7 @@ enum class Answer : uint16_t {
   kRefused,         // The text says why.
   kTryAgain,        // Likewise.
   kHasNoPlan,
+  kIsInEarlierJob,
 };
 
 // Returns false if the socket does not take it at once, as any that is new and open does.

@@ -88,7 +88,9 @@ class CallerHandshake final : public Handshake {
   }
 
   Need Open() {
-    if (!SendOpening(*stream_, static_cast<uint16_t>(attempt_->call.service))) {
+    const Call& call = attempt_->call;
+    if (!SendOpening(*stream_, static_cast<uint16_t>(call.service),
+                     call.job == 0 ? "" : absl::StrCat(call.job))) {
       return EndWith(CallOutcome::kObstructed, kHangsUp);
     }
     return GoTo(&CallerHandshake::ReadAnswer);
@@ -113,6 +115,7 @@ class CallerHandshake final : public Handshake {
     const auto answer = static_cast<Answer>(answer_.code());
     if (answer == Answer::kTryAgain) return EndWith(CallOutcome::kObstructed, text);
     if (answer == Answer::kHasNoPlan) return EndWith(CallOutcome::kHasNoPlan, text);
+    if (answer == Answer::kIsInEarlierJob) return EndWith(CallOutcome::kUnreachable, text);
     if (answer != Answer::kAccepted) return EndWith(CallOutcome::kRefused, text);
     // Nothing has been sent yet but the opening.
     const absl::Status distrust = CheckUser();

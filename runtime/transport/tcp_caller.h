@@ -17,6 +17,7 @@ struct Call {
   Access access;
   Service service = Service::kJob;
   std::chrono::milliseconds timeout = kHandshakeTimeout;  // For each of the host's addresses.
+  int job = 0;  // Among those of a script, from 1. With 0, any.
 };
 
 struct CallResult {

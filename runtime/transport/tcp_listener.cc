@@ -6,6 +6,7 @@
 #include <cerrno>
 
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "base/log.h"
 #include "base/status.h"
 #include "base/text.h"
@@ -114,11 +115,35 @@ class CalleeHandshake final : public Handshake {
                               "; run one release of blockmap throughout a job"));
     }
     const auto wanted = static_cast<Service>(opening_.code());
+    int job = 0;
+    if (!absl::SimpleAtoi(opening_.text(), &job)) job = 0;
+    if (wanted == Service::kHold || wanted == Service::kRelease) return AnswerHold(wanted, job);
+    if (reception_.jobs != nullptr && job != 0 && job != reception_.jobs->job()) {
+      return AnswerOtherJob(job, reception_.jobs->job());
+    }
     if (wanted == reception_.service) return Say(Answer::kAccepted, reception_.local_name);
     if (wanted == Service::kJob && reception_.service == Service::kPlan) {
       return Say(Answer::kHasNoPlan, "it waits for trainer 0 to send the plan");
     }
     return Say(Answer::kRefused, "it is a process of blockmap, but not one that takes this call");
+  }
+
+  Need AnswerHold(Service wanted, int job) {
+    if (reception_.jobs == nullptr) return Say(Answer::kRefused, "it serves one job only");
+    wanted == Service::kHold ? reception_.jobs->Hold(job) : reception_.jobs->Release();
+    SendOpening(*stream_, static_cast<uint16_t>(Answer::kAccepted));
+    return Need::kNothing;
+  }
+
+  Need AnswerOtherJob(int wanted, int own) {
+    // A trainer that has left a job may call for the next while that one is still being saved.
+    if (wanted == own + 1 && reception_.service == Service::kJob) {
+      return Say(Answer::kIsInEarlierJob, "it has yet to end the job before");
+    }
+    return Say(
+        Answer::kRefused,
+        absl::StrCat("it is at the script's job ", own, ", and this process at job ", wanted,
+                     "; every trainer must run the same jobs, and all must restart together"));
   }
 
   absl::Status CheckUser() const {

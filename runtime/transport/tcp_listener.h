@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "runtime/transport/access.h"
 #include "runtime/transport/event_loop.h"
+#include "runtime/transport/job_sequence.h"
 #include "runtime/transport/lobby.h"
 #include "runtime/transport/opening.h"
 
@@ -23,6 +24,7 @@ struct Reception {
   std::string local_name;  // Callers are told it.
   std::function<void(std::unique_ptr<Stream> stream)> on_accepted;
   Lobby lobby;
+  JobSequence* jobs = nullptr;  // Null for a process that serves one job only.
 };
 
 // Also answers `GET /healthz`, which needs no credentials. `reception` must outlive the loop.

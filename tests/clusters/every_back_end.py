@@ -56,6 +56,18 @@ class EveryBackEnd:
                     "LOCAL_RANK": str(hosts[:index].count(record.host)),
                 }
                 self.assertEqual({name: record.variables.get(name) for name in expected}, expected)
+        machines = list(dict.fromkeys(self.trainer_hosts))
+        for rank, record in enumerate(trainers):
+            expected = {
+                "RANK": str(rank),
+                "WORLD_SIZE": str(TRAINERS),
+                "LOCAL_WORLD_SIZE": str(self.trainer_hosts.count(record.host)),
+                "GROUP_RANK": str(machines.index(record.host)),
+                "GROUP_WORLD_SIZE": str(len(machines)),
+                "MASTER_ADDR": self.address_of(machines[0]),
+                "MASTER_PORT": trainers[0].variables["MASTER_PORT"],
+            }
+            self.assertEqual({name: record.variables.get(name) for name in expected}, expected)
 
     def test_a_failing_trainer_gives_its_status_and_the_end_of_its_log(self):
         cue = self.shared / "cue"

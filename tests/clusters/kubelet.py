@@ -80,6 +80,9 @@ class Pod:
             return self.claims[volume["persistentVolumeClaim"]["claimName"]]
         folder = self.host.disk.with_name(f"{self.host.address}-{volume['name']}")
         folder.mkdir()
+        if "emptyDir" in volume:
+            folder.chmod(0o777)
+            return folder
         data = self.secret(volume["secret"]["secretName"])
         for item in volume["secret"]["items"]:
             (folder / item["path"]).write_bytes(data[item["key"]])

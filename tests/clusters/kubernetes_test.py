@@ -114,6 +114,20 @@ class Kubernetes(EveryBackEnd, ClusterCase):
         gpus = {"nvidia.com/gpu": "2"}
         self.assertEqual(trainer, {"requests": {"memory": "3Gi"}, "limits": gpus})
 
+    def test_the_restricted_level_of_pod_security_admits_the_pods(self):
+        labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+        self.api.call(
+            "POST", "/api/v1/namespaces", {"metadata": {"name": self.name, "labels": labels}}
+        )
+        namespace = f"/api/v1/namespaces/{self.name}"
+        self.api.request("POST", f"{namespace}/serviceaccounts", {"metadata": {"name": "default"}})
+        for flags, wanted in (([], HTTPStatus.CREATED), (["--allow-root"], HTTPStatus.FORBIDDEN)):
+            self.write_manifests(*JOB, *flags, *self.saving, "--", *self.trainer)
+            for job in json.loads(self.manifests.read_text())["items"][1:]:
+                pod = {"metadata": {"name": "pod"}, "spec": job["spec"]["template"]["spec"]}
+                status, answer = self.api.request("POST", f"{namespace}/pods?dryRun=All", pod)
+                self.assertEqual(status, wanted, answer)
+
     def test_each_object_passes_the_servers_strict_validation(self):
         # kubectl validates the items of a List by itself, so here they go to the server directly.
         def post(item):

@@ -239,6 +239,34 @@ TEST_F(BackEnd, ManifestsLetPodsReadTheCredentialsAndLeaveVolumesAsTheyAre) {
   }
 }
 
+TEST_F(BackEnd, PodsAreRestrictedComeBackTogetherAndAreNotRetriedOnceRefused) {
+  ASSERT_EQ(WriteManifests({{"--max-restarts", "1"}}).status, 0);
+  const nlohmann::json jobs = nlohmann::json::parse(Text("k8s/manifests.json")).at("items");
+  for (const int item : {1, 2}) {
+    const nlohmann::json& job = jobs[item].at("spec");
+    EXPECT_EQ(job.at("backoffLimitPerIndex"), job.at("backoffLimit"));
+    EXPECT_EQ(job.at("podFailurePolicy").at("rules")[0].at("onExitCodes").at("values")[0], 2);
+    const nlohmann::json& pod = job.at("template").at("spec");
+    EXPECT_EQ(pod.at("containers")[0].at("securityContext").at("runAsNonRoot"), true);
+    EXPECT_EQ(pod.at("volumes").back().contains("emptyDir"), item == 2);
+  }
+  ASSERT_EQ(WriteManifests({{"--allow-root", kOn}}).status, 0);
+  EXPECT_THAT(Text("k8s/manifests.json"), Not(HasSubstr("runAsNonRoot")));
+}
+
+TEST_F(BackEnd, TheBatchScriptsStepDoesNotLearnOfGpusByTask) {
+  BatchScript({{"--trainer-resources", "gpus:1"}});
+  WriteScript("srun", "env");
+  const Words script = {"env",
+                        absl::StrCat("PATH=", scratch_.path().string(), ":/usr/bin:/bin"),
+                        "SLURM_TRES_BIND=per_task",
+                        "SLURM_TRES_PER_TASK_HET_GROUP_1=per_task",
+                        "SLURM_GPUS_PER_TASK=per_task",
+                        scratch_ / "job.sh"};
+  const Outcome outcome = Launch(script, {{"--trainers", "1"}});
+  EXPECT_THAT(outcome.out, AllOf(HasSubstr("PATH="), Not(HasSubstr("=per_task"))));
+}
+
 TEST_F(BackEnd, TheBatchScriptPassesAnyParamsAndRequeuesOnlyAfterASave) {
   const OddParams params = OddParams::Draw(5, /*is_utf8=*/false);
   const std::string path = absl::StrCat("PATH=", scratch_.path().string(), ":/usr/bin:/bin");

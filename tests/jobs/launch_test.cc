@@ -71,6 +71,20 @@ TEST_F(Launching, GivesPaddlesVariablesAndRemovesThoseThatWouldContradictThem) {
             "PSERVER /1 1 2 " + list + " " + Record().pservers[1] + " a=b\n");
 }
 
+TEST_F(Launching, GivesTrainersTorchrunsVariablesAlsoAfterARestart) {
+  const Words command = Script(R"(
+      [ $TORCHELASTIC_RESTART_COUNT = 0 ] && kill -KILL $$
+      echo $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $GROUP_RANK/$GROUP_WORLD_SIZE \
+          $PL_TRAINER_DEVICES $PL_TRAINER_NUM_NODES $TORCHELASTIC_RESTART_COUNT $OMP_NUM_THREADS \
+          $TORCHELASTIC_USE_AGENT_STORE $MASTER_ADDR:$MASTER_PORT >$0/variables.$RANK)");
+  const Outcome outcome =
+      Process(LaunchWords(command, {{"--max-restarts", "1"}, {"--env", "MASTER_PORT=7"}}),
+              {"RANK=9", "OMP_NUM_THREADS=77", "TORCHELASTIC_USE_AGENT_STORE=True"})
+          .Wait();
+  ASSERT_EQ(outcome.status, 0) << outcome.err;
+  EXPECT_EQ(Text("variables.1"), "1/2 1/2 0/1 2 1 1 77 127.0.0.1:7\n");
+}
+
 TEST_F(Launching, AnyParamsArriveByteForByteAtBothRoles) {
   for (int seed = 0; seed < 3; ++seed) {
     OddParams params = OddParams::Draw(seed, /*is_utf8=*/false);

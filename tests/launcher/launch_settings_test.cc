@@ -3,10 +3,10 @@
 #include <map>
 
 #include "base/files.h"
+#include "launcher/job/engine.h"
 #include "launcher/launch/job_record.h"
 #include "launcher/launch/params.h"
 #include "launcher/manifests/sbatch.h"
-#include "launcher/remote/engine.h"
 #include "launcher/remote/host_file.h"
 #include "plan/bind.h"
 #include "tests/support/locations.h"
@@ -84,10 +84,32 @@ TEST(Shares, PutPserversFirstAndKeepWishes) {
   EXPECT_THAT(Refusal(ParseShare("trainer:3", 1, 3)), HasSubstr("none has index 3"));
 }
 
-std::optional<EngineTask> TaskWith(const std::map<std::string, std::string>& variables) {
-  return FindEngineTask([&](const char* name) {
+std::optional<EngineTask> TaskWith(const std::map<std::string, std::string>& variables,
+                                   const std::vector<std::string>& daemon = {}) {
+  const auto environment = [&](const char* name) {
     return variables.contains(name) ? variables.at(name).c_str() : nullptr;
-  });
+  };
+  return FindEngineTask(environment, [&] { return CommandLines{{"sh"}, daemon}; });
+}
+
+TEST(Engine, OpenMpiFiveBindsByDefaultUnlessTheUserHasChosen) {
+  std::map<std::string, std::string> variables = {
+      {"OMPI_COMM_WORLD_RANK", "0"}, {"OMPI_COMM_WORLD_SIZE", "2"}, {"PRTE_LAUNCHED", "1"}};
+  EXPECT_TRUE(TaskWith(variables, {"prterun", "-n", "2"}).value().is_bound_by_default);
+  EXPECT_FALSE(TaskWith(variables, {"prterun", "--bind-to", "core"}).value().is_bound_by_default);
+  variables["PRTE_MCA_hwloc_default_binding_policy"] = "core";
+  EXPECT_FALSE(TaskWith(variables).value().is_bound_by_default);
+}
+
+TEST(Engine, MpichsJobsAreToldApartByTheirProxysArguments) {
+  std::map<std::string, std::string> variables = {
+      {"PMI_RANK", "1"},     {"PMI_SIZE", "4"},      {"MPI_LOCALNRANKS", "4"},
+      {"SLURM_PROCID", "0"}, {"SLURM_STEP_ID", "0"}, {"SLURM_STEP_NUM_TASKS", "1"}};
+  const EngineTask task = TaskWith(variables, {"proxy", "--control-port", "a:1"}).value();
+  EXPECT_EQ(std::tuple(task.rank, task.tasks, task.is_on_one_machine), std::tuple(1, 4, true));
+  EXPECT_NE(TaskWith(variables, {"proxy", "--control-port", "a:2"}).value().job, task.job);
+  variables.erase("MPI_LOCALNRANKS");
+  EXPECT_EQ(TaskWith(variables).value().tasks, 1);
 }
 
 TEST(Engine, IsAStepOfSlurmOrARankOfMpiButNoBatchScript) {

@@ -21,18 +21,44 @@ _SECONDS = 120
 _PACKAGES = str(Path(blockmap.__file__).absolute().parents[1])
 
 
+def _results_in(folder):
+    return [pickle.loads(path.read_bytes()) for path in sorted(folder.glob("result*"))]
+
+
 class Launcher:
     def __init__(self, folder):
         self._folder = folder
         self._count = 0
 
-    def run(self, function, *arguments, pservers=1, trainers=2, flags=(), saves_by_default=False):
-        """The finished `blockmap launch`, with each trainer's return value in `results`."""
+    def _prepare(self, function, arguments):
         self._count += 1
         folder = self._folder / f"job{self._count}"
         folder.mkdir()
         call = (inspect.getfile(function), function.__name__, arguments)
         (folder / "call").write_bytes(pickle.dumps(call))
+        return folder
+
+    def results_under(self, launchers, function, *arguments):
+        """Without `blockmap launch`. Each of `launchers` is the variables of a process, and the
+        words that come before the script."""
+        folder = self._prepare(function, arguments)
+        (temporary := folder / "tmp").mkdir()
+        common = {"OMP_NUM_THREADS": "1", "PYTHONPATH": _PACKAGES, "TMPDIR": temporary}
+        with contextlib.ExitStack() as stack:
+            processes = []
+            for variables, words in launchers:
+                own = {name: str(value) for name, value in (common | variables).items()}
+                command = [sys.executable, *words, __file__, folder]
+                processes.append(subprocess.Popen(command, cwd=folder, env=os.environ | own))
+                stack.callback(processes[-1].wait)
+                stack.callback(processes[-1].terminate)
+            assert [process.wait(_SECONDS) for process in processes] == [0] * len(processes)
+        assert list(folder.rglob("blockmap-script-*")) == []
+        return _results_in(folder)
+
+    def run(self, function, *arguments, pservers=1, trainers=2, flags=(), saves_by_default=False):
+        """The finished `blockmap launch`, with each trainer's return value in `results`."""
+        folder = self._prepare(function, arguments)
         layout = [f"--pservers={pservers}", f"--trainers={trainers}", f"--log-dir={folder}/log"]
         asks_to_save = any(str(f).startswith(("--checkpoints", "--continue-from")) for f in flags)
         if not saves_by_default and not asks_to_save:
@@ -47,7 +73,7 @@ class Launcher:
             check=False,
         )
         job.folder = folder
-        job.results = [pickle.loads(path.read_bytes()) for path in sorted(folder.glob("result*"))]
+        job.results = _results_in(folder)
         return job
 
     def results(self, function, *arguments, **options):
@@ -87,7 +113,7 @@ def _be_a_trainer(folder):
     path, name, arguments = pickle.loads((folder / "call").read_bytes())
     sys.path.insert(0, str(Path(path).parent))
     result = runpy.run_path(path)[name](*arguments)
-    (folder / f"result{os.environ['PADDLE_TRAINER_ID']}").write_bytes(pickle.dumps(result))
+    (folder / f"result{blockmap.rank()}").write_bytes(pickle.dumps(result))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,12 @@
-"""Where the pservers of a script that runs alone load from, and where they save."""
+"""Where a script's own pservers load from, and where they save."""
 
 from __future__ import annotations
 
 import contextlib
-import json
+import fcntl
 import secrets
 import time
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,14 +18,13 @@ from .place import Settings
 class OwnCheckpoints:
     folder: Path | None = None
     continue_from: Path | None = None
-    seed: int | None = None
     is_default: bool = False
     """The folder is one that we chose, and is kept only if the job trains."""
     is_read_only: bool = False
     """The script has named one checkpoint, to which nothing can be added."""
 
     def flags(self) -> list[str]:
-        named = {"checkpoints": self.folder, "continue-from": self.continue_from, "seed": self.seed}
+        named = {"checkpoints": self.folder, "continue-from": self.continue_from}
         flags = [f"--{name}={value}" for name, value in named.items() if value is not None]
         if self.is_default or self.is_read_only:
             flags.append("--only-if-trained")
@@ -40,26 +40,51 @@ class OwnCheckpoints:
                 self.folder.parent.rmdir()
 
 
-def _seed_in(checkpoint: Path) -> int | None:
-    """It decides how a hashed table's unseen keys read. The pservers report any damage."""
-    with contextlib.suppress(OSError, ValueError, KeyError, AttributeError):
-        for table in json.loads((checkpoint / "manifest.json").read_bytes())["tables"].values():
-            return int(table["seed"])
-    return None
+# How many jobs of this script have used each folder.
+_uses: Counter[Path] = Counter()
 
 
-def choose(settings: Settings, scratch: Path) -> OwnCheckpoints:
-    given, source, seed = settings.checkpoints, settings.continue_from, settings.seed
+def _folder_of_next_job(folder: Path) -> Path:
+    """As runtime/job/job_folders.h names it. A restarted script so finds each job's checkpoints."""
+    _uses[folder] += 1
+    return folder if _uses[folder] == 1 else folder / f"job-{_uses[folder]}"
+
+
+def _await_earlier_job(folder: Path, seconds: float) -> None:
+    """A launcher restarts its trainers without waiting for their pservers to exit."""
+    deadline = time.monotonic() + seconds
+    # Pserver 0 reports whatever else is wrong, and a lock that is still taken.
+    with contextlib.suppress(OSError), (folder / ".lock").open("rb") as lock:
+        while time.monotonic() < deadline:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                return
+            except BlockingIOError:
+                time.sleep(0.05)
+
+
+def _new_folder() -> Path:
+    name = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(4)}"
+    return Path.cwd() / "blockmap-checkpoints" / name
+
+
+def choose(settings: Settings, scratch: Path | None, *, is_launched: bool) -> OwnCheckpoints:
+    """`scratch` is a temporary folder, if there is one that all pservers see."""
+    given, source = settings.checkpoints, settings.continue_from
     if given and (given / "manifest.json").exists():
         if source is not None:
             raise BadInput(f"{str(given)!r} is one checkpoint; give checkpoints a new folder")
-        seed = _seed_in(given) if seed is None else seed
-        return OwnCheckpoints(scratch / "unused", given, seed, is_read_only=True)
+        unused = _new_folder() if scratch is None else scratch / "unused"
+        return OwnCheckpoints(unused, given, is_default=scratch is None, is_read_only=True)
+    if given and is_launched:
+        given = _folder_of_next_job(given)
+        _await_earlier_job(given, settings.failure_timeout)
     if given:
-        return OwnCheckpoints(given, source, seed)
+        return OwnCheckpoints(given, source)
     if given is False and source is not None:
         raise BadInput("continue_from needs a folder to save in; leave out checkpoints=False")
-    if given is False:
-        return OwnCheckpoints(seed=seed)
-    name = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(4)}"
-    return OwnCheckpoints(Path.cwd() / "blockmap-checkpoints" / name, source, seed, is_default=True)
+    return (
+        OwnCheckpoints()
+        if given is False
+        else OwnCheckpoints(_new_folder(), source, is_default=True)
+    )

@@ -1,8 +1,9 @@
-"""The pservers of a script that runs alone."""
+"""The pservers that a script starts itself: alone, or under a launcher that starts none."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import resource
 import select
@@ -18,8 +19,10 @@ from .._errors import BadInput, Error, JobFailed
 from .._events import decode, environment_for
 from .._lifeline import lifeline
 from .._log import log
-from .own_checkpoints import OwnCheckpoints
-from .place import Settings
+from . import machines
+from .own_checkpoints import OwnCheckpoints, choose
+from .place import Place, Settings
+from .rendezvous import Gather, meet
 
 _BAD_INPUT_STATUS = 2
 # The script logs the same block map, and a pserver's wait for it is no news to it.
@@ -95,47 +98,99 @@ class _Pserver:
         return kind(self._complaint or f"the script's pserver ended with status {status}")
 
 
+def _make_credentials(path: Path) -> str:
+    made = subprocess.run(
+        [executable(), "credentials", path],
+        stdin=lifeline().writer,
+        capture_output=True,
+        check=False,
+    )
+    if made.returncode != 0:
+        raise JobFailed(made.stderr.decode(errors="backslashreplace").strip())
+    return path.read_text()
+
+
+def _job_flags(settings: Settings, checkpoints: OwnCheckpoints, seed: int | None) -> list[str]:
+    named = {
+        "connect-timeout": settings.connect_timeout,
+        "failure-timeout": settings.failure_timeout,
+        "log-every": 1 << 40,
+        "checkpoint-every": settings.checkpoint_every,
+        "seed": settings.seed,
+        "default-seed": seed,
+    }
+    flags = [f"--{name}={value}" for name, value in named.items() if value is not None]
+    return flags + checkpoints.flags()
+
+
 class OwnPservers:
-    def __init__(self, settings: Settings, folder: Path) -> None:
-        """Only reserves their ports."""
-        self._settings = settings
+    """Every trainer has one. The first trainer of a machine starts the pservers there."""
+
+    def __init__(self, settings: Settings, place: Place, folder: Path, seed: int | None) -> None:
+        """Agrees with the other trainers on the pservers, as trainer 0 wants them. Starts none."""
+        self._place = place
         self._pservers: list[_Pserver] = []
+        self._ports: dict[int, socket.socket] = {}  # By the index of a pserver that is to start.
         self._is_saving_last = False
         self.credentials = folder / "credentials.pem"
+        self.checkpoints = OwnCheckpoints()
+        """Only trainer 0 looks after them."""
         # Each pserver takes a few files here, and the usual soft limit is 1,024.
         _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
         with contextlib.suppress(ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-        self._ports = [socket.socket() for _ in range(settings.pservers)]
-        for port in self._ports:
-            port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            port.bind(("127.0.0.1", 0))
-        self.endpoints = tuple(f"127.0.0.1:{port.getsockname()[1]}" for port in self._ports)
+        try:
+            with meet(place.task, settings.connect_timeout) as gather:
+                is_on_one_machine = self._agree_on_endpoints(gather, settings.pservers)
+                self._agree_on_job(gather, settings, folder if is_on_one_machine else None, seed)
+        except BaseException:
+            self.kill()
+            raise
 
-    def start(self, plan: Path, checkpoints: OwnCheckpoints) -> None:
-        """Returns once all listen."""
-        settings = self._settings
-        made = subprocess.run(
-            [executable(), "credentials", self.credentials],
-            stdin=lifeline().writer,
-            capture_output=True,
-            check=False,
-        )
-        if made.returncode != 0:
-            raise JobFailed(made.stderr.decode(errors="backslashreplace").strip())
+    def _agree_on_endpoints(self, gather: Gather, count: int | None) -> bool:
+        """Reserves this trainer's ports. Returns whether all trainers share a machine."""
+        wishes = gather([machines.this_machine(), count])
+        everyones = [machines.Machine(*machine) for machine, _ in wishes]
+        starters = machines.first_ranks(everyones)
+        count = wishes[0][1] or len(starters)
+        own = [j for j in range(count) if starters[j % len(starters)] == self._place.rank]
+        endpoints = []
+        if own:
+            address = machines.address_among(everyones)
+            family = socket.AF_INET6 if ":" in address.listened_on else socket.AF_INET
+            for index in own:
+                port = self._ports[index] = socket.socket(family)
+                port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                port.bind((address.listened_on, 0))
+                endpoints.append([index, machines.endpoint(address.called, port.getsockname()[1])])
+        self.endpoints = tuple(each for _, each in sorted(itertools.chain(*gather(endpoints))))
+        return len(starters) == 1
+
+    def _agree_on_job(
+        self, gather: Gather, settings: Settings, scratch: Path | None, seed: int | None
+    ) -> None:
+        decided = None
+        if self._place.rank == 0:
+            self.checkpoints = choose(settings, scratch, is_launched=self._place.trainers > 1)
+            flags = _job_flags(settings, self.checkpoints, seed)
+            decided = flags, self.checkpoints.is_read_only, _make_credentials(self.credentials)
+        self._flags, self.only_reads, credentials = gather(decided)[0]
+        if self._place.rank != 0:
+            self.credentials.touch(0o600)
+            self.credentials.write_text(credentials)
+
+    def start(self, plan: Path) -> None:
+        """Returns once this trainer's listen."""
         words = [
             str(plan),
             f"--pservers={','.join(self.endpoints)}",
-            "--trainers=1",
+            f"--trainers={self._place.trainers}",
             f"--credentials={self.credentials}",
-            f"--failure-timeout={settings.failure_timeout}",
-            f"--log-every={1 << 40}",
-            *checkpoints.flags(),
+            *self._flags,
         ]
-        if settings.checkpoint_every is not None:
-            words.append(f"--checkpoint-every={settings.checkpoint_every}")
-        for index in range(settings.pservers):
-            self._pservers.append(_Pserver([*words, f"--index={index}"]))
+        for index, port in self._ports.items():
+            listen = machines.endpoint(*port.getsockname()[:2])
+            self._pservers.append(_Pserver([*words, f"--index={index}", f"--listen={listen}"]))
         for pserver in self._pservers:
             pserver.is_up_or_over.wait()
             self.raise_failure()
@@ -160,7 +215,7 @@ class OwnPservers:
 
     def kill(self) -> None:
         """Spares those that `finish` was waiting for, which exit once the training is saved."""
-        for port in self._ports:
+        for port in self._ports.values():
             port.close()
         if self._is_saving_last:
             return

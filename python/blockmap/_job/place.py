@@ -9,6 +9,7 @@ from typing import Literal
 
 from .. import _native
 from .._errors import BadInput
+from .other_launchers import Task, find_task
 
 _PSERVER_VARIABLES = ("PADDLE_PSERVERS_IP_PORT_LIST", "PADDLE_PSERVER_IPS", "PADDLE_INIT_PSERVERS")
 
@@ -18,7 +19,7 @@ class Settings:
     mode: Literal["sync", "async"] = "sync"
     checkpoints: Path | Literal[False] | None = None
     checkpoint_every: int | None = None
-    pservers: int = 1
+    pservers: int | None = None
     min_block_size: int | None = None
     connect_timeout: float = 300.0
     failure_timeout: float = 20.0
@@ -35,6 +36,8 @@ class Place:
     """Empty if no launcher has started any."""
     trainers: int
     rank: int
+    task: Task | None = None
+    """Set if there are several trainers, and they start their own pservers."""
 
 
 _settings = [Settings()]
@@ -48,13 +51,8 @@ def find_place() -> Place:
     if any(os.environ.get(name, "").strip() for name in _PSERVER_VARIABLES):
         pservers, trainers, rank = _native.find_place()
         return Place(tuple(pservers), trainers, rank)
-    for name in ("WORLD_SIZE", "PADDLE_TRAINERS_NUM", "OMPI_COMM_WORLD_SIZE"):
-        if os.environ.get(name, "").strip() not in ("", "1"):
-            raise BadInput(
-                f"{name} is {os.environ[name]!r}, but no pservers are named, so each process "
-                "would train alone; start the script with `blockmap launch`"
-            )
-    return Place((), 1, 0)
+    task = find_task()
+    return Place((), 1, 0) if task is None else Place((), task.tasks, task.rank, task)
 
 
 def _absolute(path: str | os.PathLike[str] | None) -> Path | None:
@@ -66,7 +64,7 @@ def configure(
     mode: Literal["sync", "async"] = "sync",
     checkpoints: str | os.PathLike[str] | Literal[False] | None = None,
     checkpoint_every: int | None = None,
-    pservers: int = 1,
+    pservers: int | None = None,
     min_block_size: int | None = None,
     connect_timeout: float = 300,
     failure_timeout: float = 20,
@@ -79,7 +77,8 @@ def configure(
     """Sets up the job that the next optimizer starts or joins. Calling it is optional.
 
     `pservers`, `checkpoints`, `checkpoint_every`, `continue_from` and `seed` are for a script that
-    runs alone. Under `blockmap launch`, its flags of the same names count. A table that only
+    starts its own pservers: alone, or under torchrun, srun or mpirun. It starts one on each machine
+    by default. Under `blockmap launch`, its flags of the same names count. A table that only
     the pservers hold is saved at the end, unless `checkpoints` is False. Without `exact_resume`, a
     job resumes even where it may repeat batches or leave some out. Times are seconds.
     """
@@ -87,7 +86,7 @@ def configure(
         raise BadInput(f"mode must be 'sync' or 'async', not {mode!r}")
     if checkpoint_every is not None and checkpoints in (None, False):
         raise BadInput("checkpoint_every needs a folder in checkpoints")
-    if not isinstance(pservers, int) or not 1 <= pservers <= 512:
+    if pservers is not None and not (isinstance(pservers, int) and 1 <= pservers <= 512):
         raise BadInput(f"pservers must be a count from 1 to 512, not {pservers!r}")
     if not all(0.001 <= time <= 7 * 24 * 3600 for time in (connect_timeout, failure_timeout)):
         raise BadInput("a timeout must be a number of seconds from 0.001 to 604800")

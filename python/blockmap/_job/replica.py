@@ -45,6 +45,7 @@ class Replica(Session):
         served: Sequence[Served],
         loss_reduction: Literal["mean", "sum"],
         table_config: Any = None,
+        seed: int | None = None,
     ) -> None:
         """`start` must follow. The tables' own settings count, unless there is a `table_config`."""
         self._description = description
@@ -58,7 +59,7 @@ class Replica(Session):
         self._self_updating = [table for table in tables if table.has_own_optimizer]
         if configured := {table.value.name: table.settings for table in tables if table.settings}:
             table_config = table_config or {"tables": configured}
-        super().__init__(*description.programs(), loss_reduction, table_config)
+        super().__init__(*description.programs(), loss_reduction, table_config, seed)
 
     def start(self, optimizer_state: Callable[[], Writes]) -> None:
         """Unless the job resumes, trainer 0's model and that state become the job's."""

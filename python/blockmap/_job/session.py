@@ -19,7 +19,7 @@ from .. import _native
 from .._errors import BadInput, Error, JobFailed
 from .._plan import transpile
 from .._temporary_folder import temporary_folder
-from . import own_checkpoints
+from . import launched_pservers
 from .client_log import ClientLog
 from .generators import Generator
 from .own_pservers import OwnPservers
@@ -42,12 +42,18 @@ class Session(ABC):
         startup: Any,
         loss_reduction: Literal["mean", "sum"] | None,
         table_config: Any = None,
+        seed: int | None = None,
     ) -> None:
+        """Trainer 0's `seed`, which is its framework's, counts if the job has no other."""
+        seed = None if seed is None else seed % 2**63
         self.settings = settings()
         self.place = find_place()
         if Session.current is not None:
-            if self.place.pservers:
-                raise BadInput("a launched script trains one job; give it all optimizers at once")
+            if self.place.pservers or self.place.trainers > 1:
+                raise BadInput(
+                    "a launched script trains one job at a time; give it all optimizers at once, "
+                    "or close() the earlier one first"
+                )
             # As when a notebook's cell is run again, perhaps because that job has failed.
             try:
                 Session.current.close()
@@ -55,11 +61,11 @@ class Session(ABC):
                 warnings.warn(f"the earlier job has ended: {failure}", stacklevel=1)
         self._process = os.getpid()
         self._own: OwnPservers | None = None
-        self._own_checkpoints = own_checkpoints.OwnCheckpoints()
         # Nothing reads it once all are connected.
         with temporary_folder() as folder:
             if not self.place.pservers:
-                self._own = OwnPservers(self.settings, folder)
+                self._own = OwnPservers(self.settings, self.place, folder, seed)
+            self._only_reads = self._own is not None and self._own.only_reads
             self._log = ClientLog()
             try:
                 self.plan = transpile(
@@ -75,7 +81,7 @@ class Session(ABC):
                     profile=self.settings.profile,
                     previous=self.settings.previous,
                 )
-                self.client = self._connect(folder / "plan")
+                self.client = self._connect(folder / "plan", seed)
                 self._log.flush()
                 self.saving = Saving(
                     self.client, self, self.place, self.settings, only_reads=self._only_reads
@@ -145,15 +151,15 @@ class Session(ABC):
     def release(self) -> None:  # noqa: B027
         """The job is over, and the model must do without the client."""
 
-    def _connect(self, plan: Path) -> _native.Client:
+    def _connect(self, plan: Path, seed: int | None) -> _native.Client:
         own = self._own
         timeouts = self.settings.connect_timeout, self.settings.failure_timeout
         if own is None:
-            return _native.Client(plan, self.place.rank, "", *timeouts, lambda: False)
-        self._own_checkpoints = own_checkpoints.choose(self.settings, plan.parent)
-        own.start(plan, self._own_checkpoints)
+            seed = seed if self.settings.seed is None else self.settings.seed
+            return launched_pservers.connect(plan, self.place, self.settings, seed)
+        own.start(plan)
         try:
-            return _native.Client(plan, 0, own.credentials, *timeouts, own.has_failed)
+            return _native.Client(plan, self.place.rank, own.credentials, *timeouts, own.has_failed)
         except Error:
             own.raise_failure()
             raise
@@ -165,10 +171,6 @@ class Session(ABC):
     def check_is_open(self, what: str) -> None:
         if not self.is_open:
             raise BadInput(f"{what} needs the pservers, and the job is over; do it before close()")
-
-    @property
-    def _only_reads(self) -> bool:
-        return self._own_checkpoints.is_read_only
 
     def resume(self, defaults: dict[str, Any]) -> dict[str, Any]:
         self.check_is_open("resume()")
@@ -295,6 +297,8 @@ class Session(ABC):
             if raised is not None and not is_orderly:
                 self._check_others_have_ended(raised)
             refusal = self._hand_over(Moment.END if is_orderly else Moment.INTERRUPTION)
+            if self._own is None:
+                launched_pservers.keep_for_next_job(self.place)
             self.client.close()
             self.note_new_values()
             if self._own is not None:
@@ -323,7 +327,7 @@ class Session(ABC):
     def _kill_own_pservers(self) -> None:
         if self._own is not None:
             self._own.kill()
-            self._own_checkpoints.remove_if_unused()
+            self._own.checkpoints.remove_if_unused()
 
     def _at_exit(self) -> None:
         if os.getpid() != self._process:
@@ -332,7 +336,8 @@ class Session(ABC):
         error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
         # A folder of our choosing has no earlier checkpoint to outdate, so a script that fails
         # after hours of training still keeps its table.
-        keeps_all = self._own_checkpoints.is_default and self.saving.is_on
+        is_default = self._own is not None and self._own.checkpoints.is_default
+        keeps_all = is_default and self.place.trainers == 1 and self.saving.is_on
         if error is not None:
             with contextlib.suppress(Error):
                 self._close_during(error) if keeps_all else self.abort(describe(error))

@@ -323,7 +323,6 @@ def configured(settings):
     [
         ({"checkpoints": "a"}, "checkpoints"),
         ({"continue_from": "a"}, "continue-from"),
-        ({"seed": 7}, "seed 7"),
     ],
 )
 def test_launch_does_not_pass_over_what_a_script_asks_for(launcher, settings, flag):

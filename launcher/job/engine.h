@@ -1,8 +1,10 @@
 // What srun and mpirun tell a task.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "launcher/job/membership.h"
 
@@ -18,8 +20,15 @@ struct EngineTask {
   bool operator==(const EngineTask&) const = default;
 };
 
-// Absent outside a step of Slurm or a job of Open MPI.
-std::optional<EngineTask> FindEngineTask(const Environment& environment);
+// The command lines of this process's parent, of that one's parent, and so on.
+using CommandLines = std::vector<std::vector<std::string>>;
+CommandLines CommandsOfAncestors();
+
+// Absent outside a step of Slurm or a job of MPI. Some engines say a fact only in their daemon's
+// arguments, and `ancestors` is called for those.
+std::optional<EngineTask> FindEngineTask(
+    const Environment& environment,
+    const std::function<CommandLines()>& ancestors = CommandsOfAncestors);
 
 bool IsRequeued(const Environment& environment);
 
