@@ -117,6 +117,10 @@ class CallerHandshake final : public Handshake {
     if (answer == Answer::kHasNoPlan) return EndWith(CallOutcome::kHasNoPlan, text);
     if (answer == Answer::kIsInEarlierJob) return EndWith(CallOutcome::kUnreachable, text);
     if (answer != Answer::kAccepted) return EndWith(CallOutcome::kRefused, text);
+    // These send nothing more. The callee has hung up, so its user could no longer be looked up.
+    if (attempt_->call.service == Service::kHold || attempt_->call.service == Service::kRelease) {
+      return EndWith(CallOutcome::kAccepted, text);
+    }
     // Nothing has been sent yet but the opening.
     const absl::Status distrust = CheckUser();
     if (distrust.ok()) return EndWith(CallOutcome::kAccepted, text);

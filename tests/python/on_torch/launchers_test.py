@@ -3,6 +3,8 @@
 import contextlib
 import os
 import signal
+import socket
+import subprocess
 import time
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from torch import distributed, nn, optim
 from torch_cases import STEPS, Net, batch, own_batch, seeded, train, values_of, wrapped
 
 import blockmap
+from blockmap._command import executable
 from blockmap._job import machines
 
 
@@ -94,6 +97,23 @@ def test_pservers_wait_between_jobs_beyond_their_timeouts(launcher):
     flags = ["--failure-timeout=5s"]
     results = launcher.results(jobs_with_a_pause, 6, pservers=2, flags=flags)
     assert results == [list(range(2, 42, 2))] * 2
+
+
+def test_a_pserver_that_no_launcher_watches_exits_with_the_script(launcher):
+    with socket.socket() as port:
+        port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        port.bind(("127.0.0.1", 0))
+        job = {"PADDLE_PSERVERS_IP_PORT_LIST": f"127.0.0.1:{port.getsockname()[1]}"}
+        job["PADDLE_TRAINERS_NUM"] = "1"
+        command = [executable(), "pserver", "--failure-timeout=10m"]
+        with subprocess.Popen(command, env=os.environ | job) as pserver:
+            try:
+                assert launcher.results_under([(job, [])], jobs_with_a_pause, 0) == [
+                    [*range(1, 21)]
+                ]
+                assert pserver.wait(30) == 0
+            finally:
+                pserver.kill()
 
 
 def trainer_zero_ends_first():
