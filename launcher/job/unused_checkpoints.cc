@@ -4,9 +4,12 @@
 
 #include <vector>
 
-namespace blockmap::launcher {
+#include "runtime/job/job_folders.h"
 
-void RemoveUnusedDefaultCheckpoints(const std::filesystem::path& folder) {
+namespace blockmap::launcher {
+namespace {
+
+void RemoveIfUnused(const std::filesystem::path& folder) {
   std::error_code error;
   std::vector<std::filesystem::path> scratch;  // Locks and the like, whose names no checkpoint has.
   for (const std::filesystem::directory_entry& entry :
@@ -15,8 +18,14 @@ void RemoveUnusedDefaultCheckpoints(const std::filesystem::path& folder) {
     scratch.push_back(entry.path());
   }
   for (const std::filesystem::path& each : scratch) std::filesystem::remove_all(each, error);
-  // Pserver 0 removes both itself, but may have been killed after the first.
   rmdir(folder.c_str());
+}
+
+}  // namespace
+
+void RemoveUnusedDefaultCheckpoints(const std::filesystem::path& folder) {
+  for (const int job : JobsWithFolders(folder)) RemoveIfUnused(FolderOfJob(folder, job));
+  // Pserver 0 removes both itself, but may have been killed after the first.
   rmdir(folder.parent_path().c_str());
 }
 

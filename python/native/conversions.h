@@ -55,6 +55,7 @@ nb::dict TensorsOf(TensorFile tensors);
 
 void AddClient(nb::module_& module);
 void AddHooks(nb::module_& module);
+void AddLaunchers(nb::module_& module);
 void AddLogQueue(nb::module_& module);
 
 }  // namespace blockmap::python

@@ -87,7 +87,9 @@ class TorchReplica(Replica):
         self._hook: Any = None
         self._undo_ddp: list[Callable[[], None]] = []
         self._modules = {id(module) for module in model.modules()}
-        super().__init__(self._describe(), list(self.by_tensor.values()), loss_reduction)
+        served = list(self.by_tensor.values())
+        seed = next((each.seed for each in served if isinstance(each, TorchTable)), None)
+        super().__init__(self._describe(), served, loss_reduction, seed=seed)
         self.start(
             lambda: {k: v for r in self.routings.values() for k, v in r.first_state(self).items()}
         )
