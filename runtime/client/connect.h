@@ -38,7 +38,8 @@ class InnerClient : public Client {
   virtual absl::Status Assign(int variable) = 0;
   // The first sum over variables in the last step's update, such as a squared norm.
   virtual std::optional<double> step_total() const = 0;
-  // Between sync steps, sends the tensors to the other trainers. It waits for nothing.
+  // Between sync steps, sends the tensors to the other trainers, and waits for nothing. They must
+  // all have joined, as they have after any step or AllReduce.
   virtual absl::Status Broadcast(const TrainerState& tensors, client::BroadcastTime time) = 0;
   virtual std::vector<TensorFile> TakeBroadcasts() = 0;
   // Like GiveState, but a checkpoint that is due goes on waiting for that call or for a step.

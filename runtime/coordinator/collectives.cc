@@ -31,7 +31,10 @@ absl::Status Collectives::OnAllReduce(const Trainer& trainer, const Envelope& en
 }
 
 absl::Status Collectives::OnBroadcast(const Trainer& sender, const Envelope& envelope) const {
-  if (mode_ != Mode::kSync) return wire::Unexpected(envelope.message);
+  if (mode_ != Mode::kSync ||
+      !std::ranges::all_of(members_.trainers(), &Trainer::has_ever_joined)) {
+    return wire::Unexpected(envelope.message);
+  }
   for (const Trainer& trainer : members_.trainers()) {
     if (trainer.rank == sender.rank || trainer.connection == nullptr) continue;
     if (trainer.status.is_finished() && !envelope.message.broadcast().is_for_finished()) continue;

@@ -170,10 +170,12 @@ def test_a_tables_seed_is_the_given_one_or_the_checkpoints_or_trainer_zeros(laun
     one, two = unseen_rows((1, saved), (2, {}))
     assert one != two
     continued = {"continue_from": tmp_path / "saved"}
-    assert unseen_rows((2, saved), (2, continued), (2, {"seed": 1})) == [one] * 3
-    jobs = (1, {}), (2, {}), (2, {"seed": 1})
-    assert launcher.results(unseen_rows, *jobs, pservers=2) == [[one, two, one]] * 2
-    assert launcher.results_under(srun(), unseen_rows, *jobs) == [[one, two, one]] * 2
+    assert unseen_rows((2, saved), (2, continued)) == [one] * 2
+    given, again = unseen_rows((1, {"seed": 5}), (2, {"seed": 5}))
+    assert one != given == again
+    jobs = (1, {}), (2, {}), (2, {"seed": 5})
+    assert launcher.results(unseen_rows, *jobs, pservers=2) == [[one, two, given]] * 2
+    assert launcher.results_under(srun(), unseen_rows, *jobs) == [[one, two, given]] * 2
     resumed = [f"--checkpoints={tmp_path}/saved", "--resume"]
     assert launcher.results(unseen_rows, (2, {}), trainers=1, flags=resumed) == [[one]]
     job = launcher.run(unseen_rows, (2, {}), (2, {"seed": 7}), trainers=1, flags=["--seed=1"])

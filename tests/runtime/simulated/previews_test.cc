@@ -118,14 +118,15 @@ TEST_F(PreviewedSteps, ABroadcastIsDueAfterItsOwnStepWhateverTheTiming) {
     Dice dice(seed);
     const Plan& plan = plans_.Any(dice);
     std::vector<Script> scripts = RandomScripts(dice, plan.map.trainers);
-    for (ScriptedStep& step : scripts[0].steps) step.broadcasts = true;
+    for (size_t step = 1; step < scripts[0].steps.size(); ++step)
+      scripts[0].steps[step].broadcasts = true;
     ScriptedJob job(plan, scripts, {seed});
     RunWithDrops(job, dice);
     ExpectAllApplied(job, scripts);
     for (int rank = 1; rank < plan.map.trainers; ++rank) {
       std::map<int64_t, std::string> wanted;
       const int64_t steps = std::min(std::ssize(scripts[0].steps), std::ssize(scripts[rank].steps));
-      for (int64_t step = 1; step <= steps; ++step) wanted[step] = absl::StrCat(step);
+      for (int64_t step = 2; step <= steps; ++step) wanted[step] = absl::StrCat(step);
       EXPECT_EQ(job.transcript(rank).broadcasts, wanted);
     }
   }
