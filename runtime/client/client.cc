@@ -119,7 +119,7 @@ class ConnectedClient final : public InnerClient {
   }
   absl::Status Wait() override {
     trace_.Begin(0, "wait", steps());
-    const absl::Status status = session_->Wait();
+    absl::Status status = session_->Wait();
     trace_.End(0);
     if (status.ok() && std::exchange(has_pulled_, false)) trace_.EndStep(steps(), map_);
     return status;

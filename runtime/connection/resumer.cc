@@ -48,7 +48,8 @@ void Resumer::OnLost(Connection& connection) {
   if (!connection.can_resume()) return;
   reporter_.Info(absl::StrCat("the connection with ", connection.name(), " has dropped"));
   // The newest, since the caller has given up on any other.
-  for (auto fresh = connections_.rbegin(); fresh != connections_.rend(); ++fresh) {
+  for (auto later = connections_.end(); later != connections_.begin();) {
+    const auto fresh = --later;
     const auto queued = queued_.find(fresh->get());
     if (queued == queued_.end() || queued->second.incarnation() != connection.incarnation())
       continue;

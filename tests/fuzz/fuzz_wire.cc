@@ -1,6 +1,7 @@
 // A libFuzzer target: whatever arrives on any link of a simulated job, at any moment, nothing is
 // read or written out of bounds and nothing spins. An input is a byte of options, a seed, and then
 // moves: let the job run, and forge a frame.
+#include "base/log.h"
 #include "base/status.h"
 #include "tests/support/forged_frames.h"
 #include "tests/support/locations.h"

@@ -27,7 +27,7 @@ std::string RandomBytes(const Draw& draw, int64_t count) {
 
 // By reflection, so that a new message is forged without a change here.
 std::string RandomText(const Draw& draw, const FieldDescriptor& field) {
-  const std::string name(field.name());
+  const std::string name = absl::StrCat(field.name());
   switch (field.cpp_type()) {
     case FieldDescriptor::CPPTYPE_MESSAGE: {
       std::string text = name + " {";

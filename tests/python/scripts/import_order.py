@@ -9,7 +9,8 @@ import importlib
 import os
 import sys
 
-os.environ["GLOG_vmodule"] = "client*=2,connection*=2"  # noqa: SIM112
+# Paddle 3.3.1 frees a value of over 15 characters twice when it exits, with or without blockmap.
+os.environ["GLOG_vmodule"] = "conn*=2,node=2"  # noqa: SIM112
 
 for name in sys.argv[1:]:
     importlib.import_module(name)

@@ -10,7 +10,7 @@ import pytest
 from samples import DIGITS, ROOT, train_digits
 
 # What any manylinux system has.
-SYSTEM_LIBRARIES = {"ld-linux", "libc", "libgcc_s", "libm", "libstdc++", "libz"}
+SYSTEM_LIBRARIES = {"ld-linux", "libc", "libgcc_s", "libm", "libpthread", "libstdc++", "libz"}
 
 
 class Installation:

@@ -4,6 +4,7 @@
 #include <gmock/gmock.h>
 
 #include "base/hash.h"
+#include "base/log.h"
 #include "base/status.h"
 #include "tests/runtime/store/ascending_codes.h"
 

@@ -7,6 +7,7 @@
 
 #include <optional>
 
+#include "base/log.h"
 #include "base/status.h"
 #include "launcher/job/ports.h"
 
