@@ -74,7 +74,7 @@ def pytorch(args: argparse.Namespace) -> None:
     script = [args.environments / "torch/bin/python", BENCHMARKS / "peers/torch_models.py"]
     sides = {"blockmap": "blockmap", "DDP": "ddp", "DDP, fused Adam": "ddp-fused"}
     rows: dict[str, list[str]] = {}
-    for model in ("mlp", "sparse"):
+    for model in ("mlp", "clipped", "sparse"):
         with tempfile.TemporaryDirectory() as logs:
             commands: dict[str, Command] = {
                 name: [*script, "--model", model, "--on", side] for name, side in sides.items()
@@ -90,7 +90,7 @@ def pytorch(args: argparse.Namespace) -> None:
         for name in list(sides)[1:]:
             ratio = median(runs[name]) / median(runs["blockmap"])
             rows.setdefault(f"**{name} / blockmap**", []).append(f"**{ratio:.2f}**")
-    print_table(["ms a step", "MLP", "Sparse"], rows)
+    print_table(["ms a step", "MLP", "MLP, clipped in the loop", "Sparse"], rows)
 
 
 def update(args: argparse.Namespace) -> None:

@@ -45,7 +45,7 @@ def make_inputs(args: argparse.Namespace, rank: int, steps: int) -> torch.Tensor
 def train(rank: int, args: argparse.Namespace, rendezvous: str = "") -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    model = make_mlp() if args.model == "mlp" else make_click_model()
+    model = make_click_model() if args.model == "sparse" else make_mlp()
     if args.on == "blockmap":
         model = blockmap.torch.convert_embeddings(model)
     dense = list(model.parameters())
@@ -62,6 +62,8 @@ def train(rank: int, args: argparse.Namespace, rendezvous: str = "") -> None:
         model.zero_grad()
         loss = (model(inputs) - 1).square().mean()
         loss.backward()
+        if args.model == "clipped":
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         for optimizer in optimizers:
             optimizer.step()
         seconds.append(time.perf_counter() - start)
@@ -75,7 +77,7 @@ def train(rank: int, args: argparse.Namespace, rendezvous: str = "") -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=["mlp", "sparse"], required=True)
+    parser.add_argument("--model", choices=["mlp", "clipped", "sparse"], required=True)
     parser.add_argument("--on", choices=["blockmap", "ddp", "ddp-fused"], required=True)
     parser.add_argument("--steps", type=int, default=20, help="timed steps")
     parser.add_argument("--batch-size", type=int, default=64, help="of the MLP, on each trainer")
