@@ -45,7 +45,9 @@ void Watchdog::Tick() {
   if (!requests_.is_waiting()) return;
   const JobOptions& options = node_.options();
   const Duration waited = requests_.waited();
-  const bool is_unconnected = !joining_.is_done() && waited >= options.connect_timeout;
+  const bool is_unconnected =
+      !joining_.is_done() &&
+      std::min(waited, node_.now() - node_.last_busy_pserver()) >= options.connect_timeout;
   const bool is_timed_out =
       all_have_joined_ && steps_.has_stepped() && !steps_.is_finished() && options.step_timeout &&
       std::min(waited, node_.now() - last_news_of_save_) >= *options.step_timeout;

@@ -43,6 +43,9 @@ class Node {
   // Something other than a late start seems to keep processes apart. It is told once, and is added
   // to the error if they never meet.
   void NoteObstacle(const std::string& obstacle);
+  // It is still in the job before, whose last save may take any time.
+  void NoteBusyPserver() { last_busy_pserver_ = now(); }
+  Duration last_busy_pserver() const { return last_busy_pserver_; }
   // It is called within an event, to dial a pserver again.
   void set_redial(std::function<void(int pserver)> redial) {
     resumer_.set_redial(std::move(redial));
@@ -101,6 +104,7 @@ class Node {
   Duration now_{};
   Duration last_tick_{};
   std::string obstacle_;
+  Duration last_busy_pserver_{};
   std::optional<absl::Status> outcome_;
 };
 

@@ -8,6 +8,7 @@ namespace {
 
 std::atomic<bool> wants_save = false;
 std::atomic<bool> wants_stop = false;
+std::atomic<bool> has_been_told_to_stop = false;
 
 }  // namespace
 
@@ -21,11 +22,15 @@ void WatchSaveSignals() {
 void StopWatchingSaveSignals() {
   std::signal(SIGUSR1, SIG_IGN);
   std::signal(SIGTERM, SIG_DFL);
-  if (TakeSaveRequest() == SaveRequest::kSaveAndStop) std::raise(SIGTERM);
+  TakeSaveRequest();
+  if (has_been_told_to_stop) std::raise(SIGTERM);
 }
 
 SaveRequest TakeSaveRequest() {
-  if (wants_stop.exchange(false)) return SaveRequest::kSaveAndStop;
+  if (wants_stop.exchange(false)) {
+    has_been_told_to_stop = true;
+    return SaveRequest::kSaveAndStop;
+  }
   return wants_save.exchange(false) ? SaveRequest::kSave : SaveRequest::kNone;
 }
 

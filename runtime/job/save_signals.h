@@ -7,7 +7,8 @@ enum class SaveRequest { kNone, kSave, kSaveAndStop };
 
 // From here on those signals no longer end the process.
 void WatchSaveSignals();
-// Undoes that. A SIGTERM that has not been acted on then ends the process.
+// Undoes that. Any SIGTERM so far then ends the process, since a job that was ending anyway has not
+// acted on it.
 void StopWatchingSaveSignals();
 // What they have asked for since the last call.
 SaveRequest TakeSaveRequest();

@@ -91,6 +91,7 @@ void Dialer::OnFailure(Dialing dialing, CallResult::Outcome outcome, const std::
         std::ranges::count(planless_, dialing.pserver) == 0) {
       planless_.push_back(dialing.pserver);
     }
+    if (outcome == CallResult::Outcome::kIsInEarlierJob) node.NoteBusyPserver();
     if (dialing.obstructed_attempts == kSuspectAttempts && !dialing.is_redial) {
       node.NoteObstacle(absl::StrCat("pserver ", dialing.pserver, ": ", reason));
     }

@@ -10,6 +10,9 @@ namespace {
 
 // A pserver's port is closed for a moment between two jobs.
 constexpr int kHoldAttempts = 10;
+// And for seconds while it frees a large table. One that misses its release takes that for a
+// failure.
+constexpr int kReleaseAttempts = 250;
 constexpr std::chrono::milliseconds kHoldRetryPause(20);
 constexpr std::chrono::seconds kHoldCallTimeout(2);
 
@@ -39,7 +42,7 @@ void PserverHold::StopRenewing() {
 void PserverHold::Release() {
   StopRenewing();
   // For one that does not hear it, the hold lapses.
-  Tell(Service::kRelease, kHoldAttempts).IgnoreError();
+  Tell(Service::kRelease, kReleaseAttempts).IgnoreError();
 }
 
 absl::Status PserverHold::Tell(Service service, int attempts) const {

@@ -115,7 +115,7 @@ class CallerHandshake final : public Handshake {
     const auto answer = static_cast<Answer>(answer_.code());
     if (answer == Answer::kTryAgain) return EndWith(CallOutcome::kObstructed, text);
     if (answer == Answer::kHasNoPlan) return EndWith(CallOutcome::kHasNoPlan, text);
-    if (answer == Answer::kIsInEarlierJob) return EndWith(CallOutcome::kUnreachable, text);
+    if (answer == Answer::kIsInEarlierJob) return EndWith(CallOutcome::kIsInEarlierJob, text);
     if (answer != Answer::kAccepted) return EndWith(CallOutcome::kRefused, text);
     // These send nothing more. The callee has hung up, so its user could no longer be looked up.
     if (attempt_->call.service == Service::kHold || attempt_->call.service == Service::kRelease) {

@@ -25,6 +25,7 @@ struct CallResult {
     kAccepted,
     kUnreachable,  // As if it had not been started yet.
     kHasNoPlan,
+    kIsInEarlierJob,
     kObstructed,  // Something else is wrong, which may yet pass: a proxy's pserver may come up.
     kRefused,
   };

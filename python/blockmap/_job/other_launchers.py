@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from typing import NamedTuple
 
 from .. import _native
 from .._errors import BadInput
+
+_LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1")
 
 
 class Task(NamedTuple):
@@ -32,7 +35,11 @@ def _number(name: str, least: int, most: int) -> int:
 def _named_by(names: tuple[str, ...], rank: int, tasks: int, local_size: str) -> Task | None:
     if tasks > 1 and not any(map(_text, names)):
         return None
-    return Task(rank, tasks, repr([*map(_text, names)]), _text(local_size) == str(tasks))
+    job = [*map(_text, names)]
+    # Jobs on other machines may have the same loopback address and port, and share our folder.
+    if is_loopback := "MASTER_ADDR" in names and _LOOPBACK.fullmatch(_text("MASTER_ADDR")):
+        job.append(_native.machine_identity())
+    return Task(rank, tasks, repr(job), bool(is_loopback) or _text(local_size) == str(tasks))
 
 
 def _in_variables(rank: str, size: str, local_size: str, names: tuple[str, ...]) -> Task | None:
@@ -79,7 +86,10 @@ def _under_engine() -> Task | None:
 def find_task() -> Task | None:
     """None for a script that runs alone."""
     # The innermost launcher counts: srun may start a torchrun on each node.
-    task = _under_torchrun() or _under_paddle() or _in_process_group() or _under_engine()
+    task = _under_torchrun() or _under_paddle() or _in_process_group()
+    # An engine's task may have spawned several processes, which all inherit its rank.
+    if task is None and (found := _under_engine()) and _process_group()[1] in (1, found.tasks):
+        task = found
     if task is not None and task.tasks > 1:
         return task
     sizes = {name: _text(name) for name in ("WORLD_SIZE", "PADDLE_TRAINERS_NUM")}

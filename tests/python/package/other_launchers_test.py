@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import blockmap
-from blockmap._job import machines, rendezvous
+from blockmap._job import machines, other_launchers, rendezvous
 from blockmap._job.other_launchers import Task, find_task
 
 TORCHRUN = {"RANK": 2, "WORLD_SIZE": 4, "MASTER_ADDR": "a", "MASTER_PORT": 1}
@@ -159,3 +159,18 @@ def test_pservers_stay_on_loopback_unless_there_is_another_machine(setenv):
     assert machines.address_among([own, own]) == ("127.0.0.1", "127.0.0.1")
     with pytest.raises(blockmap.BadInput, match="no interface 'absent'"):
         machines.address_among([own, machines.Machine("other", "localhost")])
+
+
+def test_jobs_on_the_loopback_addresses_of_two_machines_do_not_meet(setenv, monkeypatch):
+    setenv(TORCHRUN | {"MASTER_ADDR": "localhost"})
+    here = find_task()
+    monkeypatch.setattr(blockmap._native, "machine_identity", lambda: "another")
+    assert here.is_on_one_machine
+    assert find_task().job != here.job
+
+
+def test_processes_that_a_task_has_spawned_do_not_take_its_rank(setenv, monkeypatch):
+    setenv(SRUN)
+    monkeypatch.setattr(other_launchers, "_process_group", lambda: (5, 8))
+    with pytest.raises(blockmap.BadInput, match="the process group's size is 8"):
+        find_task()
