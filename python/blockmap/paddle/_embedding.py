@@ -17,10 +17,10 @@ from paddle.nn import initializer as initializers
 from .._errors import BadInput
 from .._job.exported_state import take_from
 from .._job.replica import load_optimizer_state
-from .._job.served import Rows
 from .._job.table import Table
 from ._hooks import as_hook
 from ._keyed_state import keyed_state
+from ._table import PaddleTable
 from ._tensors import CPU, fetched, to_array, type_name
 
 _Model = TypeVar("_Model")
@@ -57,29 +57,15 @@ def _declared(initializer: Any, rows: int | None, width: int) -> Any:
     )
 
 
-class _PaddleTable(Table):
-    def add_gradient(self, ids: NDArray[Any], values: NDArray[Any]) -> None:
-        """Paddle's sparse gradient keeps the padding's row, and so does a table with rows."""
-        if self.is_hashed:
-            super().add_gradient(ids, values)
-        else:
-            self._gradients.append(Rows(ids, np.ascontiguousarray(values, self.value.dtype)))
-
-
 def _sizes(table: Table) -> str:
     rows, width = table.value.shape
     return f"{'hashed' if table.is_hashed else rows}, {width}"
 
 
-class _TableGradient:
-    def __getattr__(self, name: str) -> Any:
-        raise BadInput("the gradient of a table on pservers can only be cleared; clip by grad_clip")
-
-
 class TableWeight(EagerParamBase):
     """Stands for a table among a model's parameters, and has no memory."""
 
-    table: Table
+    table: PaddleTable
 
     def _is_initialized(self) -> bool:
         """Paddle 2.6's `set_state_dict` would pass over it otherwise."""
@@ -114,16 +100,22 @@ class TableWeight(EagerParamBase):
 
     @property
     def grad(self) -> Any:
-        """None or a placeholder, so that a script which asks before it clears does clear it."""
-        return _TableGradient() if self.table.has_gradient else None
+        """The rows that were looked up, so that a script can measure and clip them."""
+        return self.table.script_gradient.get()
 
     @grad.setter
     def grad(self, value: Any) -> None:
-        if value is not None:
-            raise BadInput("the gradient of a table on pservers can only be cleared")
-        self.table.clear_gradient()
+        if value is None:
+            self.table.clear_gradient()
+        else:
+            self.table.script_gradient.set(value)
 
     grad_ = grad
+
+    def gradient(self) -> tuple[NDArray[Any], NDArray[Any]] | None:
+        """Rows and their ids, as for Paddle's sparse gradient."""
+        gradient = self.grad
+        return None if gradient is None else (gradient.numpy(), gradient.ids.copy())
 
     def register_hook(self, hook: Any) -> Any:
         raise BadInput("a hook cannot reach the gradient of a table on pservers")
@@ -187,9 +179,7 @@ class _TableLayer(paddle.nn.Layer):
         attribute = paddle.ParamAttr._to_attr(weight_attr)
         default = _HASHED_INITIALIZER if shape[0] is None else initializers.XavierUniform()
         initializer = initializer or attribute.initializer or default
-        table = _PaddleTable(
-            shape, dtype, padding_idx, _declared(initializer, *shape), file, others
-        )
+        table = PaddleTable(shape, dtype, padding_idx, _declared(initializer, *shape), file, others)
         if table.has_own_optimizer and (attribute.regularizer or attribute.learning_rate != 1):
             raise BadInput(
                 "a table's own optimizer has no use for the regularizer or the learning_rate of "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from .._errors import BadInput
 from .._job.member import Member
 from ._replica import LayerReplica
 from ._rules import groups_of
+from ._traps import gradient_of
 
 
 def _schedulers(optimizers: Sequence[Any]) -> dict[str, Any]:
@@ -112,6 +114,10 @@ class DistributedOptimizer(Member, Optimizer):
 
     clear_gradients = clear_grad
 
+    def set_samples(self, samples: int) -> None:
+        """Says what `step(samples=...)` would, in time for a look at the combined gradient."""
+        self._replica.samples = operator.index(samples)
+
     def step(self, *, samples: int | None = None) -> None:
         """Returns once the parameters are updated.
 
@@ -135,7 +141,7 @@ class DistributedOptimizer(Member, Optimizer):
     ) -> tuple[list[Any], list[Any]]:
         self._replica.step_optimizers(optimizers, samples, parameters or None)
         stepped = parameters or [p for o in optimizers for g in groups_of(o) for p in g["params"]]
-        return [], [(p, p._grad_ivar()) for p in stepped if p._grad_ivar() is not None]
+        return [], [(p, gradient_of(p)) for p in stepped if gradient_of(p) is not None]
 
     def _add_param_group(self, param_group: Any) -> None:
         raise BadInput(

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import paddle
@@ -23,8 +25,12 @@ from ._embedding import TableWeight, count_holders
 from ._keyed_state import named_tensors
 from ._optimizer_state import read_state, writes_of
 from ._parameter import Parameter
+from ._previews import PaddlePreviews
 from ._rules import Group, Update, groups_of
+from ._table import PaddleTable
+from ._traps import Traps, gradient_of
 
+_PaddleServed = Parameter | PaddleTable
 _UPDATED_TYPES = ("float32", "float64")
 _SPECTRAL_VECTORS = ("weight_u", "weight_v")
 
@@ -36,7 +42,7 @@ def _is_statistic(name: str, tensor: Any) -> bool:
     return is_frozen or own_name in ("_mean", "_variance")
 
 
-def _find_served(model: Any, groups: Sequence[Group]) -> dict[int, Served]:
+def _find_served(model: Any, groups: Sequence[Group]) -> dict[int, _PaddleServed]:
     """By the id of the parameter. Statistics and frozen ones of other types stay with trainers."""
     holders = count_holders(model)
     sparse = {
@@ -50,7 +56,7 @@ def _find_served(model: Any, groups: Sequence[Group]) -> dict[int, Served]:
             "the optimizer has a parameter that the model lacks; make the optimizer last, and give "
             "a layer that holds all, such as a LayerDict"
         )
-    served: dict[int, Served] = {}
+    served: dict[int, _PaddleServed] = {}
     for name, tensor in named_tensors(model).items():
         if id(tensor) not in holders or 0 in tensor.shape or _is_statistic(name, tensor):
             continue
@@ -88,17 +94,31 @@ class LayerReplica(Replica):
         self._by_tensor = _find_served(model, self._groups)
         self._updates: dict[int, Update] = {}
         self._hooks: list[Any] = []
+        self._previews: PaddlePreviews | None = None
+        self._traps = Traps()
         description = self._describe()
         first_state = self._first_state()
         super().__init__(description, list(self._by_tensor.values()), loss_reduction)
         self.start(lambda: first_state)
         self._start_kept()
-        for each in self._by_tensor.values():
-            if isinstance(each, Parameter):
-                each.offer = self.offer
+        self._watch_gradients()
         if self.saving.is_on:
             layers, hook = model.sublayers(include_self=True), _BeforeForward(self)
             self._hooks = [layer.register_forward_pre_hook(hook) for layer in layers]
+
+    def _watch_gradients(self) -> None:
+        gradients = {key: each.script_gradient for key, each in self._by_tensor.items()}
+        if self.place.trainers > 1 and self.settings.mode == "sync":
+            self._previews = PaddlePreviews(self, gradients.values())
+            self._traps.watch_parameters(gradients)
+        self._traps.watch_scalers(self._unscale)
+        for each in self._by_tensor.values():
+            each.script_gradient.previews = self._previews
+            if isinstance(each, Parameter):
+                if each.is_optimized and each.travel is Travel.DENSE:
+                    each.script_gradient.offer = functools.partial(self.offer, each.index)
+                if each.script_gradient.offer or self._previews:
+                    each.script_gradient.watch_passes()
 
     def _start_kept(self) -> None:
         for prefix, layer in self._model.named_sublayers(include_self=True):
@@ -120,19 +140,19 @@ class LayerReplica(Replica):
     def _describe(self) -> Description:
         program = Description(is_async=settings().mode == "async")
         tables = {key: each for key, each in self._by_tensor.items() if isinstance(each, Table)}
-        values = {
-            key: each.value
+        updated = {
+            key: each
             for key, each in self._by_tensor.items()
             if not (key in tables and tables[key].has_own_optimizer)
         }
         group_of: dict[int, Group] = {}
         for group in self._groups:
-            for key in filter(values.__contains__, map(id, group.tensors)):
+            for key in filter(updated.__contains__, map(id, group.tensors)):
                 if key in group_of:
-                    raise BadInput(f"{values[key].name!r} is given to optimizers twice")
+                    raise BadInput(f"{updated[key].value.name!r} is given to optimizers twice")
                 group_of[key] = group
                 if key in tables and tables[key].is_hashed:
-                    group.check_is_lazy(key, values[key])
+                    group.check_is_lazy(key, updated[key].value)
         has_company = find_place().trainers > 1
         for key, each in self._by_tensor.items():
             program.parameter(each.value, each.travel, each.initializer)
@@ -140,11 +160,12 @@ class LayerReplica(Replica):
                 program.hold_still(each.value)
             if isinstance(each, Parameter):
                 each.is_optimized, each.has_company = key in group_of, has_company
-                each.minds_sparsity = key in group_of and group_of[key].minds_sparsity
+                minds_sparsity = key in group_of and group_of[key].minds_sparsity
+                each.script_gradient.minds_sparsity = minds_sparsity
         for name, tensor in self._kept().items():
             program.keep(Value(name, tuple(tensor.shape), _tensors.type_name(tensor.dtype)))
         for group in self._groups:
-            self._updates |= group.describe(program, values)
+            self._updates |= group.describe(program, updated)
         return program
 
     def _kept(self) -> dict[str, Any]:
@@ -210,13 +231,50 @@ class LayerReplica(Replica):
 
     def release(self) -> None:
         super().release()
+        self._traps.remove()
+        for each in self._by_tensor.values():
+            each.script_gradient.release()
         for hook in self._hooks:
             hook.remove()
+
+    def _served_of(self, tensors: Sequence[Any]) -> list[_PaddleServed]:
+        """With the tables that take part in every step."""
+        served = [self._by_tensor[id(each)] for each in tensors if id(each) in self._by_tensor]
+        return served + [each for each in self.loose_tables if isinstance(each, PaddleTable)]
+
+    def _unscale(self, unscale: Callable[[Any, Any], None], scaler: Any, optimizer: Any) -> None:
+        """A GradScaler judges the combined gradient, so that all trainers skip the same steps."""
+        groups = groups_of(optimizer) if getattr(optimizer, "_param_groups", None) else []
+        tensors = [tensor for group in groups for tensor in group["params"]]
+        is_ours = scaler._enable and any(id(each) in self._by_tensor for each in tensors)
+        served = self._served_of(tensors) if is_ours else []
+        for each in served:
+            each.script_gradient.look()
+        unscale(scaler, optimizer)
+        for each in served:
+            if isinstance(each, PaddleTable) and each.script_gradient.unscale(scaler._scale.item()):
+                scaler._found_inf = paddle.ones_like(scaler._found_inf)
+
+    def _has_overflowed(self, optimizers: Sequence[Any], served: Sequence[Served]) -> bool:
+        """A GradScaler leaves its verdict with the optimizer."""
+        verdicts = [each._get_auxiliary_var("found_inf") for each in optimizers]
+        if all(each is None for each in verdicts):
+            return False
+        for each in served:
+            if not isinstance(each, PaddleTable):
+                continue
+            if each.has_gradient and not each.script_gradient.is_unscaled:
+                raise BadInput(
+                    f"the scaler has not unscaled the gradient of the table {each.value.name!r}; "
+                    "take every step through a plain paddle.amp.GradScaler"
+                )
+        return any(verdicts)
 
     def step_optimizers(
         self, optimizers: Sequence[Any], samples: int | None, only: Sequence[Any] | None = None
     ) -> None:
         """`only` limits the step to those parameters."""
+        self.check_is_open("step()")
         numbers = self.optimizer_settings()
         tensors = [
             tensor for g in self._groups if g.optimizer in optimizers for tensor in g.tensors
@@ -228,25 +286,31 @@ class LayerReplica(Replica):
             )
         if only is not None and not set(map(id, only)) <= set(map(id, tensors)):
             raise BadInput("minimize() is given a parameter that the optimizer lacks")
-        chosen = set()
-        for tensor in tensors if only is None else only:
+        tensors = tensors if only is None else list(only)
+        chosen: set[Served] = set()
+        for tensor in tensors:
             if tensor.stop_gradient or 0 in tensor.shape:
                 continue
             if id(tensor) not in self._by_tensor:
-                if tensor.grad is None:  # As for a statistic that was thawed with all the rest.
+                if gradient_of(tensor) is None:  # As for a statistic that was thawed with the rest.
                     continue
                 raise BadInput(
                     f"{tensor.name!r} was frozen when the optimizer was wrapped, and its name or "
                     "type kept it from the pservers; freeze it afterwards"
                 )
             chosen.add(self._by_tensor[id(tensor)])
-        # A GradScaler leaves this, having unscaled the gradients that it can see.
-        overflows = [each._get_auxiliary_var("found_inf") for each in optimizers]
-        if any(found is not None for found in overflows):
-            if any(each.travel is Travel.REMOTE for each in (*chosen, *self._self_updating)):
-                raise BadInput("a GradScaler cannot reach the gradient of a table on pservers")
-            samples = 0 if any(overflows) else samples
-        self.step(chosen, numbers, samples)
+        samples = self.samples if samples is None else operator.index(samples)
+        has_overflowed = self._has_overflowed(optimizers, [*chosen, *self.loose_tables])
+        members = self._served_of(tensors)
+        if self._previews is not None:
+            self._previews.before_step(members, samples)
+        for key, update in self._updates.items():
+            if update.travel is Travel.ROWS and isinstance(each := self._by_tensor[key], Parameter):
+                numbers |= update.settings(is_dense=each.script_gradient.is_dense())
+        self.step(chosen, numbers, 0 if has_overflowed else samples)
+        self.samples = None
+        for each in members:
+            each.script_gradient.stop_watching()
 
 
 class _BeforeForward:

@@ -9,8 +9,8 @@ from jobs import assert_close, fail_on_trainer_one
 from paddle_cases import Net, arrays, batch, train, wrapped
 
 import blockmap
-from blockmap.paddle._embedding import _PaddleTable
-from blockmap.paddle._parameter import Parameter
+from blockmap.paddle._parameter_gradient import ParameterGradient
+from blockmap.paddle._table import PaddleTable
 
 
 def sgd(parameters):
@@ -41,7 +41,7 @@ def press_ctrl_c():
     signal.signal(signal.SIGINT, before)
 
 
-@pytest.mark.parametrize("place", [(Parameter, "_fill"), (_PaddleTable, "add_gradient")])
+@pytest.mark.parametrize("place", [(ParameterGradient, "_fill"), (PaddleTable, "add_gradient")])
 def test_ctrl_c_within_a_backward_pass_is_raised_as_itself(monkeypatch, press_ctrl_c, place):
     tables = iter(["remote", "sparse"])
     pairs = wrapped(lambda: Net(next(tables)), sgd)

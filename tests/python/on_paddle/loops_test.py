@@ -367,8 +367,8 @@ def test_a_change_that_pservers_cannot_follow_is_refused_by_name():
                 plain.step()
     with pytest.raises(blockmap.BadInput, match=r"the state has no '.*_moment1_0'"):
         optimizer.set_state_dict({})
-    model.table.weight.sum().backward()
-    with pytest.raises(blockmap.BadInput, match=r"'table\.weight' has a dense gradient"):
+    nn.functional.embedding(paddle.to_tensor([0]), model.hidden.weight, sparse=True).backward()
+    with pytest.raises(blockmap.BadInput, match=r"'hidden\.weight' has a sparse gradient"):
         optimizer.step()
     assert optimizer.steps == 0
 
@@ -387,9 +387,6 @@ def test_a_tables_gradient_is_cleared_by_asking_and_untouched_by_paddle_grad():
                 if tensor.grad is not None:
                     tensor.clear_gradient()
     assert_close(*map(arrays, models))
-    models[0](*batch(0)).backward()
-    with pytest.raises(blockmap.BadInput, match="clip by grad_clip"):
-        nn.utils.clip_grad_value_(models[0].parameters(), 1)
 
 
 def test_wrapping_again_keeps_the_state():
