@@ -24,10 +24,15 @@ absl::Status Broadcasts::OnBroadcast(const Envelope& envelope) {
 
 std::vector<TensorFile> Broadcasts::TakeDue() {
   std::vector<TensorFile> due;
-  while (!received_.empty() && (received_.front().step <= steps_.step() || steps_.is_finished())) {
-    due.push_back(std::move(received_.front().tensors));
-    received_.pop_front();
+  std::vector<Received> later;
+  for (Received& each : received_) {
+    if (each.step <= steps_.step() || steps_.is_finished()) {
+      due.push_back(std::move(each.tensors));
+    } else {
+      later.push_back(std::move(each));
+    }
   }
+  received_ = std::move(later);
   return due;
 }
 

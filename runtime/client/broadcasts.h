@@ -1,7 +1,6 @@
 // Tensors that one sync trainer sends to all others, by way of the coordinator.
 #pragma once
 
-#include <deque>
 #include <vector>
 
 #include "runtime/client/state_packer.h"
@@ -44,7 +43,7 @@ class Broadcasts {
   PserverLinks& links_;
   const Steps& steps_;
   const StatePacker packer_;
-  std::deque<Received> received_;
+  std::vector<Received> received_;
 };
 
 }  // namespace blockmap::client

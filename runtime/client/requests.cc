@@ -1,5 +1,7 @@
 #include "runtime/client/requests.h"
 
+#include <algorithm>
+
 namespace blockmap::client {
 
 Requests::Requests(const connection::Node& node, int pservers)
@@ -29,6 +31,11 @@ bool Requests::Complete(int pserver, wire::RequestId id, Answer answer) {
   request->is_open = false;
   --open_requests_;
   return true;
+}
+
+bool Requests::Awaits(Answer answer) const {
+  return std::ranges::any_of(
+      requests_, [&](const Request& each) { return each.is_open && each.answer == answer; });
 }
 
 void Requests::AwaitDone(int pserver) {

@@ -28,6 +28,8 @@ class Requests {
   // Returns false if Find would return null.
   bool Complete(int pserver, wire::RequestId id, Answer answer);
 
+  bool Awaits(Answer answer) const;
+
   // A Done has no id, since a trainer awaits one at a time from each pserver.
   void AwaitDone(int pserver);
   bool AwaitsDone(int pserver) const { return owes_done_[pserver]; }

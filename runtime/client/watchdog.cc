@@ -69,8 +69,13 @@ void Watchdog::Tick() {
   last_report_ = node_.now();
   std::string stage = steps_.has_stepped() ? absl::StrCat("step ", steps_.step()) : "starting";
   if (steps_.is_finished()) stage = absl::StrCat("done after ", Counted(steps_.step(), "step"));
+  const char* const reason =
+      requests_.Awaits(Requests::Answer::kPreviewed)
+          ? ", since the script has looked at a gradient. If only some trainers do so, the others "
+            "must not wait for them before their step"
+          : "";
   node_.reporter().Waiting(
-      absl::StrCat(stage, ": waiting ", wire::SecondsText(waited), " for ", awaited));
+      absl::StrCat(stage, ": waiting ", wire::SecondsText(waited), " for ", awaited, reason));
 }
 
 }  // namespace blockmap::client

@@ -80,13 +80,15 @@ class Gradient(ABC):
                 "another has not looked at; make the same change on all trainers"
             )
         self._keep_combined(look.share)
-        return lacks_weights and look.is_by_all
+        return lacks_weights and not self._is_zero()
 
 
 class Previews:
     def __init__(self, replica: Replica, gradients: Iterable[Gradient]) -> None:
         self._replica = replica
         self.gradients = {each.served: each for each in gradients}
+        self.are_uncombined = False
+        """Whether a backward pass has ended since the last preview or step."""
         self._has_unweighted_edit = False
 
     def note_gradient(self) -> None:
@@ -119,6 +121,7 @@ class Previews:
         self._settle([gradient.served], weights_may_follow=True)
 
     def _show_all(self, samples: int | None, *, is_final: bool) -> Preview:
+        self.are_uncombined = False
         pushed = {each: gradient.to_push() for each, gradient in self.gradients.items()}
         preview, combined = self._take(pushed, samples, is_final=is_final)
         share = 1.0 if self._replica.is_mean else 1 / max(preview.trainers, 1)
@@ -154,6 +157,7 @@ class Previews:
         return preview.first_asker
 
     def before_step(self, chosen: Collection[Served], samples: int | None) -> None:
+        self.are_uncombined = False
         self._settle(chosen, weights_may_follow=samples is not None)
         is_checked, self._has_unweighted_edit = self._has_unweighted_edit, False
         if is_checked and samples is not None:

@@ -214,8 +214,12 @@ class Progress:
                 flush=True,
             )
 
+    @property
+    def checks_step(self) -> bool:
+        return not self._steps
+
     def check_step(self, gradients: Gradients) -> None:
-        if self._steps:
+        if not self.checks_step:
             return
         if not self._has_resumed:
             self.object(objections.NO_RESUME)

@@ -369,8 +369,12 @@ class Replica(Session):
         settings: Mapping[str, float],
         samples: int | None,
         new_values: Mapping[Served, Pushed],
+        used_gradients: Gradients | None = None,
     ) -> None:
-        """Takes a step with the gradients of the `chosen`, and with new values for others."""
+        """Takes a step with the gradients of the `chosen`, and with new values for others.
+
+        `used_gradients` have led to those values, and serve to check a resumed job.
+        """
         pushed = {
             each: each.gradient() if samples != 0 and each in chosen else new_values.get(each)
             for each in self.served
@@ -382,9 +386,9 @@ class Replica(Session):
         except JobFailed as failure:
             self.abort(str(failure))
             raise
-        gradients = {each.value.name: gradient for each, gradient in pushed.items()}
+        gradients = {k.value.name: None if k in new_values else v for k, v in pushed.items()}
         scalars = self._scalars_to_push(settings, gradients)
-        self.begin_step(gradients)
+        self.begin_step({**gradients, **(used_gradients or {})})
         dense, by_rows, absent = sort_pushes(pushed)
         self._is_stale = self.settings.mode == "async" and self.place.trainers > 1
         self._note_unchanged(absent)

@@ -131,9 +131,6 @@ class Saving:
             )
 
     def _answer(self, gradients: Gradients) -> None:
-        has_had_pass = self._held is not None or self._has_missed_pass
-        if not has_had_pass and not self.progress.should_wait(Moment.STEP):
-            self._hold_state(Moment.STEP)
         if self._held is not None:
             self.progress.add_step(self._held[0], gradients)
             self._give(*self._held, is_final=True)
@@ -153,11 +150,26 @@ class Saving:
         if waits and self._is_due:
             self._postpone()
 
-    def before_step(self, gradients: Gradients) -> None:
+    @property
+    def needs_gradients(self) -> bool:
+        """Whether `before_step` is going to read them."""
+        return self.is_on and (self._is_due or self._owes_amendment or self.progress.checks_step)
+
+    def before_update(self) -> None:
         if not self.is_on:
             return
         if self.progress.is_starting:
             self.progress.note_first_pass(Moment.STEP)
+        has_had_pass = self._held is not None or self._has_missed_pass
+        if (self._is_due or self._owes_amendment) and not has_had_pass:
+            if not self.progress.should_wait(Moment.STEP):
+                self._hold_state(Moment.STEP)
+            self._has_missed_pass = self._held is None
+
+    def before_step(self, gradients: Gradients) -> None:
+        if not self.is_on:
+            return
+        self.before_update()
         self.progress.check_step(gradients)
         if self._is_due or self._owes_amendment:
             self._answer(gradients)

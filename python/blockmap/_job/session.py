@@ -148,6 +148,11 @@ class Session(ABC):
     def note_new_values(self) -> None:  # noqa: B027
         """The client's parameters have changed."""
 
+    def join_preview(self) -> bool:
+        """Another trainer may only be waiting to see this one's gradients. Returns whether it had
+        any to show."""
+        return False
+
     def catch_up(self) -> None:  # noqa: B027
         """All trainers call it together, once some have sat steps out."""
 
@@ -214,6 +219,12 @@ class Session(ABC):
                 "trained could not be saved; give its parent folder to resume, or continue_from"
             )
 
+    def before_update(self) -> None:
+        """Call it before an optimizer on the trainer changes its state, and then `begin_step`."""
+        self._check_may_train()
+        with self._ending_the_job_on_refusal():
+            self.saving.before_update()
+
     def begin_step(self, gradients: Gradients) -> None:
         self._check_may_train()
         self._threads.note_step()
@@ -243,6 +254,8 @@ class Session(ABC):
         # The two numbers before them tell likewise whether any trainer has sat steps out.
         combined, idle_steps = np.append(values, [0, 0, *own_mark]).astype("float64"), 0
         while not self.client.all_reduce(purpose, _native.Reduction[reduction], combined):
+            if self.join_preview():
+                continue
             self._step_without_samples()
             idle_steps, combined[-4:-2] = idle_steps + 1, (1, -1)
         if idle_steps and combined[-2:].tolist() == own_mark:

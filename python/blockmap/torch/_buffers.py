@@ -22,11 +22,17 @@ _SAMPLED_ELEMENTS = 4096
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().reshape(-1).contiguous().view(torch.uint8).cpu()
+    """A view, if it is contiguous."""
+    return tensor.data.contiguous().view(-1).view(torch.uint8)
 
 
 def _joined(parts: list[torch.Tensor]) -> NDArray[Any]:
-    return torch.cat(parts).numpy() if parts else np.empty(0, "uint8")
+    """One copy from the device serves for all."""
+    if not parts:
+        return np.empty(0, "uint8")
+    device = parts[0].device
+    joined = torch.cat([each if each.device == device else each.to(device) for each in parts])
+    return joined.cpu().numpy()  # type: ignore[no-any-return]
 
 
 class Buffers:
@@ -34,6 +40,7 @@ class Buffers:
         self._client, self._is_sender = client, rank == 0
         self._places = [(each._buffers, key) for each in model.modules() for key in each._buffers]
         self._small: NDArray[Any] | None = None
+        self._small_sizes: list[tuple[int, int]] = []
         self._marks: dict[int, tuple[Any, ...]] = {}
         self._large_in_flux: set[int] = set()
         self._last: Mapping[str, Raw] | None = None  # Once trainer 0 has finished.
@@ -50,31 +57,32 @@ class Buffers:
                 yield index, tensor
 
     def _have_changed(self) -> bool:
-        small, has_changed = [], False
+        small = {}
+        has_changed = False
         for index, tensor in self._tensors():
             if tensor.nbytes <= _MAX_SMALL_BYTES:
-                small.append(_bytes_of(tensor))
+                small[index] = _bytes_of(tensor)
                 continue
             step = tensor.numel() // _SAMPLED_ELEMENTS | 1
-            sample = _bytes_of(tensor.detach().reshape(-1)[::step]).numpy().tobytes()
+            sample = _joined([_bytes_of(tensor.data.reshape(-1)[::step])]).tobytes()
             mark = tensor.data_ptr(), tensor.is_inference() or tensor._version, sample
-            if self._marks.get(index, mark) != mark or (
-                index not in self._marks and self._small is not None
-            ):
+            if self._small is not None and self._marks.get(index) != mark:
                 self._large_in_flux.add(index)
                 has_changed = True
             self._marks[index] = mark
-        before, self._small = self._small, _joined(small)
+        before, self._small = self._small, _joined(list(small.values()))
+        self._small_sizes = [(index, each.numel()) for index, each in small.items()]
         return has_changed or before is None or not np.array_equal(before, self._small)
 
     def _send(self, time: BroadcastTime) -> None:
-        sent = {
-            index: _bytes_of(tensor)
-            for index, tensor in self._tensors()
-            if tensor.nbytes <= _MAX_SMALL_BYTES or index in self._large_in_flux
-        }
-        sizes = np.array([(index, len(each)) for index, each in sent.items()], "int64")
-        tensors = {"buffers": raw_of(_joined(list(sent.values()))), "sizes": raw_of(sizes)}
+        """The small ones as they were last looked at."""
+        assert self._small is not None
+        values, sizes = self._small, list(self._small_sizes)
+        for index, tensor in self._tensors() if self._large_in_flux else ():
+            if index in self._large_in_flux and tensor.nbytes > _MAX_SMALL_BYTES:
+                values = np.concatenate([values, _joined([_bytes_of(tensor)])])
+                sizes.append((index, tensor.nbytes))
+        tensors = {"buffers": raw_of(values), "sizes": raw_of(np.array(sizes, "int64"))}
         if time is BroadcastTime.next_step_or_end:
             tensors["is_last"] = raw_of(np.ones(1, "bool"))
         self._client.broadcast(tensors, time)
@@ -95,11 +103,16 @@ class Buffers:
             return
         if "is_last" in received:
             self._last = received
-        tensors, start = dict(self._tensors()), 0
-        for index, size in view_of(received["sizes"]).reshape(-1, 2).tolist():
-            values = received["buffers"][2][start : (start := start + size)]
+        tensors, sizes = dict(self._tensors()), view_of(received["sizes"]).reshape(-1, 2).tolist()
+        if not tensors or not sizes:
+            return
+        joined = torch.tensor(received["buffers"][2], device=next(iter(tensors.values())).device)
+        for (index, size), values in zip(sizes, joined.split([n for _, n in sizes]), strict=True):
             # A cache may have another length on each trainer.
             if (tensor := tensors.get(index)) is None or tensor.nbytes != size:
                 continue
-            if not np.array_equal(_bytes_of(tensor).numpy(), values):
-                tensor.data.copy_(torch.tensor(values).view(tensor.dtype).reshape(tensor.shape))
+            if tensor.is_contiguous():
+                _bytes_of(tensor).copy_(values)
+            # One that is expanded cannot be written, and is the same everywhere.
+            elif not torch.equal(_bytes_of(tensor), values.to(tensor.device)):
+                tensor.data.copy_(values.clone().view(tensor.dtype).reshape(tensor.shape))

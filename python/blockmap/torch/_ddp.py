@@ -58,9 +58,10 @@ def stop_reducing(wrapper: DistributedDataParallel) -> Callable[[], None]:
 @contextlib.contextmanager
 def _hiding(module: torch.nn.Module, tables: dict[str, TableWeight]) -> Iterator[bool]:
     """Yields whether the module has nothing else to train, which the constructor would refuse."""
-    earlier = vars(module).get(_IGNORED)
-    # In one place it joins names with a dot even at the top.
-    vars(module)[_IGNORED] = [*getattr(module, _IGNORED, ()), *tables, *(f".{n}" for n in tables)]
+    # The names stay, since Lightning goes by them when it broadcasts a model for a test. In one
+    # place PyTorch joins names with a dot even at the top.
+    names = {*getattr(module, _IGNORED, ()), *tables, *(f".{name}" for name in tables)}
+    setattr(module, _IGNORED, sorted(names))
     is_bare = not any(p.requires_grad for p in module.parameters() if type(p) is not TableWeight)
     if is_bare:
         device = next(iter(tables.values())).device
@@ -69,9 +70,6 @@ def _hiding(module: torch.nn.Module, tables: dict[str, TableWeight]) -> Iterator
         yield is_bare
     finally:
         module._parameters.pop(_STAND_IN, None)
-        del vars(module)[_IGNORED]
-        if earlier is not None:
-            vars(module)[_IGNORED] = earlier
 
 
 def _hook_constructor() -> None:

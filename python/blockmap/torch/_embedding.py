@@ -70,12 +70,12 @@ class TableModule(torch.nn.Module):
                 torch.from_numpy, self.table.read_keyed()
             )
         else:
-            destination[name] = torch.from_numpy(self.table.read())
+            destination[name] = self.table.lend_values()
 
-    def _load_from_state_dict(
-        self, state_dict: Any, prefix: str, _: Any, __: bool, missing_keys: list[str], *___: Any
-    ) -> None:
-        name = prefix + "weight"
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
+        for hook in self._load_state_dict_pre_hooks.values():
+            hook(state_dict, prefix, *others)
+        name, missing_keys = prefix + "weight", others[2]
         check_is_whole(state_dict, "what is loaded")
         if name not in state_dict:
             missing_keys.append(name)

@@ -28,7 +28,7 @@ class GradientBuffer:
 
     def take_back(self) -> bool:
         """A script may have kept an earlier gradient. Returns whether no view of it is left."""
-        if (kept := self._lent()) is not None:
+        if (kept := self._lent()) is not None and self.holds(kept):
             kept.data = kept.data.clone()
         self._lent = _nothing
         return self._lent_array() is None
@@ -44,9 +44,13 @@ class GradientBuffer:
         if share != 1:
             self._tensor.mul_(share)
 
-    def lend(self) -> torch.Tensor:
+    def lend_to(self, gradient: torch.Tensor) -> None:
         """Later passes add to it in place, and what the script does to it counts."""
         array = self.array.view()
-        lent = torch.from_numpy(array)
-        self._lent, self._lent_array = weakref.ref(lent), weakref.ref(array)
-        return lent
+        gradient.data = torch.from_numpy(array)
+        self._lent, self._lent_array = weakref.ref(gradient), weakref.ref(array)
+
+    def note_holder(self, gradient: torch.Tensor) -> None:
+        """The memory of the gradient that it was lent to may have gone to this one."""
+        if self.holds(gradient):
+            self._lent = weakref.ref(gradient)

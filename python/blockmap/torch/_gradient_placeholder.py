@@ -89,7 +89,11 @@ class TableGradient(Placeholder):
     ) -> Any:
         gradients = [each for each in given if isinstance(each, TableGradient)]
         ids = functools.reduce(np.union1d, (each.rows.compact()[0] for each in gradients))
-        result = self._call(function, arguments, options, lambda rows: rows.spread(ids))
+        name = function.__name__
+        is_in_place = name.startswith("__i") if name.endswith("__") else name.endswith("_")
+        if is_in_place and isinstance(arguments[0], TableGradient):
+            arguments[0].rows.widen(ids)
+        result = self._call(function, arguments, options, lambda rows: rows.over(ids))
         for each in gradients:
             if result is each.rows.compact()[1]:
                 return each

@@ -43,6 +43,18 @@ class LoopState:
         for routing, state in zip(self._routings, saved, strict=False):
             routing.restore_local_state(state)
 
+    def _local_groups(self) -> list[dict[str, Any]]:
+        whole = (each.optimizer for each in self._routings if each.local.is_whole)
+        return [group for optimizer in whole for group in optimizer.param_groups]
+
+    def local_options(self) -> list[dict[str, Any]]:
+        """Some optimizers keep a part of their state there, such as a count of steps."""
+        return list(map(self._options_of, self._local_groups()))
+
+    def restore_local_options(self, saved: Sequence[Mapping[str, Any]]) -> None:
+        for group, options in zip(self._local_groups(), saved, strict=False):
+            group.update(options)
+
     def to_save(self) -> dict[str, Any]:
         routings = self._routings
         return {

@@ -37,6 +37,10 @@ def _rows_of(gradient: torch.Tensor) -> Rows:
     return Rows(np.ascontiguousarray(ids), np.ascontiguousarray(values))
 
 
+def _can_swap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return not (first.is_sparse or second.is_sparse or first.requires_grad or second.requires_grad)
+
+
 class ParameterGradient(WatchedGradient):
     def __init__(self, served: Served, parameter: torch.Tensor) -> None:
         super().__init__(served)
@@ -74,8 +78,8 @@ class ParameterGradient(WatchedGradient):
     def _move_to(self, buffer: GradientBuffer, gradient: torch.Tensor) -> None:
         if not buffer.holds(gradient):
             buffer.fill(gradient)
-            if self._can_borrow_buffer():
-                self._parameter.grad = buffer.lend()
+            if self._can_borrow_buffer() and not gradient._is_view():
+                buffer.lend_to(gradient)
 
     def _on_pass(self, _: torch.Tensor) -> None:
         with _unwatched():
@@ -142,7 +146,7 @@ class ParameterGradient(WatchedGradient):
         if self.previews is not None:
             self.stop_watching()
 
-    def watch(self) -> None:
+    def watch(self) -> bool:
         if self._look is not None or self._shared is not None:
             self._go_on_from_combined()
         if (gradient := gradient_of(self._parameter)) is not None:
@@ -150,6 +154,7 @@ class ParameterGradient(WatchedGradient):
             trap_gradient(gradient, self._find_combined)
         elif self._parameter.requires_grad and self.previews is not None:
             trap_parameter(self._parameter, self.previews.look)
+        return gradient is None or not gradient._is_view()
 
     def stop_watching(self) -> None:
         free_parameter(self._parameter)
@@ -178,9 +183,9 @@ class ParameterGradient(WatchedGradient):
                     self._combined = self._combined.copy()
                 combined = self.previews.combine_earlier(self.served, self._pushed(own))
                 own.combined = self._tensor_of(combined, own)
-        if own.combined is not None:
+        if isinstance(own, OwnGradient) and own.combined is not None:
             return own.combined
-        free_gradient(own)  # Nothing was combined, as in a step without samples.
+        free_gradient(own)  # It has the combined values itself, or there are none.
         return own
 
     @torch.inference_mode(False)
@@ -200,15 +205,33 @@ class ParameterGradient(WatchedGradient):
         tensor.data.copy_(torch.from_numpy(combined))
         return tensor
 
+    def _put(self, values: torch.Tensor | None) -> None:
+        """Into the tensor that is the gradient, where that can be, since the script may hold it."""
+        gradient = gradient_of(self._parameter)
+        if values is None or gradient is None or not _can_swap(gradient, values):
+            self._parameter.grad = values
+        elif gradient._is_view():
+            gradient.detach().copy_(values)
+        else:
+            gradient.data = values
+            if self._buffer is not None:
+                self._buffer.note_holder(gradient)
+
+    @torch.inference_mode(False)
     def _show(self, combined: Pushed) -> None:
-        parameter = self._parameter
         with _unwatched():
-            free_parameter(parameter)
-            self._own, self._combined = gradient_of(parameter), combined
-            self._was_shown = self.has_been_combined = True
-            parameter.grad = shown = self._tensor_of(combined, self._own)
-            if isinstance(self._own, OwnGradient):
-                self._own.combined = shown
+            free_parameter(self._parameter)
+            self._own = own = gradient_of(self._parameter)
+            shown = self._tensor_of(combined, own)
+            if own is not None and shown is not None and _can_swap(own, shown):
+                free_gradient(own)
+                self._own = own.clone() if own._is_view() else own.data
+                if self._buffer is not None:
+                    self._buffer.note_holder(self._own)
+            elif isinstance(own, OwnGradient):
+                own.combined = shown
+            self._put(shown)
+            self._combined, self._was_shown, self.has_been_combined = combined, True, True
         self._add_hook("register_hook", self._before_pass)
 
     def _is_edited(self) -> bool:
@@ -228,7 +251,9 @@ class ParameterGradient(WatchedGradient):
             return not (gradient._values() if gradient.is_sparse else gradient).any()
 
     def _go_back_to_own(self) -> None:
-        self._parameter.grad, self._own, self._combined = self._own, None, None
+        with _unwatched():
+            self._put(self._own)
+        self._own = self._combined = None
         if (own := gradient_of(self._parameter)) is not None:
             trap_gradient(own, self._find_combined)
 

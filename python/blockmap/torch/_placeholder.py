@@ -45,6 +45,10 @@ class Placeholder(torch.Tensor):
             cls, shape, dtype=dtype, device=device, requires_grad=requires_grad
         )
 
+    @property
+    def has_values(self) -> bool:
+        return False
+
     def act(self, function: Any, name: str, arguments: tuple[Any, ...], options: Any) -> Any:
         raise NotImplementedError
 
@@ -56,9 +60,9 @@ class Placeholder(torch.Tensor):
         if only_describes(function) or name in _WITHOUT_VALUES:
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*arguments, **options)
-        if name.startswith("_foreach_"):
-            return _call_for_each(name, arguments, options)
         first = next(each for each in list_tensors((arguments, options)) if isinstance(each, cls))
+        if name.startswith("_foreach_") and not first.has_values:
+            return _call_for_each(name, arguments, options)
         return first.act(function, name, arguments, options)
 
     @classmethod

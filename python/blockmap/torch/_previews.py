@@ -21,8 +21,11 @@ def call_after_backward_pass(callback: Any) -> None:
 
 class WatchedGradient(Gradient):
     @abstractmethod
-    def watch(self) -> None:
-        """From now on, the script's first look at it combines the trainers' gradients."""
+    def watch(self) -> bool:
+        """From now on, the script's first look at it combines the trainers' gradients.
+
+        False if the script can reach its values unseen, as through a flat buffer of its own.
+        """
 
     @abstractmethod
     def stop_watching(self) -> None: ...
@@ -31,6 +34,9 @@ class WatchedGradient(Gradient):
 class TorchPreviews(Previews):
     gradients: dict[Any, WatchedGradient]  # type: ignore[assignment]
     _pass = -1
+    are_samples_spent = False
+    """They hold for every optimizer that steps before the next pass."""
+    may_be_ddps_memory = False
 
     def note_gradient(self) -> None:
         if (current := torch._C._current_graph_task_id()) != self._pass:
@@ -39,6 +45,10 @@ class TorchPreviews(Previews):
 
     def _watch_all(self) -> None:
         """Also those that this trainer's pass has not reached, since another's may have."""
+        if self.are_samples_spent:
+            self._replica.samples, self.are_samples_spent = None, False
+        self.are_uncombined = True
         with torch._C.DisableTorchFunctionSubclass():
-            for gradient in self.gradients.values():
-                gradient.watch()
+            watched = [gradient.watch() for gradient in self.gradients.values()]
+        if not (all(watched) or self.may_be_ddps_memory):
+            self.look()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -20,7 +20,7 @@ from .._job.generators import Generator
 from .._job.place import find_place, settings
 from .._job.replica import Replica, Writes
 from .._job.saved_state import Raw
-from .._job.served import Served
+from .._job.served import Pushed, Served
 from .._native import BroadcastTime, Reduction, ValueOrigin
 from . import _ddp, _tensors
 from ._buffers import Buffers
@@ -88,7 +88,8 @@ class TorchReplica(Replica):
         self._undo_ddp: list[Callable[[], None]] = []
         self._modules = {id(module) for module in model.modules()}
         served = list(self.by_tensor.values())
-        seed = next((each.seed for each in served if isinstance(each, TorchTable)), None)
+        self._tables = [each for each in served if isinstance(each, TorchTable)]
+        seed = self._tables[0].seed if self._tables else None
         super().__init__(self._describe(), served, loss_reduction, seed=seed)
         self.start(
             lambda: {k: v for r in self.routings.values() for k, v in r.first_state(self).items()}
@@ -165,6 +166,8 @@ class TorchReplica(Replica):
         for each in self.by_tensor.values():
             if isinstance(each, Parameter):
                 each.is_optimized, each.has_company = each in members, self.place.trainers > 1
+                if each.is_optimized and each.is_trained_elsewhere:
+                    self._set_trained_elsewhere(each, False)
                 offer = functools.partial(self.offer, each.index) if each in planned else None
                 each.script_gradient.offer = offer
         self.loose_tables = [table for table in self._self_updating if table not in members]
@@ -186,12 +189,20 @@ class TorchReplica(Replica):
         if ours and is_all_ours and not wrapper.static_graph:
             self._undo_ddp.append(_ddp.stop_reducing(wrapper))
             return
+        if self.previews is not None and ours:
+            self.previews.may_be_ddps_memory |= wrapper.gradient_as_bucket_view
         for each in ours:
             if not each.is_optimized:
-                each.is_trained_elsewhere = True
-                each.script_gradient.release()
-                if self.previews is not None:
-                    self.previews.gradients.pop(each, None)
+                self._set_trained_elsewhere(each, True)
+
+    def _set_trained_elsewhere(self, parameter: Parameter, is_so: bool) -> None:
+        parameter.is_trained_elsewhere, gradient = is_so, parameter.script_gradient
+        if self.previews is not None:
+            gradient.stop_watching()
+            gradient.previews = None if is_so else self.previews
+            self.previews.gradients[parameter] = gradient
+            if is_so:
+                del self.previews.gradients[parameter]
 
     def served_as(self, parameter: Any) -> Served | None:
         return self.by_tensor.get(id(parameter))
@@ -242,10 +253,8 @@ class TorchReplica(Replica):
     def release(self) -> None:
         super().release()
         self._stop_watching_forward()
-        for each in self.by_tensor.values():
-            if isinstance(each, TorchTable):
-                each.script_gradient.stop_watching()
-                each.script_gradient.previews = each.copy = None
+        for table in self._tables:
+            table.release()
         if self._share_with_ddp in _ddp.listeners:
             _ddp.listeners.remove(self._share_with_ddp)
         while self._undo_ddp:
@@ -275,6 +284,8 @@ class TorchReplica(Replica):
                 self.before_pass()
 
     def settle_edits(self, *, is_for_step: bool = False) -> None:
+        for table in self._tables:
+            table.take_lent_values_back()
         if writes := {k: v for state in self._states() for k, v in state.edits().items()}:
             self._assign(writes)
         super().settle_edits(is_for_step=is_for_step)
@@ -297,14 +308,20 @@ class TorchReplica(Replica):
         return Step(self, [self.routings[id(each)] for each in optimizers], samples).take(closure)
 
     def push_step(
-        self, chosen: set[Served], samples: int | None, new_values: Any, *, is_clipped: bool
+        self,
+        chosen: set[Served],
+        samples: int | None,
+        new_values: Mapping[Served, Pushed],
+        used_gradients: Mapping[str, Pushed],
+        *,
+        is_clipped: bool,
     ) -> None:
         numbers = self.optimizer_settings()
         if is_clipped:
             numbers["max_grad_norm"] = NO_CLIPPING
         if self._buffers is not None:
             self._buffers.before_step(is_idle=samples == 0)
-        self.push(chosen, numbers, samples, new_values)
+        self.push(chosen, numbers, samples, new_values, used_gradients)
         self.steps_of_local_state = self.client.steps()
         self._forget_fetched_state()
         if self.max_grad_norm is not None and not is_clipped:
@@ -324,6 +341,12 @@ class TorchReplica(Replica):
         if self._buffers is not None:
             self._buffers.take(next(reversed(self.client.take_broadcasts()), None))
 
+    def join_preview(self) -> bool:
+        if self.previews is None or not self.previews.are_uncombined:
+            return False
+        self.previews.look()
+        return True
+
     def before_leaving(self) -> None:
         if self._buffers is not None:
             self._buffers.before_leaving()
@@ -337,9 +360,13 @@ class TorchReplica(Replica):
         if best[0] // trainers == -best[1]:
             return
         if best[0] == own and any(state := self.loop.local_state()):
-            packed = saved_state.pack({"optimizers": state}, self)
+            packed = saved_state.pack(
+                {"optimizers": state, "groups": self.loop.local_options()}, self
+            )
             client.broadcast(packed, BroadcastTime.next_all_reduce)
         client.all_reduce("the end of catching up", Reduction.sum, np.empty(0))
         for received in client.take_broadcasts():
-            self.loop.restore_local_state(saved_state.unpack(received, self, 0)["optimizers"])
+            theirs = saved_state.unpack(received, self, 0)
+            self.loop.restore_local_state(theirs["optimizers"])
+            self.loop.restore_local_options(theirs["groups"])
         self.steps_of_local_state = int(best[0] // trainers)

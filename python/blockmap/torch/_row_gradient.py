@@ -29,13 +29,13 @@ class RowGradient:
         self._parts: list[Rows] = []
         self._ids: NDArray[Any] = np.empty(0, "int64")
         self._compact: torch.Tensor | None = None
-        # Once it has every row: those that it had before. Lazy optimizers move no others for zeros.
+        # Once it is widened: the ids that it had before. Lazy optimizers move no others for zeros.
         self._touched: NDArray[Any] | None = None
 
     def like(self, ids: NDArray[Any], compact: torch.Tensor) -> RowGradient:
         other = RowGradient(self.table, is_hashed=self.is_hashed)
         other._ids, other._compact = ids, compact
-        other._touched = self._touched if ids is self._ids else None
+        other._touched = self._ids if self._touched is None else self._touched
         return other
 
     @property
@@ -62,8 +62,7 @@ class RowGradient:
         values = np.ascontiguousarray(to_array(self._compact[:-1]), self.table.dtype)
         if self._touched is None:
             return Rows(self._ids, values)
-        is_sent: Any = values.any(1)
-        is_sent[self._touched] = True
+        is_sent = values.any(1) | np.isin(self._ids, self._touched)
         return Rows(self._ids[is_sent], values[is_sent])
 
     @property
@@ -84,15 +83,20 @@ class RowGradient:
         return self._ids, self._compact
 
     @torch.inference_mode(False)
-    def spread(self, ids: NDArray[Any]) -> torch.Tensor:
-        """Gives it these ids, which include its own, and returns the compact tensor."""
+    def over(self, ids: NDArray[Any]) -> torch.Tensor:
+        """The compact tensor for these ids, which include its own. With more it is a copy."""
         own, compact = self.compact()
+        if len(own) == len(ids):
+            return compact
+        wider = compact[-1].expand(len(ids) + 1, -1).clone()
+        wider[torch.from_numpy(np.searchsorted(ids, own))] = compact[:-1]
+        return wider
+
+    def widen(self, ids: NDArray[Any]) -> None:
+        own = self.compact()[0]
         if len(own) < len(ids):
-            self._compact = compact[-1].expand(len(ids) + 1, -1).clone()
-            self._compact[torch.from_numpy(np.searchsorted(ids, own))] = compact[:-1]
-            self._ids = ids
-        assert self._compact is not None
-        return self._compact
+            self._touched = own if self._touched is None else self._touched
+            self._ids, self._compact = ids, self.over(ids)
 
     def _add_other_rows(self) -> None:
         name = self.table.name
@@ -104,9 +108,9 @@ class RowGradient:
         check_fits_in_memory(
             self.table, f"the whole gradient of {name!r}", "act on weight.grad.values()"
         )
-        use, self.before_use, touched = self.before_use, None, self._ids
-        self.spread(np.arange(self.table.shape[0]))
-        self.before_use, self._touched = use, touched
+        use, self.before_use = self.before_use, None
+        self.widen(np.arange(self.table.shape[0]))
+        self.before_use = use
 
     def dense(self) -> torch.Tensor:
         """All rows, which may be changed in place."""
@@ -116,10 +120,11 @@ class RowGradient:
         return self.compact()[1][:-1]
 
     def sparse(self) -> torch.Tensor:
-        ids, compact = self.compact()
+        self.compact()
+        ids, values = self.rows()
         return torch.sparse_coo_tensor(
             torch.tensor(ids)[None],
-            compact[:-1],
+            torch.from_numpy(values),
             self.table.shape,
             check_invariants=False,
             is_coalesced=True,

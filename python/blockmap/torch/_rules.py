@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,6 +26,15 @@ def _settings_of(group: Mapping[str, Any]) -> dict[str, float]:
     return {name: float(n) for name, n in named.items() if isinstance(n, Real | torch.Tensor)}
 
 
+def _is_pytorchs(function: Any) -> bool:
+    """With all that it wraps. Its name proves nothing, since `functools.wraps` copies that."""
+    if function is None:
+        return True
+    file = Path(function.__code__.co_filename) if inspect.isfunction(function) else Path()
+    is_inside = file.is_relative_to(Path(torch.__file__).parent)
+    return is_inside and _is_pytorchs(getattr(function, "__wrapped__", None))
+
+
 def _kind_of(optimizer: Optimizer) -> type | None:
     """The class whose maths it has. A subclass may have a constructor of its own."""
     for kind in type(optimizer).__mro__:
@@ -32,8 +42,7 @@ def _kind_of(optimizer: Optimizer) -> type | None:
             return kind
         # PyTorch gives every class a `step` that wraps the one that it has inherited.
         own = {name for name in vars(kind) if not name.startswith("__")} - {"step", "_abc_impl"}
-        step = inspect.unwrap(vars(kind).get("step", Optimizer.step))
-        if own or not step.__module__.startswith("torch.optim."):
+        if own or not _is_pytorchs(vars(kind).get("step")):
             return None
     return None
 

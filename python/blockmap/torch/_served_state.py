@@ -59,7 +59,8 @@ class ServedState:
             entry[_KEYS] = torch.from_numpy(replica.read_keys(self._served.value))
         for name, value in values.items():
             if self._is_by_key(value):
-                entry[name] = torch.from_numpy(replica.read_keyed_state(value, len(entry[_KEYS])))
+                rows = replica.read_keyed_state(value, len(entry[_KEYS]))
+                entry[name] = torch.from_numpy(rows[:, : self._served.state_width])
             elif isinstance(self._served, TorchTable):
                 entry[name] = torch.from_numpy(replica.read(value))
             else:

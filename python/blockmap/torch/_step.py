@@ -13,6 +13,7 @@ from .._job.served import Pushed, Served
 from ._routing import Routing
 from ._served import TorchServed
 from ._table import TorchTable
+from ._tensors import to_array
 
 if TYPE_CHECKING:
     from ._replica import TorchReplica
@@ -57,12 +58,17 @@ class Step:
         replica.follow_script(routings)
         replica.settle_edits(is_for_step=True)
         new_values: dict[Served, Pushed] = {}
-        if local := [each.local for each in routings if each.local.served]:
+        used: dict[str, Pushed] = {}
+        local = [each.local for each in routings if each.local.served]
+        if local and not (self._samples == 0 and replica.previews is None):
             if closure is None:
                 self._combine()
             for each in local:
                 result = each.step(closure and self._combining_after(closure))
                 loss = result if keeps_closure else loss
+                if replica.saving.needs_gradients:
+                    found = {s.value.name: _gradient_values(s) for s in each.served.values()}
+                    used |= {k: to_array(v) for k, v in found.items() if v is not None}
                 new_values |= each.new_values(replica.client.steps() + 1)
         members: set[TorchServed] = set().union(*(each.members for each in routings))
         members.update(replica.loose_tables)  # type: ignore[arg-type]
@@ -70,12 +76,13 @@ class Step:
         if replica.previews is not None:
             replica.previews.before_step(members, self._samples)
         new_values = new_values if self._is_first else {}
-        replica.push_step(chosen, self._samples, new_values, is_clipped=self._is_clipped)
+        replica.push_step(chosen, self._samples, new_values, used, is_clipped=self._is_clipped)
         self._end(members)
         return loss
 
     def _combine(self) -> None:
         replica = self._replica
+        replica.before_update()
         if replica.previews is None:
             self._is_first = self._samples != 0
         else:
@@ -115,7 +122,10 @@ class Step:
         return evaluate
 
     def _end(self, members: set[TorchServed]) -> None:
-        self._replica.samples = None
+        if self._replica.previews is None:
+            self._replica.samples = None
+        else:
+            self._replica.previews.are_samples_spent = True
         for routing in self._routings:
             routing.optimizer._opt_called = True  # Schedulers look for it.
         for each in members:

@@ -109,11 +109,12 @@ class GradientOfTable(WatchedGradient):
             self.rows.set_rows(self.to_push())
         self._share = 1.0
 
-    def watch(self) -> None:
+    def watch(self) -> bool:
         self._go_on_from_combined()
         self._is_watched = self.served.weight.requires_grad
         if self.rows is not None:
             self.rows.before_use = self._before_use
+        return True
 
     def stop_watching(self) -> None:
         self._is_watched = False
@@ -166,6 +167,31 @@ class TorchTable(Table):
         self.seed = zlib.crc32(torch.get_rng_state().numpy().data)
         self.copy: TableCopy | None = None
         """For an optimizer on the trainers."""
+        self._lent: list[tuple[torch.Tensor, int]] = []  # With their versions then.
+
+    @torch.inference_mode(False)
+    def lend_values(self) -> torch.Tensor:
+        """For a `state_dict`, through which scripts also write."""
+        self.take_lent_values_back()
+        values = torch.from_numpy(self.read())
+        if self.replica is not None:
+            self._lent.append((values, values._version))
+        return values
+
+    def take_lent_values_back(self) -> None:
+        while self._lent:
+            values, version = self._lent.pop()
+            if values._version != version:
+                self.assign(to_array(values))
+
+    def release(self) -> None:
+        self.script_gradient.stop_watching()
+        self.script_gradient.previews = self.copy = None
+        self._lent.clear()
+
+    def look_up(self, ids: NDArray[Any]) -> NDArray[Any]:
+        self.take_lent_values_back()
+        return super().look_up(ids)
 
     def add_gradient(self, ids: NDArray[Any], values: NDArray[Any]) -> None:
         self.script_gradient.add(self.without_padding(ids, values))

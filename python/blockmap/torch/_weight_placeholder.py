@@ -73,6 +73,10 @@ class TableWeight(Placeholder, torch.nn.Parameter):
         rows: torch.Tensor = _Lookup.apply(self, ids)
         return rows
 
+    @property
+    def has_values(self) -> bool:
+        return self.table.copy is not None and self.table.copy.is_in_use
+
     def act(self, function: Any, name: str, arguments: tuple[Any, ...], options: Any) -> Any:
         table = self.table
         if table.copy is not None and table.copy.is_in_use:
@@ -124,11 +128,11 @@ class TableWeight(Placeholder, torch.nn.Parameter):
         )
         return function(*arguments, **options)
 
-    @staticmethod
-    def _refusal(name: str) -> BadInput:
+    def _refusal(self, name: str) -> BadInput:
+        table = repr(self.table.value.name) if self.table.value.name else "a table"
         return BadInput(
-            f"{name} needs the values of a table that only pservers hold; look rows up through its "
-            "module, or read them all from state_dict()"
+            f"{name} needs the values of {table}, which only pservers hold; look rows up through "
+            "its module, or read them all from state_dict()"
         )
 
     def detach(self) -> Any:

@@ -1,5 +1,7 @@
 """Buffers follow trainer 0's."""
 
+import copy
+
 import pytest
 import torch
 from jobs import assert_same_bits
@@ -27,12 +29,13 @@ def train_for(steps_by_rank, **options):
     torch.manual_seed(blockmap.rank())
     for steps in steps_by_rank:
         blockmap.barrier()
-        seen = values_of(model)
+        seen = values_of(copy.deepcopy(model))
         for _ in range(steps[blockmap.rank()]):
             optimizer.zero_grad()
             model(torch.randn(5, 3)).square().mean().backward()
             optimizer.step()
     optimizer.close()
+    assert model[1].running_mean.untyped_storage().resizable()
     return seen, values_of(model) | {"projection": model.projection.numpy()}
 
 

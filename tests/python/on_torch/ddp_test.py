@@ -12,7 +12,7 @@ from torch_cases import STEPS, Net, batch, loss_of, own_batch, seeded, values_of
 
 import blockmap
 
-WAYS = ("wrapped first", "wrapped last", "tables alone", "nothing but tables")
+WAYS = ("wrapped first", "wrapped last", "tables alone", "nothing but tables", "group added")
 
 
 def make(way, is_sparse):
@@ -23,7 +23,7 @@ def make(way, is_sparse):
     if is_sparse:
         blockmap.torch.convert_embeddings(model)
     dense = [*model.hidden.parameters(), *model.out.parameters()]
-    return model, [optim.Adagrad(model.table.parameters(), 0.1), optim.Adam(dense, 0.01)]
+    return model, [optim.Adagrad(model.table.parameters(), 0.1), optim.Adagrad(dense, 0.1)]
 
 
 def clip_and_step(module, optimizers, batches):
@@ -38,12 +38,15 @@ def clip_and_step(module, optimizers, batches):
 def train_under_ddp(way):
     model, optimizers = make(way, is_sparse=True)
     ours, reductions = optimizers[:1] if way == "tables alone" else optimizers, []
+    late = ours.pop().param_groups[0]["params"] if way == "group added" else None
     job = wrapped(ours, model) if way != "wrapped last" else None
     module = DistributedDataParallel(model)
     module.register_comm_hook(
         None, lambda _, bucket: reductions.append(1) or allreduce_hook(_, bucket)
     )
     job = job or wrapped(ours, model)
+    if late:
+        job.add_param_group({"params": late})
     clip_and_step(module, optimizers, own_batch)
     values = values_of(model)
     job.close()
@@ -66,7 +69,7 @@ def test_it_equals_one_process_and_each_gradient_travels_once(launcher, tmp_path
         clip_and_step(model, optimizers, batch)
         for values, reductions in (each[way] for each in results):
             assert_close(values, values_of(model))
-            assert reductions == (STEPS if way == "tables alone" else 0)
+            assert reductions == (STEPS if way in ("tables alone", "group added") else 0)
 
     # The checkpoint has what DistributedDataParallel has trained too.
     blockmap.configure(continue_from=tmp_path / "saved/job-3")

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from jobs import assert_close
+from jobs import Launcher, assert_close
 from torch import nn, optim
 from torch_cases import (
     STEPS,
@@ -67,17 +67,93 @@ def step_a_part_with_an_unwrapped_optimizer(wrap, batches):
     return values_of(model)
 
 
-def as_trainer(name):
-    return globals()[name](wrapped, own_batch)
+def clamp_through_a_kept_list(wrap, batches):
+    model = seeded(Net).double()
+    optimizer, kept = wrap(optim.SGD(model.parameters(), lr=0.1), model), []
+    for step in range(STEPS):
+        optimizer.zero_grad(set_to_none=False)
+        loss_of(model, *batches(step)).backward()
+        kept = kept or [p.grad for p in model.parameters()]
+        for gradient in kept:
+            gradient.clamp_(-0.01, 0.01)
+        optimizer.step()
+    return values_of(model)
 
 
-@pytest.mark.parametrize(
-    "function", [project_two_tasks, weigh_after_looking, step_a_part_with_an_unwrapped_optimizer]
-)
-def test_equals_one_process(launcher, function):
+def clamp_through_a_flat_buffer(wrap, batches):
+    model = seeded(Net).double()
+    optimizer = wrap(optim.SGD(model.parameters(), lr=0.1), model)
+    sizes = [p.numel() for p in model.parameters()]
+    flat = torch.zeros(sum(sizes), dtype=torch.float64)
+    for p, part in zip(model.parameters(), flat.split(sizes), strict=True):
+        p.grad = part.view_as(p)
+    for step in range(STEPS):
+        flat.zero_()
+        for part in range(2):
+            loss_of(model, *batches(2 * step + part)).backward()
+        flat.clamp_(-0.01, 0.01)
+        optimizer.step()
+    return values_of(model)
+
+
+def skip_a_step_and_weigh_two_optimizers(wrap, _):
+    model = seeded(Net).double()
+    inner = [optim.SGD(each.parameters(), lr=0.1) for each in (model.hidden, model.out)]
+    wrapper = wrap(inner, model)
+    for step in range(STEPS):
+        share = slice(None) if wrap is plain else [slice(3), slice(3, None)][blockmap.rank()]
+        ids, target = (each[share] for each in batch(step))
+        if wrap is wrapped and step != 1:
+            wrapper.set_samples(len(ids))
+        model.zero_grad()
+        (loss_of(model, ids, target) * (torch.nan if step == 1 else 1)).backward()
+        for optimizer in inner if model.out.bias.grad.isfinite() else ():
+            optimizer.step()
+    return values_of(model)
+
+
+def log_on_one_rank_before_a_collective(wrap, batches):
+    model, optimizer = start(wrap)
+    norms = []
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        loss_of(model, *batches(step)).backward()
+        norm = model.out.weight.grad.norm() if blockmap.rank() == 0 else 0
+        norms.append(blockmap.all_reduce(norm))
+        optimizer.step()
+    assert wrap is plain or optimizer.steps == STEPS
+    return values_of(model) | {"norms": torch.tensor(norms, dtype=torch.float64).numpy()}
+
+
+LOOPS = [
+    project_two_tasks,
+    weigh_after_looking,
+    step_a_part_with_an_unwrapped_optimizer,
+    clamp_through_a_kept_list,
+    clamp_through_a_flat_buffer,
+    skip_a_step_and_weigh_two_optimizers,
+    log_on_one_rank_before_a_collective,
+]
+
+
+def run_all_loops():
+    results = {}
+    for function in LOOPS:
+        results[function.__name__] = function(wrapped, own_batch)
+        Session.current.close()
+    return results
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    return Launcher(tmp_path_factory.mktemp("jobs")).results(run_all_loops, pservers=2)
+
+
+@pytest.mark.parametrize("function", LOOPS)
+def test_equals_one_process(function, results):
     want = function(plain, batch)
-    for got in launcher.results(as_trainer, function.__name__, pservers=2):
-        assert_close(got, want)
+    for got in results:
+        assert_close(got[function.__name__], want)
 
 
 def misuse(way):
@@ -145,3 +221,20 @@ def test_a_hashed_tables_gradient_is_clipped_by_its_rows_and_never_made_whole():
         table.weight.grad.flatten()
     optimizer.step()
     torch.testing.assert_close(table(keys), torch.tensor([[-0.6, 0], [0, -0.8]]))
+
+
+def train_lazily(compares):
+    model = blockmap.torch.convert_embeddings(seeded(Net, sparse=True))
+    optimizer, earlier = wrapped(optim.SparseAdam(model.table.parameters()), model), None
+    for step in range(3):
+        optimizer.zero_grad()
+        loss_of(model, *batch(step)).backward()
+        if compares and earlier is not None:
+            (model.table.weight.grad * earlier).sum()
+        earlier = model.table.weight.grad.clone()
+        optimizer.step()
+    return values_of(model)
+
+
+def test_comparing_two_gradients_of_a_table_moves_no_other_rows():
+    assert_close(train_lazily(compares=True), train_lazily(compares=False))

@@ -1,6 +1,8 @@
 """Each optimizer against PyTorch's own, in launched jobs of two trainers."""
 
 import copy
+import functools
+import shutil
 
 import numpy as np
 import pytest
@@ -21,6 +23,7 @@ from torch_cases import (
 )
 
 import blockmap
+from blockmap._job.session import Session
 
 DENSE = {
     "sgd": (optim.SGD, {"lr": 0.1}),
@@ -155,6 +158,17 @@ class Lookahead(optim.Optimizer):
         self.fast.load_state_dict(state_dict)
 
 
+class Slowing(optim.SGD):
+    """It counts in its group, and its step goes by the name of PyTorch's."""
+
+    @functools.wraps(optim.SGD.step)
+    def step(self, closure=None):
+        (group,) = self.param_groups
+        group["count"] = group.get("count", 0) + 1
+        group["lr"] = 0.1 / group["count"]
+        return super().step(closure)
+
+
 def reasons(optimizer):
     return {k: v.trainer_update_reason for k, v in optimizer.plan.block_map.variables.items()}
 
@@ -204,7 +218,7 @@ def train_with_lookahead(wrap, batches):
 def train_epochs_of_unequal_length(wrap, _):
     """Trainer 0 sits the last steps of each epoch out, and its optimizer must catch up."""
     model = seeded(Net).double()
-    optimizer = wrap(optim.NAdam(model.parameters(), lr=0.01), model)
+    optimizer = wrap(Slowing(model.parameters(), momentum=0.5), model)
     for epoch in range(2):
         steps = range(4 * epoch, 4 * epoch + (2 if wrap is wrapped and not blockmap.rank() else 4))
         train(model, optimizer, steps)
@@ -212,7 +226,14 @@ def train_epochs_of_unequal_length(wrap, _):
     return values_of(model)
 
 
+def train_a_table_with_foreach(wrap, batches):
+    model = seeded(Net, sparse=wrap is wrapped).double()
+    optimizer = optim.NAdam(blockmap.torch.convert_embeddings(model).parameters(), foreach=True)
+    return train(model, wrap(optimizer, model), batches=batches)
+
+
 ON_TRAINERS = [
+    train_a_table_with_foreach,
     train_with_lbfgs,
     train_in_bfloat16,
     train_with_lookahead,
@@ -220,15 +241,24 @@ ON_TRAINERS = [
 ]
 
 
-def as_trainer(name):
-    return globals()[name](wrapped, own_batch)
+def run_all_on_trainers():
+    results = {}
+    for function in ON_TRAINERS:
+        results[function.__name__] = function(wrapped, own_batch)
+        Session.current.close()
+    return results
+
+
+@pytest.fixture(scope="module")
+def on_trainers(tmp_path_factory):
+    return Launcher(tmp_path_factory.mktemp("jobs")).results(run_all_on_trainers, pservers=2)
 
 
 @pytest.mark.parametrize("function", ON_TRAINERS)
-def test_an_optimizer_on_the_trainers_equals_one_process(launcher, function):
+def test_an_optimizer_on_the_trainers_equals_one_process(function, on_trainers):
     want = function(plain, batch)
-    for got in launcher.results(as_trainer, function.__name__, pservers=2):
-        assert_close(got, want)
+    for got in on_trainers:
+        assert_close(got[function.__name__], want)
 
 
 def train_in_sessions(make, folder, stops):
@@ -253,6 +283,25 @@ def train_in_sessions(make, folder, stops):
 def test_checkpoints_hold_the_state_and_the_groups_of_the_trainers(make, tmp_path):
     want = train_in_sessions(make, tmp_path / "unbroken", [6])
     assert_same_bits(train_in_sessions(make, tmp_path / "resumed", [2, 4, 6]), want)
+
+
+def train_unseen(folder, stop):
+    """No module tells of its training passes, so a checkpoint is taken within a step."""
+    blockmap.configure(checkpoints=folder, checkpoint_every=3)
+    model = seeded(Net).eval()
+    optimizer = wrapped(optim.NAdam(model.parameters(), lr=0.01), model)
+    state = optimizer.resume(step=0)
+    while state["step"] < stop:
+        train(model, optimizer, [state["step"]])
+        state["step"] += 1
+    optimizer.close()
+    return values_of(model)
+
+
+def test_a_checkpoint_has_the_trainers_state_from_before_their_update(tmp_path):
+    want = train_unseen(tmp_path, 5)
+    shutil.rmtree(tmp_path / "step-5")
+    assert_same_bits(train_unseen(tmp_path, 5), want)
 
 
 def test_a_rate_that_is_no_number_is_refused_and_the_job_goes_on():
@@ -307,6 +356,7 @@ def test_a_state_dict_rolls_a_hashed_table_back(own):
     model = Net()
     model.table = blockmap.torch.Embedding(None, 8, **settings)
     optimizer = wrapped(optim.Adagrad(model.parameters(), lr=0.1), model)
+    optimizer.load_state_dict(optimizer.state_dict())  # As accelerate does at first.
     train(model, optimizer, range(2))
     saved = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
     want = train(model, optimizer, range(2, 5))

@@ -284,3 +284,13 @@ def test_a_table_with_its_own_optimizer_moves_only_with_the_optimizer_that_has_i
     assert table(key) == 0
     owner.step()
     assert table(key) == -1
+
+
+def test_a_write_through_a_state_dict_and_a_hook_for_loading_count():
+    table, key = nn.Embedding(3, 1, sparse=True), torch.tensor(1)
+    table.register_load_state_dict_pre_hook(lambda _, given, *__: given.update(weight=given["old"]))
+    wrapped(optim.SGD(convert_embeddings(table).parameters()), table)
+    table.state_dict()["weight"].fill_(7)
+    assert table(key) == 7
+    table.load_state_dict({"old": torch.full((3, 1), 2.0)})
+    assert table(key) == 2
