@@ -31,13 +31,19 @@ class DistributedOptimizer(Member, Optimizer):
     """Moves the work and the state of one or more optimizers to the job's pservers.
 
     It joins the job of `blockmap launch`, or else starts a pserver. Trainer 0's parameters become
-    everyone's. `loss_reduction` says whether trainers' gradients are averaged or added.
+    everyone's. `loss_reduction` says whether trainers' gradients are averaged or added. With
+    `broadcast_buffers`, statistics and persistable buffers follow trainer 0's.
     """
 
     _replica: LayerReplica
 
     def __init__(
-        self, optimizer: Any, model: Any, *, loss_reduction: Literal["mean", "sum"] = "mean"
+        self,
+        optimizer: Any,
+        model: Any,
+        *,
+        loss_reduction: Literal["mean", "sum"] = "mean",
+        broadcast_buffers: bool = True,
     ) -> None:
         if not paddle.in_dynamic_mode():
             raise BadInput("DistributedOptimizer is for dynamic mode; use DistributedExecutor")
@@ -53,7 +59,9 @@ class DistributedOptimizer(Member, Optimizer):
         for each in self._inner:  # As when a notebook's cell is run again.
             if "state_dict" in vars(each):
                 each._accumulators_holder = each.state_dict()
-        self._replica = LayerReplica(self._inner, model, loss_reduction)
+        self._replica = LayerReplica(
+            self._inner, model, loss_reduction, broadcast_buffers=broadcast_buffers
+        )
         for each in self._inner:
             self._take_over(each)
 

@@ -35,7 +35,8 @@ class Parameter(HeldStorage):
     def _use_own_memory(self) -> None:
         # Paddle can fill only contiguous memory.
         if not self.tensor.is_contiguous():
-            self.storage()._share_data_with(self.tensor.detach().contiguous().get_tensor())
+            copy = self.tensor.detach().contiguous()  # Its storage does not keep it alive.
+            self.storage()._share_data_with(copy.get_tensor())
         super()._use_own_memory()
 
     def check_may_be_edited(self) -> None:

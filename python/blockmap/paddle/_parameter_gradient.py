@@ -73,7 +73,8 @@ class ParameterGradient(WatchedGradient):
     def _fill(self, buffer: NDArray[Any], gradient: Any) -> None:
         if gradient.data_ptr() == self._buffer_address:
             return
-        copy_into(buffer, gradient.contiguous().get_tensor())
+        gradient = gradient.contiguous()  # Its storage does not keep it alive.
+        copy_into(buffer, gradient.get_tensor())
         if self._place() is not CPU:
             return
         view = self._buffer_view
@@ -128,7 +129,8 @@ class ParameterGradient(WatchedGradient):
     def _write_rows(self, rows: Rows) -> None:
         if gradient_of(self._tensor) is None:
             self._make_sparse_gradient()
-        selected = gradient_of(self._tensor).get_selected_rows()
+        gradient = gradient_of(self._tensor)
+        selected = gradient.get_selected_rows()
         selected.set_rows(rows.ids.tolist())
         selected.get_tensor().set(rows.values, self._place())
 

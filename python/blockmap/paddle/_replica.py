@@ -21,6 +21,7 @@ from .._job.saved_state import Raw
 from .._job.served import Served
 from .._job.table import Table
 from . import _random, _tensors
+from ._buffers import Buffers, is_statistic
 from ._embedding import TableWeight, count_holders
 from ._keyed_state import named_tensors
 from ._optimizer_state import read_state, writes_of
@@ -32,14 +33,6 @@ from ._traps import Traps, gradient_of
 
 _PaddleServed = Parameter | PaddleTable
 _UPDATED_TYPES = ("float32", "float64")
-_SPECTRAL_VECTORS = ("weight_u", "weight_v")
-
-
-def _is_statistic(name: str, tensor: Any) -> bool:
-    """Paddle's layers keep what a forward pass writes in frozen parameters, such as `_mean`."""
-    own_name = name.rpartition(".")[2]
-    is_frozen = tensor.stop_gradient and (own_name[:1] == "_" or own_name in _SPECTRAL_VECTORS)
-    return is_frozen or own_name in ("_mean", "_variance")
 
 
 def _find_served(model: Any, groups: Sequence[Group]) -> dict[int, _PaddleServed]:
@@ -58,7 +51,7 @@ def _find_served(model: Any, groups: Sequence[Group]) -> dict[int, _PaddleServed
         )
     served: dict[int, _PaddleServed] = {}
     for name, tensor in named_tensors(model).items():
-        if id(tensor) not in holders or 0 in tensor.shape or _is_statistic(name, tensor):
+        if id(tensor) not in holders or 0 in tensor.shape or is_statistic(name, tensor):
             continue
         dtype = _tensors.type_name(tensor.dtype)
         if not tensor._is_initialized():
@@ -84,7 +77,12 @@ def _find_served(model: Any, groups: Sequence[Group]) -> dict[int, _PaddleServed
 
 class LayerReplica(Replica):
     def __init__(
-        self, optimizers: Sequence[Any], model: Any, loss_reduction: Literal["mean", "sum"]
+        self,
+        optimizers: Sequence[Any],
+        model: Any,
+        loss_reduction: Literal["mean", "sum"],
+        *,
+        broadcast_buffers: bool,
     ) -> None:
         self._optimizers, self._model = optimizers, model
         self._groups: list[Group] = []
@@ -96,19 +94,30 @@ class LayerReplica(Replica):
         self._hooks: list[Any] = []
         self._previews: PaddlePreviews | None = None
         self._traps = Traps()
+        self._buffers: Buffers | None = None
         description = self._describe()
         first_state = self._first_state()
-        super().__init__(description, list(self._by_tensor.values()), loss_reduction)
+        served = list(self._by_tensor.values())
+        seed = next((each.seed for each in served if isinstance(each, PaddleTable)), None)
+        super().__init__(description, served, loss_reduction, seed=seed)
+        members = {self.served_as(tensor) for group in self._groups for tensor in group.tensors}
+        self.loose_tables = [table for table in self._self_updating if table not in members]
         self.start(lambda: first_state)
         self._start_kept()
         self._watch_gradients()
+        if broadcast_buffers and self._has_sync_company:
+            self._buffers = Buffers(model, self.client, self.place.rank) or None
         if self.saving.is_on:
             layers, hook = model.sublayers(include_self=True), _BeforeForward(self)
             self._hooks = [layer.register_forward_pre_hook(hook) for layer in layers]
 
+    @property
+    def _has_sync_company(self) -> bool:
+        return self.place.trainers > 1 and self.settings.mode == "sync"
+
     def _watch_gradients(self) -> None:
         gradients = {key: each.script_gradient for key, each in self._by_tensor.items()}
-        if self.place.trainers > 1 and self.settings.mode == "sync":
+        if self._has_sync_company:
             self._previews = PaddlePreviews(self, gradients.values())
             self._traps.watch_parameters(gradients)
         self._traps.watch_scalers(self._unscale)
@@ -229,6 +238,20 @@ class LayerReplica(Replica):
             elif not has_scheduler and not isinstance(saved, dict):
                 optimizer.set_lr(saved)
 
+    def _step_without_samples(self) -> None:
+        if self._buffers is not None:
+            self._buffers.before_step(is_idle=True)
+        super()._step_without_samples()
+
+    def note_new_values(self) -> None:
+        super().note_new_values()
+        if self._buffers is not None:
+            self._buffers.take(next(reversed(self.client.take_broadcasts()), None))
+
+    def before_leaving(self) -> None:
+        if self._buffers is not None:
+            self._buffers.before_leaving()
+
     def release(self) -> None:
         super().release()
         self._traps.remove()
@@ -307,10 +330,14 @@ class LayerReplica(Replica):
         for key, update in self._updates.items():
             if update.travel is Travel.ROWS and isinstance(each := self._by_tensor[key], Parameter):
                 numbers |= update.settings(is_dense=each.script_gradient.is_dense())
+        if self._buffers is not None:
+            self._buffers.before_step(is_idle=samples == 0)
         self.step(chosen, numbers, 0 if has_overflowed else samples)
         self.samples = None
         for each in members:
             each.script_gradient.stop_watching()
+            if isinstance(each, PaddleTable) and each.has_own_optimizer:
+                each.clear_gradient()
 
 
 class _BeforeForward:

@@ -115,6 +115,8 @@ class PaddleTable(Table):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.script_gradient = GradientOfTable(self)
+        # Reading it draws nothing, so other layers get the numbers that they would have.
+        self.seed: int = paddle.base.core.default_cpu_generator().initial_seed()
 
     def add_gradient(self, ids: NDArray[Any], values: NDArray[Any]) -> None:
         """Paddle's sparse gradient keeps the padding's row, and so does a table with rows."""

@@ -69,6 +69,33 @@ def test_initializers_and_files(tmp_path):
         assert values.std() == pytest.approx(deviation, rel=0.05), name
 
 
+def test_paddles_seed_decides_the_first_rows():
+    def rows(seed):
+        paddle.seed(seed)
+        table = Embedding(10, 3)
+        paddle.seed(0)
+        join(table)
+        return table.weight.numpy().tolist()
+
+    assert rows(1) == rows(1) != rows(2)
+
+
+def test_a_table_with_its_own_optimizer_moves_only_with_the_optimizer_that_has_it():
+    def make():
+        return Embedding(4, 1, initializer=("constant", 0), optimizer="sgd", learning_rate=1.0)
+
+    owned, loose, head = make(), make(), nn.Linear(1, 1)
+    owner, other = SGD(0.1, owned.parameters()), SGD(0.1, head.parameters())
+    DistributedOptimizer([owner, other], nn.LayerList([owned, loose, head]))
+    ids = paddle.to_tensor([2])
+    (owned(ids) + loose(ids)).sum().backward()
+    other.step()
+    assert (owned(ids).item(), loose(ids).item()) == (0, -1)
+    for _ in range(2):
+        owner.step()
+        assert (owned(ids).item(), loose(ids).item()) == (-1, -1)
+
+
 def plain_bags(table, mode, bags, weights):
     rows = []
     for bag in bags:
