@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import paddle
+from numpy.typing import NDArray
 
 from .._errors import BadInput
-from .._job.replica import Replica, Writes
+from .._job.description import Value
 from ._rules import Update
 from ._tensors import CPU, to_array
 
@@ -21,11 +22,11 @@ def _stem(update: Update, accumulator: str) -> str:
     return "_".join(part for part in parts if part is not None)
 
 
-def read_state(replica: Replica, updates: Iterable[Update]) -> dict[str, Any]:
+def read_state(read: Callable[[Value], NDArray[Any]], updates: Iterable[Update]) -> dict[str, Any]:
     arrays = {}
     for update in updates:
         for name, (value, _) in update.state.items():
-            arrays[f"{_stem(update, name)}_0"] = replica.read(value)
+            arrays[f"{_stem(update, name)}_0"] = read(value)
         for name in update.idle_state:
             arrays[f"{_stem(update, name)}_0"] = np.zeros(update.value.shape, update.value.dtype)
     return {
@@ -34,7 +35,9 @@ def read_state(replica: Replica, updates: Iterable[Update]) -> dict[str, Any]:
     }
 
 
-def writes_of(state: Mapping[str, Any], updates: Iterable[Update], *, is_complete: bool) -> Writes:
+def writes_of(
+    state: Mapping[str, Any], updates: Iterable[Update], *, is_complete: bool
+) -> dict[Value, NDArray[Any]]:
     """If `state` `is_complete`, only a frozen parameter may lack its part, which then restarts."""
     by_stem = {key.rpartition("_")[0]: values for key, values in state.items()}
     writes = {}

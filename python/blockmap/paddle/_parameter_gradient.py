@@ -64,6 +64,10 @@ class ParameterGradient(WatchedGradient):
     def _place(self) -> Any:
         return place_of(self._tensor.get_tensor())
 
+    @property
+    def exists(self) -> bool:
+        return gradient_of(self._tensor) is not None
+
     def is_dense(self) -> bool:
         """If there is none, whether the last one was."""
         if (gradient := gradient_of(self._tensor)) is not None:

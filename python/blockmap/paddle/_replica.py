@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import paddle
+from numpy.typing import NDArray
 from paddle.optimizer.lr import LRScheduler
 
 from .._errors import BadInput
@@ -19,8 +20,11 @@ from .._job.place import find_place, settings
 from .._job.replica import Replica, Writes
 from .._job.saved_state import Raw
 from .._job.served import Served
+from .._job.step_summary import Gradients
 from .._job.table import Table
+from .._native import ValueOrigin
 from . import _random, _tensors
+from ._adam_powers import AdamPowers
 from ._buffers import Buffers, is_statistic
 from ._embedding import TableWeight, count_holders
 from ._keyed_state import named_tensors
@@ -94,9 +98,11 @@ class LayerReplica(Replica):
         self._hooks: list[Any] = []
         self._previews: PaddlePreviews | None = None
         self._traps = Traps()
+        self._chosen: set[Served] = set()  # For the step under way.
         self._buffers: Buffers | None = None
         description = self._describe()
         first_state = self._first_state()
+        self._powers = self._find_powers()
         served = list(self._by_tensor.values())
         seed = next((each.seed for each in served if isinstance(each, PaddleTable)), None)
         super().__init__(description, served, loss_reduction, seed=seed)
@@ -104,12 +110,27 @@ class LayerReplica(Replica):
         self.loose_tables = [table for table in self._self_updating if table not in members]
         self.start(lambda: first_state)
         self._start_kept()
+        self._restore_powers()
         self._watch_gradients()
         if broadcast_buffers and self._has_sync_company:
             self._buffers = Buffers(model, self.client, self.place.rank) or None
         if self.saving.is_on:
             layers, hook = model.sublayers(include_self=True), _BeforeForward(self)
             self._hooks = [layer.register_forward_pre_hook(hook) for layer in layers]
+
+    def _find_powers(self) -> dict[str, AdamPowers]:
+        found = {}
+        for key, update in self._updates.items():
+            if update.sparse_betas and isinstance(each := self._by_tensor[key], Parameter):
+                found[each.value.name] = powers = AdamPowers(each, update.sparse_betas)
+                powers.are_behind = None if each.exported_state else False
+        return found
+
+    def _restore_powers(self) -> None:
+        if self.client.origin() != ValueOrigin.startup_program:
+            saved = self.saving.restored_loop.get("powers_are_behind", {})
+            for name, powers in self._powers.items():
+                powers.are_behind = saved.get(name, False)
 
     @property
     def _has_sync_company(self) -> bool:
@@ -149,19 +170,19 @@ class LayerReplica(Replica):
     def _describe(self) -> Description:
         program = Description(is_async=settings().mode == "async")
         tables = {key: each for key, each in self._by_tensor.items() if isinstance(each, Table)}
-        updated = {
-            key: each
+        values = {
+            key: each.value
             for key, each in self._by_tensor.items()
             if not (key in tables and tables[key].has_own_optimizer)
         }
         group_of: dict[int, Group] = {}
         for group in self._groups:
-            for key in filter(updated.__contains__, map(id, group.tensors)):
+            for key in filter(values.__contains__, map(id, group.tensors)):
                 if key in group_of:
-                    raise BadInput(f"{updated[key].value.name!r} is given to optimizers twice")
+                    raise BadInput(f"{values[key].name!r} is given to optimizers twice")
                 group_of[key] = group
                 if key in tables and tables[key].is_hashed:
-                    group.check_is_lazy(key, updated[key].value)
+                    group.check_is_lazy(key, values[key])
         has_company = find_place().trainers > 1
         for key, each in self._by_tensor.items():
             program.parameter(each.value, each.travel, each.initializer)
@@ -174,7 +195,7 @@ class LayerReplica(Replica):
         for name, tensor in self._kept().items():
             program.keep(Value(name, tuple(tensor.shape), _tensors.type_name(tensor.dtype)))
         for group in self._groups:
-            self._updates |= group.describe(program, updated)
+            self._updates |= group.describe(program, values)
         return program
 
     def _kept(self) -> dict[str, Any]:
@@ -197,12 +218,54 @@ class LayerReplica(Replica):
             writes |= writes_of(state, self._updates_of([optimizer]), is_complete=is_loaded)
         return writes
 
+    def _read_as_paddles(self, value: Value) -> NDArray[Any]:
+        values = self.read(value)
+        for powers in self._powers.values():
+            values = powers.to_paddles(value, values)
+        return values
+
     def read_state(self, optimizers: Sequence[Any]) -> dict[str, Any]:
         self.check_optimizers_hold_all_state()
-        return read_state(self, self._updates_of(optimizers))
+        return read_state(self._read_as_paddles, self._updates_of(optimizers))
 
     def write_state(self, optimizers: Sequence[Any], state: Mapping[str, Any]) -> None:
-        self.assign(writes_of(state, self._updates_of(optimizers), is_complete=True))
+        writes = writes_of(state, self._updates_of(optimizers), is_complete=True)
+        for powers in self._powers.values():
+            for power in powers.betas.keys() & writes.keys():
+                powers.are_behind = bool(powers.are_behind)
+                writes[power] = powers.to_stored(power, writes[power])
+        super().assign(writes)
+
+    def assign(self, writes: Writes) -> None:
+        """Any optimizer state among them is from an export."""
+        super().assign(writes)
+        for powers in self._powers.values():
+            if powers.betas.keys() & writes.keys():
+                powers.are_behind = None
+
+    def _shift_powers(self, name: str, powers: AdamPowers) -> None:
+        purpose = f"a change between sparse and dense gradients of {name[:100]!r}"
+        try:
+            if self.settings.mode == "async":
+                self._check_async_trainers_agree(purpose)
+            self._overwrite(purpose, lambda: self._write_all(powers.shifted(self.read)))
+        except BadInput as error:
+            raise BadInput(
+                f"{name!r} has a {'sparse' if powers.are_behind else 'dense'} gradient now, which "
+                "changes Paddle's Adam; all trainers must come to that in the same step, and async "
+                "ones in their first, so give sparse=False to a table that has other uses"
+            ) from error
+
+    def begin_step(self, gradients: Gradients) -> None:
+        """A checkpoint that is due comes first, so that its powers agree with its loop state."""
+        super().begin_step(gradients)
+        for name, powers in self._powers.items():
+            if powers.parameter not in self._chosen or not powers.parameter.script_gradient.exists:
+                continue
+            is_dense = powers.parameter.script_gradient.is_dense()
+            if powers.are_behind not in (None, is_dense) and not self.saving.steps_to_replay:
+                self._shift_powers(name, powers)
+            powers.are_behind = is_dense
 
     def served_as(self, parameter: Any) -> Served | None:
         return self._by_tensor.get(id(parameter))
@@ -227,7 +290,10 @@ class LayerReplica(Replica):
 
     def loop_state(self) -> dict[str, Any]:
         rates = [optimizer._learning_rate for optimizer in self._optimizers]
-        return {"rates": [r.state_dict() if isinstance(r, LRScheduler) else r for r in rates]}
+        return {
+            "rates": [r.state_dict() if isinstance(r, LRScheduler) else r for r in rates],
+            "powers_are_behind": {name: each.are_behind for name, each in self._powers.items()},
+        }
 
     def restore_loop_state(self, state: dict[str, Any]) -> None:
         for optimizer, saved in zip(self._optimizers, state["rates"], strict=True):
@@ -327,11 +393,9 @@ class LayerReplica(Replica):
         members = self._served_of(tensors)
         if self._previews is not None:
             self._previews.before_step(members, samples)
-        for key, update in self._updates.items():
-            if update.travel is Travel.ROWS and isinstance(each := self._by_tensor[key], Parameter):
-                numbers |= update.settings(is_dense=each.script_gradient.is_dense())
         if self._buffers is not None:
             self._buffers.before_step(is_idle=samples == 0)
+        self._chosen = chosen
         self.step(chosen, numbers, 0 if has_overflowed else samples)
         self.samples = None
         for each in members:

@@ -10,8 +10,7 @@ import paddle
 from paddle.regularizer import L1Decay, L2Decay
 
 from .._errors import BadInput
-from .._job.description import Description, Slots, Travel, Value
-from .._job.served import Served
+from .._job.description import Description, Slots, Value
 
 # For each option, its attribute. A group's entry of that name replaces it.
 _OPTIONS = {
@@ -177,12 +176,12 @@ class Group:
             clipped |= {p: program.times(g, factor) for p, g in some.items()}
         return clipped
 
-    def describe(self, program: Description, served: Mapping[int, Served]) -> dict[int, Update]:
-        """Both are by the tensor's id. `served` lacks those that stay with the trainers."""
+    def describe(self, program: Description, values: Mapping[int, Value]) -> dict[int, Update]:
+        """Both are by the tensor's id. `values` lacks those that stay with the trainers."""
         updates = {
-            id(tensor): Update(program, self, tensor, served[id(tensor)])
+            id(tensor): Update(program, self, tensor, values[id(tensor)])
             for tensor in self.tensors
-            if id(tensor) in served
+            if id(tensor) in values
         }
         gradients = {each.value: program.gradient(each.value) for each in updates.values()}
         to_clip = [each.value for each in updates.values() if each.options["need_clip"]]
@@ -195,29 +194,15 @@ class Group:
 class Update:
     """One parameter's."""
 
-    def __init__(self, program: Description, group: Group, tensor: Any, served: Served) -> None:
-        self.program, self.group, self.tensor = program, group, tensor
-        self.value, self.travel = served.value, served.travel
+    def __init__(self, program: Description, group: Group, tensor: Any, value: Value) -> None:
+        self.program, self.group, self.tensor, self.value = program, group, tensor, value
         self.options = group.options | group.own_options[id(tensor)]
         self.state: dict[str, tuple[Value, float]] = {}
         """With its first value, under the name of Paddle's accumulator."""
         self.idle_state: list[str] = []
         """Accumulators that Paddle keeps and leaves at zero."""
-        self._by_sparsity: dict[str, tuple[float, float]] = {}
-
-    def by_sparsity(self, name: str, *, sparse: float, dense: float) -> Value:
-        """A number of the parameter's type that depends on the kind of the step's gradient."""
-        name = f"{name}.{self.value.name}"
-        self._by_sparsity[name] = sparse, dense
-        setting = self.program.setting(name)
-        if self.value.dtype == setting.dtype:
-            return setting
-        single = self.program.temporary(Value("", dtype="float32"))
-        float32 = int(paddle.base.core.VarDesc.VarType.FP32)
-        return self.program.compute("cast", setting, out=single, out_dtype=float32)
-
-    def settings(self, *, is_dense: bool) -> dict[str, float]:
-        return {name: numbers[is_dense] for name, numbers in self._by_sparsity.items()}
+        self.sparse_betas: dict[Value, float] = {}
+        """By their power, if Adam has the maths for a sparse gradient."""
 
     def accumulator(self, name: str, start: float = 0) -> Value:
         self.state[name] = self.program.state(self.value, name, start), start
@@ -297,21 +282,9 @@ def _adam(update: Update, gradient: Value) -> None:
         attributes["with_decay"] = decays is None or bool(decays(update.tensor.name))
         attributes["lr_ratio"] = 1.0 if ratio is None else float(ratio(update.tensor))
     gradient = update.regularized(gradient)
-    op = "adamw" if is_adamw else "adam"
-    if update.travel is not Travel.ROWS or not gradient.by_rows:
-        update.apply(op, gradient, state, read, **attributes)
-        return
-    # The weight of a sparse Embedding gets a dense gradient from any other use. Paddle then
-    # advances the powers after it has read them, and otherwise before.
-    program, later = update.program, []
-    for n in (1, 2):
-        beta = (options if update.value.dtype == "float64" else attributes)[f"beta{n}"]
-        read[f"Beta{n}Pow"] = power = state.pop(f"Beta{n}Pow")
-        program.times(power, update.by_sparsity(f"beta{n}_before", sparse=beta, dense=1), power)
-        later.append((power, update.by_sparsity(f"beta{n}_after", sparse=1, dense=beta)))
-    update.apply(op, gradient, state, read, **attributes)
-    for power, factor in later:
-        program.times(power, factor, power)
+    if gradient.by_rows:
+        update.sparse_betas = {state[f"Beta{n}Pow"]: options[f"beta{n}"] for n in (1, 2)}
+    update.apply("adamw" if is_adamw else "adam", gradient, state, read, **attributes)
 
 
 def _adagrad(update: Update, gradient: Value) -> None:

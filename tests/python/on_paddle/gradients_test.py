@@ -237,20 +237,31 @@ def test_only_a_loop_that_looks_sends_a_preview(by_trainers):
 
 
 def misuse(way):
-    run = Run(True)
+    run = Run(True, "sparse", kind=Adam) if way == "tied" else Run(True)
     run.loss(0).backward()
+    if way == "tied":
+        if blockmap.rank() == 0:
+            run.model.table.weight.sum().backward()
+        run.step()
+        return
     if way == "unequal" or blockmap.rank() == 0:
         run.clip()
     run.step(samples=1 + blockmap.rank() if way == "unequal" else None)
 
 
 @pytest.mark.parametrize(
-    ("way", "remedy"), [("unequal", "set_samples"), ("alone", "the same change on all trainers")]
+    ("way", "remedy"),
+    [
+        ("unequal", "set_samples"),
+        ("alone", "the same change on all trainers"),
+        ("tied", "give sparse=False"),
+    ],
 )
-def test_an_edit_that_cannot_equal_one_process_is_refused(launcher, way, remedy):
+def test_what_cannot_equal_one_process_is_refused(launcher, way, remedy):
     job = launcher.run(misuse, way)
     assert job.returncode != 0
-    assert remedy in job.stderr
+    # The launcher shows the end of a log, which Paddle fills when it is terminated.
+    assert any(remedy in log.read_text() for log in job.folder.glob("log/workerlog.*"))
 
 
 @pytest.fixture
