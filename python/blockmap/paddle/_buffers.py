@@ -1,26 +1,19 @@
-"""Makes the other trainers' statistics and buffers follow trainer 0's.
-
-Trainer 0 sends them along with any step before which one has changed. So a model whose buffers are
-constants sends nothing, and no trainer waits for another when it evaluates.
-"""
+"""A Paddle model's statistics and buffers, which follow trainer 0's."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import paddle
 from numpy.typing import NDArray
 
-from .._job.saved_state import Raw, raw_of, view_of
-from .._native import BroadcastTime, Client
+from .._job import buffers
+from .._native import Client
 from ._tensors import from_raw, place_of, to_raw, type_name
 
 _SPECTRAL_VECTORS = ("weight_u", "weight_v")
-# A larger one is watched by its version and by a sample of its values, and sent only if it changes.
-_MAX_SMALL_ELEMENTS = 1 << 16
-_SAMPLED_ELEMENTS = 4096
 
 
 def is_statistic(name: str, tensor: Any) -> bool:
@@ -30,7 +23,7 @@ def is_statistic(name: str, tensor: Any) -> bool:
     return is_frozen or own_name in ("_mean", "_variance")
 
 
-def _places_in(layer: Any) -> Iterator[tuple[Mapping[str, Any], str]]:
+def _places_in(layer: Any) -> Iterator[buffers.Place]:
     for key, tensor in layer._parameters.items():
         if tensor is not None and is_statistic(key, tensor):
             yield layer._parameters, key
@@ -45,17 +38,7 @@ def _bytes_of(tensor: Any) -> NDArray[Any]:
     return to_raw(tensor)[2]
 
 
-def _joined(parts: list[NDArray[Any]]) -> NDArray[Any]:
-    return np.concatenate(parts) if parts else np.empty(0, "uint8")
-
-
-def _mark_of(large: Any) -> tuple[Any, ...]:
-    step = int(large.size) // _SAMPLED_ELEMENTS | 1
-    sample = large.detach().reshape([-1])[::step].contiguous()
-    return large.data_ptr(), large.inplace_version, _bytes_of(sample).tobytes()
-
-
-def _overwrite(tensor: Any, data: NDArray[Any]) -> None:
+def _fill(tensor: Any, data: NDArray[Any]) -> None:
     storage = tensor.get_tensor()
     values = from_raw((type_name(tensor.dtype), list(tensor.shape), data))
     if tensor.is_contiguous():
@@ -66,74 +49,24 @@ def _overwrite(tensor: Any, data: NDArray[Any]) -> None:
         storage._share_data_with(fresh)
 
 
-class Buffers:
+class Buffers(buffers.Buffers):
     def __init__(self, model: Any, client: Client, rank: int) -> None:
-        self._client, self._is_sender = client, rank == 0
         layers = model.sublayers(include_self=True)
-        self._places = [place for layer in layers for place in _places_in(layer)]
-        self._small: NDArray[Any] | None = None
-        self._marks: dict[int, tuple[Any, ...]] = {}
-        self._large_in_flux: set[int] = set()
-        self._last: Mapping[str, Raw] | None = None  # Once trainer 0 has finished.
-        if self._is_sender:
-            self._have_changed()
+        super().__init__([place for layer in layers for place in _places_in(layer)], client, rank)
 
-    def __bool__(self) -> bool:
-        return bool(self._places)
+    def _size_of(self, tensor: Any) -> int:
+        # A table's weight has no memory, though its own method says otherwise.
+        has_values = paddle.Tensor._is_initialized(tensor) and tensor.is_dense()
+        return int(tensor.size) * int(tensor.element_size()) if has_values else 0
 
-    def _tensors(self) -> Iterator[tuple[int, Any]]:
-        for index, (holder, key) in enumerate(self._places):
-            tensor = holder.get(key)
-            # A table's weight has no memory, though its own method says otherwise.
-            if tensor is not None and paddle.Tensor._is_initialized(tensor) and tensor.is_dense():
-                yield index, tensor
+    def _join(self, tensors: Sequence[Any]) -> NDArray[Any]:
+        return np.concatenate(list(map(_bytes_of, tensors)))
 
-    def _have_changed(self) -> bool:
-        small, has_changed = [], False
-        for index, tensor in self._tensors():
-            if tensor.size <= _MAX_SMALL_ELEMENTS:
-                small.append(_bytes_of(tensor))
-                continue
-            mark = _mark_of(tensor)
-            if self._small is not None and self._marks.get(index) != mark:
-                self._large_in_flux.add(index)
-                has_changed = True
-            self._marks[index] = mark
-        before, self._small = self._small, _joined(small)
-        return has_changed or before is None or not np.array_equal(before, self._small)
+    def _mark_of(self, large: Any, samples: int) -> tuple[Any, ...]:
+        sample = large.detach().reshape([-1])[:: int(large.size) // samples | 1].contiguous()
+        return large.data_ptr(), large.inplace_version, _bytes_of(sample).tobytes()
 
-    def _send(self, time: BroadcastTime) -> None:
-        sent = {
-            index: _bytes_of(tensor)
-            for index, tensor in self._tensors()
-            if tensor.size <= _MAX_SMALL_ELEMENTS or index in self._large_in_flux
-        }
-        sizes = np.array([(index, len(each)) for index, each in sent.items()], "int64")
-        tensors = {"buffers": raw_of(_joined(list(sent.values()))), "sizes": raw_of(sizes)}
-        if time is BroadcastTime.next_step_or_end:
-            tensors["is_last"] = raw_of(np.ones(1, "bool"))
-        self._client.broadcast(tensors, time)
-
-    def before_step(self, *, is_idle: bool) -> None:
-        """While trainer 0 has no batch, the others' buffers change and its own do not."""
-        if self._is_sender and (self._have_changed() or is_idle):
-            self._send(BroadcastTime.next_step)
-
-    def before_leaving(self) -> None:
-        if self._is_sender:
-            self._have_changed()
-            self._send(BroadcastTime.next_step_or_end)
-
-    def take(self, received: Mapping[str, Raw] | None) -> None:
-        if (received := received or self._last) is None:
-            return
-        if "is_last" in received:
-            self._last = received
-        tensors, start = dict(self._tensors()), 0
-        for index, size in view_of(received["sizes"]).reshape(-1, 2).tolist():
-            data = received["buffers"][2][start : (start := start + size)]
-            if (tensor := tensors.get(index)) is None:
-                continue
-            # A cache may have another length on each trainer.
-            if len(own := _bytes_of(tensor)) == size and not np.array_equal(own, data):
-                _overwrite(tensor, data.copy())
+    def _overwrite(self, tensors: Sequence[Any], parts: Sequence[NDArray[Any]]) -> None:
+        for tensor, data in zip(tensors, parts, strict=True):
+            if not np.array_equal(_bytes_of(tensor), data):
+                _fill(tensor, data.copy())
