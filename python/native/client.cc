@@ -173,7 +173,7 @@ client::Preview TakePreview(PythonClient& self, std::optional<int64_t> samples, 
   self.Call([&]() -> absl::Status {
     InnerClient& client = self.get();
     RETURN_IF_ERROR(client.BeginPreview(samples, is_final));
-    const absl::Status status = PushAll(client, dense, by_rows, absent);
+    absl::Status status = PushAll(client, dense, by_rows, absent);
     if (status.ok()) return (preview = client.EndPreview()).status();
     client.Abort(std::string(status.message()));
     return status;

@@ -365,7 +365,7 @@ def test_optimizer_state_that_is_not_finite_is_not_loaded():
     model = Layouts()
     optimizer = sgd(wrapped, model)
     state = optimizer.state_dict()
-    state["state"][0]["momentum_buffer"][0, 0] = np.nan
+    state["state"][0] = {"momentum_buffer": torch.full_like(model.small, np.nan)}
     with pytest.raises(blockmap.BadInput, match="a NaN to 'small@momentum_buffer'"):
         optimizer.load_state_dict(state)
 
