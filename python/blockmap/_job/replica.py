@@ -156,11 +156,12 @@ class Replica(Session):
     def _overwrite(self, purpose: str, write: Callable[[], None]) -> None:
         """The lowest rank writes, while the others wait."""
         lowest = np.array([float(self.place.rank)])
-        if not self.client.all_reduce(purpose, Reduction.min, lowest):
-            raise BadInput(
-                f"this trainer alone is in {purpose}; all must make such a change, after a "
-                "barrier() if they have unequal numbers of batches"
-            )
+        while not self.client.all_reduce(purpose, Reduction.min, lowest):
+            if not self.join_preview():
+                raise BadInput(
+                    f"this trainer alone is in {purpose}; all must make such a change, after a "
+                    "barrier() if they have unequal numbers of batches"
+                )
         if lowest[0] == self.place.rank:
             write()
         self.client.all_reduce(f"the end of {purpose}", Reduction.min, lowest)

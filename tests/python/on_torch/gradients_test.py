@@ -125,7 +125,19 @@ def log_on_one_rank_before_a_collective(wrap, batches):
     return values_of(model) | {"norms": torch.tensor(norms, dtype=torch.float64).numpy()}
 
 
+def log_on_one_rank_after_an_edit(wrap, batches):
+    model, optimizer = start(wrap)
+    for step in range(STEPS):
+        model.out.weight.data.mul_(0.9)
+        optimizer.zero_grad()
+        loss_of(model, *batches(step)).backward()
+        assert blockmap.rank() != 0 or model.out.weight.grad.any()
+        optimizer.step()
+    return values_of(model)
+
+
 LOOPS = [
+    log_on_one_rank_after_an_edit,
     project_two_tasks,
     weigh_after_looking,
     step_a_part_with_an_unwrapped_optimizer,

@@ -162,7 +162,9 @@ class Script:
         # The pservers clip a copy, so what is not cleared goes on as it was.
         if habits["scaler"] or job.max_grad_norm:
             habits["zero"] = habits["zero"].replace("every_other", "model")
-        if habits["frozen"] == "table" and habits["thaws_by"] == "add_param_group":
+        # A scaler refuses an optimizer that has no gradient at all.
+        joins_late = habits["thaws_by"] == "add_param_group"
+        if habits["frozen"] == "table" and (joins_late or habits["scaler"]):
             habits["table_optimizer"] = None
         if habits["table_optimizer"]:
             habits["closure"] = None
