@@ -11,6 +11,7 @@ from torch_cases import (
     loss_of,
     own_batch,
     plain,
+    run_in_turn,
     seeded,
     train,
     values_of,
@@ -149,11 +150,7 @@ LOOPS = [
 
 
 def run_all_loops():
-    results = {}
-    for function in LOOPS:
-        results[function.__name__] = function(wrapped, own_batch)
-        Session.current.close()
-    return results
+    return run_in_turn(LOOPS)
 
 
 @pytest.fixture(scope="module")

@@ -16,6 +16,7 @@ from torch_cases import (
     loss_of,
     own_batch,
     plain,
+    run_in_turn,
     seeded,
     train,
     values_of,
@@ -23,7 +24,6 @@ from torch_cases import (
 )
 
 import blockmap
-from blockmap._job.session import Session
 
 DENSE = {
     "sgd": (optim.SGD, {"lr": 0.1}),
@@ -242,11 +242,7 @@ ON_TRAINERS = [
 
 
 def run_all_on_trainers():
-    results = {}
-    for function in ON_TRAINERS:
-        results[function.__name__] = function(wrapped, own_batch)
-        Session.current.close()
-    return results
+    return run_in_turn(ON_TRAINERS)
 
 
 @pytest.fixture(scope="module")

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 import blockmap
+from blockmap._job.session import Session
 
 ROWS = 300
 STEPS = 6
@@ -58,3 +59,12 @@ def plain(optimizer, _model):
 
 def wrapped(optimizer, model, **options):
     return blockmap.torch.DistributedOptimizer(optimizer, model, **options)
+
+
+def run_in_turn(loops):
+    """Each as a job of its own, since starting trainers takes longer than a loop does."""
+    results = {}
+    for loop in loops:
+        results[loop.__name__] = loop(wrapped, own_batch)
+        Session.current.close()
+    return results
