@@ -84,6 +84,9 @@ class Gradient(ABC):
 
 
 class Previews:
+    are_samples_spent = False
+    """They hold for every optimizer that steps before the next pass."""
+
     def __init__(self, replica: Replica, gradients: Iterable[Gradient]) -> None:
         self._replica = replica
         self.gradients = {each.served: each for each in gradients}
@@ -146,6 +149,10 @@ class Previews:
                 "the trainers have unequal samples, but the script changed their combined gradient "
                 "before step() said how many; call optimizer.set_samples(n) before backward()"
             )
+
+    def forget_spent_samples(self) -> None:
+        if self.are_samples_spent:
+            self._replica.samples, self.are_samples_spent = None, False
 
     def combine_for_step(self, samples: int | None) -> int:
         """For an optimizer on the trainers. Returns the rank whose result counts, or -1."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -124,7 +123,7 @@ class DistributedOptimizer(Member, Optimizer):
 
     def set_samples(self, samples: int) -> None:
         """Says what `step(samples=...)` would, in time for a look at the combined gradient."""
-        self._replica.samples = operator.index(samples)
+        self._replica.set_samples(samples)
 
     def step(self, *, samples: int | None = None) -> None:
         """Returns once the parameters are updated.

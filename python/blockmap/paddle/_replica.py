@@ -359,6 +359,11 @@ class LayerReplica(Replica):
                 )
         return any(verdicts)
 
+    def set_samples(self, samples: int) -> None:
+        self.samples = operator.index(samples)
+        if self._previews is not None:
+            self._previews.are_samples_spent = False
+
     def step_optimizers(
         self, optimizers: Sequence[Any], samples: int | None, only: Sequence[Any] | None = None
     ) -> None:
@@ -397,7 +402,10 @@ class LayerReplica(Replica):
             self._buffers.before_step(is_idle=samples == 0)
         self._chosen = chosen
         self.step(chosen, numbers, 0 if has_overflowed else samples)
-        self.samples = None
+        if self._previews is None:
+            self.samples = None
+        else:
+            self._previews.are_samples_spent = True
         for each in members:
             each.script_gradient.stop_watching()
             if isinstance(each, PaddleTable) and each.has_own_optimizer:

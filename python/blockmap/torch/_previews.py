@@ -34,8 +34,6 @@ class WatchedGradient(Gradient):
 class TorchPreviews(Previews):
     gradients: dict[Any, WatchedGradient]  # type: ignore[assignment]
     _pass = -1
-    are_samples_spent = False
-    """They hold for every optimizer that steps before the next pass."""
     may_be_ddps_memory = False
 
     def note_gradient(self) -> None:
@@ -45,8 +43,7 @@ class TorchPreviews(Previews):
 
     def _watch_all(self) -> None:
         """Also those that this trainer's pass has not reached, since another's may have."""
-        if self.are_samples_spent:
-            self._replica.samples, self.are_samples_spent = None, False
+        self.forget_spent_samples()
         self.are_uncombined = True
         with torch._C.DisableTorchFunctionSubclass():
             watched = [gradient.watch() for gradient in self.gradients.values()]

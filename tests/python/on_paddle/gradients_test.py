@@ -105,6 +105,25 @@ def clip_with_set_samples(is_job):
     return run.end()
 
 
+def set_samples_for_two_optimizers(is_job):
+    run = Run(False, "dense")
+    run.is_job = is_job
+    first, *rest = run.model.parameters()
+    inner = [SGD(0.05, [first]), SGD(0.05, rest)]
+    if is_job:
+        run.optimizer = DistributedOptimizer(inner, run.model)
+    for step in range(STEPS):
+        is_unequal = step % 2 == 0  # The counts must not outlast their batch either.
+        loss = run.loss(step, cut=3 if is_unequal else BATCH // 2)
+        if is_job and is_unequal:
+            run.optimizer.set_samples(len(run.data[0]))
+        loss.backward()
+        for optimizer in inner:
+            optimizer.step()
+            optimizer.clear_grad()
+    return run.end()
+
+
 def read_what_only_another_trainer_has(is_job, table="sparse"):
     run = Run(is_job, table, "sum")
     for step in range(STEPS):
@@ -187,6 +206,7 @@ LOOPS = [
     clip_by_value_and_edit,
     read_on_one_trainer_and_weigh_later,
     clip_with_set_samples,
+    set_samples_for_two_optimizers,
     read_what_only_another_trainer_has,
     read_a_table_that_only_another_trainer_has,
     skip_an_overflow_of_one_trainer,
