@@ -90,6 +90,7 @@ class Previews:
     def __init__(self, replica: Replica, gradients: Iterable[Gradient]) -> None:
         self._replica = replica
         self.gradients = {each.served: each for each in gradients}
+        self._values = {each.index: each.value for each in replica.served}
         self.are_uncombined = False
         """Whether a backward pass has ended since the last preview or step."""
         self._has_unweighted_edit = False
@@ -103,7 +104,7 @@ class Previews:
         replica, client = self._replica, self._replica.client
         pushes = sort_pushes({each: pushed.get(each) for each in replica.served if samples != 0})
         preview = client.take_preview(samples, is_final, *pushes)
-        values = {each.index: each.value for each in replica.served}
+        values = self._values
         combined: dict[int, Pushed] = {}
         for index in preview.dense:
             value = values[index]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import operator
 import os
@@ -16,10 +17,12 @@ from numpy.typing import NDArray
 from .._errors import BadInput, JobFailed
 from .._native import Reduction, ValueOrigin
 from . import exported_state
+from .buffers import Buffers
 from .description import Description, Value
 from .finite import check_update, check_write
 from .held import Held
 from .memory import check_fits_in_memory
+from .previews import Previews
 from .served import AllRows, Pushed, Rows, Served, sort_pushes
 from .session import Session, describe
 from .step_summary import Gradients
@@ -41,6 +44,10 @@ def _squared_norm(gradient: NDArray[Any] | Rows | None) -> float:
 
 
 class Replica(Session):
+    previews: Previews | None = None
+    """None unless there are other trainers' gradients to combine."""
+    _buffers: Buffers | None = None  # None unless some follow trainer 0's.
+
     def __init__(
         self,
         description: Description,
@@ -94,6 +101,10 @@ class Replica(Session):
     def is_shared_at_start(self) -> bool:
         """Whether `take_first_trainers` is due for what trainers keep."""
         return self.place.trainers > 1 and self.client.origin() == ValueOrigin.startup_program
+
+    @property
+    def has_sync_company(self) -> bool:
+        return self.place.trainers > 1 and self.settings.mode == "sync"
 
     def take_first_trainers(self, name: str, values: NDArray[Any]) -> bool:
         """No pserver holds a buffer or a frozen weight, and each trainer may have drawn its own.
@@ -248,9 +259,13 @@ class Replica(Session):
         values = np.frombuffer(self.client.read_keyed_state(state.name), state.dtype)
         return values.reshape(keys, -1 if keys else state.shape[1])
 
+    @functools.cached_property
+    def _state_in_plan(self) -> Mapping[str, Mapping[str, Value]]:
+        return exported_state.state_in_plan(self.plan)
+
     def state_of(self, served: Served) -> dict[str, Value]:
         """What the plan's optimizer keeps for it, by the ends of those names."""
-        held = exported_state.state_in_plan(self.plan).get(served.value.name, {})
+        held = self._state_in_plan.get(served.value.name, {})
         return {end.removeprefix("@"): value for end, value in held.items()}
 
     def check_optimizers_hold_all_state(self) -> None:
@@ -293,7 +308,31 @@ class Replica(Session):
                     "a clone, or use one parameter for both before the optimizer is wrapped"
                 )
 
+    def set_samples(self, samples: int) -> None:
+        self.samples = operator.index(samples)
+        if self.previews is not None:
+            self.previews.are_samples_spent = False
+
+    def spend_samples(self) -> None:
+        """After a step. Other optimizers may yet step on the same batch."""
+        if self.previews is None:
+            self.samples = None
+        else:
+            self.previews.are_samples_spent = True
+
+    def join_preview(self) -> bool:
+        if self.previews is None or not self.previews.are_uncombined:
+            return False
+        self.previews.look()
+        return True
+
+    def before_leaving(self) -> None:
+        if self._buffers is not None:
+            self._buffers.before_leaving()
+
     def _step_without_samples(self) -> None:
+        if self._buffers is not None:
+            self._buffers.before_step(is_idle=True)
         # One that has moved can wait: the script may have swapped an average in for a metric.
         watched = (h for h in self._held if not (h.is_trained_elsewhere or h.has_moved()))
         if any(held.is_edited() for held in watched):
@@ -324,6 +363,8 @@ class Replica(Session):
             if held.index not in self._unchanged:
                 held.note_new_values()
         self._unchanged, self._steps_noted = (), self.client.steps()
+        if self._buffers is not None:
+            self._buffers.take(next(reversed(self.client.take_broadcasts()), None))
 
     def release(self) -> None:
         for held in self._held:
@@ -376,6 +417,8 @@ class Replica(Session):
 
         `used_gradients` have led to those values, and serve to check a resumed job.
         """
+        if self._buffers is not None:
+            self._buffers.before_step(is_idle=samples == 0)
         pushed = {
             each: each.gradient() if samples != 0 and each in chosen else new_values.get(each)
             for each in self.served

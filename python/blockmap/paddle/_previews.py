@@ -48,6 +48,7 @@ class PaddlePreviews(Previews):
 
     def note_gradient(self) -> None:
         self.changes += 1
+        self.are_uncombined = True
         self.forget_spent_samples()
 
 

@@ -80,6 +80,8 @@ def _find_served(model: Any, groups: Sequence[Group]) -> dict[int, _PaddleServed
 
 
 class LayerReplica(Replica):
+    previews: PaddlePreviews | None
+
     def __init__(
         self,
         optimizers: Sequence[Any],
@@ -96,10 +98,8 @@ class LayerReplica(Replica):
         self._by_tensor = _find_served(model, self._groups)
         self._updates: dict[int, Update] = {}
         self._hooks: list[Any] = []
-        self._previews: PaddlePreviews | None = None
         self._traps = Traps()
         self._chosen: set[Served] = set()  # For the step under way.
-        self._buffers: Buffers | None = None
         description = self._describe()
         first_state = self._first_state()
         self._powers = self._find_powers()
@@ -112,7 +112,7 @@ class LayerReplica(Replica):
         self._start_kept()
         self._restore_powers()
         self._watch_gradients()
-        if broadcast_buffers and self._has_sync_company:
+        if broadcast_buffers and self.has_sync_company:
             self._buffers = Buffers(model, self.client, self.place.rank) or None
         if self.saving.is_on:
             layers, hook = model.sublayers(include_self=True), _BeforeForward(self)
@@ -132,22 +132,18 @@ class LayerReplica(Replica):
             for name, powers in self._powers.items():
                 powers.are_behind = saved.get(name, False)
 
-    @property
-    def _has_sync_company(self) -> bool:
-        return self.place.trainers > 1 and self.settings.mode == "sync"
-
     def _watch_gradients(self) -> None:
         gradients = {key: each.script_gradient for key, each in self._by_tensor.items()}
-        if self._has_sync_company:
-            self._previews = PaddlePreviews(self, gradients.values())
+        if self.has_sync_company:
+            self.previews = PaddlePreviews(self, gradients.values())
             self._traps.watch_parameters(gradients)
         self._traps.watch_scalers(self._unscale)
         for each in self._by_tensor.values():
-            each.script_gradient.previews = self._previews
+            each.script_gradient.previews = self.previews
             if isinstance(each, Parameter):
                 if each.is_optimized and each.travel is Travel.DENSE:
                     each.script_gradient.offer = functools.partial(self.offer, each.index)
-                if each.script_gradient.offer or self._previews:
+                if each.script_gradient.offer or self.previews:
                     each.script_gradient.watch_passes()
 
     def _start_kept(self) -> None:
@@ -304,20 +300,6 @@ class LayerReplica(Replica):
             elif not has_scheduler and not isinstance(saved, dict):
                 optimizer.set_lr(saved)
 
-    def _step_without_samples(self) -> None:
-        if self._buffers is not None:
-            self._buffers.before_step(is_idle=True)
-        super()._step_without_samples()
-
-    def note_new_values(self) -> None:
-        super().note_new_values()
-        if self._buffers is not None:
-            self._buffers.take(next(reversed(self.client.take_broadcasts()), None))
-
-    def before_leaving(self) -> None:
-        if self._buffers is not None:
-            self._buffers.before_leaving()
-
     def release(self) -> None:
         super().release()
         self._traps.remove()
@@ -359,11 +341,6 @@ class LayerReplica(Replica):
                 )
         return any(verdicts)
 
-    def set_samples(self, samples: int) -> None:
-        self.samples = operator.index(samples)
-        if self._previews is not None:
-            self._previews.are_samples_spent = False
-
     def step_optimizers(
         self, optimizers: Sequence[Any], samples: int | None, only: Sequence[Any] | None = None
     ) -> None:
@@ -396,16 +373,11 @@ class LayerReplica(Replica):
         samples = self.samples if samples is None else operator.index(samples)
         has_overflowed = self._has_overflowed(optimizers, [*chosen, *self.loose_tables])
         members = self._served_of(tensors)
-        if self._previews is not None:
-            self._previews.before_step(members, samples)
-        if self._buffers is not None:
-            self._buffers.before_step(is_idle=samples == 0)
+        if self.previews is not None:
+            self.previews.before_step(members, samples)
         self._chosen = chosen
         self.step(chosen, numbers, 0 if has_overflowed else samples)
-        if self._previews is None:
-            self.samples = None
-        else:
-            self._previews.are_samples_spent = True
+        self.spend_samples()
         for each in members:
             each.script_gradient.stop_watching()
             if isinstance(each, PaddleTable) and each.has_own_optimizer:

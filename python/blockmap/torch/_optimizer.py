@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -125,9 +124,7 @@ class DistributedOptimizer(Member, Optimizer):
 
     def set_samples(self, samples: int) -> None:
         """Says what `step(samples=...)` would, in time for a look at the combined gradient."""
-        self._replica.samples = operator.index(samples)
-        if self._replica.previews is not None:
-            self._replica.previews.are_samples_spent = False
+        self._replica.set_samples(samples)
 
     def step(self, closure: Callable[[], Any] | None = None, *, samples: int | None = None) -> Any:
         """Returns once the parameters are updated.

@@ -132,7 +132,7 @@ class ParameterGradient(WatchedGradient):
             was_changed = gradient is not None and last not in (None, self._mark())
             # A preview uses what was offered, whatever the script does afterwards.
             self._timing.note_step(was_changed_afterwards=was_changed and not self._was_shown)
-            return None if gradient is None else self._pushed(gradient)
+        return self.to_push()
 
     def send_instead(self, values: NDArray[Any]) -> NDArray[Any]:
         """Puts the parameter's new values where its gradient would go."""

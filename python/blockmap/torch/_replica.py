@@ -59,6 +59,8 @@ def _set_random_state(state: dict[str, Any]) -> None:
 
 
 class TorchReplica(Replica):
+    previews: TorchPreviews | None
+
     def __init__(
         self,
         optimizers: Sequence[Optimizer],
@@ -79,11 +81,9 @@ class TorchReplica(Replica):
         }
         self._kept = KeptTensors(model, self.by_tensor)
         self.loop = LoopState(model, list(self.routings.values()), self)
-        self.previews: TorchPreviews | None = None
         self.grad_norm: float | None = None
         self.steps_of_local_state = 0
         """The job's steps when the optimizers on this trainer were last up to date."""
-        self._buffers: Buffers | None = None
         self._hook: Any = None
         self._undo_ddp: list[Callable[[], None]] = []
         self._modules = {id(module) for module in model.modules()}
@@ -142,7 +142,7 @@ class TorchReplica(Replica):
             routing.take_state_over(self)
         self.loop.restore_model(self.saving.restored_loop)
         self.steps_of_local_state = self.saving.restored_loop.get("optimizers_at", 0)
-        if self.place.trainers > 1 and self.settings.mode == "sync":
+        if self.has_sync_company:
             gradients = [each.script_gradient for each in self.by_tensor.values()]
             self.previews = TorchPreviews(self, gradients)
             for gradient in gradients:
@@ -319,8 +319,6 @@ class TorchReplica(Replica):
         numbers = self.optimizer_settings()
         if is_clipped:
             numbers["max_grad_norm"] = NO_CLIPPING
-        if self._buffers is not None:
-            self._buffers.before_step(is_idle=samples == 0)
         self.push(chosen, numbers, samples, new_values, used_gradients)
         self.steps_of_local_state = self.client.steps()
         self._forget_fetched_state()
@@ -329,27 +327,10 @@ class TorchReplica(Replica):
             self.grad_norm = None if squares is None else math.sqrt(squares)
 
     def _step_without_samples(self) -> None:
-        if self._buffers is not None:
-            self._buffers.before_step(is_idle=True)
         if any(state.edits() for state in self._states()):
             self.settle_edits()
         super()._step_without_samples()
         self._forget_fetched_state()
-
-    def note_new_values(self) -> None:
-        super().note_new_values()
-        if self._buffers is not None:
-            self._buffers.take(next(reversed(self.client.take_broadcasts()), None))
-
-    def join_preview(self) -> bool:
-        if self.previews is None or not self.previews.are_uncombined:
-            return False
-        self.previews.look()
-        return True
-
-    def before_leaving(self) -> None:
-        if self._buffers is not None:
-            self._buffers.before_leaving()
 
     def catch_up(self) -> None:
         """A trainer that has sat steps out gets the optimizers' state of one that has not."""

@@ -122,10 +122,7 @@ class Step:
         return evaluate
 
     def _end(self, members: set[TorchServed]) -> None:
-        if self._replica.previews is None:
-            self._replica.samples = None
-        else:
-            self._replica.previews.are_samples_spent = True
+        self._replica.spend_samples()
         for routing in self._routings:
             routing.optimizer._opt_called = True  # Schedulers look for it.
         for each in members:

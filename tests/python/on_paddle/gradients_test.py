@@ -200,7 +200,19 @@ def use_a_sparse_weight_in_some_steps(is_job):
     return run.end()
 
 
+def log_on_one_rank_before_a_collective(is_job):
+    run = Run(is_job)
+    for step in range(STEPS):
+        run.loss(step).backward()
+        norm = float(run.model.out.weight.grad.norm()) if blockmap.rank() == 0 else 0
+        run.note(blockmap.all_reduce(norm) if is_job else norm)
+        run.step()
+    assert not is_job or run.optimizer.steps == STEPS
+    return run.end()
+
+
 LOOPS = [
+    log_on_one_rank_before_a_collective,
     clip_between_passes,
     clip_a_sum,
     clip_by_value_and_edit,
@@ -216,7 +228,7 @@ LOOPS = [
 
 def count_previews():
     run = Run(True)
-    previews = run.optimizer._replica._previews
+    previews = run.optimizer._replica.previews
     with mock.patch.object(previews, "_take", wraps=previews._take) as take:
         counts, seen_by_hook = [], []
         run.model.hidden.bias.register_hook(lambda _: seen_by_hook.append(run.model.out.bias.grad))
