@@ -148,12 +148,14 @@ class Table(Served):
         """Before the job: all of its first values, which the script may change in place."""
         if not isinstance(self._given, np.ndarray):
             check_fits_in_memory(
-                self.value, "this initialisation of a table", "use its initializer"
+                self.value,
+                "a table whose values are needed before its job",
+                "leave them to its initializer, and wrap the optimizer before you use the table",
             )
             values = draw()
             if (first := self.first_values()) is not None:
                 values[first[0] : first[0] + len(first[1])] = first[1]
-            self._given, self._file = values, None
+            self._given = values
         elif self._is_lent:
             self._given = self._given.copy()
         self._is_lent = False

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed.utils
 from torch.nn.parallel import DistributedDataParallel
 
 from ._instances import find_instances
@@ -58,8 +59,7 @@ def stop_reducing(wrapper: DistributedDataParallel) -> Callable[[], None]:
 @contextlib.contextmanager
 def _hiding(module: torch.nn.Module, tables: dict[str, TableWeight]) -> Iterator[bool]:
     """Yields whether the module has nothing else to train, which the constructor would refuse."""
-    # The names stay, since Lightning goes by them when it broadcasts a model for a test. In one
-    # place PyTorch joins names with a dot even at the top.
+    # In one place PyTorch joins names with a dot even at the top.
     names = {*getattr(module, _IGNORED, ()), *tables, *(f".{name}" for name in tables)}
     setattr(module, _IGNORED, sorted(names))
     is_bare = not any(p.requires_grad for p in module.parameters() if type(p) is not TableWeight)
@@ -90,4 +90,26 @@ def _hook_constructor() -> None:
     DistributedDataParallel.__init__ = hooked
 
 
+def _hook_broadcast() -> None:
+    """Lightning broadcasts a model for a test without DDP. Only values that trainers hold go."""
+    broadcast = torch.distributed.utils._sync_params_and_buffers
+
+    @functools.wraps(broadcast)
+    def hooked(group: Any, tensors: list[torch.Tensor], *arguments: Any, **options: Any) -> None:
+        tables = [each for each in tensors if isinstance(each, TableWeight)]
+        held = [
+            (torch.from_numpy(each.table.values_before_job()), each.device)
+            for each in tables
+            if each.table.is_held_by_trainers
+        ]
+        sent = [values.to(device) for values, device in held]
+        others = [each for each in tensors if not isinstance(each, TableWeight)]
+        broadcast(group, others + sent, *arguments, **options)
+        for (values, _), received in zip(held, sent, strict=True):
+            values.copy_(received)
+
+    torch.distributed.utils._sync_params_and_buffers = hooked
+
+
 _hook_constructor()
+_hook_broadcast()

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from .._errors import BadInput
 from .._job.member import Member
 from . import _state_dicts
+from ._earlier_job import check_goes_on_from_model, end_earlier_job
 from ._optimizer_state import JoinedState, OptimizerState
 from ._replica import TorchReplica
 from ._served import check_are_in_model
@@ -48,7 +49,7 @@ class DistributedOptimizer(Member, Optimizer):
             raise BadInput("the optimizer is wrapped already")
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise BadInput(f"max_grad_norm must be above 0, not {max_grad_norm!r}")
-        # As when a notebook's cell is run again.
+        is_trained = end_earlier_job(self._inner, model)
         for each in self._inner:
             if isinstance(each.state, OptimizerState):
                 each.state = each.state.retire()
@@ -59,6 +60,8 @@ class DistributedOptimizer(Member, Optimizer):
             loss_reduction=loss_reduction,
             broadcast_buffers=broadcast_buffers,
         )
+        if is_trained:
+            check_goes_on_from_model(self._replica)
         # Not the base's constructor, which would make groups of its own.
         self.__setstate__({"defaults": getattr(self._inner[0], "defaults", {})})
         for each in self._inner:

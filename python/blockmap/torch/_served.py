@@ -84,7 +84,10 @@ def find_served(model: torch.nn.Module, optimizers: Sequence[Optimizer]) -> dict
         if isinstance(tensor, TableWeight):
             table = served[id(tensor)] = tensor.table
             if table.replica is not None:
-                raise BadInput(f"{name!r} was on the pservers of an earlier job; make a new model")
+                raise BadInput(
+                    f"{name!r} is on the pservers of an earlier job; wrap again without close(), "
+                    "which keeps its values, or else load a state_dict() into the model first"
+                )
             table.value, table.weight = dataclasses.replace(table.value, name=name), tensor
         elif tensor.numel() == 0:
             continue

@@ -10,12 +10,19 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from .._errors import BadInput
+from .._job.description import Initializer
+from .._job.memory import fits_in_memory
 from .._job.served import Pushed, Rows
 from .._job.table import Table
+from ._first_values import KeyedValues, draw_all
 from ._gradient_placeholder import TableGradient
 from ._previews import WatchedGradient, call_after_backward_pass, is_in_backward_pass
 from ._row_gradient import RowGradient
 from ._tensors import to_array
+
+_ADMISSION = ("admit_after", "admit_probability")
+_ZEROS = Initializer("fill_constant", (("value", 0.0),))
 
 
 class GradientOfTable(WatchedGradient):
@@ -158,6 +165,8 @@ class GradientOfTable(WatchedGradient):
 
 
 class TorchTable(Table):
+    """Before its job the trainer has its values, and makes them only if the script needs them."""
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.script_gradient = GradientOfTable(self)
@@ -168,6 +177,29 @@ class TorchTable(Table):
         self.copy: TableCopy | None = None
         """For an optimizer on the trainers."""
         self._lent: list[tuple[torch.Tensor, int]] = []  # With their versions then.
+        self._keyed: KeyedValues | None = None  # A hashed one's, once it is read before its job.
+
+    @property
+    def shown_name(self) -> str:
+        return repr(self.value.name) if self.value.name else "a table"
+
+    @property
+    def is_held_by_trainers(self) -> bool:
+        """Whether a lookup now would use `values_before_job`."""
+        is_elsewhere = self.replica is not None or self.is_hashed or self._file is not None
+        return not is_elsewhere and fits_in_memory(self.value)
+
+    def values_before_job(self) -> NDArray[Any]:
+        """The script may change them in place, and the job starts from trainer 0's."""
+        return self.values_to_edit(lambda: draw_all(self.value, self.initializer))
+
+    def read(self) -> NDArray[Any]:
+        is_here = self.replica is None and not self.is_hashed
+        return self.values_before_job() if is_here else super().read()
+
+    def copy_values(self) -> NDArray[Any]:
+        self.take_lent_values_back()
+        return self.read().copy() if self.replica is None else self.read()
 
     @torch.inference_mode(False)
     def lend_values(self) -> torch.Tensor:
@@ -186,15 +218,42 @@ class TorchTable(Table):
 
     def release(self) -> None:
         self.script_gradient.stop_watching()
-        self.script_gradient.previews = self.copy = None
+        self.script_gradient.previews = self.copy = self._keyed = None
         self._lent.clear()
 
     def look_up(self, ids: NDArray[Any]) -> NDArray[Any]:
+        if self.replica is None:
+            return self._keys_before_job(ids) if self.is_hashed else self._rows_before_job(ids)
         self.take_lent_values_back()
         return super().look_up(ids)
 
+    def _rows_before_job(self, ids: NDArray[Any]) -> NDArray[Any]:
+        count = self.value.shape[0]
+        if len(bad := ids[(ids < 0) | (ids >= count)]):
+            raise BadInput(f"id {bad[0]} is not one of the {count} rows of {self.shown_name}")
+        # A file need not fit in memory.
+        first = self.first_values() if self._file is not None else None
+        values = self.values_before_job() if first is None else first[1]
+        rows: NDArray[Any] = np.asarray(values)[ids]
+        return rows
+
+    def _keys_before_job(self, keys: NDArray[Any]) -> NDArray[Any]:
+        if self._keyed is None:
+            given = (self.first_values() or (0, None))[1]
+            assert not isinstance(given, np.ndarray)
+            self._keyed = KeyedValues(given)
+        admits_all = all(self.settings.get(name) in (None, 1) for name in _ADMISSION)
+        rows = self._keyed.look_up(keys, self.value, self.initializer if admits_all else _ZEROS)
+        rows[keys == self.padding_idx] = 0
+        return rows
+
     def add_gradient(self, ids: NDArray[Any], values: NDArray[Any]) -> None:
-        self.script_gradient.add(self.without_padding(ids, values))
+        self.add_rows_of_gradient(self.without_padding(ids, values))
+
+    def add_rows_of_gradient(self, rows: Rows) -> None:
+        if self.replica is None:
+            raise BadInput("training a table needs the pservers; wrap the model's optimizer first")
+        self.script_gradient.add(rows)
 
     def clear_gradient(self) -> None:
         self.script_gradient.set(None)
@@ -203,21 +262,20 @@ class TorchTable(Table):
         return self.script_gradient.to_push()
 
     def assign(self, values: NDArray[Any] | Rows, *, is_lent: bool = False) -> None:
-        self.copy = None
+        """A table whose job is over is then ready for another."""
+        self.copy = self._keyed = None
+        if self.replica is not None and not self.replica.is_open:
+            self._checked(values, "what is loaded")
+            self.replica = None
         super().assign(values, is_lent=is_lent)
 
-    def draw_first_values(self) -> NDArray[Any]:
-        draw = dict(self.initializer.attributes)
-        values = torch.empty(self.value.shape, dtype=getattr(torch, self.value.dtype), device="cpu")
-        if "value" in draw:
-            values.fill_(draw["value"])
-        elif "min" in draw:
-            values.uniform_(draw["min"], draw["max"])
-        elif self.initializer.op == "gaussian_random":
-            values.normal_(draw["mean"], draw["std"])
-        else:
-            torch.nn.init.trunc_normal_(values).mul_(draw["std"]).add_(draw["mean"])
-        return to_array(values)
+    def add_rows(self, keys: NDArray[Any], rows: NDArray[Any]) -> None:
+        self._keyed = None
+        super().add_rows(keys, rows)
+
+    def set_initializer(self, initializer: Any) -> None:
+        self._keyed = None
+        super().set_initializer(initializer)
 
 
 class TableCopy:

@@ -14,6 +14,7 @@ from .._errors import BadInput
 from ._placeholder import Placeholder
 from ._table import TorchTable
 from ._tensors import map_tensors, to_array, type_name
+from ._whole_table import call_on_all_rows
 
 _DRAWS: dict[str, Callable[..., tuple[Any, ...]]] = {
     "normal_": lambda tensor, mean=0, std=1, generator=None: ("normal", mean, std),
@@ -43,7 +44,8 @@ class _Lookup(torch.autograd.Function):
 
 def _ids_asked_for(name: str, arguments: tuple[Any, ...], options: Any) -> torch.Tensor | None:
     """If the call is a plain lookup by other means than the module."""
-    if name == "embedding" and not any(map(options.get, ("max_norm", "scale_grad_by_freq"))):
+    is_plain = not any(map(options.get, ("max_norm", "scale_grad_by_freq")))
+    if name == "embedding" and is_plain and isinstance(arguments[1], TableWeight):
         is_padded_alike = options.get("padding_idx") == arguments[1].table.padding_idx
         return arguments[0] if is_padded_alike else None
     if name == "__getitem__" and isinstance(arguments[0], TableWeight):
@@ -91,11 +93,11 @@ class TableWeight(Placeholder, torch.nn.Parameter):
         if is_first and name == "copy_":
             table.assign(to_array(arguments[1].expand(self.shape)).copy())
             return self
-        if table.replica is None:
-            return self._act_before_job(function, name, arguments, options, is_first=is_first)
         if (ids := _ids_asked_for(name, arguments, options)) is not None:
             return self.look_up(ids)
-        raise self._refusal(name)
+        if table.replica is None:
+            return self._act_before_job(function, name, arguments, options, is_first=is_first)
+        return call_on_all_rows(self, function, name, arguments, options)
 
     def _is_as_asked(self, function: Any, arguments: tuple[Any, ...], options: Any) -> bool:
         probe = torch.empty(0, dtype=self.dtype, device=self.device)
@@ -115,8 +117,8 @@ class TableWeight(Placeholder, torch.nn.Parameter):
             row = torch.from_numpy(table.padding_row)
             return function(row, 0, *arguments[2:])
         if table.is_hashed or (self.requires_grad and torch.is_grad_enabled()):
-            raise self._refusal(name)
-        values = torch.from_numpy(table.values_to_edit(table.draw_first_values))
+            return call_on_all_rows(self, function, name, arguments, options)
+        values = torch.from_numpy(table.values_before_job())
         return self._call_on(values, function, arguments, options)
 
     def _call_on(
@@ -127,13 +129,6 @@ class TableWeight(Placeholder, torch.nn.Parameter):
             (arguments, options),
         )
         return function(*arguments, **options)
-
-    def _refusal(self, name: str) -> BadInput:
-        table = repr(self.table.value.name) if self.table.value.name else "a table"
-        return BadInput(
-            f"{name} needs the values of {table}, which only pservers hold; look rows up through "
-            "its module, or read them all from state_dict()"
-        )
 
     def detach(self) -> Any:
         copy = self.table.copy

@@ -1,6 +1,7 @@
 """Embeddings whose tables only the pservers hold."""
 
 import copy
+import os
 import resource
 
 import numpy as np
@@ -8,7 +9,18 @@ import pytest
 import torch
 from jobs import assert_close, assert_same_bits
 from torch import nn, optim
-from torch_cases import ROWS, Net, batch, loss_of, plain, seeded, train, values_of, wrapped
+from torch_cases import (
+    ROWS,
+    Net,
+    batch,
+    loss_of,
+    own_batch,
+    plain,
+    seeded,
+    train,
+    values_of,
+    wrapped,
+)
 
 import blockmap
 from blockmap._job.session import Session
@@ -150,7 +162,7 @@ def test_a_bad_id_is_named_and_the_job_goes_on():
 def test_a_table_is_never_left_out_in_silence():
     table = Embedding(10, 2)
     with pytest.raises(blockmap.BadInput, match="wrap the model's optimizer first"):
-        table.state_dict()
+        table(torch.tensor(1)).sum().backward()
     optimizer = wrapped(optim.SGD(table.parameters()), table)
     assert table.state_dict()["weight"].shape == (10, 2)
     with pytest.raises(blockmap.BadInput, match="the pservers hold"):
@@ -174,21 +186,28 @@ def test_options_that_pservers_lack_are_refused(options, message):
         Embedding(10, 2, **options)
 
 
+class Doubled(torch.autograd.Function):
+    forward = backward = staticmethod(lambda _, tensor: tensor * 2)
+
+
 @pytest.mark.parametrize(
     "misuse",
     [
         lambda table: setattr(table, "weight", nn.Parameter(torch.ones(10, 2))),
-        lambda table: torch.ones(2) @ table.weight.T,
-        lambda table: nn.functional.linear(torch.ones(2), table.weight.detach()),
         lambda table: nn.init.normal_(table.weight),
         lambda table: nn.init.trunc_normal_(table.weight),
         lambda table: table.weight.data[3].zero_(),
-        lambda table: table.weight.square().sum(),
-        lambda table: torch.ops.aten.sum(table.weight),
+        lambda table: table.weight[3].data.add_(1),
+        lambda table: table.weight.detach().numpy(),
+        lambda table: table.weight.detach().chunk(2),
+        lambda table: torch.ones(10, 2, out=table.weight.detach()),
+        lambda table: nn.functional.embedding(torch.tensor([1]), table.weight, max_norm=0.1),
+        lambda table: Doubled.apply(table.weight).sum().backward(),
+        lambda table: Doubled.apply(table.weight.T).sum().backward(),
         lambda table: torch.autograd.grad(table(torch.tensor(1)).sum(), [table.weight]),
     ],
 )
-def test_what_needs_a_tables_values_is_refused(misuse):
+def test_what_would_be_lost_on_a_table_is_refused(misuse):
     table = Embedding(10, 2)
     wrapped(optim.SGD(table.parameters()), table)
     table(torch.tensor([1])).sum().backward()
@@ -294,3 +313,157 @@ def test_a_write_through_a_state_dict_and_a_hook_for_loading_count():
     assert table(key) == 7
     table.load_state_dict({"old": torch.full((3, 1), 2.0)})
     assert table(key) == 2
+
+
+def train_on_whole_weight(wrap, batches=batch):
+    model = Net()
+    model.table = nn.Embedding(ROWS, 8, padding_idx=7, sparse=wrap is wrapped)
+    nn.init.ones_(model.table.weight[7])
+    weight = converted(wrap, model).table.weight
+    optimizer = wrap(optim.AdamW(model.parameters(), lr=0.01), model)
+    kept_view, scores = weight[5:].T, []
+    for step in range(4):
+        optimizer.zero_grad()
+        penalty = torch.sum(weight**2) + weight.abs().sum() + (torch.ones(8) @ kept_view).std()
+        (loss_of(model, *batches(step)) + 0.01 * penalty).backward()
+        weight[3, 1].backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        with torch.inference_mode():
+            scores.append(nn.functional.linear(torch.ones(8), weight.detach()[:9]))
+    return values_of(model) | {"scores": torch.stack(scores).numpy()}
+
+
+def train_on_whole_weight_together():
+    return seeded(train_on_whole_weight, wrapped, own_batch)
+
+
+def test_a_read_of_the_whole_weight_equals_pytorchs(launcher):
+    want = seeded(train_on_whole_weight, plain)
+    for got in launcher.results(train_on_whole_weight_together, pservers=2):
+        assert_close(got, want)
+
+
+def shrink_memory(monkeypatch):
+    """To one page, of which a trainer may take a quarter."""
+    sysconf = os.sysconf
+    monkeypatch.setattr(os, "sysconf", lambda name: 1 if name == "SC_PHYS_PAGES" else sysconf(name))
+
+
+def test_what_no_trainer_can_hold_is_refused_and_the_job_goes_on(monkeypatch):
+    large, hashed = Embedding(100_000, 8, initializer=("constant", 3)), Embedding(None, 2)
+    model = nn.ModuleList([large, hashed])
+    shrink_memory(monkeypatch)
+    with pytest.raises(blockmap.BadInput, match="wrap the optimizer before you use the table"):
+        large(torch.tensor(1))
+    optimizer = wrapped(optim.SGD(model.parameters(), lr=1), model)
+    with pytest.raises(blockmap.BadInput, match=r"'0.weight', all of which square needs .* memory"):
+        large.weight.square()
+    with pytest.raises(blockmap.BadInput, match=r"square needs the values of '1\.weight'"):
+        hashed.weight.square()
+    with pytest.raises(blockmap.BadInput, match="keep the optimizer that is wrapped already"):
+        wrapped(optim.SGD(model.parameters()), model)
+    large(torch.tensor(1)).sum().backward()
+    optimizer.step()
+    assert large(torch.tensor(1))[0] == 2
+
+
+def test_the_job_starts_from_the_rows_that_were_read_before_it(tmp_path):
+    np.save(tmp_path / "rows.npy", np.random.default_rng(0).random((10, 2), "float32"))
+    tables = nn.ModuleList([Embedding(10, 2, 3), Embedding(10, 2, file=tmp_path / "rows.npy")])
+    ids = torch.tensor([9, 3, 0, 9])
+    before = [table(ids) for table in tables]
+    with pytest.raises(blockmap.BadInput, match="id -1"):
+        tables[0](torch.tensor(-1))
+    wrapped(optim.SGD(tables.parameters()), tables)
+    for table, rows in zip(tables, before, strict=True):
+        assert rows.any(1).tolist() == [True, table.padding_idx is None, True, True]
+        assert torch.equal(table(ids), rows)
+
+
+@pytest.mark.parametrize(
+    ("options", "mean", "deviation"),
+    [
+        ({"initializer": ("normal", 1, 2)}, 1, 2),
+        ({"initializer": ("truncated_normal", 0, 1)}, 0, 0.88),
+        ({"initializer": ("uniform", 0, 6)}, 3, 3**0.5),
+        ({"admit_after": 2}, 0, 0),
+    ],
+)
+def test_before_its_job_a_hashed_table_has_its_keys_and_draws_others(options, mean, deviation):
+    table, others = seeded(Embedding, None, 8, **options), torch.arange(5000) * -(2**40) - 10
+    drawn = table(others).detach()
+    assert (drawn.mean(), drawn.std()) == pytest.approx((mean, deviation), abs=0.05)
+    assert torch.equal(table(others.flip(0)), drawn.flip(0))
+    table.add_rows([7, -3], torch.tensor([[1.0], [2.0]]).expand(2, 8))
+    assert table(torch.tensor([-3, 7, -3]))[:, 0].tolist() == [2, 1, 2]
+    assert table.state_dict()["weight@keys"].tolist() == [7, -3]
+
+
+def train_in_stages(wrap, batches=batch):
+    model = converted(wrap, Net(sparse=wrap is wrapped))
+    first = optim.Adam(model.parameters(), lr=0.01)
+    train(model, wrap(first, model), range(3), batches)
+    train(model, wrap(optim.SGD(model.out.parameters(), lr=0.1), model), range(3, 5), batches)
+    other = converted(wrap, Net(sparse=wrap is wrapped))
+    train(other, wrap(optim.SGD(other.parameters(), lr=0.1), other), range(2), batches)
+    between = {"loss": loss_of(model, *batch(0)).detach().numpy()}
+    return train(model, wrap(first, model), range(5, 8), batches) | between
+
+
+def train_in_stages_together():
+    return seeded(train_in_stages, wrapped, own_batch)
+
+
+def test_wrapping_again_goes_on_from_the_trained_table(launcher):
+    want = seeded(train_in_stages, plain)
+    assert_close(seeded(train_in_stages, wrapped), want)
+    for got in launcher.results(train_in_stages_together, pservers=2):
+        assert_close(got, want)
+
+
+def train_with_own_optimizer(rows, kind, wraps_at):
+    table = Embedding(rows, 4, optimizer=kind, learning_rate=0.1, initializer=("constant", 1))
+    for step in range(4):
+        if step in wraps_at:
+            optimizer = wrapped(optim.SGD(table.parameters()), table)
+        table(torch.tensor([1, 5, step])).square().sum().backward()
+        optimizer.step()
+    return {"rows": table(torch.arange(8)).detach().numpy()}
+
+
+@pytest.mark.parametrize(("rows", "kind"), [(8, "adam"), (None, "adam"), (None, "rowwise_adagrad")])
+def test_wrapping_again_keeps_the_state_of_a_tables_own_optimizer(rows, kind):
+    assert_same_bits(*(train_with_own_optimizer(rows, kind, at) for at in ([0, 2], [0])))
+
+
+def test_wrapping_again_does_not_go_back_to_the_checkpoint_that_is_continued(tmp_path):
+    model = convert_embeddings(Net(sparse=True))
+    blockmap.configure(checkpoints=tmp_path / "first")
+    train(model, wrapped(optim.SGD(model.parameters()), model))
+    blockmap.configure(continue_from=tmp_path / "first")
+    model = convert_embeddings(Net(sparse=True))
+    train(model, wrapped(optim.SGD(model.parameters()), model))
+    with pytest.raises(blockmap.BadInput, match="would undo what the model has just learned"):
+        wrapped(optim.SGD(model.parameters()), model)
+
+
+def test_a_table_of_a_closed_job_needs_values_before_the_next():
+    table = Embedding(3, 1)
+    wrapped(optim.SGD(table.parameters()), table).close()
+    with pytest.raises(blockmap.BadInput, match="load a state_dict"):
+        wrapped(optim.SGD(table.parameters()), table)
+    table.load_state_dict({"weight": torch.full((3, 1), 2.0)})
+    wrapped(optim.SGD(table.parameters()), table)
+    assert table(torch.tensor(1)) == 2
+
+
+def wrap_two_optimizers_apart():
+    model = Net()
+    wrapped(optim.SGD(model.out.parameters()), model)
+    with pytest.raises(blockmap.BadInput, match="give it all optimizers at once"):
+        wrapped(optim.SGD(model.hidden.parameters()), model)
+
+
+def test_a_second_optimizer_does_not_end_the_job_of_one_that_has_yet_to_step(launcher):
+    launcher.results(wrap_two_optimizers_apart)

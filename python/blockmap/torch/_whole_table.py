@@ -1,0 +1,123 @@
+"""A read of a table's whole weight, such as a penalty on its norm, as a lookup of all its rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._errors import BadInput
+from .._job.memory import check_fits_in_memory
+from .._job.served import Rows
+from ._placeholder import Placeholder
+from ._table import TorchTable
+from ._tensors import list_tensors, map_tensors, to_array
+
+_Read = Callable[[torch.Tensor], torch.Tensor]
+
+
+class _AllRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Any) -> torch.Tensor:
+        ctx.table = weight.table
+        with torch.inference_mode(False):  # It must count its versions.
+            return torch.from_numpy(weight.table.copy_values()).to(weight.device, weight.dtype)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> None:
+        # With the padding row, which only the lookups of a module leave out.
+        values = np.array(to_array(gradient), ctx.table.value.dtype, order="C")
+        ctx.table.add_rows_of_gradient(Rows(np.arange(len(values)), values))
+
+
+def refusal(table: TorchTable, name: str) -> BadInput:
+    return BadInput(
+        f"{name} needs the values of {table.shown_name}, which only pservers hold; look rows up "
+        "through its module, or read them all from state_dict()"
+    )
+
+
+def _refuse_gradient(gradient: torch.Tensor | None) -> None:
+    if gradient is not None:
+        raise BadInput(
+            "an autograd.Function cannot give a gradient to a table on pservers; pass it rows that "
+            "you have looked up, or weight.clone()"
+        )
+
+
+def _guard(tensor: torch.Tensor) -> None:
+    """A Function's forward pass reads it unseen by autograd, and its gradient would be lost."""
+    if tensor.requires_grad and not torch.is_grad_enabled() and "_guard" not in vars(tensor):
+        with torch._C.DisableTorchFunctionSubclass():
+            vars(tensor)["_guard"] = torch.Tensor.register_hook(tensor, _refuse_gradient)
+
+
+def _shares_memory(tensor: torch.Tensor, values: torch.Tensor) -> bool:
+    is_plain = not isinstance(tensor, Placeholder) and tensor.layout == torch.strided
+    return is_plain and tensor.untyped_storage().data_ptr() == values.untyped_storage().data_ptr()
+
+
+def call_on_all_rows(
+    tensor: Any, function: Any, name: str, arguments: tuple[Any, ...], options: Any
+) -> Any:
+    """`tensor` is a table's weight or a `TableView`, and one of the arguments."""
+    weight, read = (tensor.weight, tensor.read) if isinstance(tensor, TableView) else (tensor, None)
+    table = weight.table
+    is_write = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+    is_first = (arguments[0] if arguments else options.get("tensor")) is tensor
+    if table.is_hashed or name == "grad" or (is_write and is_first):
+        raise refusal(table, name)
+    check_fits_in_memory(
+        table.value,
+        f"{table.shown_name}, all of which {name} needs from the pservers,",
+        "look rows up through its module",
+    )
+
+    def call(values: torch.Tensor) -> Any:
+        own = values if read is None else read(values)
+        given, named = map_tensors(lambda t: own if t is tensor else t, (arguments, options))
+        return function(*given, **named)
+
+    _guard(tensor)
+    values = _AllRows.apply(weight)
+    version, result = values._version, call(values)
+    # The values are a copy, so a write to them or to what shares their memory would be lost.
+    if values._version != version or name in ("numpy", "__array__", "__dlpack__", "storage"):
+        raise refusal(table, name)
+    if isinstance(result, torch.Tensor) and _shares_memory(result, values):
+        return TableView.of(weight if result.requires_grad else weight.detach(), call, result)
+    if any(_shares_memory(each, values) for each in list_tensors(result)):
+        raise refusal(table, name)
+    return result
+
+
+class TableView(Placeholder):
+    """Such as `weight.T` or `weight[1:]`. Each use reads the table, so it follows the steps."""
+
+    weight: Any
+    read: _Read
+    """Makes it from all rows."""
+
+    @classmethod
+    def of(cls, weight: Any, read: _Read, like: torch.Tensor) -> TableView:
+        made: TableView = cls.make(like.shape, like.dtype, like.device, weight.requires_grad)
+        made.weight, made.read = weight, read
+        return made
+
+    def act(self, function: Any, name: str, arguments: tuple[Any, ...], options: Any) -> Any:
+        return call_on_all_rows(self, function, name, arguments, options)
+
+    def detach(self) -> Any:
+        return TableView.of(self.weight.detach(), self.read, self)
+
+    def backward(self, *arguments: Any, **options: Any) -> None:
+        self.clone().backward(*arguments, **options)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, _: Any) -> Any:
+        return self.detach().clone()
