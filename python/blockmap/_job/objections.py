@@ -6,7 +6,9 @@ from .._errors import BadInput
 
 NO_RESUME = (
     "the script does not call resume(), so its loop would start again on weights that are trained "
-    "already. Keep the loop's counters in the dict of optimizer.resume()"
+    "already. Keep the loop's counters in the dict of optimizer.resume(). If Trainer, Lightning or "
+    "the script resumes from checkpoints of its own, use those alone: give `blockmap launch` "
+    "--no-checkpoints in place of --checkpoints and --resume, or call configure(checkpoints=False)"
 )
 NO_PLACE = (
     "the state that resume() keeps does not say where the loop was after step {steps}. Keep the "

@@ -222,6 +222,8 @@ class Progress:
         if not self.checks_step:
             return
         if not self._has_resumed:
+            if self._first_steps:  # A library's load of its own checkpoint is not the fault.
+                self._objections.clear()
             self.object(objections.NO_RESUME)
         elif self._next:
             settings = self._framework.optimizer_settings()
