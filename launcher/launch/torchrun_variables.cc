@@ -22,6 +22,11 @@ std::vector<std::string> TorchrunVariables(const TorchrunJob& job, const Torchru
   if (!job.master.host.empty()) {
     set("MASTER_ADDR", job.master.host);
     set("MASTER_PORT", job.master.port);
+    // Paddle's init_parallel_env opens its store at the first. It demands the second, and connects
+    // to no trainer by it.
+    for (const char* name : {"PADDLE_MASTER", "PADDLE_CURRENT_ENDPOINT"}) {
+      set(name, absl::StrCat(job.master.host, ":", job.master.port));
+    }
   }
   // By this one Lightning knows that its processes exist already. It looks for it before Slurm's.
   set("TORCHELASTIC_RUN_ID", job.run_id);

@@ -29,6 +29,9 @@ def call_putting_off_errors(
 ) -> None:
     """On that thread, what `hook` raises is raised by the next Python code that runs."""
 
+def call_with_main_thread_held(call: Callable[[], object], /) -> None:
+    """From another thread. The main one runs no Python code meanwhile."""
+
 class Reduction(enum.Enum):
     sum = 0
     min = 1
@@ -119,7 +122,10 @@ class Client:
         by_rows: list[tuple[int, NDArray[Any], NDArray[Any]]],
         absent: list[int],
         /,
+        collectives: int | None = None,
     ) -> Preview: ...
+    def awaited_after_collectives(self) -> int | None:
+        """While another trainer's preview waits for this one: the `collectives` that it gave."""
     def combined(self, variable: int, /) -> NDArray[Any]: ...
     def step_total(self) -> float | None: ...
     def broadcast(self, tensors: dict[str, _Raw], time: BroadcastTime, /) -> None: ...

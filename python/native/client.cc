@@ -168,11 +168,11 @@ void TakeStep(PythonClient& self, std::optional<int64_t> samples,
 
 client::Preview TakePreview(PythonClient& self, std::optional<int64_t> samples, bool is_final,
                             const std::vector<int>& dense, const std::vector<RowGradient>& by_rows,
-                            const std::vector<int>& absent) {
+                            const std::vector<int>& absent, std::optional<int64_t> collectives) {
   absl::StatusOr<client::Preview> preview;
   self.Call([&]() -> absl::Status {
     InnerClient& client = self.get();
-    RETURN_IF_ERROR(client.BeginPreview(samples, is_final));
+    RETURN_IF_ERROR(client.BeginPreview({samples, is_final, collectives}));
     absl::Status status = PushAll(client, dense, by_rows, absent);
     if (status.ok()) return (preview = client.EndPreview()).status();
     client.Abort(std::string(status.message()));
@@ -318,7 +318,9 @@ void AddClient(nb::module_& module) {
       .def("take_step", TakeStep, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
            nb::arg())
       .def("take_preview", TakePreview, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(),
-           nb::arg())
+           nb::arg(), nb::arg("collectives") = nb::none())
+      .def("awaited_after_collectives",
+           [](Self self) { return self.GetUnlessForked().awaited_after_collectives(); })
       .def("combined",
            [](Self self, int variable) {
              return ViewOf<uint8_t>(self.get().Combined(variable), nb::find(self));

@@ -76,8 +76,11 @@ class ConnectedClient final : public InnerClient {
   }
   absl::Status BeginStep(int64_t samples) override { return Begin(samples, true); }
   absl::Status BeginUncountedStep() override { return Begin(1, false); }
-  absl::Status BeginPreview(std::optional<int64_t> samples, bool is_final) override {
-    return session_->Call([&] { return trainer().BeginPreview(samples, is_final); });
+  absl::Status BeginPreview(const client::PreviewRequest& request) override {
+    return session_->Call([&] { return trainer().BeginPreview(request); });
+  }
+  std::optional<int64_t> awaited_after_collectives() const override {
+    return session_->Look([&] { return trainer().previews().awaited_after_collectives(); });
   }
   absl::StatusOr<client::Preview> EndPreview() override {
     const Trace::Span span(trace_, "preview", steps() + 1, /*variable=*/-1);

@@ -27,8 +27,11 @@ class InnerClient : public Client {
   virtual absl::Status BeginUncountedStep() = 0;
   // In sync mode, begins what is sent like a step without scalars, and changes nothing. It lets the
   // trainer see the gradients that a step would combine now. Each other trainer counts with its own
-  // preview or step. A final preview waits until those in other previews have sent what they keep.
-  virtual absl::Status BeginPreview(std::optional<int64_t> samples, bool is_final) = 0;
+  // preview or step.
+  virtual absl::Status BeginPreview(const client::PreviewRequest& request) = 0;
+  // While another trainer's preview waits for this one, the collectives of its request. Any thread
+  // may ask.
+  virtual std::optional<int64_t> awaited_after_collectives() const = 0;
   // In place of Pull and Wait.
   virtual absl::StatusOr<client::Preview> EndPreview() = 0;
   // The dense gradient of the last preview.

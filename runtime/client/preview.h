@@ -1,11 +1,20 @@
-// What a trainer learns from a preview of its step.
+// How a trainer asks for a preview of its step, and what it learns.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 namespace blockmap::client {
+
+struct PreviewRequest {
+  std::optional<int64_t> samples;
+  // A final preview waits until those in other previews have sent what they keep.
+  bool is_final = false;
+  // How many collectives of its own framework the trainer has begun. The others are told.
+  std::optional<int64_t> collectives;
+};
 
 struct Preview {
   struct Rows {

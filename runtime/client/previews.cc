@@ -4,8 +4,9 @@
 
 namespace blockmap::client {
 
-Previews::Previews(const BlockMap& map, Buffers& buffers, PserverLinks& links, Requests& requests)
-    : map_(map), buffers_(buffers), links_(links), requests_(requests) {
+Previews::Previews(const BlockMap& map, Buffers& buffers, PserverLinks& links, Requests& requests,
+                   const Steps& steps)
+    : map_(map), buffers_(buffers), links_(links), requests_(requests), steps_(steps) {
   size_t blocks = 0;
   for (const Variable& variable : map.variables) blocks += variable.blocks.size();
   answers_.resize(blocks);
@@ -41,6 +42,11 @@ absl::Status Previews::OnPreviewed(int pserver, const Envelope& envelope) {
   }
   facts_ = envelope.message.previewed();
   return absl::OkStatus();
+}
+
+std::optional<int64_t> Previews::awaited_after_collectives() const {
+  if (!other_waits_ || other_waits_->begun() != steps_.round()) return std::nullopt;
+  return other_waits_->collectives();
 }
 
 void Previews::AppendRows(const Variable& table, const Block& block, Preview::Rows& rows) const {

@@ -11,10 +11,14 @@ namespace blockmap::client {
 class Previews {
  public:
   // The references must outlive it.
-  Previews(const BlockMap& map, Buffers& buffers, PserverLinks& links, Requests& requests);
+  Previews(const BlockMap& map, Buffers& buffers, PserverLinks& links, Requests& requests,
+           const Steps& steps);
 
   absl::StatusOr<wire::Destination> Place(int pserver, const wire::Header& header);
   absl::Status OnPreviewed(int pserver, const Envelope& envelope);
+  void OnOtherWaits(const wire::PreviewWaits& waits) { other_waits_ = waits; }
+  // While another trainer's preview waits for this one: the collectives that it had begun.
+  std::optional<int64_t> awaited_after_collectives() const;
 
   // Once the answers are in, and without the lock.
   Preview Take();
@@ -32,6 +36,8 @@ class Previews {
   Buffers& buffers_;
   PserverLinks& links_;
   Requests& requests_;
+  const Steps& steps_;
+  std::optional<wire::PreviewWaits> other_waits_;
   std::vector<Answer> answers_;  // By the block's id.
   wire::Previewed facts_;
 };

@@ -48,7 +48,8 @@ absl::Status Steps::SetLearningRate(double rate) {
   return absl::OkStatus();
 }
 
-void Steps::Begin(int64_t samples, bool is_counted, wire::BeginStep::Purpose purpose) {
+void Steps::Begin(int64_t samples, bool is_counted, wire::BeginStep::Purpose purpose,
+                  std::optional<int64_t> collectives) {
   is_in_step_ = true;
   is_previewing_ = purpose != wire::BeginStep::UPDATE;
   has_stepped_ |= !is_previewing_;
@@ -61,6 +62,7 @@ void Steps::Begin(int64_t samples, bool is_counted, wire::BeginStep::Purpose pur
   begin.set_samples(samples);
   begin.set_is_uncounted(!is_counted);
   if (rate_) begin.set_rate(*rate_);
+  if (collectives) begin.set_collectives(*collectives);
   for (int pserver = 0; pserver < links_.size(); ++pserver) {
     if (links_[pserver].takes_steps) links_.To(pserver).Queue(*message);
   }

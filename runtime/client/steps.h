@@ -22,6 +22,7 @@ class Steps {
 
   // Only the trainer's own calls change these once it has started, so it needs no lock for them.
   int64_t step() const { return step_; }  // The last that was begun.
+  int64_t round() const { return round_; }
   bool is_in_step() const { return is_in_step_; }
   bool has_stepped() const { return has_stepped_; }
   bool is_finished() const { return is_finished_; }
@@ -39,7 +40,8 @@ class Steps {
   void StartAt(int64_t step) { step_ = step; }
   absl::Status SetLearningRate(double rate);
   // Without `is_counted`, the samples are only a weight.
-  void Begin(int64_t samples, bool is_counted, wire::BeginStep::Purpose purpose);
+  void Begin(int64_t samples, bool is_counted, wire::BeginStep::Purpose purpose,
+             std::optional<int64_t> collectives = std::nullopt);
   absl::Status CheckCanPush(int variable, bool by_rows) const;
   absl::Status NotePush(int variable, bool by_rows);
   absl::Status PushScalar(const std::string& name, double value);

@@ -28,7 +28,7 @@ TrainerNode::TrainerNode(const Settings& settings, const BlockMap& map, Buffers&
       gradients_(map, buffers, links_, steps_),
       parameters_(map, buffers, links_, steps_),
       lookups_(map, buffers, links_, requests_, steps_),
-      previews_(map, buffers, links_, requests_),
+      previews_(map, buffers, links_, requests_, steps_),
       broadcasts_(map, links_, steps_),
       checkpoints_(map, rank_, facts(), links_, requests_, steps_),
       watchdog_(map, rank_, node_, joining_, requests_, steps_) {}
@@ -45,12 +45,14 @@ absl::Status TrainerNode::BeginStep(int64_t samples, bool is_counted) {
   return absl::OkStatus();
 }
 
-absl::Status TrainerNode::BeginPreview(std::optional<int64_t> samples, bool is_final) {
+absl::Status TrainerNode::BeginPreview(const PreviewRequest& request) {
+  const std::optional<int64_t> samples = request.samples;
   RETURN_IF_ERROR(steps_.CheckCanBegin(samples.value_or(1)));
   if (map_.mode != Mode::kSync) return BadInput("only a sync step has a combined gradient");
   RETURN_IF_ERROR(buffers_.MakeRoomForPreviews());
   steps_.Begin(samples.value_or(1), samples.has_value(),
-               is_final ? wire::BeginStep::FINAL_PREVIEW : wire::BeginStep::PREVIEW);
+               request.is_final ? wire::BeginStep::FINAL_PREVIEW : wire::BeginStep::PREVIEW,
+               request.collectives);
   return absl::OkStatus();
 }
 
@@ -163,6 +165,8 @@ absl::Status TrainerNode::OnCoordinatorMessage(const Envelope& envelope) {
   } else if (message.has_save_result() &&
              requests_.Complete(0, envelope.request, Requests::Answer::kSaveResult)) {
     checkpoints_.OnSaveResult(message.save_result());
+  } else if (message.has_preview_waits()) {
+    previews_.OnOtherWaits(message.preview_waits());
   } else if (message.has_urge_save()) {
     checkpoints_.OnUrge();
   } else if (message.has_all_joined()) {

@@ -51,7 +51,7 @@ class TrainerNode final : private connection::Handler {
 
   // These concern several parts.
   absl::Status BeginStep(int64_t samples, bool is_counted = true);
-  absl::Status BeginPreview(std::optional<int64_t> samples, bool is_final);
+  absl::Status BeginPreview(const PreviewRequest& request);
   absl::Status Pull();
   absl::Status Refresh();
   void Ask(const StoreRequest& request);

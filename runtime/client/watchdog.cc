@@ -72,7 +72,7 @@ void Watchdog::Tick() {
   const char* const reason =
       requests_.Awaits(Requests::Answer::kPreviewed)
           ? ", since the script has looked at a gradient. If only some trainers do so, the others "
-            "must not wait for them before their step"
+            "must not wait for them in a backward pass or through another library"
           : "";
   node_.reporter().Waiting(
       absl::StrCat(stage, ": waiting ", wire::SecondsText(waited), " for ", awaited, reason));

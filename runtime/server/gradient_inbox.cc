@@ -48,6 +48,8 @@ void GradientInbox::Open(const wire::BeginStep& begin) {
   changed_.clear();
   assigned_.clear();
   purpose_ = begin.purpose();
+  ++times_opened_;
+  collectives_ = begin.has_collectives() ? std::optional(begin.collectives()) : std::nullopt;
   has_scalar_.assign(contribution_.scalars.size(), false);
   missing_scalars_ = has_scalar_.size();
   counts_samples_ = !begin.is_uncounted();

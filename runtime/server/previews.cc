@@ -17,7 +17,14 @@ constexpr int64_t kMaxShortPreviewBytes = int64_t{1} << 20;
 
 void Previews::StartIfDue() {
   const int closed = trainers_.Count(TrainerSlot::Phase::kClosed);
-  if (is_pending() || closed == 0 || closed + trainers_.finished() < trainers_.size()) return;
+  if (is_pending()) return;
+  if (closed > 0 && closed + trainers_.finished() < trainers_.size()) {
+    if (host_.index == 0 && std::exchange(closed_when_announced_, closed) != closed) Announce();
+    return;
+  }
+  closed_when_announced_ = 0;
+  announced_collectives_.reset();
+  if (closed == 0) return;
   askers_.clear();
   // A final preview must have the gradients that the others end up with, so it waits for those who
   // are only looking, and may go on to change theirs.
@@ -31,6 +38,26 @@ void Previews::StartIfDue() {
   ChooseParts();
   for (const TrainerSlot* slot : askers_) memories_.push_back(slot->inbox->memory());
   scheduler_.Submit(*this);
+}
+
+void Previews::Announce() {
+  const std::optional<int64_t> before = announced_collectives_;
+  for (const TrainerSlot& slot : trainers_.slots()) {
+    if (slot.phase != TrainerSlot::Phase::kClosed) continue;
+    if (const std::optional<int64_t> collectives = slot.inbox->collectives()) {
+      announced_collectives_ =
+          std::min(*collectives, announced_collectives_.value_or(*collectives));
+    }
+  }
+  if (!announced_collectives_ || announced_collectives_ == before) return;
+  const wire::Message message;
+  message->mutable_preview_waits()->set_collectives(*announced_collectives_);
+  for (TrainerSlot& slot : trainers_.slots()) {
+    if (slot.connection == nullptr || !slot.has_joined() || slot.is_stepping() || slot.is_finished)
+      continue;
+    message->mutable_preview_waits()->set_begun(slot.inbox->times_opened());
+    slot.connection->Send(*message);
+  }
 }
 
 void Previews::ChooseParts() {

@@ -22,6 +22,7 @@ class Previews final : public StoreTask {
         scheduler_(scheduler) {}
 
   // It is due when every unfinished trainer has sent all its gradients, and one waits to see them.
+  // Until then, pserver 0 tells the others that one waits.
   void StartIfDue();
 
   void Run() override;
@@ -39,6 +40,7 @@ class Previews final : public StoreTask {
     wire::SharedBuffer rows;  // Ids, and then their values.
   };
 
+  void Announce();
   void ChooseParts();
   absl::Status Combine(int block);
   absl::Status CombineDense(const OwnedBlock& owned);
@@ -51,6 +53,8 @@ class Previews final : public StoreTask {
   StoreScheduler& scheduler_;
   std::vector<TrainerSlot*> askers_;
   wire::Previewed facts_;
+  int closed_when_announced_ = 0;
+  std::optional<int64_t> announced_collectives_;
 
   // While the task runs, these are the task's alone.
   std::vector<Part> parts_;

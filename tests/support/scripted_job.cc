@@ -254,7 +254,9 @@ void ScriptedJob::AddPushes(int rank, const ScriptedStep& step) {
 void ScriptedJob::AddPreview(int rank, const ScriptedStep& step, bool is_final) {
   Trainer& trainer = trainers_[rank];
   client::TrainerNode& client = simulation_.client(rank);
-  trainer.calls.push_back({[&, is_final] { return client.BeginPreview(step.samples, is_final); }});
+  trainer.calls.push_back({[&, is_final] {
+    return client.BeginPreview({step.samples, is_final, step.collectives});
+  }});
   AddPushes(rank, step);
   const auto look = [this, rank, &trainer, &client] {
     const client::Preview preview = client.previews().Take();

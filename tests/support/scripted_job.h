@@ -38,7 +38,8 @@ struct ScriptedStep {
   // Just before the step: so many previews of its gradients, and then perhaps a final one.
   int previews = 0;
   bool has_final_preview = false;
-  bool broadcasts = false;  // The number of the step.
+  std::optional<int64_t> collectives;  // That those name.
+  bool broadcasts = false;             // The number of the step.
 };
 
 struct Script {

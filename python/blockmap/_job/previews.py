@@ -10,10 +10,12 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from types import FrameType
 from typing import TYPE_CHECKING
 
 from .._errors import BadInput
 from .._native import Preview
+from .deadlock import DeadlockBreaker
 from .served import Pushed, Rows, Served, sort_pushes
 
 if TYPE_CHECKING:
@@ -83,7 +85,7 @@ class Gradient(ABC):
         return lacks_weights and not self._is_zero()
 
 
-class Previews:
+class Previews(ABC):
     are_samples_spent = False
     """They hold for every optimizer that steps before the next pass."""
 
@@ -94,16 +96,29 @@ class Previews:
         self.are_uncombined = False
         """Whether a backward pass has ended since the last preview or step."""
         self._has_unweighted_edit = False
+        self._deadlock_breaker = DeadlockBreaker(self, replica)
 
+    def release(self) -> None:
+        self._deadlock_breaker.stop()
+
+    @abstractmethod
     def note_gradient(self) -> None:
         """From within a backward pass."""
+
+    @abstractmethod
+    def count_collectives(self) -> int | None:
+        """Those of the framework, among all trainers, that this one has begun."""
+
+    @abstractmethod
+    def is_backward_pass(self, frame: FrameType) -> bool: ...
 
     def _take(
         self, pushed: Mapping[Served, Pushed], samples: int | None, *, is_final: bool
     ) -> tuple[Preview, dict[int, Pushed]]:
         replica, client = self._replica, self._replica.client
         pushes = sort_pushes({each: pushed.get(each) for each in replica.served if samples != 0})
-        preview = client.take_preview(samples, is_final, *pushes)
+        collectives = None if is_final else self.count_collectives()
+        preview = client.take_preview(samples, is_final, *pushes, collectives=collectives)
         values = self._values
         combined: dict[int, Pushed] = {}
         for index in preview.dense:

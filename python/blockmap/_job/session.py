@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import os
 import sys
+import threading
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -193,7 +194,13 @@ class Session(ABC):
 
     @property
     def is_on_training_thread(self) -> bool:
-        return os.getpid() == self._process and self._threads.may_be_training()
+        return os.getpid() == self._process and self._threads.may_be_training(
+            threading.current_thread()
+        )
+
+    @property
+    def trains_on_main_thread(self) -> bool:
+        return self._threads.may_be_training(threading.main_thread())
 
     def watch_forward(self) -> None:  # noqa: B027
         """`saving.awaits_forward` may have become true."""

@@ -34,8 +34,8 @@ class ThreadWatch:
     def note_step(self) -> None:
         self._trainer, self._before_first_step = threading.current_thread(), None
 
-    def may_be_training(self) -> bool:
-        return self._trainer in (None, threading.current_thread())
+    def may_be_training(self, thread: threading.Thread) -> bool:
+        return self._trainer in (None, thread)
 
     def report_idle_failure(self) -> None:
         """If no step has followed a thread's death, that thread was the one to take them."""

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import sys
+import traceback
 from abc import abstractmethod
 from types import FrameType
+from typing import Any
 
 import numpy as np
+import paddle
 
 from .._job.held import have_same_bits
 from .._job.previews import Gradient, Previews
@@ -18,17 +21,14 @@ _MODULES_WITH_BACKWARD = (
 )
 
 
+def _is_backward_pass(frame: FrameType) -> bool:
+    module = frame.f_globals.get("__name__")
+    return frame.f_code.co_name == "backward" and module in _MODULES_WITH_BACKWARD
+
+
 def _is_in_backward_pass() -> bool:
     """Paddle does not tell, but it runs hooks on the thread that has called `backward`."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if (
-            frame.f_code.co_name == "backward"
-            and frame.f_globals.get("__name__") in _MODULES_WITH_BACKWARD
-        ):
-            return True
-        frame = frame.f_back
-    return False
+    return any(_is_backward_pass(frame) for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def scaled(gradient: Pushed, factor: float) -> Pushed:
@@ -45,6 +45,25 @@ class PaddlePreviews(Previews):
 
     Any change outdates all, since another trainer's pass may have reached other parameters.
     """
+
+    collectives = 0
+
+    def count_collectives(self) -> int | None:
+        return self.collectives if paddle.distributed.is_initialized() else None
+
+    def is_backward_pass(self, frame: FrameType) -> bool:
+        return _is_backward_pass(frame)
+
+    def note_collective(self, group: Any) -> None:
+        self.collectives += group.size() == self._replica.place.trainers
+
+    def set_combined(self, gradient: WatchedGradient, is_so: bool) -> None:
+        """Whether a look combines this one too."""
+        gradient.previews = self if is_so else None
+        if is_so:
+            self.gradients[gradient.served] = gradient
+        else:
+            del self.gradients[gradient.served]
 
     def note_gradient(self) -> None:
         self.changes += 1
@@ -73,6 +92,10 @@ class WatchedGradient(Gradient):
     @abstractmethod
     def own_part(self) -> Pushed:
         """A dense one is in the client's buffer."""
+
+    def seen(self) -> Pushed:
+        """What the script would get, but without a look."""
+        return self._read()
 
     def look(self) -> None:
         """A hook sees the trainer's own gradients."""

@@ -100,7 +100,7 @@ class Parameter(Held):
             return None
         values = self.values()
         if self._buffer is not None:
-            return self.script_gradient.send_instead(values)
+            return self.script_gradient.send_values_instead()
         has_changed = (values != self._job_values).reshape(len(values), -1).any(1)
         return Rows(np.flatnonzero(has_changed), values[has_changed])
 

@@ -134,11 +134,11 @@ class ParameterGradient(WatchedGradient):
             self._timing.note_step(was_changed_afterwards=was_changed and not self._was_shown)
         return self.to_push()
 
-    def send_instead(self, values: NDArray[Any]) -> NDArray[Any]:
+    def send_values_instead(self) -> NDArray[Any]:
         """Puts the parameter's new values where its gradient would go."""
         assert self._buffer is not None
         with _unwatched():
-            self._buffer.fill(torch.from_numpy(values))
+            self._buffer.fill(self._parameter)
         return self._buffer.array
 
     def end_step(self) -> None:

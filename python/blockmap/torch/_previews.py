@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from abc import abstractmethod
+from types import FrameType
 from typing import Any
 
 import torch
@@ -40,6 +42,20 @@ class TorchPreviews(Previews):
         if (current := torch._C._current_graph_task_id()) != self._pass:
             self._pass = current
             call_after_backward_pass(self._watch_all)
+
+    def count_collectives(self) -> int | None:
+        distributed = torch.distributed
+        if not (distributed.is_available() and distributed.is_initialized()):
+            return None
+        count = 0
+        for group in list(distributed.distributed_c10d._world.pg_map):
+            with contextlib.suppress(RuntimeError):  # MPI's groups do not count theirs.
+                if group.size() == self._replica.place.trainers:
+                    count += group._get_sequence_number_for_group()
+        return count
+
+    def is_backward_pass(self, frame: FrameType) -> bool:
+        return frame.f_code in (torch.autograd.backward.__code__, torch.autograd.grad.__code__)
 
     def _watch_all(self) -> None:
         """Also those that this trainer's pass has not reached, since another's may have."""

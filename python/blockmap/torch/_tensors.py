@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -63,7 +64,12 @@ def to_array(tensor: torch.Tensor) -> NDArray[Any]:
 
 
 def _count_holders(tensor: torch.Tensor) -> int:
-    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
+    """A storage's reference count follows its table of virtual functions.
+
+    PyTorch's own function for it is missing from the CPU builds of 2.7 and earlier.
+    """
+    storage = tensor.untyped_storage()
+    return ctypes.c_uint32.from_address(storage._cdata + ctypes.sizeof(ctypes.c_void_p)).value
 
 
 def count_aliases(tensor: torch.Tensor) -> int:

@@ -9,7 +9,9 @@ namespace blockmap::test {
 namespace {
 
 using ::testing::Each;
+using ::testing::ElementsAre;
 using ::testing::HasSubstr;
+using ::testing::Pair;
 using ::testing::SizeIs;
 
 // The sum of what the trainers push in their steps of that number.
@@ -58,6 +60,7 @@ TEST_F(PreviewedSteps, WhoeverLooksSeesAllTrainersGradientsAndChangesNothing) {
       for (ScriptedStep& step : script.steps) {
         step.previews = static_cast<int>(dice.Below(3));
         step.has_final_preview = dice.OneIn(2);
+        step.collectives = dice.Below(4);
         for (auto& each : step.gradients) each.second.is_skipped = dice.OneIn(5);
         if (dice.OneIn(3)) step.gradients["w"].earlier_values = {0};
       }
@@ -76,6 +79,24 @@ TEST_F(PreviewedSteps, WhoeverLooksSeesAllTrainersGradientsAndChangesNothing) {
         EXPECT_THAT(previews[index], Each(CombinedGradients(plan.map, scripts, index)));
       }
     }
+  }
+}
+
+TEST_F(PreviewedSteps, ATrainerKnowsThatAPreviewWaitsForItUntilItSendsItsGradients) {
+  for (int seed = 0; seed < 50 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(absl::StrCat("seed ", seed));
+    const ScriptedStep late = {.pause = std::chrono::seconds(1)};
+    const Script asker = {{{.previews = 1, .collectives = 7}, {.previews = 1, .collectives = 9}}};
+    ScriptedJob job(plans_.For(2, 2), {asker, {{late, late}}}, {seed});
+    client::TrainerNode& other = job.simulation().client(1);
+    std::map<int64_t, int64_t> told;  // By the steps that it has begun.
+    while (job.Step()) {
+      if (const auto collectives = other.previews().awaited_after_collectives()) {
+        EXPECT_EQ(told.emplace(other.steps().step(), *collectives).first->second, *collectives);
+      }
+    }
+    EXPECT_EQ(job.Failures(), "");
+    EXPECT_THAT(told, ElementsAre(Pair(0, 7), Pair(1, 9)));
   }
 }
 
