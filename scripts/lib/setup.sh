@@ -253,6 +253,15 @@ require_torch() {
   require_environment "$BLOCKMAP_CACHE/torch" create_torch numpy torchdata==0.11.0 "$PYTEST"
 }
 
+create_over_torch() { "$BLOCKMAP_CACHE/torch/bin/python" -m venv --system-site-packages "$1"; }
+
+# Apart from PyTorch's own environment, whose tests show that the package needs none of these.
+require_libraries() {
+  require_torch
+  require_environment "$BLOCKMAP_CACHE/libraries" create_over_torch transformers==5.27.1 \
+    accelerate==1.16.0 lightning==2.6.6 torch-rechub==0.9.0 safetensors==0.8.0
+}
+
 require_paddle18() {
   require_environment "$BLOCKMAP_CACHE/paddle18" create_python37 paddlepaddle==1.8.5 \
     protobuf==3.20.3 pytest==7.4.4
