@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from .description import Initializer, Travel, Value
@@ -24,6 +25,17 @@ class AllRows(Rows):
 
 Pushed = NDArray[Any] | Rows | None
 """What a trainer sends for a variable. A dense one must be in the client's buffer."""
+
+
+def dense_of(rows: Rows, shape: tuple[int, ...]) -> NDArray[Any]:
+    values = np.zeros(shape, rows.values.dtype)
+    np.add.at(values, rows.ids, rows.values)
+    return values
+
+
+def changed_rows(now: NDArray[Any], before: NDArray[Any]) -> Rows:
+    has_changed = (now != before).reshape(len(now), -1).any(1)
+    return Rows(np.flatnonzero(has_changed), now[has_changed])
 
 
 class Served(ABC):

@@ -1,8 +1,4 @@
-"""Runs on every trainer what the pservers cannot compute of an optimizer.
-
-All trainers have the same combined gradient, and so keep the same state, as under
-DistributedDataParallel. The lowest rank sends the new values in place of a gradient.
-"""
+"""Runs on every trainer what the pservers cannot compute of an optimizer."""
 
 from __future__ import annotations
 
@@ -23,14 +19,6 @@ from ._table import TableCopy, TorchTable
 from ._tensors import map_tensors
 
 _HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
-
-
-def check_is_not_hashed(served: TorchServed, reason: str) -> None:
-    if isinstance(served, TorchTable) and served.is_hashed:
-        raise BadInput(
-            f"only pservers can update the hashed table {served.value.name!r}, but {reason}; give "
-            "the table an optimizer of its own, or wrap it with SparseAdam, Adagrad or plain SGD"
-        )
 
 
 class LocalOptimizer:

@@ -8,20 +8,19 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from .._errors import BadInput
-from .._job import saved_state
 from .._job.description import Description
 from .._job.generators import Generator
-from .._job.place import find_place, settings
+from .._job.place import settings
 from .._job.replica import Replica, Writes
 from .._job.saved_state import Raw
 from .._job.served import Pushed, Served
-from .._native import BroadcastTime, Reduction, ValueOrigin
+from .._job.trainer_updates import share_newest_state
+from .._native import ValueOrigin
 from . import _ddp, _tensors
 from ._buffers import Buffers
 from ._kept import KeptTensors
@@ -107,8 +106,6 @@ class TorchReplica(Replica):
             if each in taken:
                 raise BadInput(f"{each.value.name!r} is given to optimizers twice")
             taken.add(each)
-        if reasons:
-            self.check_trainers_may_update(*next(iter(reasons.items())))
         on_pservers = set(planned)
         for each in self.by_tensor.values():
             program.parameter(each.value, each.travel, each.initializer)
@@ -125,14 +122,6 @@ class TorchReplica(Replica):
         for routing in routings:
             routing.describe(program, gradients)
         return program
-
-    @staticmethod
-    def check_trainers_may_update(served: Served, reason: str) -> None:
-        if settings().mode == "async" and find_place().trainers > 1:
-            raise BadInput(
-                f"{served.value.name!r} needs an optimizer on the trainers, since {reason}; async "
-                "trainers cannot share one, so use sync mode"
-            )
 
     def _take_part(self, broadcast_buffers: bool) -> None:
         self._kept.restore(self.saving.restored_tensors)
@@ -175,8 +164,6 @@ class TorchReplica(Replica):
     def follow_script(self, routings: Sequence[Routing]) -> None:
         for routing in routings:
             if routing.follow_script():
-                for each in routing.local.served.values():
-                    self.check_trainers_may_update(each, "its group is not as in the plan")
                 self.note_routes()
 
     def _share_with_ddp(self, wrapper: DistributedDataParallel) -> None:
@@ -333,21 +320,12 @@ class TorchReplica(Replica):
         self._forget_fetched_state()
 
     def catch_up(self) -> None:
-        """A trainer that has sat steps out gets the optimizers' state of one that has not."""
-        trainers, client = self.place.trainers, self.client
-        own = self.steps_of_local_state * trainers + trainers - 1 - self.place.rank
-        best = np.array([own, -self.steps_of_local_state], "float64")
-        client.all_reduce("catching up", Reduction.max, best)
-        if best[0] // trainers == -best[1]:
-            return
-        if best[0] == own and any(state := self.loop.local_state()):
-            packed = saved_state.pack(
-                {"optimizers": state, "groups": self.loop.local_options()}, self
-            )
-            client.broadcast(packed, BroadcastTime.next_all_reduce)
-        client.all_reduce("the end of catching up", Reduction.sum, np.empty(0))
-        for received in client.take_broadcasts():
-            theirs = saved_state.unpack(received, self, 0)
+        def save() -> dict[str, Any]:
+            return {"optimizers": self.loop.local_state(), "groups": self.loop.local_options()}
+
+        def restore(theirs: dict[str, Any]) -> None:
             self.loop.restore_local_state(theirs["optimizers"])
             self.loop.restore_local_options(theirs["groups"])
-        self.steps_of_local_state = int(best[0] // trainers)
+
+        steps = self.steps_of_local_state
+        self.steps_of_local_state = share_newest_state(self, steps, save, restore)

@@ -15,7 +15,8 @@ from torch.optim import Optimizer
 from .._errors import BadInput
 from .._job.description import Description, Value
 from .._job.replica import Replica, Writes
-from ._local_optimizer import LocalOptimizer, check_is_not_hashed
+from .._job.trainer_updates import check_trainers_may_update
+from ._local_optimizer import LocalOptimizer
 from ._optimizer_state import OptimizerState
 from ._rules import Group, why_pservers_cannot_run
 from ._served import TorchServed, parameters_of
@@ -23,6 +24,8 @@ from ._served_state import ServedState
 from ._table import TorchTable
 from ._tensors import HALF_TYPES, type_name
 from ._traps import gradient_of
+
+_LAZY_OPTIMIZERS = "SparseAdam, Adagrad or plain SGD"
 
 
 def _has_own_optimizer(served: TorchServed | None) -> bool:
@@ -54,7 +57,7 @@ class Routing:
                     reason = reason or f"pservers do not compute in {type_name(tensor.dtype)}"
                 if reason:
                     self.reasons[each] = reason
-                    check_is_not_hashed(each, reason)
+                    check_trainers_may_update(each, reason, _LAZY_OPTIMIZERS)
                     self.local.add(tensor, each)
                 else:
                     self.on_pservers[tensor] = group
@@ -116,7 +119,7 @@ class Routing:
 
     def _move_to_trainers(self, tensor: torch.Tensor, reason: str) -> None:
         served = self._served[id(tensor)]
-        check_is_not_hashed(served, reason)
+        check_trainers_may_update(served, reason, _LAZY_OPTIMIZERS)
         if tensor in self.on_pservers and (state := self.state()) is not None:
             state.make_local(tensor)
             del self.on_pservers[tensor]

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
+from .._job.deadlock import call_for_script
 from .._job.served import Pushed, Served
+from .._job.trainer_updates import BaseStep
 from ._routing import Routing
 from ._served import TorchServed
 from ._table import TorchTable
@@ -33,19 +34,15 @@ def _gradient_values(served: TorchServed) -> torch.Tensor | None:
     return gradient._values()
 
 
-class Step:
+class Step(BaseStep):
+    _replica: TorchReplica
+
     def __init__(
         self, replica: TorchReplica, routings: Sequence[Routing], samples: int | None
     ) -> None:
-        self._replica, self._routings = replica, routings
-        self._given_samples = None if samples is None else operator.index(samples)
-        self._is_first = False  # Whether this trainer's results count for all.
+        super().__init__(replica, samples)
+        self._routings = routings
         self._is_clipped = False
-
-    @property
-    def _samples(self) -> int | None:
-        """A closure may set them."""
-        return self._replica.samples if self._given_samples is None else self._given_samples
 
     def take(self, closure: Callable[[], Any] | None) -> Any:
         replica, routings = self._replica, self._routings
@@ -54,13 +51,13 @@ class Step:
         loss = None
         if closure is not None and not keeps_closure:
             with torch.enable_grad():
-                loss, closure = closure(), None
+                loss, closure = call_for_script(closure), None
         replica.follow_script(routings)
         replica.settle_edits(is_for_step=True)
         new_values: dict[Served, Pushed] = {}
         used: dict[str, Pushed] = {}
         local = [each.local for each in routings if each.local.served]
-        if local and not (self._samples == 0 and replica.previews is None):
+        if local and not self._is_empty:
             if closure is None:
                 self._combine()
             for each in local:
@@ -82,11 +79,7 @@ class Step:
 
     def _combine(self) -> None:
         replica = self._replica
-        replica.before_update()
-        if replica.previews is None:
-            self._is_first = self._samples != 0
-        else:
-            self._is_first = replica.previews.combine_for_step(self._samples) == replica.place.rank
+        super()._combine()
         if replica.max_grad_norm is not None:
             self._clip(replica.max_grad_norm)
         for routing in self._routings:
@@ -109,15 +102,11 @@ class Step:
         def evaluate() -> Any:
             local.take_tables_back()
             with torch.enable_grad():
-                loss = closure()
+                loss = call_for_script(closure)
             self._combine()
             if replica.previews is None or not local.changes_values_between_closures:
                 return loss
-            # Its decisions follow the loss, and all trainers must make the same.
-            weight = 1 if self._samples is None or not replica.is_mean else self._samples
-            sums = np.array([float(loss.detach()) * weight, weight])
-            replica.all_reduce("the loss of a closure", "sum", sums)
-            return loss.new_tensor(sums[0] / sums[1] if replica.is_mean else sums[0])
+            return loss.new_tensor(self._combined_loss(float(loss.detach())))
 
         return evaluate
 
