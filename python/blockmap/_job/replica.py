@@ -268,14 +268,6 @@ class Replica(Session):
         held = self._state_in_plan.get(served.value.name, {})
         return {end.removeprefix("@"): value for end, value in held.items()}
 
-    def check_optimizers_hold_all_state(self) -> None:
-        for table in self._self_updating:
-            if table.settings["optimizer"] != "sgd":
-                raise BadInput(
-                    f"the state of the own optimizer of {table.value.name!r} has no place in a "
-                    "state_dict(); use checkpoints, which hold it"
-                )
-
     def settle_edits(self, *, is_for_step: bool = False) -> None:
         # After Ctrl-C some may lack the last step, and must not pass for the script's own values.
         if self._steps_noted != self.client.steps():
@@ -367,6 +359,8 @@ class Replica(Session):
             self._buffers.take(next(reversed(self.client.take_broadcasts()), None))
 
     def release(self) -> None:
+        if self.previews is not None:
+            self.previews.release()
         for held in self._held:
             held.release()
 

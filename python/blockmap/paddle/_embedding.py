@@ -21,7 +21,7 @@ from .._job.table import Table
 from ._hooks import as_hook
 from ._keyed_state import keyed_state
 from ._table import PaddleTable
-from ._tensors import CPU, fetched, to_array, type_name
+from ._tensors import CPU, HALF_TYPES, fetched, to_array, type_name, widened
 
 _Model = TypeVar("_Model")
 _MODES = ("sum", "mean", "max")
@@ -66,6 +66,8 @@ class TableWeight(EagerParamBase):
     """Stands for a table among a model's parameters, and has no memory."""
 
     table: PaddleTable
+    no_sync = True
+    """So `paddle.DataParallel` neither broadcasts nor reduces it."""
 
     def _is_initialized(self) -> bool:
         """Paddle 2.6's `set_state_dict` would pass over it otherwise."""
@@ -74,18 +76,25 @@ class TableWeight(EagerParamBase):
     def initialize(self) -> None:
         """The pservers do."""
 
-    def check_is_unwritten(self) -> None:
-        if super()._is_initialized():
+    def take_writes(self) -> None:
+        """An initializer gives it memory. Before the job, that has the table's first values."""
+        if not super()._is_initialized():
+            return
+        if self.table.replica is not None or self.table.is_hashed:
             raise BadInput(
                 "a table on pservers was written in place, which they cannot see; give it an "
                 "initializer or a file, or call set_value"
             )
+        storage = self.get_tensor()
+        self.table.assign(np.array(storage))
+        storage._clear()
 
     def set_value(self, value: Any) -> None:
+        self.take_writes()
         self.table.assign(np.array(to_array(value)))
 
     def numpy(self, *_: Any) -> NDArray[Any]:
-        self.check_is_unwritten()
+        self.take_writes()
         return self.table.read()
 
     def cpu(self) -> Any:
@@ -170,7 +179,7 @@ class _TableLayer(paddle.nn.Layer):
         others: dict[str, Any],
     ) -> None:
         # Named as Paddle's layer is, since an optimizer's state goes by these names.
-        super().__init__(name_scope="embedding")
+        paddle.nn.Layer.__init__(self, name_scope="embedding")
         dtype = type_name(dtype or paddle.get_default_dtype())
         if dtype not in ("float32", "float64"):
             raise BadInput(f"a table on pservers is float32 or float64, not {dtype}")
@@ -189,19 +198,23 @@ class _TableLayer(paddle.nn.Layer):
         options["name"] = options["name"] or f"{self.full_name()}.w_0"
         self.weight = TableWeight(list(table.value.shape), dtype, **options)
         self.weight.table = table
+        self._half_type: str | None = None  # Of the rows that it gives.
 
     def _rows(self, ids: NDArray[Any]) -> Any:
-        self.weight.check_is_unwritten()
+        self.weight.take_writes()
         table = self.weight.table
         # Not the weight itself, or paddle.grad would add to the table's gradient.
         anchor = paddle.zeros([1])
         anchor.stop_gradient = self.weight.stop_gradient
-        return _Lookup.apply(anchor, table, ids, table.padding_idx)
+        rows = _Lookup.apply(anchor, table, ids, table.padding_idx)
+        return rows if self._half_type is None else rows.astype(self._half_type)
 
     def _apply(self, func: Any, device: Any, dtype: Any, *more: Any) -> None:
-        """A move to another device leaves it where it is."""
-        if dtype is not None and type_name(dtype) != self.weight.table.value.dtype:
-            raise BadInput("a table on pservers keeps the dtype that it was made with")
+        """A move to another device leaves it where it is, and one to 16 bits rounds its lookups."""
+        if dtype is not None:
+            if type_name(dtype) not in (self.weight.table.value.dtype, *HALF_TYPES):
+                raise BadInput("a table on pservers keeps the dtype that it was made with")
+            self._half_type = type_name(dtype) if type_name(dtype) in HALF_TYPES else None
         super()._apply(
             lambda tensor, *how: tensor if tensor is self.weight else func(tensor, *how),
             device,
@@ -227,7 +240,7 @@ class _TableLayer(paddle.nn.Layer):
             return state
         name = f"{prefix}weight"
         if self.weight.table.is_hashed:
-            self.weight.check_is_unwritten()
+            self.weight.take_writes()
             del state[name]
             state.update(keyed_state(self.weight, name, is_fetched=use_hook))
         elif use_hook:
@@ -245,7 +258,7 @@ class _TableLayer(paddle.nn.Layer):
         return f"{_sizes(self.weight.table)}, on pservers"
 
 
-class Embedding(_TableLayer):
+class Embedding(_TableLayer, paddle.nn.Embedding):
     """Like `paddle.nn.Embedding(sparse=True)`, but the table is never allocated on a trainer.
 
     Pservers fill it by `initializer` or that of `weight_attr`: one of Paddle's, or a tuple such as
@@ -269,6 +282,9 @@ class Embedding(_TableLayer):
     ) -> None:
         shape = (num_embeddings, embedding_dim)
         super().__init__(shape, padding_idx, weight_attr, name, dtype, initializer, file, others)
+        # For other code that knows Paddle's layer.
+        self._num_embeddings, self._embedding_dim = self._size = self.weight.shape
+        self._padding_idx, self._sparse = padding_idx, True
 
     def forward(self, x: Any) -> Any:
         return self._rows(_integers(x, "ids"))
@@ -326,7 +342,8 @@ class EmbeddingBag(_TableLayer):
         table = self.weight.table
         places = np.flatnonzero(ids != table.padding_idx)
         if len(places) == 0:
-            zeros = paddle.zeros([len(sizes), table.value.shape[1]], table.value.dtype)
+            dtype = self._half_type or table.value.dtype
+            zeros = paddle.zeros([len(sizes), table.value.shape[1]], dtype)
             zeros.stop_gradient = self.weight.stop_gradient
             return zeros
         rows = self._rows(ids.reshape(-1)[places])
@@ -346,7 +363,7 @@ def count_holders(model: Any) -> Counter[int]:
 
 def _converted(layer: Any) -> Embedding:
     weight = layer.weight
-    is_lazy = not weight._is_initialized()
+    is_lazy, is_half = not weight._is_initialized(), type_name(weight.dtype) in HALF_TYPES
     attribute = paddle.ParamAttr(
         name=weight.name,
         initializer=weight._init_func.func.__self__ if is_lazy else None,
@@ -360,12 +377,17 @@ def _converted(layer: Any) -> Embedding:
         weight.shape[1],
         layer._padding_idx,
         weight_attr=attribute,
-        dtype=weight.dtype,
+        dtype="float32" if is_half else weight.dtype,
         max_norm=getattr(layer, "_max_norm", None),
         scale_grad_by_freq=getattr(layer, "_scale_grad_by_freq", None),
     )
     if not is_lazy:
-        remote.weight.table.assign(weight.numpy())
+        remote.weight.table.assign(widened(weight.numpy()))
+    remote._half_type = type_name(weight.dtype) if is_half else None
+    # The same dicts, so that the script's handles still remove its hooks.
+    for key in [key for key in vars(layer) if "_hooks" in key]:
+        setattr(remote, key, getattr(layer, key))
+    remote.training = layer.training
     load_optimizer_state([(remote.weight, take_from(weight))])
     return remote
 

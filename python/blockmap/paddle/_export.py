@@ -14,7 +14,7 @@ from .._job.served import Rows
 from .._job.table import check_is_whole
 from ._embedding import TableWeight
 from ._keyed_state import named_tensors
-from ._tensors import from_raw, type_name
+from ._tensors import HALF_TYPES, from_raw, narrowed, type_name
 
 
 def load_export(model: Any, path: str | os.PathLike[str]) -> None:
@@ -37,7 +37,8 @@ def load_export(model: Any, path: str | os.PathLike[str]) -> None:
         dtype, shape = type_name(tensor.dtype), list(tensor.shape)
         if is_hashed:
             shape[:1] = stored[name + KEYS][1]
-        if name not in stored or stored[name][:2] != (dtype, shape):
+        types = (dtype, "float32") if dtype in HALF_TYPES else (dtype,)
+        if name not in stored or stored[name][0] not in types or stored[name][1] != shape:
             raise BadInput(
                 f"{os.fsdecode(path)!r} has no {name!r} that is {dtype} {shape}; it is of "
                 "another model"
@@ -46,6 +47,8 @@ def load_export(model: Any, path: str | os.PathLike[str]) -> None:
     for name, tensor in found:
         if name + KEYS in stored:
             tensor.table.assign(Rows(from_raw(stored[name + KEYS]), from_raw(stored[name])))
+        elif stored[name][0] != type_name(tensor.dtype):
+            tensor.set_value(narrowed(from_raw(stored[name]), type_name(tensor.dtype)))
         else:
             tensor.set_value(from_raw(stored[name]))
     load_optimizer_state((tensor, state_in(stored, name, view_of)) for name, tensor in found)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from .._errors import BadInput
 from .._job.description import Travel, Value
 from .._job.held import Held
 from .._native import Client
-from ._tensors import CPU, place_of, share, type_name
+from ._tensors import CPU, HALF_TYPES, narrowed, place_of, share, type_name, widened
 
 
 class HeldStorage(Held):
@@ -20,7 +21,8 @@ class HeldStorage(Held):
     it other memory: Paddle does not tell whether another tensor has that memory too."""
 
     def __init__(self, value: Value, travel: Travel) -> None:
-        super().__init__(value, travel)
+        self._dtype, self.is_half = value.dtype, value.dtype in HALF_TYPES
+        super().__init__(replace(value, dtype="float32") if self.is_half else value, travel)
         self._memory: Any = None
         self._has_joined = False
         self._buffer_address = 0
@@ -34,12 +36,13 @@ class HeldStorage(Held):
     def values(self) -> NDArray[Any]:
         storage = self.storage()
         shape, dtype = tuple(storage.shape()), type_name(storage._dtype())
-        if (shape, dtype) != (self.value.shape, self.value.dtype):
+        if (shape, dtype) != (self.value.shape, self._dtype):
             raise BadInput(
                 f"{self.value.name!r} is {dtype} {list(shape)}, but the job has it as "
-                f"{self.value.dtype} {list(self.value.shape)}"
+                f"{self._dtype} {list(self.value.shape)}; give it its type and shape before the "
+                "job begins"
             )
-        return np.asarray(storage)
+        return widened(np.asarray(storage)) if self.is_half else np.asarray(storage)
 
     def location(self) -> tuple[Any, ...]:
         storage = self.storage()
@@ -51,7 +54,7 @@ class HeldStorage(Held):
         self._buffer_address = 0 if self._buffer is None else self._buffer.ctypes.data
 
     def _can_be_view(self) -> bool:
-        return not self._has_joined and self.place() is CPU
+        return not self._has_joined and not self.is_half and self.place() is CPU
 
     def _use_view(self, view: NDArray[Any]) -> None:
         share(self.storage(), view)
@@ -66,6 +69,7 @@ class HeldStorage(Held):
         self._memory._share_data_with(storage)
 
     def _load(self, values: NDArray[Any]) -> None:
+        values = narrowed(values, self._dtype) if self.is_half else values
         self._memory.set(values, place_of(self._memory))
 
     def release(self) -> None:

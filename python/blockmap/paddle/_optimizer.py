@@ -3,27 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import paddle
 from paddle.optimizer import Optimizer
-from paddle.optimizer.lr import LRScheduler
 
 from .._errors import BadInput
 from .._job.member import Member
+from . import _state_dicts
+from ._data_parallel import unwrapped
 from ._replica import LayerReplica
-from ._rules import groups_of
+from ._routing import Routing
+from ._rules import parameters_of
+from ._step import Step
 from ._traps import gradient_of
-
-
-def _schedulers(optimizers: Sequence[Any]) -> dict[str, Any]:
-    """By their keys in a state. Paddle's own is for the first optimizer."""
-    return {
-        f"LR_Scheduler.{n}" if n else "LR_Scheduler": each._learning_rate
-        for n, each in enumerate(optimizers)
-        if isinstance(each._learning_rate, LRScheduler)
-    }
 
 
 class DistributedOptimizer(Member, Optimizer):
@@ -56,32 +50,56 @@ class DistributedOptimizer(Member, Optimizer):
         if any(isinstance(each, Member) for each in self._inner):
             raise BadInput("the optimizer is wrapped already")
         for each in self._inner:  # As when a notebook's cell is run again.
-            if "state_dict" in vars(each):
-                each._accumulators_holder = each.state_dict()
+            if (hand_back := vars(each).get("_blockmap_hand_back")) is not None:
+                hand_back()
+                del each._blockmap_hand_back
         self._replica = LayerReplica(
-            self._inner, model, loss_reduction, broadcast_buffers=broadcast_buffers
+            self._inner, unwrapped(model), loss_reduction, broadcast_buffers=broadcast_buffers
         )
-        for each in self._inner:
+        self._routings = self._replica.routings
+        for each in self._routings:
             self._take_over(each)
 
-    def _take_over(self, inner: Any) -> None:
-        """A script may still hold it, and must not update this trainer alone."""
-        inner._accumulators.clear()
-        inner._accumulators_holder = {}
-        vars(inner).update(
-            step=lambda *, samples=None: self._replica.step_optimizers([inner], samples),
-            minimize=functools.partial(self._minimize, [inner]),
-            state_dict=functools.partial(self._state_dict, [inner]),
-            set_state_dict=functools.partial(self._set_state_dict, [inner]),
-            load_state_dict=functools.partial(self._set_state_dict, [inner]),
+    def _take_over(self, routing: Routing) -> None:
+        """A script may still hold the optimizer, and must not update this trainer alone."""
+        replica, own = self._replica, [routing]
+        load = functools.partial(_state_dicts.load, replica, own)
+        vars(routing.optimizer).update(
+            step=lambda closure=None, *, samples=None: Step(replica, own, samples).step(closure),
+            minimize=functools.partial(self._minimize, own),
+            state_dict=functools.partial(_state_dicts.read, replica, own),
+            set_state_dict=load,
+            load_state_dict=load,
+            _add_param_group=functools.partial(self._add_group, routing),
+            _blockmap_hand_back=functools.partial(routing.hand_back, replica.fetch_state),
         )
 
-    # Paddle's GradScaler, Model and callbacks read these.
-    @property
-    def _parameter_list(self) -> list[Any]:
-        return [p for each in self._inner for group in groups_of(each) for p in group["params"]]
+    def __getattr__(self, name: str) -> Any:
+        """An optimizer's own methods and options."""
+        inner = vars(self).get("_inner", ())
+        if name.startswith("_") or len(inner) != 1:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(inner[0], name)
 
-    _param_groups = _parameter_list
+    def __setattr__(self, name: str, value: Any) -> None:
+        """An option that is set here, such as `_grad_clip`, is meant for the optimizers."""
+        is_option = not hasattr(type(self), name)
+        owners = [each for each in vars(self).get("_inner", ()) if is_option and name in vars(each)]
+        for each in owners:
+            setattr(each, name, value)
+        if not owners:
+            super().__setattr__(name, value)
+
+    # Paddle's GradScaler, Model and callbacks read these, and scripts add to them.
+    @property
+    def _parameter_list(self) -> Sequence[Any]:
+        if len(self._inner) == 1:
+            return self._inner[0]._parameter_list  # type: ignore[no-any-return]
+        return tuple(tensor for each in self._inner for tensor in parameters_of(each))
+
+    @property
+    def _param_groups(self) -> Sequence[Any]:
+        return self._inner[0]._param_groups if len(self._inner) == 1 else self._parameter_list
 
     @property
     def _learning_rate(self) -> Any:
@@ -125,20 +143,20 @@ class DistributedOptimizer(Member, Optimizer):
         """Says what `step(samples=...)` would, in time for a look at the combined gradient."""
         self._replica.set_samples(samples)
 
-    def step(self, *, samples: int | None = None) -> None:
+    def step(self, closure: Callable[[], Any] | None = None, *, samples: int | None = None) -> Any:
         """Returns once the parameters are updated.
 
         `samples` weighs this trainer's gradient in the mean. Give it on all trainers or on none.
         """
-        self._replica.step_optimizers(self._inner, samples)
+        return Step(self._replica, self._routings, samples).step(closure)
 
     def minimize(self, *arguments: Any, **keywords: Any) -> tuple[list[Any], list[Any]]:
         """A step, of all or of `parameters`. As in Paddle's dynamic mode, it follows `backward`."""
-        return self._minimize(self._inner, *arguments, **keywords)
+        return self._minimize(self._routings, *arguments, **keywords)
 
     def _minimize(
         self,
-        optimizers: list[Any],
+        routings: list[Routing],
         loss: Any,
         startup_program: Any = None,
         parameters: Sequence[Any] | None = None,
@@ -146,38 +164,28 @@ class DistributedOptimizer(Member, Optimizer):
         *,
         samples: int | None = None,
     ) -> tuple[list[Any], list[Any]]:
-        self._replica.step_optimizers(optimizers, samples, parameters or None)
-        stepped = parameters or [p for o in optimizers for g in groups_of(o) for p in g["params"]]
+        Step(self._replica, routings, samples).minimize(loss, parameters or None)
+        stepped = parameters or [p for each in routings for p in parameters_of(each.optimizer)]
         return [], [(p, gradient_of(p)) for p in stepped if gradient_of(p) is not None]
 
-    def _add_param_group(self, param_group: Any) -> None:
-        raise BadInput(
-            "a group cannot be added once the optimizer is wrapped; give it all parameters at "
-            "first, and freeze some with stop_gradient"
-        )
+    def _add_param_group(self, param_group: dict[str, Any]) -> None:
+        if len(self._routings) > 1:
+            raise BadInput("several optimizers are wrapped; add the group to the one that you mean")
+        self._add_group(self._routings[0], param_group)
+
+    def _add_group(self, routing: Routing, param_group: dict[str, Any]) -> None:
+        routing.add_group(param_group)
+        self._replica.follow_script([routing])
 
     def state_dict(self) -> dict[str, Any]:
         """Fetches the state from the pservers. The plain optimizer can load the result."""
-        return self._state_dict(self._inner)
-
-    def _state_dict(self, optimizers: list[Any]) -> dict[str, Any]:
-        self._replica.check_is_open("state_dict()")
-        schedules = {key: each.state_dict() for key, each in _schedulers(optimizers).items()}
-        return self._replica.read_state(optimizers) | schedules
+        return _state_dicts.read(self._replica, self._routings)
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """All trainers must call it. Trainer 0's state goes to the pservers."""
-        self._set_state_dict(self._inner, state_dict)
+        _state_dicts.load(self._replica, self._routings, state_dict)
 
     load_state_dict = set_state_dict
-
-    def _set_state_dict(self, optimizers: list[Any], state_dict: Mapping[str, Any]) -> None:
-        schedulers = _schedulers(optimizers)
-        if missing := schedulers.keys() - state_dict.keys():
-            raise BadInput(f"the optimizer has a scheduler, and the state has no {min(missing)!r}")
-        self._replica.write_state(optimizers, state_dict)
-        for key, scheduler in schedulers.items():
-            scheduler.set_state_dict(state_dict[key])
 
     def __getstate__(self) -> Any:
         raise BadInput("the pservers hold this optimizer's state; copy or save its state_dict()")

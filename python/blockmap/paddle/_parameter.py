@@ -6,7 +6,7 @@ from typing import Any
 
 from .._errors import BadInput
 from .._job.description import Travel, Value
-from .._job.served import Pushed
+from .._job.served import Pushed, changed_rows
 from .._native import Client
 from ._held import HeldStorage
 from ._parameter_gradient import ParameterGradient
@@ -39,8 +39,17 @@ class Parameter(HeldStorage):
             self.storage()._share_data_with(copy.get_tensor())
         super()._use_own_memory()
 
+    def set_trained_elsewhere(self, is_so: bool) -> None:
+        """Its gradient is then `paddle.DataParallel`'s to reduce."""
+        self.is_trained_elsewhere = is_so
+        if is_so and self._is_view:
+            copy = self.tensor.detach().clone()
+            self.storage()._share_data_with(copy.get_tensor())
+            self.adopt_new_memory()
+
     def check_may_be_edited(self) -> None:
-        if not self.is_optimized and gradient_of(self.tensor) is not None and self.has_company:
+        is_loose = not (self.is_optimized or self.is_trained_elsewhere)
+        if is_loose and gradient_of(self.tensor) is not None and self.has_company:
             raise BadInput(
                 f"{self.value.name!r} has a gradient and was changed, but is in no wrapped "
                 "optimizer; wrap all of them together, as in DistributedOptimizer([a, b], model)"
@@ -48,3 +57,15 @@ class Parameter(HeldStorage):
 
     def gradient(self) -> Pushed:
         return self.script_gradient.for_step()
+
+    def new_values(self) -> Pushed:
+        """What an optimizer on the trainer has made of it, in the form of a gradient."""
+        if self.has_moved():
+            self.adopt_new_memory()
+        if not self.is_edited():
+            return None
+        if self._buffer is None:
+            return changed_rows(self.values(), self._job_values)
+        self.script_gradient.leave_buffer()
+        self._buffer[...] = self.values()
+        return self._buffer

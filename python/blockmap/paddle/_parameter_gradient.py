@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,21 +13,12 @@ from numpy.typing import NDArray
 from .._errors import BadInput
 from .._job.description import Travel
 from .._job.offers import OfferTiming
-from .._job.served import Pushed, Rows, Served
+from .._job.served import Pushed, Rows, Served, dense_of
 from ._hooks import as_hook
 from ._previews import WatchedGradient, scaled
-from ._tensors import CPU, copy_into, place_of, rows_of
+from ._sparse_gradient import set_sparse_gradient, thawed
+from ._tensors import CPU, HALF_TYPES, copy_into, narrowed, place_of, rows_of, type_name, widened
 from ._traps import clear_gradient_of, gradient_of
-
-
-@contextlib.contextmanager
-def _thawed(tensor: Any) -> Iterator[None]:
-    """Paddle takes a hook only from such a parameter, and the script may thaw it later."""
-    was_frozen, tensor.stop_gradient = tensor.stop_gradient, False
-    try:
-        yield
-    finally:
-        tensor.stop_gradient = was_frozen
 
 
 def _weak_hook(method: Callable[[], None]) -> Callable[..., None]:
@@ -41,6 +31,7 @@ class ParameterGradient(WatchedGradient):
     def __init__(self, served: Served, tensor: Any) -> None:
         super().__init__(served)
         self._tensor = tensor
+        self._is_half = type_name(tensor.dtype) in HALF_TYPES
         self.minds_sparsity = False
         """Whether its optimizer has other maths for a sparse gradient."""
         self.offer: Callable[[], None] | None = None
@@ -57,8 +48,8 @@ class ParameterGradient(WatchedGradient):
         self._buffer, self._buffer_address = buffer, 0 if buffer is None else buffer.ctypes.data
 
     def watch_passes(self) -> None:
-        """Paddle cannot remove this hook."""
-        with _thawed(self._tensor):
+        """Paddle cannot remove this hook, and takes none while the parameter is frozen."""
+        with thawed(self._tensor):
             self._tensor._register_backward_hook(_weak_hook(self._after_pass))
 
     def _place(self) -> Any:
@@ -79,7 +70,7 @@ class ParameterGradient(WatchedGradient):
             return
         gradient = gradient.contiguous()  # Its storage does not keep it alive.
         copy_into(buffer, gradient.get_tensor())
-        if self._place() is not CPU:
+        if self._is_half or self._place() is not CPU:
             return
         view = self._buffer_view
         # Clearing a gradient may take its memory away.
@@ -106,19 +97,14 @@ class ParameterGradient(WatchedGradient):
         if is_due:
             self.offer()
 
-    def _dense(self, rows: Rows) -> NDArray[Any]:
-        values = np.zeros(self.served.value.shape, self.served.value.dtype)
-        np.add.at(values, rows.ids, rows.values)
-        return values
-
     def _read(self) -> Pushed:
         if (gradient := gradient_of(self._tensor)) is None:
             return None
-        by_rows = self.served.travel is Travel.ROWS
+        by_rows, shape = self.served.travel is Travel.ROWS, self.served.value.shape
         if gradient.is_selected_rows():
             rows = rows_of(gradient.get_selected_rows(), self.served.value)
-            return Rows(rows.ids, rows.values.copy()) if by_rows else self._dense(rows)
-        values: NDArray[Any] = gradient.numpy()
+            return Rows(rows.ids, rows.values.copy()) if by_rows else dense_of(rows, shape)
+        values = widened(gradient.numpy())
         return Rows(np.arange(len(values)), values) if by_rows else values
 
     def _write(self, gradient: Pushed) -> None:
@@ -127,32 +113,25 @@ class ParameterGradient(WatchedGradient):
         elif isinstance(gradient, Rows) and not self.is_dense():
             self._write_rows(gradient)
         else:
-            values = self._dense(gradient) if isinstance(gradient, Rows) else gradient
+            shape, own = self.served.value.shape, gradient_of(self._tensor)
+            values = dense_of(gradient, shape) if isinstance(gradient, Rows) else gradient
+            # With amp's master_grad, it has more bits than the parameter.
+            values = narrowed(values, type_name((self._tensor if own is None else own).dtype))
             self._tensor._copy_gradient_from(paddle.to_tensor(values, place=self._place()))
 
     def _write_rows(self, rows: Rows) -> None:
-        if gradient_of(self._tensor) is None:
-            self._make_sparse_gradient()
-        gradient = gradient_of(self._tensor)
-        selected = gradient.get_selected_rows()
-        selected.set_rows(rows.ids.tolist())
-        selected.get_tensor().set(rows.values, self._place())
-
-    def _make_sparse_gradient(self) -> None:
-        """Nothing but a backward pass can give a parameter one."""
         self._is_making_rows = True
         try:
-            with _thawed(self._tensor), paddle.enable_grad():
-                ids = paddle.zeros([1], "int64")
-                rows = paddle.nn.functional.embedding(ids, self._tensor, sparse=True)
-                paddle.autograd.backward([rows])
+            set_sparse_gradient(self._tensor, rows)
         finally:
             self._is_making_rows = False
 
     def _show(self, combined: Pushed) -> None:
         super()._show(combined)
+        if self._is_half:
+            self._shown = self._read()  # Rounding is no edit.
         if self._hook_before_pass is None:
-            with _thawed(self._tensor):
+            with thawed(self._tensor):
                 self._hook_before_pass = self._tensor.register_hook(_weak_hook(self._before_pass))
 
     def own_part(self) -> Pushed:
@@ -176,10 +155,15 @@ class ParameterGradient(WatchedGradient):
         self._timing.note_step()
         return None if self._tensor.stop_gradient else self.own_part()
 
-    def release(self) -> None:
+    def leave_buffer(self) -> None:
+        """The script's gradient gets memory of its own."""
         gradient = gradient_of(self._tensor)
-        if self._place() is CPU and gradient is not None and not gradient.is_selected_rows():
+        is_dense = gradient is not None and not gradient.is_selected_rows()
+        if is_dense and gradient.data_ptr() == self._buffer_address:
             self._tensor._copy_gradient_from(paddle.to_tensor(gradient.numpy(), place=CPU))
+
+    def release(self) -> None:
+        self.leave_buffer()
         if self._hook_before_pass is not None:
             self._hook_before_pass.remove()
         self.offer = self._buffer = self._buffer_view = self._hook_before_pass = None

@@ -2,81 +2,39 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-import operator
+import itertools
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import paddle
 from numpy.typing import NDArray
-from paddle.optimizer.lr import LRScheduler
 
 from .._errors import BadInput
 from .._job.description import Description, Travel, Value
-from .._job.exported_state import take_from
 from .._job.generators import Generator
-from .._job.place import find_place, settings
+from .._job.place import settings
 from .._job.replica import Replica, Writes
 from .._job.saved_state import Raw
-from .._job.served import Served
+from .._job.served import Pushed, Served
 from .._job.step_summary import Gradients
-from .._job.table import Table
+from .._job.trainer_updates import share_newest_state
 from .._native import ValueOrigin
-from . import _random, _tensors
+from . import _loop_state, _random, _tensors
 from ._adam_powers import AdamPowers
-from ._buffers import Buffers, is_statistic
-from ._embedding import TableWeight, count_holders
+from ._buffers import Buffers
+from ._data_parallel import can_stop_reducing, reduced_by
 from ._keyed_state import named_tensors
-from ._optimizer_state import read_state, writes_of
+from ._local_optimizer import minds_sparsity
+from ._optimizer_state import ServedState, writes_of
 from ._parameter import Parameter
 from ._previews import PaddlePreviews
-from ._rules import Group, Update, groups_of
+from ._routing import Routing
+from ._rules import groups_of, parameters_of
+from ._served import PaddleServed, find_served
 from ._table import PaddleTable
-from ._traps import Traps, gradient_of
-
-_PaddleServed = Parameter | PaddleTable
-_UPDATED_TYPES = ("float32", "float64")
-
-
-def _find_served(model: Any, groups: Sequence[Group]) -> dict[int, _PaddleServed]:
-    """By the id of the parameter. Statistics and frozen ones of other types stay with trainers."""
-    holders = count_holders(model)
-    sparse = {
-        id(layer.weight)
-        for layer in model.sublayers(include_self=True)
-        if isinstance(layer, paddle.nn.Embedding) and layer._sparse
-    }
-    optimized = {id(tensor) for group in groups for tensor in group.tensors}
-    if not optimized <= holders.keys():
-        raise BadInput(
-            "the optimizer has a parameter that the model lacks; make the optimizer last, and give "
-            "a layer that holds all, such as a LayerDict"
-        )
-    served: dict[int, _PaddleServed] = {}
-    for name, tensor in named_tensors(model).items():
-        if id(tensor) not in holders or 0 in tensor.shape or is_statistic(name, tensor):
-            continue
-        dtype = _tensors.type_name(tensor.dtype)
-        if not tensor._is_initialized():
-            raise BadInput(f"{name!r} has no values yet; call its initialize() first")
-        if isinstance(tensor, TableWeight):
-            if tensor.table.replica is not None:
-                raise BadInput(f"{name!r} was on the pservers of an earlier job; make a new model")
-            tensor.check_is_unwritten()
-            tensor.table.value = dataclasses.replace(tensor.table.value, name=name)
-            served[id(tensor)] = tensor.table
-        elif dtype in _UPDATED_TYPES:
-            by_rows = id(tensor) in sparse and holders[id(tensor)] == 1
-            served[id(tensor)] = Parameter(name, tensor, Travel.ROWS if by_rows else Travel.DENSE)
-        elif not tensor.stop_gradient and id(tensor) in optimized:
-            raise BadInput(
-                f"{name!r} is {dtype}, and pservers update float32 and float64; keep it in "
-                "float32, and compute under auto_cast at level O1"
-            )
-        if id(tensor) in served:
-            served[id(tensor)].exported_state = take_from(tensor)
-    return served
+from ._traps import Traps
 
 
 class LayerReplica(Replica):
@@ -90,13 +48,16 @@ class LayerReplica(Replica):
         *,
         broadcast_buffers: bool,
     ) -> None:
-        self._optimizers, self._model = optimizers, model
-        self._groups: list[Group] = []
-        for optimizer in optimizers:
-            for position in range(len(groups_of(optimizer))):
-                self._groups.append(Group(optimizer, position, len(self._groups)))
-        self._by_tensor = _find_served(model, self._groups)
-        self._updates: dict[int, Update] = {}
+        self._model, self._by_tensor = model, find_served(model, optimizers)
+        named = {k: v for k, v in named_tensors(model).items() if id(v) in self._by_tensor}
+        counts = itertools.accumulate((len(groups_of(each)) for each in optimizers), initial=0)
+        self.routings = [
+            Routing(each, self._by_tensor, named, first)
+            for each, first in zip(optimizers, counts, strict=False)
+        ]
+        self._steps_of_local_state = 0  # The job's, when this trainer's was last up to date.
+        self.gets_means = False
+        """Whether `paddle.DataParallel` averages gradients that the job's optimizers use."""
         self._hooks: list[Any] = []
         self._traps = Traps()
         self._chosen: set[Served] = set()  # For the step under way.
@@ -106,12 +67,22 @@ class LayerReplica(Replica):
         served = list(self._by_tensor.values())
         seed = next((each.seed for each in served if isinstance(each, PaddleTable)), None)
         super().__init__(description, served, loss_reduction, seed=seed)
-        members = {self.served_as(tensor) for group in self._groups for tensor in group.tensors}
-        self.loose_tables = [table for table in self._self_updating if table not in members]
-        self.start(lambda: first_state)
+        self._note_members()
+        self.start(lambda: {**first_state, **self._first_state_of_tables()})
+        with self._ending_the_job_on_refusal():
+            self._take_part(broadcast_buffers)
+
+    def _take_part(self, broadcast_buffers: bool) -> None:
+        model, saved = self._model, self.saving.restored_loop
         self._start_kept()
         self._restore_powers()
+        for routing in self.routings:
+            routing.take_state_over()
+        self._restore_local_state(saved)
+        self._steps_of_local_state = saved.get("optimizers_at", 0)
         self._watch_gradients()
+        if self.has_sync_company and self.client.origin() == ValueOrigin.training:
+            self.catch_up()
         if broadcast_buffers and self.has_sync_company:
             self._buffers = Buffers(model, self.client, self.place.rank) or None
         if self.saving.is_on:
@@ -120,7 +91,7 @@ class LayerReplica(Replica):
 
     def _find_powers(self) -> dict[str, AdamPowers]:
         found = {}
-        for key, update in self._updates.items():
+        for key, update in (pair for each in self.routings for pair in each.updates.items()):
             if update.sparse_betas and isinstance(each := self._by_tensor[key], Parameter):
                 found[each.value.name] = powers = AdamPowers(each, update.sparse_betas)
                 powers.are_behind = None if each.exported_state else False
@@ -137,14 +108,68 @@ class LayerReplica(Replica):
         if self.has_sync_company:
             self.previews = PaddlePreviews(self, gradients.values())
             self._traps.watch_parameters(gradients)
+            self._traps.watch_collectives(self.previews.note_collective)
         self._traps.watch_scalers(self._unscale)
+        self._traps.watch_data_parallel(self._share_with_data_parallel)
         for each in self._by_tensor.values():
             each.script_gradient.previews = self.previews
+        self._note_routes()
+        for each in self._by_tensor.values():
+            if isinstance(each, Parameter) and (each.script_gradient.offer or self.previews):
+                each.script_gradient.watch_passes()
+
+    def _check_members_are_apart(self) -> None:
+        for key, count in Counter(k for each in self.routings for k in each.members).items():
+            if count > 1 and key in self._by_tensor:
+                raise BadInput(f"{self._by_tensor[key].value.name!r} is given to optimizers twice")
+
+    def _note_members(self) -> None:
+        owners = {key: routing for routing in self.routings for key in routing.members}
+        for key, each in self._by_tensor.items():
             if isinstance(each, Parameter):
-                if each.is_optimized and each.travel is Travel.DENSE:
-                    each.script_gradient.offer = functools.partial(self.offer, each.index)
-                if each.script_gradient.offer or self.previews:
-                    each.script_gradient.watch_passes()
+                each.is_optimized, each.has_company = key in owners, self.place.trainers > 1
+                each.script_gradient.minds_sparsity = key in owners and minds_sparsity(
+                    owners[key].optimizer
+                )
+                if each.is_optimized and each.is_trained_elsewhere:
+                    self._set_trained_elsewhere(each, False)
+        members = {self._by_tensor.get(key) for key in owners}
+        self.loose_tables = [table for table in self._self_updating if table not in members]
+
+    def _note_routes(self) -> None:
+        planned = {key for routing in self.routings for key in routing.updates}
+        for key, each in self._by_tensor.items():
+            if isinstance(each, Parameter):
+                is_offered = key in planned and each.travel is Travel.DENSE
+                offer = functools.partial(self.offer, each.index) if is_offered else None
+                each.script_gradient.offer = offer
+        self._powers = {k: v for k, v in self._powers.items() if id(v.parameter.tensor) in planned}
+
+    def follow_script(self, routings: Sequence[Routing]) -> None:
+        if [each for each in routings if each.follow_script(self.fetch_state)]:
+            self._check_members_are_apart()
+            self._note_members()
+            self._note_routes()
+
+    def _share_with_data_parallel(self, wrapper: Any) -> bool:
+        """Returns whether it must go on reducing gradients."""
+        reduced = [self._by_tensor.get(id(each)) for each in reduced_by(wrapper)]
+        ours = [each for each in reduced if isinstance(each, Parameter)]
+        is_all_ours = len(ours) == len(reduced) and all(each.is_optimized for each in ours)
+        if is_all_ours and can_stop_reducing(wrapper):
+            return False
+        self.gets_means |= any(each.is_optimized for each in ours)
+        for each in ours:
+            # It writes the mean to where the gradient was, so that must not move during the pass.
+            each.script_gradient.offer = None
+            if not (each.is_optimized or each.is_trained_elsewhere):
+                self._set_trained_elsewhere(each, True)
+        return True
+
+    def _set_trained_elsewhere(self, parameter: Parameter, is_so: bool) -> None:
+        parameter.set_trained_elsewhere(is_so)
+        if self.previews is not None:
+            self.previews.set_combined(parameter.script_gradient, not is_so)
 
     def _start_kept(self) -> None:
         for prefix, layer in self._model.named_sublayers(include_self=True):
@@ -165,33 +190,19 @@ class LayerReplica(Replica):
 
     def _describe(self) -> Description:
         program = Description(is_async=settings().mode == "async")
-        tables = {key: each for key, each in self._by_tensor.items() if isinstance(each, Table)}
-        values = {
-            key: each.value
-            for key, each in self._by_tensor.items()
-            if not (key in tables and tables[key].has_own_optimizer)
-        }
-        group_of: dict[int, Group] = {}
-        for group in self._groups:
-            for key in filter(values.__contains__, map(id, group.tensors)):
-                if key in group_of:
-                    raise BadInput(f"{values[key].name!r} is given to optimizers twice")
-                group_of[key] = group
-                if key in tables and tables[key].is_hashed:
-                    group.check_is_lazy(key, values[key])
-        has_company = find_place().trainers > 1
+        self._check_members_are_apart()
+        planned = {key: group for each in self.routings for key, group in each.planned().items()}
+        reasons = {key: why for each in self.routings for key, why in each.reasons.items()}
         for key, each in self._by_tensor.items():
             program.parameter(each.value, each.travel, each.initializer)
-            if key not in group_of:
-                program.hold_still(each.value)
-            if isinstance(each, Parameter):
-                each.is_optimized, each.has_company = key in group_of, has_company
-                minds_sparsity = key in group_of and group_of[key].minds_sparsity
-                each.script_gradient.minds_sparsity = minds_sparsity
+            if key not in planned:
+                program.hold_still(each.value, reasons.get(key, ""))
+            elif isinstance(each, PaddleTable) and each.is_hashed:
+                planned[key].check_is_lazy(key, each.value)
         for name, tensor in self._kept().items():
             program.keep(Value(name, tuple(tensor.shape), _tensors.type_name(tensor.dtype)))
-        for group in self._groups:
-            self._updates |= group.describe(program, values)
+        for routing in self.routings:
+            routing.describe(program)
         return program
 
     def _kept(self) -> dict[str, Any]:
@@ -202,17 +213,32 @@ class LayerReplica(Replica):
             if id(tensor) not in self._by_tensor and tensor._is_initialized()
         }
 
-    def _updates_of(self, optimizers: Sequence[Any]) -> list[Update]:
-        return [each for each in self._updates.values() if each.group.optimizer in optimizers]
-
     def _first_state(self) -> Writes:
         """From the steps that the optimizers have taken alone, or from what they have loaded."""
         writes: dict[Value, Any] = {}
-        for optimizer in self._optimizers:
-            state = {**optimizer._accumulators_holder, **type(optimizer).state_dict(optimizer)}
-            is_loaded = bool(optimizer._accumulators_holder)
-            writes |= writes_of(state, self._updates_of([optimizer]), is_complete=is_loaded)
+        for routing in (each for each in self.routings if each.updates):
+            loaded = routing.optimizer._accumulators_holder
+            state = {**loaded, **routing.optimizer.state_dict()}
+            writes |= writes_of(state, routing.served_states(), is_complete=bool(loaded))
         return writes
+
+    def _first_state_of_tables(self) -> Writes:
+        holders = (each.optimizer._accumulators_holder for each in self.routings)
+        loaded = {key: values for holder in holders for key, values in holder.items()}
+        return writes_of(loaded, self._states_of_own_optimizers(self.routings), is_complete=False)
+
+    def _states_of_own_optimizers(self, routings: Sequence[Routing]) -> list[ServedState]:
+        """Of the tables that move with these optimizers."""
+        moved = self.served_among([p for each in routings for p in parameters_of(each.optimizer)])
+        return [
+            ServedState.of_own_optimizer(weight, self)
+            for weight in self._model.parameters()
+            if (table := self.served_as(weight)) in self._self_updating and table in moved
+        ]
+
+    def _served_states(self, routings: Sequence[Routing]) -> list[ServedState]:
+        planned = [state for each in routings for state in each.served_states()]
+        return planned + self._states_of_own_optimizers(routings)
 
     def _read_as_paddles(self, value: Value) -> NDArray[Any]:
         values = self.read(value)
@@ -220,12 +246,16 @@ class LayerReplica(Replica):
             values = powers.to_paddles(value, values)
         return values
 
-    def read_state(self, optimizers: Sequence[Any]) -> dict[str, Any]:
-        self.check_optimizers_hold_all_state()
-        return read_state(self._read_as_paddles, self._updates_of(optimizers))
+    def fetch_state(self, state: ServedState) -> dict[str, NDArray[Any]]:
+        return state.accumulators(self, self._read_as_paddles)
 
-    def write_state(self, optimizers: Sequence[Any], state: Mapping[str, Any]) -> None:
-        writes = writes_of(state, self._updates_of(optimizers), is_complete=True)
+    def read_state(self, routings: Sequence[Routing]) -> dict[str, Any]:
+        """Of what the pservers update."""
+        states = self._served_states(routings)
+        return {k: v for each in states for k, v in each.entries(self.fetch_state(each)).items()}
+
+    def write_state(self, routings: Sequence[Routing], state: Mapping[str, Any]) -> None:
+        writes = writes_of(state, self._served_states(routings), is_complete=True)
         for powers in self._powers.values():
             for power in powers.betas.keys() & writes.keys():
                 powers.are_behind = bool(powers.are_behind)
@@ -282,43 +312,54 @@ class LayerReplica(Replica):
         return isinstance(value, paddle.io.DataLoader)
 
     def optimizer_settings(self) -> dict[str, float]:
-        return {name: n for group in self._groups for name, n in group.settings().items()}
+        return {k: n for r in self.routings for g in r.groups for k, n in g.settings().items()}
+
+    def _local_state(self) -> dict[str, Any]:
+        return {"optimizers": [each.state_to_save() for each in self.routings]}
+
+    def _restore_local_state(self, saved: Mapping[str, Any]) -> None:
+        """It belongs with the weights, and so also goes to a job that continues from them."""
+        for routing, state in zip(self.routings, saved.get("optimizers", ()), strict=False):
+            routing.restore_state(state)
+        self._note_routes()
+
+    def catch_up(self) -> None:
+        self._steps_of_local_state = share_newest_state(
+            self, self._steps_of_local_state, self._local_state, self._restore_local_state
+        )
 
     def loop_state(self) -> dict[str, Any]:
-        rates = [optimizer._learning_rate for optimizer in self._optimizers]
         return {
-            "rates": [r.state_dict() if isinstance(r, LRScheduler) else r for r in rates],
+            **_loop_state.to_save(self.routings),
+            **self._local_state(),
+            "optimizers_at": self._steps_of_local_state,
             "powers_are_behind": {name: each.are_behind for name, each in self._powers.items()},
         }
 
     def restore_loop_state(self, state: dict[str, Any]) -> None:
-        for optimizer, saved in zip(self._optimizers, state["rates"], strict=True):
-            # A script that has since gained or lost its scheduler keeps its own rate.
-            has_scheduler = isinstance(optimizer._learning_rate, LRScheduler)
-            if has_scheduler and isinstance(saved, dict):
-                optimizer._learning_rate.set_state_dict(saved)
-            elif not has_scheduler and not isinstance(saved, dict):
-                optimizer.set_lr(saved)
+        _loop_state.restore(self.routings, state)
+        self.follow_script(self.routings)
 
     def release(self) -> None:
         super().release()
         self._traps.remove()
         for each in self._by_tensor.values():
             each.script_gradient.release()
+            if isinstance(each, PaddleTable):
+                each.copy = None
         for hook in self._hooks:
             hook.remove()
 
-    def _served_of(self, tensors: Sequence[Any]) -> list[_PaddleServed]:
+    def served_among(self, tensors: Sequence[Any]) -> list[PaddleServed]:
         """With the tables that take part in every step."""
         served = [self._by_tensor[id(each)] for each in tensors if id(each) in self._by_tensor]
         return served + [each for each in self.loose_tables if isinstance(each, PaddleTable)]
 
     def _unscale(self, unscale: Callable[[Any, Any], None], scaler: Any, optimizer: Any) -> None:
         """A GradScaler judges the combined gradient, so that all trainers skip the same steps."""
-        groups = groups_of(optimizer) if getattr(optimizer, "_param_groups", None) else []
-        tensors = [tensor for group in groups for tensor in group["params"]]
+        tensors = parameters_of(optimizer) if getattr(optimizer, "_param_groups", None) else []
         is_ours = scaler._enable and any(id(each) in self._by_tensor for each in tensors)
-        served = self._served_of(tensors) if is_ours else []
+        served = self.served_among(tensors) if is_ours else []
         for each in served:
             each.script_gradient.look()
         unscale(scaler, optimizer)
@@ -326,62 +367,16 @@ class LayerReplica(Replica):
             if isinstance(each, PaddleTable) and each.script_gradient.unscale(scaler._scale.item()):
                 scaler._found_inf = paddle.ones_like(scaler._found_inf)
 
-    def _has_overflowed(self, optimizers: Sequence[Any], served: Sequence[Served]) -> bool:
-        """A GradScaler leaves its verdict with the optimizer."""
-        verdicts = [each._get_auxiliary_var("found_inf") for each in optimizers]
-        if all(each is None for each in verdicts):
-            return False
-        for each in served:
-            if not isinstance(each, PaddleTable):
-                continue
-            if each.has_gradient and not each.script_gradient.is_unscaled:
-                raise BadInput(
-                    f"the scaler has not unscaled the gradient of the table {each.value.name!r}; "
-                    "take every step through a plain paddle.amp.GradScaler"
-                )
-        return any(verdicts)
-
-    def step_optimizers(
-        self, optimizers: Sequence[Any], samples: int | None, only: Sequence[Any] | None = None
+    def push_step(
+        self,
+        chosen: set[Served],
+        samples: int | None,
+        new_values: Mapping[Served, Pushed],
+        used_gradients: Gradients,
     ) -> None:
-        """`only` limits the step to those parameters."""
-        self.check_is_open("step()")
-        numbers = self.optimizer_settings()
-        tensors = [
-            tensor for g in self._groups if g.optimizer in optimizers for tensor in g.tensors
-        ]
-        if sum(len(g["params"]) for each in optimizers for g in groups_of(each)) != len(tensors):
-            raise BadInput(
-                "a group cannot be added once the optimizer is wrapped; give it all parameters at "
-                "first, and freeze some with stop_gradient"
-            )
-        if only is not None and not set(map(id, only)) <= set(map(id, tensors)):
-            raise BadInput("minimize() is given a parameter that the optimizer lacks")
-        tensors = tensors if only is None else list(only)
-        chosen: set[Served] = set()
-        for tensor in tensors:
-            if tensor.stop_gradient or 0 in tensor.shape:
-                continue
-            if id(tensor) not in self._by_tensor:
-                if gradient_of(tensor) is None:  # As for a statistic that was thawed with the rest.
-                    continue
-                raise BadInput(
-                    f"{tensor.name!r} was frozen when the optimizer was wrapped, and its name or "
-                    "type kept it from the pservers; freeze it afterwards"
-                )
-            chosen.add(self._by_tensor[id(tensor)])
-        samples = self.samples if samples is None else operator.index(samples)
-        has_overflowed = self._has_overflowed(optimizers, [*chosen, *self.loose_tables])
-        members = self._served_of(tensors)
-        if self.previews is not None:
-            self.previews.before_step(members, samples)
         self._chosen = chosen
-        self.step(chosen, numbers, 0 if has_overflowed else samples)
-        self.spend_samples()
-        for each in members:
-            each.script_gradient.stop_watching()
-            if isinstance(each, PaddleTable) and each.has_own_optimizer:
-                each.clear_gradient()
+        self.push(chosen, self.optimizer_settings(), samples, new_values, used_gradients)
+        self._steps_of_local_state = self.client.steps()
 
 
 class _BeforeForward:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from paddle.regularizer import L1Decay, L2Decay
 
 from .._errors import BadInput
 from .._job.description import Description, Slots, Value
+from ._tensors import HALF_TYPES, type_name
 
 # For each option, its attribute. A group's entry of that name replaces it.
 _OPTIONS = {
@@ -32,12 +33,8 @@ _OPTIONS = {
 } | {"initial_accumulator_value": "initial_accumulator_value"}
 
 
-def _refusal(thing: Any, known: Any) -> BadInput:
-    names = ", ".join(kind.__name__ for kind in known)
-    kind = type(thing)
-    return BadInput(
-        f"pservers cannot reproduce {kind.__module__}.{kind.__name__}; they have Paddle's {names}"
-    )
+_UNKNOWN = "unknown"
+"""Stands before the class of a clip or a regularizer that pservers lack."""
 
 
 def _clip_options(clip: Any) -> tuple[Any, ...] | None:
@@ -49,15 +46,14 @@ def _clip_options(clip: Any) -> tuple[Any, ...] | None:
         return "norm", float(clip.clip_norm)
     if type(clip) is paddle.nn.ClipGradByGlobalNorm:
         return "global norm", float(clip.clip_norm)
-    nn = paddle.nn
-    raise _refusal(clip, (nn.ClipGradByValue, nn.ClipGradByNorm, nn.ClipGradByGlobalNorm))
+    return _UNKNOWN, type(clip).__name__
 
 
-def _decay_options(regularizer: Any) -> tuple[str, float] | None:
+def _decay_options(regularizer: Any) -> tuple[str, Any] | None:
     if regularizer is None:
         return None
     if type(regularizer) not in (L1Decay, L2Decay):
-        raise _refusal(regularizer, (L1Decay, L2Decay))
+        return _UNKNOWN, type(regularizer).__name__
     return type(regularizer).__name__, float(regularizer._coeff)
 
 
@@ -72,69 +68,114 @@ def groups_of(optimizer: Any) -> list[dict[str, Any]]:
     return list(groups) if isinstance(groups[0], dict) else [{"params": groups}]
 
 
+def parameters_of(optimizer: Any) -> list[Any]:
+    return [tensor for group in groups_of(optimizer) for tensor in group["params"]]
+
+
+def with_nested(optimizer: Any) -> list[Any]:
+    """With those that it steps in turn, as LookAhead does."""
+    held = [v for v in vars(optimizer).values() if isinstance(v, paddle.optimizer.Optimizer)]
+    return [optimizer, *(each for inner in held for each in with_nested(inner))]
+
+
+def has_own_method(optimizer: Any, name: str) -> bool:
+    return getattr(type(optimizer), name) is not getattr(paddle.optimizer.Optimizer, name)
+
+
+def _known_class(optimizer: Any) -> type | None:
+    return next((kind for kind in type(optimizer).__mro__ if kind in _RULES), None)
+
+
+def why_pservers_cannot_run(optimizer: Any) -> str:
+    """Empty if they can. A subclass that only sets options is as good as its base."""
+    name, known = type(optimizer).__name__, _known_class(optimizer)
+    if known is None:
+        return f"pservers do not have {name}"
+    for kind in type(optimizer).__mro__:
+        for key, value in {} if kind in known.__mro__ else vars(kind).items():
+            if hasattr(value, "__get__") and not key.startswith("__"):
+                return f"{name} has a method of its own, {key}"
+    if replaced := [key for key in ("step", "minimize") if key in vars(optimizer)]:
+        return f"the script has replaced {name}'s {replaced[0]}"
+    return ""
+
+
+def _why_not_with(options: Mapping[str, Any], first: Mapping[str, Any]) -> str:
+    """`first` are the options that the plan has."""
+    for name, value in options.items():
+        if isinstance(value, tuple) and value[0] == _UNKNOWN:
+            return f"pservers do not have its {name}, {value[1]}"
+        if value != first.get(name):
+            return f"its {name} has changed since the plan was made"
+    if options.get("rescale_grad", 1) != 1:
+        return "Paddle applies rescale_grad on a GPU, and ignores it on a CPU"
+    if options.get("dtype") in HALF_TYPES:
+        return f"pservers do not compute in {options['dtype']}"
+    return ""
+
+
 class Group:
-    """One of an optimizer's groups. Only its rate may change once it is described."""
+    """One of an optimizer's groups. Of its options, the plan follows only the rate."""
 
     def __init__(self, optimizer: Any, position: int, number: int) -> None:
-        if type(optimizer) not in _RULES:
-            raise _refusal(optimizer, _RULES)
         self.optimizer, self._position, self.number = optimizer, position, number
+        self.kind = None if why_pservers_cannot_run(optimizer) else _known_class(optimizer)
         self.tensors = list(groups_of(optimizer)[position]["params"])
-        self.options = self._options_now()
+        self.options = self._options_now() if self.kind else {}
         self.own_options = {id(tensor): self._own_options_now(tensor) for tensor in self.tensors}
         self._constants: dict[str, float] = {}
         self._rates: dict[float, Value] = {}
-        if self.options.get("rescale_grad", 1) != 1:
-            raise BadInput(
-                "pservers cannot reproduce Momentum's rescale_grad, which Paddle applies on a GPU "
-                "and ignores on a CPU; scale the loss"
-            )
-
-    @property
-    def minds_sparsity(self) -> bool:
-        return _RULES[type(self.optimizer)] is _adam
 
     def _options_now(self) -> dict[str, Any]:
         optimizer = self.optimizer
         group, attributes = groups_of(optimizer)[self._position], vars(optimizer)
         # Each step of an optimizer with groups sets its attributes from these.
         defaults = optimizer._default_dict if isinstance(optimizer._param_groups[0], dict) else {}
-        options = {}
+        options: dict[str, Any] = {}
         for name, attribute in _OPTIONS.items():
             if attribute in attributes:
                 value = group.get(name, defaults.get(name, attributes[attribute]))
-                if isinstance(value, L1Decay | L2Decay):
-                    raise BadInput("AdamW's weight_decay must be a number, not a regularizer")
-                options[name] = value if isinstance(value, bool | str) else float(value)
+                if callable(value):  # A regularizer, where AdamW takes a number.
+                    options[name] = _UNKNOWN, type(value).__name__
+                else:
+                    options[name] = value if isinstance(value, bool | str) else float(value)
         return options | {
             "amsgrad": bool(attributes.get("_amsgrad")),
             "grad_clip": _clip_options(group.get("grad_clip", optimizer._grad_clip)),
             "regularization": _decay_options(optimizer.regularization),
-            "number of parameters": len(group["params"]),
         }
 
     def _own_options_now(self, tensor: Any) -> dict[str, Any]:
         return {
-            "learning_rate": float(tensor.optimize_attr["learning_rate"]),
+            "learning_rate": float(getattr(tensor, "optimize_attr", {}).get("learning_rate", 1)),
             "regularizer": _decay_options(tensor.regularizer),
             "need_clip": tensor.need_clip is not False,
+            "dtype": type_name(tensor.dtype),
         }
 
+    def reasons_for_trainers(
+        self, tensors: Sequence[Any], known: Mapping[int, str]
+    ) -> dict[int, str]:
+        """Why pservers cannot update some of the `tensors` that it has now, by their ids."""
+        common, reasons = _why_not_with(self._options_now(), self.options), {}
+        for tensor in tensors:
+            if (first := self.own_options.get(id(tensor))) is None:
+                reasons[id(tensor)] = "it joined its group after the plan was made"
+                continue
+            why = known.get(id(tensor)) or common
+            if why := why or _why_not_with(self._own_options_now(tensor), first):
+                reasons[id(tensor)] = why
+        if reasons and (self.options["grad_clip"] or ("",))[0] == "global norm":
+            shared = "it is clipped together with a parameter that trainers update"
+            return dict.fromkeys(map(id, tensors), shared) | reasons
+        return reasons
+
     def settings(self) -> dict[str, float]:
-        pairs = [(type(self.optimizer).__name__, self.options, self._options_now())]
-        for tensor in self.tensors:
-            pairs.append((tensor.name, self.own_options[id(tensor)], self._own_options_now(tensor)))
-        for owner, first, now in pairs:
-            if first != now:
-                name = next(name for name in first if first[name] != now[name])
-                raise BadInput(
-                    f"{owner}'s {name} was {first[name]!r} when the optimizer was wrapped, and "
-                    f"pservers cannot make it {now[name]!r}; set it before wrapping"
-                )
         return {f"learning_rate.{self.number}": float(self.optimizer.get_lr()), **self._constants}
 
     def check_is_lazy(self, tensor_id: int, table: Value) -> None:
-        kind, options = type(self.optimizer), self.options | self.own_options[tensor_id]
+        kind, options = self.kind, self.options | self.own_options[tensor_id]
+        assert kind is not None
         is_adam = kind is paddle.optimizer.Adam
         if not is_adam and kind not in (paddle.optimizer.SGD, paddle.optimizer.Adagrad):
             detail = ""
@@ -187,7 +228,8 @@ class Group:
         to_clip = [each.value for each in updates.values() if each.options["need_clip"]]
         gradients |= self._clipped(program, {value: gradients[value] for value in to_clip})
         for each in updates.values():
-            _RULES[type(self.optimizer)](each, gradients[each.value])
+            assert self.kind is not None
+            _RULES[self.kind](each, gradients[each.value])
         return updates
 
 
@@ -276,7 +318,7 @@ def _adam(update: Update, gradient: Value) -> None:
         "amsgrad": options["amsgrad"],
         "lazy_mode": bool(options["lazy_mode"]),
     }
-    if is_adamw := type(optimizer) is paddle.optimizer.AdamW:
+    if is_adamw := update.group.kind is paddle.optimizer.AdamW:
         decays, ratio = optimizer._apply_decay_param_fun, optimizer._lr_ratio
         attributes["coeff"] = _single(options["weight_decay"])
         attributes["with_decay"] = decays is None or bool(decays(update.tensor.name))

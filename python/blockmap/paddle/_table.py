@@ -13,6 +13,7 @@ from .._errors import BadInput
 from .._job.served import Pushed, Rows, Served
 from .._job.table import Table
 from ._previews import WatchedGradient, scaled
+from ._table_copy import TableCopy
 
 
 class RowsGradient(paddle.Tensor):
@@ -71,6 +72,10 @@ class GradientOfTable(WatchedGradient):
                 self._shown = self._read()  # Another order of the rows is no edit.
         return self._tensor
 
+    def seen_rows(self) -> Rows | None:
+        self.look()
+        return self._read()
+
     def set(self, values: Any) -> None:
         tensor = self.get()
         if tensor is None or not isinstance(values, paddle.Tensor) or values.shape != tensor.shape:
@@ -82,8 +87,7 @@ class GradientOfTable(WatchedGradient):
 
     def unscale(self, scale: float) -> bool:
         """Returns whether it has overflowed. Two optimizers may both bring it to a scaler."""
-        self.look()
-        if (rows := self._read()) is None:
+        if (rows := self.seen_rows()) is None:
             return False
         if not self.is_unscaled and self._tensor is not None:
             self._tensor.scale_(1 / scale)
@@ -117,6 +121,21 @@ class PaddleTable(Table):
         self.script_gradient = GradientOfTable(self)
         # Reading it draws nothing, so other layers get the numbers that they would have.
         self.seed: int = paddle.base.core.default_cpu_generator().initial_seed()
+        self.copy: TableCopy | None = None
+        """For an optimizer on the trainers."""
+
+    def look_up(self, ids: NDArray[Any]) -> NDArray[Any]:
+        if self.copy is not None and self.copy.is_ahead:
+            return self.copy.look_up(ids)
+        return super().look_up(ids)
+
+    def assign(self, values: NDArray[Any] | Rows, *, is_lent: bool = False) -> None:
+        """A table whose job is over is then ready for another."""
+        self.copy = None
+        if self.replica is not None and not self.replica.is_open:
+            self._checked(values, "what is loaded")
+            self.replica = None
+        super().assign(values, is_lent=is_lent)
 
     def add_gradient(self, ids: NDArray[Any], values: NDArray[Any]) -> None:
         """Paddle's sparse gradient keeps the padding's row, and so does a table with rows."""

@@ -20,6 +20,8 @@ from .._job.saved_state import Raw, array_of, raw_of
 from .._job.served import Rows
 
 CPU = paddle.CPUPlace()
+HALF_TYPES = ("float16", "bfloat16")
+"""The job holds them as float32."""
 
 
 @functools.lru_cache(typed=True)
@@ -32,6 +34,23 @@ def to_array(value: Any) -> NDArray[Any]:
     if isinstance(value, paddle.Tensor) and type_name(value.dtype) == "bfloat16":
         value = value.astype("float32")
     return np.asarray(value)
+
+
+def widened(values: NDArray[Any]) -> NDArray[Any]:
+    """Of a floating-point tensor: as float32 if it has 16 bits."""
+    if values.dtype == np.uint16:
+        return np.asarray(values.astype("u4") << np.uint32(16)).view("f4")
+    return values.astype("f4") if values.dtype == np.float16 else values
+
+
+def narrowed(values: NDArray[Any], dtype: str) -> NDArray[Any]:
+    """The nearest of that type, as Paddle takes them."""
+    if dtype != "bfloat16":
+        with np.errstate(over="ignore"):
+            return values.astype(dtype, copy=False)
+    bits = values.astype("f4").reshape(-1).view("u4")
+    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    return np.where(np.isnan(values), 0x7FC0, rounded.reshape(values.shape)).astype("u2")
 
 
 def to_raw(value: Any) -> Raw:
@@ -74,11 +93,11 @@ def copy_into(buffer: NDArray[Any], storage: Any) -> None:
     if fits and storage._place().is_cpu_place():
         ctypes.memmove(buffer.ctypes.data, storage._ptr(), buffer.nbytes)
     else:
-        buffer[...] = np.asarray(storage).reshape(buffer.shape)
+        buffer[...] = widened(np.asarray(storage)).reshape(buffer.shape)
 
 
 def rows_of(selected_rows: Any, like: Any) -> Rows:
     """`like` is the table's `Value`."""
     ids = np.array(selected_rows.rows(), "int64")
-    values = np.asarray(selected_rows.get_tensor()) if len(ids) else np.empty(0)
+    values = widened(np.asarray(selected_rows.get_tensor())) if len(ids) else np.empty(0)
     return Rows(ids, np.ascontiguousarray(values, like.dtype).reshape(len(ids), *like.shape[1:]))

@@ -161,8 +161,13 @@ def skip_an_overflow_of_one_trainer(is_job):
         return train_with(scaler, is_job)
 
 
-def train_with(scaler, is_job):
-    run = Run(is_job)
+def skip_an_overflow_with_an_optimizer_on_the_trainers(is_job):
+    with enabled_scaler() as scaler:
+        return train_with(scaler, is_job, paddle.optimizer.Adamax)
+
+
+def train_with(scaler, is_job, kind=SGD):
+    run = Run(is_job, kind=kind)
     for step in range(6):
         loss = run.loss(step)
         if step in (1, 3) and (not is_job or blockmap.rank() == 1):
@@ -222,6 +227,7 @@ LOOPS = [
     read_what_only_another_trainer_has,
     read_a_table_that_only_another_trainer_has,
     skip_an_overflow_of_one_trainer,
+    skip_an_overflow_with_an_optimizer_on_the_trainers,
     use_a_sparse_weight_in_some_steps,
 ]
 

@@ -107,8 +107,6 @@ def test_a_state_and_an_export_fill_a_new_table(tmp_path):
         paddle.save(model.state_dict(use_hook=use_hook), str(tmp_path / f"{use_hook}"))
     best = copy.deepcopy(model.state_dict())
     paddle.save({"model": model.state_dict(), "epoch": 1}, str(tmp_path / "nested"))
-    with pytest.raises(blockmap.BadInput, match="use checkpoints"):
-        optimizer.state_dict()
     optimizer.close()
     path = tmp_path / "model.safetensors"
     subprocess.run([executable(), "export", tmp_path / "saved", "--out", path], check=True)
@@ -143,6 +141,36 @@ def test_a_paddle_model_loads_into_the_pservers(rows, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:Skip loading")
+@pytest.mark.parametrize("is_wrapped", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "own"), [(None, None), (None, "rowwise_adagrad"), (None, "adam"), (9, "adagrad")]
+)
+def test_an_optimizers_state_dict_has_every_kind_of_table(tmp_path, rows, own, is_wrapped):
+    def run(steps):
+        with paddle.utils.unique_name.guard():
+            paddle.seed(0)
+            settings = {"optimizer": own, "learning_rate": 0.1} if own else {}
+            model = nn.Sequential(Embedding(rows, 2, **settings), nn.Linear(2, 1))
+            optimizer = Adam(0.1, parameters=model.parameters(), lazy_mode=True)
+        optimizer = DistributedOptimizer(optimizer, model) if is_wrapped else optimizer
+        if steps[0] > 0:
+            model.set_state_dict(paddle.load(str(tmp_path / "model")))
+            optimizer.set_state_dict(paddle.load(str(tmp_path / "optimizer")))
+        optimizer = optimizer if is_wrapped else DistributedOptimizer(optimizer, model)
+        for step in steps:
+            (model(paddle.to_tensor([7, step])) - step).square().sum().backward()
+            optimizer.step()
+            optimizer.clear_grad()
+        paddle.save(model.state_dict(), str(tmp_path / "model"))
+        paddle.save(optimizer.state_dict(), str(tmp_path / "optimizer"))
+        return arrays(model)
+
+    blockmap.configure(checkpoints=False)
+    want = run(range(4))
+    run(range(2))
+    assert_same_bits(run(range(2, 4)), want)
+
+
 def test_what_cannot_be_loaded_is_refused():
     table, keys, rows = Embedding(None, 2), np.arange(3), np.ones((3, 2), "f")
     for state, complaint in [

@@ -331,40 +331,23 @@ def test_a_model_can_be_copied_and_saved_in_a_job_and_outlives_it(tmp_path):
         optimizer.state_dict()
 
 
-class OwnClip(nn.ClipGradByGlobalNorm):
-    pass
-
-
-class OwnDecay(paddle.regularizer.L2Decay):
-    pass
-
-
 @pytest.mark.parametrize(
     ("make", "complaint"),
     [
-        (lambda p: paddle.optimizer.Adamax(parameters=p), r"reproduce .*\.Adamax; they have"),
-        (lambda p: SGD(0.1, p, grad_clip=OwnClip(1.0)), r"reproduce .*\.OwnClip"),
-        (lambda p: SGD(0.1, p, weight_decay=OwnDecay(1.0)), r"reproduce .*\.OwnDecay"),
-        (lambda p: Momentum(parameters=p, rescale_grad=0.5), "rescale_grad"),
         (lambda p: [adam(p), adam(p)], r"'hidden\.weight' is given to optimizers twice"),
         (lambda p: adam(Net().parameters()), "a parameter that the model lacks"),
         (lambda p: p, "give an optimizer"),
     ],
 )
-def test_what_pservers_cannot_reproduce_is_refused_by_name(make, complaint):
+def test_wrong_arguments_are_refused_by_name(make, complaint):
     model = Net()
     with pytest.raises(blockmap.BadInput, match=complaint):
         DistributedOptimizer(make(model.parameters()), model)
 
 
-def test_a_change_that_pservers_cannot_follow_is_refused_by_name():
+def test_an_empty_state_and_an_unexpected_sparse_gradient_are_refused_by_name():
     model = Net("sparse")
-    optimizer = DistributedOptimizer(plain := adam(model.parameters()), model)
-    for holder, name, value in [(plain, "_beta1", 0.5), (model.out.bias, "need_clip", False)]:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(holder, name, value)
-            with pytest.raises(blockmap.BadInput, match=f"{name.strip('_')} was .* it {value}"):
-                plain.step()
+    optimizer = DistributedOptimizer(adam(model.parameters()), model)
     with pytest.raises(blockmap.BadInput, match=r"the state has no '.*_moment1_0'"):
         optimizer.set_state_dict({})
     nn.functional.embedding(paddle.to_tensor([0]), model.hidden.weight, sparse=True).backward()

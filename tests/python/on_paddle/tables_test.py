@@ -160,6 +160,45 @@ def test_what_is_added_to_the_layer_is_saved_too():
     assert list(table.state_dict()) == ["weight", "projection.weight", "projection.bias"]
 
 
+def test_a_converted_table_is_an_embedding_with_its_hooks():
+    model = nn.Sequential(nn.Embedding(10, 3, sparse=True))
+    model[0].register_forward_pre_hook(lambda _, inputs: inputs[0] + 1)
+    doubling = model[0].register_forward_post_hook(lambda _, __, rows: rows * 2)
+    values = np.arange(30, dtype="f").reshape(10, 3)
+    for layer in convert_embeddings(model).sublayers():
+        if isinstance(layer, nn.Embedding):
+            nn.initializer.Assign(values)(layer.weight)
+    join(model)
+    np.testing.assert_array_equal(model(paddle.to_tensor([4])), values[5:6] * 2)
+    doubling.remove()
+    np.testing.assert_array_equal(model(paddle.to_tensor([4])), values[5:6])
+
+
+def test_a_table_in_a_model_of_16_bits_rounds_its_rows_and_keeps_its_own_precision():
+    table = Embedding(10, 1, initializer=("constant", 1)).to(dtype="bfloat16")
+    optimizer = DistributedOptimizer(SGD(2**-12, table.parameters()), table)
+    rows = table(paddle.to_tensor([3]))
+    assert rows.dtype == paddle.bfloat16
+    rows.astype("float32").sum().backward()
+    optimizer.step()
+    assert table.weight.numpy()[3] == 1 - 2**-12
+
+
+def test_a_loaded_state_takes_a_table_to_the_next_job():
+    table = Embedding(10, 1, initializer=("constant", 1))
+    for _ in range(2):
+        optimizer = DistributedOptimizer(SGD(0.25, table.parameters()), table)
+        table(paddle.to_tensor([3])).sum().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+        state = table.state_dict()
+        optimizer.close()
+        with pytest.raises(blockmap.BadInput, match="load the state before you wrap again"):
+            DistributedOptimizer(SGD(0.25, table.parameters()), table)
+        table.set_state_dict(state)
+    assert state["weight"][3] == 0.5
+
+
 def test_misuse_is_named():
     table = Embedding(10, 3)
     for action, complaint in [

@@ -1,0 +1,176 @@
+"""The state of an optimizer on the trainers, in a form that a checkpoint can hold.
+
+Its `state_dict()` will not do. That goes by names that depend on what else the process has made,
+and it leaves out whatever is no accumulator, such as LookAhead's count of steps.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.base.framework import EagerParamBase
+from paddle.optimizer import Optimizer
+
+from .._errors import BadInput
+from ._rules import has_own_method
+
+# What Paddle's own classes set up, or make again in each step.
+_NOT_STATE = frozenset(
+    """_parameter_list _param_groups _params _default_dict _learning_rate _learning_rate_map helper
+    _accumulators _accumulators_holder _master_weights _already_create_accumulator _auxiliary_vars
+    _already_create_accumulater _opti_name_list _param_device_map _param_dict _master_weight_dict
+    _moment1_dict _moment2_dict _moment2_max_dict _beta1_pow_acc_dict _beta2_pow_acc_dict
+    _velocity_dict _regularization_method_dict _regularization_coeff_dict _use_multi_tensor
+    _need_refuse _params_name _numel_cache _master_grads _used_master_weights _dtype
+    """.split()  # noqa: SIM905
+)
+_PARAMETER, _DEQUE = "blockmap.parameter", "blockmap.deque"
+_Plain = bool | int | float | str | np.generic | None
+
+
+class _UnsavableError(Exception):
+    pass
+
+
+def _holds_arrays(value: Any, depth: int = 4) -> bool:
+    """Other than a model's, which a checkpoint has anyway."""
+    if isinstance(value, paddle.Tensor | np.ndarray):
+        return not isinstance(value, EagerParamBase)
+    if depth == 0 or callable(value) or isinstance(value, Optimizer | enum.Enum):
+        return False
+    if not isinstance(value, Mapping | list | tuple | deque):
+        value = getattr(value, "__dict__", {})
+    items = value.values() if isinstance(value, Mapping) else value
+    return any(_holds_arrays(each, depth - 1) for each in items)
+
+
+def set_accumulator(optimizer: Any, kind: str, owner: Any, values: Any) -> None:
+    """`owner` is a parameter or its master weight. Paddle then makes none of its own."""
+    held = optimizer._accumulators[kind]
+    if owner.name in held:
+        held[owner.name].set_value(values)
+    else:
+        held[owner.name] = paddle.to_tensor(values)
+        held[owner.name].name = f"{owner.name}_{kind}_0"
+
+
+class LocalState:
+    def __init__(self, optimizer: Any, parameters: Mapping[str, Any]) -> None:
+        """`parameters` go by their names in the model."""
+        self._optimizer, self._parameters = optimizer, parameters
+        self._names_by_id = {id(tensor): name for name, tensor in parameters.items()}
+        self._names = {tensor.name: name for name, tensor in parameters.items()}
+        # Only those that change are state. The rest are options, which a later run may alter.
+        self._first_numbers = {k: v for k, v in self._attributes().items() if isinstance(v, _Plain)}
+        self._nested = {
+            name: LocalState(each, parameters)
+            for name, each in vars(optimizer).items()
+            if isinstance(each, Optimizer)
+        }
+
+    def _attributes(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self._optimizer).items() if k not in _NOT_STATE}
+
+    def _encode(self, value: Any) -> Any:
+        """Scripts keep state by a parameter, its id or its name. Another process has others."""
+        if id(value) in self._names_by_id:
+            return _PARAMETER, "tensor", self._names_by_id[id(value)]
+        if isinstance(value, int) and value in self._names_by_id:
+            return _PARAMETER, "id", self._names_by_id[value]
+        if isinstance(value, str) and value in self._names:
+            return _PARAMETER, "name", self._names[value]
+        if isinstance(value, _Plain | paddle.Tensor | np.ndarray):
+            return value
+        if isinstance(value, Mapping):
+            return {self._encode(key): self._encode(each) for key, each in value.items()}
+        if isinstance(value, deque):
+            return _DEQUE, value.maxlen, list(map(self._encode, value))
+        if type(value) in (list, tuple, set):
+            return type(value)(map(self._encode, value))
+        raise _UnsavableError
+
+    def _decode(self, value: Any) -> Any:
+        mark = value[0] if isinstance(value, tuple) and value and isinstance(value[0], str) else ""
+        if mark == _PARAMETER:
+            tensor = self._parameters[value[2]]
+            return {"tensor": tensor, "id": id(tensor), "name": tensor.name}[value[1]]
+        if mark == _DEQUE:
+            return deque(map(self._decode, value[2]), value[1])
+        if isinstance(value, dict):
+            return {self._decode(key): self._decode(each) for key, each in value.items()}
+        if isinstance(value, list | tuple | set):
+            return type(value)(map(self._decode, value))
+        return paddle.to_tensor(value) if isinstance(value, paddle.Tensor) else value
+
+    def _saved_attributes(self) -> tuple[dict[str, Any], list[str]]:
+        """And the names of those that have state in a form of their own."""
+        saved, unsavable, first = {}, [], self._first_numbers
+        for name, value in self._attributes().items():
+            if isinstance(value, _Plain) and name in first and first[name] == value:
+                continue
+            try:
+                saved[name] = self._encode(value)
+            except _UnsavableError:
+                if _holds_arrays(value):
+                    unsavable.append(name)
+        return saved, unsavable
+
+    def to_save(self) -> dict[str, Any]:
+        """The optimizer's methods must be its own meanwhile."""
+        optimizer, names = self._optimizer, self._names
+        masters = {names[k]: v for k, v in optimizer._master_weights.items() if k in names}
+        owners = {key: (name, False) for key, name in names.items()}
+        owners |= {master.name: (name, True) for name, master in masters.items()}
+        made = {each.name for held in optimizer._accumulators.values() for each in held.values()}
+        attributes, unsavable = self._saved_attributes()
+        if unsavable and not has_own_method(optimizer, "set_state_dict"):
+            raise BadInput(
+                f"a checkpoint cannot hold the optimizer's attribute {unsavable[0]!r}; keep its "
+                "tensors in lists and dicts, or give the class state_dict() and set_state_dict()"
+            )
+        return {
+            "master_weights": masters,
+            "accumulators": [
+                (kind, *owners[key], tensor)
+                for kind, held in optimizer._accumulators.items()
+                for key, tensor in held.items()
+                if key in owners
+            ],
+            "loaded": {k: v for k, v in optimizer._accumulators_holder.items() if k not in made},
+            "attributes": attributes,
+            "state_dict": optimizer.state_dict() if unsavable else None,
+            "nested": {name: each.to_save() for name, each in self._nested.items()},
+        }
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        optimizer = self._optimizer
+        if saved["state_dict"] is not None:
+            optimizer.set_state_dict(saved["state_dict"])
+        optimizer._accumulators_holder = dict(saved["loaded"])
+        masters = optimizer._master_weights
+        for name, values in saved["master_weights"].items():
+            key = self._parameters[name].name
+            if key in masters:
+                masters[key].set_value(values)
+            else:
+                masters[key] = paddle.to_tensor(values)
+                masters[key].name = f"{key}_fp32_master_0"
+        for kind, name, is_of_master, values in saved["accumulators"]:
+            tensor = self._parameters[name]
+            owner = masters[tensor.name] if is_of_master else tensor
+            set_accumulator(optimizer, kind, owner, values)
+        attributes = vars(optimizer)
+        for name, value in (self._first_numbers | self._decode(saved["attributes"])).items():
+            # It may be a defaultdict, or one that other objects refer to.
+            if isinstance(value, dict) and isinstance(attributes.get(name), dict):
+                attributes[name].clear()
+                attributes[name].update(value)
+            else:
+                attributes[name] = value
+        for name in self._nested.keys() & saved["nested"].keys():
+            self._nested[name].restore(saved["nested"][name])
