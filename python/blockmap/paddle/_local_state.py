@@ -17,7 +17,7 @@ from paddle.base.framework import EagerParamBase
 from paddle.optimizer import Optimizer
 
 from .._errors import BadInput
-from ._rules import has_own_method
+from ._rules import groups_of, has_own_method, parameters_of
 
 # What Paddle's own classes set up, or make again in each step.
 _NOT_STATE = frozenset(
@@ -26,7 +26,7 @@ _NOT_STATE = frozenset(
     _already_create_accumulater _opti_name_list _param_device_map _param_dict _master_weight_dict
     _moment1_dict _moment2_dict _moment2_max_dict _beta1_pow_acc_dict _beta2_pow_acc_dict
     _velocity_dict _regularization_method_dict _regularization_coeff_dict _use_multi_tensor
-    _need_refuse _params_name _numel_cache _master_grads _used_master_weights _dtype
+    params _need_refuse _params_name _numel_cache _master_grads _used_master_weights _dtype
     """.split()  # noqa: SIM905
 )
 _PARAMETER, _DEQUE = "blockmap.parameter", "blockmap.deque"
@@ -59,25 +59,67 @@ def set_accumulator(optimizer: Any, kind: str, owner: Any, values: Any) -> None:
         held[owner.name].name = f"{owner.name}_{kind}_0"
 
 
-class LocalState:
-    def __init__(self, optimizer: Any, parameters: Mapping[str, Any]) -> None:
-        """`parameters` go by their names in the model."""
-        self._optimizer, self._parameters = optimizer, parameters
+def _is_fixed(value: Any) -> bool:
+    return isinstance(value, _Plain) or (type(value) is tuple and all(map(_is_fixed, value)))
+
+
+class _Attributes:
+    """An object's, or the entries of a dict of options."""
+
+    def __init__(self, entries: dict[str, Any], codec: _Codec) -> None:
+        self._entries, self._codec = entries, codec
+        # Only those that change are state. The rest are options, which a later run may alter.
+        self._first = {k: v for k, v in entries.items() if k not in _NOT_STATE and _is_fixed(v)}
+
+    def to_save(self) -> tuple[dict[str, Any], list[str]]:
+        """And the names of those that have state in a form of their own."""
+        saved, unsavable = {}, []
+        for name, value in self._entries.items():
+            if name in _NOT_STATE or (_is_fixed(value) and self._first.get(name, ...) == value):
+                continue
+            try:
+                saved[name] = self._codec.encode(value)
+            except _UnsavableError:
+                if _holds_arrays(value):
+                    unsavable.append(name)
+        return saved, unsavable
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        entries = self._entries
+        first = {k: v for k, v in self._first.items() if _is_fixed(entries.get(k))}
+        for name, value in (first | self._codec.decode(saved)).items():
+            # It may be a defaultdict, or one that other objects refer to.
+            if isinstance(value, dict) and isinstance(entries.get(name), dict):
+                entries[name].clear()
+                entries[name].update(value)
+            else:
+                entries[name] = value
+
+
+def _dicts_of(optimizer: Any, parameters: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """All that may hold its state. A script's own clip or regularizer may have some too."""
+    own = set(map(id, parameters_of(optimizer)))
+    dicts = {"optimizer": vars(optimizer)}
+    helpers = {"grad_clip": optimizer._grad_clip, "regularizer": optimizer.regularization}
+    for number, group in enumerate(groups_of(optimizer)):
+        dicts[f"group {number}"] = group
+        helpers[f"grad_clip of group {number}"] = group.get("grad_clip")
+    for name, tensor in parameters.items():
+        if id(tensor) in own:
+            dicts[f"options of {name}"] = tensor.optimize_attr
+            helpers[f"regularizer of {name}"] = tensor.regularizer
+    return dicts | {k: vars(each) for k, each in helpers.items() if hasattr(each, "__dict__")}
+
+
+class _Codec:
+    """Scripts keep state by a parameter, its id or its name. Another process has others."""
+
+    def __init__(self, parameters: Mapping[str, Any]) -> None:
+        self._parameters = parameters
         self._names_by_id = {id(tensor): name for name, tensor in parameters.items()}
         self._names = {tensor.name: name for name, tensor in parameters.items()}
-        # Only those that change are state. The rest are options, which a later run may alter.
-        self._first_numbers = {k: v for k, v in self._attributes().items() if isinstance(v, _Plain)}
-        self._nested = {
-            name: LocalState(each, parameters)
-            for name, each in vars(optimizer).items()
-            if isinstance(each, Optimizer)
-        }
 
-    def _attributes(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self._optimizer).items() if k not in _NOT_STATE}
-
-    def _encode(self, value: Any) -> Any:
-        """Scripts keep state by a parameter, its id or its name. Another process has others."""
+    def encode(self, value: Any) -> Any:
         if id(value) in self._names_by_id:
             return _PARAMETER, "tensor", self._names_by_id[id(value)]
         if isinstance(value, int) and value in self._names_by_id:
@@ -87,38 +129,42 @@ class LocalState:
         if isinstance(value, _Plain | paddle.Tensor | np.ndarray):
             return value
         if isinstance(value, Mapping):
-            return {self._encode(key): self._encode(each) for key, each in value.items()}
+            return {self.encode(key): self.encode(each) for key, each in value.items()}
         if isinstance(value, deque):
-            return _DEQUE, value.maxlen, list(map(self._encode, value))
+            return _DEQUE, value.maxlen, list(map(self.encode, value))
         if type(value) in (list, tuple, set):
-            return type(value)(map(self._encode, value))
+            return type(value)(map(self.encode, value))
         raise _UnsavableError
 
-    def _decode(self, value: Any) -> Any:
+    def decode(self, value: Any) -> Any:
         mark = value[0] if isinstance(value, tuple) and value and isinstance(value[0], str) else ""
         if mark == _PARAMETER:
             tensor = self._parameters[value[2]]
             return {"tensor": tensor, "id": id(tensor), "name": tensor.name}[value[1]]
         if mark == _DEQUE:
-            return deque(map(self._decode, value[2]), value[1])
+            return deque(map(self.decode, value[2]), value[1])
         if isinstance(value, dict):
-            return {self._decode(key): self._decode(each) for key, each in value.items()}
+            return {self.decode(key): self.decode(each) for key, each in value.items()}
         if isinstance(value, list | tuple | set):
-            return type(value)(map(self._decode, value))
+            return type(value)(map(self.decode, value))
         return paddle.to_tensor(value) if isinstance(value, paddle.Tensor) else value
 
-    def _saved_attributes(self) -> tuple[dict[str, Any], list[str]]:
-        """And the names of those that have state in a form of their own."""
-        saved, unsavable, first = {}, [], self._first_numbers
-        for name, value in self._attributes().items():
-            if isinstance(value, _Plain) and name in first and first[name] == value:
-                continue
-            try:
-                saved[name] = self._encode(value)
-            except _UnsavableError:
-                if _holds_arrays(value):
-                    unsavable.append(name)
-        return saved, unsavable
+
+class LocalState:
+    def __init__(self, optimizer: Any, parameters: Mapping[str, Any]) -> None:
+        """`parameters` go by their names in the model."""
+        self._optimizer, self._parameters = optimizer, parameters
+        self._names = {tensor.name: name for name, tensor in parameters.items()}
+        codec = _Codec(parameters)
+        self._attributes = {
+            owner: _Attributes(entries, codec)
+            for owner, entries in _dicts_of(optimizer, parameters).items()
+        }
+        self._nested = {
+            name: LocalState(each, parameters)
+            for name, each in vars(optimizer).items()
+            if isinstance(each, Optimizer)
+        }
 
     def to_save(self) -> dict[str, Any]:
         """The optimizer's methods must be its own meanwhile."""
@@ -127,11 +173,12 @@ class LocalState:
         owners = {key: (name, False) for key, name in names.items()}
         owners |= {master.name: (name, True) for name, master in masters.items()}
         made = {each.name for held in optimizer._accumulators.values() for each in held.values()}
-        attributes, unsavable = self._saved_attributes()
+        found = {owner: each.to_save() for owner, each in self._attributes.items()}
+        unsavable = [f"{name!r} of the {owner}" for owner in found for name in found[owner][1]]
         if unsavable and not has_own_method(optimizer, "set_state_dict"):
             raise BadInput(
-                f"a checkpoint cannot hold the optimizer's attribute {unsavable[0]!r}; keep its "
-                "tensors in lists and dicts, or give the class state_dict() and set_state_dict()"
+                f"a checkpoint cannot hold the attribute {unsavable[0]}; keep its tensors in lists "
+                "and dicts, or give the optimizer's class state_dict() and set_state_dict()"
             )
         return {
             "master_weights": masters,
@@ -142,7 +189,7 @@ class LocalState:
                 if key in owners
             ],
             "loaded": {k: v for k, v in optimizer._accumulators_holder.items() if k not in made},
-            "attributes": attributes,
+            "attributes": {owner: saved for owner, (saved, _) in found.items() if saved},
             "state_dict": optimizer.state_dict() if unsavable else None,
             "nested": {name: each.to_save() for name, each in self._nested.items()},
         }
@@ -164,13 +211,7 @@ class LocalState:
             tensor = self._parameters[name]
             owner = masters[tensor.name] if is_of_master else tensor
             set_accumulator(optimizer, kind, owner, values)
-        attributes = vars(optimizer)
-        for name, value in (self._first_numbers | self._decode(saved["attributes"])).items():
-            # It may be a defaultdict, or one that other objects refer to.
-            if isinstance(value, dict) and isinstance(attributes.get(name), dict):
-                attributes[name].clear()
-                attributes[name].update(value)
-            else:
-                attributes[name] = value
+        for owner, attributes in self._attributes.items():
+            attributes.restore(saved["attributes"].get(owner, {}))
         for name in self._nested.keys() & saved["nested"].keys():
             self._nested[name].restore(saved["nested"][name])

@@ -5,12 +5,14 @@ import os
 import shutil
 import signal
 import subprocess
+import types
 
 import numpy as np
 import paddle
 import pytest
 from jobs import Launcher, assert_close, assert_same_bits
 from paddle import nn
+from paddle.amp.auto_cast import amp_initialize
 from paddle.incubate import LookAhead
 from paddle.optimizer import LBFGS, SGD, Adam, Adamax, Momentum, Optimizer, lr
 from paddle_cases import Net, arrays, batch
@@ -52,9 +54,12 @@ class Preset(Adam):
         super().__init__(0.05, beta1=0.5, parameters=parameters)
 
 
-class HalvingClip(nn.ClipGradByValue):
+class TighteningClip(nn.ClipGradByValue):
+    calls = 0
+
     def _dygraph_clip(self, params_grads):
-        return [(tensor, gradient / 2) for tensor, gradient in params_grads]
+        self.calls += 1
+        return [(tensor, gradient / self.calls) for tensor, gradient in params_grads]
 
 
 class CubicDecay(paddle.regularizer.L2Decay):
@@ -90,7 +95,7 @@ def change_beta(_, optimizer, step):
 
 
 def change_a_factor(net, _, step):
-    if step >= 2:
+    if step == 2:
         net.out.weight.optimize_attr["learning_rate"] = 0.25
 
 
@@ -114,7 +119,9 @@ CASES = {
         lambda _, optimizer, __: optimizer.inner_optimizer._learning_rate.step(),
     ),
     "lbfgs": Case(plain(LBFGS, 0.1, max_iter=3), "dense", net={"dtype": "float64"}),
-    "own_clip": Case(plain(Momentum, 0.05, grad_clip=HalvingClip(1.0)), "dense"),
+    "own_clip": Case(
+        lambda net: Momentum(0.05, 0.9, net.parameters(), grad_clip=TighteningClip(1.0)), "dense"
+    ),
     "own_decay": Case(plain(Adam, 0.05), "sparse", net=OWN_DECAY),
     "clipped_together": Case(
         plain(SGD, 0.1, grad_clip=nn.ClipGradByGlobalNorm(0.2)), net=OWN_DECAY
@@ -241,9 +248,7 @@ def test_parameters_of_16_bits_differ_only_by_their_rounding(by_trainers, dtype,
     assert_same_bits(by_trainers[1][dtype], by_trainers[0][dtype])
 
 
-@pytest.mark.parametrize(
-    "name", ["own", "look_ahead", "lbfgs", "own_decay", "added_group", "changed_beta"]
-)
+@pytest.mark.parametrize("name", sorted(CASES.keys() - {"appended", "preset"}))
 def test_a_job_resumes_to_the_same_bits(tmp_path, name):
     def run():
         net, optimizer = start(name, True)
@@ -334,6 +339,22 @@ def test_the_block_map_says_why(name, hidden, out):
     assert variables["out.weight"].trainer_update_reason == out
 
 
+def test_a_model_that_amp_has_cast_has_just_its_dense_part_on_the_trainers():
+    net = Net("remote")
+    amp_initialize([net], "bfloat16", None)  # What amp.decorate does at O2, though not on a CPU.
+    optimizer = DistributedOptimizer(SGD(0.5, net.parameters()), net)
+    variables = optimizer.plan.block_map.variables
+    assert variables["out.bias"].trainer_update_reason == "pservers do not compute in bfloat16"
+    assert variables["table.weight"].trainer_update_reason == ""
+    rows, bias = net.table.weight.numpy(), net.out.bias.astype("float32").numpy()
+    looked_up = net.table(paddle.to_tensor([2]))
+    assert looked_up.dtype == paddle.bfloat16
+    (looked_up.astype("float32").sum() + net.out.bias.astype("float32").sum()).backward()
+    optimizer.step()
+    np.testing.assert_allclose(net.table.weight.numpy()[2], rows[2] - 0.5)
+    np.testing.assert_allclose(net.out.bias.astype("float32"), bias - 0.5, 2**-7)
+
+
 def test_a_hashed_table_needs_an_optimizer_that_pservers_run():
     table = Embedding(None, 2)
     with pytest.raises(blockmap.BadInput, match="give the table an optimizer of its own"):
@@ -348,6 +369,14 @@ def test_a_table_with_its_own_optimizer_is_kept_from_the_scripts():
     optimizer.step()
     np.testing.assert_allclose(table(keys), [[-0.5, -0.5]])
     np.testing.assert_allclose(model[1].bias, [-0.05, -0.05])
+
+
+def test_state_that_a_checkpoint_cannot_hold_is_refused_at_once(tmp_path):
+    blockmap.configure(checkpoints=tmp_path)
+    inner = Own((net := Net()).parameters())
+    inner.average = types.SimpleNamespace(values=paddle.zeros([3]))
+    with pytest.raises(blockmap.BadInput, match="cannot hold the attribute 'average'"):
+        DistributedOptimizer(inner, net).resume(step=0)
 
 
 def test_a_resumed_script_must_append_its_parameter_again(tmp_path):
