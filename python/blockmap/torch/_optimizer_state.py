@@ -14,7 +14,8 @@ from torch.optim import Optimizer
 
 from .._job.replica import Writes
 from ._served import parameters_of
-from ._served_state import Entry, ServedState, is_same_entry
+from ._served_state import Entry, ServedState, checked_whole, is_same_entry
+from ._unfetched_state import UnfetchedState
 
 
 class _FetchedEntry(dict[str, Any]):
@@ -86,9 +87,9 @@ class OptimizerState(dict[Any, Any]):
         entries = dict(dict.items(self))
         for key, served in self.served.items():
             if key not in self._as_fetched:
-                entries[key] = served.read() | self._added.get(key, {})
+                entries[key] = checked_whole(served.read()) | self._added.get(key, {})
             elif key in entries:
-                entries[key] = copy.deepcopy(dict(entries[key]))
+                entries[key] = copy.deepcopy(checked_whole(dict(entries[key])))
         return {key: each for key, each in entries.items() if each or key not in self.served}
 
     def retire(self) -> dict[Any, Any]:
@@ -133,6 +134,7 @@ class OptimizerState(dict[Any, Any]):
                     name: weakref.ref(entry[name])
                     for name in names
                     if isinstance(entry.get(name), torch.Tensor)
+                    and not isinstance(entry[name], UnfetchedState)
                 }
                 whole, entry = weakref.ref(entry), None
                 self._follow(key, whole(), {name: ref() for name, ref in held.items()})

@@ -12,11 +12,13 @@ from torch.optim import Optimizer
 
 from .._errors import BadInput
 from .._job.description import Value
+from .._job.memory import fits_in_memory
 from .._job.replica import Replica, Writes
 from .._job.served import Rows
 from ._served import TorchServed
 from ._table import TorchTable
 from ._tensors import to_array
+from ._unfetched_state import UnfetchedState
 
 Entry = dict[str, Any]
 
@@ -58,7 +60,11 @@ class ServedState:
         if values and self._is_hashed:
             entry[_KEYS] = torch.from_numpy(replica.read_keys(self._served.value))
         for name, value in values.items():
-            if self._is_by_key(value):
+            if isinstance(self._served, TorchTable) and not fits_in_memory(
+                whole := self._whole(value, entry)
+            ):
+                entry[name] = UnfetchedState.of(whole)
+            elif self._is_by_key(value):
                 rows = replica.read_keyed_state(value, len(entry[_KEYS]))
                 entry[name] = torch.from_numpy(rows[:, : self._served.state_width])
             elif isinstance(self._served, TorchTable):
@@ -66,7 +72,13 @@ class ServedState:
             else:
                 entry[name] = torch.from_numpy(replica.read(value)).to(self._served.tensor.device)
         has_no_count = is_made_at_first_step and "step" not in self._values
-        return {} if has_no_count and not any(each.any() for each in entry.values()) else entry
+        is_used = (isinstance(each, UnfetchedState) or each.any() for each in entry.values())
+        return {} if has_no_count and not any(is_used) else entry
+
+    def _whole(self, value: Value, entry: Entry) -> Value:
+        if not self._is_by_key(value):
+            return value
+        return Value(value.name, (len(entry[_KEYS]), self._served.state_width or 0), value.dtype)
 
     def _first_value(self, name: str) -> float:
         if name == "sum" and self._optimizer is not None:
@@ -80,6 +92,10 @@ class ServedState:
             # SGD counts no steps, and dampens once it has a buffer.
             has_buffer = name == "step" and entry.get("momentum_buffer") is not None
             given = entry.get(name, 1 if has_buffer else None)
+            if isinstance(given, UnfetchedState):
+                if given.value.name != value.name:
+                    raise given.refusal(f"a change of {value.name!r}")
+                continue
             # What an optimizer makes for a table before the job has no values of its own.
             if isinstance(given, torch.Tensor) and given.numel() > 1 and not any(given.stride()):
                 given = None if self._first_value(name) == given[0, 0] else given
@@ -106,12 +122,22 @@ class ServedState:
         return Rows(to_array(keys), given)
 
 
+def checked_whole(entry: Entry) -> Entry:
+    """For a copy that must outlast the pservers' state."""
+    for each in entry.values():
+        if isinstance(each, UnfetchedState):
+            raise each.refusal("a copy of the optimizer's state")
+    return entry
+
+
 def is_same_entry(first: Mapping[str, Any], second: Mapping[str, Any], state: ServedState) -> bool:
     """In what the pservers hold of them."""
 
     def is_same(one: Any, other: Any) -> bool:
         if one is None or other is None:
             return one is other
+        if isinstance(one, UnfetchedState) or isinstance(other, UnfetchedState):
+            return getattr(one, "value", None) == getattr(other, "value", None)
         one, other = (to_array(torch.as_tensor(each)) for each in (one, other))
         return bool(np.array_equal(one, other, equal_nan=True))
 

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from .._errors import BadInput
 from ._optimizer_state import plain_state
 from ._replica import TorchReplica
-from ._served_state import is_same_entry
+from ._served_state import checked_whole, is_same_entry
 from ._table import TorchTable
 
 _TABLES = "blockmap_tables"
@@ -43,7 +43,8 @@ def read(replica: TorchReplica, optimizers: Sequence[Optimizer]) -> dict[str, An
         part = _shifted(_read_one(replica, each), count)
         whole["state"] |= part["state"]
         whole["param_groups"] += part["param_groups"]
-    tables = {name: each.read() for name, each in replica.own_optimizers_of_tables().items()}
+    of_tables = replica.own_optimizers_of_tables()
+    tables = {name: checked_whole(each.read()) for name, each in of_tables.items()}
     return whole | {_TABLES: tables} if any(tables.values()) else whole
 
 

@@ -1,5 +1,7 @@
 """Lightning's other entry points, before and after `fit`, on a model with tables."""
 
+import os
+
 import lightning
 import numpy as np
 import pytest
@@ -112,6 +114,31 @@ def test_a_hashed_table_is_tested_before_a_fit_and_from_its_checkpoint():
     assert losses[0] > losses[1] > trained
     path = trainer.checkpoint_callback.best_model_path
     assert make_trainer(1).test(make(), loader, ckpt_path=path)[0]["loss"] == trained
+
+
+@pytest.mark.parametrize("rows", [20, None])
+def test_a_table_that_no_trainer_can_hold_is_fitted_twice(rows, monkeypatch):
+    def fit_twice():
+        torch.manual_seed(0)
+        model, loader = Model(is_wrapped=False), make_loader()
+        model.table = blockmap.torch.Embedding(rows, 1024, initializer=("constant", 0.1))
+        model.head = nn.Linear(1024, 1)
+        adagrad = torch.optim.Adagrad(model.table.parameters(), 0.01)
+        optimizer = blockmap.torch.DistributedOptimizer(adagrad, model)
+        model.configure_optimizers = lambda: optimizer
+        for _ in range(2):
+            trainer = make_trainer(1, enable_checkpointing=False)
+            trainer.fit(model, loader)
+        return optimizer, torch.cat(trainer.predict(model, loader))
+
+    want, sysconf = fit_twice()[1], os.sysconf
+    pages = 2**16 // sysconf("SC_PAGE_SIZE")
+    monkeypatch.setattr(os, "sysconf", lambda of: pages if of == "SC_PHYS_PAGES" else sysconf(of))
+    optimizer, got = fit_twice()
+    assert torch.equal(got, want)
+    for use in (optimizer.state_dict, next(iter(optimizer.state.values()))["sum"].zero_):
+        with pytest.raises(blockmap.BadInput, match="over a quarter of this machine's memory"):
+            use()
 
 
 def test_resuming_twice_is_refused_with_a_remedy_that_works():
