@@ -35,6 +35,11 @@ class Routing:
     ) -> None:
         """`served` goes by the ids of the model's `parameters`. Groups are numbered job-wide."""
         self.optimizer, self._served, self._parameters = optimizer, served, parameters
+        self._updatable = {
+            key
+            for key, each in served.items()
+            if not (isinstance(each, PaddleTable) and each.has_own_optimizer)
+        }
         self._why_local = why_pservers_cannot_run(optimizer)
         self.is_whole = bool(self._why_local)
         """Whether all of it runs on the trainers."""
@@ -55,21 +60,17 @@ class Routing:
         for tensor, reason in self._find_new_reasons():
             self._move_to_trainers(tensor, reason, None)
 
-    def _is_ours(self, tensor: Any) -> bool:
-        each = self._served.get(id(tensor))
-        return each is not None and not (isinstance(each, PaddleTable) and each.has_own_optimizer)
-
     def _find_new_reasons(self) -> list[tuple[Any, str]]:
         found = []
         for position, group in enumerate(groups_of(self.optimizer)):
-            tensors = list(filter(self._is_ours, group["params"]))
+            tensors = [each for each in group["params"] if id(each) in self._updatable]
             if self._why_local or position >= len(self.groups):
                 reason = self._why_local or "its group was added after the plan was made"
                 reasons = dict.fromkeys(map(id, tensors), reason)
             else:
                 reasons = self.groups[position].reasons_for_trainers(tensors, self.reasons)
-            new = reasons.keys() - self.reasons.keys()
-            found += [(each, reasons[id(each)]) for each in tensors if id(each) in new]
+            if new := reasons.keys() - self.reasons.keys():
+                found += [(each, reasons[id(each)]) for each in tensors if id(each) in new]
         return found
 
     def _move_to_trainers(self, tensor: Any, reason: str, fetch: Fetch | None) -> None:
@@ -94,8 +95,8 @@ class Routing:
         return {
             id(tensor): group
             for group in self.groups
-            for tensor in filter(self._is_ours, group.tensors)
-            if id(tensor) not in self.reasons
+            for tensor in group.tensors
+            if id(tensor) in self._updatable and id(tensor) not in self.reasons
         }
 
     def describe(self, program: Description) -> None:

@@ -109,8 +109,6 @@ def _why_not_with(options: Mapping[str, Any], first: Mapping[str, Any]) -> str:
             return f"its {name} has changed since the plan was made"
     if options.get("rescale_grad", 1) != 1:
         return "Paddle applies rescale_grad on a GPU, and ignores it on a CPU"
-    if options.get("dtype") in HALF_TYPES:
-        return f"pservers do not compute in {options['dtype']}"
     return ""
 
 
@@ -123,6 +121,7 @@ class Group:
         self.tensors = list(groups_of(optimizer)[position]["params"])
         self.options = self._options_now() if self.kind else {}
         self.own_options = {id(tensor): self._own_options_now(tensor) for tensor in self.tensors}
+        self._first_reasons = {id(each): self._why_not_from_start(each) for each in self.tensors}
         self._constants: dict[str, float] = {}
         self._rates: dict[float, Value] = {}
 
@@ -147,11 +146,15 @@ class Group:
 
     def _own_options_now(self, tensor: Any) -> dict[str, Any]:
         return {
-            "learning_rate": float(getattr(tensor, "optimize_attr", {}).get("learning_rate", 1)),
+            "learning_rate": float(tensor.optimize_attr["learning_rate"]),
             "regularizer": _decay_options(tensor.regularizer),
             "need_clip": tensor.need_clip is not False,
-            "dtype": type_name(tensor.dtype),
         }
+
+    def _why_not_from_start(self, tensor: Any) -> str:
+        if (dtype := type_name(tensor.dtype)) in HALF_TYPES:
+            return f"pservers do not compute in {dtype}"
+        return _why_not_with(self.own_options[id(tensor)], self.own_options[id(tensor)])
 
     def reasons_for_trainers(
         self, tensors: Sequence[Any], known: Mapping[int, str]
@@ -162,8 +165,10 @@ class Group:
             if (first := self.own_options.get(id(tensor))) is None:
                 reasons[id(tensor)] = "it joined its group after the plan was made"
                 continue
-            why = known.get(id(tensor)) or common
-            if why := why or _why_not_with(self._own_options_now(tensor), first):
+            why = known.get(id(tensor)) or common or self._first_reasons[id(tensor)]
+            if not why and (now := self._own_options_now(tensor)) != first:
+                why = _why_not_with(now, first)
+            if why:
                 reasons[id(tensor)] = why
         if reasons and (self.options["grad_clip"] or ("",))[0] == "global norm":
             shared = "it is clipped together with a parameter that trainers update"
