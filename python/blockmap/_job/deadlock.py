@@ -56,7 +56,7 @@ class DeadlockBreaker:
         theirs = self._client.awaited_after_collectives()
         return (
             theirs is not None
-            and self._previews.are_uncombined
+            and self._previews.may_be_awaited
             and (self._previews.count_collectives() or 0) > theirs
         )
 

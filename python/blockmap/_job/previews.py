@@ -95,8 +95,14 @@ class Previews(ABC):
         self._values = {each.index: each.value for each in replica.served}
         self.are_uncombined = False
         """Whether a backward pass has ended since the last preview or step."""
+        self._has_stepped_a_part = False  # Of gradients that were uncombined.
         self._has_unweighted_edit = False
         self._deadlock_breaker = DeadlockBreaker(self, replica)
+
+    @property
+    def may_be_awaited(self) -> bool:
+        """Another trainer may also look between the steps of two optimizers."""
+        return self.are_uncombined or self._has_stepped_a_part
 
     def release(self) -> None:
         self._deadlock_breaker.stop()
@@ -140,7 +146,7 @@ class Previews(ABC):
         self._settle([gradient.served], weights_may_follow=True)
 
     def _show_all(self, samples: int | None, *, is_final: bool) -> Preview:
-        self.are_uncombined = False
+        self.are_uncombined = self._has_stepped_a_part = False
         pushed = {each: gradient.to_push() for each, gradient in self.gradients.items()}
         preview, combined = self._take(pushed, samples, is_final=is_final)
         share = 1.0 if self._replica.is_mean else 1 / max(preview.trainers, 1)
@@ -179,7 +185,11 @@ class Previews(ABC):
             self._check_weights(preview)
         return preview.first_asker
 
-    def before_step(self, chosen: Collection[Served], samples: int | None) -> None:
+    def before_step(
+        self, chosen: Collection[Served], samples: int | None, *, is_part: bool
+    ) -> None:
+        """`is_part` if the step leaves out some of the job's optimizers."""
+        self._has_stepped_a_part = is_part and self.may_be_awaited
         self.are_uncombined = False
         self._settle(chosen, weights_may_follow=samples is not None)
         is_checked, self._has_unweighted_edit = self._has_unweighted_edit, False

@@ -74,7 +74,7 @@ class LocalOptimizer:
         """Without the parameters that have these ids."""
 
         def without(entries: list[Any]) -> list[Any]:
-            if not isinstance(entries[0], dict):
+            if not (entries and isinstance(entries[0], dict)):
                 return [each for each in entries if id(each) not in hidden]
             groups = [group | {"params": without(list(group["params"]))} for group in entries]
             return [group for group in groups if group["params"]]

@@ -17,7 +17,7 @@ from paddle.base.framework import EagerParamBase
 from paddle.optimizer import Optimizer
 
 from .._errors import BadInput
-from ._rules import groups_of, has_own_method, parameters_of
+from ._rules import groups_of, has_own_method, nested_in, parameters_of
 
 # What Paddle's own classes set up, or make again in each step.
 _NOT_STATE = frozenset(
@@ -71,17 +71,17 @@ class _Attributes:
         # Only those that change are state. The rest are options, which a later run may alter.
         self._first = {k: v for k, v in entries.items() if k not in _NOT_STATE and _is_fixed(v)}
 
-    def to_save(self) -> tuple[dict[str, Any], list[str]]:
-        """And the names of those that have state in a form of their own."""
-        saved, unsavable = {}, []
+    def to_save(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """And those that may have state in a form of their own."""
+        saved, unsavable = {}, {}
         for name, value in self._entries.items():
             if name in _NOT_STATE or (_is_fixed(value) and self._first.get(name, ...) == value):
                 continue
             try:
                 saved[name] = self._codec.encode(value)
             except _UnsavableError:
-                if _holds_arrays(value):
-                    unsavable.append(name)
+                if not (isinstance(value, Optimizer) or callable(value)):
+                    unsavable[name] = value
         return saved, unsavable
 
     def restore(self, saved: Mapping[str, Any]) -> None:
@@ -161,9 +161,7 @@ class LocalState:
             for owner, entries in _dicts_of(optimizer, parameters).items()
         }
         self._nested = {
-            name: LocalState(each, parameters)
-            for name, each in vars(optimizer).items()
-            if isinstance(each, Optimizer)
+            name: LocalState(each, parameters) for name, each in nested_in(optimizer).items()
         }
 
     def to_save(self) -> dict[str, Any]:
@@ -174,10 +172,11 @@ class LocalState:
         owners |= {master.name: (name, True) for name, master in masters.items()}
         made = {each.name for held in optimizer._accumulators.values() for each in held.values()}
         found = {owner: each.to_save() for owner, each in self._attributes.items()}
-        unsavable = [f"{name!r} of the {owner}" for owner in found for name in found[owner][1]]
-        if unsavable and not has_own_method(optimizer, "set_state_dict"):
+        unsavable = {f"{k!r} of the {at}": v for at in found for k, v in found[at][1].items()}
+        saves_itself = bool(unsavable) and has_own_method(optimizer, "set_state_dict")
+        if not saves_itself and (lost := [k for k, v in unsavable.items() if _holds_arrays(v)]):
             raise BadInput(
-                f"a checkpoint cannot hold the attribute {unsavable[0]}; keep its tensors in lists "
+                f"a checkpoint cannot hold the attribute {lost[0]}; keep its tensors in lists "
                 "and dicts, or give the optimizer's class state_dict() and set_state_dict()"
             )
         return {
@@ -190,7 +189,7 @@ class LocalState:
             ],
             "loaded": {k: v for k, v in optimizer._accumulators_holder.items() if k not in made},
             "attributes": {owner: saved for owner, (saved, _) in found.items() if saved},
-            "state_dict": optimizer.state_dict() if unsavable else None,
+            "state_dict": optimizer.state_dict() if saves_itself else None,
             "nested": {name: each.to_save() for name, each in self._nested.items()},
         }
 

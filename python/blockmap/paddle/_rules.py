@@ -72,9 +72,27 @@ def parameters_of(optimizer: Any) -> list[Any]:
     return [tensor for group in groups_of(optimizer) for tensor in group["params"]]
 
 
+def _optimizers_in(value: Any, path: str, depth: int = 2) -> dict[str, Any]:
+    if isinstance(value, paddle.optimizer.Optimizer):
+        return {path: value}
+    if depth == 0 or not isinstance(value, dict | list | tuple):
+        return {}
+    found: dict[str, Any] = {}
+    for number, each in enumerate(value.values() if isinstance(value, dict) else value):
+        found |= _optimizers_in(each, f"{path}.{number}", depth - 1)
+    return found
+
+
+def nested_in(optimizer: Any) -> dict[str, Any]:
+    """Those that it steps in turn, as LookAhead does, by their places among its attributes."""
+    if type(optimizer) in _RULES:  # Each step asks, and their attributes may be long lists.
+        return {}
+    found = (_optimizers_in(each, name) for name, each in vars(optimizer).items())
+    return {path: inner for each in found for path, inner in each.items()}
+
+
 def with_nested(optimizer: Any) -> list[Any]:
-    """With those that it steps in turn, as LookAhead does."""
-    held = [v for v in vars(optimizer).values() if isinstance(v, paddle.optimizer.Optimizer)]
+    held = nested_in(optimizer).values()
     return [optimizer, *(each for inner in held for each in with_nested(inner))]
 
 

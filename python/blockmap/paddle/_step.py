@@ -166,7 +166,8 @@ class Step(BaseStep):
             served = [each for routing in local for each in routing.local.served.values()]
             used = {each.value.name: each.script_gradient.seen() for each in served}
         if replica.previews is not None:
-            replica.previews.before_step(members, self._samples)
+            is_part = len(self._routings) < len(replica.routings)
+            replica.previews.before_step(members, self._samples, is_part=is_part)
         new_values: dict[Served, Pushed] = {}
         for routing in local:
             new_values |= routing.local.new_values(replica.client.steps() + 1)

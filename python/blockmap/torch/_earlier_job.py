@@ -86,6 +86,7 @@ def end_earlier_job(optimizers: Sequence[Optimizer], model: torch.nn.Module) -> 
         if (is_launched and shared) or any(isinstance(each, TorchTable) for each in shared):
             raise
         return False
+    job.has_handed_back = True
     has_trained = bool(shared) and job.client.steps() > 0
     try:
         job.close()

@@ -15,6 +15,7 @@ from .._job.exported_state import KEYS, state_in, take_from
 from .._job.replica import load_optimizer_state
 from .._job.served import Rows
 from .._job.table import check_is_whole
+from ._placeholder import with_memory
 from ._table import TorchTable
 from ._tensors import served_type, to_array
 from ._weight_placeholder import TableWeight
@@ -80,7 +81,7 @@ class TableModule(torch.nn.Module):
         if name not in state_dict:
             missing_keys.append(name)
             return
-        values = to_array(state_dict[name])
+        values = to_array(with_memory(state_dict[name]))
         has_keys = self.table.is_hashed and name + KEYS in state_dict
         self.table.assign(
             Rows(to_array(state_dict[name + KEYS]), values) if has_keys else values, is_lent=True

@@ -86,3 +86,8 @@ class Placeholder(torch.Tensor):
 
     def __format__(self, _: str) -> str:
         return repr(self)
+
+
+def with_memory(tensor: torch.Tensor) -> torch.Tensor:
+    """For what a script gives as a table's values, which may be another table's weight."""
+    return tensor.detach().clone() if isinstance(tensor, Placeholder) else tensor

@@ -83,6 +83,8 @@ class TorchReplica(Replica):
         self.grad_norm: float | None = None
         self.steps_of_local_state = 0
         """The job's steps when the optimizers on this trainer were last up to date."""
+        self.has_handed_back = False
+        """Whether a later job has ended it, and left the optimizers with their state."""
         self._hook: Any = None
         self._undo_ddp: list[Callable[[], None]] = []
         self._modules = {id(module) for module in model.modules()}

@@ -36,14 +36,15 @@ def _read_one(replica: TorchReplica, optimizer: Optimizer) -> dict[str, Any]:
 
 
 def read(replica: TorchReplica, optimizers: Sequence[Optimizer]) -> dict[str, Any]:
-    replica.check_is_open("state_dict()")
+    if not replica.has_handed_back:
+        replica.check_is_open("state_dict()")
     whole = _read_one(replica, optimizers[0])
     for each in optimizers[1:]:
         count = sum(len(group["params"]) for group in whole["param_groups"])
         part = _shifted(_read_one(replica, each), count)
         whole["state"] |= part["state"]
         whole["param_groups"] += part["param_groups"]
-    of_tables = replica.own_optimizers_of_tables()
+    of_tables = {} if replica.has_handed_back else replica.own_optimizers_of_tables()
     tables = {name: checked_whole(each.read()) for name, each in of_tables.items()}
     return whole | {_TABLES: tables} if any(tables.values()) else whole
 

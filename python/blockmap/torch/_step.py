@@ -71,7 +71,8 @@ class Step(BaseStep):
         members.update(replica.loose_tables)  # type: ignore[arg-type]
         chosen: set[Served] = set(members - {s for each in local for s in each.served.values()})
         if replica.previews is not None:
-            replica.previews.before_step(members, self._samples)
+            is_part = len(routings) < len(replica.routings)
+            replica.previews.before_step(members, self._samples, is_part=is_part)
         new_values = new_values if self._is_first else {}
         replica.push_step(chosen, self._samples, new_values, used, is_clipped=self._is_clipped)
         self._end(members)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from .._errors import BadInput
-from ._placeholder import Placeholder
+from ._placeholder import Placeholder, with_memory
 from ._table import TorchTable
 from ._tensors import map_tensors, to_array, type_name
 from ._whole_table import call_on_all_rows
@@ -59,6 +60,7 @@ def _ids_asked_for(name: str, arguments: tuple[Any, ...], options: Any) -> torch
 
 class TableWeight(Placeholder, torch.nn.Parameter):
     table: TorchTable
+    _is_detached = False
 
     @classmethod
     def of(
@@ -91,7 +93,7 @@ class TableWeight(Placeholder, torch.nn.Parameter):
         if is_first and name in ("to", "cpu") and self._is_as_asked(function, arguments, options):
             return self
         if is_first and name == "copy_":
-            table.assign(to_array(arguments[1].expand(self.shape)).copy())
+            table.assign(to_array(with_memory(arguments[1]).expand(self.shape)).copy())
             return self
         if (ids := _ids_asked_for(name, arguments, options)) is not None:
             return self.look_up(ids)
@@ -134,7 +136,9 @@ class TableWeight(Placeholder, torch.nn.Parameter):
         copy = self.table.copy
         if copy is not None and copy.is_in_use:
             return copy.values
-        return TableWeight.of(self.table, self.dtype, self.device, requires_grad=False)
+        detached = TableWeight.of(self.table, self.dtype, self.device, requires_grad=False)
+        detached._is_detached = True
+        return detached
 
     @property
     def grad(self) -> torch.Tensor | None:
@@ -164,7 +168,13 @@ class TableWeight(Placeholder, torch.nn.Parameter):
         with torch._C.DisableTorchFunctionSubclass():
             torch.Tensor.data.__set__(self, self.make(self.shape, dtype, device))
 
-    def __reduce_ex__(self, _: Any) -> Any:
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self._is_detached:
+            return with_memory(self).__reduce_ex__(protocol)
         return TableWeight.of, (self.table, self.dtype, self.device, self.requires_grad)
 
-    __deepcopy__ = None
+    def __deepcopy__(self, memo: Any) -> Any:
+        if self._is_detached:
+            return with_memory(self)
+        table = deepcopy(self.table, memo)
+        return TableWeight.of(table, self.dtype, self.device, self.requires_grad)

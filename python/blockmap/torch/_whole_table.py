@@ -88,7 +88,12 @@ def call_on_all_rows(
     if values._version != version or name in ("numpy", "__array__", "__dlpack__", "storage"):
         raise refusal(table, name)
     if isinstance(result, torch.Tensor) and _shares_memory(result, values):
-        return TableView.of(weight if result.requires_grad else weight.detach(), call, result)
+        source = weight if result.requires_grad else weight.detach()
+        if result.dtype != values.dtype:
+            return TableView.of(source, call, result)
+        # Not by `call`, since the script may go on to change an index that is a tensor.
+        place = result.shape, result.stride(), result.storage_offset()
+        return TableView.of(source, lambda rows: rows.as_strided(*place), result)
     if any(_shares_memory(each, values) for each in list_tensors(result)):
         raise refusal(table, name)
     return result

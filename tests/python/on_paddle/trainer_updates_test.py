@@ -54,6 +54,38 @@ class Preset(Adam):
         super().__init__(0.05, beta1=0.5, parameters=parameters)
 
 
+class Several(Optimizer):
+    """It keeps other optimizers in a dict of lists."""
+
+    def __init__(self, net):
+        parts = [Adam(0.05, parameters=net.hidden.parameters()), Own(net.out.parameters())]
+        super().__init__(0.05, [*net.hidden.parameters(), *net.out.parameters()])
+        self.parts = {"all": parts}
+
+    def step(self):
+        for each in self.parts["all"]:
+            each.step()
+
+
+class Slowing(SGD):
+    """Its state has no tensor, and is in an object that only its `state_dict` can save."""
+
+    def __init__(self, parameters):
+        super().__init__(0.05, parameters)
+        self.clock = types.SimpleNamespace(steps=0)
+
+    def step(self):
+        self.clock.steps += 1
+        self.set_lr(0.05 / self.clock.steps)
+        super().step()
+
+    def state_dict(self):
+        return {"steps": paddle.to_tensor([self.clock.steps])}
+
+    def set_state_dict(self, state):
+        self.clock.steps = state["steps"].item()
+
+
 class TighteningClip(nn.ClipGradByValue):
     calls = 0
 
@@ -113,6 +145,13 @@ CASES = {
     "own": Case(plain(Own), "dense"),
     "subclass": Case(plain(Shrinking, 0.05, lazy_mode=True), "sparse"),
     "preset": Case(plain(Preset)),
+    "several": Case(Several),
+    "slowing": Case(plain(Slowing)),
+    "empty_group": Case(
+        lambda net: Adam(0.05, parameters=[{"params": net.hidden.parameters()}, {"params": []}]),
+        "sparse",
+        add_a_group,
+    ),
     "look_ahead": Case(
         lambda net: LookAhead(Adam(lr.StepDecay(0.1, 2), parameters=net.parameters()), k=2),
         "sparse",

@@ -16,21 +16,42 @@ import blockmap
 STEPS = 3
 
 
-def start(wrap):
+def make_model(wrap):
     model = seeded(Net, sparse=wrap is wrapped).double()
-    if wrap is wrapped:
-        blockmap.torch.convert_embeddings(model)
+    return blockmap.torch.convert_embeddings(model) if wrap is wrapped else model
+
+
+def start(wrap):
+    model = make_model(wrap)
     return model, wrap(optim.SGD(model.parameters(), lr=0.1), model)
 
 
-def pass_and_log(model, data, norms, group=None):
-    loss_of(model, *data).backward()
+def log(model, norms, group=None):
     norm = torch.zeros((), dtype=torch.float64)
     if blockmap.rank() == 0:
         norm += model.table.weight.grad.norm() + model.out.weight.grad.norm()
     if dist.is_initialized():
         dist.all_reduce(norm, group=group)
     norms.append(norm)
+
+
+def pass_and_log(model, data, norms, group=None):
+    loss_of(model, *data).backward()
+    log(model, norms, group)
+
+
+def log_between_the_steps_of_two_optimizers(wrap, batches):
+    model, norms = make_model(wrap), []
+    first = optim.SGD(model.hidden.parameters(), lr=0.1)
+    second = optim.SGD([model.table.weight, *model.out.parameters()], lr=0.1)
+    wrap([first, second], model)
+    for step in range(STEPS):
+        model.zero_grad()
+        loss_of(model, *batches(step)).backward()
+        first.step()
+        log(model, norms)
+        second.step()
+    return values_of(model) | {"norms": torch.stack(norms).numpy()}
 
 
 def log_after_each_of_two_passes(wrap, batches):
@@ -67,6 +88,7 @@ def wait_for_a_slow_trainers_last_pass(wrap, batches):
 
 
 LOOPS = [
+    log_between_the_steps_of_two_optimizers,
     log_after_each_of_two_passes,
     log_in_a_closure_through_another_group,
     wait_for_a_slow_trainers_last_pass,

@@ -1,6 +1,7 @@
 """Embeddings whose tables only the pservers hold."""
 
 import copy
+import io
 import os
 import resource
 
@@ -344,6 +345,44 @@ def test_a_read_of_the_whole_weight_equals_pytorchs(launcher):
         assert_close(got, want)
 
 
+def two_tables_in_a_job():
+    tables = nn.ModuleList([Embedding(4, 2), Embedding(4, 2)])
+    wrapped(optim.SGD(tables.parameters()), tables)
+    return *tables, tables[1].state_dict()["weight"]
+
+
+@pytest.mark.parametrize(
+    "give",
+    [
+        lambda table, weight: table.weight.data.copy_(weight.data),
+        lambda table, weight: table.weight.data.copy_(weight.T.T),
+        lambda table, weight: table.load_state_dict({"weight": weight}),
+    ],
+)
+def test_a_table_takes_the_values_of_another(give):
+    target, source, values = two_tables_in_a_job()
+    give(target, source.weight)
+    assert torch.equal(target(torch.arange(4)), values)
+
+
+def test_a_detached_weight_is_saved_and_copied_as_its_values():
+    _, table, values = two_tables_in_a_job()
+    torch.save(table.weight.detach(), file := io.BytesIO())
+    copied = copy.deepcopy(table.weight.data)
+    table.weight.data.copy_(torch.zeros(4, 2))
+    assert torch.equal(torch.load(io.BytesIO(file.getvalue())), values)
+    assert torch.equal(copied, values)
+
+
+def test_a_view_stays_on_its_rows_when_its_index_changes():
+    _, table, values = two_tables_in_a_job()
+    index = torch.tensor(1)
+    row, rest = table.weight[index], table.weight[index:].T
+    index += 1
+    assert torch.equal(row, values[1])
+    assert torch.equal(rest, values[1:].T)
+
+
 def shrink_memory(monkeypatch):
     """To one page, of which a trainer may take a quarter."""
     sysconf = os.sysconf
@@ -420,6 +459,18 @@ def test_wrapping_again_goes_on_from_the_trained_table(launcher):
     assert_close(seeded(train_in_stages, wrapped), want)
     for got in launcher.results(train_in_stages_together, pservers=2):
         assert_close(got, want)
+
+
+def train_with_state_handed_on(wrap):
+    model = converted(wrap, Net(sparse=wrap is wrapped))
+    train(model, first := wrap(optim.Adam(model.parameters(), lr=0.01), model), range(3))
+    second = wrap(optim.Adam(model.parameters()), model)
+    second.load_state_dict(first.state_dict())
+    return train(model, second, range(3, 5))
+
+
+def test_the_earlier_optimizer_still_gives_its_state_dict():
+    assert_close(*(seeded(train_with_state_handed_on, wrap) for wrap in (wrapped, plain)))
 
 
 def train_with_own_optimizer(rows, kind, wraps_at):
