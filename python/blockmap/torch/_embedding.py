@@ -40,6 +40,7 @@ class TableModule(torch.nn.Module):
     ) -> None:
         dtype = dtype or torch.get_default_dtype()
         self.table = TorchTable(shape, served_type(dtype), padding_idx, initializer, file, others)
+        self.table.is_sparse = bool(others.get("sparse"))
         device = torch.empty(0, device=others.get("device")).device
         device = torch.device("cpu") if device.type == "meta" else device
         self._parameters["weight"] = TableWeight.of(self.table, dtype, device, requires_grad=True)
@@ -135,7 +136,7 @@ class Embedding(TableModule, torch.nn.Embedding):
         )
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return self.weight.look_up(input)
+        return self.weight.look_up(input, is_sparse=self.table.is_sparse)
 
 
 class EmbeddingBag(TableModule, torch.nn.EmbeddingBag):
@@ -180,7 +181,7 @@ class EmbeddingBag(TableModule, torch.nn.EmbeddingBag):
             places[is_padding] = padding
         return functional.embedding_bag(
             places.reshape(input.shape),
-            self.weight.look_up(ids),
+            self.weight.look_up(ids, is_sparse=self.table.is_sparse),
             offsets,
             mode=self.mode,
             per_sample_weights=per_sample_weights,
@@ -199,7 +200,7 @@ def _holding(module: TableModule, values: torch.Tensor, is_frozen: bool) -> Tabl
 def _convert(module: Any, initializer: tuple[Any, ...]) -> None:
     """In place, so that it keeps its hooks and attributes, and whoever holds it gets the table."""
     weight, kind = module.weight, Embedding if type(module) is torch.nn.Embedding else EmbeddingBag
-    options = {name: getattr(module, name) for name in ("max_norm", "scale_grad_by_freq")}
+    options = {name: getattr(module, name) for name in ("max_norm", "scale_grad_by_freq", "sparse")}
     options["device"] = weight.device
     TableModule._make_table(
         module, tuple(weight.shape), module.padding_idx, weight.dtype, initializer, None, options

@@ -13,9 +13,10 @@ from torch.optim import Optimizer
 from .._errors import BadInput
 from .._job.served import Pushed, Served
 from ._optimizer_state import OptimizerState
-from ._rules import is_lazy, takes_sparse_gradients
+from ._rules import gets_sparse_gradient, is_lazy
 from ._served import TorchServed
-from ._table import TableCopy, TorchTable
+from ._table import TorchTable
+from ._table_copy import TableCopy
 from ._tensors import map_tensors
 
 _HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
@@ -63,9 +64,10 @@ class LocalOptimizer:
                 table.copy = TableCopy(table, weight.dtype, steps)
                 entry = self.optimizer.state.get(weight, {})
                 entry.update(map_tensors(torch.Tensor.contiguous, dict(entry)))
+            gradient = table.script_gradient
             table.copy.begin_update(
-                table.script_gradient.rows,
-                is_sparse=takes_sparse_gradients(self.optimizer, group),
+                gradient.rows,
+                is_sparse=gets_sparse_gradient(self.optimizer, group, is_dense=gradient.is_dense),
                 is_lazy=is_lazy(self.optimizer, group),
             )
 

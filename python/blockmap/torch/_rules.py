@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from numbers import Real
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from .._job.description import Description, Slots, Value
 # These may change from step to step. One that is 0 at first leaves its ops out of the plan.
 _SETTINGS = ("lr", "weight_decay", "momentum", "dampening", "alpha", "lr_decay")
 _FIXED = ("eps", "maximize", "nesterov", "amsgrad", "centered", "decoupled_weight_decay")
+_STOCK = "torch.optim."
 
 
 def _settings_of(group: Mapping[str, Any]) -> dict[str, float]:
@@ -61,6 +63,26 @@ def takes_sparse_gradients(optimizer: Optimizer, group: Mapping[str, Any]) -> bo
     kinds = torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam
     needs_dense = any(map(group.get, ("weight_decay", "momentum", "fused")))
     return isinstance(optimizer, kinds) and not needs_dense
+
+
+def gets_sparse_gradient(optimizer: Optimizer, group: Mapping[str, Any], *, is_dense: bool) -> bool:
+    """For a table whose gradient in plain PyTorch `is_dense` or not.
+
+    PyTorch's optimizers do the same maths on either kind. A script's own may not.
+    """
+    is_stock = _kind_of(optimizer) is not None or type(optimizer).__module__.startswith(_STOCK)
+    if is_stock or isinstance(optimizer, torch.optim.SparseAdam):
+        return takes_sparse_gradients(optimizer, group)
+    return not is_dense
+
+
+def needs_dense_gradient(reader: FrameType) -> bool:
+    """Whether it is the step of such an optimizer of PyTorch's, which a script's own may call."""
+    if not reader.f_globals.get("__name__", "").startswith(_STOCK):
+        return False
+    optimizer, group = reader.f_locals.get("self"), reader.f_locals.get("group", {})
+    is_step = isinstance(optimizer, Optimizer) and reader.f_code.co_name != "zero_grad"
+    return is_step and not takes_sparse_gradients(optimizer, group)
 
 
 def is_lazy(optimizer: Optimizer, group: Mapping[str, Any]) -> bool:

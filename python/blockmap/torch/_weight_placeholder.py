@@ -29,18 +29,20 @@ _FILLS = ("zeros_like", "ones_like", "full_like")
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weight: TableWeight, ids: torch.Tensor) -> Any:
+    def forward(ctx: Any, weight: TableWeight, ids: torch.Tensor, is_sparse: bool) -> Any:
+        ctx.is_dense = not is_sparse
         ctx.table, ctx.ids = weight.table, np.array(to_array(ids), "int64").reshape(-1)
         rows = weight.table.look_up(ctx.ids).reshape(*ids.shape, weight.table.value.shape[1])
         return torch.from_numpy(rows).to(ids.device, weight.dtype)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None]:
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None, None]:
         # A copy, since autograd may go on to add to the tensor.
         rows = np.array(to_array(gradient.reshape(-1, gradient.shape[-1])), order="C")
-        ctx.table.add_gradient(ctx.ids, rows)
-        return None, None
+        table = ctx.table
+        table.add_rows_of_gradient(table.without_padding(ctx.ids, rows), is_dense=ctx.is_dense)
+        return None, None, None
 
 
 def _ids_asked_for(name: str, arguments: tuple[Any, ...], options: Any) -> torch.Tensor | None:
@@ -71,10 +73,11 @@ class TableWeight(Placeholder, torch.nn.Parameter):
         return made
 
     @torch.compiler.disable
-    def look_up(self, ids: torch.Tensor) -> torch.Tensor:
+    def look_up(self, ids: torch.Tensor, *, is_sparse: bool) -> torch.Tensor:
+        """`is_sparse` says what kind of gradient it would give in plain PyTorch."""
         if ids.dtype not in (torch.int32, torch.int64):
             raise BadInput(f"ids must be int32 or int64, not {type_name(ids.dtype)}")
-        rows: torch.Tensor = _Lookup.apply(self, ids)
+        rows: torch.Tensor = _Lookup.apply(self, ids, is_sparse)
         return rows
 
     @property
@@ -96,7 +99,7 @@ class TableWeight(Placeholder, torch.nn.Parameter):
             table.assign(to_array(with_memory(arguments[1]).expand(self.shape)).copy())
             return self
         if (ids := _ids_asked_for(name, arguments, options)) is not None:
-            return self.look_up(ids)
+            return self.look_up(ids, is_sparse=bool(options.get("sparse")))
         if table.replica is None:
             return self._act_before_job(function, name, arguments, options, is_first=is_first)
         return call_on_all_rows(self, function, name, arguments, options)
@@ -144,13 +147,15 @@ class TableWeight(Placeholder, torch.nn.Parameter):
     def grad(self) -> torch.Tensor | None:
         copy, gradient = self.table.copy, self.table.script_gradient
         if copy is not None and copy.is_in_use:
-            return copy.gradient
+            return copy.gradient_for(sys._getframe(1))
         if gradient.rows is None and sys._getframe(1).f_code.co_name == "zero_grad":
             gradient.stop_watching()
         return gradient.get()
 
     @grad.setter
     def grad(self, gradient: torch.Tensor | None) -> None:
+        if (copy := self.table.copy) is not None and copy.is_in_use:
+            copy.gradient = gradient
         self.table.script_gradient.set(gradient)
 
     def register_hook(self, hook: Any) -> RemovableHandle:

@@ -30,7 +30,7 @@ class _AllRows(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> None:
         # With the padding row, which only the lookups of a module leave out.
         values = np.array(to_array(gradient), ctx.table.value.dtype, order="C")
-        ctx.table.add_rows_of_gradient(Rows(np.arange(len(values)), values))
+        ctx.table.add_rows_of_gradient(Rows(np.arange(len(values)), values), is_dense=True)
 
 
 def refusal(table: TorchTable, name: str) -> BadInput:
