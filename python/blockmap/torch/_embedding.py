@@ -16,6 +16,7 @@ from .._job.replica import load_optimizer_state
 from .._job.served import Rows
 from .._job.table import check_is_whole
 from ._placeholder import with_memory
+from ._references import find_views, take_over
 from ._table import TorchTable
 from ._tensors import served_type, to_array
 from ._weight_placeholder import TableWeight
@@ -197,7 +198,7 @@ def _holding(module: TableModule, values: torch.Tensor, is_frozen: bool) -> Tabl
     return module
 
 
-def _convert(module: Any, initializer: tuple[Any, ...]) -> None:
+def _convert(module: Any, initializer: tuple[Any, ...], views: list[torch.Tensor]) -> None:
     """In place, so that it keeps its hooks and attributes, and whoever holds it gets the table."""
     weight, kind = module.weight, Embedding if type(module) is torch.nn.Embedding else EmbeddingBag
     options = {name: getattr(module, name) for name in ("max_norm", "scale_grad_by_freq", "sparse")}
@@ -211,9 +212,9 @@ def _convert(module: Any, initializer: tuple[Any, ...]) -> None:
     gradient = module.table.script_gradient
     gradient.hooks = weight._backward_hooks or gradient.hooks
     gradient.hooks_after = weight._post_accumulate_grad_hooks or gradient.hooks_after
-    for name, value in vars(weight).items():
-        vars(module.weight).setdefault(name, value)
-    load_optimizer_state([(module.weight, take_from(weight))])
+    state = take_from(weight)
+    module._parameters["weight"] = take_over(weight, module.weight, views)
+    load_optimizer_state([(module.weight, state)])
 
 
 def count_holders(model: torch.nn.Module) -> Counter[int]:
@@ -229,17 +230,17 @@ def convert_embeddings(model: _Model, initializer: tuple[Any, ...] = ("normal", 
     """
     holders = count_holders(model)
     chosen = {
-        name: module
+        f"{name}.weight".lstrip("."): module
         for name, module in model.named_modules()
         if type(module) in (torch.nn.Embedding, torch.nn.EmbeddingBag)
         and (module.sparse or module.weight.is_meta)
     }
-    for name, module in chosen.items():
-        shown = f"{name}.weight".lstrip(".")
+    for shown, module in chosen.items():
         if holders[id(module.weight)] > 1:
             raise BadInput(f"{shown} is tied to another module, so trainers must hold it")
         if module._parameters.keys() != {"weight"} or module._buffers:
             raise BadInput(f"{shown} is pruned or computed from others, so trainers must hold it")
-    for module in chosen.values():
-        _convert(module, initializer)
+    views = find_views({shown: module.weight for shown, module in chosen.items()})
+    for shown, module in chosen.items():
+        _convert(module, initializer, views[shown])
     return model

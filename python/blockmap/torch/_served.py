@@ -17,6 +17,7 @@ from ._parameter import Parameter
 from ._table import TorchTable
 from ._tensors import HALF_TYPES, type_name
 from ._weight_placeholder import TableWeight
+from ._whole_table import check_has_no_arrays
 
 TorchServed = Parameter | TorchTable
 
@@ -88,6 +89,8 @@ def find_served(model: torch.nn.Module, optimizers: Sequence[Optimizer]) -> dict
                     f"{name!r} is on the pservers of an earlier job; wrap again without close(), "
                     "which keeps its values, or else load a state_dict() into the model first"
                 )
+            if tensor.requires_grad:
+                check_has_no_arrays(table, name)
             table.value, table.weight = dataclasses.replace(table.value, name=name), tensor
         elif tensor.numel() == 0:
             continue

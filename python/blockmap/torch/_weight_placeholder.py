@@ -15,7 +15,7 @@ from .._errors import BadInput
 from ._placeholder import Placeholder, with_memory
 from ._table import TorchTable
 from ._tensors import map_tensors, to_array, type_name
-from ._whole_table import call_on_all_rows
+from ._whole_table import call_on_all_rows, call_on_first_values
 
 _DRAWS: dict[str, Callable[..., tuple[Any, ...]]] = {
     "normal_": lambda tensor, mean=0, std=1, generator=None: ("normal", mean, std),
@@ -123,8 +123,7 @@ class TableWeight(Placeholder, torch.nn.Parameter):
             return function(row, 0, *arguments[2:])
         if table.is_hashed or (self.requires_grad and torch.is_grad_enabled()):
             return call_on_all_rows(self, function, name, arguments, options)
-        values = torch.from_numpy(table.values_before_job())
-        return self._call_on(values, function, arguments, options)
+        return call_on_first_values(self, function, arguments, options)
 
     def _call_on(
         self, values: torch.Tensor, function: Any, arguments: tuple[Any, ...], options: Any

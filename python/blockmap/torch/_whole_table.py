@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +18,9 @@ from ._table import TorchTable
 from ._tensors import list_tensors, map_tensors, to_array
 
 _Read = Callable[[torch.Tensor], torch.Tensor]
+
+# What a script has got from `numpy()` before a table's job.
+_arrays: weakref.WeakKeyDictionary[TorchTable, list[Any]] = weakref.WeakKeyDictionary()
 
 
 class _AllRows(torch.autograd.Function):
@@ -60,11 +65,64 @@ def _shares_memory(tensor: torch.Tensor, values: torch.Tensor) -> bool:
     return is_plain and tensor.untyped_storage().data_ptr() == values.untyped_storage().data_ptr()
 
 
+def read_at(shape: Any, strides: Any, offset_elements: int) -> _Read:
+    return lambda rows: rows.as_strided(shape, strides, rows.storage_offset() + offset_elements)
+
+
+def _as_view(weight: Any, view: torch.Tensor, values: torch.Tensor, make: _Read) -> TableView:
+    source = weight if view.requires_grad else weight.detach()
+    if view.dtype != values.dtype:
+        return TableView.of(source, make, view)
+    # Not by `make`, since the script may go on to change an index that is a tensor.
+    return TableView.of(source, read_at(view.shape, view.stride(), view.storage_offset()), view)
+
+
+def _caller(tensor: Any, function: Any, arguments: tuple[Any, ...], options: Any) -> Any:
+    """Returns what makes the call, given all rows."""
+
+    def call(values: torch.Tensor) -> Any:
+        own = tensor.read(values) if isinstance(tensor, TableView) else values
+        given, named = map_tensors(lambda t: own if t is tensor else t, (arguments, options))
+        return function(*given, **named)
+
+    return call
+
+
+def call_on_first_values(
+    tensor: Any, function: Any, arguments: tuple[Any, ...], options: Any
+) -> Any:
+    """Before the job and without a gradient. A write counts, and a view will follow the job."""
+    weight = tensor.weight if isinstance(tensor, TableView) else tensor
+    first_values = weight.table.values_before_job()
+    values, call = torch.from_numpy(first_values), _caller(tensor, function, arguments, options)
+    result = call(values)
+    if isinstance(result, np.ndarray) and np.may_share_memory(result, first_values):
+        _arrays.setdefault(weight.table, []).append(weakref.ref(result))
+
+    def follow(each: torch.Tensor) -> torch.Tensor:
+        is_view = _shares_memory(each, values) and each.numel() > 0
+        return _as_view(weight, each, values, call) if is_view else each
+
+    return map_tensors(follow, result)
+
+
+def check_has_no_arrays(table: TorchTable, name: str) -> None:
+    """Unlike a tensor, NumPy's array cannot be made to follow the job."""
+    arrays = _arrays.get(table, [])
+    if any(each() is not None for each in arrays):
+        gc.collect()
+    if any(each() is not None for each in arrays):
+        raise BadInput(
+            f"a NumPy array shares its memory with {name!r}, and could not follow it to the "
+            "pservers; keep a copy() of that array, or delete it before the optimizer is wrapped"
+        )
+
+
 def call_on_all_rows(
     tensor: Any, function: Any, name: str, arguments: tuple[Any, ...], options: Any
 ) -> Any:
     """`tensor` is a table's weight or a `TableView`, and one of the arguments."""
-    weight, read = (tensor.weight, tensor.read) if isinstance(tensor, TableView) else (tensor, None)
+    weight = tensor.weight if isinstance(tensor, TableView) else tensor
     table = weight.table
     is_write = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
     is_first = (arguments[0] if arguments else options.get("tensor")) is tensor
@@ -75,25 +133,14 @@ def call_on_all_rows(
         f"{table.shown_name}, all of which {name} needs from the pservers,",
         "look rows up through its module",
     )
-
-    def call(values: torch.Tensor) -> Any:
-        own = values if read is None else read(values)
-        given, named = map_tensors(lambda t: own if t is tensor else t, (arguments, options))
-        return function(*given, **named)
-
     _guard(tensor)
-    values = _AllRows.apply(weight)
+    values, call = _AllRows.apply(weight), _caller(tensor, function, arguments, options)
     version, result = values._version, call(values)
     # The values are a copy, so a write to them or to what shares their memory would be lost.
     if values._version != version or name in ("numpy", "__array__", "__dlpack__", "storage"):
         raise refusal(table, name)
     if isinstance(result, torch.Tensor) and _shares_memory(result, values):
-        source = weight if result.requires_grad else weight.detach()
-        if result.dtype != values.dtype:
-            return TableView.of(source, call, result)
-        # Not by `call`, since the script may go on to change an index that is a tensor.
-        place = result.shape, result.stride(), result.storage_offset()
-        return TableView.of(source, lambda rows: rows.as_strided(*place), result)
+        return _as_view(weight, result, values, call)
     if any(_shares_memory(each, values) for each in list_tensors(result)):
         raise refusal(table, name)
     return result
@@ -113,6 +160,10 @@ class TableView(Placeholder):
         return made
 
     def act(self, function: Any, name: str, arguments: tuple[Any, ...], options: Any) -> Any:
+        if self.weight.table.replica is None and not (
+            self.requires_grad and torch.is_grad_enabled()
+        ):
+            return call_on_first_values(self, function, arguments, options)
         return call_on_all_rows(self, function, name, arguments, options)
 
     def detach(self) -> Any:
