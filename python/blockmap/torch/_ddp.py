@@ -20,6 +20,7 @@ from ._instances import find_instances
 from ._weight_placeholder import TableWeight
 
 _IGNORED = "_ddp_params_and_buffers_to_ignore"
+_HIDDEN = "_blockmap_hidden_from_ddp"
 _STAND_IN = "blockmap_stand_in"
 
 listeners: list[Callable[[DistributedDataParallel], None]] = []
@@ -35,6 +36,12 @@ def find_wrappers() -> list[DistributedDataParallel]:
 def reduced_by(wrapper: DistributedDataParallel) -> list[torch.Tensor]:
     own = set(map(id, wrapper.parameters()))
     return [each for each in wrapper._module_parameters if each.requires_grad and id(each) in own]
+
+
+def shared_by(wrapper: DistributedDataParallel) -> list[torch.Tensor]:
+    """What it would keep the same on all ranks in plain PyTorch, tables included."""
+    ignored = set(wrapper.parameters_to_ignore) - set(getattr(wrapper.module, _HIDDEN, ()))
+    return [each for name, each in wrapper.module.named_parameters() if name not in ignored]
 
 
 def sends_buffers(wrapper: DistributedDataParallel) -> bool:
@@ -59,6 +66,8 @@ def stop_reducing(wrapper: DistributedDataParallel) -> Callable[[], None]:
 @contextlib.contextmanager
 def _hiding(module: torch.nn.Module, tables: dict[str, TableWeight]) -> Iterator[bool]:
     """Yields whether the module has nothing else to train, which the constructor would refuse."""
+    hidden = tables.keys() - set(getattr(module, _IGNORED, ()))
+    setattr(module, _HIDDEN, sorted({*getattr(module, _HIDDEN, ()), *hidden}))
     # In one place PyTorch joins names with a dot even at the top.
     names = {*getattr(module, _IGNORED, ()), *tables, *(f".{name}" for name in tables)}
     setattr(module, _IGNORED, sorted(names))

@@ -206,7 +206,7 @@ def _convert(module: Any, initializer: tuple[Any, ...], views: list[torch.Tensor
     TableModule._make_table(
         module, tuple(weight.shape), module.padding_idx, weight.dtype, initializer, None, options
     )
-    module.__class__ = kind
+    module.__class__, module.table.is_converted = kind, True
     _holding(module, weight, not weight.requires_grad)
     # The same dicts, so that the handles of the hooks still remove them.
     gradient = module.table.script_gradient

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from .._errors import BadInput
 from .._job.description import Description
 from .._job.generators import Generator
-from .._job.place import settings
+from .._job.place import find_place, settings
 from .._job.replica import Replica, Writes
 from .._job.saved_state import Raw
 from .._job.served import Pushed, Served
@@ -26,6 +26,7 @@ from ._buffers import Buffers
 from ._kept import KeptTensors
 from ._loop_state import LoopState
 from ._optimizer_state import OptimizerState
+from ._own_parameters import OwnParameters
 from ._parameter import Parameter
 from ._previews import TorchPreviews
 from ._routing import Routing
@@ -78,6 +79,7 @@ class TorchReplica(Replica):
             id(each): Routing(each, self.by_tensor, first)
             for each, first in zip(optimizers, counts, strict=False)
         }
+        self._own_parameters = OwnParameters(self.by_tensor, has_company=find_place().trainers > 1)
         self._kept = KeptTensors(model, self.by_tensor)
         self.loop = LoopState(model, list(self.routings.values()), self)
         self.grad_norm: float | None = None
@@ -127,6 +129,8 @@ class TorchReplica(Replica):
 
     def _take_part(self, broadcast_buffers: bool) -> None:
         self._kept.restore(self.saving.restored_tensors)
+        if self.is_shared_at_start or self.has_sync_company:
+            self._own_parameters.compare(self.client)
         if self.is_shared_at_start:
             self._kept.take_first_trainers(self, are_persistent=True)
         for routing in self.routings.values():
@@ -169,6 +173,7 @@ class TorchReplica(Replica):
                 self.note_routes()
 
     def _share_with_ddp(self, wrapper: DistributedDataParallel) -> None:
+        self._own_parameters.note_ddp(wrapper)
         reduced = [self.by_tensor.get(id(each)) for each in _ddp.reduced_by(wrapper)]
         ours = [each for each in reduced if isinstance(each, Parameter)]
         if id(wrapper.module) in self._modules or ours:
@@ -294,6 +299,8 @@ class TorchReplica(Replica):
         self, optimizers: Sequence[Optimizer], closure: Any, samples: int | None
     ) -> Any:
         self.check_is_open("step()")
+        with self._ending_the_job_on_refusal():
+            self._own_parameters.check()
         return Step(self, [self.routings[id(each)] for each in optimizers], samples).take(closure)
 
     def push_step(

@@ -33,6 +33,7 @@ class TorchTable(Table):
         """Once the job has begun."""
         self.is_sparse = False
         """Whether the script has made its module with `sparse=True`."""
+        self.is_converted = False
         # A digest draws nothing, so the model's other layers get the numbers that they would have.
         self.seed = zlib.crc32(torch.get_rng_state().numpy().data)
         self.copy: TableCopy | None = None

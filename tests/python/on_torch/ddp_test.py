@@ -1,8 +1,10 @@
 """A model in DistributedDataParallel, as Trainer, accelerate and Lightning wrap it."""
 
 import os
+from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 from jobs import assert_close
 from torch import nn, optim
@@ -76,3 +78,43 @@ def test_it_equals_one_process_and_each_gradient_travels_once(launcher, tmp_path
     model, optimizers = make("tables alone", is_sparse=True)
     wrapped(optimizers[0], model)
     assert_close(values_of(model), results[0]["tables alone"][0])
+
+
+def step_with_parts_in_ddp(*, is_converted, is_seeded_alike, is_wrapped_first):
+    torch.manual_seed(0 if is_seeded_alike else blockmap.rank())
+    table = nn.Embedding(4, 1, sparse=True)
+    torch.manual_seed(blockmap.rank())
+    model = nn.Sequential(table, nn.Linear(1, 1), nn.Linear(1, 1))
+    if is_converted:
+        blockmap.torch.convert_embeddings(model)
+    optimizer = optim.SGD(model.parameters(), lr=0.1)
+    job = wrapped(optimizer, model) if is_wrapped_first else None
+    parts = nn.Sequential(table, *map(DistributedDataParallel, model[1:]))
+    job = job or wrapped(optimizer, model)
+    parts(torch.tensor([blockmap.rank()])).sum().backward()
+    job.step()
+    values = values_of(model)
+    job.close()
+    return values
+
+
+def share_tables_then_own_one(is_converted):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo")
+    options = {"is_converted": is_converted, "is_wrapped_first": is_converted}
+    got = step_with_parts_in_ddp(is_seeded_alike=True, **options)
+    table = seeded(nn.Embedding, 4, 1)
+    model = nn.Sequential(table, *seeded(lambda: [nn.Linear(1, 1), nn.Linear(1, 1)]))
+    model(torch.arange(2)).mean().backward()
+    optim.SGD(model.parameters(), lr=0.1).step()
+    assert_close(got, values_of(model))
+    Path("shared").touch()
+    step_with_parts_in_ddp(is_seeded_alike=False, **options)
+
+
+@pytest.mark.parametrize("is_converted", [False, True])
+def test_a_table_that_each_rank_owns_is_refused(launcher, is_converted):
+    done = launcher.run(share_tables_then_own_one, is_converted)
+    assert done.returncode != 0
+    assert (done.folder / "shared").exists(), done.stderr
+    assert "'0.weight' is outside the model's DistributedDataParallel" in done.stderr
