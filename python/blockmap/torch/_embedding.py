@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections import Counter
+from copy import deepcopy
 from typing import Any, TypeVar
 
 import torch
@@ -22,6 +23,7 @@ from ._tensors import served_type, to_array
 from ._weight_placeholder import TableWeight
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
+_OPTIONS = ("max_norm", "norm_type", "scale_grad_by_freq", "sparse")
 
 
 class TableModule(torch.nn.Module):
@@ -101,6 +103,19 @@ class TableModule(torch.nn.Module):
         if self.table.replica is not None:
             raise BadInput("the pservers hold this module's table; copy or save its state_dict()")
         return super().__getstate__()
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        """Once the pservers hold the table, the copy is PyTorch's own module with its values."""
+        kind: Any = type(self)
+        if self.table.replica is not None and kind in (Embedding, EmbeddingBag):
+            kind = torch.nn.Embedding if kind is Embedding else torch.nn.EmbeddingBag
+            state = super().__getstate__() | {name: getattr(self, name) for name in _OPTIONS}
+            del state["table"]
+        else:
+            state = self.__getstate__()
+        made = memo[id(self)] = kind.__new__(kind)
+        made.__setstate__(deepcopy(state, memo))
+        return made
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings or 'hashed'}, {self.embedding_dim}, on pservers"

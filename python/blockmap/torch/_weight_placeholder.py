@@ -12,6 +12,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from .._errors import BadInput
+from .._job.memory import check_fits_in_memory
 from ._placeholder import Placeholder, with_memory
 from ._table import TorchTable
 from ._tensors import map_tensors, to_array, type_name
@@ -172,6 +173,20 @@ class TableWeight(Placeholder, torch.nn.Parameter):
         with torch._C.DisableTorchFunctionSubclass():
             torch.Tensor.data.__set__(self, self.make(self.shape, dtype, device))
 
+    @torch.inference_mode(False)
+    def _as_plain_parameter(self) -> torch.nn.Parameter:
+        table, remedy = self.table, "save a checkpoint, or copy the model's other modules alone"
+        if table.is_hashed:
+            raise BadInput(
+                f"the pservers hold the hashed table {table.shown_name}, and no plain module can; "
+                "copy or save the model's state_dict()"
+            )
+        assert table.replica is not None
+        table.replica.check_is_open(f"a copy of {table.shown_name}")
+        check_fits_in_memory(table.value, f"a copy of {table.shown_name}", remedy)
+        values = torch.from_numpy(table.copy_values()).to(self.device, self.dtype)
+        return torch.nn.Parameter(values, self.requires_grad)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self._is_detached:
             return with_memory(self).__reduce_ex__(protocol)
@@ -180,5 +195,7 @@ class TableWeight(Placeholder, torch.nn.Parameter):
     def __deepcopy__(self, memo: Any) -> Any:
         if self._is_detached:
             return with_memory(self)
+        if self.table.replica is not None:
+            return self._as_plain_parameter()
         table = deepcopy(self.table, memo)
         return TableWeight.of(table, self.dtype, self.device, self.requires_grad)

@@ -167,7 +167,7 @@ def test_a_table_is_never_left_out_in_silence():
     optimizer = wrapped(optim.SGD(table.parameters()), table)
     assert table.state_dict()["weight"].shape == (10, 2)
     with pytest.raises(blockmap.BadInput, match="the pservers hold"):
-        copy.deepcopy(table)
+        torch.save(table, io.BytesIO())
     optimizer.close()
     with pytest.raises(blockmap.BadInput, match="the job is over"):
         table.state_dict()
