@@ -13,7 +13,6 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from .._errors import Error
 from .._native import call_with_main_thread_held
 from .session import Session, describe
 
@@ -48,7 +47,7 @@ class DeadlockBreaker:
             try:
                 if self._is_awaited():
                     call_with_main_thread_held(self._look_for_script)
-            except Error as error:
+            except BaseException as error:  # Without this thread, the job could hang.
                 self._client.abort(describe(error))
                 return
 

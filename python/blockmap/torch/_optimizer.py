@@ -11,11 +11,24 @@ from torch.optim import Optimizer
 
 from .._errors import BadInput
 from .._job.member import Member
+from .._job.session import Session
 from . import _state_dicts
 from ._earlier_job import check_goes_on_from_model, end_earlier_job
 from ._optimizer_state import JoinedState, OptimizerState
 from ._replica import TorchReplica
 from ._served import check_are_in_model
+
+
+def _retire(state: OptimizerState) -> dict[Any, Any]:
+    try:
+        return state.retire()
+    except BadInput:
+        if Session.current is not None:
+            raise
+        raise BadInput(
+            "this optimizer cannot be wrapped again, since its state was on the pservers of a job "
+            "that is over; wrap it again without close(), which keeps that state, or make a new one"
+        ) from None
 
 
 class DistributedOptimizer(Member, Optimizer):
@@ -52,7 +65,7 @@ class DistributedOptimizer(Member, Optimizer):
         is_trained = end_earlier_job(self._inner, model)
         for each in self._inner:
             if isinstance(each.state, OptimizerState):
-                each.state = each.state.retire()
+                each.state = _retire(each.state)
         self._replica = TorchReplica(
             self._inner,
             model,

@@ -12,6 +12,7 @@ from torch import nn, optim
 from torch_cases import Net, batch, loss_of, plain, run_in_turn, seeded, values_of, wrapped
 
 import blockmap
+from blockmap._job.deadlock import DeadlockBreaker
 
 STEPS = 3
 
@@ -114,3 +115,17 @@ def test_equals_one_process(function, results):
     want = function(plain, batch)
     for got in results:
         assert_close(got[function.__name__], want)
+
+
+def wait_with_a_failing_watch():
+    start(wrapped)
+    DeadlockBreaker._is_awaited = lambda _: 1 / 0
+    for _ in range(600):
+        blockmap.barrier()
+        time.sleep(0.05)
+
+
+def test_any_failure_of_the_watching_thread_ends_the_job(launcher):
+    done = launcher.run(wait_with_a_failing_watch)
+    assert done.returncode != 0
+    assert "ZeroDivisionError" in done.stderr

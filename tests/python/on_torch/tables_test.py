@@ -509,6 +509,13 @@ def test_a_table_of_a_closed_job_needs_values_before_the_next():
     assert table(torch.tensor(1)) == 2
 
 
+def test_an_optimizer_whose_state_went_with_its_job_cannot_be_wrapped_again():
+    adam = optim.Adam((model := Net()).parameters())
+    wrapped(adam, model).close()
+    with pytest.raises(blockmap.BadInput, match=r"cannot be wrapped again.*make a new one"):
+        wrapped(adam, model)
+
+
 def wrap_two_optimizers_apart():
     model = Net()
     wrapped(optim.SGD(model.out.parameters()), model)
