@@ -61,10 +61,10 @@ class OwnParameters:
         for each in self._differing.values() if self._has_ddp else ():
             if isinstance(each, TorchTable) or each.is_optimized:
                 raise BadInput(
-                    f"{each.value.name!r} is outside the model's DistributedDataParallel and starts "
-                    "with other values on each rank, so it is each rank's own, but a job has one "
-                    "value for a name. To share it, put it in the DDP or give it the same first "
-                    "values on all ranks. To keep one for each rank, have every rank make them all, "
-                    "from one seed and under different names, or leave it out of the model and the "
-                    "optimizer that you wrap"
+                    f"{each.value.name!r} is outside the model's DistributedDataParallel and "
+                    "starts with other values on each rank, so it is each rank's own, but a job "
+                    "has one value for a name. To share it, put it in the DDP or give it the same "
+                    "first values on all ranks. If ranks own different ones, have every rank make "
+                    "them all from one seed, or leave them out of the model and the optimizer "
+                    "that you wrap"
                 )

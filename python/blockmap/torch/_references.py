@@ -25,12 +25,10 @@ def _plain_tensors() -> list[torch.Tensor]:
 
 
 def find_views(weights: Mapping[str, torch.Tensor]) -> dict[str, list[torch.Tensor]]:
-    """By the names of the weights. Those of a frozen one stay right as they are."""
+    """By the names of the weights."""
     views: dict[str, list[torch.Tensor]] = {name: [] for name in weights}
     shared = {
-        name: each
-        for name, each in weights.items()
-        if each.requires_grad and not each.is_meta and count_aliases(each)
+        name: each for name, each in weights.items() if not each.is_meta and count_aliases(each)
     }
     for tensor in _plain_tensors() if shared else ():
         for name, weight in shared.items():
@@ -40,7 +38,11 @@ def find_views(weights: Mapping[str, torch.Tensor]) -> dict[str, list[torch.Tens
             if part.stop <= whole.start or whole.stop <= part.start:
                 continue
             is_inside = whole.start <= part.start and part.stop <= whole.stop
-            if not (is_inside and weight.is_contiguous() and tensor.dtype == weight.dtype):
+            can_follow = is_inside and weight.is_contiguous() and tensor.dtype == weight.dtype
+            # What `from_pretrained` was given stays an ordinary tensor, since nothing will move it.
+            if not weight.requires_grad and (tensor.is_set_to(weight) or not can_follow):
+                continue
+            if not can_follow:
                 raise BadInput(
                     f"a tensor of shape {list(tensor.shape)} shares memory with {name}, and could "
                     "not follow it to the pservers; clone one of them before convert_embeddings()"
@@ -56,7 +58,7 @@ def _follow(view: Any, weight: TableWeight, offset_elements: int) -> None:
 
 
 def take_over(old: Any, new: TableWeight, views: list[torch.Tensor]) -> TableWeight:
-    """Makes the parameter `old` and its `views` stand for the table. Returns the module's weight."""
+    """Makes `old` and its `views` stand for the table. Returns the module's weight."""
     offsets = [each.storage_offset() - old.storage_offset() for each in views]
     kind, attributes = type(old), vars(old) | vars(new)
     try:
@@ -64,7 +66,7 @@ def take_over(old: Any, new: TableWeight, views: list[torch.Tensor]) -> TableWei
     except RuntimeError:
         # Older releases refuse it while a graph holds the parameter, which then keeps its memory.
         old._backward_hooks = None
-        vars(new).update(attributes)
+        new.__dict__.update(attributes)
         weight = new
     else:
         new.__class__, weight = kind, old

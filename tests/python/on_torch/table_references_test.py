@@ -44,6 +44,15 @@ def test_the_weight_keeps_its_identity_and_attributes():
     assert isinstance(weight, nn.Parameter)
 
 
+def test_a_view_of_a_frozen_weight_follows_it_once_it_trains():
+    table = nn.Embedding.from_pretrained(torch.ones(3, 1), sparse=True)
+    view = table.weight[1:]
+    optimizer = wrapped(optim.SGD(convert_embeddings(table).parameters(), lr=1), table)
+    table.requires_grad_()(torch.tensor(2)).backward()
+    optimizer.step()
+    assert view.tolist() == [[1], [0]]
+
+
 def test_a_tensor_that_cannot_follow_is_refused_before_anything_is_converted():
     flat = torch.ones(6, 2)
     table = nn.Embedding.from_pretrained(flat[1:], freeze=False, sparse=True)
