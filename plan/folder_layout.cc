@@ -17,6 +17,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr absl::string_view kProgramExtension = ".pb";
+constexpr absl::string_view kPirExtension = ".json";
 constexpr absl::string_view kMapStart = R"({"format": "blockmap")";
 
 bool IsIndex(absl::string_view text) {
@@ -26,17 +27,18 @@ bool IsIndex(absl::string_view text) {
 
 bool IsPlanName(absl::string_view name) {
   if (name == kMapFile || name == kTableFile) return true;
-  if (!absl::ConsumeSuffix(&name, kProgramExtension)) return false;
+  const bool is_pir = absl::ConsumeSuffix(&name, kPirExtension);
+  if (!is_pir && !absl::ConsumeSuffix(&name, kProgramExtension)) return false;
   absl::ConsumeSuffix(&name, kStartupSuffix);
-  if (name == "trainer") return true;
+  if (is_pir || name == "trainer") return name == "trainer";
   return (absl::ConsumePrefix(&name, "trainer_") || absl::ConsumePrefix(&name, "pserver_")) &&
          IsIndex(name);
 }
 
 }  // namespace
 
-std::string ProgramFileName(absl::string_view stem) {
-  return absl::StrCat(stem, kProgramExtension);
+std::string ProgramFileName(absl::string_view stem, bool is_pir) {
+  return absl::StrCat(stem, is_pir ? kPirExtension : kProgramExtension);
 }
 
 absl::StatusOr<std::vector<std::string>> ListPlanNames(const fs::path& folder) {

@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "plan/program/program.h"
 
 namespace blockmap {
 
@@ -20,7 +21,10 @@ inline constexpr const char* kStagingFolder = ".blockmap-staging";
 inline constexpr const char* kCommittedFolder = ".blockmap-committed";
 inline constexpr const char* kLockFile = ".blockmap-lock";
 
-std::string ProgramFileName(absl::string_view stem);
+std::string ProgramFileName(absl::string_view stem, bool is_pir = false);
+inline std::string ProgramFileName(absl::string_view stem, const Program& program) {
+  return ProgramFileName(stem, program.pir != nullptr);
+}
 
 // The entries of `folder` that have the name of a file of some plan, sorted.
 absl::StatusOr<std::vector<std::string>> ListPlanNames(const std::filesystem::path& folder);

@@ -132,7 +132,7 @@ class Surveyor {
     plan.trainers.resize(trainers);
     plan.pservers.resize(plan.map.pservers.size());
     ForEachProgram(plan, [&](const std::string& stem, Program& program) {
-      const std::string name = ProgramFileName(stem);
+      const std::string name = ProgramFileName(stem, listed_.contains(ProgramFileName(stem, true)));
       const auto found = listed_.find(name);
       absl::StatusOr<Program> read = ReadListedProgram(
           folder_, plan.map, stem, found == listed_.end() ? nullptr : found->second);
@@ -228,8 +228,12 @@ absl::StatusOr<Plan> ReadPlan(const fs::path& folder) {
 
 absl::StatusOr<Program> ReadPlanProgram(const fs::path& folder, const BlockMap& map,
                                         absl::string_view stem) {
-  const std::string name = ProgramFileName(stem);
-  const auto listed = std::ranges::find(map.programs, name, &ProgramFile::name);
+  const auto find = [&](const std::string& name) {
+    return std::ranges::find(map.programs, name, &ProgramFile::name);
+  };
+  const std::string name =
+      ProgramFileName(stem, find(ProgramFileName(stem, true)) != map.programs.end());
+  const auto listed = find(name);
   absl::StatusOr<Program> program =
       ReadListedProgram(folder, map, stem, listed == map.programs.end() ? nullptr : &*listed);
   if (program.ok() || absl::IsUnavailable(program.status())) return program;

@@ -110,7 +110,7 @@ absl::Status WriteFiles(Plan& plan, const fs::path& staging) {
   ForEachProgram(plan, [&](const std::string& stem, const Program& program) {
     if (!status.ok()) return;
     const std::string bytes = SerializeProgram(program);
-    files.push_back({ProgramFileName(stem), HashText(StableHash(bytes))});
+    files.push_back({ProgramFileName(stem, program), HashText(StableHash(bytes))});
     status = WriteWithinLimit(staging / files.back().name, bytes);
   });
   RETURN_IF_ERROR(status);
@@ -185,8 +185,8 @@ absl::Status WriteInside(Approve approve, Plan& plan, const fs::path& folder) {
   RETURN_IF_ERROR(lock.Take());
   RETURN_IF_ERROR(FinishInterruptedWrite(folder));
   std::vector<std::string> names = {kMapFile, kTableFile};
-  ForEachProgram(plan, [&](const std::string& stem, const Program& /*program*/) {
-    names.push_back(ProgramFileName(stem));
+  ForEachProgram(plan, [&](const std::string& stem, const Program& program) {
+    names.push_back(ProgramFileName(stem, program));
   });
   for (const std::string& name : names) RETURN_IF_ERROR(CheckReplaceable(folder / name));
   std::optional<PlanLock> old_plan;

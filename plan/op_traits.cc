@@ -73,6 +73,10 @@ Role RoleOf(const Op& op) {
 
 bool HasLossRole(const Op& op) { return (op.GetInt("op_role") & kLossBit) != 0; }
 
+Attr BackwardRole(bool is_of_loss) {
+  return IntAttr("op_role", kBackwardBit | (is_of_loss ? kLossBit : 0));
+}
+
 bool IsFromPaddle2OrLater(const Program& program) {
   constexpr int64_t kPaddle2 = 2'000'000;
   if (const int64_t version = program.header.version().version(); version != 0) {

@@ -29,6 +29,7 @@ bool IsLookupGradient(const Op& op);
 enum class Role { kAbsent, kForward, kBackward, kUpdate };
 Role RoleOf(const Op& op);
 bool HasLossRole(const Op& op);
+Attr BackwardRole(bool is_of_loss);
 
 inline bool IsOneOf(absl::string_view type, std::initializer_list<absl::string_view> types) {
   return std::ranges::find(types, type) != types.end();

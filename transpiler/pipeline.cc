@@ -10,6 +10,8 @@
 #include "transpiler/fluid/target.h"
 #include "transpiler/passes/dumps.h"
 #include "transpiler/passes/passes.h"
+#include "transpiler/pir/roles.h"
+#include "transpiler/pir/update.h"
 #include "transpiler/planning/layout.h"
 #include "transpiler/tables/configure.h"
 #include "transpiler/verify/verify.h"
@@ -24,6 +26,18 @@ absl::Status CheckOptions(const TranspileOptions& options) {
   if (options.min_block_elements < 1) return BadInput("--min-block-size must be at least 1");
   if (options.pserver_memory_bytes.value_or(1) < 1) {
     return BadInput("--pserver-memory must be at least 1 byte");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckFormats(const Program& main, const Program& startup,
+                          const TranspileOptions& options) {
+  if ((main.pir == nullptr) != (startup.pir == nullptr)) {
+    return BadInput("the ", main.pir == nullptr ? "startup" : "main", " program is PIR and the ",
+                    "other is a ProgramDesc; give two programs that were built together");
+  }
+  if (main.pir != nullptr && options.target != Target::kNative) {
+    return BadInput("stock Paddle 1.8 cannot run a PIR program; leave out --target");
   }
   return absl::OkStatus();
 }
@@ -110,6 +124,9 @@ absl::Status MakeFluidPrograms(const TranspileOptions& options, const NameMaker&
 absl::StatusOr<Plan> MakePlan(Program main, Program startup, const TranspileOptions& options) {
   RETURN_IF_ERROR(CheckOptions(options));
   ASSIGN_OR_RETURN(std::vector<std::string> endpoints, ParseEndpoints(options.pservers));
+  RETURN_IF_ERROR(CheckFormats(main, startup, options));
+  const bool is_pir = main.pir != nullptr;
+  if (is_pir) MarkBackwardPass(main);
   Dumps dumps(options.dump_dir);
   dumps.After("read", main, startup);
   RETURN_IF_ERROR(dumps.status());
@@ -120,6 +137,10 @@ absl::StatusOr<Plan> MakePlan(Program main, Program startup, const TranspileOpti
                    BuildModel(std::move(main), std::move(startup), options.loss_reduction));
   RETURN_IF_ERROR(CheckBatchCanBeShared(model, options));
   ApplyTableRules(rules, model);
+  if (is_pir) {
+    RETURN_IF_ERROR(CheckUpdateIsRaised(model));
+    DeclareRowGradients(model);
+  }
   model.map.target = options.target;
   model.map.mode = options.mode;
   model.map.policy = options.policy;

@@ -14,11 +14,12 @@ inline constexpr int64_t kMaxOpsAndVars = 20'000'000;
 inline constexpr int kMaxOpBlocks = 1'000'000;
 inline constexpr int kMaxNesting = 64;
 
-// Reads a ProgramDesc in binary or text form. The result has passed CheckStructure.
+// Reads PIR, or a ProgramDesc in binary or text form. The result has passed CheckStructure.
 absl::StatusOr<Program> ParseProgram(absl::string_view bytes);
 absl::StatusOr<Program> ReadProgram(const std::filesystem::path& path);
 
-// The binary form. A plan stamp is written first, where StartsWithPlanStamp finds it.
+// PIR if it was read from that, and else the binary form. A plan stamp is written first, where
+// StartsWithPlanStamp finds it.
 std::string SerializeProgram(const Program& program);
 bool StartsWithPlanStamp(absl::string_view bytes);
 

@@ -18,6 +18,10 @@
 
 namespace blockmap {
 
+namespace pir {
+struct Source;
+}  // namespace pir
+
 // An immutable message with its wire form. Copies are cheap and share both.
 template <typename Message>
 class Encoded {
@@ -58,6 +62,7 @@ struct Op {
   std::vector<Slot> outputs;
   std::vector<Attr> attrs;
   std::string other_fields;  // In wire form.
+  int pir_op = -1;           // The index of the op of PIR that it was raised from, if any.
 
   // A missing slot reads as an empty one.
   std::span<const std::string> Inputs(absl::string_view slot) const;
@@ -137,6 +142,8 @@ struct OpBlock {
 struct Program {
   proto::ProgramDesc header;  // Everything but blocks.
   std::vector<OpBlock> blocks;
+  // Set if it was read from PIR, and is to be written as that.
+  std::shared_ptr<const pir::Source> pir;
 
   OpBlock& top() { return blocks.front(); }
   const OpBlock& top() const { return blocks.front(); }

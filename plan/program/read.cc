@@ -14,6 +14,7 @@
 #include "base/input_file.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "plan/pir/codec.h"
 #include "plan/program/codec.h"
 
 namespace blockmap {
@@ -22,7 +23,8 @@ namespace {
 using google::protobuf::internal::WireFormatLite;
 
 constexpr absl::string_view kHowToSave =
-    "save the program with open(path, 'wb').write(program.desc.serialize_to_string())";
+    "save the program with paddle.save(program, 'main.json') in Paddle 3, or else with "
+    "open(path, 'wb').write(program.desc.serialize_to_string())";
 
 bool Parse(absl::string_view bytes, google::protobuf::MessageLite& message) {
   return message.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()));
@@ -209,11 +211,9 @@ absl::StatusOr<Program> ParseText(absl::string_view text) {
     return BadInput("this is the summary that print(program) gives, which leaves things out; ",
                     kHowToSave);
   }
-  if (absl::StartsWith(start, "{") && absl::StrContains(start, "\"base_code\"")) {
-    return BadInput(
-        "this is PIR JSON, Paddle 3's own format, not a ProgramDesc; build the program with "
-        "Paddle 2.6 and ",
-        kHowToSave);
+  if (pir::StartsAsPir(start)) {
+    ASSIGN_OR_RETURN(pir::Document document, pir::ParseDocument(text));
+    return pir::Raise(std::move(document));
   }
   proto::ProgramDesc desc;
   FirstError error;
@@ -255,7 +255,8 @@ bool StartsWithField(absl::string_view start) {
 
 // The parser fails at once on such a start, and says best what the file is instead.
 absl::Status CheckStartsAsProgram(absl::string_view start) {
-  return StartsWithField(start) ? absl::OkStatus() : ParseProgram(start).status();
+  if (pir::StartsAsPir(start) || StartsWithField(start)) return absl::OkStatus();
+  return ParseProgram(start).status();
 }
 
 }  // namespace

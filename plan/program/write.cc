@@ -3,6 +3,7 @@
 #include <array>
 
 #include "absl/strings/match.h"
+#include "plan/pir/codec.h"
 #include "plan/program/codec.h"
 
 namespace blockmap {
@@ -87,6 +88,7 @@ void AppendBlockBody(std::string& out, const OpBlock& block) {
 }  // namespace
 
 std::string SerializeProgram(const Program& program) {
+  if (program.pir != nullptr) return pir::Lower(program);
   std::string bytes;
   proto::ProgramDesc header = program.header;
   if (header.has_blockmap_plan()) {
@@ -105,7 +107,7 @@ std::string SerializeProgram(const Program& program) {
 bool StartsWithPlanStamp(absl::string_view bytes) {
   std::string tag;
   AppendTag(tag, proto::ProgramDesc::kBlockmapPlanFieldNumber);
-  return absl::StartsWith(bytes, tag);
+  return absl::StartsWith(bytes, tag) || absl::StartsWith(bytes, pir::kAdditionsStart);
 }
 
 }  // namespace blockmap

@@ -88,6 +88,11 @@ absl::StatusOr<TrainerPrograms> ReadTrainerPrograms(const JobOptions& job) {
   ASSIGN_OR_RETURN(programs.startup,
                    ReadPlanProgram(job.plan, programs.map, stem + kStartupSuffix));
   ASSIGN_OR_RETURN(programs.step, ReadPlanProgram(job.plan, programs.map, stem));
+  if (programs.step.pir != nullptr) {
+    return BadInput(
+        "the built-in trainer runs a ProgramDesc, and this program is PIR; train it with ",
+        "blockmap.paddle.DistributedExecutor, under `blockmap launch`");
+  }
   // These are how Paddle's own executor takes inputs and gives results.
   std::erase_if(programs.step.top().ops,
                 [](const Op& op) { return op.type == "feed" || op.type == "fetch"; });

@@ -1,9 +1,11 @@
 #include "transpiler/analysis/input_checks.h"
 
 #include "absl/strings/match.h"
+#include "absl/strings/strip.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "plan/op_traits.h"
+#include "plan/pir/signatures.h"
 
 namespace blockmap {
 namespace {
@@ -18,30 +20,31 @@ const Op* FindOp(const Program& program, const Matches& matches) {
 }
 
 bool Communicates(const Op& op) {
-  return IsOneOf(op.type, {"send",
-                           "send_vars",
-                           "recv",
-                           "send_barrier",
-                           "fetch_barrier",
-                           "prefetch",
-                           "listen_and_serv",
-                           "fl_listen_and_serv",
-                           "distributed_lookup_table",
-                           "distributed_push_sparse",
-                           "send_and_recv",
-                           "send_v2",
-                           "recv_v2",
-                           "gen_nccl_id",
-                           "allreduce",
-                           "all_reduce",
-                           "c_broadcast",
-                           "c_allgather",
-                           "c_comm_init",
-                           "c_gen_nccl_id",
-                           "pull_sparse",
-                           "pull_sparse_v2",
-                           "pull_box_sparse"}) ||
-         absl::StartsWith(op.type, "c_allreduce") || absl::StartsWith(op.type, "blockmap_");
+  const absl::string_view type = absl::StripPrefix(op.type, pir::kPaddleDialect);
+  return IsOneOf(type, {"send",
+                        "send_vars",
+                        "recv",
+                        "send_barrier",
+                        "fetch_barrier",
+                        "prefetch",
+                        "listen_and_serv",
+                        "fl_listen_and_serv",
+                        "distributed_lookup_table",
+                        "distributed_push_sparse",
+                        "send_and_recv",
+                        "send_v2",
+                        "recv_v2",
+                        "gen_nccl_id",
+                        "allreduce",
+                        "all_reduce",
+                        "c_broadcast",
+                        "c_allgather",
+                        "c_comm_init",
+                        "c_gen_nccl_id",
+                        "pull_sparse",
+                        "pull_sparse_v2",
+                        "pull_box_sparse"}) ||
+         absl::StartsWith(type, "c_allreduce") || absl::StartsWith(type, "blockmap_");
 }
 
 absl::Status CheckNotTranspiled(const Program& program, absl::string_view which) {

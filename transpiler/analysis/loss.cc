@@ -27,7 +27,7 @@ class LossWalk {
 
   Loss Run() && {
     for (const int seed : Seeds()) {
-      const std::string name(absl::StripSuffix(ops_[seed].Output("Out"), kGradientSuffix));
+      const std::string name(LossOf(ops_[seed]));
       if (loss_.name.empty()) loss_.name = name;
       // Seeding a loss of one value a sample with ones differentiates their sum.
       if (BatchAxis(name) != Dataflow::kNone) {
@@ -54,15 +54,21 @@ class LossWalk {
   }
 
  private:
+  // A ProgramDesc names the gradient after it. PIR's has no name, and takes the loss's shape.
+  static absl::string_view LossOf(const Op& seed) {
+    absl::string_view name = seed.Output("Out");
+    if (absl::ConsumeSuffix(&name, kGradientSuffix)) return name;
+    return HasLossRole(seed) ? absl::string_view(seed.Input("X")) : "";
+  }
+
   // The ops that start a backward pass.
   std::vector<int> Seeds() const {
     std::vector<int> marked;
     std::vector<int> unmarked;
     for (int op = 0; op < flow_.op_count(); ++op) {
-      absl::string_view name = ops_[op].Output("Out");
       if (split_.backward[op] && IsOneOf(ops_[op].type, {"fill_constant", "fill_any_like"}) &&
-          absl::ConsumeSuffix(&name, kGradientSuffix) &&
-          flow_.WriterOf(name, op) != Dataflow::kNone && ops_[op].GetFloat("value", 1) != 0) {
+          flow_.WriterOf(LossOf(ops_[op]), op) != Dataflow::kNone &&
+          ops_[op].GetFloat("value", 1) != 0) {
         (HasLossRole(ops_[op]) ? marked : unmarked).push_back(op);
       }
     }

@@ -119,14 +119,19 @@ std::vector<std::string> DistributedTables(const Program& program) {
 absl::Status FindRemoteTables(Model& model) {
   const std::vector<std::string> names = DistributedTables(model.trainer);
   const absl::flat_hash_set<std::string> distributed(names.begin(), names.end());
+  // PIR gives these a dense gradient, so only the lookups tell that the user wants rows to travel.
+  absl::flat_hash_set<absl::string_view> sparse;
+  for (const Op& op : model.trainer.top().ops) {
+    if (op.pir_op >= 0 && IsLookup(op) && op.GetBool("is_sparse")) sparse.insert(op.Input("W"));
+  }
   std::optional<RemoteCheck> check;
   for (Variable& table : model.map.variables) {
     const bool is_distributed = distributed.contains(table.name);
-    if (!table.push_rows && !is_distributed) continue;
+    if (!table.push_rows && !is_distributed && !sparse.contains(table.name)) continue;
     if (!check) check.emplace(model);
     table.pulled_whole_reason = check->WhyPulledWhole(table);
     table.pull_rows = table.pulled_whole_reason.empty();
-    table.push_rows = !table.frozen();
+    table.push_rows = (table.push_rows || table.pull_rows) && !table.frozen();
     if (is_distributed && !table.pull_rows) {
       return BadInput("table ", Quote(table.name),
                       " is distributed or hashed, but trainers would have to ",

@@ -36,7 +36,13 @@ struct OutsideRate {
   bool must_be_set = false;  // Otherwise its first value may well be the one that is meant.
 };
 
-// Paddle 2 makes a constant rate and an LRScheduler's alike, but by different calls.
+bool IsParameter(const std::string& name, const Program& program) {
+  const auto var = std::ranges::find(program.top().vars, name, &Var::name);
+  return var != program.top().vars.end() && var->desc->is_parameter();
+}
+
+// Paddle 2 makes a constant rate and an LRScheduler's alike, but by different calls. In PIR the
+// latter is a parameter.
 std::optional<OutsideRate> AsOutsideRate(const std::string& rate, const Op& initializer,
                                          const Model& model, bool paddle2) {
   const std::vector<std::string> stack = initializer.GetStrings("op_callstack");
@@ -45,8 +51,10 @@ std::optional<OutsideRate> AsOutsideRate(const std::string& rate, const Op& init
   });
   const double value = initializer.GetFloat("value", 1);
   const bool is_paddles = absl::StrContains(rate, "learning_rate");
-  const bool may_be_scheduled = is_paddles && paddle2 && !is_constant;
-  if (may_be_scheduled && !stack.empty()) {
+  const bool may_be_scheduled =
+      is_paddles && paddle2 && !is_constant && model.trainer.pir == nullptr;
+  if (model.trainer.pir != nullptr ? IsParameter(rate, model.update)
+                                   : may_be_scheduled && !stack.empty()) {
     return OutsideRate{rate, value, "belongs to an LRScheduler, which leaves only its first value",
                        /*must_be_set=*/true};
   }

@@ -16,9 +16,11 @@ std::vector<bool> ComputableOnTrainer(const std::vector<Op>& ops, const Dataflow
       return !flow.persistable(read.var) && !total_needs_pserver[read.var] &&
              (read.writer == Dataflow::kNone || computable[read.writer]);
     };
+    // A trainer's PIR has no place for an op of the update but our own.
+    const bool can_be_copied =
+        ops[op].pir_op < 0 && (action == OpAction::kPerElement || action == OpAction::kFill);
     computable[op] =
-        (reduces || action == OpAction::kPerElement || action == OpAction::kFill) &&
-        std::ranges::all_of(flow.reads(op), is_at_hand) &&
+        (reduces || can_be_copied) && std::ranges::all_of(flow.reads(op), is_at_hand) &&
         std::ranges::none_of(flow.writes(op), [&](int var) { return flow.persistable(var); });
     if (reduces && !computable[op]) total_needs_pserver[flow.writes(op).front()] = true;
   }

@@ -8,6 +8,7 @@
 #include "absl/strings/strip.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "plan/pir/document.h"
 #include "plan/program/codec.h"
 #include "transpiler/report/log_parse.h"
 
@@ -37,11 +38,10 @@ Input::Kind KindOf(const std::filesystem::path& path, absl::string_view start) {
   if (StartsLikeBinaryProgram(start)) return Input::kProgram;
   const absl::string_view text =
       absl::StripLeadingAsciiWhitespace(absl::StripPrefix(start, "\xEF\xBB\xBF"));
-  if (StartsLikeTextProgram(text)) return Input::kProgram;
+  if (StartsLikeTextProgram(text) || pir::StartsAsPir(text)) return Input::kProgram;
   // Logs may be JSON too, an object a line.
-  if (absl::StartsWith(text, "{")) {
-    if (absl::StrContains(text, R"("base_code")")) return Input::kProgram;  // PIR, to be refused.
-    if (absl::StrContains(text, R"("format_version")")) return Input::kMap;
+  if (absl::StartsWith(text, "{") && absl::StrContains(text, R"("format_version")")) {
+    return Input::kMap;
   }
   if (MayHoldBlockMap(text) || absl::StartsWith(text, R"({"log":)")) return Input::kLog;
   const std::filesystem::path extension = path.extension();

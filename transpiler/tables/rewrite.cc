@@ -165,7 +165,7 @@ absl::Status TableRewriter::CheckIsLazy(const std::vector<std::string>& stored) 
     if (IsLookup(op)) continue;
     if (IsLookupGradient(op)) {
       const Var* gradient = main_.FindVar(op.Output("W@GRAD"));
-      if (gradient == nullptr || gradient->is_sparse()) continue;
+      if (gradient == nullptr || gradient->is_sparse() || op.pir_op >= 0) continue;
       return BadInput("its gradient is dense; look it up with is_sparse=True");
     }
     if (&op == own && IsLazy(op)) continue;

@@ -38,7 +38,7 @@ ProgramIndex::ProgramIndex(absl::string_view stem, const Program& program, Fault
 
 ProgramIndex::ProgramIndex(absl::string_view stem, const Program& program,
                            std::span<const int> blocks, Faults& faults)
-    : file_(ProgramFileName(stem)), program_(program), faults_(faults) {
+    : file_(ProgramFileName(stem, program)), program_(program), faults_(faults) {
   usages_.reserve(program.top().vars.size());
   for (const Var& var : program.top().vars) usages_[var.name].var = &var;
   for (const int block : blocks) {

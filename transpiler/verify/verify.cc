@@ -28,11 +28,12 @@ void VerifyFiles(const Plan& plan, Faults& faults) {
   ForEachProgram(plan, [&](const std::string& stem, const Program& program) {
     const proto::PlanStamp& stamp = program.header.blockmap_plan();
     if (stamp.fingerprint() != map.fingerprint || stamp.program() != stem) {
-      faults.Add(ProgramFileName(stem), "it is stamped as ", Quote(stamp.program()), " of plan ",
-                 Quote(stamp.fingerprint()), ", but this is plan ", Quote(map.fingerprint));
+      faults.Add(ProgramFileName(stem, program), "it is stamped as ", Quote(stamp.program()),
+                 " of plan ", Quote(stamp.fingerprint()), ", but this is plan ",
+                 Quote(map.fingerprint));
     }
     if (const absl::Status status = CheckStructure(program); !status.ok()) {
-      faults.Add(ProgramFileName(stem), status.message());
+      faults.Add(ProgramFileName(stem, program), status.message());
     }
   });
 }
