@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 import os
 import subprocess
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from . import _pir
 from ._block_map import BlockMap, parse_block_map
 from ._command import executable
 from ._errors import BadInput, JobFailed
@@ -114,9 +114,8 @@ def _as_file(program: Any, spare: Path) -> str:
         spare.write_bytes(program)
     elif hasattr(desc, "serialize_to_string") and hasattr(desc, "num_blocks"):
         spare.write_bytes(desc.serialize_to_string())
-    elif _is_pir(program):
-        # The command knows what to tell its owner.
-        sys.modules["paddle"].base.core.serialize_pir_program(program, str(spare))
+    elif _pir.is_live(program):
+        _pir.save(program, spare)
     else:
         raise BadInput(
             f"'{spare.name}' must be a Paddle program, its serialized bytes or a path, "
@@ -134,11 +133,6 @@ def _as_config(config: Any, spare: Path) -> str | None:
     except (TypeError, ValueError, RecursionError) as error:
         raise BadInput(f"a table's settings are finite numbers, text and lists: {error}") from None
     return str(spare)
-
-
-def _is_pir(program: Any) -> bool:
-    pir = getattr(sys.modules.get("paddle"), "pir", None)
-    return pir is not None and isinstance(program, pir.Program)
 
 
 def _run(words: list[str], scratch: Path, *, writes_outside: bool) -> None:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 import paddle
-import paddle.pir_utils
 from numpy.typing import NDArray
 
 from .._errors import BadInput
@@ -18,14 +16,6 @@ from ..multislot import Ragged
 from ._program_replica import ProgramReplica
 from ._scope import Scope
 from ._tensors import CPU
-
-# Paddle 3 runs a ProgramDesc only inside this.
-_old_ir = getattr(paddle.pir_utils, "OldIrGuard", contextlib.nullcontext)
-
-
-def _names(fetch_list: Any) -> list[str]:
-    listed = fetch_list if isinstance(fetch_list, list | tuple) else [fetch_list]
-    return [str(getattr(each, "name", each)) for each in listed if each is not None]
 
 
 def _with_lod(slot: Ragged) -> Any:
@@ -68,7 +58,7 @@ class DistributedExecutor(Member):
     """Runs the forward and backward ops of a static program, and leaves its update to pservers.
 
     It joins the job of `blockmap launch`, or else starts a pserver. `program` and `startup` are
-    each a ProgramDesc program after `minimize`, its bytes or a path, and default to Paddle's. They
+    each a program after `minimize`, its bytes or a path, and default to Paddle's. They
     are not changed. What trainer 0's scope holds already replaces the startup program's values.
     `table_config`, a dict or a file, and `hashed` are as in docs/tables.md.
     """
@@ -95,8 +85,7 @@ class DistributedExecutor(Member):
         place = CPU if place is None else paddle.base.framework._get_paddle_place(place)
         variables = Scope(paddle.static.global_scope() if scope is None else scope, place)
         config = _with_hashed(table_config, hashed)
-        with _old_ir():
-            self._replica = ProgramReplica(program, startup, variables, loss_reduction, config)
+        self._replica = ProgramReplica(program, startup, variables, loss_reduction, config)
 
     def run(
         self,
@@ -111,14 +100,12 @@ class DistributedExecutor(Member):
         `samples` weighs this trainer's gradient in the mean. Give it on all trainers or on none.
         With 0, nothing is run or fetched.
         """
-        with _old_ir():
-            values = self._replica.train(_feed(feed), _names(fetch_list), samples)
+        values = self._replica.train(_feed(feed), self._replica.names_of(fetch_list), samples)
         return _results(values, return_numpy)
 
     def evaluate(self, feed: Any, fetch_list: Any, *, return_numpy: bool = True) -> list[Any]:
         """Runs the forward ops that `fetch_list` needs, in test mode. It is not a step."""
-        with _old_ir():
-            values = self._replica.evaluate(_feed(feed), _names(fetch_list))
+        values = self._replica.evaluate(_feed(feed), self._replica.names_of(fetch_list))
         return _results(values, return_numpy)
 
     def set_lr(self, value: float) -> None:

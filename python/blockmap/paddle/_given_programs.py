@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from .. import _pir
 from .._job.description import Description
 from . import _program_desc as desc
+from ._given_pir import LivePir, trimmed_startup
 from ._scope import Scope
 
 
@@ -26,10 +28,7 @@ def _without_computed_values(startup: Any, ops: list[Any], scope: Scope) -> list
     return simple + [desc.zero_fill(lasting[name]) for name in sorted(computed)]
 
 
-def _trimmed(startup: Any, fed: str | None, scope: Scope) -> Any:
-    program = desc.load(startup)
-    if program is None:
-        return startup
+def _trimmed(program: Any, fed: str | None, scope: Scope) -> Any:
     # That op joins an RNN's weights for cuDNN, and so would tie them to one process.
     ops = [op for op in program.blocks[0].ops if op.type != "coalesce_tensor"]
     ops = [op for op in ops if fed not in desc.writes(program, op)]
@@ -40,15 +39,33 @@ def _trimmed(startup: Any, fed: str | None, scope: Scope) -> Any:
 
 
 class GivenPrograms(Description):
-    """They need no describing. `fed` names a persistable that is to be an input instead."""
+    """They need no describing."""
 
-    def __init__(self, main: Any, startup: Any, fed: str | None, scope: Scope) -> None:
+    def __init__(self, main: Any, startup: Any, scope: Scope) -> None:
         super().__init__(is_async=False)
-        self._main = main if fed is None else _with_input(main, fed)
-        self._given_startup = _trimmed(startup, fed, scope)
-        parsed = desc.load(startup)
-        declared = [] if parsed is None else parsed.blocks[0].vars
-        self.sparse_embeddings = {each.name for each in declared if desc.is_selected_rows(each)}
+        # Paddle's executor, too, finds that a CompiledProgram has nothing to compile.
+        main, startup = (getattr(each, "_program", each) for each in (main, startup))
+        self.scheduler = getattr(main, "lr_scheduler", None)
+        # Paddle's executor sets the rate before each run, which makes it an input.
+        fed = None if self.scheduler is None else self.scheduler._var_name
+        self.sparse_embeddings: set[str] = set()
+        self._live: LivePir | None = None
+        if _pir.is_live(main):
+            self._live = LivePir(main)
+            self._main = self._live.with_input(fed)
+        else:
+            self._main = main if fed is None else _with_input(main, fed)
+        if (parsed := desc.load(startup)) is not None:
+            self._given_startup = _trimmed(parsed, fed, scope)
+            declared = parsed.blocks[0].vars
+            self.sparse_embeddings = {each.name for each in declared if desc.is_selected_rows(each)}
+        else:
+            self._given_startup = trimmed_startup(startup, fed, scope)
 
     def programs(self) -> tuple[Any, Any]:
         return self._main, self._given_startup
+
+    def name_of(self, fetched: Any) -> str:
+        if isinstance(fetched, str):
+            return fetched
+        return str(fetched.name) if self._live is None else self._live.name_of(fetched)

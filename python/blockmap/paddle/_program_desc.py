@@ -100,5 +100,11 @@ def declare_like(block: Any, name: str, like: Any) -> Any:
     return declared
 
 
+def is_tensor(declared: Any) -> bool:
+    # Releases name the dense kind differently.
+    dense = getattr(schema.VarType, "DENSE_TENSOR", None) or schema.VarType.LOD_TENSOR
+    return bool(declared.type.type == dense) or is_selected_rows(declared)
+
+
 def is_selected_rows(declared: Any) -> bool:
     return bool(declared.type.type == schema.VarType.SELECTED_ROWS)

@@ -19,12 +19,13 @@ from .._job.replica import Replica, Writes
 from .._job.saved_state import Raw
 from .._job.served import AllRows, Rows, Served
 from .._job.session import describe
-from . import _program_desc as desc
 from . import _random, _tensors
+from ._desc_program import DescProgram
 from ._given_programs import GivenPrograms
-from ._old_programs import modernise
+from ._pir_program import PirProgram
 from ._runs import Runner
 from ._scope import Scope, ScopeParameter, ScopeTable
+from ._trainer_program import TrainerProgram
 
 
 class ProgramReplica(Replica):
@@ -32,24 +33,23 @@ class ProgramReplica(Replica):
         self, main: Any, startup: Any, scope: Scope, loss_reduction: Any, table_config: Any
     ) -> None:
         self._scope = scope
-        self.scheduler = getattr(main, "lr_scheduler", None) if hasattr(main, "desc") else None
+        self._given = given = GivenPrograms(main, startup, scope)
+        self.scheduler = given.scheduler
         self.set_rate: float | None = None
-        fed = None
-        if self.scheduler is not None:
-            # Paddle's executor sets it before each run, which makes it an input.
-            self._rate = main.global_block().var(fed := self.scheduler._var_name)
         self._scalars: Mapping[str, float] = {}
         self._lost: set[str] = set()  # What an earlier executor's pservers held.
         served: list[Served] = []  # The plan says which.
-        given = GivenPrograms(main, startup, fed, scope)
         super().__init__(given, served, loss_reduction, table_config)
         try:
-            programs = [desc.parse(self.plan.files[f"trainer{end}.pb"]) for end in ("", "_startup")]
-            for program in programs:
-                modernise(program)
-            self._needs_rate = any(
-                desc.attribute(op, "outside_rate").s for op in programs[0].blocks[0].ops
-            )
+            files = self.plan.files
+            programs = [
+                PirProgram(files[f"{stem}.json"])
+                if f"{stem}.json" in files
+                else DescProgram(files[f"{stem}.pb"])
+                for stem in ("trainer", "trainer_startup")
+            ]
+            self._program = programs[0]
+            self._needs_rate = any("outside_rate" in op.attrs for op in self._program.ops)
             served += self._read_plan(programs)
             self._drop_rows_in_scope(given.sparse_embeddings)
             self._runner = Runner(programs[0], scope, self.client, self._tables)
@@ -59,11 +59,11 @@ class ProgramReplica(Replica):
             self.abort(describe(error))
             raise
 
-    def _read_plan(self, programs: Sequence[Any]) -> list[Served]:
+    def _read_plan(self, programs: Sequence[TrainerProgram]) -> list[Served]:
         """Sorts the persistables by who holds them, and returns those that are updated."""
         block_map = json.loads(self.plan.files["block_map.json"])
-        declared = {each.name: each for program in programs for each in program.blocks[0].vars}
-        self._scope.selected_rows = {k for k, v in declared.items() if desc.is_selected_rows(v)}
+        declared = {**programs[1].variables, **programs[0].variables}
+        self._scope.selected_rows = {k for k, v in declared.items() if v.is_selected_rows}
         self._rates: list[str] = block_map["learning_rates"]
         self._tables: dict[str, ScopeTable] = {}
         self._held_by_name: dict[str, ScopeParameter] = {}
@@ -94,7 +94,7 @@ class ProgramReplica(Replica):
                 continue
             if name in served or entry["class"] in ("state", "replicated"):
                 self._on_pservers[name] = value
-            if name not in served and name in declared and declared[name].persistable:
+            if name not in served and name in declared and declared[name].is_persistable:
                 self._kept[name] = value
         self._remote = self._on_pservers.keys() - self._held_by_name.keys() - self._kept.keys()
         return [served[entry["name"]] for entry in block_map["variables"]]
@@ -118,7 +118,7 @@ class ProgramReplica(Replica):
             if self._scope.has_value(name):
                 self._write(value, _fitted(self._scope.get(name), value))
 
-    def _start_kept(self, startup: Any) -> None:
+    def _start_kept(self, startup: TrainerProgram) -> None:
         scope = self._scope
         given = {name: scope.get(name) for name in self._kept if scope.has_value(name)}
         self._runner.run_startup(startup)
@@ -261,8 +261,14 @@ class ProgramReplica(Replica):
     def _with_rate(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         if self.scheduler is None:
             return dict(feed)
-        rate = np.full(self._rate.shape, self.scheduler(), _tensors.type_name(self._rate.dtype))
-        return {**feed, self._rate.name: rate}
+        name = self.scheduler._var_name
+        declared = self._program.variables[name]
+        return {**feed, name: np.full(declared.shape, self.scheduler(), declared.dtype)}
+
+    def names_of(self, fetch_list: Any) -> list[str]:
+        listed = fetch_list if isinstance(fetch_list, list | tuple) else [fetch_list]
+        given = [self._given.name_of(each) for each in listed if each is not None]
+        return [self._program.name_of(each) for each in given]
 
     def train(
         self, feed: Mapping[str, Any], names: Sequence[str], samples: int | None

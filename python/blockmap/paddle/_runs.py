@@ -6,39 +6,35 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import paddle
 from numpy.typing import NDArray
 
 from .._errors import BadInput
 from .._native import Client
-from . import _program_desc as desc
 from ._scope import Scope, ScopeTable
-from ._stages import Stage, forward_pass, stages_of
-from ._tensors import type_name
-
-Feed = Mapping[str, Any]
+from ._stages import Stage, forward_stages, stages_of
+from ._trainer_program import Feed, Op, TrainerProgram
 
 
 class Runner:
     def __init__(
-        self, program: Any, scope: Scope, client: Client, tables: Mapping[str, ScopeTable]
+        self,
+        program: TrainerProgram,
+        scope: Scope,
+        client: Client,
+        tables: Mapping[str, ScopeTable],
     ) -> None:
         self._program, self._scope, self._client, self._tables = program, scope, client, tables
-        self._executor = paddle.base.Executor(scope.place)
-        self._passing_scope = scope.inner.new_scope()
-        self._step = stages_of(program)
+        self._variables = program.variables
+        self._step = stages_of(program, scope)
         self._evaluations: dict[frozenset[str], list[Stage]] = {}
-        self._declared = paddle.base.framework.Program.parse_from_string(
-            desc.with_ops(program, []).SerializeToString()
-        ).global_block()
-        self._data = {each.name for each in program.blocks[0].vars if each.need_check_feed}
-        self._ours = [op for stage in self._step for op in stage.then]
-        self._scalars = self._arguments("blockmap_push_scalars", "inputs", "X")
-        self._totals = set(self._arguments("blockmap_reduce", "outputs", "Out"))
-        self._written = {name for stage in self._step for name in stage.writes} | self._totals
+        self._data = {name for name, each in program.variables.items() if each.is_feed}
+        ours = [op for op in program.ops if op.is_ours]
+        self._scalars = [n for op in ours if op.type == "blockmap_push_scalars" for n in op.reads]
+        totals = {name for op in ours if op.type == "blockmap_reduce" for name in op.writes}
+        self._written = {name for stage in self._step for name in stage.writes} | totals
         # A remote table's gradient is that of the compact table here, which would mislead.
-        compact = [op for op in self._ours if desc.slot(op.inputs, "RowIds")]
-        self.computed = self._written - {desc.slot(op.inputs, "X")[0] for op in compact}
+        compact = [op for op in ours if "RowIds" in op.inputs]
+        self.computed = self._written - {op.inputs["X"][0] for op in compact}
         """What a step can fetch."""
         self._stages_before_exchange = next(
             (
@@ -49,29 +45,22 @@ class Runner:
             len(self._step),
         )
 
-    def _arguments(self, kind: str, side: str, slot: str) -> list[str]:
-        ops = [op for op in self._ours if op.type == kind]
-        return [name for op in ops for name in desc.slot(getattr(op, side), slot)]
-
-    def _type_of(self, name: str) -> str:
-        return type_name(self._declared.var(name).dtype)
-
     def _value(self, name: str, feed: Feed) -> Any:
-        if name in self._written or self._declared.var(name).persistable:
+        if name in self._written or self._variables[name].is_persistable:
             return self._scope.storage(name)
         if name not in feed:
             raise BadInput(f"the feed has no {name!r}")
         return feed[name]
 
-    def _pull_rows(self, op: Any, feed: Feed) -> None:
-        table = self._tables[desc.attribute(op, "variable").s]
-        names = desc.slot(op.inputs, "Ids")
+    def _pull_rows(self, op: Op, feed: Feed) -> None:
+        table = self._tables[op.attrs["variable"]]
+        names = op.inputs["Ids"]
         given = [self._value(name, feed) for name in names]
         arrays = [np.asarray(each) for each in given]
         for name, array in zip(names, arrays, strict=True):
             if array.dtype.kind not in "iu":
                 raise BadInput(f"{name!r} holds ids, so it cannot be {array.dtype}")
-        pinned = np.array(desc.attribute(op, "pinned_rows").longs, "int64")
+        pinned = np.array(op.attrs["pinned_rows"], "int64")
         flat = np.concatenate([pinned, *(each.reshape(-1) for each in arrays)], dtype="int64")
         distinct, places = np.unique(flat, return_inverse=True)
         # The pinned rows come first.
@@ -83,44 +72,34 @@ class Runner:
         rows = np.empty((len(ids), *table.value.shape[1:]), table.value.dtype)
         self._client.pull_rows(self._client.find(table.value.name), ids, rows)
         table.pulled_ids = ids
-        self._scope.set(desc.slot(op.outputs, "Rows")[0], rows)
+        self._scope.set(op.outputs["Rows"][0], rows)
         start = len(pinned)
-        for name, source, array in zip(
-            desc.slot(op.outputs, "LocalIds"), given, arrays, strict=True
-        ):
+        for name, source, array in zip(op.outputs["LocalIds"], given, arrays, strict=True):
             piece = local[places[start : (start := start + array.size)]].reshape(array.shape)
-            storage = self._scope.set(name, piece.astype(self._type_of(name)))
+            storage = self._scope.set(name, piece.astype(self._variables[name].dtype))
             storage.set_lod(source.lod() if hasattr(source, "lod") else [])
 
-    def _reduce(self, op: Any, totals: dict[str, float]) -> None:
-        (source,), (name,) = desc.slot(op.inputs, "X"), desc.slot(op.outputs, "Out")
+    def _reduce(self, op: Op, totals: dict[str, float]) -> None:
+        (source,), (name,) = op.inputs["X"], op.outputs["Out"]
         values: NDArray[Any] = self._scope.get(source).astype("float64")
         if source in self._scope.selected_rows:
             ids = self._scope.variable(source).get_selected_rows().rows()
             distinct, places = np.unique(np.array(ids, "int64"), return_inverse=True)
             rows, values = values, np.zeros((len(distinct), *values.shape[1:]))
             np.add.at(values, places, rows)
-        part = np.square(values) if desc.attribute(op, "squared").b else values
+        part = np.square(values) if op.attrs["squared"] else values
         totals[name] = totals.get(name, 0.0) + float(part.sum())
-        shape = self._declared.var(name).shape
-        self._scope.set(name, np.full(shape, totals[name], self._type_of(name)))
-
-    def _execute(self, stage: Stage, feed: Feed, names: Sequence[str]) -> Any:
-        executor, scope = self._executor, self._scope.inner
-        if any(op.type == "lod_rank_table" for op in stage.ops):
-            # An executor keeps a DynamicRNN's arrays, and then fails on a batch of shorter ones.
-            self._passing_scope.drop_kids()
-            executor, scope = paddle.base.Executor(self._scope.place), self._passing_scope
-        return executor.run(stage.program, feed, names, scope=scope, return_numpy=False)
+        shape = self._variables[name].shape
+        self._scope.set(name, np.full(shape, totals[name], self._variables[name].dtype))
 
     def _run(self, stages: Sequence[Stage], feed: Feed, names: Sequence[str]) -> dict[str, Any]:
         results: dict[str, Any] = {}
         totals: dict[str, float] = {}
         for stage in stages:
-            if stage.program is not None:
+            if stage.run is not None:
                 wanted = sorted(stage.writes.intersection(names))
                 inputs = {name: feed[name] for name in feed if name in stage.inputs}
-                results.update(zip(wanted, self._execute(stage, inputs, wanted), strict=True))
+                results.update(zip(wanted, stage.run(inputs, wanted), strict=True))
             for op in stage.then:
                 if op.type == "blockmap_pull_rows":
                     self._pull_rows(op, feed)
@@ -135,8 +114,8 @@ class Runner:
         ):
             raise BadInput(f"the feed has no {min(missing)!r}")
 
-    def run_startup(self, startup: Any) -> None:
-        self._run(stages_of(startup), {}, ())
+    def run_startup(self, startup: TrainerProgram) -> None:
+        self._run(stages_of(startup, self._scope), {}, ())
 
     def train(
         self, feed: Feed, names: Sequence[str], exchange: Callable[[Mapping[str, float]], None]
@@ -150,8 +129,8 @@ class Runner:
     def evaluate(self, feed: Feed, names: Sequence[str]) -> dict[str, Any]:
         key = frozenset(names)
         if key not in self._evaluations:
-            lasting = {v.name for v in self._program.blocks[0].vars if v.persistable}
+            lasting = {name for name, each in self._variables.items() if each.is_persistable}
             temporaries = key - (lasting & {name for s in self._step for name in s.inputs})
-            self._evaluations[key] = stages_of(forward_pass(self._program, temporaries))
+            self._evaluations[key] = forward_stages(self._program, temporaries, self._scope)
         self._check_feed(self._evaluations[key], feed)
         return self._run(self._evaluations[key], feed, names)

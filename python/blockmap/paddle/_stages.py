@@ -2,80 +2,75 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-from paddle.base.framework import Program
-
-from . import _program_desc as desc
+from ._scope import Scope
+from ._trainer_program import Op, Run, TrainerProgram
 
 
 @dataclass
 class Stage:
-    ops: list[Any] = field(default_factory=list)
-    then: list[Any] = field(default_factory=list)
+    ops: list[Op] = field(default_factory=list)
+    then: list[Op] = field(default_factory=list)
     """Our ops. Each waits until some op of Paddle's needs it, since a run has a cost."""
     reads: set[str] = field(default_factory=set)
     writes: set[str] = field(default_factory=set)
     inputs: set[str] = field(default_factory=set)
     """Those of `reads` that nothing has written before."""
-    program: Any = None
+    run: Run | None = None
 
 
-def _cut(program: Any) -> list[Stage]:
+def _cut(ops: Sequence[Op]) -> list[Stage]:
     stages, written, awaited = [Stage()], set[str](), set[str]()
-    for op in program.blocks[0].ops:
-        reads, writes = desc.reads(program, op), desc.writes(program, op)
-        if op.type.startswith("blockmap_"):
+    for op in ops:
+        if op.is_ours:
             stages[-1].then.append(op)
-            awaited |= writes
+            awaited |= op.writes
         else:
-            if not awaited.isdisjoint(reads):
+            if not awaited.isdisjoint(op.reads):
                 stages.append(Stage())
                 awaited = set()
             stage = stages[-1]
             stage.ops.append(op)
-            stage.reads |= reads
-            stage.writes |= writes
-            stage.inputs |= reads - written
-        written |= writes
+            stage.reads |= op.reads
+            stage.writes |= op.writes
+            stage.inputs |= op.reads - written
+        written |= op.writes
     return stages
 
 
-def _names_that_outlive_a_run(program: Any, stages: list[Stage]) -> set[str]:
+def _names_that_outlive_a_run(stages: list[Stage]) -> set[str]:
     names, written = set[str](), set[str]()
     for stage in stages:
         names |= stage.reads & written
         written |= stage.writes
         for op in stage.then:
-            written |= desc.writes(program, op)
-            names |= desc.reads(program, op) & written | desc.writes(program, op)
+            written |= op.writes
+            names |= op.reads & written | op.writes
     return names
 
 
-def stages_of(program: Any) -> list[Stage]:
-    stages = _cut(program)
-    lasting = _names_that_outlive_a_run(program, stages)
+def _prepared(
+    program: TrainerProgram, ops: Sequence[Op], scope: Scope, *, is_test: bool
+) -> list[Stage]:
+    stages = _cut(ops)
+    lasting = _names_that_outlive_a_run(stages)
     for stage in filter(lambda each: each.ops, stages):
-        part = desc.with_ops(program, stage.ops)
-        for declared in part.blocks[0].vars:
-            declared.persistable |= declared.name in lasting
-        stage.program = Program.parse_from_string(part.SerializeToString())
+        stage.run = program.prepare(stage.ops, lasting, scope, is_test=is_test)
     return stages
 
 
-def forward_pass(program: Any, wanted: Collection[str]) -> Any:
+def stages_of(program: TrainerProgram, scope: Scope) -> list[Stage]:
+    return _prepared(program, program.ops, scope, is_test=False)
+
+
+def forward_stages(program: TrainerProgram, wanted: Collection[str], scope: Scope) -> list[Stage]:
     """The forward ops that `wanted` depend on, in test mode."""
     needed, kept = set(wanted), []
-    for op in reversed(program.blocks[0].ops):
-        is_forward = not desc.attribute(op, "op_role").i & desc.BACKWARD
-        is_exchange = op.type.startswith("blockmap_") and op.type != "blockmap_pull_rows"
-        if is_forward and not is_exchange and not needed.isdisjoint(desc.writes(program, op)):
+    for op in reversed(program.ops):
+        is_exchange = op.is_ours and op.type != "blockmap_pull_rows"
+        if not op.is_backward and not is_exchange and not needed.isdisjoint(op.writes):
             kept.append(op)
-            needed |= desc.reads(program, op)
-    forward = desc.with_ops(program, reversed(kept))
-    for block in forward.blocks:
-        for op in block.ops:
-            desc.attribute(op, "is_test").b = True
-    return forward
+            needed |= op.reads
+    return _prepared(program, kept[::-1], scope, is_test=True)
