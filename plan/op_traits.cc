@@ -14,7 +14,7 @@ absl::flat_hash_map<absl::string_view, OpAction> ActionTable() {
   };
   add(OpAction::kPerElement,
       "adadelta adagrad adam adamax adamw decayed_adagrad ftrl momentum proximal_adagrad "
-      "proximal_gd rmsprop sgd average_accumulates "
+      "nadam proximal_gd radam rmsprop rprop sgd average_accumulates "
       "abs assign cast ceil clip cos exp fill_any_like fill_zeros_like floor log pow reciprocal "
       "relu round rsqrt scale sigmoid sign sin sqrt square sum tanh "
       "elementwise_add elementwise_div elementwise_max elementwise_min elementwise_mul "

@@ -27,6 +27,7 @@ inline constexpr const char* kPushRowsOp = "blockmap_push_rows";
 inline constexpr const char* kPushScalarsOp = "blockmap_push_scalars";
 inline constexpr const char* kPullOp = "blockmap_pull";
 inline constexpr const char* kPullRowsOp = "blockmap_pull_rows";
+inline constexpr const char* kSumOverTrainersOp = "blockmap_sum_over_trainers";
 inline constexpr const char* kReceiveOp = "blockmap_receive";
 inline constexpr const char* kReceiveScalarsOp = "blockmap_receive_scalars";
 inline constexpr const char* kServeOp = "blockmap_serve";

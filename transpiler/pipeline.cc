@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_join.h"
 #include "base/status.h"
+#include "base/text.h"
 #include "plan/endpoints.h"
 #include "plan/op_traits.h"
 #include "plan/outside_rate.h"
@@ -79,7 +80,11 @@ absl::StatusOr<std::vector<ProgramPair>> MakePservers(const TranspileOptions& op
 }
 
 ProgramPair MakeTrainer(const NameMaker& names, Model& model, Dumps& dumps) {
-  // First, while `ops_before_update` still counts the ops as the model has them.
+  if (model.map.mode == Mode::kSync && !model.loss_weighing.empty()) {
+    WeighLoss(names, model);
+    dumps.After("weigh-loss", model.trainer, model.trainer_startup);
+  }
+  // Early, while `ops_before_update` still counts the ops as the model has them.
   InsertPulls(model);
   dumps.After("insert-pulls", model.trainer, model.trainer_startup);
   CompactTables(names, model);
@@ -111,6 +116,11 @@ absl::Status MakeNativePrograms(const TranspileOptions& options, const NameMaker
 absl::Status MakeFluidPrograms(const TranspileOptions& options, const NameMaker& names,
                                Model& model, Dumps& dumps, Plan& plan) {
   RETURN_IF_ERROR(fluid::CheckCompatible(model));
+  if (!model.loss_weighing.empty() && options.mode == Mode::kSync && options.trainers > 1) {
+    return BadInput("the loss ", Quote(model.map.loss), " is no plain mean or sum, and stock ",
+                    "Paddle's trainers cannot share its counts; leave out --target, or say how ",
+                    "their gradients combine with --loss-reduction");
+  }
   Slicing slicing = SliceModel(model, /*exchanges_totals=*/false);
   RETURN_IF_ERROR(fluid::RestrictTables(model, slicing.constraints));
   const std::vector<int> stages = AssignStages(model.update, slicing.update.flow);

@@ -156,6 +156,9 @@ class Client {
   // others cannot come until this trainer takes a step: take one without samples, and call again.
   virtual absl::StatusOr<bool> AllReduce(const std::string& purpose, Reduction reduction,
                                          std::span<double> values) = 0;
+  // In sync mode, before a step's pushes: sums the values over the trainers that have samples in
+  // that step, all of which must call it. It serves the op `blockmap_sum_over_trainers`.
+  virtual absl::Status SumOverStep(std::span<double> values) = 0;
   // Finishes if need be, and leaves the job. Pservers exit when every trainer has left.
   virtual absl::Status Close() = 0;
   // Ends the job, and tells every other process why.

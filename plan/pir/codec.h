@@ -14,8 +14,8 @@ namespace blockmap::pir {
 absl::StatusOr<Program> Raise(Document document);
 
 // The JSON of a program that was raised. Its ops are written as they were read, in their new order.
-// It follows these edits: lookups with other inputs, declarations with another shape, added ops of
-// blockmap's own, and an added `elementwise_mul`.
+// It follows these edits: lookups with other inputs, RenameInOp, declarations with another shape,
+// added ops of blockmap's own, and an added `elementwise_mul`.
 std::string Lower(const Program& program);
 
 }  // namespace blockmap::pir

@@ -10,6 +10,7 @@
 #include "plan/pir/constants.h"
 #include "plan/pir/json.h"
 #include "plan/pir/source.h"
+#include "plan/program/edit.h"
 
 namespace blockmap::pir {
 namespace {
@@ -21,6 +22,24 @@ Json Typed(const char* name, const char* kind, Json data) {
 Json ResultFlag(const char* name) {
   return Typed(name, "0.a_array", Json::array({Json{{"#", "0.a_bool"}, {"D", true}}}));
 }
+
+// The names that a pass has replaced in one op.
+class Renames {
+ public:
+  explicit Renames(const Op* raised) {
+    if (raised != nullptr) pairs_ = raised->GetStrings(kRenamedAttribute);
+  }
+  bool empty() const { return pairs_.empty(); }
+  const std::string& operator()(const std::string& name) const {
+    for (size_t index = 0; index + 1 < pairs_.size(); index += 2) {
+      if (pairs_[index] == name) return pairs_[index + 1];
+    }
+    return name;
+  }
+
+ private:
+  std::vector<std::string> pairs_;
+};
 
 class Lowerer {
  public:
@@ -128,21 +147,32 @@ class Lowerer {
     additions_.ops.push_back({ops_.size(), op});
   }
 
+  ValueId OperandFor(ValueId id, const Renames& renames) {
+    const int index = document_.values.at(id).producer;
+    const Operation& producer = document_.ops[index];
+    if (constants_.IsMadeBy(producer)) Write(index, nullptr);
+    if (producer.name != kCombine || renames.empty()) return Current(renames(source_.NameOf(id)));
+    // Other ops may need the list as it was.
+    Json combine = Json::parse(producer.json);
+    RedirectOperands(combine, renames);
+    const ValueId copy = ++last_id_;
+    for (Json& result : combine["O"]) result["%"] = copy;
+    ops_.push_back(combine.dump());
+    return copy;
+  }
+
   // Also those of the ops within its regions.
-  void RedirectOperands(Json& op) {
+  void RedirectOperands(Json& op, const Renames& renames) {
     if (op.contains("I")) {
       for (Json& operand : op["I"]) {
         const ValueId id = IntegerOf(operand["%"]);
-        if (!document_.values.contains(id)) continue;
-        if (constants_.IsMadeBy(source_.ProducerOf(id)))
-          Write(document_.values.at(id).producer, nullptr);
-        operand["%"] = Current(source_.NameOf(id));
+        if (document_.values.contains(id)) operand["%"] = OperandFor(id, renames);
       }
     }
     if (!op.contains("regions")) return;
     for (Json& region : op["regions"]) {
       for (Json& block : region["blocks"]) {
-        for (Json& inner : block["ops"]) RedirectOperands(inner);
+        for (Json& inner : block["ops"]) RedirectOperands(inner, renames);
       }
     }
   }
@@ -178,14 +208,18 @@ class Lowerer {
 
   // `raised` is null for an op that raising has left out.
   void Write(int index, const Op* raised) {
-    if (is_written_[index]) return;
-    is_written_[index] = true;
     const Operation& read = document_.ops[index];
+    const Renames renames(raised);
+    const bool is_copy = std::ranges::any_of(read.results, [&](ValueId id) {
+      return id != kNoValue && renames(source_.NameOf(id)) != source_.NameOf(id);
+    });
+    if (!is_copy && is_written_[index]) return;
+    if (!is_copy) is_written_[index] = true;
     Json op = Json::parse(read.json);
     if (raised != nullptr && (IsLookup(*raised) || IsLookupGradient(*raised))) {
       RedirectLookup(*raised, op);
     } else {
-      RedirectOperands(op);
+      RedirectOperands(op, renames);
     }
     if (read.name == kCombine) ListMemberTypes(op);
     for (size_t position = 0; position < read.results.size(); ++position) {
@@ -193,7 +227,8 @@ class Lowerer {
       if (id == kNoValue) continue;
       Json& result = op["O"].is_array() ? op["O"][position] : op["O"];
       FollowDeclaration(result, id);
-      Note(result, source_.NameOf(id));
+      if (is_copy) result["%"] = ++last_id_;
+      Note(result, renames(source_.NameOf(id)));
     }
     ops_.push_back(op.dump());
     for (const ValueId id : read.results) {

@@ -92,7 +92,7 @@ Signatures MakeSignatures() {
   table.Add(
       "add=elementwise_add subtract=elementwise_sub multiply=elementwise_mul "
       "divide=elementwise_div maximum=elementwise_max minimum=elementwise_min elementwise_pow "
-      "remainder=elementwise_mod floor_divide=elementwise_floordiv equal not_equal less_than "
+      "remainder=elementwise_mod equal not_equal less_than "
       "less_equal greater_than greater_equal logical_and logical_or logical_xor",
       "X Y", "Out");
   table.Add("assign_out=assign", "X Out", "Out");

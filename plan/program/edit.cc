@@ -43,6 +43,20 @@ void AppendOp(const Program& from, Op op, Program& to, int block) {
   to.blocks[block].ops.push_back(std::move(op));
 }
 
+void RenameInOp(const std::string& name, const std::string& new_name, Op& op) {
+  bool is_used = false;
+  for (std::vector<Slot>* slots : {&op.inputs, &op.outputs}) {
+    ForEachArg(*slots, [&](std::string& arg) {
+      is_used |= arg == name;
+      if (arg == name) arg = new_name;
+    });
+  }
+  if (!is_used || op.pir_op < 0) return;
+  std::vector<std::string> pairs = op.GetStrings(kRenamedAttribute);
+  pairs.insert(pairs.end(), {name, new_name});
+  op.SetAttr(StringsAttr(kRenamedAttribute, pairs));
+}
+
 void KeepOps(const std::vector<bool>& keep, Program& program) {
   std::vector<Op>& ops = program.top().ops;
   std::vector<bool> removed(program.blocks.size(), false);

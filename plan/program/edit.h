@@ -18,6 +18,11 @@ void KeepOps(const std::vector<bool>& keep, Program& program);
 // Inserts each op ahead of the top block's op that now has the paired index, in the order given.
 void InsertOps(std::vector<std::pair<size_t, Op>> insertions, Program& program);
 
+// In all of the op's slots. For an op of PIR it notes the change, which writing the op needs.
+void RenameInOp(const std::string& name, const std::string& new_name, Op& op);
+// It holds pairs of those two names.
+inline constexpr const char* kRenamedAttribute = "blockmap_renamed";
+
 // Names that cannot clash with the user's, or with each other.
 class NameMaker {
  public:

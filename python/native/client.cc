@@ -342,6 +342,10 @@ void AddClient(nb::module_& module) {
       .def("retain_keys", RetainKeys)
       .def("write_rows", WriteRows)
       .def("all_reduce", AllReduce)
+      .def("sum_over_step",
+           [](Self self, const ArrayOf<double>& values) {
+             self.Call([&] { return self.get().SumOverStep({values.data(), values.size()}); });
+           })
       .def("steps", [](Self self) { return self.get().steps(); })
       .def("origin", [](Self self) { return self.get().origin(); })
       .def("learning_rate", [](Self self) { return self.GetUnlessForked().learning_rate(); })

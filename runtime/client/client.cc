@@ -140,6 +140,9 @@ class ConnectedClient final : public InnerClient {
     RETURN_IF_ERROR(Wait());
     return trainer().has_reduced();
   }
+  absl::Status SumOverStep(std::span<double> values) override {
+    return session_->CallAndWait([&] { return trainer().SumOverStep(values); });
+  }
   absl::Status Broadcast(const TrainerState& tensors, client::BroadcastTime time) override {
     ASSIGN_OR_RETURN(const auto packed, trainer().broadcasts().Pack(tensors));
     return session_->Call([&] { return trainer().broadcasts().Send(packed, time); });

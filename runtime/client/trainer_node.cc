@@ -77,15 +77,27 @@ void TrainerNode::Ask(const StoreRequest& request) {
 absl::Status TrainerNode::AllReduce(const std::string& purpose, Reduction reduction,
                                     std::span<double> values) {
   RETURN_IF_ERROR(steps_.CheckBetweenStepsAndUnfinished("AllReduce"));
+  const wire::Message message;
+  message->mutable_all_reduce()->set_operation(OperationOf(reduction));
+  message->mutable_all_reduce()->set_purpose(purpose.substr(0, wire::kMaxPurposeBytes));
+  return SendAllReduce(message, values);
+}
+
+absl::Status TrainerNode::SumOverStep(std::span<double> values) {
+  if (map_.mode != Mode::kSync) return BadInput("only sync trainers share a step");
+  if (!steps_.is_in_step()) RETURN_IF_ERROR(steps_.CheckBetweenStepsAndUnfinished("SumOverStep"));
+  const wire::Message message;
+  message->mutable_all_reduce()->set_purpose("the totals of a loss");
+  message->mutable_all_reduce()->set_step(steps_.step() + (steps_.is_in_step() ? 0 : 1));
+  return SendAllReduce(message, values);
+}
+
+absl::Status TrainerNode::SendAllReduce(const wire::Message& message, std::span<double> values) {
   if (std::ssize(values) > wire::kMaxReducedValues) {
     return BadInput("trainers can combine up to ", wire::kMaxReducedValues,
                     " values at a time, not ", values.size());
   }
-  const wire::Message message;
-  wire::AllReduce& call = *message->mutable_all_reduce();
-  call.set_operation(OperationOf(reduction));
-  call.set_purpose(purpose.substr(0, wire::kMaxPurposeBytes));
-  call.mutable_values()->Add(values.begin(), values.end());
+  message->mutable_all_reduce()->mutable_values()->Add(values.begin(), values.end());
   reduced_ = values;
   links_.To(0).Send(*message, requests_.Add({0, Requests::Answer::kAllReduceResult}));
   return absl::OkStatus();
@@ -208,7 +220,7 @@ absl::Status TrainerNode::OnAllReduceResult(const Envelope& envelope) {
   }
   absl::c_copy(result.values(), reduced_.begin());
   has_reduced_ = result.is_complete();
-  checkpoints_.OnNotice(result.save());
+  if (!result.is_for_step()) checkpoints_.OnNotice(result.save());
   return absl::OkStatus();
 }
 

@@ -58,6 +58,7 @@ class TrainerNode final : private connection::Handler {
   // Of the last that was answered.
   Reply TakeReply() { return std::exchange(reply_, {}); }
   absl::Status AllReduce(const std::string& purpose, Reduction reduction, std::span<double> values);
+  absl::Status SumOverStep(std::span<double> values);
   bool has_reduced() const { return has_reduced_; }
   // A Bye may be lost with a link, so pservers first hear that there are no more steps, and answer.
   absl::Status PrepareToLeave();
@@ -78,6 +79,7 @@ class TrainerNode final : private connection::Handler {
   }
   void OnTick() override;
 
+  absl::Status SendAllReduce(const wire::Message& message, std::span<double> values);
   absl::Status OnCoordinatorMessage(const Envelope& envelope);
   absl::Status OnDone(int pserver, const wire::Control& message);
   void CompleteDone(int pserver);

@@ -20,13 +20,15 @@ double Reduce(wire::AllReduce::Operation operation, double x, double y) {
 absl::Status Collectives::OnAllReduce(const Trainer& trainer, const Envelope& envelope) {
   const wire::AllReduce& call = envelope.message.all_reduce();
   if (IsWaiting(trainer.rank) || !wire::AllReduce::Operation_IsValid(call.operation()) ||
-      call.values_size() > wire::kMaxReducedValues) {
+      call.values_size() > wire::kMaxReducedValues || (call.step() != 0 && mode_ != Mode::kSync)) {
     return wire::Unexpected(envelope.message);
   }
-  calls_[trainer.rank] = {envelope.request,
-                          call.operation(),
-                          wire::Printable(call.purpose()),
-                          {call.values().begin(), call.values().end()}};
+  (call.step() == 0 ? calls_ : step_calls_)[trainer.rank] = {
+      envelope.request,
+      call.operation(),
+      wire::Printable(call.purpose()),
+      {call.values().begin(), call.values().end()},
+      call.step()};
   return absl::OkStatus();
 }
 
@@ -55,7 +57,30 @@ bool Collectives::IsBlocked(const Trainer& trainer) const {
          (notices_ != nullptr && notices_->IsAwaitingSave(trainer.rank));
 }
 
+void Collectives::AdvanceStepCalls() {
+  // Those in other collectives have no more batches, and will sit this step out.
+  SendBack(0, [](const Trainer& /*trainer*/) { return true; });
+  const int64_t step = step_calls_.begin()->second.step;
+  const auto has_its_part = [&](const Trainer& trainer) {
+    const wire::TrainerStatus& status = trainer.status;
+    return step_calls_.contains(trainer.rank) || status.is_finished() ||
+           (status.has_no_samples() && status.steps() + 1 == step);
+  };
+  if (!std::ranges::all_of(members_.trainers(), has_its_part)) return;
+  const absl::StatusOr<std::vector<double>> values = Combine(step_calls_);
+  if (!values.ok()) return node_.Fail(values.status());
+  const wire::Message message;
+  wire::AllReduceResult& result = *message->mutable_all_reduce_result();
+  result.set_is_complete(true);
+  result.set_is_for_step(true);
+  result.mutable_values()->Add(values->begin(), values->end());
+  for (const auto& [rank, call] : std::exchange(step_calls_, {})) {
+    members_.trainers()[rank].connection->Send(*message, call.request);
+  }
+}
+
 void Collectives::Advance() {
+  if (!step_calls_.empty()) return AdvanceStepCalls();
   if (calls_.empty()) return;
   const auto is_awaited = [&](const Trainer& trainer) {
     return !trainer.status.is_finished() && !trainer.status.is_away() && !IsWaiting(trainer.rank);
@@ -112,10 +137,10 @@ std::string Collectives::Describe(int rank, const Call& call) {
                       Counted(std::ssize(call.values), "value"));
 }
 
-absl::StatusOr<std::vector<double>> Collectives::Combine() const {
-  const auto& [first_rank, first] = *calls_.begin();
+absl::StatusOr<std::vector<double>> Collectives::Combine(const Calls& calls) {
+  const auto& [first_rank, first] = *calls.begin();
   std::vector<double> result = first.values;
-  for (const auto& [rank, call] : calls_) {
+  for (const auto& [rank, call] : calls) {
     if (rank == first_rank) continue;
     if (call.purpose != first.purpose || call.operation != first.operation ||
         call.values.size() != first.values.size()) {
@@ -140,7 +165,7 @@ bool Collectives::AnnounceSave() {
 }
 
 void Collectives::End() {
-  const absl::StatusOr<std::vector<double>> values = Combine();
+  const absl::StatusOr<std::vector<double>> values = Combine(calls_);
   if (!values.ok()) return node_.Fail(values.status());
   if (!AnnounceSave()) return;
   const wire::Message message;

@@ -25,10 +25,13 @@ class Collectives {
 
   absl::Status OnAllReduce(const Trainer& trainer, const Envelope& envelope);
   absl::Status OnBroadcast(const Trainer& sender, const Envelope& envelope) const;
-  void OnGone(int rank) { calls_.erase(rank); }
+  void OnGone(int rank) {
+    calls_.erase(rank);
+    step_calls_.erase(rank);
+  }
   void Advance();
 
-  bool IsWaiting(int rank) const { return calls_.contains(rank); }
+  bool IsWaiting(int rank) const { return calls_.contains(rank) || step_calls_.contains(rank); }
   // One that has postponed a save and waits here could not answer another before this ends.
   bool can_all_answer_a_save() const;
   Duration last_end() const { return last_end_; }
@@ -39,10 +42,13 @@ class Collectives {
     wire::AllReduce::Operation operation = wire::AllReduce::SUM;
     std::string purpose;
     std::vector<double> values;
+    int64_t step = 0;
   };
+  using Calls = std::map<int, Call>;  // By rank.
 
   static std::string Describe(int rank, const Call& call);
-  absl::StatusOr<std::vector<double>> Combine() const;
+  static absl::StatusOr<std::vector<double>> Combine(const Calls& calls);
+  void AdvanceStepCalls();
   void End();
   // Returns false if the end has to wait for a save.
   bool AnnounceSave();
@@ -57,7 +63,8 @@ class Collectives {
   SaveSchedule& schedule_;
   const Saves* const saves_;
   const SaveNotices* const notices_;
-  std::map<int, Call> calls_;  // By rank.
+  Calls calls_;
+  Calls step_calls_;  // Sums over the trainers of one step. They may have begun it.
   Duration last_end_{};
 };
 

@@ -204,6 +204,66 @@ struct Adamax : Step<4, 0b1101> {
   }
 };
 
+// c: beta1, beta2.
+struct Moments : Step<3, 0b110> {
+  template <typename T>
+  static BLOCKMAP_INLINE void Apply(const T* c, T g, T& m, T& v) {
+    m = Decayed(m, g, c[0]);
+    v = Decayed(v, g * g, c[1]);
+  }
+};
+
+// Paddle's NAdam and RAdam keep their counts of steps once for each element.
+//
+// c: beta1, the decay of the momentum, the base of that decay, and the base to the decay's power.
+struct NadamDirection : Step<5, 0b11001> {
+  template <typename T>
+  static BLOCKMAP_INLINE void Apply(const T* c, T& direction, T g, T m, T& power, T& product) {
+    power *= c[2];
+    const T fade = std::pow(power, c[1]) / 2;
+    const T momentum = c[0] * (1 - fade);
+    const T next = c[0] * (1 - fade * c[3]);
+    product *= momentum;
+    direction = next * m / (1 - product * next) + (1 - momentum) * g / (1 - product);
+  }
+};
+
+// c: rate, beta2, epsilon.
+struct NadamApply : Step<4, 0b1001> {
+  template <typename T>
+  static BLOCKMAP_INLINE void Apply(const T* c, T& p, T direction, T v, T& power2) {
+    power2 *= c[1];
+    p -= c[0] * direction / (std::sqrt(v / (1 - power2)) + c[2]);
+  }
+};
+
+// c: rate, beta1, beta2, epsilon. While the variance has too few samples, it is not used.
+struct Radam : Step<6, 0b111001> {
+  template <typename T>
+  static BLOCKMAP_INLINE void Apply(const T* c, T& p, T m, T v, T& power1, T& power2, T& rho) {
+    power1 *= c[1];
+    power2 *= c[2];
+    rho = (rho * (c[2] - power2) + power2) / (1 - power2);
+    const T limit = 2 / (1 - c[2]) - 1;
+    const T length = limit - 2 * rho;
+    const T spread = (length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length);
+    const T adapted = std::sqrt(std::abs(spread)) * std::sqrt(1 - power2) / (std::sqrt(v) + c[3]);
+    p -= c[0] * (m / (1 - power1)) * (length > 5 ? adapted : T{1});
+  }
+};
+
+// c: the least rate, the greatest, and its factors after a change of sign and after none.
+struct Rprop : Step<4, 0b1101> {
+  template <typename T>
+  static BLOCKMAP_INLINE void Apply(const T* c, T& p, T g, T& previous, T& rate) {
+    const T agreement = g * previous;
+    rate *= agreement > 0 ? c[3] : (agreement < 0 ? c[2] : T{1});
+    rate = Smaller(Larger(rate, c[0]), c[1]);
+    previous = agreement < 0 ? T{0} : g;
+    p -= SignOf(previous) * rate;
+  }
+};
+
 // c: rate, epsilon, and the weights of the old sum and of the new square.
 struct Adagrad : Step<3, 0b101> {
   template <typename T>
@@ -275,5 +335,6 @@ using FtrlOfAnyPower = FtrlOf<false>;
   X(Sigmoid) X(Add) X(Subtract) X(Multiply) X(Divide) X(Max) X(Min) X(Pow) X(Masked) X(Fill)     \
   X(Restore) X(Sgd) X(Momentum) X(Nesterov) X(AddDecay) X(Lars) X(Adam) X(AdamAllRows)           \
   X(Amsgrad) X(AmsgradAllRows) X(LambDirection) X(Adamax) X(Adagrad) X(Adadelta)                 \
-  X(AdadeltaFromNewAverage) X(Rmsprop) X(CenteredRmsprop) X(Ftrl) X(FtrlOfAnyPower)
+  X(AdadeltaFromNewAverage) X(Rmsprop) X(CenteredRmsprop) X(Ftrl) X(FtrlOfAnyPower) X(Moments)  \
+  X(NadamDirection) X(NadamApply) X(Radam) X(Rprop)
 // clang-format on

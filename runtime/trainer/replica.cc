@@ -4,6 +4,7 @@
 
 #include "absl/algorithm/container.h"
 #include "base/status.h"
+#include "base/text.h"
 #include "plan/plan.h"
 #include "runtime/executor/elements.h"
 #include "runtime/executor/executor.h"
@@ -53,7 +54,14 @@ absl::StatusOr<Replica::Pass> Replica::BindPass(const BlockMap& map, const Progr
     if (op.type == kPullOp) {
       if (std::exchange(pull_is_due, false)) pass.emplace_back(PullAndWait);
     } else if (IsTransfer(op)) {
-      ASSIGN_OR_RETURN(pass.emplace_back(), BindTransfer(map, op, scope_));
+      ASSIGN_OR_RETURN(pass.emplace_back(), BindTransfer(map, op, samples_, scope_));
+      for (const std::string& name : op.Outputs("InverseShare")) {
+        const auto var = std::ranges::find(program.top().vars, name, &Var::name);
+        if (var == program.top().vars.end() || ElementCount(var->shape()) != 1) {
+          return BadInput("the program does not declare ", Quote(name), " as one number");
+        }
+        scope_[name].Resize(var->dtype(), var->shape());
+      }
     } else {
       ASSIGN_OR_RETURN(BoundOp bound, BindOp(program, op, seed, scope_));
       pass.emplace_back([bound = std::move(bound)](Client&) { return bound(); });
@@ -123,6 +131,7 @@ TrainerState Replica::State() const {
 
 absl::Status Replica::Step(int64_t number, int64_t samples) {
   step_number_->set_scalar(static_cast<double>(number));
+  samples_ = samples;
   if (samples > 0) {
     for (const Tensor* total : totals_) total->SetToZero();
     RETURN_IF_ERROR(client_->BeginStep(samples));

@@ -52,6 +52,7 @@ class Replica {
   Tensor* step_number_ = &StepNumberIn(scope_);
   const Tensor* loss_ = nullptr;
   Tensor wide_loss_;
+  int64_t samples_ = 0;  // Of the step under way.
   Client* client_ = nullptr;
 };
 

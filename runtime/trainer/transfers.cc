@@ -112,14 +112,57 @@ Transfer PushScalars(const Op& op, Scope& scope) {
   };
 }
 
+Transfer SumOverTrainers(const Op& op, const int64_t& samples, Scope& scope) {
+  const auto tensors = [&](std::span<const std::string> names) {
+    std::vector<Tensor*> found;
+    for (const std::string& name : names) found.push_back(&scope[name]);
+    return found;
+  };
+  return [&samples, own = tensors(op.Inputs("X")), whole = tensors(op.Outputs("Out")),
+          inverses = tensors(op.Outputs("InverseShare")),
+          is_mean = op.GetInts("is_mean")](Client& client) -> absl::Status {
+    const auto weight = static_cast<double>(samples);
+    std::vector<double> values = {weight};
+    for (size_t i = 0; i < own.size(); ++i) {
+      for (int64_t element = 0; element < own[i]->elements(); ++element) {
+        const std::byte* number =
+            own[i]->data<std::byte>() + element * DataTypeBytes(own[i]->dtype());
+        RETURN_IF_ERROR(
+            ConvertElements(own[i]->dtype(), number, VarType::FP64, &values.emplace_back(), 1));
+        if (is_mean[i] != 0) values.back() *= weight;
+      }
+    }
+    RETURN_IF_ERROR(client.SumOverStep(values));
+    std::span<double> rest = std::span(values).subspan(1);
+    for (size_t i = 0; i < own.size(); ++i) {
+      const std::span<double> sums = rest.first(own[i]->elements());
+      rest = rest.subspan(sums.size());
+      for (double& sum : sums) sum /= is_mean[i] != 0 ? values[0] : 1;
+      whole[i]->Resize(own[i]->dtype(), own[i]->shape());
+      RETURN_IF_ERROR(ConvertElements(VarType::FP64, sums.data(), whole[i]->dtype(),
+                                      whole[i]->data<void>(), std::ssize(sums)));
+    }
+    for (Tensor* inverse : inverses) inverse->set_scalar(values[0] / weight);
+    return absl::OkStatus();
+  };
+}
+
 }  // namespace
 
 bool IsTransfer(const Op& op) {
-  return IsOneOf(op.type, {kPushOp, kPushRowsOp, kPushScalarsOp, kPullOp, kPullRowsOp});
+  return IsOneOf(op.type,
+                 {kPushOp, kPushRowsOp, kPushScalarsOp, kPullOp, kPullRowsOp, kSumOverTrainersOp});
 }
 
-absl::StatusOr<Transfer> BindTransfer(const BlockMap& map, const Op& op, Scope& scope) {
+absl::StatusOr<Transfer> BindTransfer(const BlockMap& map, const Op& op, const int64_t& samples,
+                                      Scope& scope) {
   if (op.type == kPushScalarsOp) return PushScalars(op, scope);
+  if (op.type == kSumOverTrainersOp) {
+    const size_t count = op.Inputs("X").size();
+    if (op.Outputs("Out").size() == count && op.GetInts("is_mean").size() == count)
+      return SumOverTrainers(op, samples, scope);
+    return BadInput("op ", Quote(op.type), " lacks an Out or an is_mean for some X");
+  }
   const std::string name = op.GetString("variable");
   const auto variable = std::ranges::find(map.variables, name, &Variable::name);
   if (variable == map.variables.end()) {

@@ -13,8 +13,9 @@ using Transfer = std::function<absl::Status(Client&)>;
 
 bool IsTransfer(const Op& op);
 
-// For a push, or for a request for rows, which are there after the client's next Wait. The scope
-// must outlive the result.
-absl::StatusOr<Transfer> BindTransfer(const BlockMap& map, const Op& op, Scope& scope);
+// For a push, a sum over trainers, or a request for rows, which are there after the client's next
+// Wait. `samples` holds those of the step under way. It and the scope must outlive the result.
+absl::StatusOr<Transfer> BindTransfer(const BlockMap& map, const Op& op, const int64_t& samples,
+                                      Scope& scope);
 
 }  // namespace blockmap

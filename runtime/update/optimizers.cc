@@ -170,6 +170,58 @@ void Adamax(Lowering& op) {
           });
 }
 
+std::pair<Value, Value> UpdatedMoments(Lowering& op, const AdamSettings& is) {
+  const Value m = State(op, "Moment1");
+  const Value v = State(op, "Moment2");
+  op.Emit(Opcode::kMoments, {op.Input("Grad"), m, v}, Reach::kAllRows, [=] {
+    return Constants{is.beta1(), is.beta2()};
+  });
+  return {m, v};
+}
+
+void Nadam(Lowering& op) {
+  constexpr double kBase = 0.96;
+  const AdamSettings is(op);
+  const auto [m, v] = UpdatedMoments(op, is);
+  const Value direction = op.builder().Temporary(false);
+  op.Emit(Opcode::kNadamDirection,
+          {direction, op.Input("Grad"), m, State(op, "MomentumDecayPow"), State(op, "MuProduct")},
+          Reach::kAllRows, [=, decay = op.op().GetFloat("momentum_decay", 0.004F)] {
+            return Constants{is.beta1(), decay, kBase, std::pow(kBase, decay)};
+          });
+  op.Emit(Opcode::kNadamApply, {State(op, "Param"), direction, v, State(op, "Beta2Pow")},
+          Reach::kAllRows, [=, rate = op.Rate()] {
+            return Constants{rate(), is.beta2(), is.epsilon()};
+          });
+}
+
+void Radam(Lowering& op) {
+  const AdamSettings is(op);
+  const auto [m, v] = UpdatedMoments(op, is);
+  op.Emit(
+      Opcode::kRadam,
+      {State(op, "Param"), m, v, State(op, "Beta1Pow"), State(op, "Beta2Pow"), State(op, "Rho")},
+      Reach::kAllRows, [=, rate = op.Rate()] {
+        return Constants{rate(), is.beta1(), is.beta2(), is.epsilon()};
+      });
+}
+
+void Rprop(Lowering& op) {
+  std::vector<double> numbers;
+  for (const char* name : {"rate_range", "etas"}) {
+    const proto::AttrDesc* pair = op.op().FindAttr(name);
+    if (pair == nullptr) continue;
+    numbers.insert(numbers.end(), pair->floats().begin(), pair->floats().end());
+    numbers.insert(numbers.end(), pair->float64s().begin(), pair->float64s().end());
+  }
+  if (numbers.size() != 4) return op.Refuse("its range of rates and its etas are not constants");
+  op.Emit(Opcode::kRprop,
+          {State(op, "Param"), op.Input("Grad"), State(op, "Prev"), State(op, "Rates")},
+          Reach::kAllRows, [=] {
+            return Constants{numbers[0], numbers[1], numbers[2], numbers[3]};
+          });
+}
+
 // A row has one sum, of the means of its squared gradients.
 void RowWiseAdagrad(Lowering& op, Number rate, double epsilon) {
   const Value gradient = op.Input("Grad");
@@ -252,6 +304,9 @@ void AddOptimizers(LoweringTable& table) {
                                     {kLambDirectionOp, LambDirection},
                                     {kLambApplyOp, LambApply},
                                     {"adamax", Adamax},
+                                    {"nadam", Nadam},
+                                    {"radam", Radam},
+                                    {"rprop", Rprop},
                                     {"adagrad", Adagrad},
                                     {"decayed_adagrad", Adagrad},
                                     {"adadelta", Adadelta},

@@ -30,7 +30,7 @@ constexpr int kGuardElements = 8;
 
 bool CallsTheLibrary(Opcode opcode) {
   return (opcode >= Opcode::kExp && opcode <= Opcode::kSigmoid) || opcode == Opcode::kPow ||
-         opcode == Opcode::kFtrlOfAnyPower;
+         opcode == Opcode::kFtrlOfAnyPower || opcode == Opcode::kNadamDirection;
 }
 
 // Several blocks of one step, type and domain, at odd sizes.

@@ -9,7 +9,7 @@
 namespace blockmap::test {
 
 // With so many seeds, each step comes in each type and domain.
-inline constexpr int kDeviceCaseSeeds = 300;
+inline constexpr int kDeviceCaseSeeds = 330;
 
 // Runs one seed's kernels on two fresh devices, and returns the first difference or nothing. They
 // must give the same bits, except that steps which call exp, log, pow or the like may differ by

@@ -1,54 +1,51 @@
 #include "transpiler/analysis/loss.h"
 
-#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "base/text.h"
 #include "plan/op_traits.h"
+#include "transpiler/analysis/loss_factors.h"
+#include "transpiler/analysis/samples.h"
 
 namespace blockmap {
 namespace {
 
-// Walks back from each loss, through ops that are linear, to those that collapse the batch.
+// Walks back from each loss through ops that are linear. Above the ops that reduce the samples,
+// all must be. Below them the walk only looks for more factors, and ends at the first that is not.
 class LossWalk {
  public:
   LossWalk(const Program& main, const Dataflow& flow, const StepSplit& split)
-      : ops_(main.top().ops), flow_(flow), split_(split), visited_(ops_.size(), false) {
-    for (int var = 0; var < flow.var_count(); ++var) {
-      const Var* feed = flow.declaration(var);
-      if (feed == nullptr || feed->persistable() || !flow.writers(var).empty() ||
-          flow.readers(var).empty() || feed->shape().empty() || flow.scalar(var)) {
-        continue;
-      }
-      if (ElementCount(feed->shape())) fixed_batch_sizes_.insert(feed->shape()[0]);
-      batch_is_dynamic_ |= !ElementCount(feed->shape());
-    }
-  }
+      : ops_(main.top().ops),
+        flow_(flow),
+        split_(split),
+        samples_(main, flow, split),
+        factors_(main, flow, split, samples_),
+        is_upstream_(ops_.size(), false),
+        is_reached_(ops_.size(), false),
+        is_linear_(ops_.size(), false) {}
 
   Loss Run() && {
     for (const int seed : Seeds()) {
       const std::string name(LossOf(ops_[seed]));
       if (loss_.name.empty()) loss_.name = name;
+      is_upstream_[flow_.WriterOf(name, seed)] = true;
       // Seeding a loss of one value a sample with ones differentiates their sum.
-      if (BatchAxis(name) != Dataflow::kNone) {
-        Found(LossReduction::kSum, seed);
-      } else {
-        Follow(name, seed);
+      if (samples_.ExtentOf(name, seed) == Extent::kPerSample) sums_.push_back(seed);
+      Follow(name, seed);
+    }
+    for (int op = flow_.op_count() - 1; op >= 0; --op) {
+      if (is_reached_[op]) Visit(op);
+      for (const Dataflow::Read read : flow_.reads(op)) {
+        if (is_upstream_[op] && read.writer != Dataflow::kNone) is_upstream_[read.writer] = true;
       }
     }
-    while (!pending_.empty()) {
-      const int op = pending_.back();
-      pending_.pop_back();
-      Visit(op);
-    }
-    if (has_mean_ && !sums_.empty()) Unclear("it has both a mean and a sum");
-    if (!sums_.empty() && has_penalty_) {
-      Unclear("it adds a term without samples to a sum, which every trainer would count again");
-    }
     if (!has_mean_ && sums_.empty()) Unclear("no op reduces over the samples");
-    CheckSumsAreNotNormalised();
+    const bool needs_weighing =
+        !factors_.empty() || (!sums_.empty() && (has_mean_ || has_penalty_));
+    if (needs_weighing) Weigh();
+    FindWhereSamplesMeet();
     if (loss_.why_unclear.empty()) {
-      loss_.reduction = has_mean_ ? LossReduction::kMean : LossReduction::kSum;
+      loss_.reduction = has_mean_ || needs_weighing ? LossReduction::kMean : LossReduction::kSum;
     }
     return std::move(loss_);
   }
@@ -75,95 +72,109 @@ class LossWalk {
     return marked.empty() ? unmarked : marked;
   }
 
-  int BatchAxis(absl::string_view name) const {
-    const Var* var = flow_.Declaration(name);
-    if (var == nullptr || var->shape().empty()) return Dataflow::kNone;
-    const auto shape = var->shape();
-    const auto unknown = std::ranges::find_if(shape, [](int64_t size) { return size < 0; });
-    if (unknown != shape.end()) return static_cast<int>(unknown - shape.begin());
-    const bool fixed = !batch_is_dynamic_ && fixed_batch_sizes_.contains(shape[0]);
-    return fixed && ElementCount(shape) != 1 ? 0 : Dataflow::kNone;
-  }
-
-  bool NeedsSamples(absl::string_view name, int reader) const {
-    const int writer = flow_.WriterOf(name, reader);
-    return writer == Dataflow::kNone
-               ? BatchAxis(name) != Dataflow::kNone && !flow_.persistable(flow_.Find(name))
-               : split_.needs_samples[writer];
-  }
-
   void Unclear(absl::string_view why) {
     if (loss_.why_unclear.empty()) loss_.why_unclear = std::string(why);
   }
 
-  void Found(LossReduction reduction, int op) {
-    if (reduction == LossReduction::kSum) sums_.push_back(op);
-    has_mean_ |= reduction == LossReduction::kMean;
+  bool IsPerSample(int op) const {
+    return std::ranges::any_of(flow_.writes(op), [&](int var) {
+      return samples_.ExtentOf(flow_.name(var), op + 1) == Extent::kPerSample;
+    });
   }
 
   void Follow(const std::string& term, int reader) {
     const int writer = flow_.WriterOf(term, reader);
-    if (!NeedsSamples(term, reader)) {
-      has_penalty_ |= writer == Dataflow::kNone ? flow_.persistable(flow_.Find(term))
-                                                : split_.needs_parameters[writer];
-    } else if (writer != Dataflow::kNone && !visited_[writer]) {
-      visited_[writer] = true;
-      pending_.push_back(writer);
+    if (samples_.ExtentOf(term, reader) == Extent::kNone) {
+      has_penalty_ |= !IsPerSample(reader) && samples_.NeedsParameters(term, reader);
+    } else if (writer != Dataflow::kNone) {
+      is_reached_[writer] = true;
     }
+  }
+
+  void VisitReduction(int index, Extent reduction) {
+    const Op& op = ops_[index];
+    const std::string& x = op.Input("X");
+    // It divides by the weight of the samples that it does not ignore.
+    if (BareType(op) == "nll_loss" && reduction == Extent::kMean) {
+      factors_.AddOwnDivisor(op.Output(op.pir_op < 0 ? "Total_weight" : "Out1"));
+      reduction = Extent::kSum;
+    }
+    if (reduction == Extent::kSum) sums_.push_back(index);
+    has_mean_ |= reduction == Extent::kMean;
+    loss_.averages_sequence_steps |=
+        reduction == Extent::kMean &&
+        flow_.Declaration(x)->desc->type().lod_tensor().lod_level() > 0;
+    is_linear_[index] = IsOneOf(op.type, {"mean", "reduce_mean", "reduce_sum"});
+    if (is_linear_[index]) Follow(x, index);
+  }
+
+  void VisitProduct(int index, const std::string& term, const std::string& factor) {
+    const bool is_per_sample = IsPerSample(index);
+    const Extent extent = samples_.ExtentOf(factor, index);
+    if (samples_.NeedsParameters(factor, index)) {
+      if (is_per_sample) return;
+      has_trained_factor_ = true;
+      if (extent != Extent::kNone) return UnclearFactor(index, factor);
+    } else if (!factors_.Add(factor, index) && !is_per_sample) {
+      return UnclearFactor(index, factor);
+    }
+    is_linear_[index] = true;
+    Follow(term, index);
+  }
+
+  void UnclearFactor(int index, const std::string& factor) {
+    Unclear(absl::StrCat("op ", Quote(ops_[index].type), " scales it by ", Quote(factor),
+                         ", which depends on the samples and is no count of them"));
   }
 
   void Visit(int index) {
     const Op& op = ops_[index];
     const std::string& x = op.Input("X");
     const std::string& y = op.Input("Y");
-    const bool is_mean = IsOneOf(op.type, {"mean", "reduce_mean"});
-    if (is_mean || IsOneOf(op.type, {"reduce_sum", "squared_l2_norm", "l1_norm"})) {
-      if (BatchAxis(x) != Dataflow::kNone) {
-        Found(is_mean ? LossReduction::kMean : LossReduction::kSum, index);
-        loss_.averages_sequence_steps |=
-            is_mean && flow_.Declaration(x)->desc->type().lod_tensor().lod_level() > 0;
-        return;
-      }
-      if (is_mean || op.type == "reduce_sum") return Follow(x, index);
+    if (const std::optional<Extent> reduction = samples_.ReductionOf(index)) {
+      return VisitReduction(index, *reduction);
     }
-    const std::string reduction = op.GetString("reduction");
-    if (reduction == "sum") return Found(LossReduction::kSum, index);
-    if (IsOneOf(reduction, {"mean", "batchmean"}) && op.Input("Weight").empty()) {
-      return Found(LossReduction::kMean, index);
-    }
-    if (IsOneOf(op.type, {"elementwise_mul", "elementwise_div"})) {
-      if (!NeedsSamples(y, index)) return Follow(x, index);
-      if (op.type == "elementwise_mul" && !NeedsSamples(x, index)) return Follow(y, index);
-      return Unclear(absl::StrCat("op ", Quote(op.type), " scales it by ", Quote(y),
-                                  ", which depends on the samples"));
-    }
+    const auto is_term = [&](const std::string& name) {
+      const bool needs_samples = samples_.ExtentOf(name, index) != Extent::kNone;
+      return std::pair(needs_samples, samples_.NeedsParameters(name, index));
+    };
+    if (op.type == "elementwise_mul" && is_term(y) > is_term(x)) return VisitProduct(index, y, x);
+    if (IsOneOf(op.type, {"elementwise_mul", "elementwise_div"})) return VisitProduct(index, x, y);
+    if (!op.Input("ScaleTensor").empty()) return VisitProduct(index, x, op.Input("ScaleTensor"));
     if (IsOneOf(op.type, {"sum", "elementwise_add", "elementwise_sub", "scale", "cast", "assign",
-                          "concat", "stack", "reshape", "reshape2", "squeeze2", "unsqueeze2"}) &&
-        !NeedsSamples(op.Input("ScaleTensor"), index)) {
+                          "concat", "stack", "reshape", "reshape2", "squeeze2", "unsqueeze2",
+                          "mean", "reduce_mean", "reduce_sum"})) {
+      is_linear_[index] = true;
       for (const std::string& term : op.Inputs("X")) Follow(term, index);
       if (!y.empty()) Follow(y, index);
-      return;
+    } else if (!IsPerSample(index)) {
+      Unclear(absl::StrCat("it comes from op ", Quote(op.type), ", which is not linear"));
     }
-    Unclear(absl::StrCat("it comes from op ", Quote(op.type), ", which is not linear"));
   }
 
-  // sum(x / count) is a mean in all but name.
-  void CheckSumsAreNotNormalised() {
-    std::vector<bool> upstream(ops_.size(), false);
-    for (const int op : sums_) upstream[op] = true;
-    for (int index = flow_.op_count() - 1; index >= 0; --index) {
-      if (!upstream[index]) continue;
+  void Weigh() {
+    if (has_trained_factor_) Unclear("it has a trained factor, and is no plain mean or sum");
+    const absl::StatusOr<LossWeighing> weighing =
+        factors_.Weighing(sums_, is_upstream_, is_linear_);
+    if (weighing.ok()) {
+      loss_.weighing = *weighing;
+    } else {
+      Unclear(weighing.status().message());
+    }
+  }
+
+  void FindWhereSamplesMeet() {
+    for (int index = 0; index < flow_.op_count(); ++index) {
+      if (!is_upstream_[index] || factors_.Accounts(index)) continue;
       const Op& op = ops_[index];
-      bool normalises = op.type == "sigmoid_cross_entropy_with_logits" && op.GetBool("normalize");
-      const bool scales = IsOneOf(op.type, {"elementwise_mul", "elementwise_div", "scale"});
-      for (const Dataflow::Read read : flow_.reads(index)) {
-        if (read.writer == Dataflow::kNone || !split_.needs_samples[read.writer]) continue;
-        upstream[read.writer] = true;
-        normalises |= scales && flow_.scalar(read.var);
-      }
-      if (normalises) {
+      if (BareType(op) == "sigmoid_cross_entropy_with_logits" && op.GetBool("normalize") &&
+          !sums_.empty()) {
         Unclear(absl::StrCat("it is a sum of terms that op ", Quote(op.type),
                              " scales by a figure of the whole batch"));
+      }
+      if (loss_.where_samples_meet.empty() && samples_.MixesSamples(index)) {
+        loss_.where_samples_meet = absl::StrCat("op ", Quote(op.type), ", which makes ",
+                                                Quote(flow_.name(flow_.writes(index).front())));
       }
     }
   }
@@ -171,13 +182,15 @@ class LossWalk {
   const std::vector<Op>& ops_;
   const Dataflow& flow_;
   const StepSplit& split_;
-  bool batch_is_dynamic_ = false;
-  absl::flat_hash_set<int64_t> fixed_batch_sizes_;
-  std::vector<bool> visited_;
-  std::vector<int> pending_;
+  const SampleFlow samples_;
+  LossFactors factors_;
+  std::vector<bool> is_upstream_;  // Of a loss.
+  std::vector<bool> is_reached_;
+  std::vector<bool> is_linear_;
   std::vector<int> sums_;
   bool has_mean_ = false;
   bool has_penalty_ = false;
+  bool has_trained_factor_ = false;
   Loss loss_;
 };
 

@@ -1,4 +1,4 @@
-// Finds the loss, and whether it is a mean or a sum over samples.
+// Finds the loss, and how the trainers' gradients of it add up to one process's.
 #pragma once
 
 #include <optional>
@@ -10,12 +10,36 @@
 
 namespace blockmap {
 
+// What the backward pass must learn from the other trainers, if the loss is no plain mean or sum.
+// Gradients then combine as a mean. Each of these variables has one writer.
+struct LossWeighing {
+  struct Total {
+    std::string name;
+    bool is_mean = false;
+  };
+  // The gradient of a sum over samples, and a result of the op that spreads it over them.
+  struct SumGradient {
+    std::string name;
+    std::string reader_result;
+  };
+
+  bool empty() const { return totals.empty() && sum_gradients.empty(); }
+
+  std::vector<Total> totals;
+  std::vector<std::string> derived;  // What the forward pass computes from those.
+  std::vector<std::string> factors;  // Those of both kinds that the loss is scaled by.
+  std::vector<SumGradient> sum_gradients;
+};
+
 struct Loss {
   std::string name;  // Of the first, if there are several; empty if none is found.
   std::optional<LossReduction> reduction;
+  LossWeighing weighing;
   std::string why_unclear;
-  bool averages_sequence_steps =
-      false;  // A mean over the steps of LoD sequences, not over samples.
+  // A mean over the steps of LoD sequences, not over samples.
+  bool averages_sequence_steps = false;
+  // Names the first op on the way to the loss in which one sample's result depends on others.
+  std::string where_samples_meet;
 };
 
 Loss AnalyzeLoss(const Program& main, const Dataflow& flow, const StepSplit& split);

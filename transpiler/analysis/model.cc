@@ -85,7 +85,8 @@ absl::StatusOr<std::vector<Variable>> ServedVariables(const Program& main, const
   return variables;
 }
 
-absl::Status SettleLoss(const Loss& loss, std::optional<LossReduction> given, BlockMap& map) {
+absl::Status SettleLoss(const Loss& loss, std::optional<LossReduction> given, Model& model) {
+  BlockMap& map = model.map;
   if (!given && !loss.reduction) {
     return BadInput("cannot tell whether the loss ",
                     loss.name.empty() ? "" : Quote(loss.name) + " ",
@@ -95,7 +96,17 @@ absl::Status SettleLoss(const Loss& loss, std::optional<LossReduction> given, Bl
   }
   map.loss = loss.name;
   map.loss_reduction = given ? *given : *loss.reduction;
-  if (loss.reduction && map.loss_reduction != *loss.reduction) {
+  if (!given) model.loss_weighing = loss.weighing;
+  if (!loss.where_samples_meet.empty()) {
+    map.warnings.push_back(absl::StrCat(
+        "samples meet in ", loss.where_samples_meet,
+        "; each trainer sees only its own there, so several will not equal one process"));
+  }
+  if (given && !loss.weighing.empty()) {
+    map.warnings.push_back(
+        absl::StrCat("the loss is no plain mean or sum, but gradients combine as a ", Name(*given),
+                     ", as asked; without --loss-reduction, trainers would equal one process"));
+  } else if (loss.reduction && map.loss_reduction != *loss.reduction) {
     map.warnings.push_back(absl::StrCat("the loss looks like a ", Name(*loss.reduction),
                                         ", but gradients combine as a ", Name(*given),
                                         ", as asked"));
@@ -203,7 +214,7 @@ absl::StatusOr<Division> DivideStep(const Program& main, std::optional<LossReduc
   const Dataflow flow(main);
   ASSIGN_OR_RETURN(StepSplit split, SplitStep(main, flow));
   ASSIGN_OR_RETURN(model.map.variables, ServedVariables(main, flow, split));
-  RETURN_IF_ERROR(SettleLoss(AnalyzeLoss(main, flow, split), reduction, model.map));
+  RETURN_IF_ERROR(SettleLoss(AnalyzeLoss(main, flow, split), reduction, model));
   for (const int var : split.fed_scalars) model.pushed_scalars.emplace_back(flow.name(var));
   model.ops_before_update = std::count(
       split.on_trainer.begin(), split.on_trainer.begin() + split.first_op_after_update, true);

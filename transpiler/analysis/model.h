@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "blockmap/block_map.h"
 #include "plan/program/program.h"
+#include "transpiler/analysis/loss.h"
 
 namespace blockmap {
 
@@ -24,6 +25,7 @@ struct Model {
 
   // The map so far: the model's fingerprint, loss, rates, warnings, and variables without blocks.
   BlockMap map;
+  LossWeighing loss_weighing;
   // One-element values that the update reads and that trainers supply each step.
   std::vector<std::string> pushed_scalars;
 };

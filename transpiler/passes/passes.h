@@ -26,6 +26,10 @@ void ExposeReductions(const BlockMap& map, const NameMaker& names, Program& upda
 // gradient are computed by the trainer and pushed with it.
 void ReduceGradientsOnTrainer(const NameMaker& names, Model& model);
 
+// For sync mode: gives the backward pass what it needs of the whole batch, if the loss is no plain
+// mean or sum.
+void WeighLoss(const NameMaker& names, Model& model);
+
 // A pserver's share of the update and of its startup program, on block variables.
 struct PserverShare {
   ProgramPair programs;

@@ -9,7 +9,8 @@
 namespace blockmap::verify {
 namespace {
 
-constexpr std::array kTrainerMainOps = {kPushOp, kPushRowsOp, kPushScalarsOp, kPullOp, kPullRowsOp};
+constexpr std::array kTrainerMainOps = {kPushOp, kPushRowsOp, kPushScalarsOp,
+                                        kPullOp, kPullRowsOp, kSumOverTrainersOp};
 constexpr std::array kAsyncMainOps = {kPushOp, kPushRowsOp, kPushScalarsOp,
                                       kPullOp, kPullRowsOp, kReduceOp};
 constexpr std::array kStartupOps = {kPullOp};
@@ -109,6 +110,7 @@ class TrainerStepVerifier {
     CheckScalars();
     for (int position = 0; position < main_.op_count(); ++position) {
       if (main_.op(position).type == kReduceOp) CheckReduction(position);
+      if (main_.op(position).type == kSumOverTrainersOp) CheckSumOverTrainers(position);
     }
     return std::move(pushed_);
   }
@@ -222,6 +224,26 @@ class TrainerStepVerifier {
         }
       }
     }
+  }
+
+  void CheckSumOverTrainers(int position) const {
+    const Op& op = main_.op(position);
+    const size_t count = op.Inputs("X").size();
+    if (op.Outputs("Out").size() != count || op.GetInts("is_mean").size() != count) {
+      main_.Fault(main_.OpText(position), " lacks an Out or an is_mean for some X");
+    }
+    for (const std::string& name : op.Inputs("X")) {
+      if (main_.ExpectTensor(name) == nullptr || main_[name].WrittenBefore(position)) continue;
+      main_.Fault(main_.OpText(position), " reads ", Quote(name),
+                  " before anything has written it");
+    }
+    ForEachArg(op.outputs, [&](const std::string& name) {
+      const Positions& readers = main_[name].readers;
+      if (main_.ExpectTensor(name) == nullptr || readers.empty() || readers.front() > position)
+        return;
+      main_.Fault(main_.OpText(readers.front()), " reads ", Quote(name),
+                  " before trainers have summed it");
+    });
   }
 
   // In async mode the trainer sums its own gradient, and sends the sums along.

@@ -291,7 +291,8 @@ class ProgramReplica(Replica):
             self._scalars = scalars
             self.step(set(self.served), {}, samples)
 
-        results = feed | self._runner.train(feed, names, exchange)
+        weight = None if self.saving.steps_to_replay else samples or 1
+        results = feed | self._runner.train(feed, names, weight, exchange)
         return [self._fetched(name, results) for name in names]
 
     def evaluate(self, feed: Mapping[str, Any], names: Sequence[str]) -> list[Any]:

@@ -12,6 +12,7 @@ from .._errors import BadInput
 from .._native import Client
 from ._scope import Scope, ScopeTable
 from ._stages import Stage, forward_stages, stages_of
+from ._tensors import narrowed
 from ._trainer_program import Feed, Op, TrainerProgram
 
 
@@ -92,7 +93,28 @@ class Runner:
         shape = self._variables[name].shape
         self._scope.set(name, np.full(shape, totals[name], self._variables[name].dtype))
 
-    def _run(self, stages: Sequence[Stage], feed: Feed, names: Sequence[str]) -> dict[str, Any]:
+    def _sum_over_trainers(self, op: Op, weight: int | None) -> None:
+        own = [self._scope.get(name) for name in op.inputs["X"]]
+        are_means = [bool(each) for each in op.attrs["is_mean"]]
+        parts = [
+            each.reshape(-1).astype("float64") * (weight or 1 if is_mean else 1)
+            for each, is_mean in zip(own, are_means, strict=True)
+        ]
+        values = np.concatenate([[float(weight or 1)], *parts])
+        if weight is not None:
+            self._client.sum_over_step(values)
+        sums = np.split(values, np.cumsum([1, *map(len, parts)]))[1:-1]
+        for name, like, whole, is_mean in zip(op.outputs["Out"], own, sums, are_means, strict=True):
+            total = whole / values[0] if is_mean else whole
+            self._scope.set(name, total.astype(like.dtype).reshape(like.shape))
+        for name in op.outputs["InverseShare"]:
+            declared = self._variables[name]
+            inverse = np.full(declared.shape, values[0] / (weight or 1))
+            self._scope.set(name, narrowed(inverse, declared.dtype))
+
+    def _run(
+        self, stages: Sequence[Stage], feed: Feed, names: Sequence[str], weight: int | None = None
+    ) -> dict[str, Any]:
         results: dict[str, Any] = {}
         totals: dict[str, float] = {}
         for stage in stages:
@@ -105,6 +127,8 @@ class Runner:
                     self._pull_rows(op, feed)
                 elif op.type == "blockmap_reduce":
                     self._reduce(op, totals)
+                elif op.type == "blockmap_sum_over_trainers":
+                    self._sum_over_trainers(op, weight)
         return results
 
     def _check_feed(self, stages: Sequence[Stage], feed: Feed) -> None:
@@ -118,11 +142,18 @@ class Runner:
         self._run(stages_of(startup, self._scope), {}, ())
 
     def train(
-        self, feed: Feed, names: Sequence[str], exchange: Callable[[Mapping[str, float]], None]
+        self,
+        feed: Feed,
+        names: Sequence[str],
+        weight: int | None,
+        exchange: Callable[[Mapping[str, float]], None],
     ) -> dict[str, Any]:
-        """`exchange` pushes the gradients and those scalars, and waits for the parameters."""
+        """`exchange` pushes the gradients and those scalars, and waits for the parameters.
+
+        `weight` is this trainer's in the mean of the gradients, or None if they will not be sent.
+        """
         self._check_feed(self._step, feed)
-        results = self._run(self._step[: self._stages_before_exchange], feed, names)
+        results = self._run(self._step[: self._stages_before_exchange], feed, names, weight)
         exchange({name: np.asarray(self._value(name, feed)).item() for name in self._scalars})
         return results | self._run(self._step[self._stages_before_exchange :], feed, names)
 

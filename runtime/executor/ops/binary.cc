@@ -41,6 +41,19 @@ struct Divide {
   static auto ByX(auto, auto y) { return 1 / y; }
   static auto ByY(auto x, auto y) { return -(x / y) / y; }
 };
+// With the sign of the divisor, as in Python.
+struct Remainder {
+  template <typename T>
+  static T Value(T x, T y) {
+    T rest{};
+    if constexpr (std::is_integral_v<T>) {
+      rest = y == -1 ? 0 : x % y;
+    } else {
+      rest = std::fmod(x, y);
+    }
+    return rest != 0 && (rest < 0) != (y < 0) ? rest + y : rest;
+  }
+};
 struct Max {
   static auto Value(auto x, auto y) { return x > y || std::isnan(x) ? x : y; }
   static int ByX(auto x, auto y) { return x > y ? 1 : 0; }
@@ -92,7 +105,9 @@ Kernel Arithmetic(Binder& op) {
       return BadInput("selected rows combine only with one number");
     }
     return VisitNumber(x->dtype(), [&]<typename T>(T) {
-      if constexpr (std::is_same_v<Function, Divide> && std::is_integral_v<T>) {
+      constexpr bool kDivides =
+          std::is_same_v<Function, Divide> || std::is_same_v<Function, Remainder>;
+      if constexpr (kDivides && std::is_integral_v<T>) {
         if (std::count(y->data<T>(), y->data<T>() + y->elements(), 0) > 0) {
           return BadInput("it divides an integer by zero");
         }
@@ -201,6 +216,7 @@ void AddBinaryOps(OpTable& ops) {
   AddBinary<Max>(ops, "elementwise_max", "elementwise_max_grad");
   AddBinary<Min>(ops, "elementwise_min", "elementwise_min_grad");
   AddBinary<Power>(ops, "elementwise_pow", "elementwise_pow_grad");
+  ops["elementwise_mod"] = Arithmetic<Remainder>;
   ops.insert({{"less_than", Predicate<std::less<>>},
               {"less_equal", Predicate<std::less_equal<>>},
               {"greater_than", Predicate<std::greater<>>},

@@ -27,12 +27,6 @@ def test_programs_give_the_plan_of_their_bytes_and_are_not_changed(static_mode):
     assert [program.desc.serialize_to_string() for program in given] == before
 
 
-@pytest.mark.skipif(paddle.__version__ < "3", reason="PIR is the default from Paddle 3")
-def test_a_pir_program_is_refused_with_the_remedy():
-    with pytest.raises(blockmap.BadInput, match=r"PIR.*Paddle 2\.6"):
-        blockmap.transpile(paddle.pir.Program(), paddle.pir.Program(), **LAYOUT)
-
-
 def test_fluids_transpiler_is_refused_with_the_remedy():
     with pytest.raises(blockmap.BadInput, match=rf"is Paddle {paddle.__version__}; train with"):
         blockmap.DistributeTranspiler().transpile(0)
