@@ -14,6 +14,7 @@
 #include "transpiler/pir/roles.h"
 #include "transpiler/pir/update.h"
 #include "transpiler/planning/layout.h"
+#include "transpiler/simplify/simplify.h"
 #include "transpiler/tables/configure.h"
 #include "transpiler/verify/verify.h"
 
@@ -142,6 +143,13 @@ absl::StatusOr<Plan> MakePlan(Program main, Program startup, const TranspileOpti
   RETURN_IF_ERROR(dumps.status());
 
   const NameMaker names(main, startup);
+  SeparateRnnWeights(startup);
+  DetachDataNormStatistics(names, main);
+  // Stock Paddle runs these as they are.
+  if (options.target == Target::kNative) {
+    SplitMergedOptimizers(main);
+    FlattenConditionalUpdates(names, main);
+  }
   ASSIGN_OR_RETURN(const TableRules rules, ConfigureTables(options, names, main, startup));
   ASSIGN_OR_RETURN(Model model,
                    BuildModel(std::move(main), std::move(startup), options.loss_reduction));

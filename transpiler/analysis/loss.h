@@ -23,12 +23,14 @@ struct LossWeighing {
     std::string reader_result;
   };
 
-  bool empty() const { return totals.empty() && sum_gradients.empty(); }
+  bool empty() const { return totals.empty() && sum_gradients.empty() && statistics.empty(); }
 
   std::vector<Total> totals;
   std::vector<std::string> derived;  // What the forward pass computes from those.
   std::vector<std::string> factors;  // Those of both kinds that the loss is scaled by.
   std::vector<SumGradient> sum_gradients;
+  // Gradients that are sums over the samples whatever the loss is, as those of data_norm are.
+  std::vector<std::string> statistics;
 };
 
 struct Loss {

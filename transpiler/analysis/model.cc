@@ -56,7 +56,8 @@ absl::StatusOr<std::vector<Variable>> ServedVariables(const Program& main, const
       return BadInput("the gradient of ", Quote(variable.name),
                       " is not declared as a tensor; save the program again from Paddle");
     }
-    if (!std::ranges::equal(gradient->shape(), variable.shape)) {
+    if (gradient->is_sparse() ? !std::ranges::equal(gradient->shape(), variable.shape)
+                              : !DifferOnlyInRank(gradient->shape(), variable.shape)) {
       return BadInput(Quote(variable.name), " has the shape ", ShapeText(variable.shape),
                       " and its gradient ", ShapeText(gradient->shape()),
                       "; build the program again with the shape that you want");
@@ -83,6 +84,17 @@ absl::StatusOr<std::vector<Variable>> ServedVariables(const Program& main, const
     }
   }
   return variables;
+}
+
+void DeclareGradientsLikeParameters(const std::vector<Variable>& variables, Program& main) {
+  absl::flat_hash_map<absl::string_view, const Variable*> by_gradient;
+  for (const Variable& variable : variables) by_gradient[variable.gradient] = &variable;
+  for (Var& var : main.top().vars) {
+    const auto found = by_gradient.find(var.name);
+    if (found == by_gradient.end() || var.name.empty()) continue;
+    if (!std::ranges::equal(var.shape(), found->second->shape))
+      var = var.WithShape(found->second->shape);
+  }
 }
 
 absl::Status SettleLoss(const Loss& loss, std::optional<LossReduction> given, Model& model) {
@@ -116,6 +128,18 @@ absl::Status SettleLoss(const Loss& loss, std::optional<LossReduction> given, Mo
         "trainer gives its number of steps as its sample count");
   }
   return absl::OkStatus();
+}
+
+std::vector<std::string> SummedStatistics(const Program& main) {
+  std::vector<std::string> gradients;
+  for (const Op& op : main.top().ops) {
+    // With slots, the op divides them by its own counts.
+    if (op.type != "data_norm_grad" || op.GetInt("slot_dim", -1) > 0) continue;
+    for (const char* slot : {"BatchSize@GRAD", "BatchSum@GRAD", "BatchSquareSum@GRAD"}) {
+      if (!op.Output(slot).empty()) gradients.push_back(op.Output(slot));
+    }
+  }
+  return gradients;
 }
 
 // Which ops go to each side, and which variables are declared there.
@@ -215,6 +239,9 @@ absl::StatusOr<Division> DivideStep(const Program& main, std::optional<LossReduc
   ASSIGN_OR_RETURN(StepSplit split, SplitStep(main, flow));
   ASSIGN_OR_RETURN(model.map.variables, ServedVariables(main, flow, split));
   RETURN_IF_ERROR(SettleLoss(AnalyzeLoss(main, flow, split), reduction, model));
+  if (model.map.loss_reduction == LossReduction::kMean) {
+    model.loss_weighing.statistics = SummedStatistics(main);
+  }
   for (const int var : split.fed_scalars) model.pushed_scalars.emplace_back(flow.name(var));
   model.ops_before_update = std::count(
       split.on_trainer.begin(), split.on_trainer.begin() + split.first_op_after_update, true);
@@ -235,6 +262,7 @@ absl::StatusOr<Model> BuildModel(Program main, Program startup,
   model.map.model_fingerprint = ModelFingerprint(main, startup);
 
   ASSIGN_OR_RETURN(const Division step, DivideStep(main, loss_reduction, model));
+  DeclareGradientsLikeParameters(model.map.variables, main);
   model.update = TakePserverShare(step, main);
   model.trainer = std::move(main);
   ASSIGN_OR_RETURN(const Division start, DivideStartup(startup, model));

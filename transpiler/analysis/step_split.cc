@@ -245,8 +245,9 @@ class Splitter {
       pending.pop_back();
       const Var* var = flow_.Declaration(name);
       const int writer = flow_.WriterOf(name, reader);
-      if (var == nullptr || writer == Dataflow::kNone || !std::ranges::equal(var->shape(), shape))
+      if (var == nullptr || writer == Dataflow::kNone || !DifferOnlyInRank(var->shape(), shape)) {
         continue;
+      }
       if (split_.backward[writer]) return flow_.Find(name);
       if (!visited.insert(writer).second) continue;
       const auto earlier = std::ssize(pending);
@@ -336,6 +337,15 @@ class Splitter {
 };
 
 }  // namespace
+
+bool DifferOnlyInRank(std::span<const int64_t> first, std::span<const int64_t> second) {
+  const auto squeezed = [](std::span<const int64_t> shape) {
+    Shape sizes(shape.begin(), shape.end());
+    std::erase(sizes, 1);
+    return sizes;
+  };
+  return std::ranges::equal(first, second) || squeezed(first) == squeezed(second);
+}
 
 absl::StatusOr<StepSplit> SplitStep(const Program& main, const Dataflow& flow) {
   return Splitter(main, flow).Run();

@@ -26,6 +26,9 @@ struct StepSplit {
   std::vector<bool> needs_parameters;  // Depends on a trained parameter.
 };
 
+// Whether the shapes are equal but for dimensions of 1. Paddle may declare a gradient so.
+bool DifferOnlyInRank(std::span<const int64_t> first, std::span<const int64_t> second);
+
 // Fails if values would have to cross between the sides other than as one push of gradients and
 // one pull of parameters.
 absl::StatusOr<StepSplit> SplitStep(const Program& main, const Dataflow& flow);

@@ -60,21 +60,31 @@ class LossWeigher {
     }
   }
 
+  // Ahead of the op at `position`.
+  void DivideByShare(const Var& gradient, const std::string& result, int position) {
+    const std::string inverse = names_.Derived(result, "inverse_share");
+    const Shape ones(gradient.shape().size(), 1);
+    new_vars_.push_back(TensorVar(inverse, gradient.dtype(), ones));
+    exchange_.outputs[1].args.push_back(inverse);
+    added_[position].push_back({.type = "elementwise_mul",
+                                .inputs = {{"X", {gradient.name}}, {"Y", {inverse}}},
+                                .outputs = {{"Out", {result}}},
+                                .attrs = {IntAttr("axis", -1), BackwardRole(false)}});
+  }
+
   void DivideSumsByShare() {
     for (const LossWeighing::SumGradient& each : weighing_.sum_gradients) {
       const int reader = flow_.LastWriter(flow_.Find(each.reader_result));
       const Var& gradient = *flow_.Declaration(each.name);
-      const std::string inverse = names_.Derived(each.reader_result, "inverse_share");
       const std::string weighed = names_.Derived(each.reader_result, "weighed");
-      const Shape ones(gradient.shape().size(), 1);
-      new_vars_.push_back(TensorVar(inverse, gradient.dtype(), ones));
       new_vars_.push_back(gradient.WithName(weighed));
-      exchange_.outputs[1].args.push_back(inverse);
-      added_[reader].push_back({.type = "elementwise_mul",
-                                .inputs = {{"X", {each.name}}, {"Y", {inverse}}},
-                                .outputs = {{"Out", {weighed}}},
-                                .attrs = {IntAttr("axis", -1), BackwardRole(false)}});
+      DivideByShare(gradient, weighed, reader);
       RenameInOp(each.name, weighed, ops_[reader]);
+    }
+    for (const std::string& name : weighing_.statistics) {
+      if (const Var* gradient = flow_.Declaration(name)) {
+        DivideByShare(*gradient, name, flow_.LastWriter(flow_.Find(name)) + 1);
+      }
     }
   }
 
@@ -89,6 +99,7 @@ class LossWeigher {
       std::ranges::move(added_[index], std::back_inserter(ordered));
       if (!is_early[index]) ordered.push_back(std::move(ops_[index]));
     }
+    std::ranges::move(added_[flow_.op_count()], std::back_inserter(ordered));
     model_.ops_before_update += ordered.size() - ops_.size();
     ops_ = std::move(ordered);
     std::ranges::move(new_vars_, std::back_inserter(model_.trainer.top().vars));

@@ -12,6 +12,7 @@ from paddle.base.framework import Program
 
 from . import _program_desc as desc
 from ._old_programs import modernise
+from ._loans import run_without_loans
 from ._scope import Scope
 from ._tensors import type_name
 from ._trainer_program import Feed, Op, Run, TrainerProgram, Variable, own_op
@@ -71,6 +72,8 @@ class DescProgram(TrainerProgram):
                 if has_dynamic_rnn:
                     inner.drop_kids()
                 executor = paddle.base.Executor(scope.place) if has_dynamic_rnn else kept_executor
-                return executor.run(program, feed, names, scope=inner, return_numpy=False)
+                return run_without_loans(
+                    executor, program, feed, names, scope=inner, return_numpy=False
+                )
 
         return run

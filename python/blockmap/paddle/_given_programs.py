@@ -28,9 +28,13 @@ def _without_computed_values(startup: Any, ops: list[Any], scope: Scope) -> list
     return simple + [desc.zero_fill(lasting[name]) for name in sorted(computed)]
 
 
+def _joins_weights(op: Any) -> bool:
+    """It makes an RNN's weights views of one variable, for cuDNN, and computes nothing."""
+    return bool(op.type == "coalesce_tensor")
+
+
 def _trimmed(program: Any, fed: str | None, scope: Scope) -> Any:
-    # That op joins an RNN's weights for cuDNN, and so would tie them to one process.
-    ops = [op for op in program.blocks[0].ops if op.type != "coalesce_tensor"]
+    ops = [op for op in program.blocks[0].ops if not _joins_weights(op)]
     ops = [op for op in ops if fed not in desc.writes(program, op)]
     program = desc.with_ops(program, _without_computed_values(program, ops, scope))
     if (declared := desc.declaration(program.blocks[0], fed)) is not None:
@@ -49,6 +53,8 @@ class GivenPrograms(Description):
         # Paddle's executor sets the rate before each run, which makes it an input.
         fed = None if self.scheduler is None else self.scheduler._var_name
         self.sparse_embeddings: set[str] = set()
+        self.flat_weights: dict[str, list[str]] = {}
+        """In one process each is these weights end to end, and loading it overwrites them."""
         self._live: LivePir | None = None
         if _pir.is_live(main):
             self._live = LivePir(main)
@@ -57,6 +63,9 @@ class GivenPrograms(Description):
             self._main = main if fed is None else _with_input(main, fed)
         if (parsed := desc.load(startup)) is not None:
             self._given_startup = _trimmed(parsed, fed, scope)
+            for op in filter(_joins_weights, parsed.blocks[0].ops):
+                (flat,) = desc.slot(op.outputs, "FusedOutput")
+                self.flat_weights[flat] = desc.slot(op.inputs, "Input")
             declared = parsed.blocks[0].vars
             self.sparse_embeddings = {each.name for each in declared if desc.is_selected_rows(each)}
         else:

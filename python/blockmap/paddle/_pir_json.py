@@ -117,33 +117,20 @@ def _like(result: Json) -> list[Json]:
     ]
 
 
-def _op(kind: str, attrs: list[Json], operand: int, result: Json, *, lasts: bool) -> Json:
+def _op(kind: str, attrs: list[Json], result: Json, *, lasts: bool) -> Json:
     flags = [_flags("persistable", [lasts]), _flags("stop_gradient", [True])]
-    inputs = [{"%": operand}] if operand else []
-    return {"#": kind, "A": attrs, "I": inputs, "O": [result], "OA": flags}
+    return {"#": kind, "A": attrs, "I": [], "O": [result], "OA": flags}
 
 
 def data(name: str, result: Json, *, is_from_scope: bool) -> Json:
     attrs = [_typed("name", "0.a_str", name), *_like(result)]
-    return _op("1.data", attrs, 0, result, lasts=is_from_scope)
+    return _op("1.data", attrs, result, lasts=is_from_scope)
 
 
 def zeros(result: Json) -> Json:
-    return _op("1.full", [_typed("value", "0.a_f64", 0.0), *_like(result)], 0, result, lasts=True)
+    return _op("1.full", [_typed("value", "0.a_f64", 0.0), *_like(result)], result, lasts=True)
 
 
-def lasting_copy(operand: int, result: Json) -> Json:
-    return _op("1.assign", [], operand, result, lasts=True)
-
-
-def with_lasting_result(op: Json, value: int) -> Json:
-    before = [each["D"] for each in attribute(op, "persistable") or ()]
-    flags = [each["%"] == value or any(before[n : n + 1]) for n, each in enumerate(op["O"])]
-    others = [each for each in op.get("OA", ()) if each["N"] != "persistable"]
-    return {**op, "OA": [*others, _flags("persistable", flags)]}
-
-
-def name_in_scope(name: str, value: int) -> Json:
-    """For a lasting result."""
-    attrs = [_typed("output_name", "0.a_str", name)]
-    return {"#": "0.shadow_output", "A": attrs, "I": [{"%": value}], "O": [], "OA": []}
+def copy_into(source: int, destination: int, result: Json) -> Json:
+    operands = [{"%": source}, {"%": destination}]
+    return {**_op("1.assign_out_", [], result, lasts=False), "I": operands}

@@ -16,6 +16,7 @@ from .._errors import BadInput
 from .._temporary_folder import temporary_folder
 from . import _pir_json as pir
 from ._pir_json import Json
+from ._loans import run_without_loans
 from ._scope import Scope
 from ._trainer_program import Feed, Op, Run, TrainerProgram, Variable, own_op
 
@@ -88,6 +89,8 @@ class PirProgram(TrainerProgram):
         self, ops: Sequence[Op], lasting: Collection[str], scope: Scope, *, is_test: bool
     ) -> Run:
         part = _Part(self, [op.native for op in ops], lasting)
+        for name in part.kept:
+            scope.storage(name)
         document = pir.with_ops(self.document, _in_test_mode(part.ops) if is_test else part.ops)
         with _new_ir(), temporary_folder() as folder:
             (folder / "part.json").write_text(json.dumps(document))
@@ -106,7 +109,9 @@ class PirProgram(TrainerProgram):
         def run(feed: Feed, names: Sequence[str]) -> Any:
             with _new_ir():
                 fetched = [values[name] for name in names]
-                return executor.run(program, feed, fetched, scope=scope.inner, return_numpy=False)
+                return run_without_loans(
+                    executor, program, feed, fetched, scope=scope.inner, return_numpy=False
+                )
 
         return run
 
@@ -127,9 +132,11 @@ class _Part:
         self._whole = whole
         self._made: set[int] = set()
         self.ops: list[Json] = []
+        for op in ops:
+            self._add(op)
         last = {whole.name(each["%"]): each for op in ops for each in pir.results(op)}
-        kept = {
-            result["%"]: name
+        self.kept = {
+            name: result
             for name, result in last.items()
             if name in lasting
             and pir.is_tensor(result)
@@ -137,22 +144,11 @@ class _Part:
         }
         all_ops = (inner for op in pir.ops_of(whole.document) for inner in pir.within(op))
         new_ids = itertools.count(1 + max(r["%"] for op in all_ops for r in pir.results(op)))
-        at_the_end = []
-        for op in ops:
-            own = [each for each in pir.results(op) if each["%"] in kept]
-            # Only a plain op of Paddle's has memory of its own for its result.
-            has_own_memory = op["#"].startswith("1.") and op["#"][-1] != "_" and "regions" not in op
-            marked = op
-            for result in own:
-                name, value = kept[result["%"]], result["%"]
-                if has_own_memory:
-                    marked = pir.with_lasting_result(marked, value)
-                else:
-                    value = next(new_ids)
-                    at_the_end.append(pir.lasting_copy(result["%"], {**result, "%": value}))
-                at_the_end.append(pir.name_in_scope(name, value))
-            self._add(marked)
-        self.ops += at_the_end
+        # A shadow_output would replace the scope's variable, to which other runs keep a pointer.
+        for name, result in self.kept.items():
+            room, copied = ({**result, "%": next(new_ids)} for _ in range(2))
+            self.ops.append(pir.data(name, room, is_from_scope=True))
+            self.ops.append(pir.copy_into(result["%"], room["%"], copied))
 
     def _add(self, op: Json) -> None:
         for value in filter(self._whole.producers.__contains__, pir.operands(op)):

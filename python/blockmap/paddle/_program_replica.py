@@ -22,6 +22,7 @@ from .._job.session import describe
 from . import _random, _tensors
 from ._desc_program import DescProgram
 from ._given_programs import GivenPrograms
+from ._loans import Loans
 from ._pir_program import PirProgram
 from ._runs import Runner
 from ._scope import Scope, ScopeParameter, ScopeTable
@@ -38,6 +39,7 @@ class ProgramReplica(Replica):
         self.set_rate: float | None = None
         self._scalars: Mapping[str, float] = {}
         self._lost: set[str] = set()  # What an earlier executor's pservers held.
+        self._loans: Loans | None = None
         served: list[Served] = []  # The plan says which.
         super().__init__(given, served, loss_reduction, table_config)
         try:
@@ -55,6 +57,7 @@ class ProgramReplica(Replica):
             self._runner = Runner(programs[0], scope, self.client, self._tables)
             self.start(dict)
             self._start_kept(programs[1])
+            self._loans = Loans(scope, self._remote | given.flat_weights.keys(), self._value_of)
         except BaseException as error:
             self.abort(describe(error))
             raise
@@ -90,7 +93,11 @@ class ProgramReplica(Replica):
             value = Value(name, tuple(entry["shape"]), entry["dtype"])
             if entry["class"] == "state" and entry.get("parameter") in self._hashed:
                 self._state_by_key[name] = entry["parameter"], value
-            if name in self._hashed or name in self._state_by_key:
+            if (
+                name in self._hashed
+                or name in self._state_by_key
+                or name in self._given.flat_weights
+            ):
                 continue
             if name in served or entry["class"] in ("state", "replicated"):
                 self._on_pservers[name] = value
@@ -127,16 +134,32 @@ class ProgramReplica(Replica):
                 scope.set(name, _tensors.from_raw(self.saving.restored_tensors[name]))
             elif name in given:
                 scope.set(name, given[name])
-        for name in self._remote:
+        for name in (*self._remote, *self._given.flat_weights):
             if scope.has_value(name):
                 scope.withhold(name)
         for name in filter(scope.has_value, self._kept if self.is_shared_at_start else ()):
             if self.take_first_trainers(name, values := np.array(scope.get(name), order="C")):
                 scope.set(name, values)
 
+    def _step_without_samples(self) -> None:
+        if self._loans is not None:
+            self._loans.take_back()
+        super()._step_without_samples()
+
+    def release(self) -> None:
+        if self._loans is not None:
+            self._loans.end()
+            for name in self._given.flat_weights:
+                self._scope.set(name, self._value_of(name))
+        super().release()
+
     def settle_edits(self, *, is_for_step: bool = False) -> None:
         """Also what the script has loaded into the scope for a table or for optimizer state."""
         super().settle_edits(is_for_step=is_for_step)
+        if self._loans is not None:
+            self._loans.take_back()
+        for name in filter(self._scope.has_value, self._given.flat_weights):
+            self._scope.withhold(name)
         if names := sorted(filter(self._scope.has_value, self._remote)):
             values = [self._on_pservers[name] for name in names]
             self._assign({each: _fitted(self._scope.get(each.name), each) for each in values})
@@ -188,12 +211,18 @@ class ProgramReplica(Replica):
         self.set_rate = rate
 
     def _value_of(self, name: str) -> NDArray[Any]:
+        if parts := self._given.flat_weights.get(name):
+            return np.concatenate([self._value_of(each).reshape(-1) for each in parts])
         if name in self._held_by_name or name not in self._on_pservers:
             return self._scope.get(name)
         return self.read(self._on_pservers[name])
 
     def read_state(self) -> dict[str, NDArray[Any]]:
-        names = {*self._on_pservers, *filter(self._scope.has_value, self._kept)}
+        names = {
+            *self._on_pservers,
+            *self._given.flat_weights,
+            *filter(self._scope.has_value, self._kept),
+        }
         state = {name: self._value_of(name) for name in sorted(names)}
         for name, table in self._hashed.items():
             state[name + KEYS], state[name] = self.read_keyed(table)
@@ -220,7 +249,8 @@ class ProgramReplica(Replica):
         return keyed
 
     def write_state(self, state: Mapping[str, Any]) -> None:
-        known, state = self._kept | self._on_pservers, dict(state)
+        known = self._kept | self._on_pservers
+        state = {k: v for k, v in state.items() if k not in self._given.flat_weights}
         keyed = self._take_keyed(state)
         self._check_is_not_by_key(state, "set")
         if unknown := state.keys() - known.keys():

@@ -148,7 +148,7 @@ def test_a_hashed_table_takes_any_key_and_moves_only_those_of_a_step(make_optimi
 @pytest.mark.parametrize("mode", ["sync", "async"])
 def test_saved_programs_train_and_evaluate_as_the_live_ones_do(tmp_path, mode):
     def model(given):
-        return F.dropout(nn.BatchNorm1D(4)(tables(given)), 0)
+        return nn.BatchNorm1D(4)(tables(given))
 
     make = program_of(model, clipped(optimizer.Momentum))
     main, startup, loss = build(make)
@@ -176,7 +176,8 @@ def test_transpiling_leaves_a_program_with_control_flow_as_it_is(tmp_path):
     before = str(main)
     blockmap.transpile(main, startup, pservers=2, trainers=2, out=tmp_path / "plan")
     assert str(main) == before
-    ops = [op.name() for op in paddle.load(str(tmp_path / "plan/trainer.json")).global_block().ops]
+    loaded = paddle.load(str(tmp_path / "plan/trainer.json"))
+    ops = [op.name() for op in loaded.global_block().ops]
     assert ops.count("pd_op.while") == 2
     assert not {"", "pd_op.sgd_"} & set(ops)
 

@@ -1,0 +1,24 @@
+// Rewrites of the one-process program that change no result. Each replaces a form that exists for
+// speed, and that would tie parameters to each other or to one process.
+#pragma once
+
+#include "plan/program/edit.h"
+
+namespace blockmap {
+
+// Paddle's RNN layers make their weights views of one flat variable, for cuDNN. Afterwards each
+// has memory of its own, and the flat variable is a constant that no op reads.
+void SeparateRnnWeights(Program& startup);
+
+// An optimizer with `use_multi_tensor` has one op for all parameters. Afterwards each has its own.
+void SplitMergedOptimizers(Program& main);
+
+// Gradient merge runs its optimizers in a conditional block. Afterwards they run in every step,
+// and what they have changed is put back unless the condition holds.
+void FlattenConditionalUpdates(const NameMaker& names, Program& main);
+
+// The gradient op of data_norm lists the statistics as outputs, which only its GPU kernel writes.
+// Afterwards just the optimizer does, as on a CPU.
+void DetachDataNormStatistics(const NameMaker& names, Program& main);
+
+}  // namespace blockmap
