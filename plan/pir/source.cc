@@ -16,7 +16,9 @@ class Aliases {
     for (const Operation& op : document.ops) {
       for (size_t index = 0; index < op.results.size(); ++index) {
         const std::optional<size_t> operand = OperandChangedInPlace(op.name, index);
-        if (operand && *operand < op.operands.size()) Add(op.results[index], op.operands[*operand]);
+        if (!operand || *operand >= op.operands.size()) continue;
+        // Paddle leaves the type of an optimizer's unused state undefined.
+        Add(op.results[index], op.operands[*operand], /*has_any_type=*/IsOptimizerNamed(op.name));
       }
       if (op.name == kSplit && op.operands.size() == 1) AddMembers(op);
     }
@@ -29,12 +31,13 @@ class Aliases {
 
  private:
   // A feed is never written, and an op such as `reshape_` gives its result another type.
-  void Add(ValueId result, ValueId operand) {
+  void Add(ValueId result, ValueId operand, bool has_any_type = false) {
     if (result == kNoValue || operand == kNoValue) return;
     const Value& made = document_.values.at(result);
     const Value& root = document_.values.at(RootOf(operand));
     const bool is_feed = !document_.ops[root.producer].source_name.empty() && !root.is_persistable;
-    if (!is_feed && made.type && root.type && made.type->desc.bytes() == root.type->desc.bytes()) {
+    if (!is_feed && made.type && root.type &&
+        (has_any_type || made.type->desc.bytes() == root.type->desc.bytes())) {
       roots_[result] = RootOf(operand);
     }
   }

@@ -43,7 +43,6 @@ const std::map<std::string, std::string>& Expected() {
       "; warning: learning rate 'learning_rate_0' may belong to an LRSch[^;]*;"
       "[^;]*";
   const std::string remote = "table split and remote";
-  const std::string tied = "w whole as op 'conditional_block' ties it to 'b'";
   const std::string unclear = "refused: cannot tell whether the loss .*";
   static const std::map<std::string, std::string> kExpected = {
       {"adadelta_v2", "w split" + rate},
@@ -62,7 +61,7 @@ const std::map<std::string, std::string>& Expected() {
       {"frozen_distributed_table", "frozen " + remote},
       {"gan", "refused: op 26 'mul' reads 'judge_w' .* two rounds .*"},
       {"global_norm_sparse_l2", remote + "; w split"},
-      {"gradient_merge_v2", tied + rate},
+      {"gradient_merge_v2", "w split" + rate},
       {"ids_from_argmax",
        "table split and pulled whole as its ids .* depend on parameters; w split"},
       {"inference", "refused: .* an inference model .*"},
@@ -71,12 +70,12 @@ const std::map<std::string, std::string>& Expected() {
       {"lars", "w split"},
       {"lazy_adam_v2", remote + rate},
       {"line", ""},
-      {"lookahead", tied},
+      {"lookahead", "w split"},
       {"lookup_in_rnn", "table split"},
       {"loss_scaling", "refused: .*'loss_scaling_0'.*dynamic loss scaling.*"},
       {"loss_scaling_v2", "refused: loss scaling .op 'check_finite_and_unscale'.*"},
       {"lr_scheduler_v2", "w split; warning: .* belongs to an LRScheduler.* stays at 0.1 .*"},
-      {"masked_mean_loss", unclear + "'elementwise_div'.*--loss-reduction mean.*"},
+      {"masked_mean_loss", "w split"},
       {"model_average", "w split; warning: op 'batch_norm' sees each trainer's share .*"},
       {"numpy_initializer", "w split"},
       {"orthogonal_v2", "w whole as op 'transpose2' initialises it as a whole" + rate},

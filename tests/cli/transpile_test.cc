@@ -123,7 +123,7 @@ TEST_F(TranspileCommand, RefusesAFileThatIsNoProgram) {
   fs::remove(main_);
   ExpectRefused("main.pb'", "No such file");
   main_ = FixturePath("pir_json/main.json");
-  ExpectRefused("PIR JSON", "build the program with Paddle 2.6");
+  ExpectRefused("main program is PIR", "two programs that were built together");
 }
 
 TEST_F(TranspileCommand, RefusesTheWrongProgramAndKeepsTheOldPlan) {

@@ -34,7 +34,7 @@ std::vector<std::string> FixtureInputs() {
   std::vector<std::string> inputs;
   for (const auto& folder :
        std::filesystem::directory_iterator(SourcePath("tests/fixtures/programs"))) {
-    for (const std::string extension : {".pb", ".txt"}) {
+    for (const std::string extension : {".pb", ".txt", ".json"}) {
       const auto main = ReadFile(folder.path() / ("main" + extension));
       const auto startup = ReadFile(folder.path() / ("startup" + extension));
       if (main.ok() && startup.ok()) {
@@ -68,7 +68,9 @@ size_t Mutate(uint8_t* data, size_t size, size_t most, unsigned seed) {
   if (random() % 8 == 0) return LLVMFuzzerMutate(data, size, most);
   std::optional<ProgramPair> programs = Decode({reinterpret_cast<const char*>(data), size});
   std::string input = kFixtures[random() % kFixtures.size()];
-  if (programs && random() % 64 != 0) {
+  if (programs && programs->main.pir != nullptr && random() % 64 != 0) {
+    input = DamageJson(random, {reinterpret_cast<const char*>(data), size});
+  } else if (programs && programs->startup.pir == nullptr && random() % 64 != 0) {
     Damage(random, *programs);
     input = absl::StrCat(" ", SerializeProgram(programs->main), kSeparator,
                          SerializeProgram(programs->startup));

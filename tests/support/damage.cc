@@ -3,6 +3,7 @@
 #include <array>
 #include <limits>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
 #include "tests/support/plans.h"
 
@@ -154,5 +155,26 @@ class Damager {
 }  // namespace
 
 void Damage(std::mt19937_64& random, ProgramPair& programs) { Damager(random, programs).Run(); }
+
+std::string DamageJson(std::mt19937_64& random, absl::string_view json) {
+  std::array<std::vector<absl::string_view>, 2> tokens;  // Numbers, and strings.
+  for (size_t at = 0; at < json.size(); ++at) {
+    const bool is_string = json[at] == '"';
+    if (!is_string && !absl::ascii_isdigit(json[at])) continue;
+    const size_t end = is_string ? json.find('"', at + 1) : json.find_first_of(",]}", at) - 1;
+    if (end >= json.size()) break;
+    tokens.at(is_string ? 1 : 0).push_back(json.substr(at, end + 1 - at));
+    at = end;
+  }
+  const std::vector<absl::string_view>& kind = tokens.at(random() % 2);
+  if (kind.empty()) return std::string(json);
+  constexpr std::array<absl::string_view, 8> kOdd = {"0",  "-1", "1e300", "9223372036854775807",
+                                                     "[]", "{}", "null",  R"("")"};
+  const absl::string_view old = kind[random() % kind.size()];
+  const absl::string_view other =
+      random() % 4 == 0 ? kOdd.at(random() % kOdd.size()) : kind[random() % kind.size()];
+  return std::string(json).replace(old.data() - json.data(), old.size(), other.data(),
+                                   other.size());
+}
 
 }  // namespace blockmap::test

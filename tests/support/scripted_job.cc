@@ -291,6 +291,15 @@ void ScriptedJob::AddStep(int rank, const ScriptedStep& step) {
   if (step.saves) calls.push_back({[this, rank] { return GiveState(rank); }});
   if (!step.writes.empty()) AddWrites(rank, step);
   AddOffers(rank, step);
+  if (step.sums_samples && step.samples > 0) {
+    const auto sum = [this, rank, &client, &step] {
+      double& samples = trainers_[rank].transcript.summed_samples[trainers_[rank].steps_done];
+      samples = static_cast<double>(step.samples);
+      return client.SumOverStep({&samples, 1});
+    };
+    calls.push_back({sum});
+    calls.push_back({[] { return absl::OkStatus(); }, true});
+  }
   for (int i = 0; i < step.previews; ++i) AddPreview(rank, step, false);
   if (step.has_final_preview) AddPreview(rank, step, true);
   const auto begin = [this, rank, &client, &step] {

@@ -39,7 +39,8 @@ struct ScriptedStep {
   int previews = 0;
   bool has_final_preview = false;
   std::optional<int64_t> collectives;  // That those name.
-  bool broadcasts = false;             // The number of the step.
+  bool sums_samples = false;  // Over the step, before it begins. It does not if it has none.
+  bool broadcasts = false;    // The number of the step.
 };
 
 struct Script {
@@ -53,6 +54,7 @@ struct Transcript {
   std::vector<std::array<double, 2>> sums;          // Of each AllReduce.
   std::map<size_t, std::vector<Weights>> previews;  // By the script's step. Absent rows are zero.
   std::map<int64_t, std::string> broadcasts;        // By the steps after which each was due.
+  std::map<size_t, double> summed_samples;          // By the script's step.
   std::string restored_notes;
   Weights last;  // If it awaits the others: all that pservers hold, optimizer state included.
 };

@@ -28,7 +28,7 @@ LossFactors::LossFactors(const Program& main, const Dataflow& flow, const StepSp
       samples_(samples),
       follows_total_(ops_.size(), false) {
   for (int op = 0; op < flow.op_count(); ++op) {
-    if (!split.needs_samples[op] || split.needs_parameters[op]) continue;
+    if (!split.needs_samples[op] || split.backward[op] || samples.NeedsParameters(op)) continue;
     follows_total_[op] = std::ranges::any_of(
         flow.reads(op), [&](Dataflow::Read read) { return FollowsTotal(read, op); });
   }
@@ -99,7 +99,7 @@ absl::Status LossFactors::CheckOnlyScales(const std::vector<bool>& is_upstream,
     }
     is_scaled[op] = reads_scaled || products_.contains(op);
     const bool misuses_factor =
-        reads_factor && !products_.contains(op) && split_.needs_parameters[op];
+        reads_factor && !products_.contains(op) && samples_.NeedsParameters(op);
     if ((reads_scaled && !is_linear[op]) || misuses_factor) {
       return BadInput("op ", Quote(ops_[op].type), " needs a figure of the whole batch, and does ",
                       "more than scale the loss by it");
@@ -128,7 +128,7 @@ absl::Status LossFactors::AddGradientsOf(int sum, LossWeighing& weighing) const 
       is_found = true;
     }
   }
-  if (is_found || !split_.needs_parameters[sum]) return absl::OkStatus();
+  if (is_found || !samples_.NeedsParameters(sum)) return absl::OkStatus();
   return BadInput("the sum in op ", Quote(op.type), " has no gradient op of its own");
 }
 

@@ -34,13 +34,24 @@ bool IsFigure(Extent extent) {
 absl::string_view BareType(const Op& op) { return absl::StripPrefix(op.type, pir::kPaddleDialect); }
 
 SampleFlow::SampleFlow(const Program& main, const Dataflow& flow, const StepSplit& split)
-    : ops_(main.top().ops), flow_(flow), split_(split), extents_(ops_.size()) {
+    : ops_(main.top().ops),
+      flow_(flow),
+      is_parameter_(flow.var_count(), false),
+      is_trained_(ops_.size(), false),
+      extents_(ops_.size()) {
   for (int var = 0; var < flow.var_count(); ++var) {
     batch_is_dynamic_ |= flow.writers(var).empty() && !flow.readers(var).empty() &&
                          !flow.persistable(var) && HasUnknownSize(var);
   }
+  for (const StepSplit::Parameter& parameter : split.parameters)
+    is_parameter_[parameter.var] = true;
   for (int op = 0; op < flow.op_count(); ++op) {
-    if (!split.needs_samples[op] || split.backward[op]) continue;
+    if (split.backward[op]) continue;
+    is_trained_[op] =
+        split.needs_parameters[op] &&
+        !IsOneOf(BareType(ops_[op]), {"shape", "shape64", "size", "numel"}) &&
+        std::ranges::any_of(flow.reads(op), [&](auto read) { return IsTrained(read); });
+    if (!split.needs_samples[op]) continue;
     for (const int var : flow.writes(op)) extents_[op].push_back(OfResult(op, var));
   }
 }
@@ -69,12 +80,13 @@ Extent SampleFlow::ExtentOf(absl::string_view name, int reader) const {
   return var == Dataflow::kNone ? Extent::kNone : OfRead({var, flow_.WriterOf(name, reader)});
 }
 
+bool SampleFlow::IsTrained(Dataflow::Read read) const {
+  return is_parameter_[read.var] || (read.writer != Dataflow::kNone && is_trained_[read.writer]);
+}
+
 bool SampleFlow::NeedsParameters(absl::string_view name, int reader) const {
-  const int writer = flow_.WriterOf(name, reader);
-  if (writer != Dataflow::kNone) return split_.needs_parameters[writer];
   const int var = flow_.Find(name);
-  return std::ranges::find(split_.parameters, var, &StepSplit::Parameter::var) !=
-         split_.parameters.end();
+  return var != Dataflow::kNone && IsTrained({var, flow_.WriterOf(name, reader)});
 }
 
 std::optional<int64_t> SampleFlow::BatchAxisFromEnd(absl::string_view name, int reader) const {

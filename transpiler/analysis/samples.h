@@ -25,13 +25,16 @@ class SampleFlow {
 
   // Of the value that the op reads under that name.
   Extent ExtentOf(absl::string_view name, int reader) const;
+  // For more than their shapes.
   bool NeedsParameters(absl::string_view name, int reader) const;
+  bool NeedsParameters(int op) const { return is_trained_[op]; }
   // Whether the op reduces its samples to a sum or a mean.
   std::optional<Extent> ReductionOf(int op) const;
   // Whether one sample's part of the op's result depends on other samples.
   bool MixesSamples(int op) const;
 
  private:
+  bool IsTrained(Dataflow::Read read) const;
   Extent OfFeed(int var) const;
   Extent OfRead(Dataflow::Read read) const;
   Extent OfResult(int op, int var) const;
@@ -44,7 +47,8 @@ class SampleFlow {
 
   const std::vector<Op>& ops_;
   const Dataflow& flow_;
-  const StepSplit& split_;
+  std::vector<bool> is_parameter_;
+  std::vector<bool> is_trained_;  // By op.
   bool batch_is_dynamic_ = false;
   std::vector<std::vector<Extent>> extents_;  // By op, in the order of what it writes.
 };

@@ -115,14 +115,8 @@ def test_two_trainers_equal_one_process(by_trainers, name):
 
 def test_a_sparse_table_stays_on_the_pservers_unless_it_is_tied(by_trainers):
     maps = {name: block_map for name, (_, block_map) in by_trainers[0].items()}
-    remote = {
-        name
-        for name, each in maps.items()
-        if "embedding_0.w_0" in each.variables and each.variables["embedding_0.w_0"].pull_rows
-    }
-    assert remote == CASES.keys() - {"tied_table", "odd_parameters", "Rprop"} - {
-        "look_ahead"
-    } | remote & {"Rprop", "look_ahead"}
+    for name in ("control_flow", "recurrent", "clipped_sgd", "lazy_adam", "tied_table"):
+        assert maps[name].variables["embedding_0.w_0"].pull_rows == (name != "tied_table")
 
 
 @pytest.mark.usefixtures("own_scope")

@@ -256,12 +256,6 @@ def test_a_script_that_has_run_its_startup_program_and_has_a_scheduler(tmp_path)
             np.testing.assert_allclose(plain.run(main, batch(9), both[:1]), want, 1e-6)
 
 
-@pytest.mark.skipif(IS_PADDLE_2, reason="PIR is Paddle 3's default")
-def test_a_pir_program_is_refused_with_advice():
-    with pytest.raises(blockmap.BadInput, match=r"PIR.*not a ProgramDesc"):
-        DistributedExecutor()
-
-
 def test_a_load_into_the_scope_reaches_the_pservers_and_evaluation_is_not_stale():
     if not IS_PADDLE_2:
         pytest.skip("it builds a ProgramDesc")

@@ -113,7 +113,7 @@ def test_only_the_folders_asked_for_are_left(tmp_path, monkeypatch):
     ("inputs", "options", "cause"),
     [
         (programs("inference"), {}, "inference"),
-        (programs("pir_json", ".json"), {}, "PIR"),
+        (programs("pir_json", ".json"), {"target": "fluid-1.8"}, "PIR"),
         (programs("no such folder"), {}, "no such folder"),
         (SGD[::-1], {}, "startup"),
         (SGD, {"pserver_memory": "1KiB"}, "memory"),

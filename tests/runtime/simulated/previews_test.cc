@@ -100,6 +100,34 @@ TEST_F(PreviewedSteps, ATrainerKnowsThatAPreviewWaitsForItUntilItSendsItsGradien
   }
 }
 
+TEST_F(PreviewedSteps, ASumOverAStepHasExactlyTheTrainersWithSamplesInIt) {
+  for (int seed = 0; seed < 200 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(absl::StrCat("seed ", seed));
+    Dice dice(seed);
+    const Plan& plan = plans_.Any(dice);
+    std::vector<Script> scripts = RandomScripts(dice, plan.map.trainers);
+    std::map<size_t, double> totals;
+    for (Script& script : scripts) {
+      for (size_t index = 0; index < script.steps.size(); ++index) {
+        script.steps[index].sums_samples = true;
+        totals[index] += static_cast<double>(script.steps[index].samples);
+      }
+    }
+    SimulationOptions options = {seed};
+    if (seed % 4 == 0) options.checkpoints = {.folder = scratch_ / absl::StrCat(seed), .every = 1};
+    ScriptedJob job(plan, scripts, options);
+    RunWithDrops(job, dice);
+    ExpectAllApplied(job, scripts);
+    for (int rank = 0; rank < plan.map.trainers; ++rank) {
+      std::map<size_t, double> wanted;
+      for (size_t index = 0; index < scripts[rank].steps.size(); ++index) {
+        if (scripts[rank].steps[index].samples > 0) wanted[index] = totals[index];
+      }
+      EXPECT_EQ(job.transcript(rank).summed_samples, wanted);
+    }
+  }
+}
+
 TEST_F(PreviewedSteps, AssignedValuesReachEveryTrainerWhileOtherVariablesAreUpdated) {
   for (int seed = 0; seed < 100 && !HasFailure(); ++seed) {
     SCOPED_TRACE(absl::StrCat("seed ", seed));
