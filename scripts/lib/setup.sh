@@ -244,9 +244,15 @@ require_paddle() {
 
 create_python37() { create_conda "$1" pip python=3.7; }
 # A third of the size of PyPI's, which comes with CUDA. Its Python must be the extension's.
-create_torch() {
+create_torch_at() {
   create_conda "$1" "python=$(python3 -c 'import sysconfig as s; print(s.get_python_version())')" \
-    pip pytorch-cpu=2.13
+    pip "pytorch-cpu=$2"
+}
+create_torch() { create_torch_at "$1" 2.13; }
+create_oldest_torch() { create_torch_at "$1" 2.3; }
+
+require_oldest_torch() {
+  require_environment "$BLOCKMAP_CACHE/oldest-torch" create_oldest_torch numpy "$PYTEST"
 }
 
 require_torch() {
