@@ -70,7 +70,7 @@ const std::map<std::string, std::string>& Expected() {
       {"lars", "w split"},
       {"lazy_adam_v2", remote + rate},
       {"line", ""},
-      {"lookahead", "w split"},
+      {"lookahead", "w whole as op 'conditional_block' ties it to 'b'"},
       {"lookup_in_rnn", "table split"},
       {"loss_scaling", "refused: .*'loss_scaling_0'.*dynamic loss scaling.*"},
       {"loss_scaling_v2", "refused: loss scaling .op 'check_finite_and_unscale'.*"},
@@ -155,7 +155,9 @@ TEST(Fixtures, WhateverTheProgramComputesThePlanComputes) {
         if (original.writers(var).empty()) continue;
         const Op& writer = (programs.*part).top().ops[original.LastWriter(var)];
         const bool joins_a_total = writer.type == "reduce_sum" && writers(trainer, name) == 0;
-        if (joins_a_total) continue;
+        const bool is_flattened = writer.type == "conditional_block" &&
+                                  writer.Output("Scope") == name && writers(pserver, name) == 0;
+        if (joins_a_total || is_flattened) continue;
         EXPECT_GE(writers(trainer, name) + writers(pserver, name), original.writers(var).size())
             << name;
       }
@@ -222,7 +224,9 @@ TEST(Persistables, ProgramsThatContradictThemselvesAreRefused) {
 TEST(Loss, TheFlagSettlesAnUnclearOneAndWarnsOfAClearOne) {
   TranspileOptions options = SmallBlocks(3);
   options.loss_reduction = LossReduction::kSum;
-  EXPECT_EQ(Outcome(FixturePrograms("masked_mean_loss"), options), "w split; summed");
+  EXPECT_EQ(Outcome(FixturePrograms("sqrt_mean_loss"), options), "w split; summed");
+  EXPECT_THAT(Outcome(FixturePrograms("masked_mean_loss"), options),
+              HasSubstr("without --loss-reduction, trainers would equal one process"));
   EXPECT_THAT(Outcome(FixturePrograms("sgd_v1"), options),
               HasSubstr("summed; warning: the loss looks like a mean"));
 }

@@ -174,15 +174,19 @@ TEST(Pserver, ACounterThatBothSidesReadAdvancesOnBoth) {
 }
 
 TEST(Pserver, AnUpdateInAConditionalBlockStaysInOnePlace) {
-  for (const char* fixture : {"gradient_merge_v2", "lookahead"}) {
-    const Plan plan = RealPlan(fixture, 2);
-    EXPECT_EQ(plan.map.PserverElements(), (Shape{21'121, 0}));
-    EXPECT_THAT(Listing(plan.pservers[0].main), HasSubstr("conditional_block"));
-    EXPECT_EQ(Listing(plan.pservers[1].main), "\n");
-    EXPECT_THAT(ProgramText(plan.trainers[0].main), ::testing::Not(HasSubstr("sgd")));
-  }
-  EXPECT_THAT(Listing(RealPlan("gradient_merge_v2", 2).pservers[0].main),
-              HasSubstr("elementwise_add(w@GRAD, w@GRAD@GradientMerge) -> w@GRAD@GradientMerge"));
+  const Plan plan = RealPlan("lookahead", 2);
+  EXPECT_EQ(plan.map.PserverElements(), (Shape{21'121, 0}));
+  EXPECT_THAT(Listing(plan.pservers[0].main), HasSubstr("conditional_block"));
+  EXPECT_EQ(Listing(plan.pservers[1].main), "\n");
+  EXPECT_THAT(ProgramText(plan.trainers[0].main), ::testing::Not(HasSubstr("sgd")));
+}
+
+TEST(Pserver, GradientMergeIsSplitLikeAnyUpdate) {
+  const Plan plan = RealPlan("gradient_merge_v2", 2);
+  EXPECT_EQ(plan.map.PserverElements(), (Shape{10'561, 10'560}));
+  EXPECT_THAT(Listing(plan.pservers[1].main),
+              HasSubstr("sgd(w@GRAD@GradientMerge.block1, learning_rate_0, w.block1) -> w.block1"));
+  EXPECT_THAT(ProgramText(plan.trainers[0].main), ::testing::Not(HasSubstr("sgd")));
 }
 
 TEST(Pserver, AModelAverageCountsOnceOnEachOwner) {

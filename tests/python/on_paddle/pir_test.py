@@ -42,8 +42,10 @@ def recurrent(given):
 
 
 def odd_parameters(given):
-    number = paddle.create_parameter([], "float32", default_initializer=nn.initializer.Constant(1))
-    parts = [paddle.create_parameter([2, 4], "float32") for _ in range(2)]
+    """Paddle goes on counting the names of these across programs, so they are named."""
+    one = paddle.ParamAttr("number", nn.initializer.Constant(1))
+    number = paddle.create_parameter([], "float32", attr=one)
+    parts = [paddle.create_parameter([2, 4], "float32", name) for name in ("upper", "lower")]
     square = nn.Linear(4, 4, weight_attr=nn.initializer.Orthogonal())
     return square(paddle.matmul(given.x, paddle.concat(parts).t() * 2)) * number
 
