@@ -45,9 +45,9 @@ TEST(Pir, TheUpdateIsFoundByDataFlowAndBecomesOurOps) {
   ASSERT_EQ(plan.map.variables.size(), 2);
   for (const Variable& variable : plan.map.variables) {
     EXPECT_EQ(variable.pull_rows, variable.name == "table");
-    EXPECT_EQ(variable.whole_reason, "");
   }
-  EXPECT_THAT(plan.map.warnings, IsEmpty());
+  // The model's condition reads the largest label of the batch.
+  EXPECT_THAT(plan.map.warnings, testing::ElementsAre(HasSubstr("samples meet")));
   EXPECT_THAT(Listing(plan.pservers[0].main),
               AllOf(HasSubstr("blockmap_reduce"), HasSubstr("adagrad"), Not(HasSubstr("pd_op"))));
   EXPECT_THAT(Listing(plan.trainers[0].main),

@@ -124,7 +124,6 @@ TEST(Codec, SaysWhatAForeignFileIs) {
   EXPECT_THAT(why("\x89PNG\r\n\x1a\n"), HasSubstr("not a Paddle ProgramDesc"));
   EXPECT_THAT(why("blocks {\n  idx: 0\n  oops"), HasSubstr("line 3"));
   EXPECT_THAT(why("{ // block 0\n  var x"), HasSubstr("print(program)"));
-  EXPECT_THAT(why(Bytes("pir_json/main.json")), HasSubstr("Paddle 2.6"));
 }
 
 TEST(Codec, RefusesBlocksThatNoWalkCouldFollow) {

@@ -101,9 +101,9 @@ class LossWalk {
     }
     if (reduction == Extent::kSum) sums_.push_back(index);
     has_mean_ |= reduction == Extent::kMean;
-    loss_.averages_sequence_steps |=
-        reduction == Extent::kMean &&
-        flow_.Declaration(x)->desc->type().lod_tensor().lod_level() > 0;
+    const Var* terms = flow_.Declaration(x);
+    loss_.averages_sequence_steps |= reduction == Extent::kMean && terms != nullptr &&
+                                     terms->desc->type().lod_tensor().lod_level() > 0;
     is_linear_[index] = IsOneOf(op.type, {"mean", "reduce_mean", "reduce_sum"});
     if (is_linear_[index]) Follow(x, index);
   }
@@ -172,7 +172,8 @@ class LossWalk {
         Unclear(absl::StrCat("it is a sum of terms that op ", Quote(op.type),
                              " scales by a figure of the whole batch"));
       }
-      if (loss_.where_samples_meet.empty() && samples_.MixesSamples(index)) {
+      if (loss_.where_samples_meet.empty() && !flow_.writes(index).empty() &&
+          samples_.MixesSamples(index)) {
         loss_.where_samples_meet = absl::StrCat("op ", Quote(op.type), ", which makes ",
                                                 Quote(flow_.name(flow_.writes(index).front())));
       }
