@@ -44,14 +44,15 @@ bool LossFactors::FollowsTotal(Dataflow::Read read, int reader) const {
   const bool shapes = IsOneOf(
       BareType(op), {"reshape2", "concat", "stack", "fill_constant", "range", "full_with_tensor",
                      "expand", "expand_v2", "tile", "arange", "slice", "sequence_mask"});
-  return !shapes || absl::StrContains(DataTypeName(flow_.declaration(read.var)->dtype()), "float");
+  const Var* count = flow_.declaration(read.var);
+  return !shapes || count == nullptr || absl::StrContains(DataTypeName(count->dtype()), "float");
 }
 
 bool LossFactors::Add(const std::string& factor, int product) {
   const Extent extent = samples_.ExtentOf(factor, product);
   const Dataflow::Read start = {flow_.Find(factor), flow_.WriterOf(factor, product)};
   if (extent == Extent::kShape) return false;
-  if (!FollowsTotal(start, product)) return true;
+  if (extent == Extent::kNone || !FollowsTotal(start, product)) return true;
   std::map<int, bool> totals;
   std::set<int> derived;
   for (std::vector<Dataflow::Read> pending = {start}; !pending.empty();) {

@@ -57,7 +57,7 @@ SampleFlow::SampleFlow(const Program& main, const Dataflow& flow, const StepSpli
 }
 
 bool SampleFlow::HasUnknownSize(int var) const {
-  const Var* declared = var == Dataflow::kNone ? nullptr : flow_.declaration(var);
+  const Var* declared = flow_.declaration(var);
   return declared != nullptr && declared->is_tensor() && !ElementCount(declared->shape());
 }
 
