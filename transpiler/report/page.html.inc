@@ -74,9 +74,10 @@ canvas { position: sticky; top: 0; left: 0; display: block; }
 </aside>
 <main>
   <div id="tools">
-    <label id="measures" hidden>Show <select id="measure">
-      <option value="memory">memory</option>
-      <option value="traffic">traffic</option>
+    <label>Show <select id="measure">
+      <option value="memory">pservers</option>
+      <option value="traffic" id="traffic" hidden disabled>pservers' traffic</option>
+      <option value="variables">variables</option>
     </select></label>
     <label>Order <select id="order">
       <option value="index">by index</option>
@@ -88,7 +89,7 @@ canvas { position: sticky; top: 0; left: 0; display: block; }
     <span id="legend" class="faint"></span>
   </div>
   <div id="view"><div id="extent">
-    <canvas id="bars" role="img" aria-label="Each pserver as a bar of its blocks"></canvas>
+    <canvas id="bars" role="img" aria-label="Each pserver or variable as a bar of its blocks"></canvas>
   </div></div>
 </main>
 <div id="tip" hidden></div>

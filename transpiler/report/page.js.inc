@@ -4,7 +4,8 @@ R"js(
 "use strict";
 const $ = (id) => document.getElementById(id);
 const MOST_LISTED = 300;
-const AXIS = 20, LEFT = 64, RIGHT = 92;  // The margins around the bars, in pixels.
+const AXIS = 38, RIGHT = 92;  // The margins around the bars, in pixels.
+let LEFT = 64;
 
 const map = JSON.parse($("map").textContent);
 const variables = [...map.variables, ...map.frozen_tables];
@@ -34,9 +35,10 @@ const bold = (text) => element("b", {textContent: text});
 
 const pservers = map.loads.map((load, index) =>
     ({...load, index, endpoint: visible(map.pservers[index]), blocks: []}));
+// The golden angle keeps neighbours apart in hue.
+const colourOf = (index) => `hsl(${(210 + index * 137.508) % 360} 62% ${[66, 74, 60][index % 3]}%)`;
 variables.forEach((variable, index) => {
-  // The golden angle keeps neighbours apart in hue.
-  variable.colour = `hsl(${(210 + index * 137.508) % 360} 62% ${[66, 74, 60][index % 3]}%)`;
+  variable.colour = colourOf(index);
   variable.label = visible(variable.name);
   variable.bytes = variable.elements = 0;
   variable.blocks.forEach((block, position) => {
@@ -61,6 +63,8 @@ const heatColour = (block) =>
 const traffic = ({traffic_bytes: bytes}) => amount({bytes});
 
 let byTraffic = false;  // Whether lengths are traffic, and not elements.
+let byVariable = false;  // Whether each bar is a variable, at full width, and not a pserver.
+let bars = pservers;
 let mean = 0, fullest = 1;
 let selected = null;  // A variable.
 let hovered = null;   // A block.
@@ -71,16 +75,21 @@ let zoom = 1;
 function measure() {
   byTraffic = $("measure").value === "traffic";
   $("heat").hidden = !byTraffic;
-  for (const pserver of pservers) {
-    pserver.length = 0;
-    for (const block of pserver.blocks) {
-      block.start = pserver.length;
-      block.length = byTraffic ? block.traffic_bytes : block.size;
-      pserver.length += block.length;
+  byVariable = $("measure").value === "variables";
+  bars = byVariable ? variables : pservers;
+  LEFT = byVariable ? 200 : 64;
+  for (const bar of bars) {
+    bar.length = 0;
+    for (const block of bar.blocks) {
+      block.bar = bar;
+      block.start = bar.length;
+      block.length = byVariable ? 100 * block.size / Math.max(bar.elements, 1)
+                                : byTraffic ? block.traffic_bytes : block.size;
+      bar.length += block.length;
     }
   }
-  mean = pservers.reduce((sum, pserver) => sum + pserver.length, 0) / pservers.length;
-  fullest = pservers.reduce((most, pserver) => Math.max(most, pserver.length), 1);
+  mean = bars.reduce((sum, bar) => sum + bar.length, 0) / bars.length;
+  fullest = bars.reduce((most, bar) => Math.max(most, bar.length), 1);
 }
 
 function showHeader() {
@@ -102,7 +111,7 @@ function showHeader() {
     figures.push([traffic({traffic_bytes: total("traffic_bytes")}), "traffic in a step"],
                  [map.traffic_imbalance.toFixed(4),
                   `busiest / mean, lower bound ${map.traffic_imbalance_lower_bound.toFixed(4)}`]);
-    $("measures").hidden = false;
+    $("traffic").hidden = $("traffic").disabled = false;
     $("measure").value = "traffic";
     $("scale").style.background = `linear-gradient(90deg, ${[0, 0.25, 0.5, 0.75, 1].map(shade)})`;
   }
@@ -185,18 +194,21 @@ function select(variable) {
 
 const isLit = (block) => selected ? block.variable === selected : block.matches;
 
-// Chooses the pservers to show: with a search or a selection, those that hold a match.
+// Chooses the bars to show: with a search or a selection, those that hold a match.
 function arrange() {
   filtered = selected !== null || $("search").value.trim() !== "";
   const sign = {index: 0, fullest: -1, emptiest: 1}[$("order").value];
-  const holders = pservers.filter((pserver) => !filtered || pserver.blocks.some(isLit));
+  const holders = bars.filter((bar) => !filtered || bar.blocks.some(isLit));
   // While all fit the window, none is hidden, so that the bars stay in place.
-  const crowded = pservers.length * 18 > $("view").clientHeight - AXIS;
-  shown = [...(crowded ? holders : pservers)].sort((a, b) => sign * (a.length - b.length));
-  const lit = holders.reduce((sum, pserver) => sum + pserver.blocks.filter(isLit).length, 0);
+  const crowded = bars.length * 18 > $("view").clientHeight - AXIS;
+  const sizeOf = (bar) => byVariable ? bar.elements : bar.length;
+  shown = [...(crowded ? holders : bars)].sort((a, b) => sign * (sizeOf(a) - sizeOf(b)));
+  const lit = holders.reduce((sum, bar) => sum + bar.blocks.filter(isLit).length, 0);
   $("legend").textContent = filtered
-      ? `${counted(lit, "block")} on ${number(holders.length)} of ${counted(pservers.length, "pserver")}`
-      : `Lengths are ${byTraffic ? "bytes in a step" : "elements"}. Click a block to follow its variable.`;
+      ? `${counted(lit, "block")} in ${number(holders.length)} of ` +
+        counted(bars.length, byVariable ? "variable" : "pserver")
+      : "Each block shows its (offset, size) in elements. " +
+        (byVariable ? "Colours are pservers." : "Click one to follow its variable.");
   hovered = null;
   $("tip").hidden = true;
   draw();
@@ -218,15 +230,29 @@ function drawName(pen, name, x, y, room) {
   if (letters.length > 6 || text() === name) pen.fillText(text(), x, y);
 }
 
-function drawBar(pen, pserver, y, view, colours) {
+// The range comes first, and the name or the owner goes above or beside it if there is room.
+function drawLabel(pen, block, x, middle, room, height) {
+  const range = `(${block.offset}, ${block.size})`;
+  const title = byVariable ? `pserver ${block.pserver}` : block.variable.label;
+  const needed = pen.measureText(range).width;
+  if (needed > room) return drawName(pen, title, x, middle, room);
+  if (height >= 32) {
+    drawName(pen, title, x, middle - 8, room);
+    return pen.fillText(range, x, middle + 8);
+  }
+  const both = `${title} ${range}`;
+  pen.fillText(pen.measureText(both).width > room ? range : both, x, middle);
+}
+
+function drawBar(pen, bar, y, view, colours) {
   const height = view.pitch - Math.max(3, view.pitch >> 3);
   const edge = view.width - RIGHT;
   if (filtered) {
     pen.fillStyle = colours.rule;
-    pen.fillRect(view.left, y, pserver.length * view.scale, height);
+    pen.fillRect(view.left, y, bar.length * view.scale, height);
   }
   pen.textAlign = "left";
-  for (const block of pserver.blocks) {
+  for (const block of bar.blocks) {
     const x = view.left + block.start * view.scale, width = block.length * view.scale;
     if (x > edge) break;
     if (x + width < LEFT || (filtered && !isLit(block))) continue;
@@ -234,34 +260,51 @@ function drawBar(pen, pserver, y, view, colours) {
     const drawn = width > 4 ? width - 1 : Math.max(width, filtered ? 3 : 1);
     const start = Math.max(LEFT, width > 4 ? x : Math.min(Math.floor(x), edge - drawn));
     const room = Math.min(Math.max(x + drawn, start + Math.min(drawn, 3)), edge) - start;
-    pen.fillStyle = byTraffic ? heatColour(block) : block.variable.colour;
+    pen.fillStyle = byTraffic ? heatColour(block)
+                  : byVariable ? colourOf(block.pserver) : block.variable.colour;
     pen.fillRect(start, y, room, height);
     pen.fillStyle = "#10141b";
-    if (room > 24) drawName(pen, block.label, start + 5, y + height / 2 + 1, room - 10);
+    if (room > 24) drawLabel(pen, block, start + 5, y + height / 2 + 1, room - 10, height);
   }
-  if (hovered?.pserver === pserver.index) {
+  if (hovered?.bar === bar) {
     pen.strokeRect(view.left + hovered.start * view.scale, y, hovered.length * view.scale, height);
   }
   pen.clearRect(0, y - 1, LEFT - 1, view.pitch);
   pen.clearRect(edge + 1, y - 1, RIGHT, view.pitch);
   pen.fillStyle = colours.ink;
   pen.textAlign = "right";
-  pen.fillText(pserver.index, LEFT - 10, y + height / 2 + 1);
-  pen.fillStyle = pserver.blocks.length ? colours.faint : colours.warn;
-  const load = byTraffic ? traffic(pserver) : amount(pserver);
-  pen.fillText(pserver.blocks.length ? load : "idle", view.width - 14, y + height / 2 + 1);
+  drawName(pen, byVariable ? bar.label : `${bar.index}`, LEFT - 10, y + height / 2 + 1, LEFT - 16);
+  pen.fillStyle = bar.blocks.length ? colours.faint : colours.warn;
+  const load = byTraffic ? traffic(bar) : amount(bar);
+  pen.fillText(bar.blocks.length ? load : "idle", view.width - 14, y + height / 2 + 1);
+}
+
+// At round numbers that are at least 100 pixels apart.
+function drawTicks(pen, view) {
+  const least = 100 / view.scale;
+  const decade = 10 ** Math.floor(Math.log10(least));
+  const round = decade * [1, 2, 5, 10].find((factor) => factor * decade >= least);
+  const step = byVariable ? round : Math.max(round, 1);
+  pen.textAlign = "left";
+  for (let tick = Math.ceil((LEFT - view.left) / view.scale / step); ; tick++) {
+    const x = Math.round(view.left + tick * step * view.scale);
+    if (x > view.width - RIGHT) break;
+    pen.fillRect(x, AXIS - 17, 1, 15);
+    pen.fillText(number(tick * step) + (byVariable ? "%" : ""), x + 4, AXIS - 10);
+  }
 }
 
 function drawAxis(pen, view, colours) {
   pen.clearRect(0, 0, view.width, AXIS - 1);
   pen.fillStyle = colours.faint;
+  drawTicks(pen, view);
+  pen.fillText(byVariable ? "share of the variable" : byTraffic ? "bytes in a step" : "elements", LEFT, 9);
   pen.textAlign = "right";
-  pen.fillText("pserver", LEFT - 10, 9);
-  pen.fillText(byTraffic ? "traffic" : typed ? "load" : "elements", view.width - 14, 9);
+  pen.fillText(byVariable ? "variable" : "pserver", LEFT - 10, 9);
+  pen.fillText(byTraffic ? "traffic" : typed ? "size" : "elements", view.width - 14, 9);
   const x = Math.round(view.left + mean * view.scale);
-  if (x < LEFT || x > view.width - RIGHT + 1 || !shown.length) return;
-  pen.textAlign = x < LEFT + 40 ? "left" : "right";
-  pen.fillText("mean", x < LEFT + 40 ? x + 5 : x - 5, 9);
+  if (byVariable || x < LEFT || x > view.width - RIGHT + 1 || !shown.length) return;
+  if (x > LEFT + 140) pen.fillText("mean", x - 5, 9);
   const bottom = Math.min(view.height, view.top + shown.length * view.pitch);
   for (let y = 2; y < bottom; y += 7) pen.fillRect(x, y, 1, 4);
 }
@@ -293,20 +336,22 @@ function draw() {
   drawAxis(pen, view, colours);
 }
 
-// The pserver under the pointer and its block there. A match wins from up to 3 pixels away.
+// The bar under the pointer and its block there. A match wins from up to 3 pixels away.
 function pointedAt({offsetX: x, offsetY: y}) {
   const view = geometry();
-  const pserver = y < AXIS ? undefined : shown[Math.floor((y - view.top) / view.pitch)];
-  if (!pserver || x < LEFT || x > view.width - RIGHT) return {pserver, block: null};
+  const bar = y < AXIS ? undefined : shown[Math.floor((y - view.top) / view.pitch)];
+  if (!bar || x < LEFT || x > view.width - RIGHT) return {bar, block: null};
   const at = (x - view.left) / view.scale;
   const within = (slack) => (block) =>
       at >= block.start - slack && at < block.start + block.length + slack;
-  const exact = pserver.blocks.find(within(0));
-  if (!filtered || (exact && isLit(exact))) return {pserver, block: exact ?? null};
-  return {pserver, block: pserver.blocks.filter(isLit).find(within(3 / view.scale)) ?? exact ?? null};
+  const exact = bar.blocks.find(within(0));
+  if (!filtered || (exact && isLit(exact))) return {bar, block: exact ?? null};
+  return {bar, block: bar.blocks.filter(isLit).find(within(3 / view.scale)) ?? exact ?? null};
 }
 
-function tipLines(pserver, block) {
+function tipLines(bar, block) {
+  if (byVariable && !block) return [bold(bar.label), ...variableFacts(bar)];
+  const pserver = block ? pservers[block.pserver] : bar;
   const owner = `pserver ${pserver.index} at ${pserver.endpoint}`;
   const flow = profiled ? [line(`${traffic(block ?? pserver)} of traffic in a step`)] : [];
   if (!block) {
@@ -324,11 +369,11 @@ function tipLines(pserver, block) {
 }
 
 function hover(event) {
-  const {pserver, block} = event ? pointedAt(event) : {block: null};
+  const {bar, block} = event ? pointedAt(event) : {block: null};
   const tip = $("tip");
-  tip.hidden = !pserver;
-  if (pserver) {
-    tip.replaceChildren(...tipLines(pserver, block));
+  tip.hidden = !bar;
+  if (bar) {
+    tip.replaceChildren(...tipLines(bar, block));
     tip.style.left = tip.style.top = 0;  // So that it is measured unsqueezed.
     const place = (at, size, limit) => Math.max(0, at + 14 + size > limit ? at - 14 - size : at + 14);
     tip.style.top = `${place(event.clientY, tip.offsetHeight, innerHeight)}px`;
