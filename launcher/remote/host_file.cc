@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -18,6 +19,7 @@ namespace {
 
 constexpr int64_t kMaxHostFileBytes = 4 << 20;
 constexpr size_t kMaxHosts = 4096;
+constexpr int kMostLikelySlots = 1024;
 constexpr int kLastPort = 65'535;
 
 // Double or single quotes keep spaces in a word, and a word that starts with # ends the line.
@@ -74,11 +76,23 @@ absl::Status ReadSetting(const std::string& word, absl::flat_hash_set<std::strin
   auto [key, value] =
       std::pair<std::string, std::string>(absl::StrSplit(word, absl::MaxSplits('=', 1)));
   absl::AsciiStrToLower(&key);
-  if (key == "slots" || key == "workers") key = "trainers";
+  // The other spellings are Paddle's, Open MPI's and MPICH's.
+  if (key == "workers") key = "trainers";
+  if (key == "count" || key == "cpu") key = "slots";
+  if (key == "username" || key == "user-name" || key == "user_name") key = "user";
+  if (key == "ifhn") key = "address";
   if (value.empty()) {
-    return BadInput(Quote(word), " is no setting; write NAME=VALUE, without spaces");
+    return BadInput(Quote(word), " is no setting; write NAME=VALUE");
   }
-  if (!seen.insert(key).second) return BadInput(QuoteIfOdd(key), " is given twice");
+  if (!seen.insert(key == "slots" ? "trainers" : key).second) {
+    return BadInput(QuoteIfOdd(key), " is given twice");
+  }
+  if (key == "slots") return ReadNumber(word, value, 0, kMaxTrainers, host.request.slots);
+  if (key == "user") {
+    if (absl::StrContains(host.destination, '@')) return BadInput("the user is given twice");
+    host.destination = absl::StrCat(value, "@", host.destination);
+    return CheckDestination(host.destination);
+  }
   if (key == "pservers") return ReadNumber(word, value, 0, kMaxPservers, host.request.pservers);
   if (key == "trainers") return ReadNumber(word, value, 0, kMaxTrainers, host.request.trainers);
   if (key == "port") return ReadNumber(word, value, 1, kLastPort, host.port);
@@ -91,32 +105,90 @@ absl::Status ReadSetting(const std::string& word, absl::flat_hash_set<std::strin
     host.folder = path;
   } else if (key == "blockmap") {
     host.executable = path;
-  } else if (key != "max_slots" && key != "max-slots") {  // Open MPI's.
+  } else if (key != "max_slots" && key != "max-slots" && key != "binding") {  // For MPI alone.
     return BadInput("there is no setting ", Quote(key),
-                    "; there are pservers, trainers, port, address, dir and blockmap");
+                    "; there are pservers, trainers, slots, user, port, address, dir and blockmap");
   }
   return absl::OkStatus();
 }
 
-// Each destination in lower case, with its port or 0.
-using Listed = absl::flat_hash_set<std::pair<std::string, int>>;
+// Open MPI also takes "slots = 4".
+std::vector<std::string> WithSettingsJoined(const std::vector<std::string>& words) {
+  std::vector<std::string> joined;
+  bool awaits_value = false;
+  for (const std::string& word : words) {
+    if (joined.size() > 1 && (awaits_value || word.starts_with('='))) {
+      joined.back() += word;
+    } else {
+      joined.push_back(word);
+    }
+    awaits_value = word == "=";
+  }
+  return joined;
+}
 
-absl::Status ReadLine(absl::string_view line, Listed& listed, std::vector<HostEntry>& hosts) {
-  ASSIGN_OR_RETURN(const std::vector<std::string> words, WordsOf(line));
-  if (words.empty()) return absl::OkStatus();
-  if (hosts.size() == kMaxHosts) return BadInput("a job has at most ", kMaxHosts, " hosts");
-  RETURN_IF_ERROR(CheckDestination(words[0]));
-  HostEntry host = {.destination = words[0]};
-  absl::flat_hash_set<std::string> seen;
-  for (const std::string& word : std::span(words).subspan(1)) {
-    RETURN_IF_ERROR(ReadSetting(word, seen, host));
+// MPICH's "host:4".
+absl::Status SplitOffSlots(std::vector<std::string>& words) {
+  const size_t colon = words[0].find(':');
+  int slots = 0;
+  if (colon == std::string::npos || !absl::SimpleAtoi(words[0].substr(colon + 1), &slots)) {
+    return absl::OkStatus();
   }
-  if (!listed.emplace(absl::AsciiStrToLower(host.destination), host.port.value_or(0)).second) {
-    return BadInput(host.destination, " is listed already; list it once, as with trainers=4");
+  if (slots > kMostLikelySlots) {
+    return BadInput(Quote(words[0]), " could give a port or slots; write port=", slots,
+                    " or slots=", slots);
   }
-  hosts.push_back(host);
+  words[0].resize(colon);
+  words.push_back(absl::StrCat("slots=", slots));
   return absl::OkStatus();
 }
+
+class HostList {
+ public:
+  absl::Status AddLine(absl::string_view line) {
+    ASSIGN_OR_RETURN(std::vector<std::string> words, WordsOf(line));
+    if (words.empty()) return absl::OkStatus();
+    words = WithSettingsJoined(words);
+    RETURN_IF_ERROR(SplitOffSlots(words));
+    RETURN_IF_ERROR(CheckDestination(words[0]));
+    HostEntry host = {.destination = words[0]};
+    absl::flat_hash_set<std::string> seen;
+    for (const std::string& word : std::span(words).subspan(1)) {
+      RETURN_IF_ERROR(ReadSetting(word, seen, host));
+    }
+    const auto [place, is_new] = places_.try_emplace(
+        std::pair(absl::AsciiStrToLower(host.destination), host.port.value_or(0)), hosts_.size());
+    if (!is_new) return AddSlots(std::move(host), hosts_[place->second]);
+    if (hosts_.size() == kMaxHosts) return BadInput("a job has at most ", kMaxHosts, " hosts");
+    hosts_.push_back(std::move(host));
+    return absl::OkStatus();
+  }
+
+  std::vector<HostEntry> Hosts() && {
+    for (HostEntry& host : hosts_) {
+      if (has_line_per_slot_ && host.request == ShareRequest()) host.request.slots = 1;
+    }
+    return std::move(hosts_);
+  }
+
+ private:
+  absl::Status AddSlots(HostEntry again, HostEntry& first) {
+    const int more = again.request.slots.value_or(1);
+    has_line_per_slot_ |= !again.request.slots;
+    again.destination = first.destination;
+    again.request.slots = first.request.slots;
+    if (again != first || first.request.pservers || first.request.trainers) {
+      return BadInput(first.destination, " is listed already; give its settings on one line");
+    }
+    first.request.slots = std::min<int>(first.request.slots.value_or(1) + more, kMaxTrainers);
+    return absl::OkStatus();
+  }
+
+  std::vector<HostEntry> hosts_;
+  // By the destination in lower case, and its port or 0.
+  absl::flat_hash_map<std::pair<std::string, int>, size_t> places_;
+  bool has_line_per_slot_ = false;  // As batch systems write them.
+};
 
 }  // namespace
 
@@ -125,13 +197,13 @@ absl::StatusOr<std::vector<HostEntry>> ParseHostFile(absl::string_view text) {
   // The last two come with lines that were copied from a web page.
   const std::string clean = absl::StrReplaceAll(
       text, {{"\r\n", "\n"}, {"\r", "\n"}, {"\uFEFF", ""}, {"\u00A0", " "}, {"\u200B", ""}});
-  std::vector<HostEntry> hosts;
-  Listed listed;
+  HostList list;
   int number = 0;
   for (const absl::string_view line : absl::StrSplit(clean, '\n')) {
     ++number;
-    RETURN_IF_ERROR(InContext(absl::StrCat("line ", number), ReadLine(line, listed, hosts)));
+    RETURN_IF_ERROR(InContext(absl::StrCat("line ", number), list.AddLine(line)));
   }
+  std::vector<HostEntry> hosts = std::move(list).Hosts();
   if (hosts.empty()) return BadInput("it lists no host");
   return hosts;
 }

@@ -1,5 +1,6 @@
 #include "launcher/remote/shares.h"
 
+#include <algorithm>
 #include <set>
 
 #include "absl/strings/ascii.h"
@@ -40,13 +41,27 @@ absl::Status ShareRole(std::span<const ShareRequest> requests, bool is_pserver, 
   return absl::OkStatus();
 }
 
+// In order, as MPI fills them.
+std::vector<ShareRequest> WithSlotsFilled(std::span<const ShareRequest> requests, int trainers) {
+  int64_t left = trainers;
+  for (const ShareRequest& request : requests) left -= request.trainers.value_or(0);
+  std::vector<ShareRequest> filled(requests.begin(), requests.end());
+  for (ShareRequest& request : filled) {
+    if (!request.slots) continue;
+    request.trainers = static_cast<int>(std::clamp<int64_t>(left, 0, *request.slots));
+    left -= *request.trainers;
+  }
+  return filled;
+}
+
 }  // namespace
 
 absl::StatusOr<std::vector<Share>> ShareOut(std::span<const ShareRequest> requests, int pservers,
                                             int trainers) {
+  const std::vector<ShareRequest> exact = WithSlotsFilled(requests, trainers);
   std::vector<Share> shares(requests.size());
-  RETURN_IF_ERROR(ShareRole(requests, /*is_pserver=*/true, pservers, shares));
-  RETURN_IF_ERROR(ShareRole(requests, /*is_pserver=*/false, trainers, shares));
+  RETURN_IF_ERROR(ShareRole(exact, /*is_pserver=*/true, pservers, shares));
+  RETURN_IF_ERROR(ShareRole(exact, /*is_pserver=*/false, trainers, shares));
   return shares;
 }
 

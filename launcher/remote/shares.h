@@ -15,6 +15,7 @@ namespace blockmap::launcher {
 struct ShareRequest {
   std::optional<int> pservers;
   std::optional<int> trainers;
+  std::optional<int> slots;  // In place of `trainers`: as many as are left, but at most these.
 
   bool operator==(const ShareRequest&) const = default;
 };

@@ -56,18 +56,41 @@ TEST(HostFile, ReadsTheSameHoweverItWasSaved) {
   for (const char* text :
        {"ps1 pservers=2 trainers=0\nal@gpu1 port=22 trainers=4 dir='./my work'\n",
         "\uFEFF# hosts\r\n\r\n ps1\tPservers=2 trainers=0 # CPU\r\n"
-        "al@gpu1\u00A0port=22 slots=4 max_slots=8 dir=\"~/my work\""}) {
+        "al@gpu1\u00A0port=22 workers=4 max_slots=8 dir=\"~/my work\""}) {
     EXPECT_EQ(ParseHostFile(text).value(), expected);
   }
 }
 
+TEST(HostFile, TakesThoseOfMpiAndDeepSpeed) {
+  const std::vector<HostEntry> expected = {{.destination = "al@a", .request = {.slots = 3}},
+                                           {.destination = "b", .request = {.slots = 1}}};
+  for (const char* text :
+       {"al@a slots=3\nb slots=1", "a slots = 3 username=al\nb cpu=1",
+        "a:3 user=al binding=rr\nb:1", "al@a:2\nb:1\nal@a:1", "al@a\nb\nal@a\nal@A\n"}) {
+    EXPECT_EQ(ParseHostFile(text).value(), expected) << text;
+  }
+  EXPECT_EQ(ParseHostFile("fe80::1").value()[0].destination, "fe80::1");
+}
+
+TEST(Shares, FillSlotsInOrderAndNeverPastThem) {
+  const std::vector<ShareRequest> requests = {{.slots = 1}, {.slots = 8}, {.trainers = 1}};
+  EXPECT_THAT(ShareOut(requests, 1, 4).value(),
+              ElementsAre(Share{{0}, {0}}, Share{{}, {1, 2}}, Share{{}, {3}}));
+  EXPECT_THAT(Refusal(ShareOut(requests, 1, 11)), HasSubstr("10 trainers, but the job has 11"));
+}
+
 TEST(HostFile, NamesTheLineAtFault) {
   const std::map<std::string, std::string> faults = {
-      {"# none\n", "lists no host"},           {"a\nb:22", "line 2: 'b:22' is no host"},
-      {"-oProxyCommand=x", "is no host"},      {"a,b", "is no host"},
-      {"a\nA", "line 2: A is listed already"}, {"a trainer=1", "no setting 'trainer'"},
-      {"a port=0", "from 1 to 65535"},         {"a slots=1 trainers=2", "given twice"},
-      {"a dir='x", "a quote is not closed"},   {std::string("a\0\n\0", 4), "UTF-16"}};
+      {"# none\n", "lists no host"},
+      {"a\nb:2222", "line 2: 'b:2222' could give a port"},
+      {"-oProxyCommand=x", "is no host"},
+      {"a,b", "is no host"},
+      {"a\nA dir=x", "line 2: a is listed already"},
+      {"a trainer=1", "no setting 'trainer'"},
+      {"a port=0", "from 1 to 65535"},
+      {"a slots=1 trainers=2", "given twice"},
+      {"a dir='x", "a quote is not closed"},
+      {std::string("a\0\n\0", 4), "UTF-16"}};
   for (const auto& [text, fault] : faults)
     EXPECT_THAT(Refusal(ParseHostFile(text)), HasSubstr(fault));
 }
