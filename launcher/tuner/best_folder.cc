@@ -11,6 +11,14 @@
 namespace blockmap::tuner {
 
 namespace fs = std::filesystem;
+namespace {
+
+// Empty if the trainer sends its own.
+fs::path BestPlan(const Config& config) {
+  return config.program.empty() ? "" : config.best_folder / "plan";
+}
+
+}  // namespace
 
 absl::Status CheckBestFolder(const fs::path& folder) {
   RETURN_IF_ERROR(
@@ -21,11 +29,18 @@ absl::Status CheckBestFolder(const fs::path& folder) {
                "; wait for it, or give another --out or best_cfg_dir"));
 }
 
+std::string BestCommandText(const Config& config, Setting setting) {
+  const auto line = [](const Words& words) { return "blockmap " + launcher::ShellLine(words); };
+  const fs::path plan = BestPlan(config);
+  return (plan.empty() ? "" : line(TranspileWords(config, setting, plan)) + "\n") +
+         line(LaunchWords(config, config.best_stage, setting, plan, config.best_folder));
+}
+
 absl::StatusOr<Words> WriteBestFolder(const Config& config, Setting winner, Runner& runner,
                                       const fs::path& scratch_log) {
   const fs::path& folder = config.best_folder;
   RETURN_IF_ERROR(FileSystem::Real().CreateFolder(folder));
-  const fs::path plan = config.program.empty() ? "" : folder / "plan";
+  const fs::path plan = BestPlan(config);
   if (!plan.empty()) {
     RETURN_IF_ERROR(runner.RunToSuccess(TranspileWords(config, winner, plan), scratch_log));
   }

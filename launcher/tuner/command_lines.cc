@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "launcher/launch/params.h"
@@ -12,6 +13,17 @@ namespace {
 // Cannot be taken for a flag.
 std::string PathWord(const std::filesystem::path& path) {
   return path.string().starts_with('-') ? "." / path : path;
+}
+
+std::string Placeholder(const std::string& key) { return absl::StrCat("{", key, "}"); }
+
+// Such a dimension has its place, and the command may not know a flag of its name.
+bool HasPlaceholder(const Words& command, const Stage& stage, const std::string& key) {
+  const auto has_it = [placeholder = Placeholder(key)](const std::string& word) {
+    return absl::StrContains(word, placeholder);
+  };
+  return std::ranges::any_of(command, has_it) || std::ranges::any_of(stage.launch_args, has_it) ||
+         std::ranges::any_of(stage.params, [&](const auto& param) { return has_it(param.second); });
 }
 
 }  // namespace
@@ -32,10 +44,12 @@ Words TranspileWords(const Config& config, Setting setting, const std::filesyste
 
 Words LaunchWords(const Config& config, const Stage& stage, Setting setting,
                   const std::filesystem::path& plan, const std::filesystem::path& log_folder) {
-  const auto filled = [&](const std::string& word) {
-    return absl::StrReplaceAll(word, {{"{log_dir}", PathWord(log_folder)}});
-  };
   const Values values = config.space.ValuesOf(setting);
+  Values placeholders = {{"{log_dir}", PathWord(log_folder)}};
+  for (const auto& [key, value] : values) placeholders.emplace(Placeholder(key), value);
+  const auto filled = [&](const std::string& word) {
+    return absl::StrReplaceAll(word, placeholders);
+  };
   Words words = {"launch",
                  "--pservers",
                  values.at(kPservers),
@@ -52,7 +66,9 @@ Words LaunchWords(const Config& config, const Stage& stage, Setting setting,
   for (const auto& [key, value] : stage.params) params.push_back({key, filled(value)});
   for (const Dimension& dimension : config.space.dimensions()) {
     const std::string& key = dimension.key;
-    if (IsParameter(key)) params.push_back({key, filled(values.at(key))});
+    if (IsParameter(key) && !HasPlaceholder(config.command, stage, key)) {
+      params.push_back({key, filled(values.at(key))});
+    }
   }
   if (!params.empty()) words.push_back("--params=" + launcher::ParamsText(params));
 

@@ -4,18 +4,46 @@
 #include <cmath>
 
 #include "absl/container/flat_hash_set.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
 #include "base/config_value.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "launcher/job/duration.h"
 #include "launcher/tuner/dimensions.h"
 #include "launcher/tuner/metric.h"
 
 namespace blockmap::tuner {
 namespace {
 
+constexpr double kMinSeconds = 0.001;
 constexpr double kMaxSeconds = 1e8;
 constexpr double kMaxMegabytes = 1e9;
+
+// A text without a unit is refused, since it would mean bytes in a flag and MB as a number.
+std::optional<double> ReadMegabytes(const ConfigValue& source, double least) {
+  if (!source.is_given() || source.is_number()) return source.Number(least, kMaxMegabytes);
+  const std::optional<std::string> text = source.Word();
+  if (!text) return std::nullopt;
+  const absl::StatusOr<int64_t> bytes = ParseBytes(*text);
+  const double megabytes = static_cast<double>(bytes.value_or(-1)) / kMegabyte;
+  if (megabytes < least || megabytes > kMaxMegabytes || absl::ascii_isdigit(text->back())) {
+    return source.Expected(R"(a number of MB, or a size such as "4GiB")");
+  }
+  return megabytes;
+}
+
+std::optional<double> ReadSeconds(const ConfigValue& source) {
+  if (!source.is_given() || source.is_number()) return source.Number(kMinSeconds, kMaxSeconds);
+  const std::optional<std::string> text = source.Word();
+  if (!text) return std::nullopt;
+  const std::chrono::duration<double> time =
+      launcher::ParseDuration(*text).value_or(std::chrono::milliseconds(0));
+  if (time.count() < kMinSeconds || time.count() > kMaxSeconds) {
+    return source.Expected(R"(a number of seconds, or a time such as "10m")");
+  }
+  return time.count();
+}
 
 // Words for one of blockmap's commands, which must leave alone the flags that the tuner sets.
 std::vector<std::string> ReadArguments(const ConfigValue& source,
@@ -112,8 +140,8 @@ void ReadMetric(const ConfigValue& source, Config& config) {
 }
 
 void ReadMemory(const ConfigValue& root, Config& config) {
-  const std::optional<double> capacity = root["max_mem_usage"].Number(1, kMaxMegabytes);
-  const double buffer = root["buffer"].Number(0, kMaxMegabytes).value_or(0);
+  const std::optional<double> capacity = ReadMegabytes(root["max_mem_usage"], 1);
+  const double buffer = ReadMegabytes(root["buffer"], 0).value_or(0);
   if (root["buffer"].is_given() && !root["max_mem_usage"].is_given()) {
     root["buffer"].Fault("is taken from max_mem_usage, which is missing; give it in MB");
   }
@@ -133,7 +161,7 @@ void ReadSearch(const ConfigValue& root, Config& config) {
   rules.drops_early = algorithm["drop_early"].Switch().value_or(is_speed);
   rules.max_trials = static_cast<int>(root["task_limit"].Whole(1, 10'000).value_or(100));
 
-  const auto seconds = [&](const char* key) { return root[key].Number(0.001, kMaxSeconds); };
+  const auto seconds = [&](const char* key) { return ReadSeconds(root[key]); };
   rules.max_seconds = seconds("max_search_time");
   config.trial_seconds = seconds("max_time_per_task").value_or(config.trial_seconds);
   config.first_trial_seconds = seconds("warmup_time");

@@ -12,6 +12,7 @@ namespace {
 // Counts as one repetition, so that there is an estimate before any, and two lucky twins do not
 // pass for an exact clock.
 constexpr double kAssumedNoise = 0.04;
+constexpr double kStandardErrors = 2;
 
 // Speeds multiply, so they are compared by their logarithms. A metric that reaches zero has none.
 class Scale {
@@ -29,6 +30,9 @@ class Scale {
     if (is_positive_) return sign_ * std::log(metric);
     return largest_ == 0 ? 0 : sign_ * metric / largest_;
   }
+
+  // How much of the metric a small step of the score is.
+  double Slope(double metric) const { return is_positive_ ? metric : largest_; }
 
  private:
   double sign_;
@@ -96,6 +100,13 @@ const char* VerdictText(Verdict verdict) {
   return "";
 }
 
+bool Leaderboard::TiesWithLeader(Setting setting) const {
+  const SettingResult& best = settings[ranking[0]];
+  const SettingResult& other = settings[setting];
+  return best.score - other.score <
+         kStandardErrors * noise * std::sqrt(1.0 / best.measurements + 1.0 / other.measurements);
+}
+
 std::optional<Setting> SettingOf(const Problem& problem, const Trial& trial) {
   const std::optional<int64_t>& limit = problem.rules.limit_bytes;
   if (trial.killed_above_bytes > 0 && (!limit || *limit > trial.killed_above_bytes)) {
@@ -127,6 +138,11 @@ Leaderboard Rank(const Problem& problem, std::span<const Trial> trials) {
     return std::pair(-first.score, first.peak_bytes) < std::pair(-second.score, second.peak_bytes);
   });
   leaderboard.noise = Noise(measured, scale);
+  for (SettingResult& result : leaderboard.settings) {
+    if (result.measurements == 0 || !result.metric) continue;
+    result.margin = kStandardErrors * leaderboard.noise * scale.Slope(*result.metric) /
+                    std::sqrt(result.measurements);
+  }
   Prune(problem, leaderboard.settings);
   return leaderboard;
 }

@@ -34,6 +34,7 @@ struct SettingResult {
   int measurements = 0;          // The trials that ran to their end.
   std::optional<double> metric;  // Their median, or else what a dropped trial had shown.
   double score = 0;              // The metric on a scale where more is better and 0.01 is 1%.
+  double margin = 0;             // Two standard errors of a measured metric, in its own unit.
   int64_t peak_bytes = 0;
   bool peak_is_pservers = false;
   std::vector<double> curve;  // Of the latest measurement.
@@ -52,6 +53,8 @@ struct Leaderboard {
   std::optional<Setting> leader() const {
     return ranking.empty() ? std::nullopt : std::optional(ranking[0]);
   }
+  // Whether noise could explain the gap between the leader and this one, which fits.
+  bool TiesWithLeader(Setting setting) const;
 };
 
 // Absent for a trial that says nothing now: its values have left the space, or the cap that ended

@@ -52,11 +52,19 @@ std::string Table(const SearchResults& results) {
 
 }  // namespace
 
-std::string ReportHtml(const SearchResults& results) {
+std::string ReportHtml(const SearchResults& results, const std::string& best_command) {
   std::vector<std::string> lines = SummaryLines(results);
   if (!results.leaderboard.leader()) lines.insert(lines.begin(), "No setting has won.");
-  return absl::StrReplaceAll(kPage, {{"@SUMMARY@", Cells("p", lines)},
-                                     {"@CHART@", ChartSvg(results)},
+  std::string summary = Cells("p", lines);
+  if (!best_command.empty()) summary += Cells("pre", {best_command});
+  std::string dimensions;
+  const Space& space = results.problem.space;
+  for (int d = 0; d < space.dimension_count(); ++d) {
+    if (space.dimensions()[d].values.size() > 1) dimensions += DimensionChartSvg(results, d);
+  }
+  return absl::StrReplaceAll(kPage, {{"@SUMMARY@", summary},
+                                     {"@CHART@", MemoryChartSvg(results)},
+                                     {"@DIMENSIONS@", dimensions},
                                      {"@TABLE@", Table(results)}});
 }
 

@@ -20,6 +20,8 @@ text { font-size: 13px; fill: var(--faint); }
 .middle { text-anchor: middle; }
 .end { text-anchor: end; }
 .grid { stroke: var(--rule); }
+.error { stroke: var(--faint); stroke-width: 1.5; }
+pre { padding: 8px; border: 1px solid var(--rule); white-space: pre-wrap; overflow-wrap: anywhere; }
 .past { fill: #d55e00; opacity: 0.08; }
 path.limit { stroke: #d55e00; stroke-width: 2; stroke-dasharray: 6 4; }
 text.limit { fill: #d55e00; font-weight: bold; }
@@ -47,7 +49,9 @@ tr:target { background: var(--rule); }
 @CHART@
 <div id="legend"><i class="best"></i> best <i class="fits"></i> measured
   <i class="dropped"></i> dropped early <i class="big"></i> too big
-  <i class="failed"></i> failed or hung</div>
+  <i class="failed"></i> failed or hung<br>
+  A line spans two standard errors each way, by the noise of one trial.</div>
+@DIMENSIONS@
 <div id="table"><table>
 @TABLE@</table></div>
 </body>

@@ -99,6 +99,12 @@ std::vector<std::string> SummaryLines(const SearchResults& results) {
     lines.push_back("Best: " + SettingLine(results, leaderboard.ranking[0]));
   if (leaderboard.ranking.size() > 1) {
     lines.push_back("Next: " + SettingLine(results, leaderboard.ranking[1]));
+    const auto ties = std::ranges::count_if(
+        leaderboard.ranking, [&](Setting each) { return leaderboard.TiesWithLeader(each); });
+    if (ties > 1) {
+      lines.push_back(absl::StrCat("It is a tie: ", Counted(ties - 1, "setting"),
+                                   " may be as good as the best, given the noise."));
+    }
   }
   lines.push_back(FatesLine(results));
   if (std::ranges::any_of(leaderboard.settings, [](auto& each) { return each.measurements > 1; })) {

@@ -6,6 +6,7 @@
 #include "base/files.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "launcher/tuner/best_folder.h"
 #include "launcher/tuner/history.h"
 #include "launcher/tuner/metric.h"
 #include "launcher/tuner/report.h"
@@ -143,7 +144,9 @@ absl::Status Session::Save() const {
   RETURN_IF_ERROR(Replace(workspace_.state(), StateJson(state_)));
   const SearchResults so_far = results();
   RETURN_IF_ERROR(Replace(workspace_.history(), HistoryCsv(so_far)));
-  return Replace(workspace_.report(), ReportHtml(so_far));
+  const std::optional<Setting> leader = so_far.leaderboard.leader();
+  return Replace(workspace_.report(),
+                 ReportHtml(so_far, leader ? BestCommandText(config_, *leader) : ""));
 }
 
 }  // namespace blockmap::tuner

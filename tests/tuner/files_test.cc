@@ -6,6 +6,7 @@
 #include <cmath>
 #include <fstream>
 
+#include "launcher/tuner/command_lines.h"
 #include "launcher/tuner/config.h"
 #include "launcher/tuner/history.h"
 #include "launcher/tuner/metric.h"
@@ -63,6 +64,33 @@ TEST(TunerConfig, PaddlesKeysMeanTheSame) {
   EXPECT_FALSE(config->runs_best);
 }
 
+TEST(TunerConfig, SuggestsNoKeyThatIsFar) {
+  for (const std::string key : {"dp_degree", "sharding_stage", "use_recompute"}) {
+    EXPECT_THAT(Refusal(ConfigWith('"' + key + R"(": 1)")), testing::EndsWith("key '" + key + "'"));
+  }
+}
+
+TEST(TunerConfig, TakesSizesAndTimesAsFlagsSpellThem) {
+  const absl::StatusOr<Config> config = ConfigWith(
+      R"("max_mem_usage": "1GiB", "buffer": "512KiB", "max_search_time": "2h", "measure_time": "1.5s")");
+  ASSERT_TRUE(config.ok()) << config.status();
+  EXPECT_EQ(config->rules.limit_bytes, (1 << 30) - (512 << 10));
+  EXPECT_EQ(config->rules.max_seconds, 7200);
+  EXPECT_EQ(config->measure_seconds, 1.5);
+  EXPECT_THAT(Refusal(ConfigWith(R"("warmup_time": "soon")")), HasSubstr("such as \"10m\""));
+  EXPECT_THAT(Refusal(ConfigWith(R"("max_mem_usage": "256")")), HasSubstr("a number of MB"));
+}
+
+TEST(TunerCommand, ADimensionFillsItsPlaceholderAndIsThenNoFlag) {
+  const Config config = ParseConfig(R"({
+      "command": ["train", "-o", "size={batch_size},{other}"], "pservers": 2, "batch_size": 32,
+      "params": {"out": "{log_dir}/{pservers}"}, "custom_search_dim": {"lr": "{pservers}"}})")
+                            .value();
+  EXPECT_THAT(LaunchWords(config, config.best_stage, 0, "", "logs"),
+              ElementsAre("launch", "--pservers", "2", "--trainers", "1", "--log-dir", "logs",
+                          "--params=out:logs/2,lr:2", "--", "train", "-o", "size=32,{other}"));
+}
+
 TEST(TunerConfig, NamesEachFault) {
   const std::vector<std::pair<std::string, std::string>> cases = {
       {R"("bufer": 1)", "unknown key 'bufer'; the nearest known one is 'buffer'"},
@@ -73,7 +101,7 @@ TEST(TunerConfig, NamesEachFault) {
       {R"("buffer": -1, "max_mem_usage": 0)",
        "2 faults:\n  max_mem_usage is 0; give a number from 1"},
       {R"("buffer": 8, "max_mem_usage": 8)", "buffer leaves nothing"},
-      {R"("max_mem_usage": "4GB")", "max_mem_usage is the text '4GB'"},
+      {R"("max_mem_usage": "lots")", "max_mem_usage is the text 'lots'"},
       {R"("metric_cfg": {"name": "loss"})", "OptimizationDirection is missing"},
       {R"("metric_cfg": {"OptimizationDirection": "Maximise"})",
        R"(give "Maximize" or "Minimize")"},
@@ -226,8 +254,19 @@ TEST_F(TunerResults, TheHistoryHasTheBestFirstAndNoFormula) {
 )");
 }
 
+TEST_F(TunerResults, AGapWithinTheNoiseIsATieAndAFarLimitLeavesTheAxis) {
+  const SearchResults close(problem_, "ips", std::vector{TrialOf(0, 100, 10), TrialOf(1, 101, 20)});
+  EXPECT_THAT(SummaryLines(close), testing::Contains(HasSubstr("It is a tie: 1 setting")));
+  EXPECT_THAT(SummaryLines(results_), Not(testing::Contains(HasSubstr("It is a tie"))));
+  EXPECT_DOUBLE_EQ(close.leaderboard.settings[0].margin, 2 * close.leaderboard.noise * 100);
+  EXPECT_THAT(ReportHtml(close, ""), testing::AllOf(HasSubstr("<path class='error'"),
+                                                    HasSubstr("limit 100 MB, far to the right")));
+}
+
 TEST_F(TunerResults, TheReportDrawsTheLimitWhereItsPeakLiesAndEscapesText) {
-  const std::string html = ReportHtml(results_);
+  const std::string html = ReportHtml(results_, "train <b>");
+  EXPECT_THAT(html, HasSubstr("<pre>train &lt;b&gt;</pre>"));
+  EXPECT_THAT(html, HasSubstr("aria-label='The metric against --x'"));
   const auto number_after = [&](const std::string& text) {
     return std::stod(html.substr(html.find(text) + text.size()));
   };
