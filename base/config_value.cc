@@ -90,8 +90,9 @@ void ConfigValue::AllowOnly(const std::vector<absl::string_view>& keys) const {
       ++file_->faults;
       continue;
     }
-    Fault(absl::StrCat("has the unknown key ", Quote(Abridged(key)), "; the nearest known one is ",
-                       Quote(Nearest(key, keys))));
+    const absl::string_view nearest = Nearest(key, keys);
+    Fault(absl::StrCat("has the unknown key ", Quote(Abridged(key)),
+                       nearest.empty() ? "" : "; the nearest known one is " + Quote(nearest)));
   }
 }
 

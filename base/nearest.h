@@ -7,7 +7,8 @@
 
 namespace blockmap {
 
-// The one of `known` that is most like `name`. There must be at least one.
+// The one of `known` that is most like `name`, among those that differ from it by a few typing
+// errors or by whole words at one end. Empty if there is none.
 absl::string_view Nearest(absl::string_view name, std::span<const absl::string_view> known);
 
 }  // namespace blockmap

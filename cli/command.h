@@ -19,6 +19,8 @@ class Flags {
   enum Need { kOptional, kRequired };
 
   virtual ~Flags() = default;
+  // The heading in --help of the flags that are declared from now on.
+  virtual void Group(const char* heading) = 0;
   virtual void Text(const char* name, std::string& target, const char* help, Need need) = 0;
   virtual void Texts(const char* name, std::vector<std::string>& target, const char* help,
                      Need need) = 0;

@@ -4,8 +4,11 @@
 #include <memory>
 
 #include "base/status.h"
+#include "base/text.h"
 #include "blockmap/block_map.h"
 #include "cli/command.h"
+#include "plan/log_line.h"
+#include "transpiler/report/log_folder.h"
 
 namespace blockmap::cli {
 namespace {
@@ -15,10 +18,40 @@ struct DiffArguments {
   std::string after;
 };
 
+struct Side {
+  BlockMap map;
+  bool is_logged = false;
+};
+
+absl::StatusOr<Side> ReadSide(const std::string& path) {
+  ASSIGN_OR_RETURN(Input input, Input::Open(path));
+  if (!HoldsLogs(input)) {
+    ASSIGN_OR_RETURN(BlockMap map, input.ReadMap());
+    return Side{std::move(map)};
+  }
+  LogComparison logs;
+  RETURN_IF_ERROR(AddLogs(input, logs));
+  RETURN_IF_ERROR(InContext(Quote(path), logs.Verdict()));
+  if (logs.CommonestMap() == nullptr) return BadInput(Quote(path), " has no line with owners");
+  return Side{*logs.CommonestMap(), /*is_logged=*/true};
+}
+
+// What is left of it in a log, which has no shapes and no frozen tables.
+BlockMap AsLogged(Side side) {
+  if (!side.is_logged) {
+    FindBlockMaps(BlockMapLogLine(side.map), [&](Sighting line) {
+      if (line.map) side.map = std::move(line.map->map);
+    });
+  }
+  return std::move(side.map);
+}
+
 absl::Status Diff(const DiffArguments& arguments) {
-  ASSIGN_OR_RETURN(const BlockMap before, ReadBlockMap(arguments.before));
-  ASSIGN_OR_RETURN(const BlockMap after, ReadBlockMap(arguments.after));
-  std::cout << DiffText(before, after);
+  ASSIGN_OR_RETURN(Side before, ReadSide(arguments.before));
+  ASSIGN_OR_RETURN(Side after, ReadSide(arguments.after));
+  std::cout << (before.is_logged || after.is_logged
+                    ? LoggedDiffText(AsLogged(std::move(before)), AsLogged(std::move(after)))
+                    : DiffText(before.map, after.map));
   return absl::OkStatus();
 }
 
@@ -26,7 +59,8 @@ absl::Status Diff(const DiffArguments& arguments) {
 
 Run DiffCommand(Flags& flags) {
   const auto arguments = std::make_shared<DiffArguments>();
-  flags.Text("before", arguments->before, "A plan folder or a block_map.json", Flags::kRequired);
+  flags.Text("before", arguments->before, "A plan, a block_map.json, a log or a folder of logs",
+             Flags::kRequired);
   flags.Text("after", arguments->after, "The one to compare it with", Flags::kRequired);
   return [arguments] { return Diff(*arguments); };
 }

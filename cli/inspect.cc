@@ -9,7 +9,6 @@
 #include "base/text.h"
 #include "blockmap/block_map.h"
 #include "cli/command.h"
-#include "plan/map_json.h"
 #include "plan/map_text.h"
 #include "plan/program/codec.h"
 #include "plan/program/print.h"
@@ -18,6 +17,7 @@
 #include "transpiler/report/html.h"
 #include "transpiler/report/input.h"
 #include "transpiler/report/log_compare.h"
+#include "transpiler/report/log_folder.h"
 #include "transpiler/report/lookup.h"
 
 namespace blockmap::cli {
@@ -43,16 +43,8 @@ absl::Status WritePage(const InspectArguments& arguments, BlockMap map) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<BlockMap> ReadMap(Input& input) {
-  if (input.kind() == Input::kFolder) return ReadBlockMap(input.path());
-  ASSIGN_OR_RETURN(const std::string text, input.ReadAll());
-  absl::StatusOr<BlockMap> map = ParseBlockMap(text);
-  if (!map.ok()) return InContext(Quote(input.path().string()), map.status());
-  return map;
-}
-
 absl::Status InspectMap(const InspectArguments& arguments, Input& input) {
-  ASSIGN_OR_RETURN(BlockMap map, ReadMap(input));
+  ASSIGN_OR_RETURN(BlockMap map, input.ReadMap());
   if (!arguments.variable.empty()) {
     ASSIGN_OR_RETURN(const std::string answer, LookUp(map, arguments.variable, arguments.row));
     std::cout << answer;
@@ -107,8 +99,8 @@ absl::Status Inspect(const InspectArguments& arguments) {
   LogComparison logs;
   for (const std::string& path : arguments.paths) {
     ASSIGN_OR_RETURN(Input input, Input::Open(path));
-    if (input.kind() == Input::kLog) {
-      RETURN_IF_ERROR(logs.AddLog(input));
+    if (HoldsLogs(input)) {
+      RETURN_IF_ERROR(AddLogs(input, logs));
     } else if (arguments.paths.size() > 1) {
       return BadInput(Quote(path), " is not a log, and only logs are inspected together; ",
                       "give it alone, or compare two plans with `blockmap diff`");
@@ -125,7 +117,7 @@ absl::Status Inspect(const InspectArguments& arguments) {
 Run InspectCommand(Flags& flags) {
   const auto arguments = std::make_shared<InspectArguments>();
   flags.Texts("paths", arguments->paths,
-              "A plan folder, a block_map.json, a program, a checkpoint, or any number of logs",
+              "A plan, a block_map.json, a program, a checkpoint, or logs and folders of logs",
               Flags::kRequired);
   flags.Text("--variable", arguments->variable, "List only this variable's blocks",
              Flags::kOptional);

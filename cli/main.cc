@@ -39,22 +39,32 @@ struct Command {
   const char* name;
   const char* summary;  // Empty for one that only blockmap itself runs.
   Run (*declare)(Flags&);
+  const char* example = nullptr;  // What follows the command's name.
 };
 
 constexpr std::array kCommands = {
-    Command{"transpile", "Turn a one-process training program into a plan", TranspileCommand},
-    Command{"verify", "Check that a plan or a checkpoint is whole", VerifyCommand},
-    Command{"inspect", "Show a plan, map, program or checkpoint, or compare logs", InspectCommand},
-    Command{"diff", "List what moves between two block maps", DiffCommand},
-    Command{"train", "Transpile, and run the whole job on this machine", TrainCommand},
-    Command{"launch", "Start pservers and your trainers, here or on a cluster", LaunchCommand},
-    Command{"tune", "Find the fastest layout that fits, by short trials", TuneCommand},
-    Command{"pserver", "Run one pserver of a plan", PserverCommand},
-    Command{"trainer", "Run one built-in trainer of a plan", TrainerCommand},
-    Command{"status", "Ask a running job for its step and whom it waits for", StatusCommand},
-    Command{"export", "Write a checkpoint's variables whole", ExportCommand},
-    Command{"credentials", "Make the file that lets a job's processes in", CredentialsCommand},
-    Command{"bench", "Time the steps of a standard workload on this machine", BenchCommand},
+    Command{"transpile", "Turn a one-process training program into a plan", TranspileCommand,
+            "main.json --startup startup.json --pservers 2 --trainers 2 --out plan"},
+    Command{"verify", "Check that a plan or a checkpoint is whole", VerifyCommand, "plan"},
+    Command{"inspect", "Show a plan, map, program or checkpoint, or compare logs", InspectCommand,
+            "plan --html map.html"},
+    Command{"diff", "List what moves between two block maps", DiffCommand, "old-plan new-plan"},
+    Command{"train", "Transpile, and run the whole job on this machine", TrainCommand,
+            "main.pb --startup startup.pb --pservers 2 --trainers 2 --data train.safetensors "
+            "--batch-size 64 --out run"},
+    Command{"launch", "Start pservers and your trainers, here or on a cluster", LaunchCommand,
+            "--pservers 2 --trainers 4 -- python train.py"},
+    Command{"tune", "Find the fastest layout that fits, by short trials", TuneCommand, "tune.json"},
+    Command{"pserver", "Run one pserver of a plan", PserverCommand, "plan --index 0"},
+    Command{"trainer", "Run one built-in trainer of a plan", TrainerCommand,
+            "plan --rank 0 --data train.safetensors --batch-size 64"},
+    Command{"status", "Ask a running job for its step and whom it waits for", StatusCommand, "log"},
+    Command{"export", "Write a checkpoint's variables whole", ExportCommand,
+            "checkpoints --out weights.safetensors"},
+    Command{"credentials", "Make the file that lets a job's processes in", CredentialsCommand,
+            "job.credentials"},
+    Command{"bench", "Time the steps of a standard workload on this machine", BenchCommand,
+            "--workload sparse --pservers 2 --trainers 2"},
     Command{"bench-trainer", "", BenchTrainerCommand},
     Command{"agent", "", AgentCommand},
     Command{"clean-up", "", CleanUpCommand},
@@ -64,6 +74,7 @@ class SubcommandFlags final : public Flags {
  public:
   explicit SubcommandFlags(CLI::App& app) : app_(app) {}
 
+  void Group(const char* heading) override { app_.option_defaults()->group(heading); }
   void Text(const char* name, std::string& target, const char* help, Need need) override {
     CLI::Option* option =
         app_.add_option(name, target, help)->required(need == kRequired)->capture_default_str();
@@ -149,8 +160,7 @@ class SubcommandFlags final : public Flags {
       const std::string name = absl::StrReplaceAll(typed, {{"_", "-"}});
       const CLI::Option* option = app_.get_option_no_throw(name);
       if (option == nullptr) {
-        return BadInput(app_.get_name(), " has no flag ", Quote(typed), "; the nearest is ",
-                        NearestFlag(name));
+        return BadInput(app_.get_name(), " has no flag ", Quote(typed), "; ", Hint(name));
       }
       word.replace(0, name.size(), name);
       is_value = option->get_expected_min() > 0 && word == name;
@@ -163,13 +173,14 @@ class SubcommandFlags final : public Flags {
   }
 
  private:
-  std::string NearestFlag(absl::string_view name) const {
+  std::string Hint(absl::string_view name) const {
     std::vector<absl::string_view> known;
     for (const CLI::Option* option : app_.get_options()) {
       known.insert(known.end(), option->get_lnames().begin(), option->get_lnames().end());
     }
     name.remove_prefix(std::min(name.find_first_not_of('-'), name.size()));
-    return absl::StrCat("--", Nearest(name, known));
+    const absl::string_view nearest = Nearest(name, known);
+    return nearest.empty() ? "--help lists its flags" : absl::StrCat("the nearest is --", nearest);
   }
 
   CLI::App& app_;
@@ -204,7 +215,7 @@ int Main(int argc, char** argv) {
   std::signal(SIGUSR1, SIG_IGN);
   InitProcessLogging(argc > 1 ? argv[1] : "blockmap");
   RaiseOpenFileLimit(kWantedOpenFiles);
-  CLI::App app("A parameter-server transpiler and runtime for Paddle programs.", "blockmap");
+  CLI::App app("A parameter-server transpiler and runtime for PyTorch and Paddle.", "blockmap");
   app.set_version_flag("--version", "blockmap " BLOCKMAP_VERSION);
   app.require_subcommand(0, 1);
   std::vector<std::pair<CLI::App*, Run>> runs;
@@ -218,8 +229,12 @@ int Main(int argc, char** argv) {
       if (is_chosen) return Report(HandOverToRuntime(argv));
       continue;
     }
+    if (command.example != nullptr) {
+      subcommand->footer(absl::StrCat("Example:\n  blockmap ", command.name, " ", command.example));
+    }
     SubcommandFlags flags(*subcommand);
     runs.emplace_back(subcommand, command.declare(flags));
+    flags.Group("Logging");
     verbosity.Declare(flags);
     if (!is_chosen) continue;
     if (const absl::Status status = flags.Prepare(words); !status.ok()) return Report(status);

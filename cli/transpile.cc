@@ -29,11 +29,13 @@ size_t FileBytes(const std::filesystem::path& path) {
 }  // namespace
 
 void TranspileFlags::Declare(Flags& flags) {
-  flags.Text("MAIN", main, "The training program: a ProgramDesc, binary or text", Flags::kRequired);
+  flags.Text("MAIN", main, "The training program: Paddle 3's JSON, or a ProgramDesc",
+             Flags::kRequired);
   flags.Text("--startup", startup, "Its startup program", Flags::kOptional);
   flags.Text("--pservers", pservers, "A count, or HOST:PORT,HOST:PORT,...", Flags::kRequired);
   flags.Number("--trainers", trainers, 1, "The number of trainers", Flags::kRequired);
   flags.Choice("--mode", mode, {"sync", "async"}, "Whether a step waits for every trainer");
+  flags.Group("The plan");
   flags.Choice("--policy", policy, {"balanced", "round-robin"},
                "How blocks are cut and placed; round-robin is Fluid's way");
   flags.Choice("--target", target, {"native", "fluid-1.8"},
@@ -86,6 +88,7 @@ Run TranspileCommand(Flags& flags) {
   };
   auto arguments = std::make_shared<Arguments>();
   arguments->Declare(flags);
+  flags.Group("Options");
   flags.Text("--out", arguments->out, "The folder for the plan", Flags::kRequired);
   return [arguments]() -> absl::Status {
     ASSIGN_OR_RETURN(const TranspileOptions options, arguments->Options());

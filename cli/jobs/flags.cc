@@ -40,6 +40,7 @@ absl::StatusOr<std::optional<int64_t>> BytesFlag(const char* name, const std::st
 }
 
 void JobFlags::Declare(Flags& flags) {
+  flags.Group("First values and the training log");
   flags.Number("--seed", seed, 0, "For the shuffle, and for initializers whose own seed is 0",
                Flags::kOptional);
   flags.Text("--init", init,
@@ -60,6 +61,7 @@ void JobFlags::Declare(Flags& flags) {
 }
 
 void JobFlags::DeclareTransport(Flags& flags) {
+  flags.Group("Network");
   flags.Choice("--transport", transport, {"auto", "tcp"},
                "auto: shared memory within a host, and TCP between hosts");
   flags.Text("--trace", trace, "Write a timeline of the steps, for Perfetto", Flags::kOptional);
@@ -79,6 +81,7 @@ absl::StatusOr<JobOptions> JobFlags::Options() const {
 }
 
 void PserverFlags::Declare(Flags& flags) {
+  flags.Group("Pservers");
   flags.Number("--staleness", staleness, 0,
                "In async mode, how many steps a trainer may be ahead of the slowest",
                Flags::kOptional);
@@ -86,6 +89,7 @@ void PserverFlags::Declare(Flags& flags) {
   flags.Text("--write-profile", write_profile,
              "Record which rows of tables are touched, for `transpile --profile`",
              Flags::kOptional);
+  flags.Group("Checkpoints");
   flags.Number("--checkpoint-every", checkpoint_every, 1,
                "Save after every so many steps, as well as at the end", Flags::kOptional);
   flags.Number("--keep", keep, 1, "How many of the newest checkpoints stay", Flags::kOptional);
@@ -95,6 +99,7 @@ void PserverFlags::Declare(Flags& flags) {
 }
 
 void PserverFlags::DeclareDevice(Flags& flags) {
+  flags.Group("Pservers");
   flags.Choice("--device", device, {"cpu", "cuda"}, "Where a pserver keeps and updates its blocks");
   flags.Number("--threads", threads, 1, "A pserver's threads for receiving, lookups and updates",
                Flags::kOptional);
@@ -127,6 +132,7 @@ void SavingFlags::Declare(Flags& flags) {
 }
 
 void SavingFlags::DeclareFolder(Flags& flags) {
+  flags.Group("Checkpoints");
   flags.Text("--checkpoints", checkpoints, "The folder to save in, which all pservers must share",
              Flags::kOptional);
   flags.Text("--pserver-memory", memory,
@@ -149,6 +155,7 @@ absl::Status SavingFlags::AddTo(CheckpointOptions& options) const {
 }
 
 void TrainerFlags::Declare(Flags& flags, Flags::Need need_data) {
+  flags.Group("Data");
   flags.Text("--data", data, "A safetensors file with a tensor for each input, samples on axis 0",
              need_data);
   flags.Number("--batch-size", batch_size, 1, "The samples of a step, over all trainers",

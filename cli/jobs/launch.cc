@@ -63,12 +63,14 @@ void LaunchArguments::DeclareJob(Flags& flags) {
                "Else the plan's count", Flags::kOptional);
   flags.Text("--plan", plan, "Its folder. Without one, trainer 0 sends the pservers its own",
              Flags::kOptional);
+  flags.Group("Your commands");
   flags.Repeated("--params", options.params, "KEY:VALUE,... for your commands, as --KEY VALUE");
   flags.Repeated("--trainer-params", options.trainer_params, "Override those for the trainers");
   flags.Repeated("--pserver-params", options.pserver_params, "And for a --pserver-command");
   flags.Text("--pserver-command", options.pserver_command,
              "A shell command in place of our pserver", Flags::kOptional);
   flags.Repeated("--env", options.env, "NAME=VALUE for every process, or NAME for this shell's");
+  flags.Group("Supervision");
   flags.Text("--log-dir", log_dir, "For the logs, the bound plan and job.json", Flags::kOptional);
   flags.Number("--max-restarts", max_restarts, 0,
                "How often to go on after a process is killed or a host is lost", Flags::kOptional);
@@ -83,12 +85,14 @@ void LaunchArguments::DeclareJob(Flags& flags) {
 }
 
 void LaunchArguments::DeclareBackEnds(Flags& flags) {
+  flags.Group("Several hosts");
   flags.Text("--hosts", hosts, "Run over ssh, on the hosts of this file", Flags::kOptional);
   flags.Text("--ssh", options.ssh, "The command that reaches a host", Flags::kOptional);
   flags.Text("--interface", options.interface, "The network interface for pservers to listen on",
              Flags::kOptional);
   flags.Text("--only", options.only, "Start only these, as in pserver:0,trainer:0-1",
              Flags::kOptional);
+  flags.Group("Slurm and Kubernetes");
   flags.Text("--sbatch", sbatch, "Write this batch script for Slurm", Flags::kOptional);
   flags.Text("--time", time, "Its time limit, such as 8h", Flags::kOptional);
   flags.Text("--save-before", save_before, "How long before the limit it saves and is requeued",

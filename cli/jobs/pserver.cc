@@ -25,6 +25,7 @@ Run PserverCommand(Flags& flags) {
   arguments->saving.Declare(flags);
   arguments->pserver.Declare(flags);
   arguments->job.Declare(flags);
+  flags.Group("For launchers");
   flags.Number("--default-seed", arguments->default_seed, 0,
                "Counts if there is no --seed, and no checkpoint has one", Flags::kOptional);
   flags.Switch("--end-with-script", arguments->ends_with_script,

@@ -40,6 +40,7 @@ absl::Status Train(const TrainArguments& arguments) {
 Run TrainCommand(Flags& flags) {
   const auto arguments = std::make_shared<TrainArguments>();
   arguments->transpile.Declare(flags);
+  flags.Group("Options");
   flags.Text("--out", arguments->out, "The folder for the plan, logs, checkpoints and weights",
              Flags::kRequired);
   arguments->trainer.Declare(flags, Flags::kRequired);

@@ -69,7 +69,7 @@ TEST(LongInputs, ALongKeyIsNotRepeatedForEachValueBelowIt) {
 TEST(LongInputs, TheNearestOfManyNamesToALongOne) {
   std::vector<absl::string_view> known(100'000, "other");
   known[777] = "table";
-  EXPECT_EQ(Nearest(Repeated("table", 200'000), known), "table");
+  EXPECT_EQ(Nearest(Repeated("table_", 200'000), known), "table");
 }
 
 TEST(LongInputs, ThousandsOfTablesAreConfigured) {
@@ -110,8 +110,9 @@ TEST(LongInputs, ATunersStateOfManyTrials) {
 TEST(LongInputs, AHostFileOfLongNames) {
   const std::string hosts = Numbered(std::string(1000, 'u') + "@node#", 4095, "\n");
   EXPECT_EQ(launcher::ParseHostFile(hosts)->size(), 4095);
-  EXPECT_THAT(Refusal(launcher::ParseHostFile(hosts + "\n" + std::string(1000, 'u') + "@NODE7")),
-              HasSubstr("is listed already"));
+  EXPECT_THAT(
+      Refusal(launcher::ParseHostFile(hosts + "\n" + std::string(1000, 'u') + "@NODE7 dir=x")),
+      HasSubstr("is listed already"));
 }
 
 }  // namespace

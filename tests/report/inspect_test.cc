@@ -56,6 +56,17 @@ TEST(LogLine, WritesAndReadsTheStoredSample) {
   ExpectOneWholeLine(Scan(stored, 1));
 }
 
+TEST(LogLine, IsJoinedFromThePartsThatSrunLabels) {
+  BlockMap map = SampleMap();
+  map.variables[0].name = std::string(2500, 'w');
+  const std::string line = Line("pserver 0", map);
+  std::string log;
+  for (size_t at = 0; at < line.size(); at += 1024) {
+    absl::StrAppend(&log, " 3: ", line.substr(at, 1024), "\n10: another task's line\n");
+  }
+  ExpectOneWholeLine(Scan(log), map);
+}
+
 TEST(LogLine, HostileNamesComeBackAndForgeNothing) {
   ExpectOneWholeLine(Scan(Line("pserver 0", test::HostileMap())), test::HostileMap());
   for (const std::string& name : test::HostileNames()) {
@@ -214,6 +225,26 @@ Several runs, whose maps may rightly differ, are in
 
 4 block map lines in 3 logs: the maps disagree; 1 line is cut; there is no block map line in 1 log.
 )");
+}
+
+TEST_F(Commands, AFolderGivesTheLogsOfItsProcesses) {
+  BlockMap other = SampleMap();
+  other.fingerprint = "1111111111111111";
+  std::filesystem::create_directories(folder_ / "run/attempt_0/1");
+  ExpectRefusal({"inspect", folder_ / "run"}, "has no block_map.json, and no logs");
+  File("run/attempt_0/1/stdout.log", "loss: 1\n");
+  File("run/attempt_0/1/stderr.log", "[default1]:" + Line("trainer 1", other));
+  EXPECT_THAT(Blockmap({"inspect", folder_ / "run"}).out, HasSubstr("in 1 log: it is whole"));
+
+  File("serverlog.0", "[pod/job-0/main] " + Line("pserver 0"));
+  File("workerlog.0", Line("trainer 0"));
+  EXPECT_THAT(Blockmap({"inspect", folder_.path()}).out, HasSubstr("in 2 logs: all agree"));
+  EXPECT_THAT(Blockmap({"diff", folder_.path(), folder_ / "run"}).out,
+              HasSubstr("the layout is the same, so the model"));
+  EXPECT_EQ(Blockmap({"diff", File("map.json", BlockMapJson(SampleMap())), folder_.path()}).out,
+            "The maps are the same.\n");
+  File("workerlog.1", "Killed\n");
+  EXPECT_EQ(Blockmap({"inspect", folder_.path()}).status, 1);
 }
 
 TEST_F(Commands, EachFaultOfALogFailsAlone) {

@@ -151,6 +151,16 @@ TEST(LookUp, ScalarHasOneRowAndAGapHasNoOwner) {
   EXPECT_THAT(Answer(map, "w", 4), HasSubstr("FAILED_PRECONDITION: no block holds row 4 of 'w'"));
 }
 
+TEST(Diff, SaysWhyFingerprintsDiffer) {
+  BlockMap after = SampleMap();
+  after.fingerprint = "1111111111111111";
+  after.variables[2].own_rate = 0.125;
+  EXPECT_THAT(DiffText(SampleMap(), after), testing::ContainsRegex("because of +table rules\n"));
+  after.model_fingerprint = "2222222222222222";
+  after.mode = after.mode == Mode::kSync ? Mode::kAsync : Mode::kSync;
+  EXPECT_THAT(DiffText(SampleMap(), after), HasSubstr(" model, mode, table rules\n"));
+}
+
 TEST(Diff, ListsWhatMovesAndWhatChanged) {
   BlockMap after = SampleMap();
   after.fingerprint = "1111111111111111";
@@ -161,6 +171,7 @@ TEST(Diff, ListsWhatMovesAndWhatChanged) {
   after.variables[3].blocks = {{0, "", 0, 4, 0}, {0, "", 4, 4, 0}};
   EXPECT_EQ(DiffText(SampleMap(), after), R"(Settings
   fingerprint  0123456789abcdef -> 1111111111111111
+  because of   layout
   imbalance    1.8214 -> 1.1786
   pserver 1    b:2 -> c:9
 

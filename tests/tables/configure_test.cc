@@ -98,7 +98,7 @@ TEST(TableConfig, WhatCannotWorkIsRefusedByName) {
   EXPECT_THAT(Refusal(Configured(hashed, TableModel("momentum"))), HasSubstr("'momentum' would"));
   EXPECT_THAT(Refusal(Configured(hashed, TableModel("sgd", true))), HasSubstr("no regularizer"));
   EXPECT_THAT(Refusal(VerifiedPlan(TableModel(), {.hashed = {"u"}})),
-              HasSubstr("no table 'u'; the nearest name is 't'"));
+              HasSubstr("no table 'u'; its first is 't'"));
   EXPECT_THAT(Refusal(VerifiedPlan(TableModel(), {.target = Target::kFluid18, .hashed = {"t"}})),
               HasSubstr("stock Paddle"));
   for (const auto& [settings, message] : std::map<std::string, std::string>{

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <limits>
+#include <map>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "base/abridge.h"
 #include "base/text.h"
 #include "plan/figures.h"
@@ -93,6 +95,32 @@ absl::flat_hash_map<absl::string_view, int64_t> StateBytes(const BlockMap& befor
   return bytes;
 }
 
+// Which of the things that a fingerprint covers have changed.
+std::string WhyFingerprintsDiffer(const BlockMap& before, const BlockMap& after) {
+  const auto rules_of = [](const BlockMap& map) {
+    std::map<std::string, std::pair<std::optional<Hashing>, std::optional<double>>> rules;
+    for (const Variable& each : map.variables) {
+      if (each.hashing || each.own_rate) rules[each.name] = {each.hashing, each.own_rate};
+    }
+    return rules;
+  };
+  const auto are_alike = [](const Variable& a, const Variable& b) {
+    const auto place = [](const Block& block) { return std::pair(End(&block), block.pserver); };
+    return a.name == b.name && std::ranges::equal(a.blocks, b.blocks, {}, place, place);
+  };
+  std::vector<absl::string_view> causes;
+  if (before.model_fingerprint != after.model_fingerprint) causes.emplace_back("model");
+  if (before.target != after.target) causes.emplace_back("target");
+  if (before.mode != after.mode) causes.emplace_back("mode");
+  if (before.loss_reduction != after.loss_reduction) causes.emplace_back("loss");
+  if (rules_of(before) != rules_of(after)) causes.emplace_back("table rules");
+  if (before.pservers.size() != after.pservers.size() ||
+      !std::ranges::equal(before.variables, after.variables, are_alike)) {
+    causes.emplace_back("layout");
+  }
+  return causes.empty() ? "an edit of the map" : absl::StrJoin(causes, ", ");
+}
+
 std::string Settings(const BlockMap& before, const BlockMap& after) {
   Columns lines("ll");
   const auto compare = [&](const absl::AlphaNum& what, const absl::AlphaNum& was,
@@ -104,6 +132,9 @@ std::string Settings(const BlockMap& before, const BlockMap& after) {
     return absl::StrFormat("%.4f", BalanceOf(map).imbalance);
   };
   compare("fingerprint", before.fingerprint, after.fingerprint);
+  if (before.fingerprint != after.fingerprint) {
+    lines.Add({"because of", WhyFingerprintsDiffer(before, after)});
+  }
   compare("model", before.model_fingerprint, after.model_fingerprint);
   compare("target", Name(before.target), Name(after.target));
   compare("mode", Name(before.mode), Name(after.mode));

@@ -8,6 +8,7 @@
 #include "absl/strings/strip.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "plan/map_json.h"
 #include "plan/pir/document.h"
 #include "plan/program/codec.h"
 #include "transpiler/report/log_parse.h"
@@ -79,5 +80,13 @@ absl::StatusOr<absl::string_view> Input::Read() {
 }
 
 absl::StatusOr<std::string> Input::ReadAll() { return file_.ReadRest(std::move(piece_)); }
+
+absl::StatusOr<BlockMap> Input::ReadMap() {
+  if (kind_ == kFolder) return ReadBlockMap(path());
+  ASSIGN_OR_RETURN(const std::string text, ReadAll());
+  absl::StatusOr<BlockMap> map = ParseBlockMap(text);
+  if (!map.ok()) return InContext(Quote(path().string()), map.status());
+  return map;
+}
 
 }  // namespace blockmap

@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "base/input_file.h"
+#include "blockmap/block_map.h"
 
 namespace blockmap {
 
@@ -26,6 +27,8 @@ class Input {
   absl::StatusOr<absl::string_view> Read();
   // In place of Read: all of the file, up to kMaxFileBytes.
   absl::StatusOr<std::string> ReadAll();
+  // In place of Read, for a plan's folder or a map.
+  absl::StatusOr<BlockMap> ReadMap();
 
  private:
   explicit Input(InputFile file) : file_(std::move(file)) {}

@@ -128,6 +128,13 @@ Lines Differences(const LoggedMap& usual, const LoggedMap& other) {
     if (!unmatched.contains(variable.name)) continue;
     differences.push_back(absl::StrCat("variable ", Quote(variable.name), " is missing"));
   }
+  if (whole && usual.map.fingerprint != other.map.fingerprint &&
+      usual.map.variables == other.map.variables &&
+      usual.map.pservers.size() == other.map.pservers.size()) {
+    differences.emplace_back(
+        "the layout is the same, so the model, mode, loss or table rules differ; `blockmap diff` "
+        "of the two plans says which");
+  }
   if (differences.empty() && usual.form == other.form && usual != other) {
     differences.emplace_back("order of variables");
   }
@@ -170,7 +177,7 @@ void LogComparison::Listing::Add(std::string line) {
   if (++count <= kMaxListed) lines.push_back(std::move(line));
 }
 
-absl::Status LogComparison::AddLog(Input& input) {
+absl::Status LogComparison::AddLog(Input& input, bool needs_line) {
   const std::string name = QuoteIfOdd(input.path().string());
   const int64_t lines_before = lines_;
   absl::flat_hash_set<std::string> roles;
@@ -201,6 +208,7 @@ absl::Status LogComparison::AddLog(Input& input) {
     }
   }
   scanner.Finish();
+  if (lines_ == lines_before && !needs_line) return absl::OkStatus();
   ++logs_;
   if (lines_ == lines_before) logs_without_line_.push_back(name);
   if (several_runs) logs_of_several_runs_.push_back(name);
@@ -282,10 +290,18 @@ std::string LogComparison::Report() const {
   return absl::StrCat(text, lines_ == 1 ? ": it is whole.\n" : ": all agree.\n");
 }
 
+std::string LoggedDiffText(const BlockMap& before, const BlockMap& after) {
+  const Lines differences = Differences({.map = before}, {.map = after});
+  if (differences.empty()) return "The maps are the same.\n";
+  return Section("The second map differs from the first", differences);
+}
+
 absl::Status LogComparison::Verdict() const {
   if (lines_ == 0) {
     return BadInput("no block map line in ",
-                    logs_ == 1 ? logs_without_line_[0] : Counted(logs_, "file"),
+                    logs_ == 1   ? logs_without_line_[0]
+                    : logs_ == 0 ? "any file"
+                                 : Counted(logs_, "file"),
                     "; give a plan folder, a block_map.json, a program, or logs that hold the "
                     "standard error of a job's processes");
   }

@@ -15,8 +15,9 @@ namespace blockmap {
 // Keeps each distinct map once, however many logs hold it.
 class LogComparison {
  public:
-  // A file may have any size. A pipe is refused once it looks endless.
-  absl::Status AddLog(Input& input);
+  // A file may have any size. A pipe is refused once it looks endless. Without `needs_line`, a file
+  // that has no block map line does not count as a log.
+  absl::Status AddLog(Input& input, bool needs_line = true);
 
   // The distinct maps, who logged each, how they differ, and the lines that are cut or missing.
   std::string Report() const;
@@ -51,5 +52,8 @@ class LogComparison {
   int64_t logs_ = 0;
   int64_t lines_ = 0;
 };
+
+// How two maps differ in what a log line tells of them.
+std::string LoggedDiffText(const BlockMap& before, const BlockMap& after);
 
 }  // namespace blockmap

@@ -2,6 +2,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
 #include "base/json_reader.h"
 
@@ -12,6 +13,8 @@ constexpr size_t kMaxIdleScanBytes = 1 << 20;
 constexpr size_t kKeptBytes = 256;  // Enough for a role and half of our first words.
 constexpr size_t kMaxLineBytes = size_t{1} << 30;
 constexpr size_t kMaxTimeBytes = 40;
+constexpr size_t kMaxLabelBytes = 8;
+constexpr size_t kSrunPartBytes = 1024;
 constexpr int64_t kMaxDockerValues = 10'000;  // An entry has three, and the container's labels.
 
 }  // namespace
@@ -38,7 +41,8 @@ void LogScanner::Feed(absl::string_view piece) {
 
 void LogScanner::Finish() {
   if (!open_.text.empty()) OnFileLine(std::exchange(open_, {}).text);
-  for (const bool is_stderr : {false, true}) OnPart(is_stderr, "", /*last=*/true);
+  for (OpenLine& stream : streams_) OnPart(stream, "", /*last=*/true);
+  for (auto& task : tasks_) OnPart(task.second, "", /*last=*/true);
 }
 
 void LogScanner::OnFileLine(absl::string_view line) {
@@ -51,7 +55,7 @@ void LogScanner::OnFileLine(absl::string_view line) {
       const bool is_stderr = entry["stream"] == "stderr";
       absl::string_view part = entry["log"].get_ref<const std::string&>();
       const bool last = absl::ConsumeSuffix(&part, "\n");
-      return OnPart(is_stderr, part, last);
+      return OnPart(streams_[is_stderr ? 1 : 0], part, last);
     }
   }
   // Kubernetes: "<time> stderr P text", with F for P in the last part.
@@ -61,14 +65,26 @@ void LogScanner::OnFileLine(absl::string_view line) {
     const bool is_stderr = absl::ConsumePrefix(&part, " stderr ");
     if (is_stderr || absl::ConsumePrefix(&part, " stdout ")) {
       const bool last = absl::ConsumePrefix(&part, "F ");
-      if (last || absl::ConsumePrefix(&part, "P ")) return OnPart(is_stderr, part, last);
+      if (last || absl::ConsumePrefix(&part, "P "))
+        return OnPart(streams_[is_stderr ? 1 : 0], part, last);
     }
+  }
+  // `srun --label`: "12: text", and a full part is followed by another of the same task.
+  const size_t digits = line.find_first_not_of(' ');
+  const size_t colon = line.substr(0, kMaxLabelBytes).find(": ");
+  int task = 0;
+  if (colon != absl::string_view::npos && colon > digits && absl::ascii_isdigit(line[digits]) &&
+      absl::SimpleAtoi(line.substr(0, colon), &task)) {
+    const absl::string_view part = line.substr(colon + 2);
+    const bool last = part.size() != kSrunPartBytes;
+    OnPart(tasks_[task], part, last);
+    if (last) tasks_.erase(task);
+    return;
   }
   OnLine(file_lines_, line);
 }
 
-void LogScanner::OnPart(bool is_stderr, absl::string_view part, bool last) {
-  OpenLine& stream = streams_[is_stderr ? 1 : 0];
+void LogScanner::OnPart(OpenLine& stream, absl::string_view part, bool last) {
   if (stream.text.empty()) stream.number = file_lines_;
   stream.Append(part);
   if (!last) return;

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <string>
 #include <utility>
 
@@ -13,7 +14,7 @@
 namespace blockmap {
 
 // Holds one line at a time, and of a long line without a block map only the end. Joins the parts
-// into which Docker and Kubernetes cut a long line in their own files.
+// into which `srun --label` cuts a long line, as do Docker and Kubernetes in their own files.
 class LogScanner {
  public:
   // `found` gets the number of the line, from 1, and what is on it.
@@ -33,13 +34,14 @@ class LogScanner {
   };
 
   void OnFileLine(absl::string_view line);
-  void OnPart(bool is_stderr, absl::string_view part, bool last);
+  void OnPart(OpenLine& stream, absl::string_view part, bool last);
   void OnLine(int64_t number, absl::string_view line);
 
   std::function<void(int64_t, Sighting)> found_;
   int64_t file_lines_ = 0;
   OpenLine open_;
   std::array<OpenLine, 2> streams_;  // A container's standard output and standard error.
+  std::map<int, OpenLine> tasks_;    // Those of srun that are within a line.
 };
 
 }  // namespace blockmap

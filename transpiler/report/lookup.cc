@@ -1,12 +1,11 @@
 #include "transpiler/report/lookup.h"
 
 #include <algorithm>
-#include <limits>
-#include <numeric>
 #include <utility>
 #include <vector>
 
 #include "base/abridge.h"
+#include "base/nearest.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "plan/figures.h"
@@ -16,36 +15,14 @@
 namespace blockmap {
 namespace {
 
-constexpr size_t kMaxComparedBytes = 128;
-
-size_t EditDistance(absl::string_view a, absl::string_view b) {
-  a = a.substr(0, kMaxComparedBytes);
-  b = b.substr(0, kMaxComparedBytes);
-  std::vector<size_t> costs(b.size() + 1);
-  std::iota(costs.begin(), costs.end(), 0);
-  for (const char letter : a) {
-    size_t diagonal = costs[0]++;
-    for (size_t j = 1; j <= b.size(); ++j) {
-      const size_t replaced = diagonal + (letter == b[j - 1] ? 0 : 1);
-      diagonal = std::exchange(costs[j], std::min({replaced, costs[j] + 1, costs[j - 1] + 1}));
-    }
-  }
-  return costs.back();
-}
-
 absl::Status UnknownName(const BlockMap& map, const std::string& name) {
-  const std::string* nearest = nullptr;
-  size_t least = std::numeric_limits<size_t>::max();
-  const auto consider = [&](const std::string& candidate) {
-    const size_t distance = EditDistance(name, candidate);
-    if (distance >= least) return;
-    least = distance;
-    nearest = &candidate;
-  };
-  for (const Variable& variable : map.variables) consider(variable.name);
-  for (const Persistable& persistable : map.persistables) consider(persistable.name);
+  std::vector<absl::string_view> known;
+  known.reserve(map.variables.size() + map.persistables.size());
+  for (const Variable& variable : map.variables) known.emplace_back(variable.name);
+  for (const Persistable& persistable : map.persistables) known.emplace_back(persistable.name);
+  const absl::string_view nearest = Nearest(name, known);
   return BadInput("the map has no variable ", Quote(name),
-                  nearest == nullptr ? "" : "; the nearest name is " + Quote(*nearest));
+                  nearest.empty() ? "" : "; the nearest name is " + Quote(nearest));
 }
 
 absl::StatusOr<std::string> OwnerOfRow(const BlockMap& map, const Variable& variable, int64_t row) {

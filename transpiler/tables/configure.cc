@@ -99,8 +99,10 @@ absl::Status NoSuchTable(const std::string& name,
   std::vector<absl::string_view> known;
   known.reserve(tables.size());
   for (const auto& each : tables) known.emplace_back(each.first);
-  return BadInput("the program looks up no table ", Quote(name),
-                  known.empty() ? "" : "; the nearest name is " + Quote(Nearest(name, known)));
+  const absl::string_view nearest = Nearest(name, known);
+  std::string hint = known.empty() ? "" : "; its first is " + Quote(known[0]);
+  if (!nearest.empty()) hint = "; the nearest name is " + Quote(nearest);
+  return BadInput("the program looks up no table ", Quote(name), hint);
 }
 
 }  // namespace
