@@ -154,25 +154,28 @@ class Lowerer {
     if (producer.name != kCombine || renames.empty()) return Current(renames(source_.NameOf(id)));
     // Other ops may need the list as it was.
     Json combine = Json::parse(producer.json);
-    RedirectOperands(combine, renames);
+    RedirectOperands(combine, index, renames);
     const ValueId copy = ++last_id_;
     for (Json& result : combine["O"]) result["%"] = copy;
     ops_.push_back(combine.dump());
     return copy;
   }
 
-  // Also those of the ops within its regions.
-  void RedirectOperands(Json& op, const Renames& renames) {
+  // Also those of the ops within its regions. An op can only use the values of those before
+  // `index`.
+  void RedirectOperands(Json& op, int index, const Renames& renames) {
     if (op.contains("I")) {
       for (Json& operand : op["I"]) {
         const ValueId id = IntegerOf(operand["%"]);
-        if (document_.values.contains(id)) operand["%"] = OperandFor(id, renames);
+        const auto value = document_.values.find(id);
+        if (value == document_.values.end() || value->second.producer >= index) continue;
+        operand["%"] = OperandFor(id, renames);
       }
     }
     if (!op.contains("regions")) return;
     for (Json& region : op["regions"]) {
       for (Json& block : region["blocks"]) {
-        for (Json& inner : block["ops"]) RedirectOperands(inner, renames);
+        for (Json& inner : block["ops"]) RedirectOperands(inner, index, renames);
       }
     }
   }
@@ -219,7 +222,7 @@ class Lowerer {
     if (raised != nullptr && (IsLookup(*raised) || IsLookupGradient(*raised))) {
       RedirectLookup(*raised, op);
     } else {
-      RedirectOperands(op, renames);
+      RedirectOperands(op, index, renames);
     }
     if (read.name == kCombine) ListMemberTypes(op);
     for (size_t position = 0; position < read.results.size(); ++position) {

@@ -11,8 +11,8 @@ import paddle.pir_utils
 from paddle.base.framework import Program
 
 from . import _program_desc as desc
-from ._old_programs import modernise
 from ._loans import run_without_loans
+from ._old_programs import modernise
 from ._scope import Scope
 from ._tensors import type_name
 from ._trainer_program import Feed, Op, Run, TrainerProgram, Variable, own_op

@@ -63,7 +63,7 @@ def operands(op: Json) -> list[int]:
 
 def attribute(op: Json, name: str) -> Any:
     found = (each["AT"] for each in (*op["A"], *op.get("OA", ())) if each["N"] == name)
-    return next(found, {}).get("D")
+    return next((typed.get("D") for typed in found), None)
 
 
 def is_source(op: Json) -> bool:
@@ -93,7 +93,7 @@ def is_tensor(result: Json) -> bool:
 
 
 def dtype_of(tensor_type: Json) -> str:
-    short = tensor_type["D"][0]["#"].removeprefix("0.t_")
+    short: str = tensor_type["D"][0]["#"].removeprefix("0.t_")
     return _ELEMENT_TYPES.get(kind := short.rstrip("0123456789"), kind) + short[len(kind) :]
 
 

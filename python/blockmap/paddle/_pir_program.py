@@ -15,8 +15,8 @@ import paddle.pir_utils
 from .._errors import BadInput
 from .._temporary_folder import temporary_folder
 from . import _pir_json as pir
-from ._pir_json import Json
 from ._loans import run_without_loans
+from ._pir_json import Json
 from ._scope import Scope
 from ._trainer_program import Feed, Op, Run, TrainerProgram, Variable, own_op
 
@@ -45,7 +45,8 @@ class PirProgram(TrainerProgram):
         additions, ops = self.document["blockmap"], pir.ops_of(self.document)
         self._names: dict[int, str] = dict(additions["names"])
         self.producers = {each["%"]: (op, each) for op in ops for each in pir.results(op)}
-        self.variables = variables = {}
+        variables: dict[str, Variable] = {}
+        self.variables = variables
         for op, result in self.producers.values():
             if pir.is_tensor(result):
                 dtype, shape = pir.dtype_of(result["TT"]), pir.shape_of(result["TT"])
@@ -118,7 +119,7 @@ class PirProgram(TrainerProgram):
 
 def _in_test_mode(ops: list[Json]) -> list[Json]:
     ops = copy.deepcopy(ops)
-    for op in (inner for op in ops if op["#"] != "p" for inner in pir.within(op)):
+    for op in (inner for outer in ops if outer["#"] != "p" for inner in pir.within(outer)):
         for attribute in op["A"]:
             if attribute["N"] == "is_test":
                 attribute["AT"]["D"] = True

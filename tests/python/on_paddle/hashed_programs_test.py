@@ -12,7 +12,7 @@ from paddle import static
 import blockmap
 from blockmap import multislot
 from blockmap.paddle import DistributedExecutor
-from blockmap.paddle._executor import _old_ir
+from blockmap.paddle._desc_program import _old_ir
 
 PADDING, WIDTH, BATCH = 7, 3, 6
 ADAGRAD = {"optimizer": "adagrad", "learning_rate": 0.1, "initializer": ["constant", 0.25]}

@@ -79,9 +79,9 @@ def static_mode():
 
 @needs_paddle_2
 @pytest.mark.parametrize("name", CASES)
-def test_two_trainers_equal_one_process_and_parameters_are_cut(by_trainers, name):
+def test_two_trainers_equal_one_process_on_both_pservers(by_trainers, name):
     for state, block_map in (each[name] for each in by_trainers):
-        assert max(len(each.blocks) for each in block_map.variables.values()) == 2
+        assert {b.pserver for each in block_map.variables.values() for b in each.blocks} == {0, 1}
         # Paddle leaves the state of an RNN's dropout unwritten on a CPU.
         weights = {name: each for name, each in state.items() if each.size}
         assert_close(weights, train_plainly(program_of(*CASES[name]), weights, STEPS))

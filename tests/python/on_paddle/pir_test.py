@@ -147,7 +147,7 @@ def test_saved_programs_train_and_evaluate_as_the_live_ones_do(tmp_path, mode):
         return nn.BatchNorm1D(4)(tables(given))
 
     make = program_of(model, clipped(optimizer.Momentum))
-    main, startup, loss = build(make)
+    main, startup, _ = build(make)
     paths = [str(tmp_path / name) for name in ("main.json", "startup.json")]
     for program, path in zip((main, startup), paths, strict=True):
         paddle.save(program, path)

@@ -233,7 +233,7 @@ def build():
 
 
 def test_a_script_that_has_run_its_startup_program_and_has_a_scheduler(tmp_path):
-    with blockmap.paddle._executor._old_ir():
+    with blockmap.paddle._desc_program._old_ir():
         losses, plain = [], paddle.static.Executor(paddle.CPUPlace())
         for is_job in (False, True):
             paddle.seed(1)
@@ -245,10 +245,11 @@ def test_a_script_that_has_run_its_startup_program_and_has_a_scheduler(tmp_path)
                 losses += executor.run(feed, both) if is_job else plain.run(main, feed, both)
                 schedule.step()
         np.testing.assert_allclose(losses[8:], losses[:8], 1e-4)
-        # The scope's table and moments would be those of the start.
-        with pytest.raises(RuntimeError):
-            paddle.static.save(main, str(tmp_path / "stale"))
+        paddle.static.save(main, str(tmp_path / "saved"))
         state = executor.state_dict()
+        saved = paddle.static.load_program_state(str(tmp_path / "saved"))
+        for name in ("embedding_0.w_0", "linear_0.w_0_moment1_0"):
+            np.testing.assert_array_equal(saved[name], state[name])
         want = executor.evaluate(batch(9), both[:1])
         with paddle.static.scope_guard(paddle.static.Scope()):
             plain.run(startup)
