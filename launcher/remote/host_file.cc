@@ -20,6 +20,7 @@ namespace {
 constexpr int64_t kMaxHostFileBytes = 4 << 20;
 constexpr size_t kMaxHosts = 4096;
 constexpr int kMostLikelySlots = 1024;
+constexpr int kSshPort = 22;
 constexpr int kLastPort = 65'535;
 
 // Double or single quotes keep spaces in a word, and a word that starts with # ends the line.
@@ -134,7 +135,7 @@ absl::Status SplitOffSlots(std::vector<std::string>& words) {
   if (colon == std::string::npos || !absl::SimpleAtoi(words[0].substr(colon + 1), &slots)) {
     return absl::OkStatus();
   }
-  if (slots > kMostLikelySlots) {
+  if (slots == kSshPort || slots > kMostLikelySlots) {
     return BadInput(Quote(words[0]), " could give a port or slots; write port=", slots,
                     " or slots=", slots);
   }

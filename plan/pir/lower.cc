@@ -49,7 +49,11 @@ class Lowerer {
         document_(source_.document),
         constants_(source_),
         last_id_(document_.max_id),
+        is_raised_(document_.ops.size(), false),
         is_written_(document_.ops.size(), false) {
+    for (const Op& op : program.top().ops) {
+      if (op.pir_op >= 0) is_raised_[op.pir_op] = true;
+    }
     for (const Var& var : program.top().vars) declared_[var.name] = &var;
     for (int index = 0; index < std::ssize(document_.ops); ++index) {
       const Operation& op = document_.ops[index];
@@ -151,13 +155,16 @@ class Lowerer {
     const int index = document_.values.at(id).producer;
     const Operation& producer = document_.ops[index];
     if (constants_.IsMadeBy(producer)) Write(index, nullptr);
-    if (producer.name != kCombine || renames.empty()) return Current(renames(source_.NameOf(id)));
+    // Raising makes one op of a stack and its sum, whose inputs are the stack's members.
+    const bool is_list =
+        producer.name == kCombine || (producer.name == "pd_op.stack" && !is_raised_[index]);
+    if (!is_list || renames.empty()) return Current(renames(source_.NameOf(id)));
     // Other ops may need the list as it was.
-    Json combine = Json::parse(producer.json);
-    RedirectOperands(combine, index, renames);
+    Json list = Json::parse(producer.json);
+    RedirectOperands(list, index, renames);
     const ValueId copy = ++last_id_;
-    for (Json& result : combine["O"]) result["%"] = copy;
-    ops_.push_back(combine.dump());
+    for (Json& result : list["O"]) result["%"] = copy;
+    ops_.push_back(list.dump());
     return copy;
   }
 
@@ -249,6 +256,7 @@ class Lowerer {
   absl::flat_hash_map<ValueId, int> implied_;  // The op that sets a variable to the value.
 
   ValueId last_id_;
+  std::vector<bool> is_raised_;
   std::vector<bool> is_written_;
   std::vector<std::string> ops_;
   absl::flat_hash_map<std::string, ValueId> current_;

@@ -81,15 +81,11 @@ TEST(Shares, FillSlotsInOrderAndNeverPastThem) {
 
 TEST(HostFile, NamesTheLineAtFault) {
   const std::map<std::string, std::string> faults = {
-      {"# none\n", "lists no host"},
-      {"a\nb:2222", "line 2: 'b:2222' could give a port"},
-      {"-oProxyCommand=x", "is no host"},
-      {"a,b", "is no host"},
-      {"a\nA dir=x", "line 2: a is listed already"},
-      {"a trainer=1", "no setting 'trainer'"},
-      {"a port=0", "from 1 to 65535"},
-      {"a slots=1 trainers=2", "given twice"},
-      {"a dir='x", "a quote is not closed"},
+      {"# none\n", "lists no host"},           {"a\nb:2222", "line 2: 'b:2222' could give a port"},
+      {"-oProxyCommand=x", "is no host"},      {"a,b", "is no host"},
+      {"a:22", "port=22 or slots=22"},         {"a\nA dir=x", "line 2: a is listed already"},
+      {"a trainer=1", "no setting 'trainer'"}, {"a port=0", "from 1 to 65535"},
+      {"a slots=1 trainers=2", "given twice"}, {"a dir='x", "a quote is not closed"},
       {std::string("a\0\n\0", 4), "UTF-16"}};
   for (const auto& [text, fault] : faults)
     EXPECT_THAT(Refusal(ParseHostFile(text)), HasSubstr(fault));

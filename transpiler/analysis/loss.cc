@@ -99,6 +99,11 @@ class LossWalk {
       factors_.AddOwnDivisor(op.Output(op.pir_op < 0 ? "Total_weight" : "Out1"));
       reduction = Extent::kSum;
     }
+    if (reduction == Extent::kMean && samples_.IsSelection(x, index)) {
+      Unclear(
+          "it is a mean over what a mask has picked, and equals one process only if you write it "
+          "as their sum divided by the sum of the mask");
+    }
     if (reduction == Extent::kSum) sums_.push_back(index);
     has_mean_ |= reduction == Extent::kMean;
     const Var* terms = flow_.Declaration(x);
@@ -118,6 +123,7 @@ class LossWalk {
     } else if (!factors_.Add(factor, index) && !is_per_sample) {
       return UnclearFactor(index, factor);
     }
+    scales_whole_loss_ |= !is_per_sample && extent != Extent::kNone;
     is_linear_[index] = true;
     Follow(term, index);
   }
@@ -158,17 +164,20 @@ class LossWalk {
         factors_.Weighing(sums_, is_upstream_, is_linear_);
     if (weighing.ok()) {
       loss_.weighing = *weighing;
-    } else {
+    } else if (!sums_.empty() || scales_whole_loss_) {
       Unclear(weighing.status().message());
-    }
+    }  // Otherwise it is still a mean, of terms in which samples meet.
   }
 
   void FindWhereSamplesMeet() {
     for (int index = 0; index < flow_.op_count(); ++index) {
-      if (!is_upstream_[index] || factors_.Accounts(index)) continue;
+      if (!is_upstream_[index] || (!loss_.weighing.empty() && factors_.Accounts(index))) continue;
       const Op& op = ops_[index];
-      if (BareType(op) == "sigmoid_cross_entropy_with_logits" && op.GetBool("normalize") &&
-          !sums_.empty()) {
+      const bool normalises =
+          (BareType(op) == "sigmoid_cross_entropy_with_logits" && op.GetBool("normalize")) ||
+          (IsOneOf(op.type, {"elementwise_mul", "elementwise_div", "scale"}) &&
+           samples_.SpreadsFigure(index));
+      if (normalises && !sums_.empty()) {
         Unclear(absl::StrCat("it is a sum of terms that op ", Quote(op.type),
                              " scales by a figure of the whole batch"));
       }
@@ -192,6 +201,7 @@ class LossWalk {
   bool has_mean_ = false;
   bool has_penalty_ = false;
   bool has_trained_factor_ = false;
+  bool scales_whole_loss_ = false;
   Loss loss_;
 };
 

@@ -39,11 +39,14 @@ bool LossFactors::FollowsTotal(Dataflow::Read read, int reader) const {
   if (extent == Extent::kNone || extent == Extent::kShape) return false;
   if (extent == Extent::kPerSample)
     return read.writer != Dataflow::kNone && follows_total_[read.writer];
-  // A count that gives a tensor its shape is the trainer's own.
-  const Op& op = ops_[reader];
-  const bool shapes = IsOneOf(
-      BareType(op), {"reshape2", "concat", "stack", "fill_constant", "range", "full_with_tensor",
-                     "expand", "expand_v2", "tile", "arange", "slice", "sequence_mask"});
+  // A count that gives the samples' tensor its shape is the trainer's own.
+  const auto is_per_sample = [&](int var) {
+    return samples_.ExtentOf(flow_.name(var), reader + 1) == Extent::kPerSample;
+  };
+  const bool shapes = IsOneOf(BareType(ops_[reader]),
+                              {"reshape2", "fill_constant", "range", "full_with_tensor", "expand",
+                               "expand_v2", "tile", "arange", "slice", "sequence_mask"}) &&
+                      std::ranges::any_of(flow_.writes(reader), is_per_sample);
   const Var* count = flow_.declaration(read.var);
   return !shapes || count == nullptr || absl::StrContains(DataTypeName(count->dtype()), "float");
 }
@@ -71,6 +74,7 @@ bool LossFactors::Add(const std::string& factor, int product) {
       if (FollowsTotal(read, value.writer)) pending.push_back(read);
     }
   }
+  if (totals.empty()) return false;
   totals_.merge(totals);
   derived_.merge(derived);
   products_.insert(product);

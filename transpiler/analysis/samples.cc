@@ -1,5 +1,7 @@
 #include "transpiler/analysis/samples.h"
 
+#include <cmath>
+
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "plan/op_traits.h"
@@ -25,10 +27,6 @@ std::vector<int64_t> AxesOf(const Op& op) {
   return {};
 }
 
-bool IsFigure(Extent extent) {
-  return extent == Extent::kSum || extent == Extent::kMean || extent == Extent::kOther;
-}
-
 }  // namespace
 
 absl::string_view BareType(const Op& op) { return absl::StripPrefix(op.type, pir::kPaddleDialect); }
@@ -38,6 +36,7 @@ SampleFlow::SampleFlow(const Program& main, const Dataflow& flow, const StepSpli
       flow_(flow),
       is_parameter_(flow.var_count(), false),
       is_trained_(ops_.size(), false),
+      selects_(ops_.size(), false),
       extents_(ops_.size()) {
   for (int var = 0; var < flow.var_count(); ++var) {
     batch_is_dynamic_ |= flow.writers(var).empty() && !flow.readers(var).empty() &&
@@ -52,8 +51,27 @@ SampleFlow::SampleFlow(const Program& main, const Dataflow& flow, const StepSpli
         !IsOneOf(BareType(ops_[op]), {"shape", "shape64", "size", "numel"}) &&
         std::ranges::any_of(flow.reads(op), [&](auto read) { return IsTrained(read); });
     if (!split.needs_samples[op]) continue;
+    selects_[op] = MakesSelection(op);
     for (const int var : flow.writes(op)) extents_[op].push_back(OfResult(op, var));
   }
+}
+
+bool SampleFlow::MakesSelection(int op) const {
+  const absl::string_view type = BareType(ops_[op]);
+  if (IsOneOf(type, {"masked_select", "nonzero", "where_index"})) return true;
+  // These put what was picked back in its place.
+  for (const char* word : {"scatter", "index_put", "index_add", "put_along_axis", "set_value"}) {
+    if (absl::StrContains(type, word)) return false;
+  }
+  return std::ranges::any_of(flow_.reads(op), [&](Dataflow::Read read) {
+    return read.writer != Dataflow::kNone && selects_[read.writer] &&
+           OfRead(read) == Extent::kPerSample;
+  });
+}
+
+bool SampleFlow::IsSelection(absl::string_view name, int reader) const {
+  const int writer = flow_.WriterOf(name, reader);
+  return writer != Dataflow::kNone && selects_[writer];
 }
 
 bool SampleFlow::HasUnknownSize(int var) const {
@@ -105,7 +123,12 @@ bool SampleFlow::ActsAlongBatch(int op) const {
   const std::optional<int64_t> batch = BatchAxisFromEnd(x, op);
   if (!batch) return false;
   const auto rank = std::ssize(flow_.Declaration(x)->shape());
-  return std::ranges::any_of(AxesOf(ops_[op]),
+  std::vector<int64_t> axes = AxesOf(ops_[op]);
+  if (const int writer = flow_.WriterOf(ops_[op].Input("Y"), op);
+      axes.empty() && writer != Dataflow::kNone && ops_[writer].type == "fill_constant") {
+    axes = {std::llround(ops_[writer].GetFloat("value"))};  // PIR has cumsum's as an operand.
+  }
+  return std::ranges::any_of(axes,
                              [&](int64_t axis) { return axis == *batch || axis == *batch + rank; });
 }
 
@@ -196,7 +219,8 @@ bool SampleFlow::MixesSamples(int index) const {
       return true;
     }
   }
-  if (IsOneOf(type, {"softmax", "log_softmax", "cumsum", "argsort", "top_k_v2", "flip", "roll"})) {
+  if (IsOneOf(type, {"softmax", "log_softmax", "cumsum", "argsort", "top_k_v2", "topk", "flip",
+                     "roll"})) {
     return ActsAlongBatch(index);
   }
   if (absl::StartsWith(type, "elementwise_") && op.GetInt("axis", -1) == -1) {
@@ -204,11 +228,15 @@ bool SampleFlow::MixesSamples(int index) const {
     const std::optional<int64_t> right = BatchAxisFromEnd(y, index);
     if (left && right && left != right) return true;
   }
+  return SpreadsFigure(index);
+}
+
+bool SampleFlow::SpreadsFigure(int index) const {
   // Lengths and sizes are integers, and change no sample's result. Batch norm has its own warning.
   const auto is_real_figure = [&](Dataflow::Read read) {
     const Var* var = flow_.declaration(read.var);
-    return IsFigure(OfRead(read)) && var != nullptr && !var->persistable() &&
-           absl::StrContains(DataTypeName(var->dtype()), "float");
+    return OfRead(read) != Extent::kNone && OfRead(read) != Extent::kPerSample && var != nullptr &&
+           !var->persistable() && absl::StrContains(DataTypeName(var->dtype()), "float");
   };
   return std::ranges::count(extents_[index], Extent::kPerSample) > 0 &&
          std::ranges::any_of(flow_.reads(index), is_real_figure);

@@ -32,6 +32,10 @@ class SampleFlow {
   std::optional<Extent> ReductionOf(int op) const;
   // Whether one sample's part of the op's result depends on other samples.
   bool MixesSamples(int op) const;
+  // Whether that is because the op reads a figure of the batch, such as its size or a sum.
+  bool SpreadsFigure(int op) const;
+  // Whether the value has only the parts that a mask has picked, whose number depends on the data.
+  bool IsSelection(absl::string_view name, int reader) const;
 
  private:
   bool IsTrained(Dataflow::Read read) const;
@@ -40,6 +44,7 @@ class SampleFlow {
   Extent OfResult(int op, int var) const;
   Extent OfFigure(int op) const;
   Extent OfDimension(int op) const;
+  bool MakesSelection(int op) const;
   bool HasUnknownSize(int var) const;
   // If it is per sample, and its shape leaves no doubt.
   std::optional<int64_t> BatchAxisFromEnd(absl::string_view name, int reader) const;
@@ -49,6 +54,7 @@ class SampleFlow {
   const Dataflow& flow_;
   std::vector<bool> is_parameter_;
   std::vector<bool> is_trained_;  // By op.
+  std::vector<bool> selects_;     // Likewise.
   bool batch_is_dynamic_ = false;
   std::vector<std::vector<Extent>> extents_;  // By op, in the order of what it writes.
 };

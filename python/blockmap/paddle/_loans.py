@@ -42,7 +42,8 @@ class Loans:
 
         self._replace(paddle.base.Executor, "run", lend_and_run)
         for module in (paddle.static, io):
-            self._replace(module, "save", self._after_lending_all(module.save))
+            for name in ("save", "save_inference_model"):
+                self._replace(module, name, self._after_lending_all(getattr(module, name)))
 
     def _replace(self, owner: Any, name: str, value: Any) -> None:
         self._replaced.append((owner, name, getattr(owner, name)))

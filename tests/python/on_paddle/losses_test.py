@@ -57,7 +57,23 @@ def a_sum_over_the_batch_size(given, out, _):
     return F.kl_div(F.log_softmax(out), F.softmax(given.x), "batchmean")
 
 
+def stacked_whole_counts(given, out, _):
+    counts = paddle.stack([(given.x > 0).sum(), (given.x > -9).sum()])
+    return out.square().sum() / counts.sum().astype("float32")
+
+
+def one_of_several_whole_counts(given, out, _):
+    return out.square().sum() / ((given.x > -1).astype("int64").sum(0)[1] + 1).astype("float32")
+
+
+def picked_and_divided_by_the_mask(given, out, _):
+    return out.square()[given.x > 0].sum() / (given.x > 0).astype("float32").sum()
+
+
 LOSSES = [
+    stacked_whole_counts,
+    one_of_several_whole_counts,
+    picked_and_divided_by_the_mask,
     ignored_labels,
     class_weights,
     likelihood,
@@ -95,6 +111,15 @@ def test_trainers_with_unequal_batches_equal_one_process(by_trainers, loss_of):
         assert_close(state, train_plainly(program_of(loss_of), state))
 
 
+def size_of(values):
+    return paddle.shape(values)[0].astype("float32")
+
+
+def with_an_advantage(given, out, _):
+    advantage = given.x - given.x.mean()
+    return (out - advantage).square().mean() - (F.log_softmax(out) * advantage).mean()
+
+
 def plan_of(loss_of, **options):
     try:
         main, startup, _ = build(program_of(loss_of))
@@ -111,6 +136,11 @@ def plan_of(loss_of, **options):
         (lambda _, out, __: F.softmax(out, 0).square().mean(), "softmax"),
         (lambda _, out, __: (out.unsqueeze(0) - out.unsqueeze(1)).exp().mean(), "elementwise_sub"),
         (lambda _, out, weight: F.softmax(paddle.matmul(out, weight)).square().mean(), None),
+        (lambda _, out, __: paddle.topk(out.sum(1), 2)[0].mean(), "top"),
+        (lambda _, out, __: paddle.cumsum(out, 0).square().mean(), "cumsum"),
+        (lambda _, out, __: paddle.cumsum(out, 1).square().mean(), None),
+        (lambda _, out, __: (out / size_of(out)).tanh().mean(), "elementwise_div"),
+        (with_an_advantage, "elementwise_sub"),
         (ignored_labels, None),
         (weights_that_add_up_to_one, None),
     ],
@@ -127,12 +157,13 @@ def test_the_map_names_the_op_in_which_samples_meet(loss_of, op):
         lambda _, out, __: out.square().sum() / out.abs().sum(),
         lambda given, out, _: out.square().sum() / given.x.max(),
         lambda given, out, _: (out / mask_of(given).sum()).square().sum(),
+        lambda _, out, __: (F.softmax(out) / size_of(out) * F.log_softmax(out)).sum(),
+        lambda _, out, __: (out.square() / paddle.shape(out).astype("float32")[0]).sum(),
+        lambda given, out, _: out.square()[given.x > 0].mean(),
+        lambda given, out, _: paddle.masked_select(out, given.x > 0).square().mean(),
     ],
 )
-def test_any_other_loss_needs_the_flag_or_is_named(loss_of):
-    try:
-        message = " ".join(plan_of(loss_of).block_map.warnings)
-    except blockmap.BadInput as error:
-        message = str(error)
-    assert "--loss-reduction" in message or "samples meet" in message
+def test_any_other_loss_needs_the_flag(loss_of):
+    with pytest.raises(blockmap.BadInput, match="--loss-reduction"):
+        plan_of(loss_of)
     assert plan_of(loss_of, loss_reduction="mean").block_map.variables

@@ -118,6 +118,27 @@ def test_paddles_own_save_has_the_trained_weights_and_state(model, tmp_path):
     assert_close(got, save_and_load(model, tmp_path / "plain", is_job=False))
 
 
+@pytest.mark.usefixtures("static_mode")
+def test_an_inference_model_has_the_trained_table(tmp_path):
+    def make(given):
+        out = with_a_table(given)
+        optimizer.SGD(0.5).minimize(F.cross_entropy(out, given.label))
+        return given.ids, out
+
+    main, startup, (ids, out) = build(make)
+    plain, path = static.Executor(), str(tmp_path / "model")
+    with static.scope_guard(static.Scope()):
+        job = blockmap.paddle.DistributedExecutor(main, startup)
+        job.run(feed_of(0))
+        static.save_inference_model(path, [ids], [out], plain, program=main)
+        (want,) = job.evaluate(feed_of(0), [out])
+        job.close()
+    with static.scope_guard(static.Scope()):
+        model, _, results = static.load_inference_model(path, plain)
+        (got,) = plain.run(model, {"ids": feed_of(0)["ids"]}, results)
+    np.testing.assert_allclose(got, want, atol=1e-6)
+
+
 @needs_paddle_2
 @pytest.mark.usefixtures("static_mode")
 def test_a_moving_average_can_be_applied_between_steps():
