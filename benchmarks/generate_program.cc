@@ -8,7 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/files.h"
 #include "base/status.h"
-#include "plan/program/codec.h"
+#include "plan/codec/codec.h"
 #include "plan/program/program.h"
 
 namespace blockmap {

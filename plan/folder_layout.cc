@@ -8,8 +8,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "base/files.h"
+#include "plan/codec/codec.h"
 #include "plan/plan.h"
-#include "plan/program/codec.h"
 
 namespace blockmap {
 namespace {

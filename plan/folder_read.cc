@@ -14,10 +14,10 @@
 #include "base/json_reader.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "plan/codec/codec.h"
 #include "plan/folder.h"
 #include "plan/folder_layout.h"
 #include "plan/map_json.h"
-#include "plan/program/codec.h"
 
 namespace blockmap {
 namespace {

@@ -15,12 +15,12 @@
 #include "base/output_paths.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "plan/codec/codec.h"
 #include "plan/folder.h"
 #include "plan/folder_layout.h"
 #include "plan/map_json.h"
 #include "plan/map_text.h"
 #include "plan/plan_lock.h"
-#include "plan/program/codec.h"
 
 namespace blockmap {
 namespace {

@@ -1,9 +1,7 @@
 // What the transpiler knows about individual ops. Everything else it learns from data flow.
 #pragma once
 
-#include <algorithm>
-#include <initializer_list>
-
+#include "base/one_of.h"
 #include "plan/program/program.h"
 
 namespace blockmap {
@@ -30,10 +28,6 @@ enum class Role { kAbsent, kForward, kBackward, kUpdate };
 Role RoleOf(const Op& op);
 bool HasLossRole(const Op& op);
 Attr BackwardRole(bool is_of_loss);
-
-inline bool IsOneOf(absl::string_view type, std::initializer_list<absl::string_view> types) {
-  return std::ranges::find(types, type) != types.end();
-}
 
 // Whether Paddle 2.0 or later wrote the program.
 bool IsFromPaddle2OrLater(const Program& program);

@@ -109,7 +109,7 @@ using Points = std::vector<std::pair<Setting, double>>;
 
 // The metric against `title`, whose ticks are in `background`.
 std::string Chart(const SearchResults& results, const std::string& title,
-                  const std::string& background, const Points& points) {
+                  const std::string& background, Points points) {
   std::vector<double> reach;
   for (const auto& point : points) {
     const SettingResult& result = results.leaderboard.settings[point.first];
@@ -132,9 +132,8 @@ std::string Chart(const SearchResults& results, const std::string& title,
       Label("start", kLeft, kTop - 12,
             absl::StrCat(results.metric, is_more_better ? ", more" : ", less", " is better")));
   // The best lies on top.
-  for (auto point = points.rbegin(); point != points.rend(); ++point) {
-    svg += Mark(results, point->first, point->second, metric);
-  }
+  std::ranges::reverse(points);
+  for (const auto& [setting, x] : points) svg += Mark(results, setting, x, metric);
   return svg + "</svg>";
 }
 

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "plan/op_traits.h"
+#include "base/one_of.h"
 
 namespace blockmap::pir {
 

@@ -7,12 +7,12 @@
 #include "absl/strings/strip.h"
 #include "base/hash.h"
 #include "base/json_reader.h"
+#include "base/one_of.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "plan/op_traits.h"
 #include "plan/pir/json.h"
 #include "plan/pir/signatures.h"
-#include "plan/program/codec.h"
+#include "plan/program/structure.h"
 
 namespace blockmap::pir {
 namespace {

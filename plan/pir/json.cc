@@ -5,8 +5,8 @@
 #include <cmath>
 
 #include "absl/strings/match.h"
+#include "base/one_of.h"
 #include "base/status.h"
-#include "plan/op_traits.h"
 
 namespace blockmap::pir {
 namespace {

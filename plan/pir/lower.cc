@@ -4,8 +4,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "base/one_of.h"
 #include "glog/logging.h"
-#include "plan/op_traits.h"
 #include "plan/pir/codec.h"
 #include "plan/pir/constants.h"
 #include "plan/pir/json.h"
@@ -226,7 +226,7 @@ class Lowerer {
     if (!is_copy && is_written_[index]) return;
     if (!is_copy) is_written_[index] = true;
     Json op = Json::parse(read.json);
-    if (raised != nullptr && (IsLookup(*raised) || IsLookupGradient(*raised))) {
+    if (raised != nullptr && IsOneOf(raised->type, {"lookup_table_v2", "lookup_table_v2_grad"})) {
       RedirectLookup(*raised, op);
     } else {
       RedirectOperands(op, index, renames);

@@ -3,9 +3,9 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
+#include "base/one_of.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "plan/op_traits.h"
 #include "plan/pir/codec.h"
 #include "plan/pir/constants.h"
 #include "plan/pir/signatures.h"

@@ -1,10 +1,11 @@
+#include "plan/program/structure.h"
+
 #include <algorithm>
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "plan/program/codec.h"
 #include "plan/program/rank.h"
 
 namespace blockmap {

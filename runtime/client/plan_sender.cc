@@ -1,9 +1,9 @@
 #include "runtime/client/plan_sender.h"
 
 #include "base/status.h"
+#include "plan/codec/codec.h"
 #include "plan/folder.h"
 #include "plan/map_json.h"
-#include "plan/program/codec.h"
 #include "runtime/transport/network.h"
 #include "runtime/wire/text.h"
 

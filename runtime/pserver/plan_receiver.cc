@@ -1,8 +1,8 @@
 #include "runtime/pserver/plan_receiver.h"
 
 #include "base/status.h"
+#include "plan/codec/codec.h"
 #include "plan/map_json.h"
-#include "plan/program/codec.h"
 #include "runtime/job/dismissal.h"
 #include "runtime/transport/network.h"
 #include "runtime/wire/text.h"

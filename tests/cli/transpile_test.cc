@@ -7,7 +7,7 @@
 #include "absl/strings/str_split.h"
 #include "base/files.h"
 #include "base/text.h"
-#include "plan/program/codec.h"
+#include "plan/codec/codec.h"
 #include "tests/support/locations.h"
 #include "tests/support/models.h"
 #include "tests/support/plans.h"

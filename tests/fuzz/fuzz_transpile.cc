@@ -7,7 +7,7 @@
 #include "base/files.h"
 #include "base/log.h"
 #include "base/status.h"
-#include "plan/program/codec.h"
+#include "plan/codec/codec.h"
 #include "plan/program/print.h"
 #include "tests/support/damage.h"
 #include "tests/support/locations.h"

@@ -13,8 +13,8 @@
 
 #include "absl/strings/str_replace.h"
 #include "base/files.h"
+#include "plan/codec/codec.h"
 #include "plan/folder_layout.h"
-#include "plan/program/codec.h"
 #include "tests/support/locations.h"
 #include "tests/support/plans.h"
 #include "tests/support/process.h"

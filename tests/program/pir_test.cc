@@ -4,8 +4,8 @@
 #include "absl/strings/str_replace.h"
 #include "base/files.h"
 #include "blockmap/transpile.h"
+#include "plan/codec/codec.h"
 #include "plan/folder.h"
-#include "plan/program/codec.h"
 #include "tests/support/damage.h"
 #include "tests/support/locations.h"
 #include "tests/support/plans.h"
@@ -46,8 +46,7 @@ TEST(Pir, TheUpdateIsFoundByDataFlowAndBecomesOurOps) {
   for (const Variable& variable : plan.map.variables) {
     EXPECT_EQ(variable.pull_rows, variable.name == "table");
   }
-  // The model's condition reads the largest label of the batch.
-  EXPECT_THAT(plan.map.warnings, testing::ElementsAre(HasSubstr("samples meet")));
+  EXPECT_THAT(plan.map.warnings, IsEmpty());
   EXPECT_THAT(Listing(plan.pservers[0].main),
               AllOf(HasSubstr("blockmap_reduce"), HasSubstr("adagrad"), Not(HasSubstr("pd_op"))));
   EXPECT_THAT(Listing(plan.trainers[0].main),

@@ -75,7 +75,7 @@ TEST_F(EndlessInputs, APipeOfSomethingElseIsRefusedByItsStart) {
   ExpectRefusal(RunOnPipe(Transpile("--startup", input_), "", "y\n"), "not a Paddle ProgramDesc");
   ExpectRefusal(RunOnPipe(Transpile("--startup", input_), "", {'\0'}), "not a Paddle ProgramDesc");
   ExpectRefusal(RunOnPipe(Transpile("--profile", input_), "", "y\n"), "does not start with {");
-  ExpectRefusal(RunOnPipe({"diff", input_, input_}, "", "y\n"), "does not start with {");
+  ExpectRefusal(RunOnPipe({"diff", input_, input_}, "", "y\n"), "without a block map line");
   ExpectRefusal(RunOnPipe(Transpile("--table-config", input_), "", " "), "more than 4.0 MiB");
 }
 

@@ -5,7 +5,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "base/status.h"
-#include "plan/program/codec.h"
+#include "plan/codec/codec.h"
 #include "tests/support/locations.h"
 #include "transpiler/pipeline.h"
 

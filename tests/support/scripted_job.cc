@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "base/status.h"
+#include "glog/logging.h"
 
 namespace blockmap::test {
 namespace {

@@ -29,11 +29,11 @@ class SampleFlow {
   bool NeedsParameters(absl::string_view name, int reader) const;
   bool NeedsParameters(int op) const { return is_trained_[op]; }
   // Whether the op reduces its samples to a sum or a mean.
-  std::optional<Extent> ReductionOf(int op) const;
+  std::optional<Extent> ReductionOf(int index) const;
   // Whether one sample's part of the op's result depends on other samples.
-  bool MixesSamples(int op) const;
+  bool MixesSamples(int index) const;
   // Whether that is because the op reads a figure of the batch, such as its size or a sum.
-  bool SpreadsFigure(int op) const;
+  bool SpreadsFigure(int index) const;
   // Whether the value has only the parts that a mask has picked, whose number depends on the data.
   bool IsSelection(absl::string_view name, int reader) const;
 
@@ -41,9 +41,9 @@ class SampleFlow {
   bool IsTrained(Dataflow::Read read) const;
   Extent OfFeed(int var) const;
   Extent OfRead(Dataflow::Read read) const;
-  Extent OfResult(int op, int var) const;
-  Extent OfFigure(int op) const;
-  Extent OfDimension(int op) const;
+  Extent OfResult(int index, int var) const;
+  Extent OfFigure(int index) const;
+  Extent OfDimension(int index) const;
   bool MakesSelection(int op) const;
   bool HasUnknownSize(int var) const;
   // If it is per sample, and its shape leaves no doubt.

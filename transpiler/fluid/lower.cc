@@ -2,7 +2,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
-#include "plan/program/codec.h"
+#include "plan/codec/codec.h"
 #include "transpiler/fluid/emit.h"
 #include "transpiler/fluid/target.h"
 

@@ -8,9 +8,9 @@
 #include "absl/strings/strip.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "plan/codec/codec.h"
 #include "plan/map_json.h"
 #include "plan/pir/document.h"
-#include "plan/program/codec.h"
 #include "transpiler/report/log_parse.h"
 
 namespace blockmap {

@@ -14,8 +14,8 @@
 #include "absl/strings/strip.h"
 #include "base/abridge.h"
 #include "base/text.h"
+#include "plan/codec/codec.h"
 #include "plan/log_line.h"
-#include "plan/program/codec.h"
 #include "plan/program/program.h"
 
 namespace blockmap {

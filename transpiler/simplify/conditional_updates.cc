@@ -47,7 +47,7 @@ class ConditionFlattener {
 
   // Appends an op whose result is a new temporary like `like`, and returns that one's name.
   std::string Compute(Op op, const Var& like) {
-    const std::string name = names_.Derived(like.name, absl::StrCat("if", new_vars_.size()));
+    std::string name = names_.Derived(like.name, absl::StrCat("if", new_vars_.size()));
     new_vars_.push_back(like.WithName(name).WithPersistable(false));
     op.SetOutputs("Out", {name});
     insertions_.emplace_back(position_, std::move(op));

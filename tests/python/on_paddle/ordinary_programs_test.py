@@ -6,7 +6,15 @@ import paddle.nn.functional as F
 import pytest
 from jobs import Launcher, assert_close
 from paddle import nn, optimizer, static
-from static_cases import IS_PADDLE_2, ROWS, build, feed_of, train_in_job, train_plainly
+from static_cases import (
+    IS_PADDLE_2,
+    ROWS,
+    build,
+    classifier_of,
+    feed_of,
+    train_in_job,
+    train_plainly,
+)
 
 import blockmap
 
@@ -52,18 +60,9 @@ CASES = {
 STEPS = 7
 
 
-def program_of(model, make_optimizer):
-    def make(given):
-        loss = F.cross_entropy(model(given), given.label)
-        make_optimizer().minimize(loss)
-        return loss
-
-    return make
-
-
 def train_all():
     blockmap.configure(min_block_size=4)
-    return {name: train_in_job(program_of(*case), STEPS) for name, case in CASES.items()}
+    return {name: train_in_job(classifier_of(*case), STEPS) for name, case in CASES.items()}
 
 
 @pytest.fixture(scope="module")
@@ -84,12 +83,12 @@ def test_two_trainers_equal_one_process_on_both_pservers(by_trainers, name):
         assert {b.pserver for each in block_map.variables.values() for b in each.blocks} == {0, 1}
         # Paddle leaves the state of an RNN's dropout unwritten on a CPU.
         weights = {name: each for name, each in state.items() if each.size}
-        assert_close(weights, train_plainly(program_of(*CASES[name]), weights, STEPS))
+        assert_close(weights, train_plainly(classifier_of(*CASES[name]), weights, STEPS))
 
 
 def save_and_load(model, folder, *, is_job):
     """What a scope has after loading what `static.save` wrote between two steps."""
-    main, startup, _ = build(program_of(model, lambda: optimizer.Adam(0.05)))
+    main, startup, _ = build(classifier_of(model, lambda: optimizer.Adam(0.05)))
     plain = static.Executor()
     with static.scope_guard(static.Scope()):
         plain.run(startup)

@@ -4,11 +4,18 @@ import json
 
 import numpy as np
 import paddle
-import paddle.nn.functional as F
 import pytest
 from jobs import Launcher, assert_close
 from paddle import nn, optimizer, static
-from static_cases import IS_PADDLE_2, ROWS, build, feed_of, train_in_job, train_plainly
+from static_cases import (
+    IS_PADDLE_2,
+    ROWS,
+    build,
+    classifier_of,
+    feed_of,
+    train_in_job,
+    train_plainly,
+)
 
 import blockmap
 
@@ -82,18 +89,9 @@ CASES = {
 STEPS = 8
 
 
-def program_of(model, make_optimizer):
-    def make(given):
-        loss = F.cross_entropy(model(given), given.label)
-        make_optimizer().minimize(loss)
-        return loss
-
-    return make
-
-
 def train_all():
     blockmap.configure(min_block_size=4)
-    return {name: train_in_job(program_of(*case), STEPS) for name, case in CASES.items()}
+    return {name: train_in_job(classifier_of(*case), STEPS) for name, case in CASES.items()}
 
 
 @pytest.fixture(scope="module")
@@ -112,7 +110,7 @@ def own_scope():
 def test_two_trainers_equal_one_process(by_trainers, name):
     for state, block_map in (each[name] for each in by_trainers):
         assert block_map.variables.keys() <= state.keys()
-        assert_close(state, train_plainly(program_of(*CASES[name]), state, STEPS))
+        assert_close(state, train_plainly(classifier_of(*CASES[name]), state, STEPS))
 
 
 def test_a_sparse_table_stays_on_the_pservers_unless_it_is_tied(by_trainers):
@@ -126,7 +124,7 @@ def test_a_sparse_table_stays_on_the_pservers_unless_it_is_tied(by_trainers):
     "make_optimizer", [clipped(optimizer.SGD), lambda: optimizer.Adam(0.1, lazy_mode=True)]
 )
 def test_a_hashed_table_takes_any_key_and_moves_only_those_of_a_step(make_optimizer):
-    main, startup, loss = build(program_of(tables, make_optimizer))
+    main, startup, loss = build(classifier_of(tables, make_optimizer))
     executor = blockmap.paddle.DistributedExecutor(main, startup, hashed="embedding_0.w_0")
 
     def rows_after(key):
@@ -146,7 +144,7 @@ def test_saved_programs_train_and_evaluate_as_the_live_ones_do(tmp_path, mode):
     def model(given):
         return nn.BatchNorm1D(4)(tables(given))
 
-    make = program_of(model, clipped(optimizer.Momentum))
+    make = classifier_of(model, clipped(optimizer.Momentum))
     main, startup, _ = build(make)
     paths = [str(tmp_path / name) for name in ("main.json", "startup.json")]
     for program, path in zip((main, startup), paths, strict=True):
@@ -168,7 +166,7 @@ def test_saved_programs_train_and_evaluate_as_the_live_ones_do(tmp_path, mode):
 
 @pytest.mark.usefixtures("own_scope")
 def test_transpiling_leaves_a_program_with_control_flow_as_it_is(tmp_path):
-    main, startup, _ = build(program_of(control_flow, sgd))
+    main, startup, _ = build(classifier_of(control_flow, sgd))
     before = str(main)
     blockmap.transpile(main, startup, pservers=2, trainers=2, out=tmp_path / "plan")
     assert str(main) == before
@@ -180,6 +178,6 @@ def test_transpiling_leaves_a_program_with_control_flow_as_it_is(tmp_path):
 
 @pytest.mark.usefixtures("own_scope")
 def test_an_initializer_that_pservers_lack_is_refused_by_name():
-    main, startup, _ = build(program_of(odd_parameters, sgd))
+    main, startup, _ = build(classifier_of(odd_parameters, sgd))
     with pytest.raises(blockmap.BadInput, match=r"'pd_op.qr'.*'linear_0.w_0'.*run the startup"):
         blockmap.transpile(main, startup, pservers=1, trainers=1)

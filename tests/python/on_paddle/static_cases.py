@@ -38,6 +38,17 @@ def build(make):
         return main, startup, make(Inputs())
 
 
+def classifier_of(model, make_optimizer):
+    """For `build`."""
+
+    def make(given):
+        loss = paddle.nn.functional.cross_entropy(model(given), given.label)
+        make_optimizer().minimize(loss)
+        return loss
+
+    return make
+
+
 def _after_step(main):
     if hasattr(main, "lr_scheduler"):
         main.lr_scheduler.step()

@@ -8,7 +8,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "base/status.h"
-#include "plan/program/codec.h"
+#include "plan/codec/codec.h"
 #include "runtime/executor/elements.h"
 #include "runtime/executor/executor.h"
 #include "runtime/tensors/safetensors.h"

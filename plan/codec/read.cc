@@ -14,8 +14,8 @@
 #include "base/input_file.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "plan/codec/codec.h"
 #include "plan/pir/codec.h"
-#include "plan/program/codec.h"
 
 namespace blockmap {
 namespace {

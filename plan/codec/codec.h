@@ -7,12 +7,9 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "plan/program/program.h"
+#include "plan/program/structure.h"
 
 namespace blockmap {
-
-inline constexpr int64_t kMaxOpsAndVars = 20'000'000;
-inline constexpr int kMaxOpBlocks = 1'000'000;
-inline constexpr int kMaxNesting = 64;
 
 // Reads PIR, or a ProgramDesc in binary or text form. The result has passed CheckStructure.
 absl::StatusOr<Program> ParseProgram(absl::string_view bytes);
@@ -22,10 +19,5 @@ absl::StatusOr<Program> ReadProgram(const std::filesystem::path& path);
 // StartsWithPlanStamp finds it.
 std::string SerializeProgram(const Program& program);
 bool StartsWithPlanStamp(absl::string_view bytes);
-
-// What every walk over a program relies on: there is a top block, each other block has an earlier
-// parent, each is run by at most one op of an earlier block, nesting is within kMaxNesting, and a
-// block's variables have distinct UTF-8 names.
-absl::Status CheckStructure(const Program& program);
 
 }  // namespace blockmap

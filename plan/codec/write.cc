@@ -3,8 +3,8 @@
 #include <array>
 
 #include "absl/strings/match.h"
+#include "plan/codec/codec.h"
 #include "plan/pir/codec.h"
-#include "plan/program/codec.h"
 
 namespace blockmap {
 namespace {
