@@ -56,6 +56,10 @@ OpAction ActionOf(const Op& op) {
 
 bool IsOptimizer(const Op& op) { return !op.Inputs("Param").empty() && !op.Inputs("Grad").empty(); }
 
+bool IsPserverTransfer(const Op& op) {
+  return IsOneOf(op.type, {kReceiveOp, kReceiveScalarsOp, kServeOp, kTotalsOp});
+}
+
 bool IsLookup(const Op& op) { return IsOneOf(op.type, {"lookup_table", "lookup_table_v2"}); }
 
 bool IsLookupGradient(const Op& op) {

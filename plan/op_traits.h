@@ -19,6 +19,7 @@ OpAction ActionOf(const Op& op);
 
 // Has inputs `Param` and `Grad`.
 bool IsOptimizer(const Op& op);
+bool IsPserverTransfer(const Op& op);
 bool IsLookup(const Op& op);
 bool IsLookupGradient(const Op& op);
 

@@ -44,6 +44,13 @@ absl::Status CheckFormats(const Program& main, const Program& startup,
   return absl::OkStatus();
 }
 
+absl::Status ConvertOnTrainers(std::optional<Op> unscale, const NameMaker& names, Model& model) {
+  if (unscale) RETURN_IF_ERROR(CheckAllGradientsAreScaled(*unscale, model));
+  RETURN_IF_ERROR(ServeMasterWeights(names, model));
+  if (unscale) InsertUnscaling(*std::move(unscale), model);
+  return absl::OkStatus();
+}
+
 // Afterwards the update can be cut wherever its maths allows. None of this depends on the layout.
 void RestateUpdate(const NameMaker& names, Model& model, Dumps& dumps) {
   StateOptimizerMaths(IsFromPaddle2OrLater(model.trainer), model.update);
@@ -146,14 +153,24 @@ absl::StatusOr<Plan> MakePlan(Program main, Program startup, const TranspileOpti
   SeparateRnnWeights(startup);
   DetachDataNormStatistics(names, main);
   // Stock Paddle runs these as they are.
-  if (options.target == Target::kNative) {
+  const bool is_native = options.target == Target::kNative;
+  std::optional<Op> unscale;
+  bool has_asgd = false;
+  if (is_native) {
     SplitMergedOptimizers(main);
+    unscale = TakeOutLossScaling(main);
+    has_asgd = RestateAsgd(main);
     FlattenConditionalUpdates(names, main);
   }
   ASSIGN_OR_RETURN(const TableRules rules, ConfigureTables(options, names, main, startup));
   ASSIGN_OR_RETURN(Model model,
                    BuildModel(std::move(main), std::move(startup), options.loss_reduction));
   RETURN_IF_ERROR(CheckBatchCanBeShared(model, options));
+  if (has_asgd) {
+    model.map.warnings.emplace_back(
+        "in a static program Paddle's ASGD never advances its counter, and so is SGD whatever its "
+        "batch_num; pservers run SGD, and neither read nor write ASGD's state");
+  }
   ApplyTableRules(rules, model);
   if (is_pir) {
     RETURN_IF_ERROR(CheckUpdateIsRaised(model));
@@ -164,12 +181,12 @@ absl::StatusOr<Plan> MakePlan(Program main, Program startup, const TranspileOpti
   model.map.policy = options.policy;
   model.map.trainers = options.trainers;
   model.map.pservers = std::move(endpoints);
+  if (is_native) RETURN_IF_ERROR(ConvertOnTrainers(std::move(unscale), names, model));
   dumps.After("split-step", model);
 
   Plan plan;
-  RETURN_IF_ERROR(options.target == Target::kNative
-                      ? MakeNativePrograms(options, names, model, dumps, plan)
-                      : MakeFluidPrograms(options, names, model, dumps, plan));
+  RETURN_IF_ERROR(is_native ? MakeNativePrograms(options, names, model, dumps, plan)
+                            : MakeFluidPrograms(options, names, model, dumps, plan));
   plan.map = std::move(model.map);
   StampPlan(plan);
   dumps.After("plan", plan);

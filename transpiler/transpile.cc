@@ -11,6 +11,7 @@
 #include "plan/log_line.h"
 #include "transpiler/analysis/input_checks.h"
 #include "transpiler/pipeline.h"
+#include "transpiler/runnable.h"
 #include "transpiler/staged_dumps.h"
 
 namespace blockmap {
@@ -32,7 +33,11 @@ void LogMap(const BlockMap& map) {
 // files, which the verifier does not read.
 absl::Status VerifyAndWrite(Plan& plan, const std::filesystem::path& out) {
   const std::shared_future<absl::Status> verdict = std::async(CheckOwnPlan, std::cref(plan));
-  return WritePlanIf([&] { return verdict.get(); }, plan, out);
+  const auto is_good = [&] {
+    const absl::Status can_run = CheckPserversCanRun(plan);
+    return can_run.ok() ? verdict.get() : can_run;
+  };
+  return WritePlanIf(is_good, plan, out);
 }
 
 }  // namespace

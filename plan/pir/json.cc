@@ -90,13 +90,14 @@ std::vector<Slot> SlotsOf(const Json& object) {
   return slots;
 }
 
-// Our own ops have attributes of just these three kinds.
+// Our own ops have attributes of just these four kinds.
 Json OwnOpJson(const Additions::OwnOp& own) {
   Json attrs = Json::object();
   for (const Attr& attr : own.op.attrs) {
     const std::string& name = attr->name();
     attrs[name] = attr->type() == proto::STRING    ? Json(attr->s())
                   : attr->type() == proto::BOOLEAN ? Json(attr->b())
+                  : attr->type() == proto::FLOAT64 ? Json(attr->float64())
                                                    : Json(own.op.GetInts(name));
   }
   return {{"before", own.before},
@@ -113,6 +114,7 @@ Additions::OwnOp OwnOpOf(const Json& json) {
   for (const auto& [name, value] : json.at("attrs").get_ref<const Json::object_t&>()) {
     op.attrs.push_back(value.is_string()    ? StringAttr(name, value.get<std::string>())
                        : value.is_boolean() ? BoolAttr(name, value.get<bool>())
+                       : value.is_number()  ? DoubleAttr(name, value.get<double>())
                                             : LongsAttr(name, IntegersOf(value)));
   }
   return {static_cast<size_t>(IntegerOf(json.at("before"))), std::move(op)};

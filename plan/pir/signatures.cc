@@ -115,6 +115,9 @@ Signatures MakeSignatures() {
             "Y MeanOut VarianceOut SavedMean SavedVariance ReserveSpace");
   table.Add("sigmoid_cross_entropy_with_logits", "X Label pos_weight", "Out");
   table.Add("check_finite_and_unscale", "X Scale", "Out FoundInfinite");
+  table.Add("update_loss_scaling",
+            "X FoundInfinite PrevLossScaling InGoodSteps InBadSteps StopUpdate=stop_update",
+            "Out LossScaling OutGoodSteps OutBadSteps");
   return std::move(table.signatures);
 }
 

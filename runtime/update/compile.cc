@@ -8,28 +8,14 @@
 #include "base/round_up.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "plan/block_members.h"
 #include "plan/op_traits.h"
 #include "plan/plan.h"
-#include "runtime/update/block_members.h"
 
 namespace blockmap::update {
 namespace {
 
 using kernels::Opcode;
-
-const LoweringTable& Lowerings() {
-  static const LoweringTable kTable = [] {
-    LoweringTable table;
-    AddElementOps(table);
-    AddOptimizers(table);
-    return table;
-  }();
-  return kTable;
-}
-
-bool IsTransfer(const Op& op) {
-  return IsOneOf(op.type, {kReceiveOp, kReceiveScalarsOp, kServeOp, kTotalsOp});
-}
 
 class Compiler final : public Lowering {
  public:
@@ -46,7 +32,7 @@ class Compiler final : public Lowering {
     for (size_t index = 0; index < program_.top().ops.size(); ++index) {
       op_ = &program_.top().ops[index];
       block_ = members_.block_of_op[index];
-      if (IsTransfer(op())) {
+      if (IsPserverTransfer(op())) {
         AddTransfer();
       } else if (block_ == kNoBlock) {
         RETURN_IF_ERROR(AddOpOnNumbers(seed));
@@ -149,7 +135,7 @@ class Compiler final : public Lowering {
     std::set<std::string> missing;
     for (size_t index = 0; index < program_.top().ops.size(); ++index) {
       const Op& op = program_.top().ops[index];
-      if (IsTransfer(op)) continue;
+      if (IsPserverTransfer(op)) continue;
       if (members_.block_of_op[index] == kNoBlock) {
         AddMissingOps(program_, op, missing);
       } else if (op.type != kReduceOp && !Lowerings().contains(op.type)) {
@@ -247,7 +233,14 @@ class Compiler final : public Lowering {
     ForEachArg(op().outputs, [&](const std::string& name) {
       if (read_late_.contains(name)) Refuse(absl::StrCat("an update still needs ", Quote(name)));
     });
-    ASSIGN_OR_RETURN(BoundOp bound, BindOp(program_, op(), seed, scope_));
+    Op plain = op();
+    std::erase_if(plain.inputs, [](const Slot& slot) { return slot.name == "SkipUpdate"; });
+    ASSIGN_OR_RETURN(BoundOp bound, BindOp(program_, plain, seed, scope_));
+    if (!op().Input("SkipUpdate").empty()) {
+      bound = [run = std::move(bound), skips = Scalar("SkipUpdate")] {
+        return skips() != 0 ? absl::OkStatus() : run();
+      };
+    }
     result_.stages.back().actions.push_back({.op = std::move(bound)});
     return absl::OkStatus();
   }
@@ -304,10 +297,22 @@ class Compiler final : public Lowering {
 
 }  // namespace
 
+const LoweringTable& Lowerings() {
+  static const LoweringTable kTable = [] {
+    LoweringTable table;
+    AddElementOps(table);
+    AddOptimizers(table);
+    return table;
+  }();
+  return kTable;
+}
+
 absl::StatusOr<Compiled> Compile(const BlockMap& map, const PserverArena& arena,
                                  const Program& program, uint64_t seed, bool allocate,
                                  Scope& scope) {
-  ASSIGN_OR_RETURN(BlockMembers members, FindBlockMembers(map, arena, program));
+  std::vector<BlockOfVariable> owned;
+  for (const OwnedBlock& each : arena.blocks) owned.push_back({each.variable, each.block});
+  ASSIGN_OR_RETURN(BlockMembers members, FindBlockMembers(map, owned, program));
   return Compiler(arena, program, std::move(members), scope).Run(seed, allocate);
 }
 

@@ -44,6 +44,8 @@ struct Compiled {
   Mapping spills;
 };
 
+const LoweringTable& Lowerings();
+
 // `scope` holds the persistables at their final addresses. Without `allocate`, the result only
 // shows that the program can run.
 absl::StatusOr<Compiled> Compile(const BlockMap& map, const PserverArena& arena,

@@ -102,6 +102,12 @@ struct AdamSettings {
   Number epsilon;
 };
 
+// A step with SkipUpdate set has the constants `idle`, with which it changes nothing.
+Formula UnlessSkipped(Lowering& op, Constants idle, Formula constants) {
+  if (op.op().Input("SkipUpdate").empty()) return constants;
+  return [=, skips = op.Scalar("SkipUpdate")] { return skips() != 0 ? idle : constants(); };
+}
+
 void Adam(Lowering& op) {
   const Number rate = op.Rate();
   const double rate_ratio = op.op().GetFloat("lr_ratio", 1);
@@ -109,15 +115,16 @@ void Adam(Lowering& op) {
   if (op.op().type == "adamw" && op.op().GetBool("with_decay")) {
     const double decay = op.op().GetFloat("coeff", 0.01F);
     op.Emit(Opcode::kAddDecay, {p, p, p}, Reach::kAllRows,
-            [=] { return Constants{-rate() * rate_ratio * decay}; });
+            UnlessSkipped(op, {0}, [=] { return Constants{-rate() * rate_ratio * decay}; }));
   }
-  const Formula constants = [=, is = AdamSettings(op), power1 = op.Scalar("Beta1Pow"),
-                             power2 = op.Scalar("Beta2Pow"),
-                             scales_epsilon = op.op().GetBool("blockmap_scale_epsilon")] {
+  const Formula stepping = [=, is = AdamSettings(op), power1 = op.Scalar("Beta1Pow"),
+                            power2 = op.Scalar("Beta2Pow"),
+                            scales_epsilon = op.op().GetBool("blockmap_scale_epsilon")] {
     const double root = std::sqrt(1 - power2());
     return Constants{rate() * rate_ratio * root / (1 - power1()), is.beta1(),   is.beta2(),
                      is.epsilon() * (scales_epsilon ? root : 1),  is.epsilon(), 1 - is.beta2()};
   };
+  const Formula constants = UnlessSkipped(op, {0, 1, 1, 1, 1, 0}, stepping);
   const Value g = op.Input("Grad");
   const Value m = State(op, "Moment1");
   const Value v = State(op, "Moment2");
@@ -140,12 +147,13 @@ void LambDirection(Lowering& op) {
   const Number power1 = corrects ? op.Scalar("Beta1Pow") : Number{};
   const Number power2 = corrects ? op.Scalar("Beta2Pow") : Number{};
   const Value direction = op.builder().Temporary(false);
-  op.Emit(
-      Opcode::kLambDirection,
-      {direction, op.Input("X"), op.Input("Grad"), State(op, "Moment1"), State(op, "Moment2")},
-      Reach::kAllRows, [=, is = AdamSettings(op, 1e-6F), decay = op.op().GetFloat("weight_decay")] {
-        return Constants{decay, is.beta1(), is.beta2(), is.epsilon(), 1 - power1(), 1 - power2()};
-      });
+  const Formula stepping = [=, is = AdamSettings(op, 1e-6F),
+                            decay = op.op().GetFloat("weight_decay")] {
+    return Constants{decay, is.beta1(), is.beta2(), is.epsilon(), 1 - power1(), 1 - power2()};
+  };
+  op.Emit(Opcode::kLambDirection,
+          {direction, op.Input("X"), op.Input("Grad"), State(op, "Moment1"), State(op, "Moment2")},
+          Reach::kAllRows, UnlessSkipped(op, {0, 1, 1, 1, 1, 1}, stepping));
   op.Assign(op.op().Output("Direction"), direction);
 }
 
@@ -154,11 +162,12 @@ void LambApply(Lowering& op) {
   const bool adapts = !op.op().Input("GradSquaredNorm").empty();
   const Number parameter_squares = adapts ? op.Scalar("ParamSquaredNorm") : Number{};
   const Number direction_squares = adapts ? op.Scalar("GradSquaredNorm") : Number{};
-  op.Emit(Opcode::kSgd, {State(op, "Param"), op.Input("Grad")}, Reach::kAllRows, [=] {
-    const double p = std::sqrt(parameter_squares());
-    const double d = std::sqrt(direction_squares());
-    return Constants{rate() * (p > 0 && d > 0 ? p / d : 1)};
-  });
+  op.Emit(Opcode::kSgd, {State(op, "Param"), op.Input("Grad")}, Reach::kAllRows,
+          UnlessSkipped(op, {0}, [=] {
+            const double p = std::sqrt(parameter_squares());
+            const double d = std::sqrt(direction_squares());
+            return Constants{rate() * (p > 0 && d > 0 ? p / d : 1)};
+          }));
 }
 
 void Adamax(Lowering& op) {
@@ -314,9 +323,7 @@ void AddOptimizers(LoweringTable& table) {
                                     {"ftrl", Ftrl}};
   for (const auto& each : optimizers) {
     table[each.first] = [lower = each.second](Lowering& op) {
-      for (const char* slot : {"MasterParam", "SkipUpdate"}) {
-        if (!op.op().Input(slot).empty()) op.Refuse(absl::StrCat("it has a ", slot));
-      }
+      if (!op.op().Input("MasterParam").empty()) op.Refuse("it has a MasterParam");
       lower(op);
     };
   }

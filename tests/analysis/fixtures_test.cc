@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "base/one_of.h"
 #include "plan/program/dataflow.h"
 #include "tests/support/models.h"
 #include "tests/support/plans.h"
@@ -46,7 +47,7 @@ const std::map<std::string, std::string>& Expected() {
   const std::string unclear = "refused: cannot tell whether the loss .*";
   static const std::map<std::string, std::string> kExpected = {
       {"adadelta_v2", "w split" + rate},
-      {"bfloat16_master_v2", "w split" + rate},
+      {"bfloat16_master_v2", "w_fp32_master_0 split" + rate},
       {"clip_by_norm", "w split"},
       {"constant_rate_v2", "w split"},
       {"dense_distributed_table", remote},
@@ -56,7 +57,7 @@ const std::map<std::string, std::string>& Expected() {
       {"ema_v2", "w split" + rate},
       {"every_state", ""},
       {"fed_rate", "w split; warning: the update reads 'rate', .* fed from outside the graph.*"},
-      {"float16_master_v2", "w split" + rate},
+      {"float16_master_v2", "w_fp32_master_0 split" + rate},
       {"frozen_and_unused", "w split"},
       {"frozen_distributed_table", "frozen " + remote},
       {"gan", "refused: op 26 'mul' reads 'judge_w' .* two rounds .*"},
@@ -73,7 +74,7 @@ const std::map<std::string, std::string>& Expected() {
       {"lookahead", "w whole as op 'conditional_block' ties it to 'b'"},
       {"lookup_in_rnn", "table split"},
       {"loss_scaling", "refused: .*'loss_scaling_0'.*dynamic loss scaling.*"},
-      {"loss_scaling_v2", "refused: loss scaling .op 'check_finite_and_unscale'.*"},
+      {"loss_scaling_v2", "w split" + rate},
       {"lr_scheduler_v2", "w split; warning: .* belongs to an LRScheduler.* stays at 0.1 .*"},
       {"masked_mean_loss", "w split"},
       {"model_average", "w split; warning: op 'batch_norm' sees each trainer's share .*"},
@@ -157,7 +158,9 @@ TEST(Fixtures, WhateverTheProgramComputesThePlanComputes) {
         const bool joins_a_total = writer.type == "reduce_sum" && writers(trainer, name) == 0;
         const bool is_flattened = writer.type == "conditional_block" &&
                                   writer.Output("Scope") == name && writers(pserver, name) == 0;
-        if (joins_a_total || is_flattened) continue;
+        const bool tells_overflow =
+            IsOneOf(writer.type, {"check_finite_and_unscale", "memcpy"}) && original.scalar(var);
+        if (joins_a_total || is_flattened || tells_overflow) continue;
         EXPECT_GE(writers(trainer, name) + writers(pserver, name), original.writers(var).size())
             << name;
       }

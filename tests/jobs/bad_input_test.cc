@@ -89,7 +89,8 @@ TEST_F(BadJobInput, BadFlagsAreNamedBeforeAnythingStarts) {
 }
 
 TEST_F(BadJobInput, TheMissingOpsOfBothRolesAreNamedBeforeAnythingStarts) {
-  for (const auto& [fixture, op] : {std::pair{"model_average", "batch_norm"}, {"dpsgd", "dpsgd"}}) {
+  for (const auto& [fixture, op] :
+       {std::pair{"lookup_in_rnn", "sequence_pool"}, {"dpsgd", "dpsgd"}}) {
     std::vector<std::string> words =
         TrainWords({{"--startup", FixturePath(fixture) / "startup.pb"}, {"--init", ""}});
     words[1] = FixturePath(fixture) / "main.pb";

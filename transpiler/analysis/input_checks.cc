@@ -93,8 +93,8 @@ absl::Status CheckIsTrainingProgram(const Program& main, const Program* startup)
   }
   if (const Op* op = FindOp(main, ScalesLoss)) {
     return BadInput("loss scaling (op ", Quote(op->type),
-                    ") cannot be carried, since every trainer's scale would depend on the combined "
-                    "gradient; build the program in float32, or in bfloat16 without loss scaling");
+                    ") is carried only to native pservers, for one optimizer that steps on every "
+                    "batch; build the program in float32, or in bfloat16 without loss scaling");
   }
   if (const Op* op =
           FindOp(main, [](const Op& each) { return absl::StartsWith(each.type, "dgc"); })) {

@@ -100,9 +100,8 @@ class LossWalk {
       reduction = Extent::kSum;
     }
     if (reduction == Extent::kMean && samples_.IsSelection(x, index)) {
-      Unclear(
-          "it is a mean over what a mask has picked, and equals one process only if you write it "
-          "as their sum divided by the sum of the mask");
+      factors_.AddMeanOfPicked(index);
+      reduction = Extent::kSum;
     }
     if (reduction == Extent::kSum) sums_.push_back(index);
     has_mean_ |= reduction == Extent::kMean;

@@ -21,6 +21,7 @@ struct LossWeighing {
   struct SumGradient {
     std::string name;
     std::string reader_result;
+    std::string picked;  // The terms, if it is of a mean over those that a mask has picked.
   };
 
   bool empty() const { return totals.empty() && sum_gradients.empty() && statistics.empty(); }

@@ -128,7 +128,8 @@ absl::Status LossFactors::AddGradientsOf(int sum, LossWeighing& weighing) const 
       const std::string result(flow_.name(flow_.writes(reader).front()));
       const auto is_known = [&](const auto& each) { return each.reader_result == result; };
       if (std::ranges::none_of(weighing.sum_gradients, is_known)) {
-        weighing.sum_gradients.push_back({gradient->name, result});
+        weighing.sum_gradients.push_back(
+            {gradient->name, result, means_of_picked_.contains(sum) ? op.Input("X") : ""});
       }
       is_found = true;
     }

@@ -23,7 +23,9 @@ class LossFactors {
   bool Add(const std::string& factor, int product);
   // For an op that divides by a sum, and hands that to its gradient's op.
   void AddOwnDivisor(const std::string& name);
-  bool empty() const { return totals_.empty(); }
+  // For a mean over what a mask has picked. It counts as a sum that is divided by their number.
+  void AddMeanOfPicked(int mean) { means_of_picked_.insert(mean); }
+  bool empty() const { return totals_.empty() && means_of_picked_.empty(); }
   // Whether the op mixes samples only by way of these factors.
   bool Accounts(int op) const { return products_.contains(op) || derived_.contains(op); }
 
@@ -50,6 +52,7 @@ class LossFactors {
   std::set<int> derived_;            // The ops between those and the factors.
   std::set<std::string> factors_;
   std::set<int> products_;
+  std::set<int> means_of_picked_;
 };
 
 }  // namespace blockmap

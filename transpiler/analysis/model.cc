@@ -112,7 +112,7 @@ absl::Status SettleLoss(const Loss& loss, std::optional<LossReduction> given, Mo
   if (!loss.where_samples_meet.empty()) {
     map.warnings.push_back(absl::StrCat(
         "samples meet in ", loss.where_samples_meet,
-        "; each trainer sees only its own there, so several will not equal one process"));
+        "; each trainer sees only its own there, so several may not equal one process"));
   }
   if (given && !loss.weighing.empty()) {
     map.warnings.push_back(

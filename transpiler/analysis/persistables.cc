@@ -41,7 +41,11 @@ absl::Status CheckInitialised(const Var& wanted, const Program& startup, const D
     return BadInput("the startup program does not initialise ", Quote(wanted.name), kRemedy);
   }
   const bool both_scalar = flow.scalar(var) && ElementCount(wanted.shape()) == 1;
-  if (made->dtype() != wanted.dtype() || made->kind() != wanted.kind() ||
+  // Paddle 2's `amp_init` converts a parameter after the startup program has run.
+  const bool is_converted =
+      made->dtype() == proto::VarType::FP32 && wanted.desc->is_parameter() &&
+      (wanted.dtype() == proto::VarType::FP16 || wanted.dtype() == proto::VarType::BF16);
+  if ((made->dtype() != wanted.dtype() && !is_converted) || made->kind() != wanted.kind() ||
       !(both_scalar || std::ranges::equal(made->shape(), wanted.shape()))) {
     return BadInput(Quote(wanted.name), " is ", DataTypeName(wanted.dtype()),
                     ShapeText(wanted.shape()), " in the main program and ",

@@ -165,7 +165,9 @@ Extent SampleFlow::OfResult(int index, int var) const {
   const bool reduces = IsReducer(op) && (HasUnknownSize(flow_.Find(op.Input("X"))) ||
                                          std::ranges::count(AxesOf(op), 0) > 0);
   if (!flow_.scalar(var) && !reduces) return Extent::kPerSample;
-  if (IsOneOf(op.type, {"mean", "reduce_mean"})) return Extent::kMean;
+  if (IsOneOf(op.type, {"mean", "reduce_mean"})) {
+    return IsSelection(op.Input("X"), index) ? Extent::kOther : Extent::kMean;
+  }
   return op.type == "reduce_sum" ? Extent::kSum : Extent::kOther;
 }
 
@@ -207,6 +209,32 @@ Extent SampleFlow::OfFigure(int index) const {
   return std::ranges::count(read, Extent::kShape) > 0 ? Extent::kShape : Extent::kOther;
 }
 
+bool SampleFlow::SlicesBatch(int index) const {
+  const Op& op = ops_[index];
+  const std::string& x = op.Input(op.pir_op < 0 ? "Input" : "X");
+  const std::optional<int64_t> batch = BatchAxisFromEnd(x, index);
+  if (!batch) return false;
+  // PIR has them as operands. Those that are computed follow the batch, and take all of it.
+  const auto constants = [&](const char* attribute, const char* slot) {
+    const int writer = flow_.WriterOf(op.Input(slot), index);
+    return writer == Dataflow::kNone ? op.GetInts(attribute) : ops_[writer].GetInts("value");
+  };
+  const std::vector<int64_t> axes = op.GetInts("axes");
+  const std::vector<int64_t> starts = constants("starts", "Y");
+  const std::vector<int64_t> ends = constants("ends", "In2");
+  if (starts.size() != axes.size() || ends.size() != axes.size() ||
+      !op.Inputs("EndsTensorList").empty()) {
+    return false;
+  }
+  constexpr int64_t kWholeAxis = 1'000'000'000;
+  const auto rank = std::ssize(flow_.Declaration(x)->shape());
+  for (size_t i = 0; i < axes.size(); ++i) {
+    const bool is_batch = axes[i] == *batch || axes[i] == *batch + rank;
+    if (is_batch && (starts[i] != 0 || ends[i] < kWholeAxis)) return true;
+  }
+  return false;
+}
+
 bool SampleFlow::MixesSamples(int index) const {
   const Op& op = ops_[index];
   const absl::string_view type = BareType(op);
@@ -223,6 +251,7 @@ bool SampleFlow::MixesSamples(int index) const {
                      "roll"})) {
     return ActsAlongBatch(index);
   }
+  if (type == "slice") return SlicesBatch(index);
   if (absl::StartsWith(type, "elementwise_") && op.GetInt("axis", -1) == -1) {
     const std::optional<int64_t> left = BatchAxisFromEnd(x, index);
     const std::optional<int64_t> right = BatchAxisFromEnd(y, index);

@@ -49,6 +49,7 @@ class SampleFlow {
   // If it is per sample, and its shape leaves no doubt.
   std::optional<int64_t> BatchAxisFromEnd(absl::string_view name, int reader) const;
   bool ActsAlongBatch(int op) const;
+  bool SlicesBatch(int index) const;
 
   const std::vector<Op>& ops_;
   const Dataflow& flow_;

@@ -201,10 +201,11 @@ class Splitter {
                  [&](int op, Dataflow::Read read, int writer) -> absl::StatusOr<bool> {
                    if (writer == Dataflow::kNone || !combined_[writer])
                      return writer != Dataflow::kNone;
-                   return BadInput(Describe(op), " runs on trainers and reads ", NameOf(read.var),
-                                   ", which the update writes in ", Describe(writer),
-                                   "; only parameters come back from pservers, so build the "
-                                   "program without this feedback (dynamic loss scaling is one)");
+                   return BadInput(
+                       Describe(op), " runs on trainers and reads ", NameOf(read.var),
+                       ", which the update writes in ", Describe(writer),
+                       "; only parameters come back from pservers, so build the "
+                       "program without this feedback (Paddle 1.8's dynamic loss scaling is one)");
                  });
   }
 

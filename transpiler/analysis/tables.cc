@@ -38,6 +38,7 @@ class RemoteCheck {
   // Empty if the table can be pulled by rows.
   std::string WhyPulledWhole(const Variable& table) const {
     if (table.shape.size() != 2) return "it is not a matrix";
+    if (table.element_bytes() == 2 && !table.frozen()) return "it has 16-bit numbers";
     if (read_at_startup_.contains(table.name)) return "the startup program reads it";
     absl::flat_hash_set<absl::string_view> looked_up;
     for (const int index : flow_.readers(flow_.Find(table.name))) {

@@ -98,6 +98,7 @@ class Compactor {
       if (declared == nullptr || !std::ranges::equal(declared->shape(), from)) continue;
       trainer_.top().vars[var].desc = declared->WithShape(to).desc;
       for (const int reader : flow_.readers(var)) {
+        if (ops_[reader].type == kUnscaleOp) continue;  // It writes every gradient.
         std::ranges::copy(flow_.writes(reader), std::back_inserter(pending));
       }
     }

@@ -101,8 +101,7 @@ class Exposer {
   }
 
   void Restate(int index, Op op) {
-    // With a master copy, Paddle takes the norm of that.
-    const std::string value = op.Input(op.Input("MasterParam").empty() ? "Param" : "MasterParam");
+    const std::string value = op.Input("Param");
     const std::string gradient = op.Input("Grad");
     const bool one_parameter = op.Inputs("Param").size() == 1 && op.SubBlocks().empty() &&
                                FollowsParameter(value) && FollowsParameter(gradient);
@@ -112,7 +111,7 @@ class Exposer {
     } else if (op.type == "lars_momentum" && one_parameter) {
       GiveNorm(index, "ParamSquaredNorm", value, value, op);
       GiveNorm(index, "GradSquaredNorm", gradient, gradient, op);
-    } else if (op.type == "lamb" && one_parameter && op.Input("SkipUpdate").empty()) {
+    } else if (op.type == "lamb" && one_parameter) {
       op = SplitLamb(index, std::move(op), value);
     }
     restated_.push_back(std::move(op));
@@ -130,8 +129,11 @@ class Exposer {
       std::ranges::copy_if(from, std::back_inserter(to), moves);
       std::erase_if(from, moves);
     };
-    move_slots(lamb.inputs, apply.inputs, {"Param", "MasterParam", "LearningRate"});
-    move_slots(lamb.outputs, apply.outputs, {"ParamOut", "MasterParamOut"});
+    move_slots(lamb.inputs, apply.inputs, {"Param", "LearningRate"});
+    move_slots(lamb.outputs, apply.outputs, {"ParamOut"});
+    if (const std::string& skips = lamb.Input("SkipUpdate"); !skips.empty()) {
+      apply.SetInputs("SkipUpdate", {skips});
+    }
     // Since Paddle has had `always_adapt`, a parameter without decay has a trust ratio of 1.
     const bool adapts = lamb.GetBool("always_adapt", true) || lamb.GetFloat("weight_decay") > 0;
     lamb.type = kLambDirectionOp;

@@ -7,8 +7,10 @@ void InsertPulls(Model& model) {
   std::vector<std::pair<size_t, Op>> in_step;
   std::vector<std::pair<size_t, Op>> at_startup;
   if (!model.pushed_scalars.empty()) {
-    // In sync mode they are all fed, and no pserver should wait for them to update a block.
-    in_step.emplace_back(model.map.mode == Mode::kSync ? 0 : model.ops_before_update,
+    // No pserver should wait for those that are fed before it updates a block.
+    const bool are_fed = model.map.mode == Mode::kSync &&
+                         std::ranges::count(model.trainer.top().ops, kUnscaleOp, &Op::type) == 0;
+    in_step.emplace_back(are_fed ? 0 : model.ops_before_update,
                          Op{.type = kPushScalarsOp, .inputs = {{"X", model.pushed_scalars}}});
   }
   for (const Variable& variable : model.map.variables) {

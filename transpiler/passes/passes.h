@@ -11,6 +11,14 @@
 
 namespace blockmap {
 
+// Makes each float32 master copy the variable that pservers serve, in place of its 16-bit
+// parameter.
+absl::Status ServeMasterWeights(const NameMaker& names, Model& model);
+
+// Both take the op that TakeOutLossScaling has returned.
+absl::Status CheckAllGradientsAreScaled(const Op& unscale, const Model& model);
+void InsertUnscaling(Op unscale, Model& model);
+
 // Writes the maths of the program's era into attributes, and advances beta powers in ops of their
 // own. Afterwards no optimizer writes a scalar, so one may run on any number of blocks.
 void StateOptimizerMaths(bool paddle2_or_later, Program& update);

@@ -41,6 +41,9 @@ class PowerAdvancer {
         advance.attrs = {
             ScaleAttr(static_cast<float>(op.GetFloat(beta.attribute, beta.otherwise)))};
       }
+      if (const std::string& skips = op.Input("SkipUpdate"); !skips.empty()) {
+        advance.SetInputs("SkipUpdate", {skips});
+      }
       advances.push_back(std::move(advance));
     }
     return advances;
@@ -79,11 +82,8 @@ void StateOptimizerMaths(bool paddle2_or_later, Program& update) {
       if (op.type == "adadelta") {
         op.SetAttr(BoolAttr("blockmap_step_from_new_average", op.Input("LearningRate").empty()));
       }
-      // An op that may skip a step must skip advancing its powers too, so it keeps them.
       std::vector<Op> advances;
-      if ((is_adam || op.type == "lamb") && op.Input("SkipUpdate").empty()) {
-        advances = advancer.TakeFrom(op);
-      }
+      if (is_adam || op.type == "lamb") advances = advancer.TakeFrom(op);
       const bool advances_first = is_adam && sparse.contains(op.Input("Grad")) &&
                                   !op.GetBool("blockmap_reads_powers_first");
       advances.insert(advances_first ? advances.end() : advances.begin(), std::move(op));

@@ -31,6 +31,10 @@ class LossWeigher {
       exchange_.outputs[0].args.push_back(DeclareWhole(total.name));
       is_mean.push_back(total.is_mean ? 1 : 0);
     }
+    for (const LossWeighing::SumGradient& each : weighing_.sum_gradients) {
+      if (each.picked.empty()) continue;
+      MarkPrerequisites(flow_, flow_.LastWriter(flow_.Find(each.picked)), is_early);
+    }
     exchange_.attrs = {IntsAttr("is_mean", is_mean)};
     for (const std::string& name : weighing_.derived) DeclareWhole(name);
     ComputeFactorsAgain();
@@ -60,12 +64,23 @@ class LossWeigher {
     }
   }
 
+  static void Append(absl::string_view slot, const std::string& name, std::vector<Slot>& slots) {
+    if (slots.back().name != slot) slots.push_back({std::string(slot)});
+    slots.back().args.push_back(name);
+  }
+
   // Ahead of the op at `position`.
-  void DivideByShare(const Var& gradient, const std::string& result, int position) {
+  void DivideByShare(const Var& gradient, const std::string& result, int position,
+                     const std::string& picked = "") {
     const std::string inverse = names_.Derived(result, "inverse_share");
     const Shape ones(gradient.shape().size(), 1);
     new_vars_.push_back(TensorVar(inverse, gradient.dtype(), ones));
-    exchange_.outputs[1].args.push_back(inverse);
+    if (picked.empty()) {
+      exchange_.outputs[1].args.push_back(inverse);
+    } else {
+      Append("Picked", picked, exchange_.inputs);
+      Append("PickedWeight", inverse, exchange_.outputs);
+    }
     added_[position].push_back({.type = "elementwise_mul",
                                 .inputs = {{"X", {gradient.name}}, {"Y", {inverse}}},
                                 .outputs = {{"Out", {result}}},
@@ -78,7 +93,7 @@ class LossWeigher {
       const Var& gradient = *flow_.Declaration(each.name);
       const std::string weighed = names_.Derived(each.reader_result, "weighed");
       new_vars_.push_back(gradient.WithName(weighed));
-      DivideByShare(gradient, weighed, reader);
+      DivideByShare(gradient, weighed, reader, each.picked);
       RenameInOp(each.name, weighed, ops_[reader]);
     }
     for (const std::string& name : weighing_.statistics) {
@@ -88,7 +103,8 @@ class LossWeigher {
     }
   }
 
-  // The totals come first, so that Paddle's executor need not stop between the two passes.
+  // The totals come as early as they can, so that Paddle's executor need seldom stop between the
+  // two passes.
   void Finish(const std::vector<bool>& is_early) {
     std::vector<Op> ordered;
     for (size_t index = 0; index < ops_.size(); ++index) {

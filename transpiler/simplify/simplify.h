@@ -2,6 +2,8 @@
 // speed, and that would tie parameters to each other or to one process.
 #pragma once
 
+#include <optional>
+
 #include "plan/program/edit.h"
 
 namespace blockmap {
@@ -20,5 +22,13 @@ void FlattenConditionalUpdates(const NameMaker& names, Program& main);
 // The gradient op of data_norm lists the statistics as outputs, which only its GPU kernel writes.
 // Afterwards just the optimizer does, as on a CPU.
 void DetachDataNormStatistics(const NameMaker& names, Program& main);
+
+// Takes out the ops that check and unscale gradients and adapt the scale. Returns the one op that
+// is to do all that on the trainers, or nothing if the program has no such ops in the usual form.
+std::optional<Op> TakeOutLossScaling(Program& main);
+
+// Paddle's static ASGD never stores its step counter, so it averages over one gradient, which is
+// SGD. Returns whether the program had such ops, and now has those of SGD.
+bool RestateAsgd(Program& main);
 
 }  // namespace blockmap

@@ -3,17 +3,19 @@
 #include <algorithm>
 #include <array>
 
+#include "base/one_of.h"
 #include "base/text.h"
 #include "plan/plan.h"
 
 namespace blockmap::verify {
 namespace {
 
-constexpr std::array kTrainerMainOps = {kPushOp, kPushRowsOp, kPushScalarsOp,
-                                        kPullOp, kPullRowsOp, kSumOverTrainersOp};
-constexpr std::array kAsyncMainOps = {kPushOp, kPushRowsOp, kPushScalarsOp,
-                                      kPullOp, kPullRowsOp, kReduceOp};
-constexpr std::array kStartupOps = {kPullOp};
+constexpr std::array kTrainerMainOps = {kPushOp,  kPushRowsOp, kPushScalarsOp,
+                                        kPullOp,  kPullRowsOp, kSumOverTrainersOp,
+                                        kWidenOp, kUnscaleOp,  kRoundOp};
+constexpr std::array kAsyncMainOps = {kPushOp,   kPushRowsOp, kPushScalarsOp, kPullOp, kPullRowsOp,
+                                      kReduceOp, kWidenOp,    kUnscaleOp,     kRoundOp};
+constexpr std::array kStartupOps = {kPullOp, kRoundOp};
 
 // The ops that move one variable.
 struct Transfers {
@@ -111,6 +113,8 @@ class TrainerStepVerifier {
     for (int position = 0; position < main_.op_count(); ++position) {
       if (main_.op(position).type == kReduceOp) CheckReduction(position);
       if (main_.op(position).type == kSumOverTrainersOp) CheckSumOverTrainers(position);
+      if (IsOneOf(main_.op(position).type, {kWidenOp, kUnscaleOp, kRoundOp}))
+        CheckConversion(position);
     }
     return std::move(pushed_);
   }
@@ -232,11 +236,14 @@ class TrainerStepVerifier {
     if (op.Outputs("Out").size() != count || op.GetInts("is_mean").size() != count) {
       main_.Fault(main_.OpText(position), " lacks an Out or an is_mean for some X");
     }
-    for (const std::string& name : op.Inputs("X")) {
-      if (main_.ExpectTensor(name) == nullptr || main_[name].WrittenBefore(position)) continue;
+    if (op.Inputs("Picked").size() != op.Outputs("PickedWeight").size()) {
+      main_.Fault(main_.OpText(position), " lacks a PickedWeight for some Picked");
+    }
+    ForEachArg(op.inputs, [&](const std::string& name) {
+      if (main_.ExpectTensor(name) == nullptr || main_[name].WrittenBefore(position)) return;
       main_.Fault(main_.OpText(position), " reads ", Quote(name),
                   " before anything has written it");
-    }
+    });
     ForEachArg(op.outputs, [&](const std::string& name) {
       const Positions& readers = main_[name].readers;
       if (main_.ExpectTensor(name) == nullptr || readers.empty() || readers.front() > position)
@@ -244,6 +251,18 @@ class TrainerStepVerifier {
       main_.Fault(main_.OpText(readers.front()), " reads ", Quote(name),
                   " before trainers have summed it");
     });
+  }
+
+  void CheckConversion(int position) const {
+    const Op& op = main_.op(position);
+    if (op.Inputs("X").size() != op.Outputs("Out").size()) {
+      main_.Fault(main_.OpText(position), " lacks an Out for some X");
+    }
+    for (const std::string& name : op.Inputs("X")) {
+      const Positions& writers = main_[name].writers;
+      if (!writers.empty() && writers.front() < position && writers.back() <= position) continue;
+      main_.Fault(main_.OpText(position), " converts ", Quote(name), " before it is final");
+    }
   }
 
   // In async mode the trainer sums its own gradient, and sends the sums along.

@@ -21,13 +21,19 @@ from ._trainer_program import Feed, Op, Run, TrainerProgram, Variable, own_op
 _old_ir = getattr(paddle.pir_utils, "OldIrGuard", contextlib.nullcontext)
 
 
+def _value_of(attribute: Any) -> Any:
+    if attribute.HasField("float64"):
+        return attribute.float64
+    return attribute.s or attribute.b or [*attribute.longs, *attribute.ints]
+
+
 def _op_of(program: Any, op: Any) -> Op:
     if not op.type.startswith("blockmap_"):
         is_backward = bool(desc.attribute(op, "op_role").i & desc.BACKWARD)
         reads, writes = desc.reads(program, op), desc.writes(program, op)
         return Op(op.type, reads, writes, op, is_backward=is_backward)
     inputs, outputs = ({s.parameter: s.arguments for s in side} for side in (op.inputs, op.outputs))
-    attrs = {each.name: each.s or each.b or [*each.longs, *each.ints] for each in op.attrs}
+    attrs = {each.name: _value_of(each) for each in op.attrs}
     return own_op(op.type, inputs, outputs, attrs)
 
 

@@ -41,6 +41,11 @@ class Loans:
             return run(executor, program, *more, **options)
 
         self._replace(paddle.base.Executor, "run", lend_and_run)
+        self._replace(
+            paddle.static.Program,
+            "state_dict",
+            self._after_lending_all(paddle.static.Program.state_dict),
+        )
         for module in (paddle.static, io):
             for name in ("save", "save_inference_model"):
                 self._replace(module, name, self._after_lending_all(getattr(module, name)))

@@ -23,6 +23,7 @@ from . import _random, _tensors
 from ._desc_program import DescProgram
 from ._given_programs import GivenPrograms
 from ._loans import Loans
+from ._mixed_precision import RoundedWeights
 from ._pir_program import PirProgram
 from ._runs import Runner
 from ._scope import Scope, ScopeParameter, ScopeTable
@@ -55,6 +56,8 @@ class ProgramReplica(Replica):
             served += self._read_plan(programs)
             self._drop_rows_in_scope(given.sparse_embeddings)
             self._runner = Runner(programs[0], scope, self.client, self._tables)
+            self._rounded = RoundedWeights(programs[0], scope)
+            self._rounded.fill_in_masters()
             self.start(dict)
             self._start_kept(programs[1])
             self._loans = Loans(scope, self._remote | given.flat_weights.keys(), self._value_of)
@@ -137,6 +140,7 @@ class ProgramReplica(Replica):
         for name in (*self._remote, *self._given.flat_weights):
             if scope.has_value(name):
                 scope.withhold(name)
+        self._rounded.follow_masters()
         for name in filter(scope.has_value, self._kept if self.is_shared_at_start else ()):
             if self.take_first_trainers(name, values := np.array(scope.get(name), order="C")):
                 scope.set(name, values)
@@ -145,6 +149,7 @@ class ProgramReplica(Replica):
         if self._loans is not None:
             self._loans.take_back()
         super()._step_without_samples()
+        self._rounded.follow_masters()
 
     def release(self) -> None:
         if self._loans is not None:
@@ -250,7 +255,10 @@ class ProgramReplica(Replica):
 
     def write_state(self, state: Mapping[str, Any]) -> None:
         known = self._kept | self._on_pservers
-        state = {k: v for k, v in state.items() if k not in self._given.flat_weights}
+        # Paddle's own state has these too, which follow from the weights or from the scheduler.
+        implied = {*self._given.flat_weights, getattr(self.scheduler, "_var_name", None)}
+        state = {k: v for k, v in state.items() if k not in implied}
+        state = self._rounded.with_masters_instead(state)
         keyed = self._take_keyed(state)
         self._check_is_not_by_key(state, "set")
         if unknown := state.keys() - known.keys():
@@ -260,6 +268,7 @@ class ProgramReplica(Replica):
         self._lost -= arrays.keys()
         for name in arrays.keys() & self._kept.keys():
             self._scope.set(name, np.array(arrays[name], known[name].dtype, order="C"))
+        self._rounded.follow_masters()
 
     def computed_scalars(self) -> Mapping[str, float]:
         return self._scalars
@@ -307,6 +316,7 @@ class ProgramReplica(Replica):
         self._check_nothing_is_lost()
         if samples == 0:
             self.step((), {}, 0)
+            self._rounded.follow_masters()
             return []
         if self._needs_rate and self.set_rate is None:
             raise BadInput(
@@ -320,6 +330,7 @@ class ProgramReplica(Replica):
         def exchange(scalars: Mapping[str, float]) -> None:
             self._scalars = scalars
             self.step(set(self.served), {}, samples)
+            self._rounded.follow_masters()
 
         weight = None if self.saving.steps_to_replay else samples or 1
         results = feed | self._runner.train(feed, names, weight, exchange)

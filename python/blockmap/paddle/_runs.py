@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from .._errors import BadInput
 from .._native import Client
+from ._mixed_precision import unscale, widen
 from ._scope import Scope, ScopeTable
 from ._stages import Stage, forward_stages, stages_of
 from ._tensors import narrowed
@@ -31,8 +33,10 @@ class Runner:
         self._data = {name for name, each in program.variables.items() if each.is_feed}
         ours = [op for op in program.ops if op.is_ours]
         self._scalars = [n for op in ours if op.type == "blockmap_push_scalars" for n in op.reads]
-        totals = {name for op in ours if op.type == "blockmap_reduce" for name in op.writes}
-        self._written = {name for stage in self._step for name in stage.writes} | totals
+        self._written = {name for stage in self._step for name in stage.writes}
+        for op in ours:
+            if op.type in ("blockmap_reduce", "blockmap_unscale"):
+                self._written |= op.writes
         # A remote table's gradient is that of the compact table here, which would mislead.
         compact = [op for op in ours if "RowIds" in op.inputs]
         self.computed = self._written - {op.inputs["X"][0] for op in compact}
@@ -100,16 +104,20 @@ class Runner:
             each.reshape(-1).astype("float64") * (weight or 1 if is_mean else 1)
             for each, is_mean in zip(own, are_means, strict=True)
         ]
-        values = np.concatenate([[float(weight or 1)], *parts])
+        picked = [math.prod(self._scope.storage(n).shape()) for n in op.inputs.get("Picked", ())]
+        values = np.concatenate([[float(weight or 1)], *parts, picked])
         if weight is not None:
             self._client.sum_over_step(values)
-        sums = np.split(values, np.cumsum([1, *map(len, parts)]))[1:-1]
+        _, *sums, all_picked = np.split(values, np.cumsum([1, *map(len, parts)]))
         for name, like, whole, is_mean in zip(op.outputs["Out"], own, sums, are_means, strict=True):
             total = whole / values[0] if is_mean else whole
             self._scope.set(name, total.astype(like.dtype).reshape(like.shape))
-        for name in op.outputs["InverseShare"]:
+        factors = dict.fromkeys(op.outputs["InverseShare"], 1.0)
+        shares = picked / np.maximum(all_picked, 1)
+        factors.update(zip(op.outputs.get("PickedWeight", ()), shares, strict=True))
+        for name, factor in factors.items():
             declared = self._variables[name]
-            inverse = np.full(declared.shape, values[0] / (weight or 1))
+            inverse = np.full(declared.shape, factor * values[0] / (weight or 1))
             self._scope.set(name, narrowed(inverse, declared.dtype))
 
     def _run(
@@ -129,6 +137,12 @@ class Runner:
                     self._reduce(op, totals)
                 elif op.type == "blockmap_sum_over_trainers":
                     self._sum_over_trainers(op, weight)
+                elif op.type == "blockmap_widen":
+                    widen(op, self._scope)
+                elif op.type == "blockmap_unscale":
+                    is_shared = op.attrs["is_shared"] and weight is not None
+                    unscale(op, self._scope, self._client if is_shared else None)
+                    results.update({n: self._scope.get(n) for n in op.writes.intersection(names)})
         return results
 
     def _check_feed(self, stages: Sequence[Stage], feed: Feed) -> None:

@@ -70,7 +70,24 @@ def picked_and_divided_by_the_mask(given, out, _):
     return out.square()[given.x > 0].sum() / (given.x > 0).astype("float32").sum()
 
 
+def a_mean_of_what_is_picked(given, out, _):
+    return out.square()[given.x > 0].mean()
+
+
+def picked_by_the_weights_beside_a_mean(given, out, weight):
+    picked = paddle.masked_select(out, out > -0.5).square().mean()
+    return 0.5 * picked + F.cross_entropy(out, given.label, ignore_index=0) + weight.abs().sum()
+
+
+def the_same_picked_from_each_sample(given, out, _):
+    mask = paddle.ones_like(given.x).cumsum(1) > 2
+    return F.softmax(paddle.masked_select(out, mask).reshape([-1, 2])).square().mean()
+
+
 LOSSES = [
+    the_same_picked_from_each_sample,
+    a_mean_of_what_is_picked,
+    picked_by_the_weights_beside_a_mean,
     stacked_whole_counts,
     one_of_several_whole_counts,
     picked_and_divided_by_the_mask,
@@ -140,6 +157,8 @@ def plan_of(loss_of, **options):
         (lambda _, out, __: paddle.cumsum(out, 0).square().mean(), "cumsum"),
         (lambda _, out, __: paddle.cumsum(out, 1).square().mean(), None),
         (lambda _, out, __: (out / size_of(out)).tanh().mean(), "elementwise_div"),
+        (lambda _, out, __: paddle.slice(out, [0, 1], [0, 0], [8, 1]).square().mean(), "slice"),
+        (lambda _, out, __: out[:, 1:3].square().mean(), None),
         (with_an_advantage, "elementwise_sub"),
         (ignored_labels, None),
         (weights_that_add_up_to_one, None),
@@ -159,8 +178,7 @@ def test_the_map_names_the_op_in_which_samples_meet(loss_of, op):
         lambda given, out, _: (out / mask_of(given).sum()).square().sum(),
         lambda _, out, __: (F.softmax(out) / size_of(out) * F.log_softmax(out)).sum(),
         lambda _, out, __: (out.square() / paddle.shape(out).astype("float32")[0]).sum(),
-        lambda given, out, _: out.square()[given.x > 0].mean(),
-        lambda given, out, _: paddle.masked_select(out, given.x > 0).square().mean(),
+        lambda given, out, _: out.square().sum() / given.x[given.x > 0].mean(),
     ],
 )
 def test_any_other_loss_needs_the_flag(loss_of):

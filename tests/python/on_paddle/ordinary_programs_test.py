@@ -118,6 +118,35 @@ def test_paddles_own_save_has_the_trained_weights_and_state(model, tmp_path):
 
 
 @pytest.mark.usefixtures("static_mode")
+def test_a_programs_state_dict_can_be_saved_with_the_trained_table(tmp_path):
+    main, startup, _ = build(classifier_of(with_a_table, lambda: optimizer.Adam(0.1)))
+    with static.scope_guard(static.Scope()):
+        job = blockmap.paddle.DistributedExecutor(main, startup)
+        job.run(feed_of(0))
+        paddle.save(main.state_dict(), str(tmp_path / "state"))
+        trained = job.state_dict()
+        job.close()
+    saved = paddle.load(str(tmp_path / "state"), return_numpy=True)
+    assert "embedding_0.w_0" in saved
+    assert_close(saved, {name: trained[name] for name in saved})
+
+
+@pytest.mark.usefixtures("static_mode")
+def test_paddles_own_state_loads_although_it_has_the_schedulers_rate():
+    schedule = optimizer.lr.StepDecay(0.1, 1)
+    main, startup, _ = build(classifier_of(with_a_table, lambda: optimizer.SGD(schedule)))
+    with static.scope_guard(static.Scope()):
+        static.Executor().run(startup)
+        state = {name: np.array(value) + 1 for name, value in main.state_dict().items()}
+        job = blockmap.paddle.DistributedExecutor(main, startup)
+        job.set_state_dict(state)
+        loaded = job.state_dict()
+        job.close()
+    assert state.keys() - loaded.keys() == {schedule._var_name}
+    assert_close(loaded, {name: state[name] for name in loaded})
+
+
+@pytest.mark.usefixtures("static_mode")
 def test_an_inference_model_has_the_trained_table(tmp_path):
     def make(given):
         out = with_a_table(given)

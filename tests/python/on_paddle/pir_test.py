@@ -1,6 +1,7 @@
 """Paddle 3's programs, live and saved, against plain Paddle on the whole batch."""
 
 import json
+from contextlib import closing
 
 import numpy as np
 import paddle
@@ -111,6 +112,20 @@ def test_two_trainers_equal_one_process(by_trainers, name):
     for state, block_map in (each[name] for each in by_trainers):
         assert block_map.variables.keys() <= state.keys()
         assert_close(state, train_plainly(classifier_of(*CASES[name]), state, STEPS))
+
+
+@pytest.mark.usefixtures("own_scope")
+def test_asgd_has_the_weights_that_paddle_gives_it_and_the_map_says_that_it_is_sgd():
+    make = classifier_of(tables, lambda: optimizer.ASGD(0.1, batch_num=3, weight_decay=0.1))
+    main, startup, _ = build(make)
+    static.Executor().run(startup)
+    with closing(blockmap.paddle.DistributedExecutor(main, startup)) as executor:
+        for step in range(STEPS):
+            executor.run(feed_of(step))
+        block_map, state = executor.plan.block_map, executor.state_dict()
+    weights = {name: state[name] for name in block_map.variables}
+    assert_close(weights, train_plainly(make, weights, STEPS))
+    assert any("is SGD" in each for each in block_map.warnings)
 
 
 def test_a_sparse_table_stays_on_the_pservers_unless_it_is_tied(by_trainers):

@@ -93,7 +93,7 @@ TEST_F(TrainerChecks, AllMissingOpsAreNamed) {
       HasSubstr("lacks 3 ops of this program: average_accumulates, batch_norm, batch_norm_grad"));
   EXPECT_THAT(Check("lookup_in_rnn", plain_),
               AllOf(HasSubstr("sequence_pool"), HasSubstr("while_grad")));
-  EXPECT_THAT(Check("float16_master_v2", plain_), HasSubstr("is float16"));
+  EXPECT_THAT(Check("float16_master_v2", plain_), HasSubstr("blockmap_round"));
 }
 
 TEST_F(TrainerChecks, TheEvaluationDataAndInitialValuesAreCheckedToo) {

@@ -1,10 +1,10 @@
-#include "runtime/update/block_members.h"
+#include "plan/block_members.h"
 
 #include "base/status.h"
 #include "base/text.h"
 #include "plan/plan.h"
 
-namespace blockmap::update {
+namespace blockmap {
 namespace {
 
 // An op need not list what its sub-blocks read.
@@ -19,7 +19,8 @@ void ForEachName(const Program& program, const Op& op, const Visit& visit) {
 
 }  // namespace
 
-absl::StatusOr<BlockMembers> FindBlockMembers(const BlockMap& map, const PserverArena& arena,
+absl::StatusOr<BlockMembers> FindBlockMembers(const BlockMap& map,
+                                              std::span<const BlockOfVariable> owned,
                                               const Program& program) {
   absl::flat_hash_map<absl::string_view, std::vector<absl::string_view>> state_of;
   for (const Persistable& each : map.persistables) {
@@ -27,10 +28,10 @@ absl::StatusOr<BlockMembers> FindBlockMembers(const BlockMap& map, const Pserver
   }
   BlockMembers members;
   auto& block_of = members.block_of_variable;
-  for (int index = 0; index < std::ssize(arena.blocks); ++index) {
-    const Variable& variable = *arena.blocks[index].variable;
-    const absl::string_view suffix = BlockSuffix(variable, *arena.blocks[index].block);
-    block_of[arena.blocks[index].block->name] = index;
+  for (int index = 0; index < std::ssize(owned); ++index) {
+    const Variable& variable = *owned[index].variable;
+    const absl::string_view suffix = BlockSuffix(variable, *owned[index].block);
+    block_of[owned[index].block->name] = index;
     if (!variable.frozen()) block_of[absl::StrCat(variable.gradient, suffix)] = index;
     for (const auto state : state_of[variable.name]) block_of[absl::StrCat(state, suffix)] = index;
   }
@@ -50,8 +51,8 @@ absl::StatusOr<BlockMembers> FindBlockMembers(const BlockMap& map, const Pserver
       });
       if (other != kNoBlock) {
         return BadInput("a pserver cannot run the op ", Quote(ops[index].type), ", which joins ",
-                        Quote(arena.blocks[block].variable->name), " and ",
-                        Quote(arena.blocks[other].variable->name));
+                        Quote(owned[block].variable->name), " and ",
+                        Quote(owned[other].variable->name));
       }
       if (block == kNoBlock || ops[index].type == kReduceOp) continue;
       ForEachArg(ops[index].outputs, [&](const std::string& name) { block_of[name] = block; });
@@ -61,4 +62,4 @@ absl::StatusOr<BlockMembers> FindBlockMembers(const BlockMap& map, const Pserver
   return members;
 }
 
-}  // namespace blockmap::update
+}  // namespace blockmap
