@@ -45,6 +45,8 @@ void TranspileFlags::Declare(Flags& flags) {
   flags.Repeated("--hashed", hashed, "A table whose ids are any 64-bit keys");
   flags.Text("--table-config", table_config,
              "A JSON file of tables' own optimizers, initializers and limits", Flags::kOptional);
+  flags.Choice("--transit-dtype", transit_dtype, {"bfloat16", "float16"},
+               "Round tables' rows and their gradients to that on their way, which halves them");
   flags.Text("--profile", profile,
              "What a run's --write-profile wrote: spread that traffic evenly too",
              Flags::kOptional);
@@ -70,6 +72,7 @@ absl::StatusOr<TranspileOptions> TranspileFlags::Options() const {
       .table_config = table_config,
       .profile = profile,
       .previous = previous,
+      .transit_dtype = transit_dtype,
   };
   if (!pserver_memory.empty()) {
     const absl::StatusOr<int64_t> bytes = ParseBytes(pserver_memory);

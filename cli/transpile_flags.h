@@ -27,6 +27,7 @@ struct TranspileFlags {
   std::string dump_dir;
   std::vector<std::string> hashed;
   std::string table_config;
+  std::string transit_dtype;
 
   void Declare(Flags& flags);
   absl::StatusOr<TranspileOptions> Options() const;

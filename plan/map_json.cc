@@ -63,6 +63,7 @@ void AppendVariable(std::string& json, const Variable& variable) {
   if (variable.pull_rows) json += R"(, "pull_rows": true)";
   if (variable.hashing) AppendHashing(json, *variable.hashing);
   if (variable.own_rate) json += R"(, "own_rate": )" + nlohmann::json(*variable.own_rate).dump();
+  AppendOptionalText(json, "transit_dtype", variable.transit_dtype);
   AppendOptionalText(json, "whole_reason", variable.whole_reason);
   AppendOptionalText(json, "pulled_whole_reason", variable.pulled_whole_reason);
   AppendOptionalText(json, "trainer_update_reason", variable.trainer_update_reason);

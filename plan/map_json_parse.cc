@@ -246,6 +246,12 @@ class MapReader {
     fields.Flag("hashed", is_hashed);
     if (is_hashed) ReadHashing(fields, variable.hashing.emplace());
     variable.own_rate = fields.Real("own_rate", std::numeric_limits<float>::max());
+    fields.Text("transit_dtype", variable.transit_dtype);
+    const std::string& transit = variable.transit_dtype;
+    if (!transit.empty() &&
+        (variable.dtype != "float32" || (transit != "bfloat16" && transit != "float16"))) {
+      fields.Fail("transit_dtype", "must be bfloat16 or float16, and is for a float32 table");
+    }
     fields.Text("whole_reason", variable.whole_reason);
     fields.Text("pulled_whole_reason", variable.pulled_whole_reason);
     fields.Text("trainer_update_reason", variable.trainer_update_reason);

@@ -201,6 +201,7 @@ std::string BlockMapTable(const BlockMap& map) {
   AppendSection(text, "Left whole", Reasons(map, &Variable::whole_reason));
   AppendSection(text, "Pulled whole", Reasons(map, &Variable::pulled_whole_reason));
   AppendSection(text, "Updated by trainers", Reasons(map, &Variable::trainer_update_reason));
+  AppendSection(text, "Rounded in transit", Reasons(map, &Variable::transit_dtype));
   AppendSection(text, "Other persistables", OtherPersistables(map));
   return text;
 }

@@ -58,6 +58,7 @@ std::string PlanFingerprint(const BlockMap& map) {
       hash.Add(rules->evicts_when_full ? "evict" : "fail");
     }
     if (variable.own_rate) hash.Add(std::bit_cast<uint64_t>(*variable.own_rate));
+    if (!variable.transit_dtype.empty()) hash.Add(variable.transit_dtype);
     for (const Block& block : variable.blocks) {
       hash.Add(block.offset_elements).Add(block.size_elements).Add(block.pserver);
     }

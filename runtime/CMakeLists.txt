@@ -10,7 +10,8 @@ blockmap_add_sources(blockmap_storage ${storage_sources})
 target_precompile_headers(blockmap_storage REUSE_FROM blockmap_pch)
 target_link_libraries(blockmap_storage PUBLIC blockmap_plan)
 
-file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.cc bench/bench_trainer.cc)
+file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.cc bench/bench_trainer.cc
+  client/sorted_ids.cc)
 # Instrumented loops are not vectorised, so with a sanitizer -O3 would only slow the build.
 # A short loop that straddles a cache line can take twice as long, hence the alignment.
 if(NOT BLOCKMAP_SANITIZE)

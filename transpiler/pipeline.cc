@@ -29,7 +29,25 @@ absl::Status CheckOptions(const TranspileOptions& options) {
   if (options.pserver_memory_bytes.value_or(1) < 1) {
     return BadInput("--pserver-memory must be at least 1 byte");
   }
+  if (!IsOneOf(options.transit_dtype, {"", "bfloat16", "float16"})) {
+    return BadInput("--transit-dtype must be bfloat16 or float16");
+  }
+  if (!options.transit_dtype.empty() && options.target != Target::kNative) {
+    return BadInput("stock Paddle 1.8 cannot round rows in transit; leave out --transit-dtype");
+  }
   return absl::OkStatus();
+}
+
+void SetTransitType(const std::string& dtype, BlockMap& map) {
+  bool is_used = dtype.empty();
+  for (Variable& variable : map.variables) {
+    if (variable.dtype != "float32" || !(variable.push_rows || variable.pull_rows)) continue;
+    variable.transit_dtype = dtype;
+    is_used = true;
+  }
+  if (is_used) return;
+  map.warnings.emplace_back(
+      "--transit-dtype changes nothing, since no float32 table travels by rows");
 }
 
 absl::Status CheckFormats(const Program& main, const Program& startup,
@@ -176,6 +194,7 @@ absl::StatusOr<Plan> MakePlan(Program main, Program startup, const TranspileOpti
     RETURN_IF_ERROR(CheckUpdateIsRaised(model));
     DeclareRowGradients(model);
   }
+  SetTransitType(options.transit_dtype, model.map);
   model.map.target = options.target;
   model.map.mode = options.mode;
   model.map.policy = options.policy;

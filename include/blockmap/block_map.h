@@ -60,6 +60,8 @@ struct Variable {
   std::optional<Hashing> hashing;
   std::optional<double> own_rate;     // A table's, in place of the program's learning rate.
   std::string trainer_update_reason;  // Why the trainers run its optimizer, and pservers do not.
+  // "bfloat16" or "float16" if its rows and their gradients are rounded to that on their way.
+  std::string transit_dtype;
 
   bool frozen() const { return gradient.empty(); }
   int64_t elements() const;

@@ -107,6 +107,12 @@ class Client {
   // `rows` must live until then. A table may have one request at a time, and none after its push.
   virtual absl::Status PullRows(int variable, std::span<const int64_t> ids,
                                 std::span<std::byte> rows) = 0;
+  // Between Pull and Wait: has the pservers send these rows along with the step's result. A
+  // PullRows of the same ids before the next Pull then waits for nothing, and gives the same bits.
+  virtual absl::Status PrefetchRows(int variable, std::span<const int64_t> ids) = 0;
+  // Like PullRows and Wait, but the rows are exact also if the plan has a `transit_dtype`.
+  virtual absl::Status ReadRows(int variable, std::span<const int64_t> ids,
+                                std::span<std::byte> rows) = 0;
 
   // Sets the optimizers' rate from the next BeginStep on. Per-parameter factors still apply. If
   // sync trainers differ, the lowest rank counts. A program with a schedule of its own refuses it.

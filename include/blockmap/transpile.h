@@ -28,6 +28,9 @@ struct TranspileOptions {
   std::filesystem::path table_config;  // Tables' own optimizers and limits, as docs/tables.md says.
   std::filesystem::path profile;       // A run's traffic, which is then spread as evenly as memory.
   std::filesystem::path previous;  // A plan or a block map whose blocks stay in place if they can.
+  // "bfloat16" or "float16": the type in which the rows of float32 tables and their gradients
+  // travel.
+  std::string transit_dtype;
 };
 
 // Reads a one-process training program and its startup program, and writes a verified plan to the

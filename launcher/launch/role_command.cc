@@ -73,6 +73,10 @@ Command RoleCommand(const LaunchJob& job, const JobStart& start, const ProcessSl
   if (slot.role == Role::kTrainer) {
     std::ranges::copy(TorchrunVariables(start.torchrun, slot.torchrun, slot.index),
                       std::back_inserter(command.variables));
+    const std::filesystem::path& trace = job.options.pserver.job.trace;
+    command.variables.push_back(trace.empty() ? "BLOCKMAP_TRACE"
+                                              : "BLOCKMAP_TRACE=" +
+                                                    std::filesystem::absolute(trace).string());
   }
   command.variables.emplace_back("PYTHONUNBUFFERED=1");
   // --v and --vmodule set these, and other machines do not inherit this environment.

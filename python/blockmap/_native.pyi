@@ -71,6 +71,22 @@ class PserverHold:
     def release(self) -> None:
         """No job follows."""
 
+class Pooling(enum.Enum):
+    sum = 0
+    mean = 1
+    mean_by_division = 2
+
+# The fields of client::Feature.
+_Feature = tuple[int, NDArray[Any], Pooling | None, NDArray[Any] | None, int, int | None]
+# A feature's index, a matrix, and the first and the number of its columns there.
+_Columns = tuple[int, NDArray[Any], int, int]
+
+class FeatureLookup:
+    def gradient(
+        self, gradients: Sequence[_Columns], merges: bool, /
+    ) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The bytes of one table's ids, and of their rows."""
+
 class Client:
     def __init__(
         self,
@@ -83,8 +99,9 @@ class Client:
         /,
         job: int = 0,
         default_seed: int | None = None,
+        trace: str | os.PathLike[str] = "",
     ) -> None:
-        """Stops waiting once `is_hopeless()`. runtime/job/terms.h explains the last two."""
+        """Stops waiting once `is_hopeless()`. runtime/job/terms.h explains the job and seed."""
     def find(self, variable: str, /) -> int: ...
     def job_values(self, variable: int, /) -> NDArray[Any]:
         """Its bytes as the pservers last gave them. They must not be written."""
@@ -101,6 +118,9 @@ class Client:
     def gradient(self, variable: int, /) -> NDArray[Any]: ...
     def pull_rows(self, variable: int, ids: NDArray[Any], rows: NDArray[Any], /) -> None:
         """PullRows and Wait."""
+    def read_rows(self, variable: int, ids: NDArray[Any], rows: NDArray[Any], /) -> None: ...
+    def start_lookup(self, features: Sequence[_Feature], /) -> FeatureLookup: ...
+    def read_lookup(self, lookup: FeatureLookup, outputs: Sequence[_Columns], /) -> None: ...
     def set_learning_rate(self, rate: float, /) -> None: ...
     def offer(self, variable: int, /) -> None: ...
     def take_step(
@@ -112,6 +132,7 @@ class Client:
         absent: list[int],
         assigned: list[int],
         /,
+        next_ids: Sequence[tuple[int, Sequence[NDArray[Any]]]] = (),
     ) -> None:
         """From BeginStep to Wait. A push that is refused ends the job."""
     def take_preview(

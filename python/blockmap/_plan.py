@@ -61,6 +61,7 @@ def transpile(
     profile: str | os.PathLike[str] | None = None,
     previous: str | os.PathLike[str] | None = None,
     dump_dir: str | os.PathLike[str] | None = None,
+    transit_dtype: Literal["bfloat16", "float16"] | None = None,
 ) -> Plan:
     """Turns a one-process training program into a plan, and logs its block map.
 
@@ -91,6 +92,7 @@ def transpile(
             "--table-config": _as_config(table_config, scratch / "table_config"),
             "--profile": None if profile is None else _as_word(profile),
             "--previous": None if previous is None else _as_word(previous),
+            "--transit-dtype": transit_dtype,
             "--dump-dir": None if dump_dir is None else _as_word(dump_dir),
         }
         words = [str(word) for flag in flags.items() if flag[1] is not None for word in flag]

@@ -14,6 +14,7 @@
 #include "base/status.h"
 #include "python/native/conversions.h"
 #include "python/native/exit.h"
+#include "python/native/lookups.h"
 #include "python/native/parameter_views.h"
 #include "runtime/client/connect.h"
 
@@ -22,7 +23,6 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 using Milliseconds = std::chrono::milliseconds;
-using Ids = ArrayOf<const int64_t>;
 using RowGradient = std::tuple<int, Ids, AnyConstArray>;
 using RawTensors =
     std::map<std::string, std::tuple<std::string, std::vector<int64_t>, AnyConstArray>>;
@@ -78,6 +78,8 @@ class PythonClient {
     outlives_interpreter_ = true;
   }
 
+  bool has_started_lookup = false;  // And has not waited since. Only for use within Call.
+
  private:
   bool IsInterrupted() {
     if (outlives_interpreter_) return false;
@@ -114,12 +116,14 @@ auto Plain(absl::Status (Client::*method)(Arguments...)) {
 void Connect(PythonClient* self, const std::filesystem::path& plan, int rank,
              const std::filesystem::path& credentials, Milliseconds connect_timeout,
              Milliseconds failure_timeout, nb::callable is_hopeless, int job,
-             std::optional<uint64_t> default_seed) {
-  new (self) PythonClient({.plan = plan,
-                           .connect_timeout = connect_timeout,
-                           .failure_timeout = failure_timeout,
-                           .credentials = credentials},
-                          rank, {.job = job, .default_seed = default_seed}, std::move(is_hopeless));
+             std::optional<uint64_t> default_seed, const std::filesystem::path& trace) {
+  JobOptions options = {.plan = plan,
+                        .connect_timeout = connect_timeout,
+                        .failure_timeout = failure_timeout,
+                        .credentials = credentials};
+  options.trace = trace;
+  new (self) PythonClient(options, rank, {.job = job, .default_seed = default_seed},
+                          std::move(is_hopeless));
 }
 
 nb::object Parameter(PythonClient& self, int variable) {
@@ -131,8 +135,29 @@ nb::object Parameter(PythonClient& self, int variable) {
 
 void PullRows(PythonClient& self, int variable, const Ids& ids, const AnyArray& rows) {
   self.Call([&]() -> absl::Status {
+    // A lookup that was started may still be on its way.
+    if (std::exchange(self.has_started_lookup, false)) RETURN_IF_ERROR(self.get().Wait());
     RETURN_IF_ERROR(self.get().PullRows(variable, {ids.data(), ids.size()}, BytesOf(rows)));
     return self.get().Wait();
+  });
+}
+
+client::FeatureLookup StartLookup(PythonClient& self, const std::vector<GivenFeature>& given) {
+  const std::vector<client::Feature> features = FeaturesOf(given);
+  absl::StatusOr<client::FeatureLookup> lookup;
+  self.Call([&] {
+    self.has_started_lookup = true;
+    return (lookup = self.get().StartLookup(features)).status();
+  });
+  return *std::move(lookup);
+}
+
+void ReadLookup(PythonClient& self, client::FeatureLookup& lookup,
+                const std::vector<GivenColumns<>>& given) {
+  const auto outputs = OutputsOf(given);
+  self.Call([&] {
+    self.has_started_lookup = false;
+    return self.get().ReadLookup(lookup, outputs);
   });
 }
 
@@ -151,7 +176,8 @@ absl::Status PushAll(InnerClient& client, const std::vector<int>& dense,
 void TakeStep(PythonClient& self, std::optional<int64_t> samples,
               const std::map<std::string, double>& scalars, const std::vector<int>& dense,
               const std::vector<RowGradient>& by_rows, const std::vector<int>& absent,
-              const std::vector<int>& assigned) {
+              const std::vector<int>& assigned, const GivenIds& next_ids) {
+  const std::vector<client::TableIds> ahead = TableIdsOf(next_ids);
   self.Call([&]() -> absl::Status {
     InnerClient& client = self.get();
     RETURN_IF_ERROR(samples ? client.BeginStep(*samples) : client.BeginUncountedStep());
@@ -160,6 +186,7 @@ void TakeStep(PythonClient& self, std::optional<int64_t> samples,
     for (const int variable : assigned) status.Update(client.Assign(variable));
     status.Update(PushAll(client, dense, by_rows, absent));
     status.Update(client.Pull());
+    if (status.ok() && !ahead.empty()) status = client.PrefetchTables(ahead);
     if (status.ok()) return client.Wait();
     client.Abort(std::string(status.message()));
     return status;
@@ -275,6 +302,7 @@ void CloseAtExit(PythonClient& self, bool has_failed, std::vector<OwnPserver> ow
 
 void AddClient(nb::module_& module) {
   using Self = PythonClient&;
+  AddLookups(module);
   nb::enum_<Reduction>(module, "Reduction")
       .value("sum", Reduction::kSum)
       .value("min", Reduction::kMin)
@@ -296,7 +324,7 @@ void AddClient(nb::module_& module) {
       .def_ro("has_equal_samples", &client::Preview::has_equal_samples);
   nb::class_<PythonClient>(module, "Client")
       .def("__init__", Connect, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-           nb::arg("job") = 0, nb::arg("default_seed") = nb::none())
+           nb::arg("job") = 0, nb::arg("default_seed") = nb::none(), nb::arg("trace") = "")
       .def("find", [](Self self, const std::string& name) { return Take(self.get().Find(name)); })
       .def("job_values",
            [](Self self, int variable) {
@@ -313,10 +341,18 @@ void AddClient(nb::module_& module) {
              return ViewOf<uint8_t>(self.get().Gradient(variable), nb::find(self));
            })
       .def("pull_rows", PullRows)
+      .def("read_rows",
+           [](Self self, int variable, const Ids& ids, const AnyArray& rows) {
+             self.Call([&] {
+               return self.get().ReadRows(variable, {ids.data(), ids.size()}, BytesOf(rows));
+             });
+           })
+      .def("start_lookup", StartLookup)
+      .def("read_lookup", ReadLookup)
       .def("set_learning_rate", Plain(&Client::SetLearningRate))
       .def("offer", Plain(&Client::Offer))
       .def("take_step", TakeStep, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-           nb::arg())
+           nb::arg(), nb::arg("next_ids") = GivenIds())
       .def("take_preview", TakePreview, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(),
            nb::arg(), nb::arg("collectives") = nb::none())
       .def("awaited_after_collectives",

@@ -38,6 +38,7 @@ class ConnectedClient final : public InnerClient {
         client::TrainerNode::Settings{options, rank, terms, TakeSaveRequest}, map_, *buffers_,
         *reporter_, std::move(is_interrupted));
     store_.emplace(map_, *session_);
+    reader_.emplace(*session_);
     RETURN_IF_ERROR(session_->Connect());
     return Wait();
   }
@@ -56,17 +57,42 @@ class ConnectedClient final : public InnerClient {
 
   absl::Status PullRows(int variable, std::span<const int64_t> ids,
                         std::span<std::byte> rows) override {
-    ASSIGN_OR_RETURN(const Variable* table, trainer().steps().VariableAt(variable));
+    RETURN_IF_ERROR(trainer().steps().VariableAt(variable).status());
     const Trace::Span span(trace_, "pull rows", steps(), variable);
-    RETURN_IF_ERROR(pulled_.Sort(*table, ids, rows.size()));
-    return session_->Call([&] { return trainer().lookups().Pull(variable, pulled_, rows); });
+    return reader_->Pull(variable, ids, rows, /*is_exact=*/false);
+  }
+  absl::Status ReadRows(int variable, std::span<const int64_t> ids,
+                        std::span<std::byte> rows) override {
+    RETURN_IF_ERROR(session_->Wait());
+    RETURN_IF_ERROR(reader_->Pull(variable, ids, rows, /*is_exact=*/true));
+    return session_->Wait();
+  }
+  absl::Status PrefetchRows(int variable, std::span<const int64_t> ids) override {
+    const Trace::Span span(trace_, "prefetch", steps(), /*variable=*/-1);
+    return reader_->Prefetch(variable, {&ids, 1});
+  }
+  absl::Status PrefetchTables(std::span<const client::TableIds> tables) override {
+    const Trace::Span span(trace_, "prefetch", steps(), /*variable=*/-1);
+    return reader_->Prefetch(tables);
+  }
+  absl::StatusOr<client::FeatureLookup> StartLookup(
+      std::span<const client::Feature> features) override {
+    const Trace::Span span(trace_, "look up", steps() + 1, /*variable=*/-1);
+    return reader_->Start(features);
+  }
+  absl::Status ReadLookup(client::FeatureLookup& lookup,
+                          std::span<const client::FeatureMatrix<std::byte>> outputs) override {
+    RETURN_IF_ERROR(Wait());
+    const Trace::Span span(trace_, "pool", steps() + 1, /*variable=*/-1);
+    return lookup.Read(outputs);
   }
   absl::Status PushRows(int variable, std::span<const int64_t> ids,
                         std::span<const std::byte> rows) override {
     ASSIGN_OR_RETURN(const Variable* table, trainer().steps().VariableAt(variable));
     const Trace::Span span(trace_, "push rows", steps(), variable);
-    RETURN_IF_ERROR(
-        pushed_.Sort(*table, ids, rows.size(), &trainer().lookups().last_pull(variable)));
+    RETURN_IF_ERROR(client::CheckRowBytes(*table, ids.size(), rows.size()));
+    RETURN_IF_ERROR(pushed_.Sort(*table, {&ids, 1}, gradients().is_assigned(variable),
+                                 trainer().lookups().last_pull(variable)));
     pushed_.KeepValuesIn(gradients().RoomForRows(variable));
     pushed_.Merge(rows.data());
     return session_->Call([&] { return gradients().PushRows(variable, pushed_); });
@@ -128,7 +154,10 @@ class ConnectedClient final : public InnerClient {
     return status;
   }
   absl::Status Finish(bool await_others) override {
-    return session_->Call([&] { return trainer().steps().Finish(await_others); });
+    return session_->Call([&] {
+      trainer().lookups().ForgetPrefetched();
+      return trainer().steps().Finish(await_others);
+    });
   }
   absl::Status Refresh() override {
     return session_->CallAndWait([&] { return trainer().Refresh(); });
@@ -250,12 +279,12 @@ class ConnectedClient final : public InnerClient {
   absl::flat_hash_map<std::string, int> indexes_;
   std::unique_ptr<Reporter> reporter_;
   std::optional<client::Buffers> buffers_;
-  client::RowBatch pulled_;
   client::RowBatch pushed_;
   Trace trace_;
   bool has_pulled_ = false;  // The next Wait ends the step.
   std::unique_ptr<client::Session> session_;
   std::optional<client::RemoteStore> store_;
+  std::optional<client::RowReader> reader_;
 };
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include "runtime/client/buffers.h"
 #include "runtime/client/job_flags.h"
 #include "runtime/client/preview.h"
+#include "runtime/client/row_reader.h"
 #include "runtime/job/terms.h"
 
 namespace blockmap {
@@ -15,6 +16,13 @@ namespace blockmap {
 class InnerClient : public Client {
  public:
   virtual std::vector<FilePages> Pages() const = 0;
+  // Asks for the rows of all these features at once. The other call waits for them, and pools them.
+  virtual absl::StatusOr<client::FeatureLookup> StartLookup(
+      std::span<const client::Feature> features) = 0;
+  virtual absl::Status ReadLookup(client::FeatureLookup& lookup,
+                                  std::span<const client::FeatureMatrix<std::byte>> outputs) = 0;
+  // Like PrefetchRows, for several tables and several lookups of each.
+  virtual absl::Status PrefetchTables(std::span<const client::TableIds> tables) = 0;
   // Like WriteRows, for a hashed table or for a tensor of its optimizer's state.
   virtual absl::Status WriteColumn(const std::string& persistable, std::span<const int64_t> keys,
                                    std::span<const std::byte> rows) = 0;

@@ -13,6 +13,7 @@ wire::Header HeaderOfRows(wire::Kind kind, const Variable& table, const RowBatch
   const Block& block = table.blocks[part.block];
   wire::Header header = links.HeaderFor(kind, block);
   header.size = part.count;
+  header.precision = batch.precision();
   if (batch.is_shared() && links[block.pserver].shares_memory) {
     header.encoding = wire::Encoding::kShared;
     header.shared_offset = buffers.SharedOffsetOf(batch.ValuesOf(part).data());
@@ -92,14 +93,14 @@ absl::Status Gradients::PushRows(int variable, RowBatch& batch) {
   const Variable& table = map_.variables[variable];
   RowBatch& pushed = pushed_rows_[variable];
   std::swap(pushed, batch);
-  for (const RowBatch::Part& part : pushed.parts()) {
+  for (const RowBatch::Part& part : pushed.ids().parts()) {
     const int pserver = table.blocks[part.block].pserver;
     const wire::Bytes values = pushed.ValuesOf(part);
     const wire::Header header =
         HeaderOfRows(wire::Kind::kRowGradient, table, pushed, part, links_, buffers_);
     const bool is_shared = header.encoding == wire::Encoding::kShared;
     if (is_shared) links_.AddTraffic({.sent_bytes = std::ssize(values)});
-    links_.To(pserver).Queue(header, {std::as_bytes(pushed.RowsOf(part))},
+    links_.To(pserver).Queue(header, {std::as_bytes(pushed.ids().RowsOf(part))},
                              is_shared ? wire::Bytes() : values);
     links_.NoteQueued(pserver, std::ssize(values));
   }
@@ -110,6 +111,7 @@ absl::Status Gradients::Assign(int variable) {
   ASSIGN_OR_RETURN(const Variable* assigned, steps_.VariableAt(variable));
   RETURN_IF_ERROR(steps_.CheckCanPush(variable, assigned->push_rows));
   if (assigned->hashing) return BadInput("only pservers can update ", Quote(assigned->name));
+  assigned_rounds_[variable] = steps_.round();
   const wire::Message message;
   for (const Block& block : assigned->blocks) {
     message->mutable_assign()->set_block(block.id);

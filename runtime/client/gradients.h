@@ -18,7 +18,8 @@ class Gradients {
         links_(links),
         steps_(steps),
         offers_(map.variables.size()),
-        pushed_rows_(map.variables.size()) {}
+        pushed_rows_(map.variables.size()),
+        assigned_rounds_(map.variables.size(), -1) {}
 
   // These three touch whole gradients, and need no lock. The first comes after CheckCanOffer, and
   // returns whether Offer is to follow.
@@ -39,6 +40,8 @@ class Gradients {
   absl::Status Skip(int variable);
   // Says that the push which follows has the variable's new values.
   absl::Status Assign(int variable);
+  // In this step. It needs no lock.
+  bool is_assigned(int variable) const { return assigned_rounds_[variable] == steps_.round(); }
 
  private:
   void QueueInChunks(wire::Kind kind, const Block& block, wire::Bytes gradient, int64_t unit);
@@ -47,8 +50,9 @@ class Gradients {
   Buffers& buffers_;
   PserverLinks& links_;
   Steps& steps_;
-  std::vector<OfferedGradient> offers_;  // By variable.
-  std::vector<RowBatch> pushed_rows_;    // Likewise.
+  std::vector<OfferedGradient> offers_;   // By variable.
+  std::vector<RowBatch> pushed_rows_;     // Likewise.
+  std::vector<int64_t> assigned_rounds_;  // Likewise.
 };
 
 // The header of a frame about one part of a batch. It says where the rows are in shared memory, if

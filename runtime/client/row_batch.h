@@ -1,13 +1,11 @@
-// The ids of one pull or push of a table, made distinct and divided among the table's blocks.
+// The rows of one pull or push of a table: one for each distinct id.
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
-#include <span>
-#include <vector>
 
-#include "absl/status/status.h"
-#include "blockmap/block_map.h"
+#include "runtime/client/sorted_ids.h"
+#include "runtime/kernels/half.h"
+#include "runtime/wire/frame.h"
 
 namespace blockmap::client {
 
@@ -15,64 +13,51 @@ namespace blockmap::client {
 // order, and only the distinct ones, which are fewer and stay in cache, at random.
 class RowBatch {
  public:
-  static constexpr int64_t kMaxIds = int64_t{1} << 27;
+  using Part = SortedIds::Part;
 
-  // The distinct ids that fall in one block.
-  struct Part {
-    int block = 0;  // An index into the table's blocks.
-    int64_t first = 0;
-    int64_t count = 0;
-  };
-
-  // `value_bytes` is the size of the caller's rows. If `earlier` is of the same table and has the
-  // same ids, as the pull before a push has, they are not sorted again.
-  absl::Status Sort(const Variable& table, std::span<const int64_t> ids, size_t value_bytes,
+  // With `is_exact`, the rows travel in the table's own type whatever the plan says.
+  absl::Status Sort(const Variable& table, std::span<const IdList> lists, bool is_exact = false,
                     const RowBatch* earlier = nullptr);
-  const std::vector<Part>& parts() const { return parts_; }
-  int64_t distinct_count() const { return std::ssize(rows_); }
-  // Ascending, and counted from the block's first row. For a hashed table, its keys' codes.
-  std::span<const int64_t> RowsOf(const Part& part) const;
+  const SortedIds& ids() const { return ids_; }
+  int64_t row_bytes() const { return row_bytes_; }
+  bool is_double() const { return is_double_; }
+  wire::Precision precision() const;
 
-  // Comes before the rest. The distinct rows go to `shared` if they fit, and else to its own
+  // Comes before the rest. The rows travel from or to `shared` if they fit, and else its own
   // memory.
   void KeepValuesIn(std::span<std::byte> shared);
   bool is_shared() const { return is_shared_; }
+  // As they travel.
   std::span<std::byte> ValuesOf(const Part& part) const;
-  // For a pull, once every part has its values: copies them to each place that asked for them.
-  void Scatter(std::byte* rows) const;
+
+  // For a pull, once every part has come.
+  void Unpack();
+  // Afterwards: a row for each slot, in the table's own type.
+  const std::byte* rows() const { return rows_.data(); }
+  void Scatter(std::span<const uint32_t> slots, std::byte* rows) const;
+  // Moves them out of the shared memory, which another pull needs.
+  void KeepOwnCopy();
+  // Those who have yet to read the rows, or may want to.
+  int readers = 0;
+
   // For a push: adds up the rows of each id in the order given, which no layout changes.
-  void Merge(const std::byte* rows) const;
+  void Merge(const std::byte* rows);
 
  private:
-  struct Entry {
-    int64_t id;
-    uint32_t first_position;
-  };
+  int64_t travelling_row_bytes() const { return half_ ? row_bytes_ / 2 : row_bytes_; }
 
-  // These two leave the distinct ids in `entries_`. For each id, `slots_` holds where it first came
-  // after the one, and its place in sorted order after the other.
-  void FindDistinct();
-  // Sorting goes by the bits from `low_bit` to below `end_bit`, and ties by comparing.
-  void SortDistinct(int low_bit, int end_bit);
-  absl::Status SortRows(const Variable& table);
-  absl::Status SortKeys(const Variable& table);
-  std::span<const Entry> distinct() const { return std::span(entries_).first(rows_.size()); }
-  void DivideAmongBlocks(const Variable& table);
-
+  SortedIds ids_;
   int64_t row_bytes_ = 0;
   bool is_double_ = false;
-  std::vector<int64_t> ids_;
-  std::vector<uint32_t> slots_;  // For each id.
-  std::vector<int64_t> rows_;
-  std::vector<Part> parts_;
+  std::optional<kernels::HalfType> half_;
   std::span<std::byte> values_;
+  std::span<std::byte> rows_;  // The same, unless they travel in 16 bits.
   bool is_shared_ = false;
   std::vector<std::byte> own_values_;
-
-  // Kept only for their memory.
-  std::vector<Entry> entries_;
-  std::vector<Entry> spare_;
-  std::vector<uint32_t> buckets_;
+  std::vector<std::byte> own_rows_;
 };
+
+// Whether the caller's rows have the size that so many ids need.
+absl::Status CheckRowBytes(const Variable& table, size_t ids, size_t bytes);
 
 }  // namespace blockmap::client

@@ -59,16 +59,19 @@ absl::Status TrainerNode::BeginPreview(const PreviewRequest& request) {
 absl::Status TrainerNode::Pull() {
   RETURN_IF_ERROR(steps_.End());
   gradients_.ForgetOffers();
+  lookups_.ForgetPrefetched();
   return absl::OkStatus();
 }
 
 absl::Status TrainerNode::Refresh() {
   RETURN_IF_ERROR(steps_.Refresh());
   gradients_.ForgetOffers();
+  lookups_.ForgetPrefetched();
   return absl::OkStatus();
 }
 
 void TrainerNode::Ask(const StoreRequest& request) {
+  lookups_.ForgetPrefetched();  // It may write.
   const wire::RequestId id =
       requests_.Add({request.pserver, Requests::Answer::kReply, request.max_reply_bytes});
   links_.To(request.pserver).Send(request.message, id, wire::PayloadOf(request.attachment));

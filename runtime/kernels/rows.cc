@@ -24,7 +24,21 @@ void AddRowsAs(const std::byte* rows, std::span<const uint32_t> slots, int64_t r
   });
 }
 
+template <typename T>
+void AddToZerosAs(const std::byte* __restrict values, std::span<std::byte> sums) {
+  T* __restrict const results = reinterpret_cast<T*>(sums.data());
+  for (size_t i = 0; i < sums.size() / sizeof(T); ++i) {
+    T value;
+    std::memcpy(&value, values + i * sizeof(T), sizeof(T));
+    results[i] = 0 + value;
+  }
+}
+
 }  // namespace
+
+void AddToZeros(const std::byte* values, bool is_double, std::span<std::byte> sums) {
+  (is_double ? AddToZerosAs<double> : AddToZerosAs<float>)(values, sums);
+}
 
 void AddRows(const std::byte* rows, std::span<const uint32_t> slots, int64_t row_bytes,
              bool is_double, std::byte* sums) {

@@ -42,4 +42,7 @@ void GatherRows(const std::byte* table, std::span<const Index> rows, int64_t row
 void AddRows(const std::byte* rows, std::span<const uint32_t> slots, int64_t row_bytes,
              bool is_double, std::byte* sums);
 
+// Gives the same bits as adding `values`, which need not be aligned, to zeros in `sums`.
+void AddToZeros(const std::byte* values, bool is_double, std::span<std::byte> sums);
+
 }  // namespace blockmap::kernels

@@ -4,6 +4,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "runtime/kernels/half.h"
 
 namespace blockmap::server {
 namespace {
@@ -44,7 +45,10 @@ void GradientInbox::Open(const wire::BeginStep& begin) {
   contribution_.arrived_elements.assign(arrivals_.size(), 0);
   contribution_.is_absent.assign(arrivals_.size(), false);
   for (kernels::Source& source : contribution_.gradients) source.row_count = 0;
-  for (Arrival& arrival : arrivals_) arrival = {.row_payload = std::move(arrival.row_payload)};
+  for (Arrival& arrival : arrivals_) {
+    arrival = {.row_payload = std::move(arrival.row_payload),
+               .widened = std::move(arrival.widened)};
+  }
   changed_.clear();
   assigned_.clear();
   purpose_ = begin.purpose();
@@ -99,7 +103,7 @@ absl::StatusOr<wire::Destination> GradientInbox::PlaceGradient(int block,
     return BadGradient(owned);
   }
   return wire::Reuse(arrival.row_payload,
-                     header.size * (sizeof(int64_t) + (is_inline ? owned.row_bytes() : 0)));
+                     header.size * (sizeof(int64_t) + (is_inline ? RowBytesIn(header, owned) : 0)));
 }
 
 void GradientInbox::NoteArrival(int block, int64_t elements) {
@@ -117,12 +121,25 @@ absl::Status GradientInbox::TakeGradient(int block, const wire::Header& header) 
   }
   const int64_t* const ids = wire::ItemsOf<int64_t>(wire::BytesOf(arrival.row_payload)).data();
   arrival.rows = {ids + header.size, ids, header.size};
+  const int64_t bytes = header.size * RowBytesIn(header, owned);
   if (header.encoding != wire::Encoding::kInline) {
     ASSIGN_OR_RETURN(arrival.rows.values, memory_->SharedRows(owned, header));
-    shared_bytes_ += header.size * owned.row_bytes();
+    shared_bytes_ += bytes;
+  }
+  if (header.precision != wire::Precision::kExact) {
+    arrival.halves = {static_cast<const std::byte*>(arrival.rows.values),
+                      static_cast<size_t>(bytes)};
+    arrival.rows.values = wire::Reuse(arrival.widened, 2 * bytes).bytes.data();
   }
   NoteArrival(block, owned.block->size_elements);
   return absl::OkStatus();
+}
+
+void GradientInbox::WidenRows(int block) const {
+  const Arrival& arrival = arrivals_[block];
+  if (arrival.halves.empty()) return;
+  kernels::Widen(*kernels::HalfTypeNamed(host_.blocks()[block].variable->transit_dtype),
+                 arrival.halves, arrival.widened->bytes().data());
 }
 
 absl::StatusOr<wire::Destination> GradientInbox::PlaceReady(const wire::Header& header) {

@@ -42,6 +42,9 @@ class GradientInbox {
   absl::Status TakeAssign(int block);
   absl::Status Close();
 
+  // Before the rows of a block that has come are read. It needs no lock.
+  void WidenRows(int block) const;
+
   // Once it is closed, these need no lock. The first is absent if the trainer has no gradient.
   std::optional<kernels::Source> GradientOf(int block) const;
   std::span<const int> assigned_blocks() const { return assigned_; }
@@ -58,6 +61,8 @@ class GradientInbox {
     bool is_changed = false;
     kernels::Source rows;
     wire::SharedBuffer row_payload;  // Ids, and then the values unless they are shared.
+    wire::Bytes halves;  // If the values have come in 16 bits. `rows` then points to `widened`.
+    wire::SharedBuffer widened;
   };
 
   std::span<std::byte> RangeOf(const OwnedBlock& owned, const wire::Header& header) const;

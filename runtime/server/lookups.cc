@@ -1,6 +1,7 @@
 #include "runtime/server/lookups.h"
 
 #include "base/status.h"
+#include "runtime/kernels/half.h"
 
 namespace blockmap::server {
 
@@ -30,8 +31,17 @@ absl::Status Lookups::Start(TrainerSlot& slot, int block, const wire::Header& he
   // A trainer that has finished reads rows only to export them.
   lookup.is_profiled = host_.profile != nullptr && !slot.is_finished;
   ++slot.requests;
-  scheduler_.Submit(lookup);
+  ++unanswered_[slot.rank];
+  slot.awaits_done() ? held_.push_back(&lookup) : scheduler_.Submit(lookup);
   return absl::OkStatus();
+}
+
+void Lookups::StartHeld() {
+  std::erase_if(held_, [&](Lookup* lookup) {
+    if (lookup->slot->awaits_done() && lookup->slot->IsStill(lookup->memory)) return false;
+    scheduler_.Submit(*lookup);
+    return true;
+  });
 }
 
 // No earlier, since the acknowledgement that frees the last answer's buffer follows the request.
@@ -45,7 +55,14 @@ void Lookups::Lookup::Run() {
   fault_ = CheckRows(rows, host.blocks()[block]);
   if (!fault_.ok()) return;
   if (is_profiled) host.profile->Count(block, rows);
-  host.shard.GatherRows(block, rows, out);
+  const OwnedBlock& owned = host.blocks()[block];
+  if (request.precision == wire::Precision::kExact) {
+    host.shard.GatherRows(block, rows, out);
+  } else {
+    const std::span<std::byte> exact = exact_rows_.Resize(rows.size() * owned.row_bytes());
+    host.shard.GatherRows(block, rows, exact.data());
+    kernels::Narrow(*kernels::HalfTypeNamed(owned.variable->transit_dtype), exact, out);
+  }
   device_status_ = host.shard.CheckDevice();
 }
 
@@ -53,14 +70,19 @@ void Lookups::Lookup::OnFinish() {
   owner_.free_.push_back(this);
   --slot->requests;
   const bool is_awaited = slot->IsStill(std::exchange(memory, nullptr));
+  const bool is_last = --owner_.unanswered_[slot->rank] == 0;
   if (!fault_.ok()) return owner_.host_.Blame(slot->rank, fault_);
   if (!device_status_.ok()) return owner_.host_.Fail(device_status_);
-  if (!is_awaited) return;
+  if (!is_awaited) {
+    if (is_last && slot->connection != nullptr) slot->connection->Flush();
+    return;
+  }
   wire::Header answer = request;
   answer.kind = wire::Kind::kRows;
   const bool is_inline = request.encoding == wire::Encoding::kInline;
   if (!is_inline) slot->uncounted.bytes_out += answer_bytes();
-  slot->connection->Send(answer, is_inline ? wire::PayloadOf(rows_) : wire::Payload());
+  slot->connection->Queue(answer, is_inline ? wire::PayloadOf(rows_) : wire::Payload());
+  if (is_last || (is_inline && answer_bytes() >= kMinFlushedBytes)) slot->connection->Flush();
 }
 
 }  // namespace blockmap::server

@@ -14,16 +14,24 @@ class Lookups {
  public:
   // Both must outlive it.
   Lookups(const Host& host, StoreScheduler& scheduler)
-      : host_(host), scheduler_(scheduler), arriving_ids_(host.map().trainers) {}
+      : host_(host),
+        scheduler_(scheduler),
+        arriving_ids_(host.map().trainers),
+        unanswered_(host.map().trainers) {}
 
   // First the one, and the other once the ids have come.
   absl::StatusOr<wire::Destination> Place(const TrainerSlot& slot, int block,
                                           const wire::Header& header);
   absl::Status Start(TrainerSlot& slot, int block, const wire::Header& header);
+  // A lookup that follows the end of its trainer's step is a prefetch, and is held until that step
+  // has been applied. So it reads what it would if the trainer had waited, a round trip sooner.
+  void StartHeld();
 
  private:
   // Some tens of milliseconds of work.
   static constexpr int64_t kMaxShortAnswerBytes = int64_t{64} << 20;
+  // Less than this is not worth a write of its own, while the trainer awaits more.
+  static constexpr int64_t kMinFlushedBytes = int64_t{256} << 10;
 
   class Lookup final : public StoreTask {
    public:
@@ -43,10 +51,13 @@ class Lookups {
    private:
     void OnStart() override;
     void OnFinish() override;
-    int64_t answer_bytes() const { return request.size * owner_.host_.blocks()[block].row_bytes(); }
+    int64_t answer_bytes() const {
+      return request.size * RowBytesIn(request, owner_.host_.blocks()[block]);
+    }
 
     Lookups& owner_;
     wire::SharedBuffer rows_;
+    wire::Buffer exact_rows_;  // If they are to travel in 16 bits.
     absl::Status fault_;
     absl::Status device_status_;
   };
@@ -54,8 +65,10 @@ class Lookups {
   const Host& host_;
   StoreScheduler& scheduler_;
   std::vector<wire::SharedBuffer> arriving_ids_;  // By rank.
+  std::vector<int> unanswered_;                   // Likewise.
   std::deque<Lookup> all_;
   std::vector<Lookup*> free_;
+  std::vector<Lookup*> held_;
 };
 
 }  // namespace blockmap::server

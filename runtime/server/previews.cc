@@ -108,6 +108,7 @@ absl::Status Previews::Combine(int block) {
   for (const Part& part : parts_) {
     const std::optional<kernels::Source> source = part.inbox->GradientOf(block);
     if (!source) continue;
+    part.inbox->WidenRows(block);
     sources_.emplace_back(*source).weight = part.weight;
     const std::span<const int64_t> rows(source->rows, source->row_count);
     if (absl::Status fault = CheckRows(rows, owned); !fault.ok()) {

@@ -105,6 +105,7 @@ void Server::Advance() {
     host_.trace.Begin(kStepTrack, "step", steps_ + 1);
     updater_.Begin(steps_ + 1, stepping_);
   }
+  frames_.StartHeldLookups();
   ReportTrainers();
 }
 

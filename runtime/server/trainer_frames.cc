@@ -43,11 +43,17 @@ absl::StatusOr<wire::Destination> TrainerFrames::PlaceData(int rank, const wire:
   if (kind == wire::Kind::kReady && is_open) return slot.inbox->PlaceReady(header);
   const std::optional<int> block = FindBlock(header.block);
   if (!block) return BadInput("block ", header.block, " is not this pserver's");
+  const bool may_be_narrow = (kind == wire::Kind::kRowGradient || kind == wire::Kind::kLookup) &&
+                             !host_.blocks()[*block].variable->transit_dtype.empty();
+  if (header.precision > (may_be_narrow ? wire::Precision::kTransit : wire::Precision::kExact)) {
+    return wire::Unexpected(header);
+  }
   if ((kind == wire::Kind::kGradient || kind == wire::Kind::kRowGradient) && is_open) {
     return slot.inbox->PlaceGradient(*block, header);
   }
   if (kind == wire::Kind::kOffer && is_idle) return slot.inbox->PlaceOffer(*block, header);
-  if (kind != wire::Kind::kLookup || !(is_idle || is_open)) return wire::Unexpected(header);
+  if (kind != wire::Kind::kLookup || !(is_idle || is_open || slot.awaits_done()))
+    return wire::Unexpected(header);
   RETURN_IF_ERROR(CheckMayRequest(slot));
   return lookups_.Place(slot, *block, header);
 }

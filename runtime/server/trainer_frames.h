@@ -19,6 +19,7 @@ class TrainerFrames {
   absl::StatusOr<wire::Destination> PlaceData(int rank, const wire::Header& header);
   absl::Status OnData(int rank, const wire::Header& header);
   absl::Status OnControl(int rank, const Envelope& envelope);
+  void StartHeldLookups() { lookups_.StartHeld(); }
 
  private:
   std::optional<int> FindBlock(int64_t id);

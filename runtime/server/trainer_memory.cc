@@ -33,8 +33,9 @@ absl::StatusOr<std::byte*> TrainerMemory::SharedRows(const OwnedBlock& owned,
                                                      const wire::Header& header) const {
   const TrainerArena::RowRoom& room = host_.trainer_layout.row_rooms[owned.variable_index];
   const int64_t offset = header.shared_offset;
-  if (!is_shared_ || offset < room.offset || offset % owned.element_bytes != 0 ||
-      offset - room.offset > 2 * room.bytes - header.size * owned.row_bytes()) {
+  const int64_t row_bytes = RowBytesIn(header, owned);
+  if (!is_shared_ || offset < room.offset || offset % (row_bytes / owned.row_elements) != 0 ||
+      offset - room.offset > 2 * room.bytes - header.size * row_bytes) {
     return BadInput("its rows of ", Quote(owned.block->name), " lie outside their room");
   }
   return mapping_.data() + offset;
@@ -55,6 +56,10 @@ void TrainerMemory::PinOnce() {
   for (const auto& [first, end] : runs) {
     pins_.push_back(host_.shard.device().Pin({base + first * page, base + end * page}));
   }
+}
+
+int64_t RowBytesIn(const wire::Header& header, const OwnedBlock& owned) {
+  return header.precision == wire::Precision::kExact ? owned.row_bytes() : owned.row_bytes() / 2;
 }
 
 absl::Status CheckRows(std::span<const int64_t> rows, const OwnedBlock& owned) {

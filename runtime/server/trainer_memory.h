@@ -37,6 +37,9 @@ class TrainerMemory {
   std::vector<std::shared_ptr<void>> pins_;
 };
 
+// Of a row as the frame has it.
+int64_t RowBytesIn(const wire::Header& header, const OwnedBlock& owned);
+
 // Whether a trainer's ids ascend, and are the block's.
 absl::Status CheckRows(std::span<const int64_t> rows, const OwnedBlock& owned);
 

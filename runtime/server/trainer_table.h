@@ -29,6 +29,10 @@ struct TrainerSlot {
 
   bool has_joined() const { return phase > Phase::kReserved; }
   bool is_stepping() const { return phase == Phase::kOpen || phase == Phase::kClosed; }
+  bool awaits_done() const {
+    return phase == Phase::kClosed || phase == Phase::kAwaitsValues ||
+           phase == Phase::kCopyingValues;
+  }
   // Whether it is still the process that had `memory`, and can be answered.
   bool IsStill(const std::shared_ptr<TrainerMemory>& memory) const {
     return connection != nullptr && inbox->memory() == memory;

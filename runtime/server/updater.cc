@@ -90,6 +90,7 @@ absl::Status Updater::CheckArrivedRows() {
       return fault;
     }
     if (host_.profile != nullptr) host_.profile->Count(arrival.block, rows);
+    inbox_of_rank_[arrival.part->rank]->WidenRows(arrival.block);
   }
   return absl::OkStatus();
 }

@@ -132,21 +132,29 @@ absl::Status Feed::CheckRanges(int64_t count) const {
   return absl::OkStatus();
 }
 
-void Feed::Load(std::span<const int64_t> rows, Scope& scope) {
+void Feed::LoadColumn(Column& column, std::span<const int64_t> rows, Tensor& tensor) const {
   if (rows.empty()) return;
+  if (column.per_sample) column.input.shape[0] = std::ssize(rows);
+  tensor.Resize(column.input.dtype, column.input.shape);
+  auto* next = tensor.data<std::byte>();
+  if (!column.per_sample) {
+    absl::c_copy(column.bytes, next);
+    return;
+  }
+  const int64_t row_bytes = std::ssize(column.bytes) / samples_;
+  for (const int64_t row : rows) {
+    next = std::copy_n(column.bytes.data() + row * row_bytes, row_bytes, next);
+  }
+}
+
+void Feed::Load(std::span<const int64_t> rows, Scope& scope) {
+  for (Column& column : columns_) LoadColumn(column, rows, scope[column.input.name]);
+}
+
+void Feed::LoadKnown(std::span<const int64_t> rows, Scope& scope) {
   for (Column& column : columns_) {
-    Tensor& tensor = scope[column.input.name];
-    if (column.per_sample) column.input.shape[0] = std::ssize(rows);
-    tensor.Resize(column.input.dtype, column.input.shape);
-    auto* next = tensor.data<std::byte>();
-    if (!column.per_sample) {
-      absl::c_copy(column.bytes, next);
-      continue;
-    }
-    const int64_t row_bytes = std::ssize(column.bytes) / samples_;
-    for (const int64_t row : rows) {
-      next = std::copy_n(column.bytes.data() + row * row_bytes, row_bytes, next);
-    }
+    const auto found = scope.find(column.input.name);
+    if (found != scope.end()) LoadColumn(column, rows, found->second);
   }
 }
 

@@ -28,6 +28,8 @@ class Feed {
 
   // Gives each input the samples at `rows`.
   void Load(std::span<const int64_t> rows, Scope& scope);
+  // Likewise, but only those that the scope has a tensor for.
+  void LoadKnown(std::span<const int64_t> rows, Scope& scope);
 
  private:
   struct Column {
@@ -39,6 +41,7 @@ class Feed {
   static absl::StatusOr<Column> Fit(const ProgramInput& input, const StoredTensor& tensor);
   absl::Status AddColumns(const std::vector<ProgramInput>& inputs);
   absl::Status CheckRanges(const Column& column, int64_t count) const;
+  void LoadColumn(Column& column, std::span<const int64_t> rows, Tensor& tensor) const;
   std::string Context() const;
 
   TensorFile file_;

@@ -6,6 +6,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "plan/folder.h"
+#include "plan/plan.h"
 #include "plan/program/dataflow.h"
 #include "plan/program/edit.h"
 #include "runtime/executor/elements.h"
@@ -79,6 +80,32 @@ Program Evaluation(const BlockMap& map, const Program& step) {
   return evaluation;
 }
 
+Program Prefetch(const Program& step) {
+  const Dataflow flow(step);
+  const std::vector<Op>& ops = step.top().ops;
+  std::vector<bool> needs_only_batch(flow.op_count(), false);
+  std::vector<bool> keep(flow.op_count(), false);
+  for (int op = 0; op < flow.op_count(); ++op) {
+    const auto is_at_hand = [&](Dataflow::Read read) {
+      return !flow.persistable(read.var) &&
+             (read.writer == Dataflow::kNone || needs_only_batch[read.writer]);
+    };
+    const bool can_run =
+        std::ranges::all_of(flow.reads(op), is_at_hand) &&
+        std::ranges::none_of(flow.writes(op), [&](int var) { return flow.persistable(var); });
+    keep[op] = can_run && ops[op].type == kPullRowsOp;
+    needs_only_batch[op] = can_run && !IsTransfer(ops[op]);
+  }
+  for (int op = flow.op_count() - 1; op >= 0; --op) {
+    for (const Dataflow::Read read : flow.reads(op)) {
+      if (keep[op] && read.writer != Dataflow::kNone) keep[read.writer] = true;
+    }
+  }
+  Program prefetch = step;
+  KeepOps(keep, prefetch);
+  return prefetch;
+}
+
 }  // namespace
 
 absl::StatusOr<TrainerPrograms> ReadTrainerPrograms(const JobOptions& job) {
@@ -99,6 +126,7 @@ absl::StatusOr<TrainerPrograms> ReadTrainerPrograms(const JobOptions& job) {
   RETURN_IF_ERROR(CheckSupported(programs));
   programs.idle_step = IdleStep(programs.map, programs.step);
   programs.evaluation = Evaluation(programs.map, programs.step);
+  programs.prefetch = Prefetch(programs.step);
   return programs;
 }
 

@@ -1,4 +1,4 @@
-// The programs that a trainer runs: the plan's own, and two parts of its step.
+// The programs that a trainer runs: the plan's own, and three parts of its step.
 #pragma once
 
 #include "absl/status/statusor.h"
@@ -15,6 +15,8 @@ struct TrainerPrograms {
   Program idle_step;
   // What the loss needs, as in a test and without writing any persistable.
   Program evaluation;
+  // The requests for rows whose ids follow from the batch alone, and the ops that compute those.
+  Program prefetch;
 };
 
 // Refuses a plan with ops that the trainer lacks, and names them all.

@@ -11,14 +11,6 @@
 #include "runtime/executor/random.h"
 
 namespace blockmap {
-namespace {
-
-absl::Status PullAndWait(Client& client) {
-  RETURN_IF_ERROR(client.Pull());
-  return client.Wait();
-}
-
-}  // namespace
 
 absl::StatusOr<std::unique_ptr<Replica>> Replica::Bind(const TrainerPrograms& programs,
                                                        uint64_t seed, int rank) {
@@ -31,6 +23,7 @@ absl::StatusOr<std::unique_ptr<Replica>> Replica::Bind(const TrainerPrograms& pr
                    replica->BindPass(map, programs.idle_step, own_seed, false));
   ASSIGN_OR_RETURN(replica->evaluation_,
                    replica->BindPass(map, programs.evaluation, own_seed, false));
+  RETURN_IF_ERROR(replica->BindPrefetch(map, programs.prefetch, own_seed));
   for (const Op& op : programs.step.top().ops) {
     if (op.type == kReduceOp) replica->totals_.push_back(&replica->scope_[op.Output("Out")]);
   }
@@ -52,7 +45,8 @@ absl::StatusOr<Replica::Pass> Replica::BindPass(const BlockMap& map, const Progr
   for (size_t index = 0; index < ops.size(); ++index) {
     const Op& op = ops[index];
     if (op.type == kPullOp) {
-      if (std::exchange(pull_is_due, false)) pass.emplace_back(PullAndWait);
+      if (std::exchange(pull_is_due, false))
+        pass.emplace_back([this](Client&) { return EndStep(); });
     } else if (IsTransfer(op)) {
       ASSIGN_OR_RETURN(pass.emplace_back(), BindTransfer(map, op, samples_, scope_));
       for (const std::string& name : op.Outputs("InverseShare")) {
@@ -71,8 +65,28 @@ absl::StatusOr<Replica::Pass> Replica::BindPass(const BlockMap& map, const Progr
       pass.emplace_back(&Client::Wait);
     }
   }
-  if (pull_is_due) pass.emplace_back(PullAndWait);
+  if (pull_is_due) pass.emplace_back([this](Client&) { return EndStep(); });
   return pass;
+}
+
+absl::Status Replica::BindPrefetch(const BlockMap& map, const Program& program, uint64_t seed) {
+  for (const Op& op : program.top().ops) {
+    if (IsTransfer(op)) {
+      ASSIGN_OR_RETURN(prefetch_.emplace_back(),
+                       BindTransfer(map, op, samples_, next_scope_, /*is_ahead=*/true));
+    } else {
+      ASSIGN_OR_RETURN(BoundOp bound, BindOp(program, op, seed, next_scope_));
+      prefetch_.emplace_back([bound = std::move(bound)](Client&) { return bound(); });
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Replica::EndStep() {
+  RETURN_IF_ERROR(client_->Pull());
+  // A fault in the next batch is for its own step to report, and the job's failure for Wait.
+  if (with_prefetch_) Run(prefetch_).IgnoreError();
+  return client_->Wait();
 }
 
 absl::Status Replica::Run(const Pass& pass) {
@@ -129,7 +143,8 @@ TrainerState Replica::State() const {
   return state;
 }
 
-absl::Status Replica::Step(int64_t number, int64_t samples) {
+absl::Status Replica::Step(int64_t number, int64_t samples, bool with_prefetch) {
+  with_prefetch_ = with_prefetch;
   step_number_->set_scalar(static_cast<double>(number));
   samples_ = samples;
   if (samples > 0) {
@@ -141,7 +156,7 @@ absl::Status Replica::Step(int64_t number, int64_t samples) {
   // Nobody waits for an async trainer, and its empty push would be a step of the optimizer.
   if (client_->map().mode == Mode::kAsync) return absl::OkStatus();
   RETURN_IF_ERROR(client_->BeginStep(0));
-  return PullAndWait(*client_);
+  return EndStep();
 }
 
 absl::Status Replica::Evaluate() { return Run(evaluation_); }

@@ -24,7 +24,7 @@ class Replica {
   absl::Status Start(Client& client, const TensorFile* initial_values);
 
   // These need the inputs in scope(), unless there are no samples.
-  absl::Status Step(int64_t number, int64_t samples);
+  absl::Status Step(int64_t number, int64_t samples, bool with_prefetch = false);
   absl::Status Evaluate();
 
   // Of the last step or evaluation: for each of its `samples`, even if the program sums them.
@@ -34,16 +34,24 @@ class Replica {
   TrainerState State() const;
 
   Scope& scope() { return scope_; }
+  // It has a tensor for each input that ids come from. If those hold the next step's batch when a
+  // step is taken `with_prefetch`, that batch's rows come with the step's result.
+  Scope& next_inputs() { return next_scope_; }
 
  private:
   using Pass = std::vector<Transfer>;
 
   absl::StatusOr<Pass> BindPass(const BlockMap& map, const Program& program, uint64_t seed,
                                 bool is_step);
+  absl::Status BindPrefetch(const BlockMap& map, const Program& program, uint64_t seed);
   absl::Status Run(const Pass& pass);
+  absl::Status EndStep();
   bool Keeps(const Persistable& persistable) const;
 
   Scope scope_;
+  Scope next_scope_;
+  Pass prefetch_;
+  bool with_prefetch_ = false;
   Pass startup_;
   Pass step_;
   Pass idle_step_;

@@ -169,17 +169,24 @@ absl::Status Training::EvaluateAfter(int64_t steps_done, TrainerLog& log) {
 
 absl::Status Training::TakeSteps(Client& client, TrainerLog& log) {
   std::vector<int64_t> rows;
+  std::vector<int64_t> next_rows;
   auto change = options_.learning_rates.begin();
   for (int64_t step = position_.batches; step < steps(); ++step) {
     const Clock::time_point start = Clock::now();
     batches_->Rows(step, rows);
     data_.Load(rows, replica_->scope());
+    const bool with_prefetch = !programs_.prefetch.top().ops.empty() && step + 1 < steps() &&
+                               batches_->RowCount(step + 1) > 0;
+    if (with_prefetch) {
+      batches_->Rows(step + 1, next_rows);
+      data_.LoadKnown(next_rows, replica_->next_inputs());
+    }
     const double reader_seconds = SecondsSince(start);
     for (; change != options_.learning_rates.end() && change->step <= step; ++change) {
       RETURN_IF_ERROR(client.SetLearningRate(change->rate));
     }
     const int64_t samples = std::ssize(rows);
-    if (absl::Status status = replica_->Step(step + 1, samples); !status.ok()) {
+    if (absl::Status status = replica_->Step(step + 1, samples, with_prefetch); !status.ok()) {
       // The job's own failures say when they happened.
       const bool is_ours = absl::IsInvalidArgument(status) || absl::IsResourceExhausted(status);
       return is_ours ? InContext(absl::StrCat("step ", step + 1), status) : status;

@@ -64,7 +64,7 @@ Transfer PushRows(const Served& variable, const Op& op, Scope& scope) {
       };
 }
 
-Transfer PullRows(const Served& table, const Op& op, Scope& scope) {
+Transfer PullRows(const Served& table, const Op& op, bool is_ahead, Scope& scope) {
   struct Lookup {
     std::string name;
     const Tensor* ids;
@@ -94,6 +94,7 @@ Transfer PullRows(const Served& table, const Op& op, Scope& scope) {
         *local++ = distinct.IndexOf(id);
       }
     }
+    if (is_ahead) return client.PrefetchRows(table.index, distinct.ids());
     row_ids.Resize(VarType::INT64, std::array{distinct.size()});
     absl::c_copy(distinct.ids(), row_ids.data<int64_t>());
     rows.Resize(table.dtype, std::array{distinct.size(), table.row_elements});
@@ -155,7 +156,7 @@ bool IsTransfer(const Op& op) {
 }
 
 absl::StatusOr<Transfer> BindTransfer(const BlockMap& map, const Op& op, const int64_t& samples,
-                                      Scope& scope) {
+                                      Scope& scope, bool is_ahead) {
   if (op.type == kPushScalarsOp) return PushScalars(op, scope);
   if (op.type == kSumOverTrainersOp) {
     const size_t count = op.Inputs("X").size();
@@ -175,7 +176,8 @@ absl::StatusOr<Transfer> BindTransfer(const BlockMap& map, const Op& op, const i
                          variable->row_elements(),
                          variable->hashing.has_value()};
   if (op.type == kPushOp) return Push(served, op, scope);
-  return op.type == kPushRowsOp ? PushRows(served, op, scope) : PullRows(served, op, scope);
+  return op.type == kPushRowsOp ? PushRows(served, op, scope)
+                                : PullRows(served, op, is_ahead, scope);
 }
 
 }  // namespace blockmap

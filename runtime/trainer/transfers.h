@@ -15,7 +15,8 @@ bool IsTransfer(const Op& op);
 
 // For a push, a sum over trainers, or a request for rows, which are there after the client's next
 // Wait. `samples` holds those of the step under way. It and the scope must outlive the result.
+// With `is_ahead`, rows are only prefetched.
 absl::StatusOr<Transfer> BindTransfer(const BlockMap& map, const Op& op, const int64_t& samples,
-                                      Scope& scope);
+                                      Scope& scope, bool is_ahead = false);
 
 }  // namespace blockmap

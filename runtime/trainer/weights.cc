@@ -32,8 +32,7 @@ Source FromKeys(Client& client, int variable, std::span<const int64_t> keys) {
     const int64_t skipped = start % row_bytes;
     const int64_t count = (skipped + std::ssize(to) + row_bytes - 1) / row_bytes;
     std::vector<std::byte> rows(count * row_bytes);
-    RETURN_IF_ERROR(client.PullRows(variable, keys.subspan(start / row_bytes, count), rows));
-    RETURN_IF_ERROR(client.Wait());
+    RETURN_IF_ERROR(client.ReadRows(variable, keys.subspan(start / row_bytes, count), rows));
     return FromMemory(rows)(skipped, to);
   };
 }

@@ -11,7 +11,7 @@
 
 namespace blockmap::wire {
 
-inline constexpr uint32_t kVersion = 6;
+inline constexpr uint32_t kVersion = 7;
 
 // A job's layout never changes yet, so this is the only epoch.
 inline constexpr uint32_t kFirstEpoch = 1;
@@ -29,9 +29,15 @@ enum class Kind : uint16_t {
 };
 
 // Where the values of rows are. Their ids are always in the payload.
-enum class Encoding : uint16_t {
+enum class Encoding : uint8_t {
   kInline,  // In the payload.
   kShared,  // In the trainer's shared memory.
+};
+
+// The type of the values of rows.
+enum class Precision : uint8_t {
+  kExact,    // The table's own.
+  kTransit,  // Its `transit_dtype`.
 };
 
 // Unique among a trainer's requests that await their answers.
@@ -40,6 +46,7 @@ using RequestId = uint32_t;
 struct Header {
   Kind kind = Kind::kControl;
   Encoding encoding = Encoding::kInline;
+  Precision precision = Precision::kExact;
   uint32_t message_bytes = 0;
   uint32_t epoch = 0;
   RequestId request = 0;

@@ -255,6 +255,19 @@ require_oldest_torch() {
   require_environment "$BLOCKMAP_CACHE/oldest-torch" create_oldest_torch numpy "$PYTEST"
 }
 
+# TorchRec asks for the build of FBGEMM that needs CUDA, so it goes in without its requirements.
+create_torchrec() {
+  require_torch
+  "$BLOCKMAP_CACHE/torch/bin/python" -m venv --system-site-packages "$1"
+  PIP_ROOT_USER_ACTION=ignore "$1/bin/python" -m pip install --quiet --no-compile --no-deps \
+    torchrec==1.8.0 fbgemm-gpu-cpu==1.8.0
+}
+
+require_torchrec() {
+  require_environment "$BLOCKMAP_CACHE/torchrec" create_torchrec tensordict==0.16.2 \
+    torchmetrics==1.0.3 tqdm==4.70.2 pyre-extensions==0.0.32
+}
+
 require_torch() {
   require_environment "$BLOCKMAP_CACHE/torch" create_torch numpy torchdata==0.11.0 "$PYTEST"
 }

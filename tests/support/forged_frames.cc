@@ -82,6 +82,7 @@ std::string RandomFrame(const Draw& draw) {
   const wire::Header header = {
       .kind = static_cast<wire::Kind>(draw() % 11),
       .encoding = static_cast<wire::Encoding>(draw() % 3),
+      .precision = static_cast<wire::Precision>(draw() < 32 ? draw() % 3 : 0),
       .message_bytes = static_cast<uint32_t>(draw() < 16 ? RandomField(draw) : 0),
       .epoch = draw() < 16 ? 0 : wire::kFirstEpoch,
       .request = static_cast<wire::RequestId>(draw() % 8),

@@ -107,21 +107,30 @@ absl::Status ScriptedJob::AllReduce(int rank) {
   return client.AllReduce("a test", Reduction::kSum, trainer.sums);
 }
 
-void ScriptedJob::AddRowRequests(int rank) {
-  const auto ask = [this, rank] {
-    for (int index = 0; index < std::ssize(simulation_.map().variables); ++index) {
-      const Variable& table = simulation_.map().variables[index];
-      if (!table.pull_rows) continue;
-      std::vector<int64_t> ids(table.shape[0]);
-      std::iota(ids.begin(), ids.end(), 0);
-      std::vector<std::byte>& rows = trainers_[rank].fetched[table.name];
-      rows.resize(table.elements() * table.element_bytes());
-      client::RowBatch batch;
-      RETURN_IF_ERROR(batch.Sort(table, ids, rows.size()));
-      RETURN_IF_ERROR(simulation_.client(rank).lookups().Pull(index, batch, rows));
+absl::Status ScriptedJob::AskForRows(int rank, bool is_ahead) {
+  client::Lookups& lookups = simulation_.client(rank).lookups();
+  for (int index = 0; index < std::ssize(simulation_.map().variables); ++index) {
+    const Variable& table = simulation_.map().variables[index];
+    if (!table.pull_rows) continue;
+    std::vector<int64_t> ids(table.shape[0]);
+    std::iota(ids.begin(), ids.end(), 0);
+    std::vector<std::byte>& rows = trainers_[rank].fetched[table.name];
+    rows.resize(table.elements() * table.element_bytes());
+    if (const client::RowBatch* ahead = lookups.prefetched(index).get()) {
+      ahead->Scatter(ahead->ids().slots(), rows.data());
+      continue;
     }
-    return absl::OkStatus();
-  };
+    const std::shared_ptr<client::RowBatch> batch = lookups.SpareBatch(index);
+    const client::IdList list = ids;
+    RETURN_IF_ERROR(batch->Sort(table, {&list, 1}));
+    RETURN_IF_ERROR(is_ahead ? lookups.Prefetch(index, batch)
+                             : lookups.Pull(index, batch, rows.data()));
+  }
+  return absl::OkStatus();
+}
+
+void ScriptedJob::AddRowRequests(int rank) {
+  const auto ask = [this, rank] { return AskForRows(rank, /*is_ahead=*/false); };
   trainers_[rank].calls.push_back({ask, true});
   trainers_[rank].calls.push_back({absl::OkStatus, true});
 }
@@ -164,7 +173,8 @@ absl::Status ScriptedJob::Push(int rank, int variable, const ScriptedStep& step)
   std::vector<std::byte> rows(gradient.ids.size() * pushed.row_elements() * pushed.element_bytes());
   write(gradient.values, rows);
   client::RowBatch batch;
-  RETURN_IF_ERROR(batch.Sort(pushed, gradient.ids, rows.size()));
+  const client::IdList ids = gradient.ids;
+  RETURN_IF_ERROR(batch.Sort(pushed, {&ids, 1}, gradient.is_assigned));
   // As if there were too many for the shared memory.
   batch.KeepValuesIn(simulation_.dice().OneIn(4) ? std::span<std::byte>()
                                                  : gradients.RoomForRows(variable));
@@ -316,6 +326,10 @@ void ScriptedJob::AddStep(int rank, const ScriptedStep& step) {
   };
   calls.push_back({begin, false, step.pause});
   AddPushes(rank, step);
+  // In any step, since it must change nothing that a trainer sees.
+  calls.push_back({[this, rank] {
+    return simulation_.dice().OneIn(2) ? AskForRows(rank, /*is_ahead=*/true) : absl::OkStatus();
+  }});
   AddLook(rank);
 }
 

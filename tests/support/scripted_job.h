@@ -97,6 +97,7 @@ class ScriptedJob {
   void AddScript(int rank);
   absl::Status GiveState(int rank);
   absl::Status AnswerCheckpoint(int rank);
+  absl::Status AskForRows(int rank, bool is_ahead);
   void AddRowRequests(int rank);
   void AddLook(int rank);
   // Makes the call, and puts what follows from its answer next in line.

@@ -98,9 +98,11 @@ absl::flat_hash_map<absl::string_view, int64_t> StateBytes(const BlockMap& befor
 // Which of the things that a fingerprint covers have changed.
 std::string WhyFingerprintsDiffer(const BlockMap& before, const BlockMap& after) {
   const auto rules_of = [](const BlockMap& map) {
-    std::map<std::string, std::pair<std::optional<Hashing>, std::optional<double>>> rules;
+    std::map<std::string, std::tuple<std::optional<Hashing>, std::optional<double>, std::string>>
+        rules;
     for (const Variable& each : map.variables) {
-      if (each.hashing || each.own_rate) rules[each.name] = {each.hashing, each.own_rate};
+      if (!each.hashing && !each.own_rate && each.transit_dtype.empty()) continue;
+      rules[each.name] = {each.hashing, each.own_rate, each.transit_dtype};
     }
     return rules;
   };

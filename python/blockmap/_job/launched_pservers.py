@@ -26,7 +26,8 @@ def connect(plan: Path, place: Place, settings: Settings, seed: int | None) -> _
             "leave out the --plan of `blockmap launch`"
         )
     timeouts = settings.connect_timeout, settings.failure_timeout
-    client = _native.Client(plan, place.rank, "", *timeouts, lambda: False, job, seed)
+    trace = os.environ.get("BLOCKMAP_TRACE", "")
+    client = _native.Client(plan, place.rank, "", *timeouts, lambda: False, job, seed, trace)
     _holds.clear()
     return client
 

@@ -28,6 +28,7 @@ class Settings:
     continue_from: Path | None = None
     seed: int | None = None
     exact_resume: bool = True
+    transit_dtype: Literal["bfloat16", "float16"] | None = None
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ def configure(
     continue_from: str | os.PathLike[str] | None = None,
     seed: int | None = None,
     exact_resume: bool = True,
+    transit_dtype: Literal["bfloat16", "float16"] | None = None,
 ) -> None:
     """Sets up the job that the next optimizer starts or joins. Calling it is optional.
 
@@ -80,10 +82,13 @@ def configure(
     starts its own pservers: alone, or under torchrun, srun or mpirun. It starts one on each machine
     by default. Under `blockmap launch`, its flags of the same names count. A table that only
     the pservers hold is saved at the end, unless `checkpoints` is False. Without `exact_resume`, a
-    job resumes even where it may repeat batches or leave some out. Times are seconds.
+    job resumes even where it may repeat batches or leave some out. Times are seconds. With
+    a `transit_dtype`, tables' rows and their gradients are rounded to it on their way.
     """
     if mode not in ("sync", "async"):
         raise BadInput(f"mode must be 'sync' or 'async', not {mode!r}")
+    if transit_dtype not in (None, "bfloat16", "float16"):
+        raise BadInput(f"transit_dtype must be 'bfloat16' or 'float16', not {transit_dtype!r}")
     if checkpoint_every is not None and checkpoints in (None, False):
         raise BadInput("checkpoint_every needs a folder in checkpoints")
     if pservers is not None and not (isinstance(pservers, int) and 1 <= pservers <= 512):
@@ -105,6 +110,7 @@ def configure(
         _absolute(continue_from),
         seed,
         exact_resume,
+        transit_dtype,
     )
 
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from .._errors import BadInput, JobFailed
 from .._native import Reduction, ValueOrigin
-from . import exported_state
+from . import exported_state, prefetch
 from .buffers import Buffers
 from .description import Description, Value
 from .finite import check_update, check_write
@@ -251,7 +251,7 @@ class Replica(Session):
         rows = self._room_for(table, (len(keys), table.shape[1]))
         step = max(_PIECE_ELEMENTS // table.shape[1], 1)
         for row in range(0, len(keys), step):
-            self.client.pull_rows(index, keys[row : row + step], rows[row : row + step])
+            self.client.read_rows(index, keys[row : row + step], rows[row : row + step])
         return Rows(keys, rows)
 
     def read_keyed_state(self, state: Value, keys: int) -> NDArray[Any]:
@@ -435,7 +435,8 @@ class Replica(Session):
                 self.saving.steps_to_replay -= 1
             elif samples != 0:
                 indexes = [each.index for each in assigned]
-                self.client.take_step(samples, scalars, dense, by_rows, absent, indexes)
+                ahead = [(k.index, v) for k, v in prefetch.next_ids().items() if k.replica is self]
+                self.client.take_step(samples, scalars, dense, by_rows, absent, indexes, ahead)
             else:
                 self.client.take_step(0, {}, [], [], [], [])
         finally:

@@ -81,6 +81,7 @@ class Session(ABC):
                     table_config=table_config,
                     profile=self.settings.profile,
                     previous=self.settings.previous,
+                    transit_dtype=self.settings.transit_dtype,
                 )
                 self.client = self._connect(folder / "plan", seed)
                 self._log.flush()

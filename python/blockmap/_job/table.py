@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from .. import _native
 from .._errors import BadInput
+from . import prefetch
 from .description import Initializer, Travel, Value
 from .exported_state import KEYS, State, state_in
 from .memory import check_fits_in_memory
@@ -161,7 +162,7 @@ class Table(Served):
         self._is_lent = False
         return self._given
 
-    def _job(self, what: str) -> Replica:
+    def job(self, what: str) -> Replica:
         if self.replica is None:
             raise BadInput(f"{what} needs the pservers; wrap the model's optimizer first")
         self.replica.check_is_open(f"{what} of the table {self.value.name!r}")
@@ -213,7 +214,7 @@ class Table(Served):
         if self.replica is None:
             self._file, self._given, self._is_lent = None, values, is_lent
         else:
-            self._job("loading").assign({self.value: values})
+            self.job("loading").assign({self.value: values})
 
     def add_rows(self, keys: NDArray[Any], rows: NDArray[Any]) -> None:
         """Like `assign`, but keys that are not given stay."""
@@ -223,30 +224,35 @@ class Table(Served):
         if self.replica is None:
             self._given = given if self._given is None else _followed_by(self._given, given)
         else:
-            self._job("add_rows()").assign({self.value: given})
+            self.job("add_rows()").assign({self.value: given})
 
     def read(self) -> NDArray[Any]:
         if self.is_hashed:
             raise BadInput("a hashed table is no matrix; state_dict() has its keys and rows")
         if isinstance(self._given, np.ndarray):
             return self._given
-        return self._job("state_dict()").read(self.value)
+        return self.job("state_dict()").read(self.value)
 
     def read_keyed(self) -> Rows:
         if isinstance(self._given, Rows) and self._file is None:
             return self._given
         if self.replica is None and self._file is None:
             return Rows(np.empty(0, "int64"), np.empty((0, self.value.shape[1]), self.value.dtype))
-        return self._job("state_dict()").read_keyed(self.value)
+        return self.job("state_dict()").read_keyed(self.value)
 
     def look_up(self, ids: NDArray[Any]) -> NDArray[Any]:
         """`ids` are flat int64."""
-        client = self._job("a lookup").client
+        client = self.job("a lookup").client
         rows = np.empty((len(ids), self.value.shape[1]), self.value.dtype)
         client.pull_rows(self.index, ids, rows)
+        prefetch.note_lookup(self, ids)
+        self.blank_padding(ids, rows)
+        return rows
+
+    def blank_padding(self, ids: NDArray[Any], rows: NDArray[Any]) -> None:
+        """A table with rows has one for its padding."""
         if self.is_hashed and self.padding_idx is not None:
             rows[ids == self.padding_idx] = 0
-        return rows
 
     def without_padding(self, ids: NDArray[Any], values: NDArray[Any]) -> Rows:
         if self.padding_idx is not None:

@@ -1,5 +1,6 @@
 """Trains a Paddle model on pservers. docs/paddle.md is the manual."""
 
+from ._collection import EmbeddingBagCollection, EmbeddingCollection, prefetch
 from ._embedding import Embedding, EmbeddingBag, convert_embeddings
 from ._executor import DistributedExecutor
 from ._export import load_export
@@ -10,6 +11,9 @@ __all__ = [
     "DistributedOptimizer",
     "Embedding",
     "EmbeddingBag",
+    "EmbeddingBagCollection",
+    "EmbeddingCollection",
     "convert_embeddings",
     "load_export",
+    "prefetch",
 ]

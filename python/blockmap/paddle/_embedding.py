@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import os
 from collections import Counter
@@ -18,8 +17,8 @@ from .._errors import BadInput
 from .._job.exported_state import take_from
 from .._job.replica import load_optimizer_state
 from .._job.table import Table
-from ._hooks import as_hook
 from ._keyed_state import keyed_state
+from ._lookup import Request, Started, bags_of, ids_of
 from ._table import PaddleTable
 from ._tensors import CPU, HALF_TYPES, fetched, to_array, type_name, widened
 
@@ -138,34 +137,6 @@ class TableWeight(EagerParamBase):
     __repr__ = __str__
 
 
-def _add_gradient(table: Table, ids: NDArray[Any], gradient: Any) -> None:
-    table.add_gradient(ids, to_array(gradient).reshape(len(ids), table.value.shape[1]))
-
-
-class _Lookup(paddle.autograd.PyLayer):
-    @staticmethod
-    def forward(ctx: Any, _anchor: Any, table: Table, ids: NDArray[Any], padding: Any) -> Any:
-        flat_ids = ids.reshape(-1)
-        # Not the usual static method, since Paddle would run Python code on the way to that.
-        ctx.backward = as_hook(functools.partial(_add_gradient, table, flat_ids))
-        rows = table.look_up(flat_ids)
-        if padding is not None:
-            rows[flat_ids == padding] = 0
-        return paddle.to_tensor(rows.reshape(*ids.shape, table.value.shape[1]))
-
-
-def _integers(tensor: Any, name: str) -> NDArray[Any]:
-    if not paddle.in_dynamic_mode():
-        raise BadInput(
-            "a table on pservers is looked up in dynamic mode; to save a static graph, load its "
-            "state_dict() into a model with paddle.nn.Embedding"
-        )
-    values = np.asarray(tensor)
-    if values.dtype.name not in ("int32", "int64"):
-        raise BadInput(f"{name} must be int32 or int64, not {values.dtype}")
-    return values.astype("int64", order="C")
-
-
 class _TableLayer(paddle.nn.Layer):
     def __init__(
         self,
@@ -199,15 +170,6 @@ class _TableLayer(paddle.nn.Layer):
         self.weight = TableWeight(list(table.value.shape), dtype, **options)
         self.weight.table = table
         self._half_type: str | None = None  # Of the rows that it gives.
-
-    def _rows(self, ids: NDArray[Any]) -> Any:
-        self.weight.take_writes()
-        table = self.weight.table
-        # Not the weight itself, or paddle.grad would add to the table's gradient.
-        anchor = paddle.zeros([1])
-        anchor.stop_gradient = self.weight.stop_gradient
-        rows = _Lookup.apply(anchor, table, ids, table.padding_idx)
-        return rows if self._half_type is None else rows.astype(self._half_type)
 
     def _apply(self, func: Any, device: Any, dtype: Any, *more: Any) -> None:
         """A move to another device leaves it where it is, and one to 16 bits rounds its lookups."""
@@ -287,21 +249,7 @@ class Embedding(_TableLayer, paddle.nn.Embedding):
         self._padding_idx, self._sparse = padding_idx, True
 
     def forward(self, x: Any) -> Any:
-        return self._rows(_integers(x, "ids"))
-
-
-def _bag_sizes(ids: NDArray[Any], offsets: Any, include_last_offset: bool) -> NDArray[Any]:
-    if ids.ndim != (2 if offsets is None else 1):
-        raise BadInput("give ids of two dimensions, or of one together with offsets")
-    if offsets is None:
-        return np.full(len(ids), ids.shape[1])
-    bounds = _integers(offsets, "offsets")
-    if bounds.ndim == 1 and not include_last_offset:
-        bounds = np.append(bounds, len(ids))
-    is_framed = bounds.ndim == 1 and len(bounds) > 0 and (bounds[0], bounds[-1]) == (0, len(ids))
-    if not is_framed or (np.diff(bounds) < 0).any():
-        raise BadInput(f"offsets must rise from 0, and their bags must hold all {len(ids)} ids")
-    return np.diff(bounds)
+        return Started([Request(self, ids_of(x, "ids"))]).joined()
 
 
 class EmbeddingBag(_TableLayer):
@@ -333,26 +281,7 @@ class EmbeddingBag(_TableLayer):
         self.mode, self.include_last_offset = mode, include_last_offset
 
     def forward(self, x: Any, offsets: Any = None, per_sample_weights: Any = None) -> Any:
-        ids = _integers(x, "ids")
-        sizes = _bag_sizes(ids, offsets, self.include_last_offset)
-        if per_sample_weights is not None and (
-            self.mode != "sum" or tuple(per_sample_weights.shape) != ids.shape
-        ):
-            raise BadInput("per_sample_weights need mode='sum', and the shape of the ids")
-        table = self.weight.table
-        places = np.flatnonzero(ids != table.padding_idx)
-        if len(places) == 0:
-            dtype = self._half_type or table.value.dtype
-            zeros = paddle.zeros([len(sizes), table.value.shape[1]], dtype)
-            zeros.stop_gradient = self.weight.stop_gradient
-            return zeros
-        rows = self._rows(ids.reshape(-1)[places])
-        if per_sample_weights is not None:
-            weights = paddle.gather(per_sample_weights.reshape([-1, 1]), paddle.to_tensor(places))
-            rows = rows * weights
-        bags = np.repeat(np.arange(len(sizes)), sizes)[places]
-        sources, targets = paddle.arange(len(places)), paddle.to_tensor(bags)
-        return paddle.geometric.send_u_recv(rows, sources, targets, self.mode, len(sizes))
+        return Started([bags_of(self, x, offsets, per_sample_weights)]).joined()
 
 
 def count_holders(model: Any) -> Counter[int]:

@@ -124,6 +124,10 @@ class PaddleTable(Table):
         self.copy: TableCopy | None = None
         """For an optimizer on the trainers."""
 
+    @property
+    def is_ahead_of_pservers(self) -> bool:
+        return self.copy is not None and self.copy.is_ahead
+
     def look_up(self, ids: NDArray[Any]) -> NDArray[Any]:
         if self.copy is not None and self.copy.is_ahead:
             return self.copy.look_up(ids)

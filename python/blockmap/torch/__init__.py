@@ -2,8 +2,18 @@
 
 from .. import _job  # noqa: F401  # First, since it refuses a Python that is too old.
 from . import _version  # noqa: F401  # Likewise for PyTorch.
+from ._collection import EmbeddingBagCollection, EmbeddingCollection, prefetch
 from ._embedding import Embedding, EmbeddingBag, convert_embeddings
 from ._export import load_export
 from ._optimizer import DistributedOptimizer
 
-__all__ = ["DistributedOptimizer", "Embedding", "EmbeddingBag", "convert_embeddings", "load_export"]
+__all__ = [
+    "DistributedOptimizer",
+    "Embedding",
+    "EmbeddingBag",
+    "EmbeddingBagCollection",
+    "EmbeddingCollection",
+    "convert_embeddings",
+    "load_export",
+    "prefetch",
+]

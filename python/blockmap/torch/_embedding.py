@@ -9,13 +9,14 @@ from copy import deepcopy
 from typing import Any, TypeVar
 
 import torch
-from torch.nn import functional
 
 from .._errors import BadInput
 from .._job.exported_state import KEYS, state_in, take_from
 from .._job.replica import load_optimizer_state
 from .._job.served import Rows
 from .._job.table import check_is_whole
+from . import _torchrec
+from ._lookup import Request, start
 from ._placeholder import with_memory
 from ._references import find_views, take_over
 from ._table import TorchTable
@@ -23,7 +24,7 @@ from ._tensors import served_type, to_array
 from ._weight_placeholder import TableWeight
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
-_OPTIONS = ("max_norm", "norm_type", "scale_grad_by_freq", "sparse")
+_OPTIONS = ("max_norm", "norm_type", "scale_grad_by_freq")
 
 
 class TableModule(torch.nn.Module):
@@ -110,6 +111,7 @@ class TableModule(torch.nn.Module):
         if self.table.replica is not None and kind in (Embedding, EmbeddingBag):
             kind = torch.nn.Embedding if kind is Embedding else torch.nn.EmbeddingBag
             state = super().__getstate__() | {name: getattr(self, name) for name in _OPTIONS}
+            state["sparse"] = state.get("mode") != "max"  # PyTorch has no sparse gradient of it.
             del state["table"]
         else:
             state = self.__getstate__()
@@ -152,7 +154,7 @@ class Embedding(TableModule, torch.nn.Embedding):
         )
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return self.weight.look_up(input, is_sparse=self.table.is_sparse)
+        return start([Request(self, input)]).joined()
 
 
 class EmbeddingBag(TableModule, torch.nn.EmbeddingBag):
@@ -188,22 +190,7 @@ class EmbeddingBag(TableModule, torch.nn.EmbeddingBag):
         offsets: torch.Tensor | None = None,
         per_sample_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        # PyTorch's own bags, over a table with a row for each id given.
-        ids = input.reshape(-1)
-        places = torch.arange(len(ids), dtype=input.dtype, device=input.device)
-        padding = None
-        if self.padding_idx is not None and (is_padding := ids == self.padding_idx).any():
-            padding = int(places[is_padding][0])
-            places[is_padding] = padding
-        return functional.embedding_bag(
-            places.reshape(input.shape),
-            self.weight.look_up(ids, is_sparse=self.table.is_sparse),
-            offsets,
-            mode=self.mode,
-            per_sample_weights=per_sample_weights,
-            include_last_offset=self.include_last_offset,
-            padding_idx=padding,
-        )
+        return start([Request(self, input, offsets, per_sample_weights)]).joined()
 
 
 def _holding(module: TableModule, values: torch.Tensor, is_frozen: bool) -> TableModule:
@@ -241,14 +228,20 @@ def convert_embeddings(model: _Model, initializer: tuple[Any, ...] = ("normal", 
     """Makes each `Embedding` and `EmbeddingBag` that is sparse or on the meta device one of ours.
 
     Call it before the optimizer is made. A table keeps its values, or on the meta device gets those
-    of `initializer`. Returns the model.
+    of `initializer`. So do all tables of TorchRec's `EmbeddingBagCollection` and
+    `EmbeddingCollection`, which on the meta device get the values that their configuration names.
+    Returns the model.
     """
     holders = count_holders(model)
+    collections = _torchrec.find_collections(model)
+    configs = {
+        module: config for each in collections for module, config in _torchrec.tables_of(each)
+    }
     chosen = {
         f"{name}.weight".lstrip("."): module
         for name, module in model.named_modules()
         if type(module) in (torch.nn.Embedding, torch.nn.EmbeddingBag)
-        and (module.sparse or module.weight.is_meta)
+        and (module.sparse or module.weight.is_meta or module in configs)
     }
     for shown, module in chosen.items():
         if holders[id(module.weight)] > 1:
@@ -257,5 +250,13 @@ def convert_embeddings(model: _Model, initializer: tuple[Any, ...] = ("normal", 
             raise BadInput(f"{shown} is pruned or computed from others, so trainers must hold it")
     views = find_views({shown: module.weight for shown, module in chosen.items()})
     for shown, module in chosen.items():
+        is_blank = module.weight.is_meta
+        settings = _torchrec.take_optimizer_in_backward(shown, module.weight)
         _convert(module, initializer, views[shown])
+        module.table.settings |= settings
+        if is_blank and module in configs:
+            with torch.no_grad():
+                configs[module].init_fn(module.weight)
+    for each in collections:
+        _torchrec.take_over_lookups(each)
     return model

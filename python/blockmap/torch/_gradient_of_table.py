@@ -38,10 +38,13 @@ class GradientOfTable(WatchedGradient):
     def _new_rows(self) -> RowGradient:
         return RowGradient(self.served.value, is_hashed=self.served.is_hashed)
 
+    @property
+    def has_begun(self) -> bool:
+        return self.rows is not None or self._of_this_pass is not None
+
     def add(self, rows: Rows, *, is_dense: bool) -> None:
         """From within a backward pass."""
-        is_first = self.rows is None and self._of_this_pass is None
-        self.is_dense = is_dense or (self.is_dense and not is_first)
+        self.is_dense = is_dense or (self.is_dense and self.has_begun)
         if self.hooks or self.hooks_after:
             current = torch._C._current_graph_task_id()
             if self._of_this_pass is None or self._of_this_pass[0] != current:

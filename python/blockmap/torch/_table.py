@@ -114,6 +114,10 @@ class TorchTable(Table):
             raise BadInput("training a table needs the pservers; wrap the model's optimizer first")
         self.script_gradient.add(rows, is_dense=is_dense)
 
+    @property
+    def has_gradient(self) -> bool:
+        return self.script_gradient.has_begun
+
     def clear_gradient(self) -> None:
         self.script_gradient.set(None)
 

@@ -76,7 +76,7 @@ def test_the_data_overflows_on_each_trainer_alone_and_not_in_every_step():
         (True, True),
         (False, False),
     }
-    assert 2 <= sum(len(each) == 0 for each in rows)
+    assert sum(len(each) == 0 for each in rows) >= 2
 
 
 @pytest.mark.parametrize("name", SCALED)
@@ -178,5 +178,5 @@ def test_setting_a_parameter_alone_sets_its_master(in_a_new_scope):
 
 def test_without_masters_it_is_refused_by_transpile(in_a_new_scope):
     main, startup, _ = build(with_factors(master_weight=False))
-    with pytest.raises(blockmap.BadInput, match="'w' is bfloat16; .* multi_precision=True"):
+    with pytest.raises(blockmap.BadInput, match=r"'w' is bfloat16; .* multi_precision=True"):
         blockmap.transpile(main, startup, pservers=2, trainers=2)

@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "plan/keys.h"
 #include "runtime/wire/frame.h"
 #include "tests/support/random_models.h"
 
@@ -15,10 +16,10 @@ using Rows = std::map<int64_t, std::vector<float>>;
 Rows RowsIn(const RowBatch& batch, const Variable& table) {
   Rows rows;
   const int64_t width = table.row_elements();
-  for (const RowBatch::Part& part : batch.parts()) {
+  for (const RowBatch::Part& part : batch.ids().parts()) {
     const Block& block = table.blocks[part.block];
     const float* values = wire::ItemsOf<float>(batch.ValuesOf(part)).data();
-    for (const int64_t row : batch.RowsOf(part)) {
+    for (const int64_t row : batch.ids().RowsOf(part)) {
       const int64_t id = block.offset_elements / width + row;
       EXPECT_LT(row, block.size_elements / width);
       EXPECT_TRUE(rows.empty() || id > rows.rbegin()->first);
@@ -56,14 +57,32 @@ TEST(RowBatch, AddsUpAndHandsBackTheRowsOfEachIdInTablesOfAnySize) {
     const std::span<std::byte> bytes = std::as_writable_bytes(std::span(values));
     std::vector<int64_t> pulled_ids = ids;
     if (dice.OneIn(2)) std::ranges::reverse(pulled_ids);
-    ASSERT_TRUE(pulled.Sort(table, pulled_ids, bytes.size()).ok());
-    ASSERT_TRUE(pushed.Sort(table, ids, bytes.size(), &pulled).ok());
+    ASSERT_TRUE(pulled.Sort(table, std::array{IdList(pulled_ids)}).ok());
+    ASSERT_TRUE(pushed.Sort(table, std::array{IdList(ids)}, false, &pulled).ok());
     pushed.KeepValuesIn(shared);
     pushed.Merge(bytes.data());
     ASSERT_EQ(RowsIn(pushed, table), sums);
-    pushed.Scatter(bytes.data());
+    pushed.Scatter(pushed.ids().slots(), bytes.data());
     for (size_t i = 0; i < values.size(); ++i)
       ASSERT_EQ(values[i], sums[ids[i / width]][i % width]);
+  }
+}
+
+TEST(SortedIds, SortKeysWhoseCodesAgreeInTheirLeadingBits) {
+  const Variable table = {.shape = {Hashing::kShards, 1},
+                          .dtype = "float32",
+                          .blocks = {{.size_elements = Hashing::kShards}},
+                          .hashing = Hashing()};
+  for (const int64_t count : {3, 3000}) {
+    std::vector<int64_t> keys;
+    for (int64_t code = count; code > 0; --code) keys.push_back(KeyOfCode(code));
+    SortedIds sorted;
+    ASSERT_TRUE(sorted.Sort(table, std::array{IdList(keys), IdList(keys)}).ok());
+    std::vector<int64_t> distinct(sorted.distinct_count());
+    sorted.WriteDistinct(distinct.data());
+    EXPECT_EQ(distinct, std::vector(keys.rbegin(), keys.rend()));
+    EXPECT_EQ(sorted.SlotsOf(1).front(), count - 1);
+    EXPECT_EQ(sorted.FindList(keys, std::array{size_t{0}}), 1);
   }
 }
 

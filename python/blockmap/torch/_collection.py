@@ -1,0 +1,132 @@
+"""Many tables behind one module, which asks each pserver once for all their rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import torch
+
+from .._errors import BadInput
+from .._job.lookup import Pending, check_batch_sizes, parts_of_feature, tables_of_features
+from .._job.prefetch import Prefetcher
+from ._embedding import Embedding, EmbeddingBag
+from ._lookup import Request, start
+from ._tensors import to_array
+
+_Batch = TypeVar("_Batch")
+
+
+class _Collection(torch.nn.Module):
+    def __init__(
+        self, kind: type, tables: Mapping[str, Any], features: Mapping[str, str] | None
+    ) -> None:
+        super().__init__()
+        for name, table in tables.items():
+            if not isinstance(table, kind):
+                raise BadInput(f"the table {name!r} must be a blockmap.torch.{kind.__name__}")
+            if hasattr(torch.nn.ModuleDict, name) or "." in name:
+                raise BadInput(f"PyTorch lets no module have the name {name!r}; rename the table")
+        self.features = tables_of_features(tables, features)
+        self.tables = torch.nn.ModuleDict(tables)
+
+    def _requests(self, inputs: Mapping[str, Any]) -> list[Request]:
+        tables = self.tables._modules
+        return [Request(tables[t], *parts_of_feature(inputs, f)) for f, t in self.features.items()]
+
+    def _begin(self, requests: list[Request]) -> Callable[[], Any]:
+        raise NotImplementedError
+
+    def forward(self, features: Mapping[str, Any], *, waits: bool = True) -> Any:
+        requests = self._requests(features)
+        tables = self.tables.values()
+        # A deep copy of a wrapped model has PyTorch's own modules.
+        if not all(isinstance(each, Embedding | EmbeddingBag) for each in tables):
+            finish = self._with_plain_modules(requests)
+        else:
+            finish = self._begin(requests)
+        return finish() if waits else Pending(finish)
+
+    def _with_plain_modules(self, requests: list[Request]) -> Callable[[], Any]:
+        raise NotImplementedError
+
+    def start(self, features: Mapping[str, Any]) -> Pending:
+        """Sends the request, and returns at once. The result's `wait()` gives what a call would."""
+        pending: Pending = self(features, waits=False)
+        return pending
+
+
+def _count_bags(request: Request) -> int:
+    if request.offsets is None:
+        return len(request.ids)
+    return len(request.offsets) - int(request.module.include_last_offset)
+
+
+class EmbeddingBagCollection(_Collection):
+    """Looks up bags of ids in several `EmbeddingBag`s, of any widths.
+
+    `features` gives each feature's table. A call takes a dict with each feature as [batch, n] ids,
+    as (ids, offsets) or as (ids, offsets, weights). It returns [batch, all widths], in the order of
+    `features`.
+    """
+
+    def __init__(
+        self, tables: Mapping[str, EmbeddingBag], features: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__(EmbeddingBag, tables, features)
+
+    def _requests(self, inputs: Mapping[str, Any]) -> list[Request]:
+        requests = super()._requests(inputs)
+        for index, each in enumerate(requests):
+            if each.offsets is None and each.ids.dim() == 1:  # One id for each sample.
+                weights = None if each.weights is None else each.weights[:, None]
+                requests[index] = Request(each.module, each.ids[:, None], None, weights)
+        check_batch_sizes(list(self.features), list(map(_count_bags, requests)))
+        return requests
+
+    def _begin(self, requests: list[Request]) -> Callable[[], Any]:
+        return start(requests).joined
+
+    def _with_plain_modules(self, requests: list[Request]) -> Callable[[], Any]:
+        return lambda: torch.cat([each.module(*each[1:]) for each in requests], 1)
+
+
+class EmbeddingCollection(_Collection):
+    """Looks up ids in several `Embedding`s, as for sequences.
+
+    A call takes a dict with each feature's ids, in any shape, and returns a dict with their rows.
+    """
+
+    def __init__(
+        self, tables: Mapping[str, Embedding], features: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__(Embedding, tables, features)
+
+    def _requests(self, inputs: Mapping[str, Any]) -> list[Request]:
+        requests = super()._requests(inputs)
+        if any(each.offsets is not None or each.weights is not None for each in requests):
+            raise BadInput("an EmbeddingCollection pools nothing, so it takes only ids")
+        return requests
+
+    def _begin(self, requests: list[Request]) -> Callable[[], Any]:
+        started = start(requests)
+        return lambda: dict(zip(self.features, started.results(), strict=True))
+
+    def _with_plain_modules(self, requests: list[Request]) -> Callable[[], Any]:
+        return lambda: {f: r.module(r.ids) for f, r in zip(self.features, requests, strict=True)}
+
+
+def _as_array(value: Any) -> Any:
+    is_plain = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return to_array(value) if is_plain and not value.is_nested else None
+
+
+def prefetch(
+    loader: Iterable[_Batch], ids: Callable[[_Batch], Any] | None = None
+) -> Prefetcher[_Batch]:
+    """Gives the loader's batches, and has each step bring the rows that the next batch needs.
+
+    It finds out by itself which parts of a batch are looked up. If the model computes its ids,
+    `ids` is a function that returns them for a batch. No result changes.
+    """
+    return Prefetcher(loader, ids, _as_array)

@@ -1,0 +1,214 @@
+"""A lookup of many features in one request, as autograd sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from .._errors import BadInput
+from .._job.lookup import Columns, Feature, Lookup, flat_ids
+from .._native import Pooling
+from ._staging import download, empty_on_host, upload
+from ._tensors import HALF_TYPES, to_array, type_name
+
+_POOLINGS = {"sum": Pooling.sum, "mean": Pooling.mean}
+_ID_TYPES = (torch.int32, torch.int64)
+
+
+class Request(NamedTuple):
+    """The arguments of one module's `forward`."""
+
+    module: Any
+    ids: torch.Tensor
+    offsets: torch.Tensor | None = None
+    weights: torch.Tensor | None = None
+
+    @property
+    def is_pooled(self) -> bool:
+        return isinstance(self.module, torch.nn.EmbeddingBag)
+
+    def pool(self, rows: torch.Tensor) -> torch.Tensor:
+        """With PyTorch's own kernels, over a table that has a row for each id given."""
+        module, ids = self.module, self.ids.reshape(-1)
+        places = torch.arange(len(ids), dtype=ids.dtype, device=ids.device)
+        padding = None
+        if module.padding_idx is not None and (is_padding := ids == module.padding_idx).any():
+            padding = int(places[is_padding][0])
+            places[is_padding] = padding
+        return functional.embedding_bag(
+            places.reshape(self.ids.shape),
+            rows.reshape(len(ids), module.embedding_dim),
+            self.offsets,
+            mode=module.mode,
+            per_sample_weights=self.weights,
+            include_last_offset=module.include_last_offset,
+            padding_idx=padding,
+        )
+
+
+def _feature_of(request: Request, ids: torch.Tensor, offsets: torch.Tensor | None) -> Feature:
+    """It is pooled if our kernels give PyTorch's bits, and PyTorch would not refuse it."""
+    module, flat = request.module, flat_ids(ids.numpy())
+    if request.is_pooled and request.weights is None and module.mode in _POOLINGS:
+        pooling = _POOLINGS[module.mode]
+        if offsets is None and ids.dim() == 2 and ids.shape[1] > 0:
+            return Feature(module.table, flat, pooling, None, ids.shape[1])
+        if offsets is not None and ids.dim() == offsets.dim() == 1 and offsets.dtype in _ID_TYPES:
+            bounds = flat_ids(offsets.numpy())
+            bounds = bounds if module.include_last_offset else np.append(bounds, len(flat))
+            if len(bounds) > 1 and bounds[-1] == len(flat):
+                return Feature(module.table, flat, pooling, bounds)
+    return Feature(module.table, flat)
+
+
+class Started:
+    """The request is on its way. The features that we pool lie side by side in one matrix."""
+
+    def __init__(self, requests: Sequence[Request]) -> None:
+        self.requests, self.device = requests, requests[0].ids.device
+        for each in requests:
+            if each.ids.dtype not in _ID_TYPES:
+                raise BadInput(f"ids must be int32 or int64, not {type_name(each.ids.dtype)}")
+            each.module.table.take_lent_values_back()
+        self.weights = [each.module._parameters["weight"] for each in requests]
+        with torch._C.DisableTorchFunctionSubclass():
+            self.dtypes = [each.dtype for each in self.weights]
+        given = [tensor for each in requests for tensor in each[1:3] if tensor is not None]
+        on_host = iter(given if all(each.is_cpu for each in given) else download(given))
+        features: list[Feature] = []
+        self.columns: dict[int, int] = {}
+        """For each of those features, its first."""
+        self.width = 0
+        for index, request in enumerate(requests):
+            feature = _feature_of(
+                request,
+                next(on_host),
+                request.offsets if request.offsets is None else next(on_host),
+            )
+            first = next(iter(self.columns), index)
+            features.append(feature)
+            is_like_first = (
+                self.dtypes[index] == self.dtypes[first] and feature.bags == features[first].bags
+            )
+            if (
+                feature.pooling is not None
+                and is_like_first
+                and self.dtypes[index] not in HALF_TYPES
+            ):
+                self.columns[index] = self.width
+                self.width += feature.width
+            else:
+                # A copy, since the script may use its tensor again before the backward pass.
+                features[index] = Feature(feature.table, feature.ids.copy())
+        self.lookup = Lookup(features)
+
+    def _results(self) -> tuple[torch.Tensor | None, dict[int, torch.Tensor]]:
+        results = list(_Rows.apply(self, *self.weights))
+        pooled = results.pop(0) if self.columns else None
+        others = [index for index in range(len(self.requests)) if index not in self.columns]
+        return pooled, dict(zip(others, results, strict=True))
+
+    def _each(self, pooled: Any, others: dict[int, torch.Tensor]) -> list[torch.Tensor]:
+        results = []
+        for index, request in enumerate(self.requests):
+            width = request.module.embedding_dim
+            if index in self.columns:
+                results.append(pooled.narrow(1, self.columns[index], width))
+            else:
+                results.append(request.pool(others[index]) if request.is_pooled else others[index])
+        return results
+
+    @torch.compiler.disable
+    def results(self) -> list[torch.Tensor]:
+        """What each request's module would return. This or `joined` waits for the rows, once."""
+        return self._each(*self._results())
+
+    @torch.compiler.disable
+    def joined(self) -> torch.Tensor:
+        pooled, others = self._results()
+        if pooled is not None and not others:
+            return pooled
+        results = self._each(pooled, others)
+        return results[0] if len(results) == 1 else torch.cat(results, 1)
+
+
+class _Rows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, started: Started, *_weights: Any) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.lookup, ctx.columns, features = started.lookup, started.columns, started.lookup.features
+        results, dtypes, trained, matrix = [], [], [], np.empty(0)
+        if started.columns:
+            first = next(iter(started.columns))
+            shape = features[first].bags, started.width
+            results.append(empty_on_host(shape, started.dtypes[first], started.device))
+            dtypes.append(started.dtypes[first])
+            trained.append(any(ctx.needs_input_grad[1 + index] for index in started.columns))
+            matrix = results[0].numpy()
+        outputs: list[Columns] = []
+        for index, feature in enumerate(features):
+            if index in started.columns:
+                outputs.append((matrix, started.columns[index]))
+                continue
+            shape = *started.requests[index].ids.shape, feature.width
+            served = getattr(torch, feature.table.value.dtype)
+            results.append(empty_on_host(shape, served, started.device))
+            dtypes.append(started.dtypes[index])
+            trained.append(ctx.needs_input_grad[1 + index])
+            outputs.append((results[-1].numpy().reshape(-1, feature.width), 0))
+        ctx.lookup.read(outputs)
+        for feature, (rows, _) in zip(features, outputs, strict=True):
+            if feature.pooling is None:
+                feature.table.blank_padding(feature.ids, rows)
+        moved = [upload(r, started.device).to(d) for r, d in zip(results, dtypes, strict=True)]
+        ctx.mark_non_differentiable(*(r for r, t in zip(moved, trained, strict=True) if not t))
+        return tuple(moved)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[None, ...]:
+        features, is_trained = ctx.lookup.features, ctx.needs_input_grad[1:]
+        on_host = iter(download([each for each in given if each is not None]))
+        gradients = [None if each is None else to_array(next(on_host)) for each in given]
+        for index in reversed(range(len(features))):
+            if index in ctx.columns or (rows := gradients.pop()) is None or not is_trained[index]:
+                continue
+            table, ids = features[index][:2]
+            # A copy, since autograd may go on to add to the tensor.
+            rows = np.array(rows.reshape(len(ids), table.value.shape[1]), order="C")
+            table.add_rows_of_gradient(
+                table.without_padding(ids, rows), is_dense=not table.is_sparse
+            )
+        if gradients and (matrix := gradients[0]) is not None:
+            if matrix.strides[1] != matrix.itemsize:
+                matrix = np.ascontiguousarray(matrix)
+            parts = {index: (matrix, at) for index, at in ctx.columns.items() if is_trained[index]}
+            for table, summed in ctx.lookup.gradients(parts):
+                table.add_rows_of_gradient(summed, is_dense=not table.is_sparse)
+        return (None,) * (1 + len(features))
+
+
+class _BeforeJob:
+    """Each table is looked up by itself, in the trainer's own values."""
+
+    def __init__(self, requests: Sequence[Request]) -> None:
+        self._results = []
+        for each in requests:
+            rows = each.module.weight.look_up(each.ids, is_sparse=each.module.table.is_sparse)
+            self._results.append(each.pool(rows) if each.is_pooled else rows)
+
+    def results(self) -> list[torch.Tensor]:
+        return self._results
+
+    def joined(self) -> torch.Tensor:
+        return self._results[0] if len(self._results) == 1 else torch.cat(self._results, 1)
+
+
+@torch.compiler.disable
+def start(requests: Sequence[Request]) -> Started | _BeforeJob:
+    is_in_job = all(each.module.table.replica is not None for each in requests)
+    return Started(requests) if is_in_job else _BeforeJob(requests)
