@@ -20,6 +20,7 @@ from measure import (
     take_turns,
     with_range,
 )
+from recommendation import dlrm, dlrm_growth, prefetch
 from transport import TCP, TLS, floor, locks
 
 OURS, OURS_TLS, OURS_TCP = "blockmap on one host", "blockmap over TLS", "blockmap over plain TCP"
@@ -156,8 +157,8 @@ def checkpoint(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    makers = (peers, pytorch, hashed, sizing, update, memory, growth, floor, locks, checkpoint)
-    tables = {table.__name__: table for table in makers}
+    makers = [dlrm, prefetch, dlrm_growth, peers, pytorch, hashed, sizing, update, memory]
+    tables = {table.__name__: table for table in [*makers, growth, floor, locks, checkpoint]}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", help=f"some of {', '.join(tables)}; by default all")
     parser.add_argument("--rounds", type=int, default=5)

@@ -16,9 +16,6 @@
 namespace blockmap::update {
 namespace {
 
-// How many keys ahead of a lookup the index is prefetched.
-constexpr size_t kPrefetchDistance = 16;
-
 constexpr int64_t kMaxSightings = std::numeric_limits<int32_t>::max() - 1;
 
 // Rough nanoseconds for one key, from which the pool decides whether to wake helpers.
@@ -99,6 +96,17 @@ void HashedBlock::ChangeInParallel(int64_t count, int64_t cost, const Body& body
   }
 }
 
+// Finding a key takes two loads in turn, of its shard's index and of its entry. So each batch asks
+// for the entries of the next, in a loop without the branches of a probe, which would be
+// mispredicted and hold the other loads up.
+void HashedBlock::PrefetchEntries(std::span<const int64_t> codes, size_t first,
+                                  size_t batch) const {
+  const size_t end = std::min(codes.size(), first + 2 * batch);
+  for (size_t i = first == 0 ? 0 : first + batch; i < end; ++i) {
+    IndexOf(ShardOfCode(codes[i])).Prefetch(codes[i]);
+  }
+}
+
 void HashedBlock::Gather(std::span<const int64_t> codes, std::byte* out) const {
   const KeyColumn& table = columns_.front();
   const int64_t count = std::ssize(codes);
@@ -113,13 +121,11 @@ void HashedBlock::GatherRange(std::span<const int64_t> codes, std::byte* out) co
   const KeyColumn& table = columns_.front();
   const bool admits_all = admission_.admits_all();
   // A batch of rows is found and prefetched before any of them is copied.
-  std::array<int32_t, 4 * kPrefetchDistance> rows{};
+  std::array<int32_t, 64> rows{};
   for (size_t first = 0; first < codes.size(); first += rows.size()) {
     const size_t end = std::min(codes.size(), first + rows.size());
+    PrefetchEntries(codes, first, rows.size());
     for (size_t i = first; i < end; ++i) {
-      if (const size_t later = i + kPrefetchDistance; later < codes.size()) {
-        IndexOf(ShardOfCode(codes[later])).Prefetch(codes[later]);
-      }
       const Entry entry = IndexOf(ShardOfCode(codes[i])).Find(codes[i]);
       const int32_t row = entry.has_row() && !eviction_.IsExpired(entry) ? entry.row() : -1;
       rows[i - first] = row;
@@ -170,12 +176,10 @@ void HashedBlock::TouchRange(std::span<const int64_t> codes, std::span<int64_t> 
   const uint32_t this_step = eviction_.step() + 1;
   for (size_t first = 0; first < codes.size(); first += kBatchKeys) {
     const size_t end = std::min(codes.size(), first + kBatchKeys);
+    PrefetchEntries(codes, first, kBatchKeys);
     size_t miss_count = 0;
     size_t new_row_count = 0;
     for (size_t i = first; i < end; ++i) {
-      if (const size_t later = i + kPrefetchDistance; later < codes.size()) {
-        IndexOf(ShardOfCode(codes[later])).Prefetch(codes[later]);
-      }
       Entry* const entry = IndexOf(ShardOfCode(codes[i])).FindMutable(codes[i]);
       const bool has_row = entry != nullptr && entry->has_row();
       if (has_row && !eviction_.IsExpired(*entry)) {

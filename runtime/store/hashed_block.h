@@ -95,6 +95,7 @@ class HashedBlock {
 
   // Estimates the nanoseconds for `keys` lookups, if a key without a row costs `miss_cost` more.
   int64_t LookupCost(int64_t keys, int64_t miss_cost) const;
+  void PrefetchEntries(std::span<const int64_t> codes, size_t first, size_t batch) const;
   void GatherRange(std::span<const int64_t> codes, std::byte* out) const;
   void TouchRange(std::span<const int64_t> codes, std::span<int64_t> rows, Changes& changes);
   void InitializeRow(Entry& entry, int32_t row, Changes& changes) const;

@@ -35,7 +35,13 @@ class KeyIndex {
   // All slots, including the empty ones.
   std::span<const Entry> entries() const { return entries_; }
 
-  void Prefetch(int64_t code) const { __builtin_prefetch(entries_.data() + HomeSlotOf(code)); }
+  // A probe often runs on into the next cache line.
+  void Prefetch(int64_t code) const {
+    const Entry* const home = entries_.data() + HomeSlotOf(code);
+    __builtin_prefetch(home);
+    __builtin_prefetch(home + 3);
+    asm volatile("");  // GCC drops a call of a function that does nothing but prefetch.
+  }
   // Returns an empty entry if the key is absent.
   Entry Find(int64_t code) const { return entries_.empty() ? Entry() : entries_[SlotOf(code)]; }
   // Returns null if the key is absent.
