@@ -209,6 +209,7 @@ def on_torchrec(
     unfused = optimizers.in_backward_optimizer_filter(whole.named_parameters())
     optimizer = adagrad(each for _, each in unfused)
     if args.pipeline:
+        torchrec.streamable.Pipelineable.register(Batch)
         pipeline = train_pipeline.TrainPipelineSparseDist(whole, optimizer, torch.device("cpu"))
         source = iter(batches)
         yield from (pipeline.progress(source) for _ in batches)

@@ -198,27 +198,27 @@ class Lookup : public PaddleJob, public ::testing::WithParamInterface<std::strin
   }
 };
 
-TEST_P(Lookup, MovesEachTouchedRowOnceAndNoOther) {
+TEST_P(Lookup, MovesEachTouchedRowOnceAStepEarlyAndNoOther) {
   constexpr double kRowBytes = 16 * sizeof(float);
+  constexpr double kIdBytes = sizeof(int64_t);
   for (const char* transport : {"auto", "tcp"}) {
     SCOPED_TRACE(transport);
     ASSERT_NO_FATAL_FAILURE(
         Train(GetParam(), {{"--pservers", "1"}, {"--trainers", "1"}, {"--transport", transport}}));
     ExpectPaddlesWeights();
     const std::vector<double> rows = DistinctIds();
-    // The trainer sends each id twice: to pull its row, and with its gradient.
-    for (const auto& [key, bytes_a_row] :
-         {std::pair{"bytes_in", kRowBytes}, {"bytes_out", kRowBytes + 2 * sizeof(int64_t)}}) {
-      const std::vector<double> totals = Logged("trainer_0", key);
-      ASSERT_EQ(totals.size(), rows.size());
-      std::set<double> overheads;
-      for (size_t step = 1; step < rows.size(); ++step) {
-        overheads.insert(totals[step] - totals[step - 1] - rows[step] * bytes_a_row);
-      }
-      EXPECT_THAT(overheads, ::testing::Each(DoubleNear(256, 256))) << key;
-      EXPECT_LE(*overheads.rbegin() - *overheads.begin(), 64) << "only an Ack comes and goes";
-      EXPECT_LT(totals[0], 200 * kRowBytes / 4) << key << " shows a pull of the whole table";
+    const std::vector<double> in = Logged("trainer_0", "bytes_in");
+    const std::vector<double> out = Logged("trainer_0", "bytes_out");
+    ASSERT_EQ(in.size(), rows.size());
+    // A step sends the gradients of its own rows, and asks for the rows of the next.
+    for (size_t step = 1; step < rows.size(); ++step) {
+      SCOPED_TRACE(step);
+      const double next_rows = step + 1 < rows.size() ? rows[step + 1] : 0;
+      const double sent = rows[step] * (kRowBytes + kIdBytes) + next_rows * kIdBytes;
+      EXPECT_THAT(in[step] - in[step - 1] - next_rows * kRowBytes, DoubleNear(256, 256));
+      EXPECT_THAT(out[step] - out[step - 1] - sent, DoubleNear(256, 256));
     }
+    EXPECT_LT(in[0], 200 * kRowBytes / 2) << "it pulled the whole table";
   }
 }
 
