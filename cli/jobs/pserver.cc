@@ -1,12 +1,29 @@
 #include <cstdlib>
 #include <memory>
 
+#include "absl/strings/numbers.h"
 #include "base/status.h"
 #include "cli/jobs/flags.h"
 #include "launcher/job/engine.h"
 #include "runtime/job/dismissal.h"
+#include "runtime/kernels/cuda/cuda_gpu.h"
 
 namespace blockmap::cli {
+namespace {
+
+// Without a launcher's LOCAL_RANK, the index still keeps neighbouring pservers on different GPUs.
+absl::Status TakeOwnGpu(PserverOptions& options) {
+  int local_rank = options.index;
+  const char* const given = std::getenv("LOCAL_RANK");
+  if (given != nullptr && (!absl::SimpleAtoi(given, &local_rank) || local_rank < 0)) {
+    return BadInput("--device cuda: LOCAL_RANK is '", given, "'; give a number from 0 up");
+  }
+  std::string why_not;
+  options.gpu = kernels::OpenCudaGpu(why_not, local_rank);
+  return options.gpu ? absl::OkStatus() : BadInput("--device cuda: ", why_not);
+}
+
+}  // namespace
 
 Run PserverCommand(Flags& flags) {
   struct Arguments {
@@ -39,6 +56,7 @@ Run PserverCommand(Flags& flags) {
     }
     ASSIGN_OR_RETURN(PserverOptions options, arguments->pserver.Options(arguments->job));
     ASSIGN_OR_RETURN(options.index, arguments->process.TakePlace(options.job));
+    if (options.gpu) RETURN_IF_ERROR(TakeOwnGpu(options));
     options.listen = arguments->listen;
     options.metrics = arguments->process.metrics;
     options.watches_signals = true;

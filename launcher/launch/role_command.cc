@@ -73,6 +73,8 @@ Command RoleCommand(const LaunchJob& job, const JobStart& start, const ProcessSl
   if (slot.role == Role::kTrainer) {
     std::ranges::copy(TorchrunVariables(start.torchrun, slot.torchrun, slot.index),
                       std::back_inserter(command.variables));
+    // Paddle takes its GPU from this one, and never reads LOCAL_RANK.
+    command.variables.push_back("FLAGS_selected_gpus=" + slot.local_rank);
     const std::filesystem::path& trace = job.options.pserver.job.trace;
     command.variables.push_back(trace.empty() ? "BLOCKMAP_TRACE"
                                               : "BLOCKMAP_TRACE=" +

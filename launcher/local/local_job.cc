@@ -55,6 +55,8 @@ std::vector<Command> PserverCommands(const std::filesystem::path& executable,
     commands.push_back({absl::StrCat("pserver ", pserver.index),
                         PserverArguments(executable, pserver),
                         run.log(Role::kPserver, pserver.index)});
+    // It chooses the GPU, and an inherited one would be the same for all.
+    commands.back().variables.push_back(absl::StrCat("LOCAL_RANK=", pserver.index));
   }
   return commands;
 }

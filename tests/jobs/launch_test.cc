@@ -71,6 +71,14 @@ TEST_F(Launching, GivesPaddlesVariablesAndRemovesThoseThatWouldContradictThem) {
             "PSERVER /1 1 2 " + list + " " + Record().pservers[1] + " a=b\n");
 }
 
+TEST_F(Launching, GivesEachPaddleTrainerItsOwnGpuUnlessTheUserChooses) {
+  const Words show = Script("echo $FLAGS_selected_gpus >$0/gpu.$RANK");
+  ASSERT_EQ(Process(LaunchWords(show), {"FLAGS_selected_gpus=7"}).Wait().status, 0);
+  EXPECT_EQ(Text("gpu.0") + Text("gpu.1"), "0\n1\n");
+  ASSERT_EQ(Launch(show, {{"--env", "FLAGS_selected_gpus=3"}}).status, 0);
+  EXPECT_EQ(Text("gpu.0") + Text("gpu.1"), "3\n3\n");
+}
+
 TEST_F(Launching, GivesTrainersTorchrunsVariablesAlsoAfterARestart) {
   const Words command = Script(R"(
       [ $TORCHELASTIC_RESTART_COUNT = 0 ] && kill -KILL $$

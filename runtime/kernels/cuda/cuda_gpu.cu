@@ -1,6 +1,7 @@
 #include <cuda_runtime.h>
 
 #include <array>
+#include <functional>
 
 #include "runtime/kernels/cuda/cuda_gpu.h"
 #include "runtime/kernels/gpu_threads.h"
@@ -19,11 +20,15 @@ __global__ void __launch_bounds__(kGpuGroupThreads, kMinResidentGroups<Work>)
   if (thread < threads) RunThread(work, thread);
 }
 
+// CUDA keeps a current GPU for each thread, and a thread that has chosen none would start a context
+// on GPU 0. Any of a pserver's threads may call, so every call chooses first.
 class CudaGpu final : public Gpu {
  public:
+  explicit CudaGpu(int index) : index_(index) {}
+
   ~CudaGpu() override {
     for (const cudaStream_t stream : streams_) {
-      if (stream != nullptr) cudaStreamDestroy(stream);
+      if (stream != nullptr && cudaSetDevice(index_) == cudaSuccess) cudaStreamDestroy(stream);
     }
   }
 
@@ -31,22 +36,23 @@ class CudaGpu final : public Gpu {
 
   std::shared_ptr<std::byte> Allocate(size_t bytes) override {
     void* memory = nullptr;
-    if (!IsOk() || !Check(cudaMalloc(&memory, bytes), "get GPU memory", bytes)) return nullptr;
-    return {static_cast<std::byte*>(memory), cudaFree};
+    if (!Select() || !Check(cudaMalloc(&memory, bytes), "get GPU memory", bytes)) return nullptr;
+    return {static_cast<std::byte*>(memory), Deleter(cudaFree)};
   }
 
   std::shared_ptr<std::byte> AllocatePinned(size_t bytes) override {
     void* memory = nullptr;
-    if (!IsOk() || !Check(cudaMallocHost(&memory, bytes), "get pinned memory", bytes)) {
+    if (!Select() || !Check(cudaMallocHost(&memory, bytes), "get pinned memory", bytes)) {
       return nullptr;
     }
-    return {static_cast<std::byte*>(memory), cudaFreeHost};
+    return {static_cast<std::byte*>(memory), Deleter(cudaFreeHost)};
   }
 
   // Memory that the system will not pin is still copied, only more slowly.
   std::shared_ptr<void> Pin(std::span<std::byte> memory) override {
+    if (!Select()) return nullptr;
     if (cudaHostRegister(memory.data(), memory.size(), cudaHostRegisterDefault) == cudaSuccess) {
-      return {memory.data(), cudaHostUnregister};
+      return {memory.data(), Deleter(cudaHostUnregister)};
     }
     cudaGetLastError();
     return nullptr;
@@ -67,17 +73,29 @@ class CudaGpu final : public Gpu {
   }
   // It waits even after a failure, since copies that are under way use the caller's memory.
   void Finish(int stream) override {
-    if (streams_[stream] != nullptr)
-      Check(cudaStreamSynchronize(streams_[stream]), "run on the GPU");
+    if (streams_[stream] == nullptr) return;
+    Check(cudaSetDevice(index_), "use the GPU");
+    Check(cudaStreamSynchronize(streams_[stream]), "run on the GPU");
   }
 
  private:
   bool IsOk() const { return failure_.empty(); }
+  bool Select() { return IsOk() && Check(cudaSetDevice(index_), "use the GPU"); }
+
+  std::function<void(void*)> Deleter(cudaError_t (*release)(void*)) const {
+    return [index = index_, release](void* memory) {
+      cudaSetDevice(index);
+      release(memory);
+    };
+  }
 
   bool Check(cudaError_t error, const char* purpose, size_t bytes = 0) {
     if (error != cudaSuccess && IsOk()) {
       const std::string size = bytes == 0 ? "" : " (" + std::to_string(bytes) + " bytes)";
       failure_ = std::string("cannot ") + purpose + size + ": " + cudaGetErrorString(error);
+      if (error == cudaErrorUnsupportedPtxVersion) {
+        failure_ += "; the driver is older than nvcc, so build with -DBLOCKMAP_CUDA_PORTABLE=ON";
+      }
     }
     return error == cudaSuccess;
   }
@@ -90,7 +108,7 @@ class CudaGpu final : public Gpu {
   }
 
   bool EnsureStream(int stream) {
-    if (!IsOk() || streams_[stream] != nullptr) return IsOk();
+    if (!Select() || streams_[stream] != nullptr) return IsOk();
     return LoadKernels(std::type_identity<GpuWork>()) &&
            Check(cudaStreamCreateWithFlags(&streams_[stream], cudaStreamNonBlocking),
                  "start work on the GPU");
@@ -110,16 +128,19 @@ class CudaGpu final : public Gpu {
     Check(cudaGetLastError(), "launch a kernel");
   }
 
+  const int index_;
   std::string failure_;
   std::array<cudaStream_t, kStreams> streams_{};
 };
 
 }  // namespace
 
-std::unique_ptr<Gpu> OpenCudaGpu(std::string& why_not) {
+std::unique_ptr<Gpu> OpenCudaGpu(std::string& why_not, int local_rank) {
   int count = 0;
   const cudaError_t error = cudaGetDeviceCount(&count);
-  if (error == cudaSuccess) return std::make_unique<CudaGpu>();
+  if (error == cudaSuccess && count > 0) {
+    return std::make_unique<CudaGpu>(GpuOfPserver(local_rank, count));
+  }
   why_not = std::string("no GPU with a driver was found; CUDA says: ") + cudaGetErrorString(error);
   return nullptr;
 }

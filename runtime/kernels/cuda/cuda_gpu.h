@@ -7,8 +7,11 @@
 
 namespace blockmap::kernels {
 
-// The first GPU that CUDA_VISIBLE_DEVICES leaves, or else null and the reason in `why_not`. It
-// takes none of the GPU's memory until it is used.
-std::unique_ptr<Gpu> OpenCudaGpu(std::string& why_not);
+// Trainers take a host's GPUs from the first one up, so its pservers take them from the last down.
+constexpr int GpuOfPserver(int local_rank, int gpus) { return gpus - 1 - local_rank % gpus; }
+
+// That one of the GPUs which CUDA_VISIBLE_DEVICES leaves, or else null and the reason in `why_not`.
+// It takes no memory of any GPU until it is used.
+std::unique_ptr<Gpu> OpenCudaGpu(std::string& why_not, int local_rank = 0);
 
 }  // namespace blockmap::kernels

@@ -3,7 +3,7 @@
 
 namespace blockmap::kernels {
 
-std::unique_ptr<Gpu> OpenCudaGpu(std::string& why_not) {
+std::unique_ptr<Gpu> OpenCudaGpu(std::string& why_not, int /*local_rank*/) {
   why_not = "this blockmap was built without CUDA; put nvcc on the PATH and build it afresh";
   return nullptr;
 }

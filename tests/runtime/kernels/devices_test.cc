@@ -50,6 +50,13 @@ TEST(Devices, TheGpusCodeAgreesWithTheCpuWhenEmulated) {
   }
 }
 
+TEST(Devices, PserversTakeGpusFromTheLastDownAndThenShareThem) {
+  EXPECT_EQ(kernels::GpuOfPserver(0, 4), 3);
+  EXPECT_EQ(kernels::GpuOfPserver(3, 4), 0);
+  EXPECT_EQ(kernels::GpuOfPserver(4, 4), 3);
+  EXPECT_EQ(kernels::GpuOfPserver(2, 1), 0);
+}
+
 TEST(Devices, CudaAgreesWithTheCpu) {
   std::string why_not;
   const std::unique_ptr<kernels::Gpu> gpu = kernels::OpenCudaGpu(why_not);
