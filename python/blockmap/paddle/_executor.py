@@ -60,6 +60,7 @@ class DistributedExecutor(Member):
     It joins the job of `blockmap launch`, or else starts a pserver. `program` and `startup` are
     each a program after `minimize`, its bytes or a path, and default to Paddle's. They
     are not changed. What trainer 0's scope holds already replaces the startup program's values.
+    `place` defaults to that of Paddle's own executor, which is a GPU if there is one.
     `table_config`, a dict or a file, and `hashed` are as in docs/tables.md.
     """
 
@@ -82,7 +83,9 @@ class DistributedExecutor(Member):
             raise BadInput("give the program first, and the place as place=")
         program = paddle.static.default_main_program() if program is None else program
         startup = paddle.static.default_startup_program() if startup is None else startup
-        place = CPU if place is None else paddle.base.framework._get_paddle_place(place)
+        framework = paddle.base.framework
+        place = framework._current_expected_place_() if place is None else place
+        place = framework._get_paddle_place(place)
         variables = Scope(paddle.static.global_scope() if scope is None else scope, place)
         config = _with_hashed(table_config, hashed)
         self._replica = ProgramReplica(program, startup, variables, loss_reduction, config)

@@ -11,6 +11,7 @@ from recording import batches_of, fed, part
 import blockmap
 from blockmap import _native
 from blockmap.paddle import DistributedExecutor
+from blockmap.paddle._scope import Scope
 
 PROGRAMS = Path(__file__).parent / "programs"
 FIXTURES = Path(__file__).parents[2] / "fixtures"
@@ -277,3 +278,15 @@ def test_a_load_into_the_scope_reaches_the_pservers_and_evaluation_is_not_stale(
         executor.run({"ids": np.array([4])}, [loss])
     executor.set_state_dict(state)
     assert executor.run({"ids": np.array([4])}, [loss]) == [8.5]
+
+
+def test_the_default_place_is_that_of_paddles_executor(monkeypatch):
+    # A build for CPUs can make no other place, so this one is told from ours by identity.
+    place, given = paddle.CPUPlace(), []
+    monkeypatch.setattr(paddle.base.framework, "_global_expected_place_", place)
+    monkeypatch.setattr(
+        "blockmap.paddle._executor.Scope",
+        lambda *arguments: given.append(arguments[1]) or Scope(*arguments),
+    )
+    executor_of(min(PROGRAMS.iterdir()))
+    assert given[0] is place is paddle.static.Executor().place
