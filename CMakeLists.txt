@@ -3,6 +3,7 @@ project(blockmap VERSION 0.1.0 LANGUAGES CXX)
 
 option(BLOCKMAP_BUILD_TESTS "Build the tests and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(BLOCKMAP_CUDA "Build the CUDA back end, if nvcc is found" ON)
+option(BLOCKMAP_CUDA_PORTABLE "Compile machine code for every generation of GPUs" OFF)
 option(BLOCKMAP_PYTHON "Build the Python package, which needs nanobind" OFF)
 option(BLOCKMAP_UNITY "Compile the sources of a folder together, with precompiled headers" ON)
 option(BLOCKMAP_WERROR "Treat compiler warnings as errors" OFF)

@@ -26,7 +26,7 @@ endif()
 
 # Machine code takes long to compile, so the default is PTX, which a driver compiles for any GPU
 # from Turing on. A driver that is older than nvcc cannot, so this machine's GPUs get machine code
-# too.
+# too, and in a portable build all GPUs do.
 set(has_default_architectures OFF)
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   set(has_default_architectures ON)
@@ -34,7 +34,16 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
 endif()
 set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
 enable_language(CUDA)
-if(has_default_architectures)
+if(has_default_architectures AND BLOCKMAP_CUDA_PORTABLE)
+  # Code for X.0 runs on every X.y. CMake's all-major would add GPUs that are older than Turing.
+  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known
+    COMMAND_ERROR_IS_FATAL ANY)
+  string(REGEX MATCHALL "[0-9]+" generations "${known}")
+  list(FILTER generations INCLUDE REGEX "^(75|[89]0|[1-9][0-9]0)$")
+  list(REMOVE_DUPLICATES generations)
+  list(TRANSFORM generations APPEND -real)
+  list(APPEND CMAKE_CUDA_ARCHITECTURES ${generations})
+elseif(has_default_architectures)
   string(REGEX MATCHALL "(75|[89][0-9]|1[0-9][0-9])-real" local
     "${CMAKE_CUDA_ARCHITECTURES_NATIVE}")
   list(APPEND CMAKE_CUDA_ARCHITECTURES ${local})
