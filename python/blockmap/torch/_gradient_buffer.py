@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
+from . import _staging
+
 
 def _nothing() -> None:
     return None
@@ -40,7 +42,8 @@ class GradientBuffer:
                 "new one; keep a clone()",
                 stacklevel=1,
             )
-        self._tensor.copy_(gradient.detach().to_dense())
+        dense = gradient.detach().to_dense()
+        self._tensor.copy_(dense if _staging.is_on_host(dense) else _staging.download([dense])[0])
         if share != 1:
             self._tensor.mul_(share)
 

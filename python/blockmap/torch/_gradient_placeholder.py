@@ -60,7 +60,7 @@ class TableGradient(Placeholder):
         if name in ("values", "_values"):
             return self.rows.compact()[1][:-1]
         if name in ("indices", "_indices"):
-            return torch.tensor(self.rows.compact()[0])[None]
+            return torch.tensor(self.rows.compact()[0], device="cpu")[None]
         if name == "coalesce":
             return self
         given = list_tensors((arguments, options))

@@ -13,9 +13,15 @@ from .._job.description import Travel, Value
 from .._job.held import Held
 from .._job.served import Rows
 from .._native import Client
+from . import _staging
+from ._device_copy import DeviceCopy
 from ._parameter_gradient import ParameterGradient
 from ._tensors import HALF_TYPES, count_aliases, served_type, type_name
 from ._traps import gradient_of
+
+
+def _no_memory() -> torch.Tensor:
+    return torch.empty(0, device="cpu")
 
 
 class Parameter(Held):
@@ -28,7 +34,8 @@ class Parameter(Held):
         self.is_optimized = False
         self.has_company = False
         self._dtype = tensor.dtype
-        self._memory = torch.empty(0)
+        self._memory = _no_memory()
+        self._on_device: DeviceCopy | None = None
 
     def location(self) -> tuple[Any, ...]:
         tensor = self.tensor
@@ -51,7 +58,7 @@ class Parameter(Held):
     def _can_be_view(self) -> bool:
         tensor = self.tensor
         return (
-            tensor.is_cpu
+            _staging.is_on_host(tensor)
             and tensor.is_contiguous()
             and tensor.dtype not in HALF_TYPES
             and not self.is_trained_elsewhere
@@ -63,16 +70,27 @@ class Parameter(Held):
 
     @torch.inference_mode(False)
     def _use_view(self, view: NDArray[Any]) -> None:
-        self.tensor.data, self._memory = torch.from_numpy(view), torch.empty(0)
+        self.tensor.data, self._memory = torch.from_numpy(view), _no_memory()
 
     def _use_own_memory(self) -> None:
         self._memory = self.tensor.data
+        self._on_device = None if _staging.is_on_host(self._memory) else DeviceCopy(self._memory)
 
     @torch.inference_mode()  # The script may have made the memory in that mode.
     def _load(self, values: NDArray[Any]) -> None:
-        self._memory.copy_(torch.from_numpy(values))
+        if self._on_device is None:
+            self._memory.copy_(torch.from_numpy(values))
+        else:
+            self._on_device.load(values, is_frozen=not self.tensor.requires_grad)
+
+    def is_edited(self) -> bool:
+        if self._on_device is None or self.is_trained_elsewhere:
+            return super().is_edited()
+        return self._on_device.is_edited(super().is_edited)
 
     def note_new_values(self) -> None:
+        if self._on_device is not None and self.is_trained_elsewhere:
+            self._on_device.forget()
         super().note_new_values()
         # So that autograd refuses a graph of the old values, as after PyTorch's own step.
         if self.is_optimized and gradient_of(self.tensor) is not None:
@@ -98,9 +116,9 @@ class Parameter(Held):
             self.adopt_new_memory()
         if not self.is_edited():
             return None
-        values = self.values()
         if self._buffer is not None:
             return self.script_gradient.send_values_instead()
+        values = self.values()
         has_changed = (values != self._job_values).reshape(len(values), -1).any(1)
         return Rows(np.flatnonzero(has_changed), values[has_changed])
 
@@ -110,5 +128,5 @@ class Parameter(Held):
         # Memory of PyTorch's own lets the client's go, and lets a later job make it a view again.
         if self._is_view and not self.has_moved() and count_aliases(self.tensor) == 0:
             self.tensor.data = self.tensor.data.clone()
-        self._memory = torch.empty(0)
+        self._memory, self._on_device = _no_memory(), None
         super().release()

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from .._job.held import have_same_bits
 from .._job.offers import OfferTiming
 from .._job.served import Pushed, Rows, Served
+from . import _staging
 from ._gradient_buffer import GradientBuffer
 from ._previews import WatchedGradient
 from ._tensors import to_array, type_name
@@ -73,7 +74,7 @@ class ParameterGradient(WatchedGradient):
     def _can_borrow_buffer(self) -> bool:
         parameter = self._parameter
         has_type = type_name(parameter.dtype) == self.served.value.dtype
-        return bool(has_type and parameter.is_cpu and parameter.is_contiguous())
+        return bool(has_type and _staging.is_on_host(parameter) and parameter.is_contiguous())
 
     def _move_to(self, buffer: GradientBuffer, gradient: torch.Tensor) -> None:
         if not buffer.holds(gradient):
@@ -87,7 +88,10 @@ class ParameterGradient(WatchedGradient):
             if gradient is None:
                 return
             # With a graph of its own, it is the script's to differentiate.
-            if self.offer and buffer and not gradient.is_sparse and not gradient.requires_grad:
+            is_plain = not gradient.is_sparse and not gradient.requires_grad
+            # One on a GPU waits for the step. A copy now would stall the pass, and the step would
+            # have to repeat it, since a write through `grad.data` leaves no trace.
+            if self.offer and buffer and is_plain and _staging.is_on_host(gradient):
                 is_due = self._timing.note_pass()
                 is_free = buffer.holds(gradient) or buffer.take_back()
                 if is_free and (is_due or self._can_borrow_buffer()):
@@ -194,9 +198,14 @@ class ParameterGradient(WatchedGradient):
         if combined is None:
             return None
         if isinstance(combined, Rows):
-            ids, values = torch.tensor(combined.ids)[None], torch.tensor(combined.values)
+            ids, values = (torch.tensor(each, device="cpu") for each in combined)
             tensor = torch.sparse_coo_tensor(
-                ids, values, parameter.shape, check_invariants=False, is_coalesced=True
+                ids[None],
+                values,
+                parameter.shape,
+                device="cpu",
+                check_invariants=False,
+                is_coalesced=True,
             ).to(parameter.device, parameter.dtype)
             return tensor if own is None or own.is_sparse else tensor.to_dense()
         with torch.enable_grad():

@@ -21,7 +21,7 @@ from .._job.saved_state import Raw
 from .._job.served import Pushed, Served
 from .._job.trainer_updates import share_newest_state
 from .._native import ValueOrigin
-from . import _ddp, _tensors
+from . import _ddp, _random, _tensors
 from ._buffers import Buffers
 from ._kept import KeptTensors
 from ._loop_state import LoopState
@@ -45,17 +45,6 @@ def _drop_unfinished_backward_passes() -> None:
     that views a NumPy array, as our parameters do, since freeing it takes the GIL.
     """
     torch.zeros((), device="cpu", requires_grad=True).clone().backward()
-
-
-def _random_state() -> dict[str, Any]:
-    gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
-    return {"cpu": torch.get_rng_state(), "gpu": gpu}
-
-
-def _set_random_state(state: dict[str, Any]) -> None:
-    torch.set_rng_state(state["cpu"])
-    if state["gpu"] is not None and torch.cuda.is_available():
-        torch.cuda.set_rng_state(state["gpu"])
 
 
 class TorchReplica(Replica):
@@ -211,7 +200,8 @@ class TorchReplica(Replica):
         return self._kept.to_save()
 
     def generator(self) -> Generator:
-        return Generator(_random_state, _set_random_state, torch.manual_seed)
+        held = [each.tensor for each in self.by_tensor.values() if isinstance(each, Parameter)]
+        return _random.generator(lambda: (each.device for each in held))
 
     def is_loader(self, value: Any) -> bool:
         return isinstance(value, torch.utils.data.DataLoader)

@@ -77,7 +77,7 @@ class RowGradient:
         if self._compact is None:
             rows = self.rows()
             self._ids, places = np.unique(rows.ids, return_inverse=True)
-            values = torch.tensor(rows.values)
+            values = torch.tensor(rows.values, device="cpu")
             self._compact = values.new_zeros(len(self._ids) + 1, values.shape[1])
             self._compact.index_add_(0, torch.from_numpy(places), values)
         return self._ids, self._compact
@@ -123,9 +123,10 @@ class RowGradient:
         self.compact()
         ids, values = self.rows()
         return torch.sparse_coo_tensor(
-            torch.tensor(ids)[None],
+            torch.tensor(ids, device="cpu")[None],
             torch.from_numpy(values),
             self.table.shape,
+            device="cpu",
             check_invariants=False,
             is_coalesced=True,
         )

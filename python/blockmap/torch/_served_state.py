@@ -138,7 +138,7 @@ def is_same_entry(first: Mapping[str, Any], second: Mapping[str, Any], state: Se
             return one is other
         if isinstance(one, UnfetchedState) or isinstance(other, UnfetchedState):
             return getattr(one, "value", None) == getattr(other, "value", None)
-        one, other = (to_array(torch.as_tensor(each)) for each in (one, other))
+        one, other = (to_array(torch.as_tensor(each, device="cpu")) for each in (one, other))
         return bool(np.array_equal(one, other, equal_nan=True))
 
     return all(is_same(first.get(name), second.get(name)) for name in state.names)

@@ -14,6 +14,11 @@ def _side_stream(device: torch.device) -> Any:
     return torch.cuda.Stream(device)
 
 
+def is_on_host(tensor: torch.Tensor) -> bool:
+    """Tests replace this, to send a model on the CPU down the path of one on a GPU."""
+    return bool(tensor.is_cpu)
+
+
 def empty_on_host(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """For values that go to `device`, or come from there."""
     return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
