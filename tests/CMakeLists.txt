@@ -1,6 +1,10 @@
 find_package(GTest CONFIG REQUIRED)
 include(GoogleTest)
 
+if(has_cuda)
+  add_subdirectory(cuda)
+endif()
+
 # Tests spend their time in the library, so optimising their own code only slows the build.
 if(NOT BLOCKMAP_FUZZ)
   add_compile_options(-O0)

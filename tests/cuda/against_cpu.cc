@@ -1,20 +1,8 @@
-// The CUDA kernels against the CPU's, with no library but CUDA. scripts/cuda builds it.
+// The CUDA kernels against the CPU's, in a small program that compute-sanitizer can run.
 #include <cstdio>
 
-#include "runtime/kernels/cpu_pass.h"
 #include "runtime/kernels/cuda/cuda_gpu.h"
 #include "tests/support/device_cases.h"
-
-namespace blockmap::kernels {
-
-#include "runtime/kernels/cpu_loops.h"
-
-// In place of cpu_pass.cc, which needs Highway.
-std::optional<int> RunPass(const Task& task, PassScratch& scratch, SharedTotals& totals) {
-  return RunPassOfTarget(task, scratch, totals);
-}
-
-}  // namespace blockmap::kernels
 
 int main() {
   namespace kernels = blockmap::kernels;
