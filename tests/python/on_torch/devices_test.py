@@ -206,6 +206,21 @@ def test_a_resumed_job_draws_the_dropout_of_a_plain_run(device, sets_default_dev
         assert_close(resumed, train_with_dropout(place, STEPS)[0])
 
 
+def test_a_tables_gradient_stays_on_the_host_whatever_the_default_device():
+    def clipped_on_the_trainer(default_device):
+        model = Model("bags", False)
+        with torch.device(default_device):
+            own = OwnOptimizer(model.parameters(), 0.05)
+            optimizer = DistributedOptimizer(own, model, max_grad_norm=MAX_NORM)
+            model(batch_of(0, "cpu")).backward()
+            optimizer.step()
+            values = values_of(model)
+            optimizer.close()
+        return values
+
+    assert_same_bits(clipped_on_the_trainer("meta"), clipped_on_the_trainer("cpu"))
+
+
 def count_copies_of_a_step(device):
     """The elements that the third step moves, and how often it reads a weight back to compare."""
     with place_for(device) as place:
