@@ -24,9 +24,12 @@ class Consumers(NamedTuple):
 
 
 def _generator_frames(frame: types.FrameType | None) -> list[types.FrameType]:
-    """Those that pass batches on, as a progress bar does."""
+    """Those that pass batches on, as a progress bar does, and as `prefetch` does with helpers."""
     frames = []
-    while frame is not None and frame.f_code.co_flags & inspect.CO_GENERATOR:
+    while frame is not None and (
+        frame.f_code.co_flags & inspect.CO_GENERATOR
+        or frame.f_globals.get("__package__") == __package__
+    ):
         frames.append(frame)
         frame = frame.f_back
     return frames

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import consumers
+from . import consumers, lookahead
 from .generators import Generator, Generators, States, as_generator
 from .position import Marks, Position
 
@@ -60,6 +60,7 @@ class _Epoch:
     taken: int = 0
     trained: int = 0  # Batches that had been taken at the last step.
     is_exhausted: bool = False
+    is_ahead: bool = False  # Whether `prefetch` has fetched a batch that the script has yet to get.
     first_marks: Marks | None = None  # The script's position at its first step.
     # As things were before the first batch that has not been trained on.
     next_random: States | None = None
@@ -67,6 +68,7 @@ class _Epoch:
 
     @property
     def is_over(self) -> bool:
+        lookahead.release_unused()
         return self.is_exhausted or self.iterator() is None
 
 
@@ -84,10 +86,20 @@ class _Batches:
         try:
             batch = next(self.inner)
         except StopIteration:
-            self.epoch.is_exhausted = True
+            self._when_handed_out(self._note_end)
             raise
-        self.epoch.taken += 1
+        self._when_handed_out(self._note_batch)
         return batch
+
+    def _when_handed_out(self, action: Callable[[], None]) -> None:
+        self.epoch.is_ahead = True
+        lookahead.when_handed_out(action)
+
+    def _note_end(self) -> None:
+        self.epoch.is_exhausted, self.epoch.is_ahead = True, False
+
+    def _note_batch(self) -> None:
+        self.epoch.taken, self.epoch.is_ahead = self.epoch.taken + 1, False
 
     def __len__(self) -> int:
         return len(self.inner)  # type: ignore[arg-type]
@@ -207,7 +219,11 @@ class TrackedLoader:
             return
         if epoch.first_marks is None:
             epoch.first_marks = marks
-        epoch.trained, epoch.next_random, epoch.next_state = epoch.taken, None, None
+        epoch.trained = epoch.taken
+        if epoch.is_ahead:  # The loader's state is past that batch by now.
+            epoch.next_random = self._generators.states()
+        else:
+            epoch.next_random, epoch.next_state = None, None
 
     def _unfinished(self) -> _Epoch | None:
         """The epoch that a restarted script would enter with its next iteration."""

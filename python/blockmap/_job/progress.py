@@ -15,6 +15,7 @@ from .generators import Generator, Generators, as_generator
 from .loaders import TrackedLoader
 from .place import Place, Settings
 from .position import Position, fill, load_into
+from .prefetch import without_prefetcher
 from .random_trail import RandomTrail
 from .saved_state import Tensors
 from .step_summary import Gradients
@@ -93,7 +94,7 @@ class Progress:
                 load_into(default, saved[name]) or fill(default, saved[name])
             ):
                 entries[name] = saved[name]
-            if has_checkpoints and self._take_care_of(name, default):
+            if has_checkpoints and self._take_care_of(name, without_prefetcher(default)):
                 helpers.add(name)
         self._position.begin(entries, helpers)
         if has_checkpoints and not self._steps:

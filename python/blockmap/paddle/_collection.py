@@ -15,6 +15,20 @@ from ._lookup import Request, Started, bags_of, ids_of
 from ._tensors import to_array
 
 _Batch = TypeVar("_Batch")
+_Part = tuple[Any, Any, Any, Any]
+"""A feature's layer, ids, offsets and weights."""
+
+
+def _needs_no_call(layer: Any) -> bool:
+    """Whether a request does all that calling the layer would."""
+    is_ours = getattr(layer.forward, "__func__", None) in (Embedding.forward, EmbeddingBag.forward)
+    return is_ours and not layer._forward_pre_hooks and not layer._forward_post_hooks
+
+
+def _as_bags(layer: Any, ids: Any, offsets: Any, weights: Any) -> _Part:
+    if offsets is None and len(ids.shape) == 1:  # One id for each sample.
+        return layer, ids.unsqueeze(1), None, None if weights is None else weights.unsqueeze(1)
+    return layer, ids, offsets, weights
 
 
 class _Collection(paddle.nn.Layer):
@@ -28,13 +42,12 @@ class _Collection(paddle.nn.Layer):
         self.features = tables_of_features(tables, features)
         self.tables = paddle.nn.LayerDict(dict(tables))
 
-    def _begin(self, parts: list[tuple[Any, Any, Any, Any]]) -> Callable[[], Any]:
-        """Each feature has its layer, ids, offsets and weights."""
+    def _begin(self, parts: list[_Part], *, is_joint: bool) -> Callable[[], Any]:
         raise NotImplementedError
 
     def forward(self, features: Mapping[str, Any], *, waits: bool = True) -> Any:
-        named = self.features.items()
-        finish = self._begin([(self.tables[t], *parts_of_feature(features, f)) for f, t in named])
+        parts = [(self.tables[t], *parts_of_feature(features, f)) for f, t in self.features.items()]
+        finish = self._begin(parts, is_joint=all(map(_needs_no_call, self.tables.values())))
         return finish() if waits else Pending(finish)
 
     def start(self, features: Mapping[str, Any]) -> Pending:
@@ -56,15 +69,12 @@ class EmbeddingBagCollection(_Collection):
     ) -> None:
         super().__init__(EmbeddingBag, tables, features)
 
-    def _begin(self, parts: list[tuple[Any, Any, Any, Any]]) -> Callable[[], Any]:
-        requests = []
-        for layer, ids, offsets, weights in parts:
-            if offsets is None and len(ids.shape) == 1:  # One id for each sample.
-                each = ids.unsqueeze(1), None, None if weights is None else weights.unsqueeze(1)
-                requests.append(bags_of(layer, *each))
-            else:
-                requests.append(bags_of(layer, ids, offsets, weights))
+    def _begin(self, parts: list[_Part], *, is_joint: bool) -> Callable[[], Any]:
+        parts = [_as_bags(*each) for each in parts]
+        requests = [bags_of(*each) for each in parts]
         check_batch_sizes(list(self.features), [each.bags for each in requests])
+        if not is_joint:
+            return lambda: paddle.concat([layer(*others) for layer, *others in parts], 1)
         return Started(requests).joined
 
 
@@ -79,9 +89,12 @@ class EmbeddingCollection(_Collection):
     ) -> None:
         super().__init__(Embedding, tables, features)
 
-    def _begin(self, parts: list[tuple[Any, Any, Any, Any]]) -> Callable[[], Any]:
+    def _begin(self, parts: list[_Part], *, is_joint: bool) -> Callable[[], Any]:
         if any(offsets is not None or weights is not None for _, _, offsets, weights in parts):
             raise BadInput("an EmbeddingCollection pools nothing, so it takes only ids")
+        if not is_joint:
+            named = list(zip(self.features, parts, strict=True))
+            return lambda: {name: layer(ids) for name, (layer, ids, _, _) in named}
         started = Started([Request(layer, ids_of(ids, "ids")) for layer, ids, _, _ in parts])
         return lambda: dict(zip(self.features, started.results(), strict=True))
 
@@ -96,6 +109,7 @@ def prefetch(
     """Gives the loader's batches, and has each step bring the rows that the next batch needs.
 
     It finds out by itself which parts of a batch are looked up. If the model computes its ids,
-    `ids` is a function that returns them for a batch. No result changes.
+    `ids` is a function that returns them for a batch. The rows are the same as without it, but
+    the next batch is taken during `step()`, so the loader must not depend on what follows that.
     """
     return Prefetcher(loader, ids, _as_array)

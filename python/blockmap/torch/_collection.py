@@ -11,10 +11,15 @@ from .._errors import BadInput
 from .._job.lookup import Pending, check_batch_sizes, parts_of_feature, tables_of_features
 from .._job.prefetch import Prefetcher
 from ._embedding import Embedding, EmbeddingBag
-from ._lookup import Request, start
+from ._lookup import Request, needs_no_call, start
 from ._tensors import to_array
 
 _Batch = TypeVar("_Batch")
+# Those from which a model may cast its ids.
+_TYPES_OF_IDS = (
+    *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float32, torch.float64),
+)
 
 
 class _Collection(torch.nn.Module):
@@ -39,15 +44,11 @@ class _Collection(torch.nn.Module):
 
     def forward(self, features: Mapping[str, Any], *, waits: bool = True) -> Any:
         requests = self._requests(features)
-        tables = self.tables.values()
-        # A deep copy of a wrapped model has PyTorch's own modules.
-        if not all(isinstance(each, Embedding | EmbeddingBag) for each in tables):
-            finish = self._with_plain_modules(requests)
-        else:
-            finish = self._begin(requests)
+        is_joint = all(map(needs_no_call, self.tables.values()))
+        finish = self._begin(requests) if is_joint else self._one_by_one(requests)
         return finish() if waits else Pending(finish)
 
-    def _with_plain_modules(self, requests: list[Request]) -> Callable[[], Any]:
+    def _one_by_one(self, requests: list[Request]) -> Callable[[], Any]:
         raise NotImplementedError
 
     def start(self, features: Mapping[str, Any]) -> Pending:
@@ -87,7 +88,7 @@ class EmbeddingBagCollection(_Collection):
     def _begin(self, requests: list[Request]) -> Callable[[], Any]:
         return start(requests).joined
 
-    def _with_plain_modules(self, requests: list[Request]) -> Callable[[], Any]:
+    def _one_by_one(self, requests: list[Request]) -> Callable[[], Any]:
         return lambda: torch.cat([each.module(*each[1:]) for each in requests], 1)
 
 
@@ -112,13 +113,15 @@ class EmbeddingCollection(_Collection):
         started = start(requests)
         return lambda: dict(zip(self.features, started.results(), strict=True))
 
-    def _with_plain_modules(self, requests: list[Request]) -> Callable[[], Any]:
+    def _one_by_one(self, requests: list[Request]) -> Callable[[], Any]:
         return lambda: {f: r.module(r.ids) for f, r in zip(self.features, requests, strict=True)}
 
 
 def _as_array(value: Any) -> Any:
-    is_plain = isinstance(value, torch.Tensor) and value.layout == torch.strided
-    return to_array(value) if is_plain and not value.is_nested else None
+    if not isinstance(value, torch.Tensor) or value.dtype not in _TYPES_OF_IDS:
+        return None
+    is_plain = value.layout == torch.strided and not value.is_nested and not value.is_meta
+    return to_array(value) if is_plain else None
 
 
 def prefetch(
@@ -127,6 +130,7 @@ def prefetch(
     """Gives the loader's batches, and has each step bring the rows that the next batch needs.
 
     It finds out by itself which parts of a batch are looked up. If the model computes its ids,
-    `ids` is a function that returns them for a batch. No result changes.
+    `ids` is a function that returns them for a batch. The rows are the same as without it, but
+    the next batch is taken during `step()`, so the loader must not depend on what follows that.
     """
     return Prefetcher(loader, ids, _as_array)

@@ -14,6 +14,7 @@ from .._job.lookup import Columns, Feature, Lookup, flat_ids
 from .._native import Pooling
 from ._staging import download, empty_on_host, upload
 from ._tensors import HALF_TYPES, to_array, type_name
+from ._weight_placeholder import TableWeight
 
 _POOLINGS = {"sum": Pooling.sum, "mean": Pooling.mean}
 _ID_TYPES = (torch.int32, torch.int64)
@@ -192,13 +193,27 @@ class _Rows(torch.autograd.Function):
         return (None,) * (1 + len(features))
 
 
-class _BeforeJob:
-    """Each table is looked up by itself, in the trainer's own values."""
+def _has_own_weight(module: Any) -> bool:
+    """`torch.func.functional_call` puts another in its place."""
+    weight = module._parameters["weight"]
+    return type(weight) is TableWeight and weight.table is module.table
+
+
+def _rows_of(module: Any, ids: torch.Tensor) -> torch.Tensor:
+    if _has_own_weight(module):
+        return module.weight.look_up(ids, is_sparse=module.table.is_sparse)
+    if module.table.is_hashed:
+        raise BadInput("another tensor cannot stand in for the weight of a hashed table")
+    return functional.embedding(ids, module.weight, module.padding_idx)
+
+
+class _OneByOne:
+    """Each table is looked up by itself: before the job, or in a weight that stands in for it."""
 
     def __init__(self, requests: Sequence[Request]) -> None:
         self._results = []
         for each in requests:
-            rows = each.module.weight.look_up(each.ids, is_sparse=each.module.table.is_sparse)
+            rows = _rows_of(each.module, each.ids)
             self._results.append(each.pool(rows) if each.is_pooled else rows)
 
     def results(self) -> list[torch.Tensor]:
@@ -208,7 +223,16 @@ class _BeforeJob:
         return self._results[0] if len(self._results) == 1 else torch.cat(self._results, 1)
 
 
+def needs_no_call(module: Any) -> bool:
+    """Whether a request does all that calling the module would."""
+    hooks = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+    # A deep copy of a wrapped model has PyTorch's own modules, and a subclass may do more.
+    is_ours = getattr(module.forward, "__module__", "") == f"{__package__}._embedding"
+    return is_ours and not any(vars(module)[each] for each in hooks)
+
+
 @torch.compiler.disable
-def start(requests: Sequence[Request]) -> Started | _BeforeJob:
-    is_in_job = all(each.module.table.replica is not None for each in requests)
-    return Started(requests) if is_in_job else _BeforeJob(requests)
+def start(requests: Sequence[Request]) -> Started | _OneByOne:
+    modules = (each.module for each in requests)
+    is_served = all(each.table.replica is not None and _has_own_weight(each) for each in modules)
+    return Started(requests) if is_served else _OneByOne(requests)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .._errors import BadInput
-from ._lookup import Request, start
+from ._lookup import Request, needs_no_call, start
 
 _MODULES = "torchrec.modules.embedding_modules"
 # For each optimizer that a table can have as its own: our names for its arguments.
@@ -19,6 +19,7 @@ _OWN_OPTIMIZERS = {
     "Adagrad": ("adagrad", {"eps": "epsilon", "initial_accumulator_value": "initial_accumulator"}),
     "Adam": ("adam", {"eps": "epsilon"}),
 }
+_FBGEMM_DEFAULTS = {"lr": 0.01, "eps": 1e-8, "betas": (0.9, 0.999)}
 _NO_EFFECT = ("lr", "betas", "foreach", "fused", "capturable", "differentiable")
 
 
@@ -32,13 +33,8 @@ def _by_feature(features: Any) -> tuple[Any, Any]:
     return features, features.to_dict()
 
 
-def _is_on_pservers(tables: Any) -> bool:
-    """A deep copy of a wrapped model has PyTorch's own modules."""
-    return all(hasattr(each, "table") for each in tables.values())
-
-
 def _pool(self: Any, features: Any) -> Any:
-    if not _is_on_pservers(self.embedding_bags):
+    if not all(map(needs_no_call, self.embedding_bags.values())):
         return type(self).__base__.forward(self, features)  # type: ignore[union-attr]
     features, jagged = _by_feature(features)
     requests, names = [], []
@@ -59,7 +55,7 @@ def _pool(self: Any, features: Any) -> Any:
 
 
 def _look_up(self: Any, features: Any) -> Any:
-    if not _is_on_pservers(self.embeddings):
+    if not all(map(needs_no_call, self.embeddings.values())):
         return type(self).__base__.forward(self, features)  # type: ignore[union-attr]
     jagged = _by_feature(features)[1]
     tables = zip(self.embeddings.values(), self.embedding_configs(), strict=True)
@@ -119,17 +115,22 @@ def take_optimizer_in_backward(name: str, weight: Any) -> dict[str, Any]:
     optimizers = vars(weight).get("_in_backward_optimizers", [])
     if not optimizers:
         return {}
-    kind, options = type(optimizers[0]).__name__, optimizers[0].param_groups[0]
+    kind = type(optimizers[0]).__name__
+    if groups := vars(optimizers[0]).get("param_groups"):
+        options = groups[0]
+    else:  # TorchRec's own classes only hold arguments for FBGEMM.
+        options = _FBGEMM_DEFAULTS | weight._optimizer_kwargs[0]
     ours, names = _OWN_OPTIMIZERS.get(kind, (None, {}))
-    others = [k for k in options.keys() - {"params", *names, *_NO_EFFECT} if options[k]]
+    unused = {"params", *names, *_NO_EFFECT, *(["eps"] if ours == "sgd" else [])}
+    others = [key for key in options.keys() - unused if options[key]]
     if ours is None or others or len(optimizers) > 1:
-        shown = f"{kind} with {min(others)}" if others else kind
+        shown = f"{kind} with {min(others)}" if ours and others else kind
         raise BadInput(
-            f"the pservers cannot run the {shown} that {name!r} has in its backward pass; give "
-            "the table to the optimizer that you wrap instead"
+            f"the pservers cannot run the {shown} that {name!r} has in its backward pass; use a "
+            "plain SGD, Adagrad or Adam there, or give the table to the optimizer that you wrap"
         )
     settings = {"optimizer": ours, "learning_rate": float(options["lr"])}
-    settings |= {own: options[theirs] for theirs, own in names.items()}
+    settings |= {own: options[theirs] for theirs, own in names.items() if theirs in options}
     if ours == "adam":
         settings["beta1"], settings["beta2"] = options["betas"]
     handles = sys.modules["torch.distributed.optim.apply_optimizer_in_backward"]

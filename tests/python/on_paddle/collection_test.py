@@ -130,3 +130,19 @@ def test_sequences_give_each_id_its_row():
     expected[[2, 4]] -= [[2], [3]]
     np.testing.assert_allclose(table.weight.numpy(), expected, 1e-6)
     optimizer.close()
+
+
+def test_a_hook_on_a_table_acts_in_a_collection():
+    bag, table = blockmap.paddle.EmbeddingBag(ROWS, 2), blockmap.paddle.Embedding(ROWS, 2)
+    bags = blockmap.paddle.EmbeddingBagCollection({"ids": bag})
+    sequences = blockmap.paddle.EmbeddingCollection({"ids": table})
+    model = nn.LayerList([bags, sequences])
+    sgd = paddle.optimizer.SGD(0.1, parameters=model.parameters())
+    optimizer = blockmap.paddle.DistributedOptimizer(sgd, model)
+    features = {"ids": paddle.to_tensor([1, 5])}
+    before = bags(features).numpy(), sequences(features)["ids"].numpy()
+    for layer in (bag, table):
+        layer.register_forward_post_hook(lambda _, __, rows: 2 * rows)
+    np.testing.assert_array_equal(bags(features).numpy(), 2 * before[0])
+    np.testing.assert_array_equal(sequences(features)["ids"].numpy(), 2 * before[1])
+    optimizer.close()

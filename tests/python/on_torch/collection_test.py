@@ -302,3 +302,31 @@ def test_a_trace_has_each_trainers_lookups_waits_and_steps(tmp_path):
         names = [e.get("name") for e in events if roles.get(e.get("pid")) == f"trainer {rank}"]
         assert (names.count("look up"), names.count("step")) == (2 * STEPS, STEPS)
         assert {"wait", "pool", "push rows"} <= set(names)
+
+
+class Doubled(blockmap.torch.Embedding):
+    def forward(self, ids):
+        return 2 * super().forward(ids)
+
+
+def test_a_tables_hook_or_own_forward_acts_in_a_collection():
+    tables = {"hooked": blockmap.torch.Embedding(9, 2), "doubled": Doubled(9, 2)}
+    model = nn.ModuleList(blockmap.torch.EmbeddingCollection({k: v}) for k, v in tables.items())
+    tables["hooked"].register_forward_hook(lambda _, __, rows: 2 * rows)
+    optimizer = DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.1), model)
+    ids = torch.tensor([1, 5])
+    for collection, (name, table) in zip(model, tables.items(), strict=True):
+        assert torch.equal(collection({name: ids})[name], 2 * table.state_dict()["weight"][ids])
+    optimizer.close()
+
+
+def test_functional_call_looks_up_in_the_weight_that_it_is_given():
+    table = blockmap.torch.EmbeddingBag(9, 2, mode="sum")
+    optimizer = DistributedOptimizer(torch.optim.SGD(table.parameters(), 0.1), table)
+    other = torch.ones(9, 2, requires_grad=True)
+    pooled = torch.func.functional_call(table, {"weight": other}, torch.tensor([[1, 1, 4]]))
+    pooled.sum().backward()
+    assert pooled.tolist() == [[3, 3]]
+    assert other.grad[:, 0].tolist() == [0, 2, 0, 0, 1, 0, 0, 0, 0]
+    assert table.weight.grad is None
+    optimizer.close()

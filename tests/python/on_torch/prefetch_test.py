@@ -1,7 +1,9 @@
 """A prefetched batch's rows come with the step before, and nothing else changes."""
 
+import itertools
 import os
 import signal
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -143,6 +145,7 @@ def job():
         optimizer.step()
         return has_fetched
 
+    take_step.table = table
     yield take_step
     optimizer.close()
 
@@ -167,3 +170,91 @@ def test_a_fault_of_the_next_batch_waits_for_its_turn(job):
     job(torch.tensor([0]))
     with pytest.raises(OSError, match="the disk is gone"):
         next(ahead)
+
+
+@pytest.mark.parametrize("stream", [iter, itertools.cycle, lambda all: (each for each in all)])
+def test_the_next_loop_over_a_stream_gets_the_batch_that_the_last_one_left(job, stream):
+    batches, seen = stream([torch.tensor([each]) for each in range(12)]), []
+    for _ in range(3):
+        for ids in itertools.islice(blockmap.torch.prefetch(batches), 4):
+            job(ids)
+            seen.append(int(ids))
+    assert seen == list(range(12))
+
+
+def test_a_stream_that_the_script_has_dropped_is_not_kept(job):
+    batches = (torch.tensor([each]) for each in range(12))
+    for ids in itertools.islice(blockmap.torch.prefetch(batches), 4):
+        job(ids)
+    held = weakref.ref(batches)
+    del batches
+    job(ids)
+    assert held() is None
+
+
+def test_a_loader_that_reads_a_table_sees_each_steps_result(job):
+    def batches():
+        for _ in range(5):
+            yield torch.tensor([3]), job.table(torch.tensor([3])).detach()
+
+    for ids, row in blockmap.torch.prefetch(batches()):
+        assert torch.equal(row, job.table(ids))
+        job(ids)
+
+
+def test_tensors_that_cannot_be_ids_are_passed_over(job):
+    odd = torch.zeros(2, device="meta"), torch.zeros(2, dtype=torch.cfloat).conj()
+    batches = [(*odd, torch.tensor([each, 2 * each])) for each in range(4)]
+    assert [job(each[2]) for each in blockmap.torch.prefetch(batches)] == [True, True, False, False]
+
+
+class Counting(torch.utils.data.DataLoader):
+    """It keeps its own place, as torchdata's StatefulDataLoader does."""
+
+    given = first = 0
+
+    def __iter__(self):
+        first, self.first = self.first, 0
+        for index in range(first, len(self)):
+            self.given = index + 1
+            yield self.dataset[4 * index : 4 * index + 4]
+
+    def state_dict(self):
+        return {"given": self.given}
+
+    def load_state_dict(self, state):
+        self.first = self.given = state["given"]
+
+
+def batches_trained_on(folder, kind, twice, stop=None):
+    """It takes two steps on the batch `twice`, and is killed after a save that follows `stop`."""
+    blockmap.configure(checkpoints=folder)
+    table = Embedding(ROWS, 4)
+    optimizer = DistributedOptimizer(torch.optim.SGD(table.parameters(), 0.1), table)
+    loader = blockmap.torch.prefetch(kind(torch.arange(24), 4))
+    assert loader.batch_size == 4
+    state, seen = optimizer.resume(epoch=0, loader=loader), []
+    while state["epoch"] < 2:
+        for ids in loader:
+            seen.append(int(ids[0]) // 4)
+            for _ in range(1 + (seen[-1] == twice)):
+                optimizer.zero_grad()
+                table(ids).sum().backward()
+                optimizer.step()
+            if len(seen) == stop:
+                optimizer.save_checkpoint()
+                Session.current.abort("killed")
+                return seen
+        state["epoch"] += 1
+    optimizer.close()
+    return seen
+
+
+@pytest.mark.parametrize("kind", [torch.utils.data.DataLoader, Counting])
+@pytest.mark.parametrize(("twice", "stop"), [(None, 4), (None, 6), (3, 4)])
+def test_a_checkpoint_does_not_count_the_batch_that_was_taken_early(tmp_path, kind, twice, stop):
+    try:
+        first = batches_trained_on(tmp_path, kind, twice, stop)
+        assert first + batches_trained_on(tmp_path, kind, twice) == 2 * list(range(6))
+    finally:
+        blockmap.configure()

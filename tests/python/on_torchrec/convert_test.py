@@ -131,11 +131,23 @@ def test_tables_on_the_meta_device_start_as_their_configuration_says(wrap):
     assert ours(features_of(0)).values().device == ours.device
 
 
-def test_an_optimizer_in_the_backward_pass_becomes_the_tables_own(wrap):
+def test_a_hook_on_a_table_still_acts(wrap):
+    plain = bags()
+    plain.embedding_bags["users"].register_forward_hook(lambda _, __, pooled: pooled * 3)
+    ours = convert_embeddings(copy.deepcopy(plain))
+    wrap(ours)
+    torch.testing.assert_close(ours(features_of(0)).values(), plain(features_of(0)).values())
+
+
+@pytest.mark.parametrize("library", [torch.optim, torchrec.optim.optimizers])
+@pytest.mark.parametrize(("kind", "options"), [("SGD", {}), ("Adagrad", {"eps": 1e-3})])
+def test_an_optimizer_in_the_backward_pass_becomes_the_tables_own(wrap, library, kind, options):
     plain = bags()
     ours = copy.deepcopy(plain)
-    for each in (plain, ours):
-        _apply_optimizer_in_backward(torch.optim.Adagrad, each.parameters(), {"lr": 0.2})
+    for each, source in ((plain, torch.optim), (ours, library)):
+        _apply_optimizer_in_backward(
+            getattr(source, kind), each.parameters(), {"lr": 0.2, **options}
+        )
     optimizer = wrap(convert_embeddings(ours))
     for step in range(3):
         for each in (plain, ours):
