@@ -62,7 +62,7 @@ def main() -> None:
             "PADDLE_TRAINERS_NUM": str(TRAINERS),
             "BLOCKMAP_CREDENTIALS": f"{folder}/credentials",
         }
-        pserver = [BUILD / "blockmap", "pserver", "--index=0", f"--listen={NEAR}:{PORT}"]
+        pserver = [str(BUILD / "blockmap"), "pserver", "--index=0", f"--listen={NEAR}:{PORT}"]
         processes = [subprocess.Popen([*pserver, "--transport=tcp"], env=job)]
         for rank in map(str, range(TRAINERS)):
             own = {"PADDLE_TRAINER_ID": rank, "RANK": rank}

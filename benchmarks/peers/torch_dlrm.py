@@ -109,7 +109,7 @@ def plain_loop(model: Any, optimizer: Any, batches: Iterable[Batch]) -> Iterator
 def on_blockmap(
     args: argparse.Namespace, workload: Workload, batches: list[Batch]
 ) -> Iterator[Any]:
-    import blockmap  # noqa: PLC0415 (each side loads only its own library)
+    import blockmap
 
     blockmap.configure(transit_dtype=args.transit_dtype)
     own: dict[str, Any] = {"optimizer": "adagrad", "learning_rate": RATE, "epsilon": EPSILON}
@@ -144,9 +144,9 @@ def on_blockmap(
 
 def sharded(args: argparse.Namespace, workload: Workload, model: Model) -> Any:
     """Each table goes whole to one trainer, unless TorchRec's planner is free to choose."""
-    from fbgemm_gpu.split_embedding_configs import EmbOptimType  # noqa: PLC0415
-    from torchrec import distributed  # noqa: PLC0415
-    from torchrec.distributed import embeddingbag, planner  # noqa: PLC0415
+    from fbgemm_gpu.split_embedding_configs import EmbOptimType
+    from torchrec import distributed
+    from torchrec.distributed import embeddingbag, planner
 
     fused = {"optimizer": EmbOptimType.EXACT_ADAGRAD, "learning_rate": RATE, "eps": EPSILON}
     sharders = [embeddingbag.EmbeddingBagCollectionSharder(fused_params=fused)]
@@ -176,9 +176,9 @@ def sharded(args: argparse.Namespace, workload: Workload, model: Model) -> Any:
 def on_torchrec(
     args: argparse.Namespace, workload: Workload, batches: list[Batch]
 ) -> Iterator[Any]:
-    import torchrec  # noqa: PLC0415
-    from torchrec.distributed import train_pipeline  # noqa: PLC0415
-    from torchrec.optim import optimizers  # noqa: PLC0415
+    import torchrec
+    from torchrec.distributed import train_pipeline
+    from torchrec.optim import optimizers
 
     torch.distributed.init_process_group("gloo")
     names = [f"f{index}" for index in range(len(workload.features))]

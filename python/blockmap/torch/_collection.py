@@ -86,7 +86,8 @@ class EmbeddingBagCollection(_Collection):
         return requests
 
     def _begin(self, requests: list[Request]) -> Callable[[], Any]:
-        return start(requests).joined
+        joined: Callable[[], Any] = start(requests).joined
+        return joined
 
     def _one_by_one(self, requests: list[Request]) -> Callable[[], Any]:
         return lambda: torch.cat([each.module(*each[1:]) for each in requests], 1)

@@ -145,7 +145,7 @@ class _Rows(torch.autograd.Function):
         results, dtypes, trained, matrix = [], [], [], np.empty(0)
         if started.columns:
             first = next(iter(started.columns))
-            shape = features[first].bags, started.width
+            shape: tuple[int, ...] = features[first].bags, started.width
             results.append(empty_on_host(shape, started.dtypes[first], started.device))
             dtypes.append(started.dtypes[first])
             trained.append(any(ctx.needs_input_grad[1 + index] for index in started.columns))

@@ -105,7 +105,7 @@ def take_over_lookups(collection: Any) -> None:
     """A subclass with a `forward` of its own goes on calling each table."""
     kinds = _torchrec("EmbeddingBagCollection"), _torchrec("EmbeddingCollection")
     if any(type(collection).forward is kind.forward for kind in kinds):
-        collection.__class__ = _converted_class(type(collection))
+        collection.__class__ = _converted_class(collection.__class__)
     if collection.device is not None and torch.device(collection.device).type == "meta":
         collection._device = torch.device("cpu")
 
