@@ -21,6 +21,7 @@ from ._placeholder import with_memory
 from ._references import find_views, take_over
 from ._table import TorchTable
 from ._tensors import served_type, to_array
+from ._torchrec_optimizers import take_optimizer_in_backward
 from ._weight_placeholder import TableWeight
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
@@ -251,9 +252,10 @@ def convert_embeddings(model: _Model, initializer: tuple[Any, ...] = ("normal", 
     views = find_views({shown: module.weight for shown, module in chosen.items()})
     for shown, module in chosen.items():
         is_blank = module.weight.is_meta
-        settings = _torchrec.take_optimizer_in_backward(shown, module.weight)
+        settings = take_optimizer_in_backward(shown, module.weight)
         _convert(module, initializer, views[shown])
         module.table.settings |= settings
+        module.table.expects_one_pass = bool(settings)
         if is_blank and module in configs:
             with torch.no_grad():
                 configs[module].init_fn(module.weight)

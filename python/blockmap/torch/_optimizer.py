@@ -17,6 +17,7 @@ from ._earlier_job import check_goes_on_from_model, end_earlier_job
 from ._optimizer_state import JoinedState, OptimizerState
 from ._replica import TorchReplica
 from ._served import check_are_in_model
+from ._torchrec_optimizers import without_wrappers, wrappers_in
 
 
 def _retire(state: OptimizerState) -> dict[Any, Any]:
@@ -51,7 +52,8 @@ class DistributedOptimizer(Member, Optimizer):
         loss_reduction: Literal["mean", "sum"] = "mean",
         broadcast_buffers: bool = True,
     ) -> None:
-        self._inner = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+        given = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+        self._inner = [inner for each in given for inner in without_wrappers(each)]
         if not (
             self._inner
             and all(isinstance(each, Optimizer) for each in self._inner)
@@ -79,10 +81,11 @@ class DistributedOptimizer(Member, Optimizer):
         self.__setstate__({"defaults": getattr(self._inner[0], "defaults", {})})
         for each in self._inner:
             self._take_over(each)
+        for wrapper in (wrapper for each in given for wrapper in wrappers_in(each)):
+            self._take_over_state_dict(wrapper, without_wrappers(wrapper))
 
     def _take_over(self, inner: Optimizer) -> None:
         """A script or a scheduler may still hold it, and must not update this trainer alone."""
-        replica = self._replica
 
         def step(_: Optimizer, closure: Any = None, *, samples: int | None = None) -> Any:
             return self._step([inner], closure, samples)
@@ -93,8 +96,14 @@ class DistributedOptimizer(Member, Optimizer):
             _step_supports_amp_scaling=False,
             step=types.MethodType(step, inner),
             add_param_group=lambda param_group: self._add_param_group(inner, param_group),
-            state_dict=lambda: _state_dicts.read(replica, [inner]),
-            load_state_dict=lambda state_dict: _state_dicts.load(replica, [inner], state_dict),
+        )
+        self._take_over_state_dict(inner, [inner])
+
+    def _take_over_state_dict(self, holder: Optimizer, inner: list[Optimizer]) -> None:
+        replica = self._replica
+        vars(holder).update(
+            state_dict=lambda: _state_dicts.read(replica, inner),
+            load_state_dict=lambda state_dict: _state_dicts.load(replica, inner, state_dict),
         )
 
     def __getattr__(self, name: str) -> Any:

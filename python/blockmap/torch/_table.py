@@ -34,6 +34,9 @@ class TorchTable(Table):
         self.is_sparse = False
         """Whether the script has made its module with `sparse=True`."""
         self.is_converted = False
+        self.expects_one_pass = False
+        """In a step. Its optimizer was one that PyTorch runs in every backward pass."""
+        self._last_pass = -1
         # A digest draws nothing, so the model's other layers get the numbers that they would have.
         self.seed = zlib.crc32(torch.get_rng_state().numpy().data)
         self.copy: TableCopy | None = None
@@ -112,6 +115,13 @@ class TorchTable(Table):
     def add_rows_of_gradient(self, rows: Rows, *, is_dense: bool) -> None:
         if self.replica is None:
             raise BadInput("training a table needs the pservers; wrap the model's optimizer first")
+        this_pass = torch._C._current_graph_task_id()
+        if self.expects_one_pass and self.has_gradient and this_pass != self._last_pass:
+            raise BadInput(
+                f"{self.shown_name} has an optimizer for every backward pass, but pservers update "
+                "it once a step; to add up gradients, give it to the optimizer that you wrap"
+            )
+        self._last_pass = this_pass
         self.script_gradient.add(rows, is_dense=is_dense)
 
     @property

@@ -9,18 +9,9 @@ from typing import Any
 
 import torch
 
-from .._errors import BadInput
 from ._lookup import Request, needs_no_call, start
 
 _MODULES = "torchrec.modules.embedding_modules"
-# For each optimizer that a table can have as its own: our names for its arguments.
-_OWN_OPTIMIZERS = {
-    "SGD": ("sgd", {}),
-    "Adagrad": ("adagrad", {"eps": "epsilon", "initial_accumulator_value": "initial_accumulator"}),
-    "Adam": ("adam", {"eps": "epsilon"}),
-}
-_FBGEMM_DEFAULTS = {"lr": 0.01, "eps": 1e-8, "betas": (0.9, 0.999)}
-_NO_EFFECT = ("lr", "betas", "foreach", "fused", "capturable", "differentiable")
 
 
 def _torchrec(name: str) -> Any:
@@ -34,8 +25,6 @@ def _by_feature(features: Any) -> tuple[Any, Any]:
 
 
 def _pool(self: Any, features: Any) -> Any:
-    if not all(map(needs_no_call, self.embedding_bags.values())):
-        return type(self).__base__.forward(self, features)  # type: ignore[union-attr]
     features, jagged = _by_feature(features)
     requests, names = [], []
     for bag, config in zip(self.embedding_bags.values(), self.embedding_bag_configs(), strict=True):
@@ -55,8 +44,6 @@ def _pool(self: Any, features: Any) -> Any:
 
 
 def _look_up(self: Any, features: Any) -> Any:
-    if not all(map(needs_no_call, self.embeddings.values())):
-        return type(self).__base__.forward(self, features)  # type: ignore[union-attr]
     jagged = _by_feature(features)[1]
     tables = zip(self.embeddings.values(), self.embedding_configs(), strict=True)
     wanted = [(table, jagged[name]) for table, config in tables for name in config.feature_names]
@@ -70,19 +57,14 @@ def _look_up(self: Any, features: Any) -> Any:
     }
 
 
-def _reduce(self: Any, _protocol: int) -> Any:
-    """Pickle cannot find the class by its name."""
-    return _blank, (type(self).__base__,), self.__getstate__()
-
-
-def _blank(base: type) -> Any:
-    return object.__new__(_converted_class(base))
-
-
-@functools.cache
-def _converted_class(base: type) -> type:
-    forward = _pool if issubclass(base, _torchrec("EmbeddingBagCollection")) else _look_up
-    return type(base.__name__, (base,), {"forward": forward, "__reduce_ex__": _reduce})
+def _forward(collection: Any, features: Any) -> Any:
+    if isinstance(features, torch.fx.Proxy):  # TorchRec's pipelines trace the model.
+        path = features.tracer.path_of_module(collection)
+        return features.tracer.create_proxy("call_module", path, (features,), {})
+    is_pooled = isinstance(collection, _torchrec("EmbeddingBagCollection"))
+    if not all(needs_no_call(table) for table, _ in tables_of(collection)):
+        return type(collection).forward(collection, features)
+    return _pool(collection, features) if is_pooled else _look_up(collection, features)
 
 
 def find_collections(model: torch.nn.Module) -> list[Any]:
@@ -105,36 +87,7 @@ def take_over_lookups(collection: Any) -> None:
     """A subclass with a `forward` of its own goes on calling each table."""
     kinds = _torchrec("EmbeddingBagCollection"), _torchrec("EmbeddingCollection")
     if any(type(collection).forward is kind.forward for kind in kinds):
-        collection.__class__ = _converted_class(collection.__class__)
+        # It keeps its class, by which TorchRec's quantization finds it.
+        collection.forward = functools.partial(_forward, collection)
     if collection.device is not None and torch.device(collection.device).type == "meta":
         collection._device = torch.device("cpu")
-
-
-def take_optimizer_in_backward(name: str, weight: Any) -> dict[str, Any]:
-    """The settings of a table's own optimizer, for what `apply_optimizer_in_backward` gave it."""
-    optimizers = vars(weight).get("_in_backward_optimizers", [])
-    if not optimizers:
-        return {}
-    kind = type(optimizers[0]).__name__
-    if groups := vars(optimizers[0]).get("param_groups"):
-        options = groups[0]
-    else:  # TorchRec's own classes only hold arguments for FBGEMM.
-        options = _FBGEMM_DEFAULTS | weight._optimizer_kwargs[0]
-    ours, names = _OWN_OPTIMIZERS.get(kind, (None, {}))
-    unused = {"params", *names, *_NO_EFFECT, *(["eps"] if ours == "sgd" else [])}
-    others = [key for key in options.keys() - unused if options[key]]
-    if ours is None or others or len(optimizers) > 1:
-        shown = f"{kind} with {min(others)}" if ours and others else kind
-        raise BadInput(
-            f"the pservers cannot run the {shown} that {name!r} has in its backward pass; use a "
-            "plain SGD, Adagrad or Adam there, or give the table to the optimizer that you wrap"
-        )
-    settings = {"optimizer": ours, "learning_rate": float(options["lr"])}
-    settings |= {own: options[theirs] for theirs, own in names.items() if theirs in options}
-    if ours == "adam":
-        settings["beta1"], settings["beta2"] = options["betas"]
-    handles = sys.modules["torch.distributed.optim.apply_optimizer_in_backward"]
-    for handle in handles.param_to_optim_hook_handle_map.pop(weight, []):
-        handle.remove()
-    del weight._in_backward_optimizers
-    return settings

@@ -9,7 +9,11 @@ import torchrec
 from jobs import Launcher
 from torch import nn
 from torch.distributed.optim import _apply_optimizer_in_backward
+from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
+from torchrec.inference.modules import quantize_embeddings
 from torchrec.modules.embedding_configs import PoolingType
+from torchrec.optim import CombinedOptimizer, KeyedOptimizerWrapper, WarmupOptimizer
+from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 import blockmap
 from blockmap._job.session import Session
@@ -161,3 +165,73 @@ def test_one_that_pservers_lack_is_refused():
     _apply_optimizer_in_backward(torch.optim.SGD, tables.parameters(), {"lr": 1, "momentum": 0.9})
     with pytest.raises(blockmap.BadInput, match="cannot run the SGD with momentum"):
         convert_embeddings(tables)
+
+
+def test_a_second_backward_pass_is_refused_where_torchrec_would_update_twice(wrap):
+    tables = bags()
+    _apply_optimizer_in_backward(torch.optim.SGD, tables.parameters(), {"lr": 1})
+    wrap(convert_embeddings(tables))
+    (tables(features_of(0)).values() + tables(features_of(1)).values()).sum().backward()
+    with pytest.raises(blockmap.BadInput, match="has an optimizer for every backward pass"):
+        tables(features_of(2)).values().sum().backward()
+
+
+class Trained(nn.Module):
+    """It returns what a pipeline expects."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.bags = bags()
+        self.head = nn.Linear(self.bags(features_of(0)).values().shape[1], 1)
+
+    def forward(self, features):
+        loss = self.head(self.bags(features).values()).square().mean()
+        return loss, loss.detach()
+
+
+def by_torchrecs_recipe(in_job):
+    model = Trained()
+    _apply_optimizer_in_backward(torch.optim.Adagrad, model.bags.parameters(), {"lr": 0.2})
+    if in_job:
+        convert_embeddings(model)
+    dense = dict(in_backward_optimizer_filter(model.named_parameters()))
+    assert list(dense) == ["head.weight", "head.bias"]
+    given = CombinedOptimizer([KeyedOptimizerWrapper(dense, torch.optim.Adam)])
+    optimizer = DistributedOptimizer(given, model) if in_job else given
+    pipeline = TrainPipelineSparseDist(model, optimizer, torch.device("cpu"))
+    batches = map(features_of, range(STEPS))
+    for _ in range(STEPS):
+        pipeline.progress(batches)
+    weights = copy.deepcopy(dict(model.state_dict()))
+    if in_job:
+        assert not any(v.trainer_update_reason for v in optimizer.plan.block_map.variables.values())
+        assert given.state_dict()["state"][0]["step"] == STEPS
+        optimizer.load_state_dict(optimizer.state_dict())
+        optimizer.close()
+    return weights
+
+
+def test_torchrecs_wrappers_filter_and_pipeline_work_as_in_its_examples():
+    torch.testing.assert_close(by_torchrecs_recipe(True), by_torchrecs_recipe(False))
+
+
+def test_a_wrapper_that_does_more_goes_around_ours():
+    model = convert_embeddings(Trained())
+    named = dict(model.named_parameters())
+    warming = WarmupOptimizer(KeyedOptimizerWrapper(dict(named), torch.optim.SGD), stages=[])
+    with pytest.raises(blockmap.BadInput, match="TorchRec's WarmupOptimizer; wrap the PyTorch"):
+        DistributedOptimizer(warming, model)
+    keyed = KeyedOptimizerWrapper(named, lambda p: DistributedOptimizer(torch.optim.SGD(p), model))
+    model(features_of(0))[0].backward()
+    WarmupOptimizer(keyed, stages=[]).step()
+    assert keyed._optimizer.steps == 1
+    keyed._optimizer.close()
+
+
+def test_quantization_finds_a_converted_collection(wrap):
+    ours = convert_embeddings(Trained())
+    wrap(ours)
+    got, expected = (quantize_embeddings(m, torch.qint8, inplace=False) for m in (ours, Trained()))
+    assert got.state_dict()["bags.embedding_bags.users.weight"].dtype == torch.uint8
+    assert torch.equal(got(features_of(0))[0], expected(features_of(0))[0])
