@@ -127,7 +127,7 @@ absl::StatusOr<RowGradient> FeatureLookup::GradientOf(
   const bool keeps_slots = merges && counted == batch.ids().slots().size();
   std::vector<uint32_t> row_of_slot;
   if (keeps_slots) {
-    result.ids = std::move(distinct);
+    result.ids.swap(distinct);
   } else if (merges) {
     row_of_slot.assign(distinct.size(), kNoSlot);
     for (const auto& each : gradients) {
