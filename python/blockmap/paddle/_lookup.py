@@ -105,6 +105,16 @@ def _rows_of(layer: Any, ids: NDArray[Any], values: NDArray[Any]) -> Any:
     return rows if layer._half_type is None else rows.astype(layer._half_type)
 
 
+def _first_maxima(values: NDArray[Any], bags: NDArray[Any]) -> NDArray[Any]:
+    """Marks one element in each column of each bag. `bags` has each row's, in ascending order."""
+    _, starts, owners = np.unique(bags, return_index=True, return_inverse=True)
+    is_largest = (values == np.maximum.reduceat(values, starts)[owners]) | np.isnan(values)
+    places = np.arange(len(values))[:, None]
+    firsts = np.minimum.reduceat(np.where(is_largest, places, len(values)), starts)
+    marks: NDArray[Any] = places == firsts[owners]
+    return marks
+
+
 def _pooled_by_paddle(request: Request, values: NDArray[Any]) -> Any:
     """`values` has a row for each id."""
     layer, table = request.layer, request.table
@@ -120,7 +130,11 @@ def _pooled_by_paddle(request: Request, values: NDArray[Any]) -> Any:
     assert request.bounds is not None
     bags = np.repeat(np.arange(request.bags), np.diff(request.bounds))[places]
     sources, targets = paddle.arange(len(places)), paddle.to_tensor(bags)
-    return paddle.geometric.send_u_recv(rows, sources, targets, layer.mode, request.bags)
+    mode = layer.mode
+    if mode == "max":  # Paddle's own gives the whole gradient to each of several that are equal.
+        marks = paddle.to_tensor(_first_maxima(values[places], bags))
+        rows, mode = paddle.where(marks, rows, paddle.zeros_like(rows)), "sum"
+    return paddle.geometric.send_u_recv(rows, sources, targets, mode, request.bags)
 
 
 def _is_for_our_kernels(request: Request, first: Request) -> bool:

@@ -41,7 +41,7 @@ def by_hand(rows, features):
     parts = [
         of("sum", features["sum"]).sum(1),
         of("mean", features["mean"]).mean(1),
-        paddle.max(of("max", features["max"]), 1),
+        paddle.amax(of("max", features["max"]), 1),  # It shares the gradient among equals.
         (of("weighed", ids) * weights.unsqueeze(2)).sum(1),
         of("sum", features["one id"]),
         paddle.to_tensor(shares) @ of("mean", features["ragged"][0]),
