@@ -83,9 +83,13 @@ class Pending:
 
 
 def tables_of_features(
-    tables: Mapping[str, Any], features: Mapping[str, str] | None
+    kind: type, tables: Mapping[str, Any], features: Mapping[str, str] | None
 ) -> dict[str, str]:
     """Checks a collection's arguments. By default each table has one feature, of its own name."""
+    for name, each in tables.items():
+        if not isinstance(each, kind):
+            package = kind.__module__.rpartition(".")[0]
+            raise BadInput(f"the table {name!r} must be a {package}.{kind.__name__}")
     features = {name: name for name in tables} if features is None else dict(features)
     if not features:
         raise BadInput("a collection needs a table and a feature")
@@ -110,6 +114,18 @@ def parts_of_feature(inputs: Any, name: str) -> tuple[Any, Any, Any]:
         )
     ids, offsets, weights = (*given, None, None)[:3]
     return ids, offsets, weights
+
+
+def as_bags(table: Any, ids: Any, offsets: Any, weights: Any) -> tuple[Any, Any, Any, Any]:
+    """Flat ids without offsets are one for each sample."""
+    if offsets is None and len(ids.shape) == 1:
+        return table, ids.unsqueeze(1), None, None if weights is None else weights.unsqueeze(1)
+    return table, ids, offsets, weights
+
+
+def check_only_ids(parts: Sequence[tuple[Any, Any, Any, Any]]) -> None:
+    if any(offsets is not None or weights is not None for _, _, offsets, weights in parts):
+        raise BadInput("an EmbeddingCollection pools nothing, so it takes only ids")
 
 
 def check_batch_sizes(names: Sequence[str], sizes: Sequence[int]) -> None:

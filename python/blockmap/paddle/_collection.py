@@ -7,8 +7,14 @@ from typing import Any, TypeVar
 
 import paddle
 
-from .._errors import BadInput
-from .._job.lookup import Pending, check_batch_sizes, parts_of_feature, tables_of_features
+from .._job.lookup import (
+    Pending,
+    as_bags,
+    check_batch_sizes,
+    check_only_ids,
+    parts_of_feature,
+    tables_of_features,
+)
 from .._job.prefetch import Prefetcher
 from ._embedding import Embedding, EmbeddingBag
 from ._lookup import Request, Started, bags_of, ids_of
@@ -25,21 +31,12 @@ def _needs_no_call(layer: Any) -> bool:
     return is_ours and not layer._forward_pre_hooks and not layer._forward_post_hooks
 
 
-def _as_bags(layer: Any, ids: Any, offsets: Any, weights: Any) -> _Part:
-    if offsets is None and len(ids.shape) == 1:  # One id for each sample.
-        return layer, ids.unsqueeze(1), None, None if weights is None else weights.unsqueeze(1)
-    return layer, ids, offsets, weights
-
-
 class _Collection(paddle.nn.Layer):
     def __init__(
         self, kind: type, tables: Mapping[str, Any], features: Mapping[str, str] | None
     ) -> None:
         super().__init__()
-        for name, table in tables.items():
-            if not isinstance(table, kind):
-                raise BadInput(f"the table {name!r} must be a blockmap.paddle.{kind.__name__}")
-        self.features = tables_of_features(tables, features)
+        self.features = tables_of_features(kind, tables, features)
         self.tables = paddle.nn.LayerDict(dict(tables))
 
     def _begin(self, parts: list[_Part], *, is_joint: bool) -> Callable[[], Any]:
@@ -70,7 +67,7 @@ class EmbeddingBagCollection(_Collection):
         super().__init__(EmbeddingBag, tables, features)
 
     def _begin(self, parts: list[_Part], *, is_joint: bool) -> Callable[[], Any]:
-        parts = [_as_bags(*each) for each in parts]
+        parts = [as_bags(*each) for each in parts]
         requests = [bags_of(*each) for each in parts]
         check_batch_sizes(list(self.features), [each.bags for each in requests])
         if not is_joint:
@@ -90,8 +87,7 @@ class EmbeddingCollection(_Collection):
         super().__init__(Embedding, tables, features)
 
     def _begin(self, parts: list[_Part], *, is_joint: bool) -> Callable[[], Any]:
-        if any(offsets is not None or weights is not None for _, _, offsets, weights in parts):
-            raise BadInput("an EmbeddingCollection pools nothing, so it takes only ids")
+        check_only_ids(parts)
         if not is_joint:
             named = list(zip(self.features, parts, strict=True))
             return lambda: {name: layer(ids) for name, (layer, ids, _, _) in named}

@@ -8,7 +8,14 @@ from typing import Any, TypeVar
 import torch
 
 from .._errors import BadInput
-from .._job.lookup import Pending, check_batch_sizes, parts_of_feature, tables_of_features
+from .._job.lookup import (
+    Pending,
+    as_bags,
+    check_batch_sizes,
+    check_only_ids,
+    parts_of_feature,
+    tables_of_features,
+)
 from .._job.prefetch import Prefetcher
 from ._embedding import Embedding, EmbeddingBag
 from ._lookup import Request, needs_no_call, start
@@ -27,12 +34,10 @@ class _Collection(torch.nn.Module):
         self, kind: type, tables: Mapping[str, Any], features: Mapping[str, str] | None
     ) -> None:
         super().__init__()
-        for name, table in tables.items():
-            if not isinstance(table, kind):
-                raise BadInput(f"the table {name!r} must be a blockmap.torch.{kind.__name__}")
+        self.features = tables_of_features(kind, tables, features)
+        for name in tables:
             if hasattr(torch.nn.ModuleDict, name) or "." in name:
                 raise BadInput(f"PyTorch lets no module have the name {name!r}; rename the table")
-        self.features = tables_of_features(tables, features)
         self.tables = torch.nn.ModuleDict(tables)
 
     def _requests(self, inputs: Mapping[str, Any]) -> list[Request]:
@@ -77,11 +82,7 @@ class EmbeddingBagCollection(_Collection):
         super().__init__(EmbeddingBag, tables, features)
 
     def _requests(self, inputs: Mapping[str, Any]) -> list[Request]:
-        requests = super()._requests(inputs)
-        for index, each in enumerate(requests):
-            if each.offsets is None and each.ids.dim() == 1:  # One id for each sample.
-                weights = None if each.weights is None else each.weights[:, None]
-                requests[index] = Request(each.module, each.ids[:, None], None, weights)
+        requests = [Request(*as_bags(*each)) for each in super()._requests(inputs)]
         check_batch_sizes(list(self.features), list(map(_count_bags, requests)))
         return requests
 
@@ -106,8 +107,7 @@ class EmbeddingCollection(_Collection):
 
     def _requests(self, inputs: Mapping[str, Any]) -> list[Request]:
         requests = super()._requests(inputs)
-        if any(each.offsets is not None or each.weights is not None for each in requests):
-            raise BadInput("an EmbeddingCollection pools nothing, so it takes only ids")
+        check_only_ids(requests)
         return requests
 
     def _begin(self, requests: list[Request]) -> Callable[[], Any]:
