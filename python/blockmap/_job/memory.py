@@ -11,17 +11,17 @@ from .._errors import BadInput
 from .description import Value
 
 
-def _bytes_of(value: Value) -> int:
+def bytes_of(value: Value) -> int:
     return math.prod(value.shape) * np.dtype(value.dtype).itemsize
 
 
 def fits_in_memory(value: Value) -> bool:
-    return _bytes_of(value) <= os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 4
+    return bytes_of(value) <= os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 4
 
 
 def check_fits_in_memory(value: Value, what: str, remedy: str) -> None:
     if not fits_in_memory(value):
-        size = _bytes_of(value) / 2**30
+        size = bytes_of(value) / 2**30
         raise BadInput(
             f"{what} has {size:.1f} GiB, over a quarter of this machine's memory; {remedy}"
         )

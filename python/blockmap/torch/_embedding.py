@@ -68,6 +68,8 @@ class TableModule(torch.nn.Module):
                 raise BadInput("give the model its types before the optimizer is wrapped")
             self.table.value = dataclasses.replace(self.table.value, dtype=served_type(moved.dtype))
         weight.move(moved.dtype, weight.device if moved.is_meta else moved.device)
+        if (gradient := self.table.script_gradient.rows) is not None:
+            gradient.move_to(weight.device)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -77,7 +79,7 @@ class TableModule(torch.nn.Module):
                 torch.from_numpy, self.table.read_keyed()
             )
         else:
-            destination[name] = self.table.lend_values()
+            destination[name] = self.table.lend_values(self.weight.device)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
         for hook in self._load_state_dict_pre_hooks.values():
@@ -197,6 +199,7 @@ class EmbeddingBag(TableModule, torch.nn.EmbeddingBag):
 def _holding(module: TableModule, values: torch.Tensor, is_frozen: bool) -> TableModule:
     module.weight.requires_grad_(not is_frozen)
     if not values.is_meta:
+        module.weight.move(module.weight.dtype, values.device)
         module.table.assign(to_array(values), is_lent=True)
     return module
 

@@ -36,7 +36,10 @@ class GradientOfTable(WatchedGradient):
         self._share = 1.0
 
     def _new_rows(self) -> RowGradient:
-        return RowGradient(self.served.value, is_hashed=self.served.is_hashed)
+        table = self.served
+        with torch._C.DisableTorchFunctionSubclass():
+            device = torch.device("cpu") if table.weight is None else table.weight.device
+        return RowGradient(table.value, device, is_hashed=table.is_hashed)
 
     @property
     def has_begun(self) -> bool:

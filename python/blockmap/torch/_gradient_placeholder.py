@@ -14,7 +14,7 @@ from ._tensors import list_tensors, map_tensors
 
 # By their names without underscores at either end.
 _PER_ELEMENT = frozenset(
-    """abs absolute add and clamp clamp_max clamp_min clip clone contiguous copy cpu div divide
+    """abs absolute add and clamp clamp_max clamp_min clip clone contiguous copy cpu cuda div divide
     double eq exp float ge gt iadd idiv imul invert isfinite isinf isnan isub itruediv le lerp
     logical_and logical_not logical_or lt masked_fill maximum minimum mul multiply nan_to_num ne neg
     or pow radd rmul rsub sign sqrt square sub subtract tanh to true_divide truediv where
@@ -49,7 +49,7 @@ class TableGradient(Placeholder):
 
     @classmethod
     def of(cls, rows: RowGradient) -> TableGradient:
-        made: TableGradient = cls.make(rows.table.shape, rows.dtype, torch.device("cpu"))
+        made: TableGradient = cls.make(rows.table.shape, rows.dtype, rows.device)
         made.rows = rows
         return made
 
@@ -60,7 +60,7 @@ class TableGradient(Placeholder):
         if name in ("values", "_values"):
             return self.rows.compact()[1][:-1]
         if name in ("indices", "_indices"):
-            return torch.tensor(self.rows.compact()[0], device="cpu")[None]
+            return torch.tensor(self.rows.compact()[0], device=self.rows.device)[None]
         if name == "coalesce":
             return self
         given = list_tensors((arguments, options))
@@ -97,7 +97,7 @@ class TableGradient(Placeholder):
         for each in gradients:
             if result is each.rows.compact()[1]:
                 return each
-        if isinstance(result, torch.Tensor) and result.is_cpu and len(result) == len(ids) + 1:
+        if isinstance(result, torch.Tensor) and len(result) == len(ids) + 1:
             return TableGradient.of(self.rows.like(ids, result))
         return self._call(function, arguments, options, RowGradient.dense)
 

@@ -61,9 +61,9 @@ class LocalOptimizer:
         """Their weights then have values. The gradients must be the combined ones."""
         for weight, table, group in self._tables():
             if table.copy is None or table.copy.steps != steps:
-                table.copy = TableCopy(table, weight.dtype, steps)
+                table.copy = TableCopy(table, self._device_of(weight), weight.dtype, steps)
                 entry = self.optimizer.state.get(weight, {})
-                entry.update(map_tensors(torch.Tensor.contiguous, dict(entry)))
+                entry.update(map_tensors(torch.Tensor.contiguous, self._placed(weight, entry)))
             gradient = table.script_gradient
             table.copy.begin_update(
                 gradient.rows,
@@ -108,10 +108,17 @@ class LocalOptimizer:
         state = self.optimizer.state
         return state.local_entries() if isinstance(state, OptimizerState) else dict(state)
 
+    def _device_of(self, tensor: torch.Tensor) -> torch.device:
+        served, device = self.served[tensor], tensor.device
+        return served.device_for_all_rows(device) if isinstance(served, TorchTable) else device
+
     def _set_entry(self, tensor: torch.Tensor, entry: Mapping[str, Any]) -> None:
-        device = "cpu" if isinstance(self.served[tensor], TorchTable) else tensor.device
+        self.optimizer.state[tensor] = self._placed(tensor, entry)
+
+    def _placed(self, tensor: torch.Tensor, entry: Mapping[str, Any]) -> dict[str, Any]:
+        device = self._device_of(tensor)
         is_fused = any(self.optimizer.defaults.get(name) for name in ("fused", "capturable"))
-        self.optimizer.state[tensor] = {
+        return {
             name: each
             if name == "step" and not is_fused
             else map_tensors(lambda value: value.to(device), each)

@@ -20,11 +20,12 @@ class RowGradient:
     """It is a list of parts until the script uses it, and from then on one compact tensor.
 
     That tensor has a row for each distinct id, and one more which stands for all other rows. So
-    whatever acts on each element can act on it in place of the whole gradient.
+    whatever acts on each element can act on it in place of the whole gradient. It lies on the
+    weight's device, since scripts combine it with the gradients of other parameters.
     """
 
-    def __init__(self, table: Value, *, is_hashed: bool) -> None:
-        self.table, self.is_hashed = table, is_hashed
+    def __init__(self, table: Value, device: torch.device, *, is_hashed: bool) -> None:
+        self.table, self.device, self.is_hashed = table, device, is_hashed
         self.before_use: Callable[[RowGradient], None] | None = None
         self._parts: list[Rows] = []
         self._ids: NDArray[Any] = np.empty(0, "int64")
@@ -33,7 +34,7 @@ class RowGradient:
         self._touched: NDArray[Any] | None = None
 
     def like(self, ids: NDArray[Any], compact: torch.Tensor) -> RowGradient:
-        other = RowGradient(self.table, is_hashed=self.is_hashed)
+        other = RowGradient(self.table, compact.device, is_hashed=self.is_hashed)
         other._ids, other._compact = ids, compact
         other._touched = self._ids if self._touched is None else self._touched
         return other
@@ -41,6 +42,10 @@ class RowGradient:
     @property
     def dtype(self) -> torch.dtype:
         return getattr(torch, self.table.dtype) if self._compact is None else self._compact.dtype
+
+    def move_to(self, device: torch.device) -> None:
+        self.device = device
+        self._compact = None if self._compact is None else self._compact.to(device)
 
     def set_rows(self, rows: Rows | None) -> None:
         self._parts, self._compact, self._touched = [] if rows is None else [rows], None, None
@@ -78,8 +83,9 @@ class RowGradient:
             rows = self.rows()
             self._ids, places = np.unique(rows.ids, return_inverse=True)
             values = torch.tensor(rows.values, device="cpu")
-            self._compact = values.new_zeros(len(self._ids) + 1, values.shape[1])
-            self._compact.index_add_(0, torch.from_numpy(places), values)
+            # On the host, since a GPU would add a repeated id's rows in any order.
+            sums = values.new_zeros(len(self._ids) + 1, values.shape[1])
+            self._compact = sums.index_add_(0, torch.from_numpy(places), values).to(self.device)
         return self._ids, self._compact
 
     @torch.inference_mode(False)
@@ -129,4 +135,4 @@ class RowGradient:
             device="cpu",
             check_invariants=False,
             is_coalesced=True,
-        )
+        ).to(self.device)

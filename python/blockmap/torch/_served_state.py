@@ -68,7 +68,8 @@ class ServedState:
                 rows = replica.read_keyed_state(value, len(entry[_KEYS]))
                 entry[name] = torch.from_numpy(rows[:, : self._served.state_width])
             elif isinstance(self._served, TorchTable):
-                entry[name] = torch.from_numpy(replica.read(value))
+                device = self._served.device_for_all_rows(self._served.weight.device)
+                entry[name] = torch.from_numpy(replica.read(value)).to(device)
             else:
                 entry[name] = torch.from_numpy(replica.read(value)).to(self._served.tensor.device)
         has_no_count = is_made_at_first_step and "step" not in self._values

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from .._errors import BadInput
 from .._job.description import Initializer
-from .._job.memory import fits_in_memory
+from .._job.memory import bytes_of, fits_in_memory
 from .._job.served import Rows
 from .._job.table import Table
 from ._first_values import KeyedValues, draw_all
@@ -21,6 +21,8 @@ from ._tensors import to_array
 
 _ADMISSION = ("admit_after", "admit_probability")
 _ZEROS = Initializer("fill_constant", (("value", 0.0),))
+# Adam's state is twice as large again, and the model needs the rest.
+_SHARE_OF_A_GPU = 1 / 8
 
 
 class TorchTable(Table):
@@ -54,8 +56,23 @@ class TorchTable(Table):
         is_elsewhere = self.replica is not None or self.is_hashed or self._file is not None
         return not is_elsewhere and fits_in_memory(self.value)
 
+    def device_for_all_rows(self, of_weight: torch.device) -> torch.device:
+        """As in plain PyTorch, unless the model's tables are on pservers since no GPU has room."""
+        if of_weight.type != "cuda":
+            return of_weight
+        served = [self] if self.replica is None else self.replica.served
+        tables = [each for each in served if isinstance(each, Table) and not each.is_hashed]
+        room = torch.cuda.get_device_properties(of_weight).total_memory * _SHARE_OF_A_GPU
+        fits = not self.is_hashed and sum(bytes_of(each.value) for each in tables) <= room
+        return of_weight if fits else torch.device("cpu")
+
+    def first_values(self) -> tuple[int, NDArray[Any] | Rows] | None:
+        self.take_lent_values_back()
+        return super().first_values()
+
     def values_before_job(self) -> NDArray[Any]:
         """The script may change them in place, and the job starts from trainer 0's."""
+        self.take_lent_values_back()
         return self.values_to_edit(lambda: draw_all(self.value, self.initializer))
 
     def read(self) -> NDArray[Any]:
@@ -67,11 +84,11 @@ class TorchTable(Table):
         return self.read().copy() if self.replica is None else self.read()
 
     @torch.inference_mode(False)
-    def lend_values(self) -> torch.Tensor:
+    def lend_values(self, of_weight: torch.device) -> torch.Tensor:
         """For a `state_dict`, through which scripts also write."""
         self.take_lent_values_back()
-        values = torch.from_numpy(self.read())
-        if self.replica is not None:
+        values = torch.from_numpy(self.read()).to(self.device_for_all_rows(of_weight))
+        if self.replica is not None or not values.is_cpu:
             self._lent.append((values, values._version))
         return values
 
@@ -140,6 +157,8 @@ class TorchTable(Table):
         if self.replica is not None and not self.replica.is_open:
             self._checked(values, "what is loaded")
             self.replica = None
+        if self.replica is None:
+            self.take_lent_values_back()  # An earlier write must not come after this one.
         super().assign(values, is_lent=is_lent)
 
     def add_rows(self, keys: NDArray[Any], rows: NDArray[Any]) -> None:

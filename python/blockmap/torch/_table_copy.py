@@ -17,8 +17,8 @@ class TableCopy:
     """All of a table's values on the trainer, for an optimizer that pservers cannot run."""
 
     @torch.inference_mode(False)
-    def __init__(self, table: Table, dtype: torch.dtype, steps: int) -> None:
-        self.values = torch.from_numpy(table.read()).to(dtype)
+    def __init__(self, table: Table, device: torch.device, dtype: torch.dtype, steps: int) -> None:
+        self.values = torch.from_numpy(table.read()).to(device, dtype)
         self.steps = steps
         """After which these are the job's values."""
         self.gradient: torch.Tensor | None = None
@@ -30,7 +30,7 @@ class TableCopy:
         """A lazy optimizer moves only the rows of its gradient."""
         self.gradient = None
         if rows is not None:
-            self.gradient = (rows.sparse() if is_sparse else rows.dense()).to(self.values.dtype)
+            self.gradient = (rows.sparse() if is_sparse else rows.dense()).to(self.values)
         if self._before is None and not is_lazy:
             self._before = self.values.clone()
         self.is_in_use = True

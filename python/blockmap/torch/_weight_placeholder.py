@@ -91,10 +91,14 @@ class TableWeight(Placeholder, torch.nn.Parameter):
             return self._call_on(table.copy.values, function, arguments, options)
         if name in _FILLS:
             # Optimizers make their state so. It takes no memory, and PyTorch refuses a write to it.
-            number = torch.empty((), dtype=self.dtype, device="cpu")
+            number = torch.empty((), dtype=self.dtype, device=self.device)
             return self._call_on(number, function, arguments, options).expand(self.shape)
         is_first = (arguments[0] if arguments else options.get("tensor")) is self
-        if is_first and name in ("to", "cpu") and self._is_as_asked(function, arguments, options):
+        if (
+            is_first
+            and name in ("to", "cpu", "cuda")
+            and self._is_as_asked(function, arguments, options)
+        ):
             return self
         if is_first and name == "copy_":
             table.assign(to_array(with_memory(arguments[1]).expand(self.shape)).copy())

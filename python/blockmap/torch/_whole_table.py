@@ -94,8 +94,10 @@ def call_on_first_values(
     """Before the job and without a gradient. A write counts, and a view will follow the job."""
     weight = tensor.weight if isinstance(tensor, TableView) else tensor
     first_values = weight.table.values_before_job()
-    values, call = torch.from_numpy(first_values), _caller(tensor, function, arguments, options)
-    result = call(values)
+    on_host, call = torch.from_numpy(first_values), _caller(tensor, function, arguments, options)
+    result = call(values := on_host.to(weight.table.device_for_all_rows(weight.device)))
+    if values is not on_host:
+        on_host.copy_(values)
     if isinstance(result, np.ndarray) and np.may_share_memory(result, first_values):
         _arrays.setdefault(weight.table, []).append(weakref.ref(result))
 

@@ -12,14 +12,12 @@ import pytest
 import torch
 from jobs import Launcher, assert_close, assert_same_bits
 from torch import nn
-from torch_cases import values_of
+from torch_cases import CUDA, needs_gpu, values_of
 
 import blockmap
 from blockmap.torch import DistributedOptimizer, _random, _staging
 
 ROWS, WIDTH, BATCH, STEPS, MAX_NORM = 50, 8, 12, 6, 0.05
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch finds no GPU")
-CUDA = pytest.param("cuda", marks=needs_gpu)
 
 CASES = {
     "dense": {"kind": "dense", "optimizer": "AdamW"},

@@ -23,6 +23,7 @@ class Job:
 
     loss_reduction: str
     max_grad_norm: float | None
+    device: str = "cpu"
     is_plain: bool = False
 
 
@@ -105,7 +106,7 @@ LOOKS = {
     "replace": _halve,
     "normalize": _normalize_each,
     "log_norm": _norm,
-    "log_flat": lambda m: sum(float(g.detach().flatten().numpy().sum()) for g in _gradients(m)),
+    "log_flat": lambda m: sum(g.detach().flatten().cpu().numpy().sum() for g in _gradients(m)),
     "check_nan": lambda m: float(any(torch.isnan(g).any() for g in _gradients(m))),
 }
 
@@ -174,7 +175,7 @@ class Script:
             habits["table_optimizer"] = "adam"
         torch.manual_seed(seed)
         is_converted = habits["table"] == "pservers" and not job.is_plain
-        self.model = model = Model(dice, is_converted).double()
+        self.model = model = Model(dice, is_converted).to(job.device, torch.float64)
         if habits["hook"]:
             model.table.weight.register_hook(lambda gradient: gradient * 0.5)
             model.head.weight.register_hook(lambda gradient: gradient * 2)
@@ -212,7 +213,7 @@ class Script:
         targets = torch.randn(count, generator=generator, dtype=torch.float64)
         if self.habits["scaler"] and step == 2:
             targets[1] = torch.inf
-        return ids[self._share()], targets[self._share()]
+        return [each[self._share()].to(self.job.device) for each in (ids, targets)]
 
     def _look(self):
         if self.habits["look"]:
@@ -283,7 +284,7 @@ class Script:
 
     def run(self, wrapper=None):
         """Returns its weights, its optimizers' state and what it has logged."""
-        scaler = torch.amp.GradScaler("cpu", 64.0, enabled=bool(self.habits["scaler"]))
+        scaler = torch.amp.GradScaler(self.job.device, 64.0, enabled=bool(self.habits["scaler"]))
         for step in range(STEPS):
             if self.habits["closure"]:
                 self.optimizers[0].step(lambda step=step: self._backward(step, scaler, wrapper))
@@ -300,6 +301,7 @@ class Script:
             for key, entry in optimizer.state_dict()["state"].items():
                 result |= {f"{number}.{key}.{name}": value for name, value in entry.items()}
         result["log"] = [*self.log, scaler.get_scale()]
-        arrays = {k: torch.as_tensor(v, dtype=torch.float64).numpy() for k, v in result.items()}
+        kind = {"dtype": torch.float64, "device": "cpu"}
+        arrays = {name: torch.as_tensor(each, **kind).numpy() for name, each in result.items()}
         # Whether a parameter without a gradient has state of zeros or none is of no account.
         return {name: each.copy() for name, each in arrays.items() if each.any()}

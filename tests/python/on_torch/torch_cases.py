@@ -1,5 +1,6 @@
 """Small models, their data, and a loop that runs with and without blockmap."""
 
+import pytest
 import torch
 from torch import nn
 
@@ -8,6 +9,8 @@ from blockmap._job.session import Session
 
 ROWS = 300
 STEPS = 6
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch finds no GPU")
+CUDA = pytest.param("cuda", marks=needs_gpu)
 
 
 class Net(nn.Module):
