@@ -3,7 +3,7 @@ FROM debian:12-slim AS build
 RUN apt-get update && apt-get install -y --no-install-recommends \
     g++ cmake ninja-build pkg-config libprotobuf-dev protobuf-compiler libabsl-dev \
     nlohmann-json3-dev libcli11-dev libxxhash-dev libhwy-dev libeigen3-dev libssl-dev \
-    libasio-dev libgoogle-glog-dev libunwind-dev libutfcpp-dev
+    libasio-dev libgoogle-glog-dev libunwind-dev libutfcpp-dev prometheus-cpp-dev
 WORKDIR /source
 COPY . .
 RUN cmake -S . -B build -G Ninja -DBLOCKMAP_BUILD_TESTS=OFF \
@@ -13,6 +13,7 @@ RUN cmake -S . -B build -G Ninja -DBLOCKMAP_BUILD_TESTS=OFF \
 FROM debian:12-slim
 RUN apt-get update && apt-get install -y --no-install-recommends \
     libabsl20220623 libgoogle-glog0v6 libhwy1 libprotobuf32 libssl3 libxxhash0 \
+    libprometheus-cpp-pull1.0 \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=build /installed/bin/ /usr/local/bin/
 RUN useradd --uid 1000 --create-home --home-dir /work blockmap && chmod 755 /work

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 
 #include "absl/strings/string_view.h"
@@ -13,6 +14,18 @@ uint64_t StableHash(absl::string_view bytes, uint64_t seed = 0);
 
 // Sixteen hexadecimal digits.
 std::string HashText(uint64_t hash);
+
+// The StableHash of bytes that come in pieces.
+class StreamHash {
+ public:
+  explicit StreamHash(uint64_t seed);
+
+  void Add(absl::string_view bytes);
+  uint64_t value() const;
+
+ private:
+  std::unique_ptr<void, void (*)(void*)> state_;
+};
 
 // Hashes a sequence, so that ("ab", "c") and ("a", "bc") differ.
 class SequenceHash {

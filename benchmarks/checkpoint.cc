@@ -11,9 +11,9 @@
 #include "base/log.h"
 #include "base/status.h"
 #include "benchmarks/timing.h"
+#include "plan/random.h"
 #include "runtime/bench/workload.h"
 #include "runtime/coordinator/checkpoint_folder.h"
-#include "runtime/executor/random.h"
 #include "runtime/server/shard_files.h"
 #include "transpiler/pipeline.h"
 

@@ -14,7 +14,8 @@ target_link_libraries(blockmap PRIVATE blockmap_cli)
 file(GLOB job_sources CONFIGURE_DEPENDS jobs/*.cc)
 add_executable(blockmap-runtime)
 blockmap_add_sources(blockmap-runtime ${job_sources})
-target_link_libraries(blockmap-runtime PRIVATE blockmap_cli blockmap_launcher blockmap_cuda)
+target_link_libraries(blockmap-runtime PRIVATE blockmap_cli blockmap_launcher blockmap_cuda
+  blockmap::asio prometheus-cpp::pull)
 add_dependencies(blockmap blockmap-runtime)
 
 set_target_properties(blockmap blockmap-runtime PROPERTIES

@@ -55,6 +55,7 @@ Run ExportCommand(Flags& flags);
 [[gnu::weak]] Run TuneCommand(Flags& flags);
 [[gnu::weak]] Run PserverCommand(Flags& flags);
 [[gnu::weak]] Run TrainerCommand(Flags& flags);
+[[gnu::weak]] Run ServeCommand(Flags& flags);
 [[gnu::weak]] Run StatusCommand(Flags& flags);
 [[gnu::weak]] Run CredentialsCommand(Flags& flags);
 [[gnu::weak]] Run BenchCommand(Flags& flags);

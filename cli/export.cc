@@ -15,6 +15,7 @@ Run ExportCommand(Flags& flags) {
     std::string format = "safetensors";
     bool with_state = false;
     std::string since;
+    std::string rows;
   };
   const auto arguments = std::make_shared<Arguments>();
   flags.Text("CHECKPOINT", arguments->checkpoint, "A checkpoint, or a run's folder for its newest",
@@ -25,13 +26,15 @@ Run ExportCommand(Flags& flags) {
   flags.Switch("--with-state", arguments->with_state,
                "Add optimizer state, rates and counters, as Paddle's folder always does");
   flags.Text("--since", arguments->since,
-             "An earlier checkpoint; hashed tables give only the keys that have changed or gone",
+             "An earlier checkpoint; large and hashed tables give only the rows that have changed",
              Flags::kOptional);
+  flags.Choice("--rows", arguments->rows, {"float16", "bfloat16", "int8"},
+               "Store the rows of tables in fewer bits, for serving");
   return [arguments]() -> absl::Status {
     ASSIGN_OR_RETURN(
         const std::string summary,
         checkpoint::Export({arguments->checkpoint, arguments->out, arguments->format == "paddle",
-                            arguments->with_state, arguments->since}));
+                            arguments->with_state, arguments->since, arguments->rows}));
     std::cout << summary;
     return absl::OkStatus();
   };

@@ -61,6 +61,8 @@ constexpr std::array kCommands = {
     Command{"status", "Ask a running job for its step and whom it waits for", StatusCommand, "log"},
     Command{"export", "Write a checkpoint's variables whole", ExportCommand,
             "checkpoints --out weights.safetensors"},
+    Command{"serve", "Start read-only pservers that follow a folder of checkpoints", ServeCommand,
+            "checkpoints --pservers 2"},
     Command{"credentials", "Make the file that lets a job's processes in", CredentialsCommand,
             "job.credentials"},
     Command{"bench", "Time the steps of a standard workload on this machine", BenchCommand,

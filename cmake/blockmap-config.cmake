@@ -1,4 +1,4 @@
-# Read by find_package(blockmap). Defines blockmap::transpiler and blockmap::runtime.
+# Read by find_package(blockmap). Defines blockmap::transpiler, blockmap::storage and blockmap::runtime.
 include(CMakeFindDependencyMacro)
 include(${CMAKE_CURRENT_LIST_DIR}/conda.cmake)
 

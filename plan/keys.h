@@ -37,6 +37,11 @@ inline constexpr int64_t kMaxKeyWidth = 4096;
 // An export or an --init file has a hashed table's keys under its name and these.
 inline constexpr const char* kKeysSuffix = "@keys";
 inline constexpr const char* kEvictedSuffix = "@evicted";
+// A delta has the changed rows of a large bounded table under its name and these.
+inline constexpr const char* kIdsSuffix = "@ids";
+inline constexpr const char* kRowsSuffix = "@rows";
+// The scales of rows in 8 bits are under the name of those rows and this.
+inline constexpr const char* kScalesSuffix = "@scales";
 
 // Attributes that a table's configuration gives its optimizer op.
 inline constexpr const char* kOwnRateAttribute = "blockmap_rate";

@@ -3,12 +3,19 @@ list(FILTER sources EXCLUDE REGEX "/kernels/cuda/[^/]*$")
 add_subdirectory(kernels/cuda)
 
 # What reads and writes files needs no network library, so the quick executable can have it.
-file(GLOB storage_sources CONFIGURE_DEPENDS checkpoint/*.cc tensors/*.cc)
+file(GLOB storage_sources CONFIGURE_DEPENDS checkpoint/*.cc reading/*.cc tensors/*.cc)
 list(REMOVE_ITEM sources ${storage_sources})
+# Its loops convert every row that travels in 16 bits.
+if(NOT BLOCKMAP_SANITIZE)
+  set_source_files_properties(tensors/half.cc PROPERTIES COMPILE_OPTIONS -O3
+    SKIP_PRECOMPILE_HEADERS ON)
+endif()
 add_library(blockmap_storage STATIC)
+add_library(blockmap::storage ALIAS blockmap_storage)
 blockmap_add_sources(blockmap_storage ${storage_sources})
 target_precompile_headers(blockmap_storage REUSE_FROM blockmap_pch)
-target_link_libraries(blockmap_storage PUBLIC blockmap_plan)
+target_link_libraries(blockmap_storage PUBLIC blockmap_plan
+  PRIVATE absl::synchronization $<BUILD_INTERFACE:Eigen3::Eigen>)
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.cc bench/bench_trainer.cc
   client/sorted_ids.cc)

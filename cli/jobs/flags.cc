@@ -4,7 +4,9 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "cli/jobs/prometheus.h"
 #include "launcher/manifests/restart_mark.h"
+#include "runtime/checkpoint/continuation.h"
 #include "runtime/job/options.h"
 #include "runtime/kernels/cuda/cuda_gpu.h"
 
@@ -89,6 +91,7 @@ void PserverFlags::Declare(Flags& flags) {
   flags.Text("--write-profile", write_profile,
              "Record which rows of tables are touched, for `transpile --profile`",
              Flags::kOptional);
+  DeclarePrometheus(flags, prometheus);
   flags.Group("Checkpoints");
   flags.Number("--checkpoint-every", checkpoint_every, 1,
                "Save after every so many steps, as well as at the end", Flags::kOptional);
@@ -96,6 +99,10 @@ void PserverFlags::Declare(Flags& flags) {
   flags.Switch("--resume", resume, "Go on from the newest whole checkpoint, if there is one");
   flags.Text("--continue-from", continue_from,
              "Start new data from this checkpoint's weights, state and counters", Flags::kOptional);
+  flags.Repeated("--rename", model_changes.renames,
+                 "OLD=NEW: a variable or module of that checkpoint has another name now");
+  flags.Repeated("--leave-out", model_changes.left_out,
+                 "A variable or module of that checkpoint that is not to be kept");
 }
 
 void PserverFlags::DeclareDevice(Flags& flags) {
@@ -110,8 +117,17 @@ absl::StatusOr<PserverOptions> PserverFlags::Options(const JobFlags& job) const 
   ASSIGN_OR_RETURN(PserverOptions options, CommonOptions<PserverOptions>(job));
   options.staleness = staleness;
   options.job.profile = write_profile;
-  options.checkpoints = {
-      .every = checkpoint_every, .keep = *keep, .resume = resume, .continue_from = continue_from};
+  options.checkpoints = {.every = checkpoint_every,
+                         .keep = *keep,
+                         .resume = resume,
+                         .continue_from = continue_from,
+                         .model_changes = model_changes};
+  if (continue_from.empty() && !model_changes.empty()) {
+    return BadInput("--rename and --leave-out need --continue-from");
+  }
+  RETURN_IF_ERROR(checkpoint::CheckModelChanges(model_changes));
+  options.prometheus = prometheus;
+  if (!prometheus.empty()) RETURN_IF_ERROR(MetricsEndpoint(prometheus, 0).status());
   options.threads = static_cast<int>(threads.value_or(0));
   if (device == "cuda") {
     std::string why_not;

@@ -46,6 +46,8 @@ struct PserverFlags {
   std::optional<int64_t> keep = CheckpointOptions().keep;
   bool resume = false;
   std::string continue_from;
+  ModelChanges model_changes;
+  std::string prometheus;
   std::string write_profile;
 
   void Declare(Flags& flags);

@@ -141,7 +141,7 @@ absl::Status CheckCombination(const LaunchArguments& arguments) {
          "--checkpoints --checkpoint-every --resume --continue-from --stop-on-usr1"},
         {"--pserver-command",
          "--checkpoints --checkpoint-every --keep --resume --continue-from --pserver-memory "
-         "--write-profile "
+         "--write-profile --prometheus "
          "--staleness --threads --device --transport --seed --init --log-every --trace"}}) {
     const std::string other = arguments.FirstGiven(excludes.second);
     if (other.empty() || arguments.FirstGiven(excludes.first).empty()) continue;

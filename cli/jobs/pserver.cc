@@ -4,6 +4,7 @@
 #include "absl/strings/numbers.h"
 #include "base/status.h"
 #include "cli/jobs/flags.h"
+#include "cli/jobs/prometheus.h"
 #include "launcher/job/engine.h"
 #include "runtime/job/dismissal.h"
 #include "runtime/kernels/cuda/cuda_gpu.h"
@@ -63,6 +64,10 @@ Run PserverCommand(Flags& flags) {
     options.default_seed = *arguments->default_seed;
     options.is_restartable = !arguments->saving.resume_job.empty();
     RETURN_IF_ERROR(arguments->saving.AddTo(options.checkpoints));
+    StatusBoard board;
+    options.status_board = &board;
+    ASSIGN_OR_RETURN(const std::shared_ptr<void> metrics,
+                     OfferMetrics(options.prometheus, options.index, board));
     return RunPserver(options);
   };
 }

@@ -74,6 +74,8 @@ enum class ValueOrigin {
   kStartupProgram,
   kInitFile,  // The same, less what the pservers' --init has replaced.
   kTraining,  // A checkpoint, or this job's own steps.
+  // What --continue-from has kept of another model's checkpoint. The rest is the startup program's.
+  kChangedModel,
 };
 
 // A step is BeginStep, one Push, PushRows or Skip for each updated variable, Pull and Wait.

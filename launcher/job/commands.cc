@@ -58,6 +58,9 @@ std::vector<std::string> PserverArguments(const std::filesystem::path& executabl
   line.Add("--keep", saving.keep);
   if (saving.resume) line.words.emplace_back("--resume");
   line.Add("--continue-from", saving.continue_from.string());
+  for (const std::string& rename : saving.model_changes.renames) line.Add("--rename", rename);
+  for (const std::string& name : saving.model_changes.left_out) line.Add("--leave-out", name);
+  line.Add("--prometheus", options.prometheus);
   line.AddIfSet("--pserver-memory", saving.memory_bytes);
   line.Add("--log-every", options.log_every);
   line.Add("--metrics", options.metrics.string());

@@ -58,11 +58,13 @@ absl::Status CheckCanResume(const fs::path& path, const BlockMap& map,
   return checkpoint::NamingCheckpoint(path, fault);
 }
 
-absl::Status CheckCanContinue(const fs::path& source, const BlockMap* map) {
-  ASSIGN_OR_RETURN(const fs::path path, checkpoint::Locate(source));
+absl::Status CheckCanContinue(const CheckpointOptions& saving, const BlockMap* map) {
+  ASSIGN_OR_RETURN(const fs::path path, checkpoint::Locate(saving.continue_from));
   const absl::StatusOr<checkpoint::Manifest> manifest = checkpoint::ReadManifest(path);
   absl::Status fault = manifest.status();
-  if (fault.ok() && map != nullptr) fault = checkpoint::CheckSameModel(*manifest, *map);
+  if (fault.ok() && map != nullptr) {
+    fault = checkpoint::MatchModel(*manifest, *map, saving.model_changes).status();
+  }
   return fault.ok() ? fault : BadInput(checkpoint::NamingCheckpoint(path, fault).message());
 }
 
@@ -96,8 +98,7 @@ absl::Status CheckPserverInputs(const PserverOptions& options, const BlockMap* m
     ASSIGN_OR_RETURN(labels, checkpoint::List(saving.folder));
   }
   if (labels.empty()) {
-    return saving.continue_from.empty() ? absl::OkStatus()
-                                        : CheckCanContinue(saving.continue_from, map);
+    return saving.continue_from.empty() ? absl::OkStatus() : CheckCanContinue(saving, map);
   }
   if (map == nullptr) return absl::OkStatus();
   return CheckCanResume(saving.folder / labels.front().Text(), *map, options.seed);

@@ -32,6 +32,9 @@ proto::Request::Preflight::Pserver PserverPreflight(const LaunchJob& job, bool r
   pserver.set_only_for_tables(options.checkpoints.only_for_tables);
   pserver.set_resume(options.checkpoints.resume || (resumes && job.saves()));
   pserver.set_continue_from(options.checkpoints.continue_from);
+  const ModelChanges& changes = options.checkpoints.model_changes;
+  pserver.mutable_renames()->Add(changes.renames.begin(), changes.renames.end());
+  pserver.mutable_left_out()->Add(changes.left_out.begin(), changes.left_out.end());
   pserver.set_profile(options.job.profile);
   if (job.plan) pserver.set_block_map(BlockMapJson(job.plan->map));
   if (pserver.block_map().size() > kMaxPreflightMapBytes) pserver.clear_block_map();

@@ -88,8 +88,9 @@ absl::Status CheckCheckpoints(const LocalTraining& training, const BlockMap& map
   }
   if (labels.empty()) {
     if (saving.continue_from.empty()) return absl::OkStatus();
-    RETURN_IF_ERROR(
-        CheckPserverInputs({.checkpoints = {.continue_from = saving.continue_from}}, &map));
+    RETURN_IF_ERROR(CheckPserverInputs({.checkpoints = {.continue_from = saving.continue_from,
+                                                        .model_changes = saving.model_changes}},
+                                       &map));
     ASSIGN_OR_RETURN(const fs::path source, checkpoint::Locate(saving.continue_from));
     const absl::Status fault = CheckIsWhole(source);
     return fault.ok() ? fault : BadInput(fault.message());

@@ -30,6 +30,8 @@ absl::Status CheckPserver(const proto::Request::Preflight::Pserver& given) {
       .checkpoints = {.folder = given.checkpoints(),
                       .resume = given.resume(),
                       .continue_from = given.continue_from(),
+                      .model_changes = {{given.renames().begin(), given.renames().end()},
+                                        {given.left_out().begin(), given.left_out().end()}},
                       .only_for_tables = given.only_for_tables()}};
   RETURN_IF_ERROR(CheckPserverOutputs(options));
   if (!given.has_block_map()) return CheckPserverInputs(options, nullptr);

@@ -54,7 +54,8 @@ class TrainingLog:
     """Times a training loop, and writes the built-in trainer's lines to standard error.
 
     A line comes every `log_every` steps and after the last of `total_steps`. A resumed job says
-    how many of them are `steps_done`. The file `metrics` gets the figures as JSON Lines. As a
+    how many of them are `steps_done`. The file `metrics` gets the figures as JSON Lines. So
+    does a TensorBoard `writer`, or anything else with its `add_scalar(tag, value, step)`. As a
     context manager, it flushes at the end.
     """
 
@@ -65,7 +66,11 @@ class TrainingLog:
         log_every: int = 10,
         steps_done: int = 0,
         metrics: str | os.PathLike[str] | None = None,
+        writer: Any = None,
     ) -> None:
+        if writer is not None and not callable(getattr(writer, "add_scalar", None)):
+            raise BadInput(f"the writer needs add_scalar(), as a SummaryWriter has; not {writer!r}")
+        self._writer = writer
         self._total_steps = None if total_steps is None else _count(total_steps, "total_steps")
         self._log_every = _count(log_every, "log_every", least=1)
         self._step = _count(steps_done, "steps_done")
@@ -86,6 +91,8 @@ class TrainingLog:
 
     def __exit__(self, *exception: object) -> None:
         self.flush()
+        if hasattr(self._writer, "flush"):
+            self._writer.flush()
 
     def timed(self, batches: Iterable[_Batch]) -> Iterator[_Batch]:
         """Yields `batches`, and counts the wait for them as `reader_cost`.
@@ -169,6 +176,10 @@ class TrainingLog:
 
     def _write(self, event: str, texts: list[str], figures: dict[str, float]) -> None:
         self._log(", ".join(texts))
+        for name, value in figures.items() if self._writer is not None else ():
+            if name not in ("step", "total_steps"):
+                tag = f"train/{name}" if event == "step" else f"eval/{name.replace('eval_', '', 1)}"
+                self._writer.add_scalar(tag, value, self._step)
         record = {"event": event, "role": self._role, "time": round(time.time(), 3)}
         record.update({key: each if math.isfinite(each) else None for key, each in figures.items()})
         failure = self._append_to_metrics(json.dumps(record) + "\n")

@@ -310,7 +310,8 @@ void AddClient(nb::module_& module) {
   nb::enum_<ValueOrigin>(module, "ValueOrigin")
       .value("startup_program", ValueOrigin::kStartupProgram)
       .value("init_file", ValueOrigin::kInitFile)
-      .value("training", ValueOrigin::kTraining);
+      .value("training", ValueOrigin::kTraining)
+      .value("changed_model", ValueOrigin::kChangedModel);
   nb::enum_<client::BroadcastTime>(module, "BroadcastTime")
       .value("next_all_reduce", client::BroadcastTime::kNextAllReduce)
       .value("next_step", client::BroadcastTime::kNextStep)

@@ -57,5 +57,6 @@ void AddClient(nb::module_& module);
 void AddHooks(nb::module_& module);
 void AddLaunchers(nb::module_& module);
 void AddLogQueue(nb::module_& module);
+void AddReading(nb::module_& module);
 
 }  // namespace blockmap::python

@@ -36,4 +36,5 @@ NB_MODULE(_native, module) {
   blockmap::python::AddHooks(module);
   blockmap::python::AddLaunchers(module);
   blockmap::python::AddLogQueue(module);
+  blockmap::python::AddReading(module);
 }

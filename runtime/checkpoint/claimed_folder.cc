@@ -4,6 +4,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "runtime/checkpoint/chain.h"
 #include "runtime/checkpoint/job_lock.h"
 #include "runtime/checkpoint/probe.h"
 
@@ -13,6 +14,14 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kLockFile = ".lock";
+
+std::set<std::string> ChainFilesIn(const fs::path& checkpoint) {
+  std::set<std::string> files;
+  for (const std::string& name : NamesIn(checkpoint).value_or(std::vector<std::string>())) {
+    if (IsChainFile(name)) files.insert(name);
+  }
+  return files;
+}
 
 }  // namespace
 
@@ -118,11 +127,20 @@ absl::Status ClaimedFolder::KeepSaved(Label label, int64_t keep) {
   absl::Status status = MarkFinished(disk_, path_ / label.Text());
   if (!can_remove_) return status;
   int64_t kept = 1;
+  // One damaged file would spoil all the checkpoints that share it.
+  const std::set<std::string> shared = ChainFilesIn(path_ / label.Text());
+  const auto is_shared = [&](const std::string& name) { return shared.contains(name); };
+  bool lacks_fallback = keep > 1 && !shared.empty();
   for (const Label& each : std::vector(checkpoints_.rbegin(), checkpoints_.rend())) {
     const fs::path path = path_ / each.Text();
     // One that was moved away or set aside does not count.
     const State state = StateOf(path);
-    if (state == State::kCommitted && kept++ < keep) continue;
+    if (state == State::kCommitted) {
+      const bool is_fallback =
+          lacks_fallback && std::ranges::none_of(ChainFilesIn(path), is_shared);
+      lacks_fallback &= !is_fallback;
+      if (kept++ < keep || is_fallback) continue;
+    }
     const absl::Status removed =
         state == State::kSetAside ? absl::OkStatus() : RemoveCheckpoint(disk_, path);
     if (removed.ok()) checkpoints_.erase(each);

@@ -41,7 +41,8 @@ class ClaimedFolder {
   absl::Status BeginSave(Label label);
   // From then on it is not among those that are kept or removed, even if marking it fails.
   absl::Status SetDamagedAside(Label label);
-  // Removes all but `keep` checkpoints, of which the new one is always one.
+  // Removes all but `keep` checkpoints, of which the new one is always one. If it keeps
+  // several and all share a file with the new one, it also keeps the newest that does not.
   absl::Status KeepSaved(Label label, int64_t keep);
   absl::Status DiscardFailed(Label label);
 

@@ -13,7 +13,8 @@ struct ExportOptions {
   std::filesystem::path out;
   bool for_paddle = false;
   bool with_state = false;      // Paddle's folder always has it, since Paddle's loader wants it.
-  std::filesystem::path since;  // If set, hashed tables give only what differs from this one.
+  std::filesystem::path since;  // If set, large and hashed tables give only what differs.
+  std::string rows;  // If set, tables' rows are stored as "float16", "bfloat16" or "int8".
 };
 
 // Holds a few megabytes at a time. Returns a line on what it wrote.

@@ -101,6 +101,21 @@ absl::StatusOr<fs::path> Locate(const fs::path& path) {
                   "run/checkpoints/step-100, or that of a run");
 }
 
+absl::StatusOr<std::vector<fs::path>> LocateAll(const fs::path& path) {
+  if (!Exists(path)) return FileError("read", path, ENOENT);
+  if (path.filename() == kManifestFile || IsOneCheckpoint(path)) {
+    ASSIGN_OR_RETURN(const fs::path one, Locate(path));
+    return std::vector{one};
+  }
+  std::vector<fs::path> all;
+  for (const fs::path& folder : {path, path / kFolderOfARun}) {
+    ASSIGN_OR_RETURN(const std::vector<Label> labels, List(folder));
+    for (const Label& label : labels) all.push_back(folder / label.Text());
+    if (!all.empty()) break;
+  }
+  return all;
+}
+
 absl::Status CheckIsFolderForCheckpoints(const fs::path& path) {
   const std::string name = Quote(path.string());
   if (const fs::path inner = path / kFolderOfARun; HoldsCheckpoints(inner)) {

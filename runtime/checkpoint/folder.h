@@ -48,6 +48,9 @@ bool LooksLikeCheckpoints(const std::filesystem::path& path);
 // The checkpoint that a user means by one of the above, or by a run's folder: the newest.
 absl::StatusOr<std::filesystem::path> Locate(const std::filesystem::path& path);
 
+// All that such a path means, newest first. It may be none.
+absl::StatusOr<std::vector<std::filesystem::path>> LocateAll(const std::filesystem::path& path);
+
 // Refuses, as the folder of --checkpoints, one checkpoint or a run's folder.
 absl::Status CheckIsFolderForCheckpoints(const std::filesystem::path& path);
 

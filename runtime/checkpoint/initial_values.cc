@@ -8,6 +8,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "plan/keys.h"
+#include "runtime/checkpoint/export_notes.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/tensors/stored_type.h"
 
@@ -100,6 +101,11 @@ absl::StatusOr<TensorFile> OpenInitialValues(const std::filesystem::path& path,
                                         : TensorFile::Open(path));
   const std::string context = "the initial values in " + Quote(path.string());
   if (file.tensors().empty()) return BadInput(context, ": the file has no tensors");
+  const absl::StatusOr<std::optional<checkpoint::ExportNotes>> notes =
+      checkpoint::ReadExportNotes(file, /*checks_values=*/false);
+  if (!notes.ok()) return BadInput(context, ": ", notes.status().message());
+  if (*notes && (*notes)->since)
+    return BadInput(context, ": it has only what changed; export without --since");
   absl::flat_hash_map<absl::string_view, const Persistable*> persistables;
   absl::flat_hash_map<absl::string_view, std::vector<const Persistable*>> with_state;
   for (const Persistable& each : map.persistables) {

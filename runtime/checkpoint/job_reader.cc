@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/hash.h"
 #include "base/status.h"
 #include "runtime/checkpoint/amendment.h"
 #include "runtime/checkpoint/reader.h"
@@ -16,6 +17,7 @@ absl::StatusOr<JobRecord> ReadJob(const std::filesystem::path& path, const Manif
     return reading.with_states && file != kNoFile ? reader.ReadTensors(file) : TensorFile();
   };
   JobRecord job = {reading.is_new_data ? 0 : manifest.step};
+  job.rewrites = reading.is_new_data ? 0 : manifest.rewrites;
   ASSIGN_OR_RETURN(job.frozen, read(manifest.frozen_file));
   std::span<const SavedTrainer> saved = manifest.trainers;
   // With another count, ranks mean something else, so all go on from the one furthest behind.
@@ -40,8 +42,12 @@ absl::StatusOr<JobRecord> ReadJob(const std::filesystem::path& path, const Manif
   return job;
 }
 
-uint64_t IdentityOf(const Manifest& manifest) {
-  return std::stoull(manifest.stated_checksum, nullptr, 16);
+uint64_t IdentityOf(const Manifest& manifest, const ModelChanges& changes) {
+  SequenceHash hash;
+  hash.Add(manifest.stated_checksum).Add(changes.renames.size());
+  for (const std::string& rename : changes.renames) hash.Add(rename);
+  for (const std::string& name : changes.left_out) hash.Add(name);
+  return hash.value();
 }
 
 }  // namespace blockmap::checkpoint

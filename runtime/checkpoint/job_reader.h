@@ -3,6 +3,7 @@
 
 #include <filesystem>
 
+#include "plan/model_changes.h"
 #include "runtime/checkpoint/writer.h"
 
 namespace blockmap::checkpoint {
@@ -16,7 +17,7 @@ struct JobReading {
 absl::StatusOr<JobRecord> ReadJob(const std::filesystem::path& path, const Manifest& manifest,
                                   const JobReading& reading);
 
-// Equal for processes that have read the same checkpoint.
-uint64_t IdentityOf(const Manifest& manifest);
+// Equal for processes that have read the same checkpoint, with the same changes.
+uint64_t IdentityOf(const Manifest& manifest, const ModelChanges& changes);
 
 }  // namespace blockmap::checkpoint

@@ -8,19 +8,31 @@
 
 namespace blockmap::checkpoint {
 
+// What a table has of a key.
+enum class Presence : uint8_t { kAbsent, kWaiting, kHasRow };
+
 struct KeyCounts {
   int64_t rows = 0;
   int64_t waiting = 0;  // Keys that are not admitted yet.
 
   int64_t keys() const { return rows + waiting; }
+  void Add(Presence presence, int64_t count) {
+    rows += presence == Presence::kHasRow ? count : 0;
+    waiting += presence == Presence::kWaiting ? count : 0;
+  }
+  bool operator==(const KeyCounts&) const = default;
 };
 
 // A view of its bytes, which are aligned for int64. The keys with rows come first.
+//
+// A change has the same form, for only the keys that have changed. One that is gone stands among
+// those that wait, with no sightings. After the rows comes what each key was before.
 class KeyShard {
  public:
   // `row_bytes` is of all columns.
-  static int64_t Bytes(KeyCounts counts, int64_t row_bytes) {
-    return 16 * counts.keys() + (counts.rows * row_bytes + 7) / 8 * 8;
+  static int64_t Bytes(KeyCounts counts, int64_t row_bytes, bool is_change = false) {
+    return 16 * counts.keys() + (counts.rows * row_bytes + 7) / 8 * 8 +
+           (is_change ? (counts.keys() + 7) / 8 * 8 : 0);
   }
 
   KeyShard(std::byte* bytes, KeyCounts counts) : bytes_(bytes), counts_(counts) {}
@@ -33,6 +45,15 @@ class KeyShard {
   std::byte* Column(int64_t before) const {
     return bytes_ + 16 * counts_.keys() + counts_.rows * before;
   }
+  Presence PresenceOf(int64_t index) const {
+    if (index < counts_.rows) return Presence::kHasRow;
+    return sightings()[index] > 0 ? Presence::kWaiting : Presence::kAbsent;
+  }
+  // Only a change has it.
+  Presence* EarlierPresences(int64_t row_bytes) const {
+    return reinterpret_cast<Presence*>(bytes_ + Bytes(counts_, row_bytes));
+  }
+  std::byte* data() const { return bytes_; }
 
  private:
   template <typename T>

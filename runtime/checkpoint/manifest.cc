@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <limits>
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/ascii.h"
@@ -24,27 +25,50 @@ constexpr size_t kHashDigits = 16;
 constexpr int64_t kMaxCount = int64_t{1} << 58;
 constexpr size_t kMaxDifferences = 8;
 
-Json ToJson(const std::vector<Piece>& pieces) {
-  Json json = Json::array();
-  for (const Piece& piece : pieces) {
-    json.push_back({{"file", piece.file},
-                    {"position", piece.position},
-                    {"offset", piece.offset_elements},
-                    {"size", piece.size_elements}});
+// A field at its default is left out, so that a manifest of version 1 keeps its checksum.
+template <typename T>
+void SetUnlessDefault(Json& json, const char* key, const T& value) {
+  if (value != T()) json[key] = value;
+}
+
+Json ToJson(const Piece& piece) {
+  Json json = {{"file", piece.file},
+               {"position", piece.position},
+               {"offset", piece.offset_elements},
+               {"size", piece.size_elements}};
+  SetUnlessDefault(json, "before", piece.before);
+  SetUnlessDefault(json, "after", piece.after);
+  return json;
+}
+
+// What tensors and hashed tables have in common.
+template <typename Saved>
+Json EntryOf(const Saved& saved) {
+  Json json = {{"dtype", DataTypeName(saved.dtype)}, {"pieces", Json::array()}};
+  for (const Piece& piece : saved.pieces) json["pieces"].push_back(ToJson(piece));
+  for (const Change& change : saved.changes) {
+    Json& entry = json["changes"].emplace_back(ToJson(change.piece));
+    entry["parent"] = change.parent;
+    SetUnlessDefault(entry, "merged", change.is_merged);
+    SetUnlessDefault(entry, "steps", change.steps);
+    SetUnlessDefault(entry, "rows", change.rows);
+    SetUnlessDefault(entry, "ids_position", change.ids_position);
   }
+  SetUnlessDefault(json, "transit_dtype", saved.transit_dtype);
   return json;
 }
 
 // Keys come out sorted and nothing is spaced, so that equal manifests give equal text.
 Json ToJson(const Manifest& manifest) {
   Json json = {{"format", kFormat},
-               {"format_version", kFormatVersion},
+               {"format_version", manifest.version},
                {"model_fingerprint", manifest.model_fingerprint},
                {"step", manifest.step},
                {"frozen_file", manifest.frozen_file},
                {"trainers", Json::array()},
                {"files", Json::array()},
                {"tensors", Json::object()}};
+  SetUnlessDefault(json, "rewrites", manifest.rewrites);
   for (const SavedTrainer& trainer : manifest.trainers) {
     json["trainers"].push_back(
         {{"steps", trainer.steps}, {"file", trainer.file}, {"position", trainer.position}});
@@ -55,14 +79,14 @@ Json ToJson(const Manifest& manifest) {
     json["files"].push_back({{"name", file.name}, {"bytes", file.bytes}, {"checksums", checksums}});
   }
   for (const auto& [name, tensor] : manifest.tensors) {
-    json["tensors"][name] = {{"class", Name(tensor.kind)},
-                             {"dtype", DataTypeName(tensor.dtype)},
-                             {"shape", tensor.shape},
-                             {"pieces", ToJson(tensor.pieces)}};
+    Json& entry = json["tensors"][name] = EntryOf(tensor);
+    entry["class"] = Name(tensor.kind);
+    entry["shape"] = tensor.shape;
+    SetUnlessDefault(entry, "is_table", tensor.is_table);
   }
   for (const auto& [name, table] : manifest.tables) {
-    Json& entry = json["tables"][name] = {{"dtype", DataTypeName(table.dtype)},
-                                          {"pieces", ToJson(table.pieces)}};
+    Json& entry = json["tables"][name] = EntryOf(table);
+    if (table.unseen_keys) entry["unseen_keys"] = table.unseen_keys->ToJson();
     if (table.seed) entry["seed"] = *table.seed;
     for (const SavedColumn& column : table.columns) {
       entry["columns"].push_back({{"name", column.name}, {"width", column.width}});
@@ -107,16 +131,44 @@ SavedFile ReadFileEntry(const Json& json) {
   return file;
 }
 
-std::vector<Piece> ReadPieces(const Json& json, const Manifest& manifest, int64_t unit) {
-  std::vector<Piece> pieces;
+int64_t CountOrZero(const Json& json, const char* field, int64_t most) {
+  return json.contains(field) ? Count(json.at(field), field, 0, most) : 0;
+}
+
+// `unit` is the fewest bytes that each element or shard of its range takes in the file.
+Piece ReadPiece(const Json& json, const Manifest& manifest, int64_t unit) {
+  const int file = FileIndex(json.at("file"), manifest, 0);
+  const int64_t bytes = manifest.files[file].bytes;
+  const int64_t position = Count(json.at("position"), "position", 0, bytes);
+  return {file,
+          position,
+          Count(json.at("offset"), "offset"),
+          Count(json.at("size"), "size", 0, unit == 0 ? kMaxCount : (bytes - position) / unit),
+          CountOrZero(json, "before", Hashing::kShards),
+          CountOrZero(json, "after", Hashing::kShards)};
+}
+
+// `row_bytes` is that of a bounded table, and 0 for a hashed one.
+template <typename Saved>
+void ReadRanges(const Json& json, const Manifest& manifest, int64_t unit, int64_t row_bytes,
+                Saved& saved) {
   for (const Json& each : ArrayAt(json, "pieces")) {
-    const int file = FileIndex(each.at("file"), manifest, 0);
-    const int64_t bytes = manifest.files[file].bytes;
-    const int64_t position = Count(each.at("position"), "position", 0, bytes);
-    pieces.push_back({file, position, Count(each.at("offset"), "offset"),
-                      Count(each.at("size"), "size", 0, (bytes - position) / unit)});
+    saved.pieces.push_back(ReadPiece(each, manifest, unit));
   }
-  return pieces;
+  saved.transit_dtype = json.value("transit_dtype", "");
+  if (!json.contains("changes")) return;
+  for (const Json& each : ArrayAt(json, "changes")) {
+    Change change = {ReadPiece(each, manifest, row_bytes == 0 ? unit : 0), each.at("parent"),
+                     each.value("merged", false),
+                     CountOrZero(each, "steps", std::numeric_limits<uint32_t>::max())};
+    const int64_t bytes = manifest.files[change.piece.file].bytes;
+    change.ids_position = CountOrZero(each, "ids_position", bytes);
+    const int64_t ids = (bytes - change.ids_position) / int64_t{sizeof(int64_t)};
+    change.rows = CountOrZero(
+        each, "rows",
+        row_bytes == 0 ? 0 : std::min(ids, (bytes - change.piece.position) / row_bytes));
+    saved.changes.push_back(std::move(change));
+  }
 }
 
 SavedTensor ReadTensorEntry(const Json& json, const Manifest& manifest) {
@@ -129,7 +181,9 @@ SavedTensor ReadTensorEntry(const Json& json, const Manifest& manifest) {
   for (const Json& size : ArrayAt(json, "shape")) tensor.shape.push_back(Count(size, "shape"));
   const int64_t unit = DataTypeBytes(tensor.dtype);
   Require(unit > 0 && ElementCount(tensor.shape).has_value(), "type or shape");
-  tensor.pieces = ReadPieces(json, manifest, unit);
+  ReadRanges(json, manifest, unit, tensor.row_elements() * unit, tensor);
+  tensor.is_table = json.value("is_table", false);
+  Require(tensor.changes.empty() || tensor.bytes() > 0, "change");
   return tensor;
 }
 
@@ -144,7 +198,10 @@ SavedTable ReadTableEntry(const std::string& name, const Json& json, const Manif
   Require(table.row_bytes() > 0 && table.columns.size() <= kMaxColumns &&
               table.columns.front().name == name,
           "table");
-  table.pieces = ReadPieces(json, manifest, sizeof(KeyCounts));
+  ReadRanges(json, manifest, sizeof(KeyCounts), 0, table);
+  if (json.contains("unseen_keys")) {
+    table.unseen_keys = KeyInitializer::FromJson(json.at("unseen_keys"));
+  }
   if (json.contains("seed")) {
     Require(json.at("seed").is_number_unsigned(), "seed");
     table.seed = json.at("seed").get<uint64_t>();
@@ -155,6 +212,8 @@ SavedTable ReadTableEntry(const std::string& name, const Json& json, const Manif
 Manifest FromJson(const Json& json) {
   Manifest manifest = {.model_fingerprint = json.at("model_fingerprint"),
                        .step = Count(json.at("step"), "step"),
+                       .rewrites = CountOrZero(json, "rewrites", kMaxCount),
+                       .version = json.at("format_version"),
                        .stated_checksum = json.at("checksum")};
   for (const Json& file : ArrayAt(json, "files")) manifest.files.push_back(ReadFileEntry(file));
   manifest.frozen_file = FileIndex(json.at("frozen_file"), manifest, kNoFile);
@@ -187,7 +246,50 @@ std::string TypeText(const std::string& dtype, const Shape& shape) {
   return absl::StrCat(dtype, " ", ShapeText(shape));
 }
 
+template <typename Saved>
+void AddRanges(const std::map<std::string, Saved>& part, std::span<const int> files,
+               std::map<std::string, Saved>& whole) {
+  for (const auto& [name, given] : part) {
+    Saved& saved = whole[name];
+    std::vector<Piece> pieces = std::move(saved.pieces);
+    std::vector<Change> changes = std::move(saved.changes);
+    for (const Piece& piece : given.pieces) pieces.emplace_back(piece).file = files[piece.file];
+    for (const Change& change : given.changes) {
+      changes.emplace_back(change).piece.file = files[change.piece.file];
+    }
+    saved = given;
+    saved.pieces = std::move(pieces);
+    saved.changes = std::move(changes);
+  }
+}
+
 }  // namespace
+
+std::vector<const Change*> ChangesAt(std::span<const Change> changes, int64_t offset) {
+  std::vector<const Change*> found;
+  for (const Change& each : changes) {
+    if (each.piece.offset_elements <= offset && offset < each.piece.end()) found.push_back(&each);
+  }
+  return found;
+}
+
+std::vector<const Change*> ChangesSince(const std::string& parent, std::span<const Change> changes,
+                                        int64_t offset) {
+  std::vector<const Change*> found = ChangesAt(changes, offset);
+  found.erase(found.begin(), std::ranges::find(found, parent, &Change::parent));
+  return found;
+}
+
+void AddPart(const Manifest& part, Manifest& whole) {
+  std::vector<int> files;
+  for (const SavedFile& file : part.files) {
+    const auto same = std::ranges::find(whole.files, file.name, &SavedFile::name);
+    files.push_back(static_cast<int>(same - whole.files.begin()));
+    if (same == whole.files.end()) whole.files.push_back(file);
+  }
+  AddRanges(part.tensors, files, whole.tensors);
+  AddRanges(part.tables, files, whole.tables);
+}
 
 int64_t SavedTable::row_bytes() const {
   int64_t elements = 0;
@@ -265,7 +367,8 @@ absl::Status CheckSameModel(const Manifest& manifest, const BlockMap& map) {
     differences.push_back(absl::StrCat("and ", count - kMaxDifferences, " more"));
   }
   return BadInput("it is of another model: ", absl::StrJoin(differences, "; "),
-                  ". To start from its values, give its export to --init");
+                  ". To carry over what the two have in common, start a job in another folder with "
+                  "--continue-from");
 }
 
 }  // namespace blockmap::checkpoint

@@ -8,6 +8,7 @@
 #include <cerrno>
 
 #include "base/hash.h"
+#include "base/open_files.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "runtime/tensors/mapped_file.h"
@@ -29,7 +30,22 @@ absl::Status ReadError(const fs::path& path, int error) {
   return error == EIO ? Damage(status.message()) : status;
 }
 
+std::shared_ptr<const FileDescriptor> OpenToRead(const fs::path& path) {
+  return std::make_shared<FileDescriptor>(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+}
+
 }  // namespace
+
+void HoldFiles(const fs::path& checkpoint, Manifest& manifest) {
+  constexpr int64_t kMaxHeldFiles = 4096;
+  if (std::ssize(manifest.files) > kMaxHeldFiles ||
+      !CheckCanOpenFiles(2 * std::ssize(manifest.files) + 16).ok())
+    return;
+  for (SavedFile& file : manifest.files) {
+    if (auto opened = OpenToRead(checkpoint / file.name); opened->get() >= 0)
+      file.held = std::move(opened);
+  }
+}
 
 absl::StatusOr<Manifest> ReadManifest(const fs::path& checkpoint) {
   const fs::path path = checkpoint / kManifestFile;
@@ -50,14 +66,23 @@ absl::Status NamingCheckpoint(const fs::path& checkpoint, const absl::Status& st
                    status);
 }
 
+// A chain is read from all its files in turns, and a change has its ids and its rows apart.
+Reader::Reader(fs::path checkpoint, const Manifest& manifest)
+    : checkpoint_(std::move(checkpoint)), manifest_(manifest) {
+  const auto has_changes = [](const auto& each) { return !each.second.changes.empty(); };
+  if (std::ranges::any_of(manifest.tensors, has_changes) ||
+      std::ranges::any_of(manifest.tables, has_changes)) {
+    max_chunks_ = size_t{2} * (kMaxChanges + 2);
+  }
+}
+
 absl::Status Reader::Open(int file) {
   if (file == file_) return absl::OkStatus();
   file_ = kNoFile;
-  cached_chunk_ = -1;
   const SavedFile& saved = manifest_.files[file];
   const fs::path path = checkpoint_ / saved.name;
-  const int opened =
-      descriptor_.emplace(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)).get();
+  descriptor_ = saved.held ? saved.held : OpenToRead(path);
+  const int opened = descriptor_->get();
   struct stat facts {};
   if (opened < 0 || fstat(opened, &facts) != 0) return ReadError(path, errno);
   if (!S_ISREG(facts.st_mode) || facts.st_size != saved.bytes) {
@@ -67,7 +92,8 @@ absl::Status Reader::Open(int file) {
   return absl::OkStatus();
 }
 
-absl::Status Reader::ReadChunk(int64_t chunk, std::span<std::byte> out) const {
+absl::Status Reader::ReadChunk(int file, int64_t chunk, std::span<std::byte> out) {
+  RETURN_IF_ERROR(Open(file));
   const SavedFile& saved = manifest_.files[file_];
   const int64_t start = chunk * kChunkBytes;
   for (int64_t done = 0; done < std::ssize(out);) {
@@ -81,22 +107,41 @@ absl::Status Reader::ReadChunk(int64_t chunk, std::span<std::byte> out) const {
                 " do not match their checksum");
 }
 
+absl::StatusOr<const std::byte*> Reader::CachedChunk(int file, int64_t chunk, int64_t size) {
+  auto found = std::ranges::find_if(
+      chunks_, [&](const Chunk& each) { return each.file == file && each.number == chunk; });
+  if (found == chunks_.end()) {
+    // A file is read forwards, so its chunk before this one is seldom wanted again.
+    found = std::ranges::find_if(
+        chunks_, [&](const Chunk& each) { return each.file == file && each.number == chunk - 1; });
+    if (found == chunks_.end()) {
+      if (chunks_.size() < max_chunks_) chunks_.emplace_back();
+      found = std::prev(chunks_.end());
+    }
+    found->file = kNoFile;
+    found->bytes.resize(size);
+    RETURN_IF_ERROR(ReadChunk(file, chunk, found->bytes));
+    found->file = file;
+    found->number = chunk;
+  }
+  chunks_.splice(chunks_.begin(), chunks_, found);
+  return found->bytes.data();
+}
+
 absl::Status Reader::ReadBytes(int file, int64_t position, std::span<std::byte> out) {
-  RETURN_IF_ERROR(Open(file));
+  if (std::ssize(out) > manifest_.files[file].bytes - position) {
+    return Damage("its manifest reaches beyond the end of ", manifest_.files[file].name);
+  }
   while (!out.empty()) {
     const int64_t chunk = position / kChunkBytes;
     const int64_t skipped = position % kChunkBytes;
     const int64_t size = std::min(kChunkBytes, manifest_.files[file].bytes - chunk * kChunkBytes);
     const int64_t wanted = std::min(size - skipped, std::ssize(out));
     if (wanted == size) {
-      RETURN_IF_ERROR(ReadChunk(chunk, out.first(size)));
+      RETURN_IF_ERROR(ReadChunk(file, chunk, out.first(size)));
     } else {
-      if (std::exchange(cached_chunk_, -1) != chunk) {
-        cache_.resize(size);
-        RETURN_IF_ERROR(ReadChunk(chunk, cache_));
-      }
-      cached_chunk_ = chunk;
-      std::copy_n(&cache_[skipped], wanted, out.data());
+      ASSIGN_OR_RETURN(const std::byte* const cached, CachedChunk(file, chunk, size));
+      std::copy_n(cached + skipped, wanted, out.data());
     }
     position += wanted;
     out = out.subspan(wanted);
@@ -104,8 +149,8 @@ absl::Status Reader::ReadBytes(int file, int64_t position, std::span<std::byte> 
   return absl::OkStatus();
 }
 
-absl::Status Reader::Read(const SavedTensor& tensor, int64_t offset_elements,
-                          std::span<std::byte> out) {
+absl::Status Reader::ReadPieces(const SavedTensor& tensor, int64_t offset_elements,
+                                std::span<std::byte> out) {
   const int64_t unit = DataTypeBytes(tensor.dtype);
   auto next = std::ranges::upper_bound(tensor.pieces, offset_elements, {}, &Piece::offset_elements);
   for (; !out.empty(); ++next) {
@@ -115,6 +160,70 @@ absl::Status Reader::Read(const SavedTensor& tensor, int64_t offset_elements,
     RETURN_IF_ERROR(ReadBytes(piece.file, piece.position + skipped * unit, out.first(bytes)));
     offset_elements += bytes / unit;
     if ((out = out.subspan(bytes)).empty()) break;
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<int64_t> Reader::FindFirstId(const Change& change, int64_t row) {
+  const Cursor cursor = cursors_[&change];
+  if (row == cursor.row || row == cursor.row + 1) return cursor.index;
+  int64_t low = 0;
+  for (int64_t high = change.rows; low < high;) {
+    const int64_t middle = low + (high - low) / 2;
+    int64_t id = 0;
+    RETURN_IF_ERROR(ReadBytes(change.piece.file, change.ids_position + middle * int64_t{sizeof id},
+                              std::as_writable_bytes(std::span(&id, 1))));
+    (id < row ? low : high) = id < row ? middle + 1 : middle;
+  }
+  return low;
+}
+
+absl::Status Reader::ReadChange(const SavedTensor& tensor, const Change& change, int64_t first_row,
+                                int64_t end_row, RowVisitor visit) {
+  constexpr int64_t kBatchRows = 256;
+  const Piece& piece = change.piece;
+  const int64_t row_bytes = tensor.bytes() / tensor.rows();
+  first_row = std::max(first_row, piece.offset_elements / tensor.row_elements());
+  end_row = std::min(end_row, piece.end() / tensor.row_elements());
+  if (first_row >= end_row) return absl::OkStatus();
+  ASSIGN_OR_RETURN(int64_t index, FindFirstId(change, first_row));
+  // The next read may begin within the last row.
+  Cursor& cursor = cursors_[&change] = {end_row - 1, index};
+  std::vector<int64_t> ids;
+  std::vector<std::byte> values(row_bytes);
+  while (index < change.rows) {
+    ids.resize(std::min(kBatchRows, change.rows - index));
+    RETURN_IF_ERROR(ReadBytes(piece.file, change.ids_position + index * int64_t{sizeof(int64_t)},
+                              std::as_writable_bytes(std::span(ids))));
+    for (const int64_t id : ids) {
+      if (id >= end_row) return absl::OkStatus();
+      if (id >= first_row) {
+        RETURN_IF_ERROR(ReadBytes(piece.file, piece.position + index * row_bytes, values));
+        visit(id, values);
+      }
+      ++index;
+      if (id < cursor.row) cursor.index = index;
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Reader::Read(const SavedTensor& tensor, int64_t offset_elements,
+                          std::span<std::byte> out) {
+  RETURN_IF_ERROR(ReadPieces(tensor, offset_elements, out));
+  if (tensor.changes.empty()) return absl::OkStatus();
+  const int64_t row_bytes = tensor.bytes() / tensor.rows();
+  const int64_t start = offset_elements * DataTypeBytes(tensor.dtype);
+  const int64_t end = start + std::ssize(out);
+  const auto overwrite = [&](int64_t row, std::span<const std::byte> values) {
+    const int64_t from = std::max(start, row * row_bytes);
+    std::copy_n(&values[from - row * row_bytes], std::min(end, (row + 1) * row_bytes) - from,
+                out.data() + (from - start));
+  };
+  for (const Change& change : tensor.changes) {
+    if (change.is_merged) continue;
+    RETURN_IF_ERROR(ReadChange(tensor, change, start / row_bytes, (end + row_bytes - 1) / row_bytes,
+                               overwrite));
   }
   return absl::OkStatus();
 }

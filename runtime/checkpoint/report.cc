@@ -6,6 +6,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "plan/plan.h"
+#include "runtime/checkpoint/chain.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/table_reader.h"
 
@@ -59,6 +60,10 @@ absl::Status InspectOne(const fs::path& path, std::ostream& out) {
     }
     if (counts.waiting > 0)
       out << "  and " << Counted(counts.waiting, "key") << " not yet admitted\n";
+  }
+  const auto is_change = [](const SavedFile& file) { return IsFileOfChanges(file.name); };
+  if (const int64_t changes = std::ranges::count_if(manifest.files, is_change); changes > 0) {
+    out << "\nIts large tables are chains, with " << Counted(changes, "file") << " of changes.\n";
   }
   out << '\n';
   Reader reader(path, manifest);

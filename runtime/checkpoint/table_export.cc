@@ -1,124 +1,121 @@
 #include "runtime/checkpoint/table_export.h"
 
 #include <algorithm>
-#include <cstring>
 
-#include "absl/algorithm/container.h"
+#include "base/hash.h"
 #include "base/status.h"
+#include "base/text.h"
 #include "plan/keys.h"
+#include "runtime/tensors/row_coding.h"
 
 namespace blockmap::checkpoint {
 namespace {
 
-// A code and a row for each key that has a row.
-std::vector<std::pair<int64_t, int64_t>> InOrder(const KeyShard& shard) {
-  std::vector<std::pair<int64_t, int64_t>> rows(shard.counts().rows);
-  for (int64_t row = 0; row < std::ssize(rows); ++row)
-    rows[row] = {CodeOfKey(shard.keys()[row]), row};
-  std::ranges::sort(rows);
-  return rows;
+template <typename T>
+std::vector<std::byte> BytesOf(const std::vector<T>& items) {
+  const std::span<const std::byte> bytes = std::as_bytes(std::span(items));
+  return {bytes.begin(), bytes.end()};
 }
 
-void AppendKey(int64_t code, std::vector<std::byte>& tensor) {
-  const int64_t key = KeyOfCode(code);
-  absl::c_copy(std::as_bytes(std::span(&key, 1)), std::back_inserter(tensor));
+std::vector<std::byte> KeysOf(std::vector<int64_t> codes) {
+  std::ranges::transform(codes, codes.begin(), KeyOfCode);
+  return BytesOf(codes);
 }
 
 }  // namespace
 
-TableExport::TableExport(const std::string& name, bool with_state, const Source& source,
-                         const std::optional<Source>& since)
-    : table_(source.manifest->tables.at(name)),
-      columns_(with_state ? table_.columns.size() : 1),
-      source_(source),
-      since_(since),
-      reader_(source.checkpoint, *source.manifest, table_) {
-  if (!since) return;
-  earlier_reader_.emplace(since->checkpoint, *since->manifest, since->manifest->tables.at(name));
+TableExport::TableExport(const Source& source, const std::string& name, const Options& options)
+    : source_(source), name_(name), options_(options), reader_(source, name, options.with_state) {
+  if (options.since != nullptr) earlier_reader_.emplace(*options.since, name, options.with_state);
 }
 
-int64_t TableExport::ColumnBytes(size_t column) const {
-  return table_.columns[column].width * DataTypeBytes(table_.dtype);
-}
-
-bool TableExport::AreEqual(const KeyShard& now, int64_t row, const KeyShard& earlier,
-                           int64_t earlier_row) const {
-  int64_t before = 0;
-  for (size_t column = 0; column < columns_; before += ColumnBytes(column++)) {
-    const int64_t bytes = ColumnBytes(column);
-    if (std::memcmp(now.Column(before) + row * bytes, earlier.Column(before) + earlier_row * bytes,
-                    bytes) != 0) {
-      return false;
-    }
+// In the order of Select, and each with one row.
+std::vector<TensorHeading> TableExport::HeadingsOfARow() const {
+  const bool is_delta = options_.since != nullptr;
+  std::vector<TensorHeading> headings;
+  for (const SavedColumn& column : reader_.columns()) {
+    headings.push_back({column.name, reader_.dtype(), {1, column.width}});
   }
-  return true;
-}
-
-// The tensors are the keys, the columns, and the evicted keys.
-absl::Status TableExport::Select(int64_t shard) {
-  if (std::exchange(selected_shard_, shard) == shard) return absl::OkStatus();
-  selected_.assign(columns_ + 2, {});
-  const absl::StatusOr<KeyShard> now = reader_.Read(shard);
-  RETURN_IF_ERROR(NamingCheckpoint(source_.checkpoint, now.status()));
-  const absl::StatusOr<KeyShard> earlier =
-      since_ ? earlier_reader_->Read(shard) : KeyShard(nullptr, {});
-  if (!earlier.ok()) return NamingCheckpoint(since_->checkpoint, earlier.status());
-  const std::vector<std::pair<int64_t, int64_t>> old_rows = InOrder(*earlier);
-  auto old = old_rows.begin();
-  for (const auto& [code, row] : InOrder(*now)) {
-    for (; old != old_rows.end() && old->first < code; ++old)
-      AppendKey(old->first, selected_.back());
-    if (old != old_rows.end() && old->first == code &&
-        AreEqual(*now, row, *earlier, old++->second)) {
-      continue;
-    }
-    AppendKey(code, selected_.front());
-    int64_t before = 0;
-    for (size_t column = 0; column < columns_; before += ColumnBytes(column++)) {
-      const std::byte* const start = now->Column(before) + row * ColumnBytes(column);
-      std::vector<std::byte>& tensor = selected_[1 + column];
-      tensor.insert(tensor.end(), start, start + ColumnBytes(column));
-    }
+  if (!reader_.is_hashed()) {
+    headings.front().shape = source_.manifest.tensors.at(name_).shape;
+    headings.front().shape.front() = 1;
+    if (is_delta) headings.front().name += kRowsSuffix;
   }
-  for (; old != old_rows.end(); ++old) AppendKey(old->first, selected_.back());
-  return absl::OkStatus();
-}
-
-absl::StatusOr<std::vector<TensorHeading>> TableExport::Headings() {
-  written_before_ = evicted_before_ = {0};
-  for (int64_t shard = 0; shard < Hashing::kShards; ++shard) {
-    const absl::StatusOr<KeyCounts> counts = reader_.Count(shard);
-    RETURN_IF_ERROR(NamingCheckpoint(source_.checkpoint, counts.status()));
-    int64_t written = counts->rows;
-    int64_t evicted = 0;
-    if (since_) {
-      RETURN_IF_ERROR(Select(shard));
-      written = std::ssize(selected_.front()) / 8;
-      evicted = std::ssize(selected_.back()) / 8;
-    }
-    written_before_.push_back(written_before_.back() + written);
-    evicted_before_.push_back(evicted_before_.back() + evicted);
+  headings.front().dtype = options_.stored.value_or(reader_.dtype());
+  if (options_.stored == proto::VarType::UINT8) {
+    headings.push_back({headings.front().name + kScalesSuffix, proto::VarType::FP32, {1, 2}});
   }
-  const std::string& name = table_.columns.front().name;
-  const int64_t rows = written_before_.back();
-  std::vector<TensorHeading> headings = {{name + kKeysSuffix, proto::VarType::INT64, {rows}}};
-  for (const SavedColumn& column : std::span(table_.columns).first(columns_)) {
-    headings.push_back({column.name, table_.dtype, {rows, column.width}});
+  if (reader_.is_hashed() || is_delta) {
+    headings.push_back(
+        {name_ + (reader_.is_hashed() ? kKeysSuffix : kIdsSuffix), proto::VarType::INT64, {1}});
   }
-  if (since_) {
-    headings.push_back({name + kEvictedSuffix, proto::VarType::INT64, {evicted_before_.back()}});
-  }
+  if (reader_.is_hashed() && is_delta)
+    headings.push_back({name_ + kEvictedSuffix, proto::VarType::INT64, {1}});
   return headings;
 }
 
+absl::StatusOr<RowSet> TableExport::ReadRange(int64_t first, int64_t end) {
+  if (options_.since == nullptr) return reader_.Read(first, end);
+  ASSIGN_OR_RETURN(std::optional<RowSet> changes,
+                   reader_.ReadChanges(first, end, options_.since->manifest.stated_checksum));
+  if (changes) return *std::move(changes);
+  ASSIGN_OR_RETURN(const RowSet now, reader_.Read(first, end));
+  ASSIGN_OR_RETURN(const RowSet earlier, earlier_reader_->Read(first, end));
+  return Difference(now, earlier);
+}
+
+absl::Status TableExport::Select(int64_t stride) {
+  if (std::exchange(selected_stride_, stride) == stride) return absl::OkStatus();
+  const int64_t first = stride * reader_.stride();
+  ASSIGN_OR_RETURN(RowSet rows,
+                   ReadRange(first, std::min(first + reader_.stride(), reader_.size())));
+  selected_ = std::move(rows.columns);
+  if (options_.stored) {
+    absl::StatusOr<CodedRows> coded =
+        EncodeRows(selected_.front(), reader_.columns().front().width, *options_.stored);
+    RETURN_IF_ERROR(InContext("--rows: the table " + Quote(name_), coded.status()));
+    selected_.front() = std::move(coded->rows);
+    if (options_.stored == proto::VarType::UINT8) selected_.push_back(BytesOf(coded->scales));
+  }
+  if (reader_.is_hashed()) {
+    selected_.push_back(KeysOf(std::move(rows.ids)));
+    selected_.push_back(KeysOf(std::move(rows.removed)));
+  } else {
+    selected_.push_back(BytesOf(rows.ids));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<TableExport::Tensor>> TableExport::Measure() {
+  std::vector<Tensor> tensors;
+  std::vector<StreamHash> hashes;
+  for (TensorHeading& heading : HeadingsOfARow()) {
+    tensors.push_back({std::move(heading)});
+    hashes.emplace_back(0);
+  }
+  bytes_before_.assign(tensors.size(), {0});
+  for (int64_t stride = 0; stride * reader_.stride() < reader_.size(); ++stride) {
+    RETURN_IF_ERROR(Select(stride));
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      hashes[i].Add(AsText(selected_[i]));
+      bytes_before_[i].push_back(bytes_before_[i].back() + std::ssize(selected_[i]));
+    }
+  }
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    TensorHeading& heading = tensors[i].heading;
+    heading.shape.front() =
+        bytes_before_[i].back() / *ElementCount(heading.shape) / DataTypeBytes(heading.dtype);
+    tensors[i].hash = hashes[i].value();
+  }
+  return tensors;
+}
+
 absl::Status TableExport::Fill(size_t tensor, int64_t offset_bytes, std::span<std::byte> out) {
-  const std::vector<int64_t>& before = tensor > columns_ ? evicted_before_ : written_before_;
-  const int64_t unit = tensor == 0 || tensor > columns_ ? 8 : ColumnBytes(tensor - 1);
+  const std::vector<int64_t>& before = bytes_before_[tensor];
   while (!out.empty()) {
-    const int64_t shard =
-        std::ranges::upper_bound(before, offset_bytes / unit) - before.begin() - 1;
-    RETURN_IF_ERROR(Select(shard));
-    const auto rest = std::span(selected_[tensor]).subspan(offset_bytes - before[shard] * unit);
+    const int64_t stride = std::ranges::upper_bound(before, offset_bytes) - before.begin() - 1;
+    RETURN_IF_ERROR(Select(stride));
+    const auto rest = std::span(selected_[tensor]).subspan(offset_bytes - before[stride]);
     const int64_t bytes = std::min(std::ssize(rest), std::ssize(out));
     std::copy_n(rest.data(), bytes, out.data());
     offset_bytes += bytes;

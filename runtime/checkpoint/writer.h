@@ -3,42 +3,22 @@
 #pragma once
 
 #include <filesystem>
-#include <functional>
-#include <optional>
 #include <vector>
 
 #include "runtime/checkpoint/folder.h"
-#include "runtime/checkpoint/key_shard.h"
 #include "runtime/checkpoint/manifest.h"
 #include "runtime/checkpoint/markers.h"
 #include "runtime/tensors/safetensors.h"
 
 namespace blockmap::checkpoint {
 
-struct Range {
-  const Persistable* persistable = nullptr;
-  int64_t offset_elements = 0;
-  int64_t size_elements = 0;
-};
-
-// A block of a hashed table.
-struct TablePart {
-  SavedTable table;  // Without pieces.
-  int64_t first_shard = 0;
-  std::vector<KeyCounts> counts;
-  // Writes the KeyShard at an index into `counts`.
-  std::function<void(size_t index, std::byte* out)> fill;
-
-  int64_t BytesOfShard(size_t index) const {
-    return KeyShard::Bytes(counts[index], table.row_bytes());
-  }
-  int64_t Bytes() const;  // With the counts, which come first.
-};
-
-// `source` is asked for parts of `ranges`, by index and counted from the range's start.
-absl::Status WriteShard(FileSystem& disk, const std::filesystem::path& checkpoint,
-                        const WriterId& writer, std::span<const Range> ranges, TensorSource source,
-                        std::span<const TablePart> tables = {});
+// Marks the folder as unfinished. Returns the path of the pserver's own file in it.
+absl::StatusOr<std::filesystem::path> BeginShard(FileSystem& disk,
+                                                 const std::filesystem::path& checkpoint,
+                                                 const WriterId& writer);
+// `index` has all that the pserver has written or linked, its own file first.
+absl::Status EndShard(FileSystem& disk, const std::filesystem::path& checkpoint,
+                      const WriterId& writer, const Manifest& index);
 
 struct TrainerRecord {
   int64_t steps = 0;
@@ -51,9 +31,10 @@ struct JobRecord {
   int64_t step = 0;
   std::vector<TrainerRecord> trainers;
   TensorFile frozen;
+  int64_t rewrites = 0;  // As in the manifest.
 };
 
-// Once every pserver's WriteShard has succeeded.
+// Once every pserver's EndShard has succeeded.
 absl::Status Commit(FileSystem& disk, const std::filesystem::path& checkpoint, int64_t job_token,
                     const BlockMap& map, const JobRecord& job);
 

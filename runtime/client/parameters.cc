@@ -8,6 +8,7 @@ namespace {
 
 ValueOrigin OriginIn(const wire::Done& done) {
   if (done.origin() == wire::Done::STARTUP_PROGRAM) return ValueOrigin::kStartupProgram;
+  if (done.origin() == wire::Done::CHANGED_MODEL) return ValueOrigin::kChangedModel;
   return done.origin() == wire::Done::INIT_FILE ? ValueOrigin::kInitFile : ValueOrigin::kTraining;
 }
 

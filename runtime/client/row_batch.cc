@@ -29,7 +29,7 @@ absl::Status RowBatch::Sort(const Variable& table, std::span<const IdList> lists
   const int64_t element_bytes = table.element_bytes();
   is_double_ = element_bytes == sizeof(double);
   row_bytes_ = table.row_elements() * element_bytes;
-  half_ = is_exact ? std::nullopt : kernels::HalfTypeNamed(table.transit_dtype);
+  half_ = is_exact ? std::nullopt : HalfTypeNamed(table.transit_dtype);
   readers = 0;
   return ids_.Sort(table, lists, earlier == nullptr ? nullptr : &earlier->ids_);
 }
@@ -50,7 +50,7 @@ std::span<std::byte> RowBatch::ValuesOf(const Part& part) const {
 }
 
 void RowBatch::Unpack() {
-  if (half_) kernels::Widen(*half_, values_, rows_.data());
+  if (half_) Widen(*half_, values_, rows_.data());
 }
 
 void RowBatch::Scatter(std::span<const uint32_t> slots, std::byte* rows) const {
@@ -72,7 +72,7 @@ void RowBatch::Merge(const std::byte* rows) {
     std::ranges::fill(rows_, std::byte{0});
     kernels::AddRows(rows, ids_.slots(), row_bytes_, is_double_, rows_.data());
   }
-  if (half_) kernels::Narrow(*half_, rows_, values_.data());
+  if (half_) Narrow(*half_, rows_, values_.data());
 }
 
 }  // namespace blockmap::client

@@ -4,7 +4,7 @@
 #include <cstddef>
 
 #include "runtime/client/sorted_ids.h"
-#include "runtime/kernels/half.h"
+#include "runtime/tensors/half.h"
 #include "runtime/wire/frame.h"
 
 namespace blockmap::client {
@@ -49,7 +49,7 @@ class RowBatch {
   SortedIds ids_;
   int64_t row_bytes_ = 0;
   bool is_double_ = false;
-  std::optional<kernels::HalfType> half_;
+  std::optional<HalfType> half_;
   std::span<std::byte> values_;
   std::span<std::byte> rows_;  // The same, unless they travel in 16 bits.
   bool is_shared_ = false;

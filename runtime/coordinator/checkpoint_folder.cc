@@ -5,6 +5,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "runtime/checkpoint/amendment.h"
+#include "runtime/checkpoint/continued_job.h"
 #include "runtime/checkpoint/job_reader.h"
 #include "runtime/checkpoint/reader.h"
 #include "runtime/job/token.h"
@@ -79,9 +80,16 @@ absl::StatusOr<LoadedJob> CheckpointFolder::Load(const wire::Load& source) {
 absl::StatusOr<LoadedJob> CheckpointFolder::LoadFrom(const std::filesystem::path& path,
                                                      bool is_new_data) const {
   ASSIGN_OR_RETURN(const checkpoint::Manifest manifest, checkpoint::ReadManifest(path));
-  LoadedJob loaded = {checkpoint::IdentityOf(manifest)};
+  LoadedJob loaded = {
+      checkpoint::IdentityOf(manifest, is_new_data ? options_.model_changes : ModelChanges())};
   const checkpoint::JobReading reading = {map_.trainers, true, is_new_data};
   ASSIGN_OR_RETURN(loaded.job, checkpoint::ReadJob(path, manifest, reading));
+  if (!is_new_data) return loaded;
+  const ModelChanges& changes = options_.model_changes;
+  ASSIGN_OR_RETURN(loaded.continuation, checkpoint::MatchModel(manifest, map_, changes));
+  if (loaded.continuation.is_same_model) return loaded;
+  RETURN_IF_ERROR(
+      checkpoint::CarryStatesOver(path, manifest, map_, changes, loaded.continuation, loaded.job));
   return loaded;
 }
 

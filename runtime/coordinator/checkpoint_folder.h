@@ -8,6 +8,7 @@
 
 #include "base/reporter.h"
 #include "runtime/checkpoint/claimed_folder.h"
+#include "runtime/checkpoint/continuation.h"
 #include "runtime/checkpoint/writer.h"
 #include "runtime/job/checkpoint_options.h"
 #include "runtime/wire/message.h"
@@ -17,6 +18,7 @@ namespace blockmap::coordinator {
 struct LoadedJob {
   uint64_t identity = 0;  // Equal to that of the servers if they have read the same checkpoint.
   checkpoint::JobRecord job;
+  checkpoint::Continuation continuation;
 };
 
 class CheckpointFolder {

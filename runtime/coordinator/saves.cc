@@ -17,6 +17,8 @@ void Saves::Restore(const checkpoint::JobRecord& job, bool is_own_checkpoint) {
   states_.Restore(job);
   steps_ = first_step_ = job.step;
   if (is_own_checkpoint) saved_step_ = steps_;
+  rewrites_ = job.rewrites;
+  are_values_saved_ = is_own_checkpoint;
 }
 
 absl::Status Saves::OnState(int rank, const Envelope& envelope) {
@@ -52,12 +54,15 @@ void Saves::OnAskSave(const wire::AskSave& request) {
 void Saves::OnStepApplied(int64_t step) {
   steps_ = step;
   has_step_just_ended_ = true;
+  rewrites_ = 0;
+  are_values_saved_ = false;
   WriteAmendment();
   const std::optional<int64_t> every = folder_.options().every;
   if (every && step % *every == 0 && !schedule_.is_postponed()) schedule_.Want();
 }
 
 void Saves::OnValuesWritten() {
+  if (std::exchange(are_values_saved_, false)) ++rewrites_;
   saved_step_.reset();
   amendable_.clear();
 }
@@ -101,6 +106,8 @@ void Saves::Order() {
   order_.set_revision(label.revision);
   order_.set_is_last(schedule_.is_final() || stop_is_wanted_);
   job_ = states_.RecordOf(steps_, members_);
+  job_.rewrites = rewrites_;
+  are_values_saved_ = true;
   acks_.Open(members_.server_count());
   ordered_at_ = node_.now();
   pause_ = {};

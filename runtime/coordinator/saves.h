@@ -81,6 +81,9 @@ class Saves {
   absl::Status failure_;
 
   std::optional<int64_t> saved_step_;  // Absent once a state or a value differs from what is saved.
+  // As in the manifest, for the current step. It goes up with the first write after each save.
+  int64_t rewrites_ = 0;
+  bool are_values_saved_ = false;
   // The checkpoint whose values the shards still have, and whether a state has changed since.
   std::filesystem::path amendable_;
   bool is_amended_ = false;

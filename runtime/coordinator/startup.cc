@@ -46,6 +46,9 @@ void Startup::DescribeSource() const {
   } else if (source().source() == wire::Load::CONTINUE_FROM) {
     node_.reporter().Notice("continuing on new data from the checkpoint in " +
                             Quote(options.continue_from.string()));
+    const checkpoint::Continuation& continuation = (*own_part_)->continuation;
+    for (const std::string& line : continuation.kept) node_.reporter().Info(line);
+    for (const std::string& line : continuation.changed) node_.reporter().Notice(line);
   }
 }
 
@@ -67,7 +70,9 @@ std::optional<Startup::Result> Startup::Advance() {
     return std::nullopt;
   }
   if (failure.ok() && identities_ != std::set{(*own_part_)->identity}) {
-    failure = BadInput("the pservers have read different checkpoints; give them the same folder");
+    failure = BadInput(
+        "the pservers have read different checkpoints; give them the same folder, --rename and "
+        "--leave-out");
   }
   if (!failure.ok()) {
     Refuse(absl::IsDataLoss(failure) ? BadInput(failure.message()) : failure);

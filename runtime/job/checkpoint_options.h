@@ -4,6 +4,8 @@
 #include <filesystem>
 #include <optional>
 
+#include "plan/model_changes.h"
+
 namespace blockmap {
 
 // Pserver 0's `every`, `keep` and `resume` count for the whole job.
@@ -13,6 +15,7 @@ struct CheckpointOptions {
   int64_t keep = 3;
   bool resume = false;
   std::filesystem::path continue_from;
+  ModelChanges model_changes;
   std::optional<int64_t> memory_bytes;  // What this pserver may use, a snapshot included.
   // The folder is used only if the plan has a table that only the pservers hold.
   bool only_for_tables = false;

@@ -12,12 +12,13 @@ class StatusAsker final : private connection::Handler {
   explicit StatusAsker(const JobOptions& options) : node_(options, *this, reporter_) {}
 
   connection::Node& node() { return node_; }
-  const std::string& answer() const { return answer_; }
+  const wire::Status& answer() const { return answer_; }
 
  private:
   void OnOpened(connection::Connection& pserver) override {
     pserver.Identify(pserver.peer(), "the pserver");
     pserver.set_state(connection::Connection::State::kMember);
+    pserver.max_message_bytes = wire::kMaxStatusBytes;
     const wire::Message message;
     message->mutable_ask_status();
     pserver.Send(*message);
@@ -30,7 +31,7 @@ class StatusAsker final : private connection::Handler {
   absl::Status OnControl(connection::Connection& /*pserver*/,
                          const connection::Envelope& envelope) override {
     if (!envelope.message.has_status()) return wire::Unexpected(envelope.message);
-    answer_ = wire::Printable(envelope.message.status().text());
+    answer_ = envelope.message.status();
     node_.Succeed();
     return absl::OkStatus();
   }
@@ -43,13 +44,13 @@ class StatusAsker final : private connection::Handler {
 
   SilentReporter reporter_;
   connection::Node node_;
-  std::string answer_;
+  wire::Status answer_;
 };
 
 }  // namespace
 
-absl::StatusOr<std::string> AskStatus(const std::string& endpoint,
-                                      std::chrono::milliseconds timeout, const JobOptions& job) {
+absl::Status AskStatus(const std::string& endpoint, std::chrono::milliseconds timeout,
+                       const JobOptions& job, wire::Status& status) {
   // The question gives nothing away, so whether another user may ask is left to the pserver.
   StatusAsker asker({.connect_timeout = timeout,
                      .failure_timeout = 2 * timeout,
@@ -60,8 +61,8 @@ absl::StatusOr<std::string> AskStatus(const std::string& endpoint,
   network->Dial(0, endpoint, /*is_patient=*/false);
   network->WaitUntil([&] { return asker.node().outcome().has_value(); });
   network.reset();
-  RETURN_IF_ERROR(*asker.node().outcome());
-  return asker.answer();
+  status = asker.answer();
+  return *asker.node().outcome();
 }
 
 }  // namespace blockmap

@@ -17,9 +17,8 @@
 #include "runtime/pserver/job_seed.h"
 #include "runtime/pserver/plan_receiver.h"
 #include "runtime/pserver/pserver_node.h"
-#include "runtime/transport/credentials.h"
+#include "runtime/transport/access.h"
 #include "runtime/transport/network.h"
-#include "runtime/transport/tcp.h"
 
 namespace blockmap {
 namespace {
@@ -30,15 +29,6 @@ constexpr int64_t kSliceElementsOfAThread = int64_t{1} << 20;
 constexpr int64_t kSliceElementsOfAGpu = int64_t{1} << 23;
 // Each can decrypt more than 10 Gbit/s, and takes three open files.
 constexpr int64_t kMaxIoThreads = 16;
-
-absl::Status CheckIsGuarded(const JobOptions& job, const std::string& endpoint) {
-  if (job.insecure || !transport::CredentialsPath(job).empty() || transport::IsLoopback(endpoint)) {
-    return absl::OkStatus();
-  }
-  return BadInput("other machines could reach ", QuoteIfOdd(endpoint), "; make a file with ",
-                  "`blockmap credentials` and give it to every process as --credentials, or add ",
-                  "--insecure to let anyone in");
-}
 
 absl::Status CheckAndLog(const PserverOptions& options, const BlockMap& map) {
   RETURN_IF_ERROR(CheckPserverOptions(options, map));
@@ -100,6 +90,10 @@ absl::Status Serve(const PserverOptions& options, const std::string& endpoint, i
     if (settings.files != nullptr) settings.files->Cancel();
   }
   background.PostTo(*network, node);
+  if (options.status_board != nullptr) {
+    options.status_board->Post(
+        [&](wire::Status& status) { network->CallBriefly([&] { process.FillStatus(status); }); });
+  }
   network->WaitUntil([&] { return node.is_over() || EndedScript().has_value(); });
   // A worker that the script has forked may keep its socket open. The server then decides as for
   // any trainer that is gone: it completes the last save if that had finished, and else fails.
@@ -107,6 +101,7 @@ absl::Status Serve(const PserverOptions& options, const std::string& endpoint, i
   network->WaitUntil([&] { return node.is_over(); });
   if (settings.files != nullptr) settings.files->Cancel();
   background.Finish();
+  if (options.status_board != nullptr) options.status_board->Post({});
   network.reset();
 
   process.server().FlushLog();
@@ -124,7 +119,7 @@ absl::Status RunJob(const PserverOptions& options, pserver::PserverPlan plan,
   const BlockMap& map = plan.map;
   const std::string& endpoint =
       options.listen.empty() ? map.pservers[options.index] : options.listen;
-  RETURN_IF_ERROR(CheckIsGuarded(options.job, endpoint));
+  RETURN_IF_ERROR(transport::CheckIsGuarded(options.job, endpoint));
   const int threads = options.threads > 0 ? options.threads : UsableCores();
   const std::unique_ptr<kernels::Device> device =
       options.gpu ? kernels::MakeGpuDevice(*options.gpu) : kernels::MakeCpuDevice(threads);
@@ -178,7 +173,7 @@ absl::Status RunJob(const PserverOptions& options, pserver::PserverPlan plan,
 absl::Status RunJobsOfScript(const PserverOptions& options, Reporter& reporter) {
   const std::string& endpoint =
       options.listen.empty() ? options.job.pservers.at(options.index) : options.listen;
-  RETURN_IF_ERROR(CheckIsGuarded(options.job, endpoint));
+  RETURN_IF_ERROR(transport::CheckIsGuarded(options.job, endpoint));
   for (transport::JobSequence jobs;;) {
     ASSIGN_OR_RETURN(std::optional<pserver::PserverPlan> plan,
                      pserver::AwaitPlan(options.job, options.index, endpoint, jobs, reporter));

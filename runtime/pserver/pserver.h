@@ -10,6 +10,7 @@
 #include "blockmap/client.h"
 #include "plan/program/program.h"
 #include "runtime/job/checkpoint_options.h"
+#include "runtime/job/status_board.h"
 #include "runtime/kernels/gpu.h"
 
 namespace blockmap {
@@ -33,6 +34,8 @@ struct PserverOptions {
   uint64_t default_seed = 0;
   // An engine starts it again if it fails, so it fails if its script vanishes between two jobs.
   bool is_restartable = false;
+  std::string prometheus;               // The flag of that name, for a launcher to pass on.
+  StatusBoard* status_board = nullptr;  // If set, it gets this pserver's status.
 };
 
 absl::Status CheckPserverOptions(const PserverOptions& options, const BlockMap& map);
@@ -45,8 +48,8 @@ absl::Status RunPserver(const PserverOptions& options);
 // Allocates no block.
 absl::Status CheckPserverCanRun(const BlockMap& map, const Program& main, const Program& startup);
 
-// Asks the live pserver at `endpoint` for a line on its step and whom it waits for.
-absl::StatusOr<std::string> AskStatus(const std::string& endpoint,
-                                      std::chrono::milliseconds timeout, const JobOptions& job);
+// Asks the live pserver at `endpoint` for its status.
+absl::Status AskStatus(const std::string& endpoint, std::chrono::milliseconds timeout,
+                       const JobOptions& job, wire::Status& status);
 
 }  // namespace blockmap

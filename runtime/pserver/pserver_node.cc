@@ -5,6 +5,7 @@
 #include "base/status.h"
 #include "runtime/job/dismissal.h"
 #include "runtime/job/options.h"
+#include "runtime/pserver/status_report.h"
 #include "runtime/wire/text.h"
 
 namespace blockmap::pserver {
@@ -35,6 +36,7 @@ int64_t MaxHeldBytes(const update::Shard& shard) {
 PserverNode::PserverNode(const PserverSettings& settings, update::Shard& shard, PserverLog& log,
                          Trace& trace, Reporter& reporter)
     : settings_(settings),
+      shard_(shard),
       map_(shard.map()),
       all_join_coordinator_(settings.files != nullptr || map_.mode == Mode::kAsync),
       dials_coordinator_(settings.index != 0 && (all_join_coordinator_ || SharesTotals(shard))),
@@ -149,11 +151,16 @@ absl::Status PserverNode::OnControl(Connection& connection, const Envelope& enve
   return OnTrainerMessage(connection.peer()->index, envelope);
 }
 
+void PserverNode::FillStatus(wire::Status& status) const {
+  status.set_text(wire::Shortened(watchdog_.StatusLine()));
+  pserver::FillStatus(server_, shard_, status);
+}
+
 absl::Status PserverNode::OnStrangerMessage(Connection& connection, const wire::Control& message) {
   if (message.has_hello()) return OnHello(connection, message.hello());
   if (!message.has_ask_status()) return wire::Unexpected(message);
   const wire::Message answer;
-  answer->mutable_status()->set_text(wire::Shortened(watchdog_.StatusLine()));
+  FillStatus(*answer->mutable_status());
   node_.Close(connection, *answer);
   return absl::OkStatus();
 }

@@ -38,6 +38,7 @@ class PserverNode final : private connection::Handler {
 
   connection::Node& node() { return node_; }
   server::Server& server() { return server_; }
+  void FillStatus(wire::Status& status) const;
   // Whether it must be connected to pserver 0.
   bool dials_coordinator() const { return dials_coordinator_; }
 
@@ -74,6 +75,7 @@ class PserverNode final : private connection::Handler {
   bool HasSavedLast() const;
 
   const PserverSettings settings_;
+  const update::Shard& shard_;
   const BlockMap& map_;
   // Whether every pserver joins the coordinator, and not only those that share totals.
   const bool all_join_coordinator_;

@@ -4,7 +4,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
-#include "runtime/kernels/half.h"
+#include "runtime/tensors/half.h"
 
 namespace blockmap::server {
 namespace {
@@ -138,8 +138,8 @@ absl::Status GradientInbox::TakeGradient(int block, const wire::Header& header) 
 void GradientInbox::WidenRows(int block) const {
   const Arrival& arrival = arrivals_[block];
   if (arrival.halves.empty()) return;
-  kernels::Widen(*kernels::HalfTypeNamed(host_.blocks()[block].variable->transit_dtype),
-                 arrival.halves, arrival.widened->bytes().data());
+  Widen(*HalfTypeNamed(host_.blocks()[block].variable->transit_dtype), arrival.halves,
+        arrival.widened->bytes().data());
 }
 
 absl::StatusOr<wire::Destination> GradientInbox::PlaceReady(const wire::Header& header) {

@@ -1,7 +1,7 @@
 #include "runtime/server/lookups.h"
 
 #include "base/status.h"
-#include "runtime/kernels/half.h"
+#include "runtime/tensors/half.h"
 
 namespace blockmap::server {
 
@@ -61,7 +61,7 @@ void Lookups::Lookup::Run() {
   } else {
     const std::span<std::byte> exact = exact_rows_.Resize(rows.size() * owned.row_bytes());
     host.shard.GatherRows(block, rows, exact.data());
-    kernels::Narrow(*kernels::HalfTypeNamed(owned.variable->transit_dtype), exact, out);
+    Narrow(*HalfTypeNamed(owned.variable->transit_dtype), exact, out);
   }
   device_status_ = host.shard.CheckDevice();
 }

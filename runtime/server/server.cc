@@ -65,7 +65,10 @@ absl::Status Server::Start(const wire::Control& message) {
     trainers_[rank].steps = job.trainers[rank].steps;
     trainers_.NoteChange(trainers_[rank]);
   }
-  if (loader_.is_from_checkpoint()) values_.set_origin(wire::Done::TRAINING);
+  if (loader_.is_from_checkpoint()) {
+    values_.set_origin(loader_.is_of_changed_model() ? wire::Done::CHANGED_MODEL
+                                                     : wire::Done::TRAINING);
+  }
   values_.set_rate(host_.shard.rate());
   NoteProgress();
   return absl::OkStatus();

@@ -1,16 +1,15 @@
 #include "runtime/server/shard_files.h"
 
 #include <algorithm>
-#include <future>
 
 #include "absl/cleanup/cleanup.h"
-#include "base/round_up.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "runtime/checkpoint/job_reader.h"
 #include "runtime/checkpoint/probe.h"
 #include "runtime/checkpoint/reader.h"
 #include "runtime/memory/usage.h"
+#include "runtime/server/holding_shares.h"
 #include "runtime/server/table_store.h"
 
 namespace blockmap::server {
@@ -20,48 +19,8 @@ namespace fs = std::filesystem;
 using checkpoint::Manifest;
 using update::Holding;
 
-constexpr int64_t kShareBytes = int64_t{32} << 20;
 // What a pserver takes beside the plan's estimate.
 constexpr int64_t kProcessBytes = int64_t{64} << 20;
-
-struct Part {
-  size_t holding;
-  int64_t start;  // In bytes.
-  int64_t bytes;
-};
-
-// Threads take about kShareBytes of neighbouring parts at a time.
-absl::Status InShares(std::span<const Holding> holdings, int threads,
-                      absl::FunctionRef<absl::Status(std::span<const Part>)> work) {
-  std::vector<std::vector<Part>> shares;
-  int64_t room = 0;
-  for (size_t index = 0; index < holdings.size(); ++index) {
-    const int64_t bytes = std::ssize(holdings[index].values);
-    for (int64_t start = 0; start < bytes; start += kShareBytes) {
-      if (room <= 0) {
-        shares.emplace_back();
-        room = kShareBytes;
-      }
-      shares.back().push_back({index, start, std::min(kShareBytes, bytes - start)});
-      room -= shares.back().back().bytes;
-    }
-  }
-  std::atomic<size_t> next = 0;
-  const auto take_shares = [&] {
-    absl::Status status;
-    for (size_t share = 0; status.ok() && (share = next++) < shares.size();) {
-      status = work(shares[share]);
-    }
-    next = shares.size();
-    return status;
-  };
-  std::vector<std::future<absl::Status>> helpers(
-      std::clamp<int64_t>(std::ssize(shares) - 1, 0, threads - 1));
-  for (auto& helper : helpers) helper = std::async(std::launch::async, take_shares);
-  absl::Status status = take_shares();
-  for (auto& helper : helpers) status.Update(helper.get());
-  return status;
-}
 
 int CountOnSameHost(const BlockMap& map, int index) {
   const auto host = [](const std::string& endpoint) {
@@ -102,33 +61,61 @@ absl::StatusOr<LoadedShard> ShardFiles::Load(const wire::Load& order) {
 }
 
 absl::StatusOr<LoadedShard> ShardFiles::LoadFrom(const fs::path& path, bool is_new_data) {
-  ASSIGN_OR_RETURN(const Manifest manifest, checkpoint::ReadManifest(path));
-  RETURN_IF_ERROR(checkpoint::CheckSameModel(manifest, shard_.map()));
-  if (!is_new_data) RETURN_IF_ERROR(CheckSameSeed(manifest, shard_.seed()));
-  LoadedShard loaded = {checkpoint::IdentityOf(manifest)};
+  checkpoint::Source source = {path};
+  ASSIGN_OR_RETURN(source.manifest, checkpoint::ReadManifest(path));
+  const Manifest& manifest = source.manifest;
+  if (!is_new_data) {
+    RETURN_IF_ERROR(checkpoint::CheckSameModel(manifest, shard_.map()));
+    RETURN_IF_ERROR(CheckSameSeed(manifest, shard_.seed()));
+  }
+  const ModelChanges changes = is_new_data ? options().model_changes : ModelChanges();
+  ASSIGN_OR_RETURN(const checkpoint::Continuation continuation,
+                   checkpoint::MatchModel(manifest, shard_.map(), changes));
+  LoadedShard loaded = {.identity = checkpoint::IdentityOf(manifest, changes),
+                        .is_of_changed_model = !continuation.is_same_model};
   const checkpoint::JobReading reading = {shard_.map().trainers, false, is_new_data};
   ASSIGN_OR_RETURN(loaded.job, checkpoint::ReadJob(path, manifest, reading));
-  RETURN_IF_ERROR(LoadValues(path, manifest));
-  RETURN_IF_ERROR(LoadTables(path, manifest, shard_, [&] { return CheckCancelled(); }));
+  if (loaded.is_of_changed_model) RETURN_IF_ERROR(settings_.initialize());
+  RETURN_IF_ERROR(LoadValues(source, continuation));
+  chains_.Restart(chains_.FindLargeBlocks());
+  for (update::HashedBlock* block : shard_.hashed_blocks()) {
+    RETURN_IF_ERROR(
+        LoadTable(source, continuation, !is_new_data, *block, [&] { return CheckCancelled(); }));
+  }
+  // Another job's checkpoint may be on another disk, and is not this one's to link to.
+  if (!is_new_data) chains_.SetLoadedParent(source);
   return loaded;
 }
 
-absl::Status ShardFiles::LoadValues(const fs::path& path, const Manifest& manifest) {
-  const std::vector<Holding> holdings = shard_.Holdings();
-  for (const Holding& holding : holdings) {
+absl::Status ShardFiles::LoadValues(const checkpoint::Source& source,
+                                    const checkpoint::Continuation& continuation) {
+  std::vector<Holding> holdings;
+  std::vector<const checkpoint::SavedTensor*> tensors;
+  for (Holding holding : shard_.Holdings()) {
     const Persistable& wanted = *holding.persistable;
-    const auto saved = manifest.tensors.find(wanted.name);
-    if (saved == manifest.tensors.end() || DataTypeName(saved->second.dtype) != wanted.dtype ||
-        holding.offset_elements * holding.element_bytes + std::ssize(holding.values) >
-            saved->second.bytes()) {
+    const auto origin = continuation.origins.find(wanted.name);
+    const bool has_origin = origin != continuation.origins.end();
+    if (!has_origin && !continuation.is_same_model) continue;
+    const auto& all = source.manifest.tensors;
+    const auto saved = has_origin ? all.find(origin->second.name) : all.end();
+    const int64_t saved_bytes =
+        saved == all.end()
+            ? 0
+            : saved->second.bytes() - holding.offset_elements * holding.element_bytes;
+    if (saved == all.end() || DataTypeName(saved->second.dtype) != wanted.dtype ||
+        (continuation.is_same_model && saved_bytes < std::ssize(holding.values))) {
       return BadInput("it lacks ", Quote(wanted.name), " as this plan has it");
     }
+    holding.values =
+        holding.values.first(std::clamp<int64_t>(saved_bytes, 0, std::ssize(holding.values)));
+    holdings.push_back(holding);
+    tensors.push_back(&saved->second);
   }
-  return InShares(holdings, settings_.threads, [&](std::span<const Part> parts) {
-    checkpoint::Reader reader(path, manifest);
-    for (const Part& part : parts) {
+  return InShares(holdings, settings_.threads, [&](std::span<const HoldingPart> parts) {
+    checkpoint::Reader reader(source.path, source.manifest);
+    for (const HoldingPart& part : parts) {
       const Holding& holding = holdings[part.holding];
-      RETURN_IF_ERROR(reader.Read(manifest.tensors.at(holding.persistable->name),
+      RETURN_IF_ERROR(reader.Read(*tensors[part.holding],
                                   holding.offset_elements + part.start / holding.element_bytes,
                                   holding.values.subspan(part.start, part.bytes)));
     }
@@ -136,13 +123,8 @@ absl::Status ShardFiles::LoadValues(const fs::path& path, const Manifest& manife
   });
 }
 
-std::optional<Mapping> ShardFiles::TakeSnapshot(std::span<const Holding> holdings,
-                                                std::span<const int64_t> starts,
-                                                std::span<checkpoint::TablePart> tables) {
+int64_t ShardFiles::RoomForSnapshot() const {
   const BlockMap& map = shard_.map();
-  const int64_t tables_start = RoundUp(starts.back(), kCacheLineBytes);
-  int64_t bytes = tables_start;
-  for (const checkpoint::TablePart& table : tables) bytes += table.Bytes();
   const int64_t used =
       std::max(map.pserver_memory_bytes.at(settings_.index) + kProcessBytes, ResidentBytes());
   // Without a cap, the pservers of this host may take half of what is free between them.
@@ -150,67 +132,73 @@ std::optional<Mapping> ShardFiles::TakeSnapshot(std::span<const Holding> holding
                            ? *options().memory_bytes - used
                            : AvailableBytes() / 2 / CountOnSameHost(map, settings_.index);
   // Hashed tables go on growing while it is written.
-  const bool fits = bytes <= (tables.empty() ? room : room / 2);
-  absl::StatusOr<Mapping> snapshot =
-      fits ? Mapping::Private(bytes) : absl::ResourceExhaustedError("");
-  if (!snapshot.ok()) {
-    if (!std::exchange(has_explained_pause_, true)) {
-      reporter_.Notice(absl::StrCat("there is no room for a snapshot of ", BytesText(bytes),
-                                    ", so training pauses while a checkpoint is written"));
-    }
-    return std::nullopt;
-  }
-  InShares(holdings, settings_.threads, [&](std::span<const Part> parts) {
-    for (const Part& part : parts) {
-      shard_.Read(holdings[part.holding].values.subspan(part.start, part.bytes),
-                  snapshot->data() + starts[part.holding] + part.start);
-    }
-    return absl::OkStatus();
-  }).IgnoreError();
-  SnapshotTables(tables, snapshot->data() + tables_start);
-  return *std::move(snapshot);
+  return shard_.hashed_blocks().empty() ? room : room / 2;
 }
 
 absl::Status ShardFiles::Save(checkpoint::Label label, bool is_last,
                               absl::FunctionRef<void()> release) {
   if (job_token_ == 0) return BadInput("this job can only read ", Quote(options().folder.string()));
-  std::vector<Holding> holdings = shard_.Holdings();
-  std::erase_if(holdings, [&](const Holding& each) {
-    return each.persistable->kind == PersistableClass::kReplicated &&
-           each.persistable->pserver != settings_.index;
-  });
-  std::vector<checkpoint::Range> ranges;
-  std::vector<int64_t> starts = {0};
-  for (const Holding& each : holdings) {
-    const int64_t bytes = std::ssize(each.values);
-    ranges.push_back({each.persistable, each.offset_elements, bytes / each.element_bytes});
-    starts.push_back(starts.back() + bytes);
-  }
-  std::vector<checkpoint::TablePart> tables = TablePartsOf(shard_);
   const auto tell_tables = [&](int64_t snapshot_bytes) {
     for (update::HashedBlock* table : shard_.hashed_blocks())
       table->set_snapshot_bytes(snapshot_bytes);
   };
   const absl::Cleanup reset = [&] { tell_tables(0); };
-  const std::optional<Mapping> snapshot =
-      is_last ? std::nullopt : TakeSnapshot(holdings, starts, tables);
+  const std::vector<bool> is_large = chains_.FindLargeBlocks();
+  const int64_t all_room = RoomForSnapshot();
+  int64_t room = all_room;
+  std::vector<checkpoint::ChangedBlock> changed;
+  if (!is_last && chain_writer_.can_link()) changed = chains_.TakeChanges(is_large, room);
+  chains_.Restart(is_large);
+  std::vector<bool> is_changed(is_large.size());
+  for (const checkpoint::ChangedBlock& block : changed)
+    is_changed[*shard_.arena().Find(block.id)] = true;
+  ShardSnapshot whole(shard_, settings_.index, is_changed);
+  const bool is_copied = !is_last && whole.bytes() <= room && whole.Copy(settings_.threads);
   RETURN_IF_ERROR(shard_.CheckDevice());
-  if (snapshot) {
-    tell_tables(std::ssize(snapshot->bytes()));
+  if (is_copied) {
+    tell_tables(all_room - room + whole.bytes());
     release();
+  } else if (!is_last && !std::exchange(has_explained_pause_, true)) {
+    reporter_.Notice(absl::StrCat("there is no room for a snapshot of ", BytesText(whole.bytes()),
+                                  ", so training pauses while a checkpoint is written"));
   }
-  const auto source = [&](size_t index, int64_t offset_elements, std::span<std::byte> out) {
-    const int64_t start = offset_elements * holdings[index].element_bytes;
-    if (snapshot) {
-      std::copy_n(snapshot->data() + starts[index] + start, out.size(), out.data());
-    } else {
-      shard_.Read(holdings[index].values.subspan(start, out.size()), out.data());
-    }
-    return CheckCancelled();
-  };
-  RETURN_IF_ERROR(checkpoint::WriteShard(disk_, options().folder / label.Text(),
-                                         {job_token_, settings_.index}, ranges, source, tables));
-  return snapshot ? absl::OkStatus() : shard_.CheckDevice();
+  RETURN_IF_ERROR(Write(options().folder / label.Text(), whole, is_large, changed));
+  return is_copied ? absl::OkStatus() : shard_.CheckDevice();
+}
+
+// A large block has files of its own, so that a later checkpoint can link to it alone.
+absl::Status ShardFiles::Write(const fs::path& path, const ShardSnapshot& whole,
+                               const std::vector<bool>& is_large,
+                               std::span<const checkpoint::ChangedBlock> changed) {
+  const checkpoint::WriterId writer = {job_token_, settings_.index};
+  const auto check_cancelled = [&] { return CheckCancelled(); };
+  checkpoint::Source parent;
+  if (!changed.empty()) {
+    ASSIGN_OR_RETURN(parent, chains_.OpenParent());
+  }
+  ASSIGN_OR_RETURN(const fs::path own_file, checkpoint::BeginShard(disk_, path, writer));
+  const auto is_small = [&](int block) { return block < 0 || !is_large[block]; };
+  ASSIGN_OR_RETURN(Manifest index, whole.Write(disk_, own_file, is_small, check_cancelled));
+  const bool could_link = chain_writer_.can_link();
+  for (int block = 0; block < std::ssize(is_large); ++block) {
+    if (!is_large[block]) continue;
+    const int64_t id = shard_.arena().ids[block];
+    const checkpoint::ChainFiles files(path, job_token_, id);
+    const auto change = std::ranges::find(changed, id, &checkpoint::ChangedBlock::id);
+    const auto is_this = [&](int each) { return each == block; };
+    ASSIGN_OR_RETURN(const Manifest part,
+                     change == changed.end()
+                         ? whole.Write(disk_, files.whole, is_this, check_cancelled)
+                         : chain_writer_.Extend(parent, *change, files, check_cancelled));
+    checkpoint::AddPart(part, index);
+  }
+  if (could_link && !chain_writer_.can_link()) {
+    reporter_.Notice(Quote(options().folder.string()) +
+                     " has no hard links, so each checkpoint has its tables whole");
+  }
+  RETURN_IF_ERROR(checkpoint::EndShard(disk_, path, writer, index));
+  chains_.SetSavedParent(path, index);
+  return absl::OkStatus();
 }
 
 }  // namespace blockmap::server

@@ -16,6 +16,7 @@ absl::Status ShardLoader::Load(const wire::Control& message) {
       wire::Encode(loaded.status(), *answer->mutable_loaded()->mutable_result());
       if (loaded.ok()) {
         job_ = loaded->job;
+        is_of_changed_model_ = loaded->is_of_changed_model;
         answer->mutable_loaded()->set_checksum(loaded->identity);
       }
       host_.TellCoordinator(*answer);

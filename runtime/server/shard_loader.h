@@ -27,6 +27,7 @@ class ShardLoader {
 
   bool has_started() const { return state_ >= State::kMovingToDevice; }
   bool is_serving() const { return state_ == State::kServing; }
+  bool is_of_changed_model() const { return is_of_changed_model_; }
   bool is_from_checkpoint() const { return source_ != wire::Load::STARTUP_PROGRAM; }
 
   absl::Status Load(const wire::Control& message);
@@ -43,6 +44,7 @@ class ShardLoader {
   State state_;
   wire::Load::Source source_ = wire::Load::STARTUP_PROGRAM;
   checkpoint::JobRecord job_;
+  bool is_of_changed_model_ = false;
 };
 
 }  // namespace blockmap::server

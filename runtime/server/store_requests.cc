@@ -117,10 +117,11 @@ absl::StatusOr<StoreRequests::Work> StoreRequests::WriteRange(const Envelope& en
   if (values->empty() || values->size() != wire::BytesOf(envelope.attachment).size()) {
     return wire::Unexpected(envelope.message);
   }
-  return Work([this, &written = host_.map().persistables[range.persistable()], to = *values,
+  return Work([this, &written = host_.map().persistables[range.persistable()], to = *values, range,
                from = envelope.attachment](Answer& /*answer*/) {
     RETURN_IF_ERROR(update::CheckHasNoNan(written.name, written.dtype, from->bytes()));
     host_.shard.Write(to, from->bytes().data());
+    host_.shard.NoteWrite(range.persistable(), range.offset_elements(), range.size_elements());
     return absl::OkStatus();
   });
 }

@@ -1,24 +1,29 @@
 // A pserver's hashed blocks, to and from a checkpoint.
 #pragma once
 
-#include <filesystem>
 #include <vector>
 
-#include "runtime/checkpoint/writer.h"
+#include "runtime/checkpoint/continuation.h"
+#include "runtime/checkpoint/piece_file.h"
+#include "runtime/checkpoint/row_reader.h"
 #include "runtime/update/shard.h"
 
 namespace blockmap::server {
 
-// They read the shard, so it must not change while they are used.
-std::vector<checkpoint::TablePart> TablePartsOf(const update::Shard& shard);
+// It reads the block, so that must not change while it is used.
+checkpoint::TablePart WholePartOf(const update::HashedBlock& block, uint64_t seed);
+// It has a copy of the keys that have changed.
+checkpoint::TablePart ChangedPartOf(update::HashedBlock& block, uint64_t seed);
 
 // Copies the parts' shards one after another to `memory`, from where they are then read.
 void SnapshotTables(std::span<checkpoint::TablePart> parts, std::byte* memory);
 
 absl::Status CheckSameSeed(const checkpoint::Manifest& manifest, uint64_t seed);
 
-absl::Status LoadTables(const std::filesystem::path& path, const checkpoint::Manifest& manifest,
-                        const update::Shard& shard,
-                        absl::FunctionRef<absl::Status()> check_cancelled);
+// With `notes_changes`, the block's next save may be a change of this checkpoint.
+absl::Status LoadTable(const checkpoint::Source& source,
+                       const checkpoint::Continuation& continuation, bool notes_changes,
+                       update::HashedBlock& block,
+                       absl::FunctionRef<absl::Status()> check_cancelled);
 
 }  // namespace blockmap::server

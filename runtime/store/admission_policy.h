@@ -5,7 +5,7 @@
 
 #include "base/hash.h"
 #include "blockmap/block_map.h"
-#include "runtime/executor/random.h"
+#include "plan/random.h"
 
 namespace blockmap::update {
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <utility>
+#include <vector>
 
 #include "runtime/store/row_allocator.h"
 
@@ -19,12 +20,12 @@ int64_t EvictionPolicy::sweep_period() const {
   return max_idle_steps_ == 0 ? 0 : std::max(max_idle_steps_ / 4, kMinPeriod);
 }
 
-void EvictionPolicy::RemoveExpired(KeyIndex& index, std::vector<int32_t>& freed_rows) const {
+void EvictionPolicy::RemoveExpired(KeyIndex& index, KeyIndex::OnRemoval on_removal) const {
   if (max_idle_steps_ == 0) return;
-  index.RemoveIf([&](const Entry& entry) { return IsExpired(entry); }, freed_rows);
+  index.RemoveIf([&](const Entry& entry) { return IsExpired(entry); }, on_removal);
 }
 
-void EvictionPolicy::EvictLeastRecent(KeyIndex& index, std::vector<int32_t>& freed_rows) const {
+void EvictionPolicy::EvictLeastRecent(KeyIndex& index, KeyIndex::OnRemoval on_removal) const {
   // The code breaks ties, so that the choice does not depend on the order of the entries.
   const auto age = [&](const Entry& entry) { return std::pair(IdleSteps(entry), entry.code); };
   std::vector<std::pair<int32_t, int64_t>> ages;
@@ -35,7 +36,7 @@ void EvictionPolicy::EvictLeastRecent(KeyIndex& index, std::vector<int32_t>& fre
   // It frees a sixteenth of the cap too, so that the shard is not full again in the next step.
   const auto first_evicted = ages.begin() + (max_shard_keys_ - max_shard_keys_ / 16);
   std::ranges::nth_element(ages, first_evicted);
-  index.RemoveIf([&](const Entry& entry) { return age(entry) >= *first_evicted; }, freed_rows);
+  index.RemoveIf([&](const Entry& entry) { return age(entry) >= *first_evicted; }, on_removal);
 }
 
 }  // namespace blockmap::update

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
 #include "blockmap/block_map.h"
 #include "runtime/store/key_index.h"
@@ -27,8 +26,9 @@ class EvictionPolicy {
   int32_t IdleSteps(const Entry& entry) const {
     return static_cast<int32_t>(step_ - entry.last_step);
   }
-  bool IsExpired(const Entry& entry) const {
-    return max_idle_steps_ != 0 && IdleSteps(entry) >= max_idle_steps_;
+  bool IsExpired(const Entry& entry) const { return WasExpiredAt(step_, entry); }
+  bool WasExpiredAt(uint32_t step, const Entry& entry) const {
+    return max_idle_steps_ != 0 && static_cast<int32_t>(step - entry.last_step) >= max_idle_steps_;
   }
   bool IsLive(const Entry& entry) const { return !entry.is_empty() && !IsExpired(entry); }
 
@@ -37,10 +37,9 @@ class EvictionPolicy {
   int64_t max_shard_keys() const { return max_shard_keys_; }
   bool IsOverCap(const KeyIndex& index) const { return index.size() > max_shard_keys_; }
 
-  // These append the rows of the keys that they remove to `freed_rows`.
-  void RemoveExpired(KeyIndex& index, std::vector<int32_t>& freed_rows) const;
+  void RemoveExpired(KeyIndex& index, KeyIndex::OnRemoval on_removal) const;
   // The index must be over the cap.
-  void EvictLeastRecent(KeyIndex& index, std::vector<int32_t>& freed_rows) const;
+  void EvictLeastRecent(KeyIndex& index, KeyIndex::OnRemoval on_removal) const;
 
  private:
   int64_t max_idle_steps_;

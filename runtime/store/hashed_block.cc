@@ -10,7 +10,6 @@
 #include "base/text.h"
 #include "plan/keys.h"
 #include "runtime/kernels/rows.h"
-#include "runtime/store/saved_keys.h"
 #include "runtime/store/written_values.h"
 
 namespace blockmap::update {
@@ -42,6 +41,7 @@ HashedBlock::HashedBlock(const OwnedBlock& owned, std::vector<KeyColumn> columns
       admission_(*owned.variable, options.seed),
       eviction_(*owned.variable->hashing),
       memory_guard_(*owned.variable, options.max_resident_bytes),
+      changed_keys_(eviction_, owned.rows()),
       columns_(std::move(columns)) {
   Clear();
 }
@@ -52,6 +52,23 @@ void HashedBlock::Clear() {
   allocator_.Clear();
   temporary_rows_.clear();
   full_shards_.clear();
+  changed_keys_.Restart(false);
+  counters_.keys = 0;
+}
+
+KeyInitializer HashedBlock::UnseenKeys() const {
+  return admission_.admits_all() ? columns_.front().initializer() : KeyInitializer();
+}
+
+void HashedBlock::NoteChange(const Entry& entry) {
+  const int64_t shard = ShardOfCode(entry.code);
+  changed_keys_.Note(shard - first_shard_, IndexOf(shard), entry);
+}
+
+void HashedBlock::NoteRemoval(const Entry& entry, Changes& changes) {
+  NoteChange(entry);
+  ++changes.removed_keys;
+  if (entry.has_row()) changes.freed_rows.push_back(entry.row());
 }
 
 absl::Status HashedBlock::ReserveRows(int64_t new_rows) {
@@ -87,6 +104,10 @@ void HashedBlock::ChangeInParallel(int64_t count, int64_t cost, const Body& body
     from.clear();
   };
   for (Changes& changes : std::span(changes_).first(threads)) {
+    counters_.keys += changes.added_keys - changes.removed_keys;
+    counters_.admissions += std::exchange(changes.admissions, 0);
+    counters_.evictions +=
+        std::exchange(changes.removed_keys, 0) + std::exchange(changes.restarted_keys, 0);
     memory_guard_.AddKeys(std::exchange(changes.added_keys, 0));
     initialized_rows_ += std::exchange(changes.initialized_rows, 0);
     move_to_end(changes.temporary_rows, temporary_rows_);
@@ -122,6 +143,7 @@ void HashedBlock::GatherRange(std::span<const int64_t> codes, std::byte* out) co
   const bool admits_all = admission_.admits_all();
   // A batch of rows is found and prefetched before any of them is copied.
   std::array<int32_t, 64> rows{};
+  int64_t hits = 0;
   for (size_t first = 0; first < codes.size(); first += rows.size()) {
     const size_t end = std::min(codes.size(), first + rows.size());
     PrefetchEntries(codes, first, rows.size());
@@ -129,6 +151,7 @@ void HashedBlock::GatherRange(std::span<const int64_t> codes, std::byte* out) co
       const Entry entry = IndexOf(ShardOfCode(codes[i])).Find(codes[i]);
       const int32_t row = entry.has_row() && !eviction_.IsExpired(entry) ? entry.row() : -1;
       rows[i - first] = row;
+      hits += row >= 0 ? 1 : 0;
       if (row >= 0) __builtin_prefetch(table.Row(row));
     }
     kernels::WithRowBytes(table.row_bytes(), [&](auto bytes) {
@@ -143,6 +166,8 @@ void HashedBlock::GatherRange(std::span<const int64_t> codes, std::byte* out) co
       }
     });
   }
+  counters_.lookups += std::ssize(codes);
+  counters_.hits += hits;
 }
 
 absl::Status HashedBlock::Touch(std::span<const int64_t> codes, std::vector<int64_t>& rows) {
@@ -183,6 +208,7 @@ void HashedBlock::TouchRange(std::span<const int64_t> codes, std::span<int64_t> 
       Entry* const entry = IndexOf(ShardOfCode(codes[i])).FindMutable(codes[i]);
       const bool has_row = entry != nullptr && entry->has_row();
       if (has_row && !eviction_.IsExpired(*entry)) {
+        NoteChange(*entry);
         entry->last_step = this_step;
         rows[i] = entry->row();
       } else {
@@ -196,6 +222,7 @@ void HashedBlock::TouchRange(std::span<const int64_t> codes, std::span<int64_t> 
       const int64_t shard = ShardOfCode(codes[i]);
       Entry& entry = IndexOf(shard).FindOrAdd(codes[i]);
       const int32_t row = entry.has_row() ? entry.row() : new_rows[next_new_row++];
+      NoteChange(entry);
       InitializeRow(entry, row, changes);
       rows[i] = row;
       NoteIfFull(shard, changes.full_shards);
@@ -210,10 +237,12 @@ void HashedBlock::InitializeRow(Entry& entry, int32_t row, Changes& changes) con
   }
   ++changes.initialized_rows;
   changes.added_keys += entry.is_empty() ? 1 : 0;
+  changes.restarted_keys += !entry.is_empty() && eviction_.IsExpired(entry) ? 1 : 0;
   const int64_t earlier_sightings = eviction_.IsExpired(entry) ? 0 : entry.sightings();
   const int64_t sightings = std::min(earlier_sightings + 1, kMaxSightings);
   entry.last_step = eviction_.step() + 1;
   if (admission_.Admits(entry.code, sightings)) {
+    ++changes.admissions;
     entry.set_row(row);
   } else {
     entry.set_sightings(static_cast<int32_t>(sightings));
@@ -243,7 +272,8 @@ void HashedBlock::SweepExpired() {
   }
   ChangeInParallel(shards, keys * kSweepCost, [&](int64_t begin, int64_t end, Changes& changes) {
     for (int64_t i = begin; i < end; ++i) {
-      eviction_.RemoveExpired(indexes_[first + i * period], changes.freed_rows);
+      eviction_.RemoveExpired(indexes_[first + i * period],
+                              [&](const Entry& entry) { NoteRemoval(entry, changes); });
     }
   });
 }
@@ -258,7 +288,8 @@ absl::Status HashedBlock::EnforceCap() {
     const int64_t cost = count * eviction_.max_shard_keys() * kSweepCost;
     ChangeInParallel(count, cost, [&](int64_t begin, int64_t end, Changes& changes) {
       for (int64_t i = begin; i < end; ++i) {
-        (eviction_.*remove)(IndexOf(full_shards_[i]), changes.freed_rows);
+        (eviction_.*remove)(IndexOf(full_shards_[i]),
+                            [&](const Entry& entry) { NoteRemoval(entry, changes); });
       }
     });
   };
@@ -294,6 +325,8 @@ absl::Status HashedBlock::Assign(int64_t code, std::span<const std::byte* const>
   }
   RETURN_IF_ERROR(ReserveRows(1));
   Entry& entry = IndexOf(ShardOfCode(code)).FindOrAdd(code);
+  NoteChange(entry);
+  counters_.keys += entry.is_empty() ? 1 : 0;
   const bool is_new = !entry.has_row() || eviction_.IsExpired(entry);
   if (!entry.has_row()) entry.set_row(allocator_.Allocate());
   memory_guard_.AddKeys(is_new ? 1 : 0);
@@ -311,11 +344,12 @@ absl::Status HashedBlock::Assign(int64_t code, std::span<const std::byte* const>
 }
 
 void HashedBlock::Retain(int64_t shard, std::span<const int64_t> codes) {
-  std::vector<int32_t> freed_rows;
+  Changes changes;
   IndexOf(shard).RemoveIf(
       [&](const Entry& entry) { return !std::ranges::binary_search(codes, entry.code); },
-      freed_rows);
-  allocator_.Free(freed_rows);
+      [&](const Entry& entry) { NoteRemoval(entry, changes); });
+  counters_.keys -= changes.removed_keys;
+  allocator_.Free(changes.freed_rows);
 }
 
 std::span<const std::byte> HashedBlock::ValuesOf(int64_t code, size_t column) const {
@@ -339,9 +373,25 @@ void HashedBlock::Save(int64_t shard, const checkpoint::KeyShard& out) const {
   SaveKeys(IndexOf(shard), eviction_, columns_, out);
 }
 
-absl::Status HashedBlock::Load(int64_t shard, const checkpoint::KeyShard& saved) {
+std::vector<SavedChange> HashedBlock::SaveChanges() {
+  std::vector<SavedChange> saved(indexes_.size());
+  const int64_t searched = eviction_.sweep_period() == 0 ? 0 : counters_.keys.load();
+  const int64_t cost = changed_keys_.Count() * kInsertCost + searched;
+  pool_.ParallelForRanges(std::ssize(saved), cost, [&](int64_t begin, int64_t end, int /*thread*/) {
+    for (int64_t i = begin; i < end; ++i) {
+      saved[i] =
+          SaveChangedKeys(changed_keys_.Take(i, indexes_[i]), indexes_[i], eviction_, columns_);
+    }
+  });
+  return saved;
+}
+
+absl::Status HashedBlock::Load(int64_t shard, const checkpoint::KeyShard& saved,
+                               size_t saved_columns) {
   RETURN_IF_ERROR(ReserveRows(saved.counts().rows));
-  LoadKeys(saved, eviction_, columns_, allocator_, IndexOf(shard));
+  LoadKeys(saved, saved_columns, eviction_, columns_, allocator_, IndexOf(shard));
+  changed_keys_.NoteLoaded(shard - first_shard_, IndexOf(shard));
+  counters_.keys += IndexOf(shard).size();
   memory_guard_.AddKeys(saved.counts().keys());
   NoteIfFull(shard, full_shards_);
   return memory_guard_.CheckIfDue();

@@ -15,7 +15,8 @@
 #include "runtime/store/key_column.h"
 #include "runtime/store/key_index.h"
 #include "runtime/store/memory_guard.h"
-#include "runtime/store/row_allocator.h"
+#include "runtime/store/saved_keys.h"
+#include "runtime/store/table_counters.h"
 
 namespace blockmap::update {
 
@@ -40,6 +41,9 @@ class HashedBlock {
 
   const OwnedBlock& owned() const { return owned_; }
   const std::vector<KeyColumn>& columns() const { return columns_; }
+  const TableCounters& counters() const { return counters_; }
+  // What a key without a row reads as.
+  KeyInitializer UnseenKeys() const;
 
   // Copies the keys' rows of the table to `out`, and adds no key. An absent key reads as its
   // initial values, or as zeros if the table has an admission rule.
@@ -72,8 +76,14 @@ class HashedBlock {
   checkpoint::KeyCounts Count(int64_t shard) const;
   // `out` must have the counts that Count gives.
   void Save(int64_t shard, const checkpoint::KeyShard& out) const;
-  absl::Status Load(int64_t shard, const checkpoint::KeyShard& saved);
+  // `saved` has the first `saved_columns`, and the others get their initial values.
+  absl::Status Load(int64_t shard, const checkpoint::KeyShard& saved, size_t saved_columns);
   void Clear();
+
+  // These two may run beside the const methods. Restart the first with each checkpoint.
+  ChangedKeys& changed_keys() { return changed_keys_; }
+  // By shard. It uses up the changed keys, which must be complete.
+  std::vector<SavedChange> SaveChanges();
 
  private:
   using Entry = KeyIndex::Entry;
@@ -83,6 +93,9 @@ class HashedBlock {
   struct alignas(64) Changes {
     int64_t added_keys = 0;
     int64_t initialized_rows = 0;
+    int64_t admissions = 0;
+    int64_t restarted_keys = 0;  // They had expired.
+    int64_t removed_keys = 0;
     std::vector<int32_t> temporary_rows;
     std::vector<int32_t> freed_rows;
     std::vector<int64_t> full_shards;
@@ -98,6 +111,8 @@ class HashedBlock {
   void PrefetchEntries(std::span<const int64_t> codes, size_t first, size_t batch) const;
   void GatherRange(std::span<const int64_t> codes, std::byte* out) const;
   void TouchRange(std::span<const int64_t> codes, std::span<int64_t> rows, Changes& changes);
+  void NoteChange(const Entry& entry);
+  void NoteRemoval(const Entry& entry, Changes& changes);
   void InitializeRow(Entry& entry, int32_t row, Changes& changes) const;
   void SweepExpired();
 
@@ -112,6 +127,8 @@ class HashedBlock {
   const AdmissionPolicy admission_;
   EvictionPolicy eviction_;
   MemoryGuard memory_guard_;
+  ChangedKeys changed_keys_;
+  mutable TableCounters counters_;
 
   std::vector<KeyColumn> columns_;
   std::vector<KeyIndex> indexes_;

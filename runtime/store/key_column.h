@@ -2,12 +2,10 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "plan/program/program.h"
-#include "runtime/executor/random.h"
+#include "plan/key_initializer.h"
 #include "runtime/memory/growing_array.h"
 
 namespace blockmap::update {
@@ -24,22 +22,18 @@ class KeyColumn {
   std::byte* Row(int64_t row) const { return rows_.data() + row * row_bytes(); }
   absl::Status Reserve(int64_t rows) { return rows_.Reserve(rows * row_bytes()); }
 
-  // Initial values depend only on the seed, the column's name and the key, so any thread may make
-  // them at any time. `out` need not be aligned.
-  void WriteInitialValues(int64_t key, std::byte* out) const;
+  const KeyInitializer& initializer() const { return initializer_; }
+  void WriteInitialValues(int64_t key, std::byte* out) const {
+    initializer_.Write(key, width_, is_double_, out);
+  }
   // A rough estimate of the nanoseconds that WriteInitialValues takes.
-  int64_t initialization_cost() const { return width_ * (distribution_ ? 8 : 1); }
+  int64_t initialization_cost() const { return width_ * (initializer_.is_random() ? 8 : 1); }
 
  private:
-  template <typename T>
-  void Write(int64_t key, std::byte* out) const;
-
   std::string name_;
   int64_t width_ = 0;
   bool is_double_ = false;
-  double constant_ = 0;
-  std::optional<Distribution> distribution_;
-  uint64_t seed_ = 0;
+  KeyInitializer initializer_;
   GrowingArray rows_;
 };
 

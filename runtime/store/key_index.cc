@@ -28,12 +28,11 @@ void KeyIndex::Reserve(int64_t keys) {
   }
 }
 
-void KeyIndex::RemoveIf(absl::FunctionRef<bool(const Entry&)> should_remove,
-                        std::vector<int32_t>& freed_rows) {
+void KeyIndex::RemoveIf(absl::FunctionRef<bool(const Entry&)> should_remove, OnRemoval on_removal) {
   const uint32_t before = size_;
   for (Entry& entry : entries_) {
     if (entry.is_empty() || !should_remove(entry)) continue;
-    if (entry.has_row()) freed_rows.push_back(entry.row());
+    on_removal(entry);
     entry = {};
     --size_;
   }

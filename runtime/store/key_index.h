@@ -61,9 +61,8 @@ class KeyIndex {
   }
   // Rehashes into the smallest capacity that holds `keys`, which may be less than it has now.
   void Reserve(int64_t keys);
-  // Appends the rows of the keys that it removes to `freed_rows`.
-  void RemoveIf(absl::FunctionRef<bool(const Entry&)> should_remove,
-                std::vector<int32_t>& freed_rows);
+  using OnRemoval = absl::FunctionRef<void(const Entry&)>;
+  void RemoveIf(absl::FunctionRef<bool(const Entry&)> should_remove, OnRemoval on_removal);
 
  private:
   static bool HasRoomFor(int64_t keys, int64_t capacity) { return keys * 5 <= capacity * 4; }

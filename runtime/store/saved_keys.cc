@@ -8,6 +8,42 @@
 #include "runtime/kernels/rows.h"
 
 namespace blockmap::update {
+namespace {
+
+class KeyWriter {
+ public:
+  KeyWriter(const EvictionPolicy& eviction, const checkpoint::KeyShard& out)
+      : eviction_(eviction), out_(out), next_waiting_(out.counts().rows) {
+    rows_.reserve(out.counts().rows);
+  }
+
+  // Returns the key's place.
+  int64_t Add(const KeyIndex::Entry& entry) {
+    const int64_t i = entry.has_row() ? std::ssize(rows_) : next_waiting_++;
+    out_.keys()[i] = KeyOfCode(entry.code);
+    out_.idle_steps()[i] = eviction_.IdleSteps(entry);
+    out_.sightings()[i] = entry.sightings();
+    if (entry.has_row()) rows_.push_back(entry.row());
+    return i;
+  }
+
+  void AddRows(std::span<const KeyColumn> columns) const {
+    int64_t earlier_bytes = 0;
+    for (const KeyColumn& column : columns) {
+      kernels::GatherRows<int32_t>(column.Row(0), rows_, column.row_bytes(),
+                                   out_.Column(earlier_bytes));
+      earlier_bytes += column.row_bytes();
+    }
+  }
+
+ private:
+  const EvictionPolicy& eviction_;
+  const checkpoint::KeyShard out_;
+  int64_t next_waiting_;
+  std::vector<int32_t> rows_;
+};
+
+}  // namespace
 
 checkpoint::KeyCounts CountKeys(const KeyIndex& index, const EvictionPolicy& eviction) {
   checkpoint::KeyCounts counts;
@@ -19,26 +55,42 @@ checkpoint::KeyCounts CountKeys(const KeyIndex& index, const EvictionPolicy& evi
 
 void SaveKeys(const KeyIndex& index, const EvictionPolicy& eviction,
               std::span<const KeyColumn> columns, const checkpoint::KeyShard& out) {
-  std::vector<int32_t> rows;
-  int64_t next_waiting = out.counts().rows;
+  KeyWriter writer(eviction, out);
   for (const KeyIndex::Entry& entry : index.entries()) {
-    if (!eviction.IsLive(entry)) continue;
-    const int64_t i = entry.has_row() ? std::ssize(rows) : next_waiting++;
-    out.keys()[i] = KeyOfCode(entry.code);
-    out.idle_steps()[i] = eviction.IdleSteps(entry);
-    out.sightings()[i] = entry.sightings();
-    if (entry.has_row()) rows.push_back(entry.row());
+    if (eviction.IsLive(entry)) writer.Add(entry);
   }
-  int64_t earlier_bytes = 0;
-  for (const KeyColumn& column : columns) {
-    kernels::GatherRows<int32_t>(column.Row(0), rows, column.row_bytes(),
-                                 out.Column(earlier_bytes));
-    earlier_bytes += column.row_bytes();
-  }
+  writer.AddRows(columns);
 }
 
-void LoadKeys(const checkpoint::KeyShard& saved, const EvictionPolicy& eviction,
-              std::span<const KeyColumn> columns, RowAllocator& allocator, KeyIndex& index) {
+SavedChange SaveChangedKeys(std::span<const ChangedKeys::Key> keys, const KeyIndex& index,
+                            const EvictionPolicy& eviction, std::span<const KeyColumn> columns) {
+  for (const ChangedKeys::Key& key : keys) index.Prefetch(key.code);
+  SavedChange change;
+  std::vector<KeyIndex::Entry> entries;
+  entries.reserve(keys.size());
+  for (const ChangedKeys::Key& key : keys) {
+    KeyIndex::Entry& entry = entries.emplace_back(index.Find(key.code));
+    if (!eviction.IsLive(entry)) entry = {key.code, eviction.step()};
+    ++(entry.has_row() ? change.counts.rows : change.counts.waiting);
+    if (!entry.has_row()) continue;
+    for (const KeyColumn& column : columns) __builtin_prefetch(column.Row(entry.row()));
+  }
+  int64_t row_bytes = 0;
+  for (const KeyColumn& column : columns) row_bytes += column.row_bytes();
+  change.memory.resize(checkpoint::KeyShard::Bytes(change.counts, row_bytes, true) /
+                       sizeof(int64_t));
+  const checkpoint::KeyShard out(reinterpret_cast<std::byte*>(change.memory.data()), change.counts);
+  KeyWriter writer(eviction, out);
+  for (size_t i = 0; i < keys.size(); ++i) {
+    out.EarlierPresences(row_bytes)[writer.Add(entries[i])] = keys[i].earlier;
+  }
+  writer.AddRows(columns);
+  return change;
+}
+
+void LoadKeys(const checkpoint::KeyShard& saved, size_t saved_columns,
+              const EvictionPolicy& eviction, std::span<const KeyColumn> columns,
+              RowAllocator& allocator, KeyIndex& index) {
   if (saved.counts().keys() > 0) index.Reserve(saved.counts().keys());
   std::vector<int32_t> rows(saved.counts().rows);
   allocator.Allocate(rows);
@@ -51,7 +103,10 @@ void LoadKeys(const checkpoint::KeyShard& saved, const EvictionPolicy& eviction,
     }
     entry.set_row(rows[i]);
     int64_t earlier_bytes = 0;
-    for (const KeyColumn& column : columns) {
+    for (const KeyColumn& column : columns.subspan(saved_columns)) {
+      column.WriteInitialValues(saved.keys()[i], column.Row(rows[i]));
+    }
+    for (const KeyColumn& column : columns.first(saved_columns)) {
       const int64_t bytes = column.row_bytes();
       std::memcpy(column.Row(rows[i]), saved.Column(earlier_bytes) + i * bytes, bytes);
       earlier_bytes += bytes;

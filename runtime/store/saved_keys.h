@@ -2,9 +2,10 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include "runtime/checkpoint/key_shard.h"
-#include "runtime/store/eviction_policy.h"
+#include "runtime/store/changed_keys.h"
 #include "runtime/store/key_column.h"
 #include "runtime/store/key_index.h"
 #include "runtime/store/row_allocator.h"
@@ -18,8 +19,18 @@ checkpoint::KeyCounts CountKeys(const KeyIndex& index, const EvictionPolicy& evi
 void SaveKeys(const KeyIndex& index, const EvictionPolicy& eviction,
               std::span<const KeyColumn> columns, const checkpoint::KeyShard& out);
 
-// `index` must be empty, and `columns` must have room for the saved rows.
-void LoadKeys(const checkpoint::KeyShard& saved, const EvictionPolicy& eviction,
-              std::span<const KeyColumn> columns, RowAllocator& allocator, KeyIndex& index);
+// The bytes of a KeyShard that is a change.
+struct SavedChange {
+  checkpoint::KeyCounts counts;
+  std::vector<int64_t> memory;
+};
+SavedChange SaveChangedKeys(std::span<const ChangedKeys::Key> keys, const KeyIndex& index,
+                            const EvictionPolicy& eviction, std::span<const KeyColumn> columns);
+
+// `index` must be empty, and `columns` must have room for the saved rows. Those after the first
+// `saved_columns` get their initial values.
+void LoadKeys(const checkpoint::KeyShard& saved, size_t saved_columns,
+              const EvictionPolicy& eviction, std::span<const KeyColumn> columns,
+              RowAllocator& allocator, KeyIndex& index);
 
 }  // namespace blockmap::update

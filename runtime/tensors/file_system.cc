@@ -94,6 +94,18 @@ class RealFileSystem final : public FileSystem {
     return rename(from.c_str(), to.c_str()) == 0 ? absl::OkStatus() : FileError("write", to, errno);
   }
 
+  absl::Status Link(const Path& from, const Path& to) override {
+    if (linkat(AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(), AT_SYMLINK_FOLLOW) == 0) {
+      return absl::OkStatus();
+    }
+    const int error = errno;
+    if (error == EEXIST) return absl::OkStatus();
+    const absl::Status status = FileError("link", from, error);
+    const bool has_no_links =
+        error == EPERM || error == ENOTSUP || error == ENOSYS || error == EXDEV || error == EMLINK;
+    return has_no_links ? absl::UnimplementedError(status.message()) : status;
+  }
+
   absl::Status Remove(const Path& path) override {
     std::error_code error;
     fs::remove_all(path, error);

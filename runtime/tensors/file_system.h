@@ -35,6 +35,8 @@ class FileSystem {
   virtual absl::StatusOr<std::unique_ptr<WritableFile>> Create(const Path& path) = 0;
   virtual absl::Status SyncFolder(const Path& path) = 0;
   virtual absl::Status Rename(const Path& from, const Path& to) = 0;
+  // A hard link. It is no fault if `to` is there, and kUnimplemented if the disk has no such links.
+  virtual absl::Status Link(const Path& from, const Path& to) = 0;
   // With all that it holds, if it is there.
   virtual absl::Status Remove(const Path& path) = 0;
 };

@@ -24,6 +24,7 @@ using proto::VarType;
 static_assert(std::endian::native == std::endian::little, "safetensors are little-endian");
 
 constexpr size_t kLengthBytes = 8;
+constexpr size_t kAlignedBytes = 64;
 constexpr int64_t kPieceBytes = 4 << 20;
 constexpr absl::string_view kMetadataKey = "__metadata__";
 constexpr const char* kNotesKey = "notes";
@@ -204,7 +205,8 @@ absl::StatusOr<TensorFile> TensorFile::FromMemory(std::span<const std::byte> byt
 }
 
 absl::StatusOr<TensorLayout> LayOutTensors(const std::vector<TensorHeading>& headings,
-                                           const std::string& notes) {
+                                           const std::string& notes,
+                                           std::optional<size_t> aligned) {
   TensorLayout layout = {.order = std::vector<size_t>(headings.size()),
                          .positions = std::vector<int64_t>(headings.size())};
   // With the widest types first, every tensor is aligned for its own.
@@ -213,6 +215,7 @@ absl::StatusOr<TensorLayout> LayOutTensors(const std::vector<TensorHeading>& hea
                            [&](size_t i) { return -DataTypeBytes(headings[i].dtype); });
   nlohmann::json header = nlohmann::json::object();
   if (!notes.empty()) header[std::string(kMetadataKey)] = {{kNotesKey, notes}};
+  if (aligned) header[std::string(kMetadataKey)]["format"] = "pt";
   for (const size_t index : layout.order) {
     const TensorHeading& heading = headings[index];
     const auto* type = std::ranges::find(kTypeCodes, heading.dtype, &TypeCode::dtype);
@@ -229,6 +232,10 @@ absl::StatusOr<TensorLayout> LayOutTensors(const std::vector<TensorHeading>& hea
   }
   std::string text = header.dump();
   text.append(-text.size() % kLengthBytes, ' ');
+  if (aligned) {
+    const size_t start = kLengthBytes + text.size() + layout.positions[*aligned];
+    text.append(-start % kAlignedBytes / kLengthBytes * kLengthBytes, ' ');
+  }
   const uint64_t length = text.size();
   layout.header = std::string(reinterpret_cast<const char*>(&length), kLengthBytes) + text;
   for (int64_t& position : layout.positions) position += std::ssize(layout.header);
@@ -265,8 +272,9 @@ absl::Status WriteTensorValues(const TensorHeading& heading, size_t index, Tenso
 }
 
 absl::Status WriteTensorFile(const std::filesystem::path& path,
-                             const std::vector<TensorHeading>& headings, TensorSource source) {
-  ASSIGN_OR_RETURN(const TensorLayout layout, LayOutTensors(headings));
+                             const std::vector<TensorHeading>& headings, TensorSource source,
+                             const std::string& notes, std::optional<size_t> aligned) {
+  ASSIGN_OR_RETURN(const TensorLayout layout, LayOutTensors(headings, notes, aligned));
   return WriteWhole(path, [&](const std::filesystem::path& partial) -> absl::Status {
     ASSIGN_OR_RETURN(const std::unique_ptr<WritableFile> file, FileSystem::Real().Create(partial));
     RETURN_IF_ERROR(file->Write(std::as_bytes(std::span(layout.header))));

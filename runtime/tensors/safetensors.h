@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -44,6 +45,8 @@ class TensorFile {
   // These two are empty for a folder. The notes are an entry of the format's metadata.
   std::span<const std::byte> bytes() const { return bytes_; }
   const std::string& notes() const { return notes_; }
+  // What keeps the bytes of the tensors alive.
+  const std::vector<std::shared_ptr<const void>>& memory() const { return memory_; }
 
  private:
   absl::Status Parse(int64_t max_header_bytes);
@@ -68,9 +71,11 @@ struct TensorLayout {
   int64_t bytes = 0;               // Of the whole file.
 };
 
-// `notes` must be UTF-8.
+// `notes` must be UTF-8. With an `aligned` tensor the file is one for other programs to map: that
+// tensor starts on a cache line if it can, and the metadata has the `format` that some demand.
 absl::StatusOr<TensorLayout> LayOutTensors(const std::vector<TensorHeading>& headings,
-                                           const std::string& notes = "");
+                                           const std::string& notes = "",
+                                           std::optional<size_t> aligned = std::nullopt);
 
 // A whole file, in memory.
 absl::StatusOr<std::string> TensorFileBytes(const std::map<std::string, StoredTensor>& tensors,
@@ -86,7 +91,9 @@ absl::Status WriteTensorValues(const TensorHeading& heading, size_t index, Tenso
 
 // The file appears whole or not at all, and one that is there already stays until then.
 absl::Status WriteTensorFile(const std::filesystem::path& path,
-                             const std::vector<TensorHeading>& headings, TensorSource source);
+                             const std::vector<TensorHeading>& headings, TensorSource source,
+                             const std::string& notes = "",
+                             std::optional<size_t> aligned = std::nullopt);
 
 // Whether two shapes differ at most by dimensions of 1, as [8] and [8, 1] do.
 bool SameButForOnes(std::span<const int64_t> a, std::span<const int64_t> b);

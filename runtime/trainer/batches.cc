@@ -5,7 +5,7 @@
 #include <limits>
 #include <utility>
 
-#include "runtime/executor/random.h"
+#include "plan/random.h"
 
 namespace blockmap {
 namespace {

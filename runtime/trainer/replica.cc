@@ -6,9 +6,9 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "plan/plan.h"
+#include "plan/random.h"
 #include "runtime/executor/elements.h"
 #include "runtime/executor/executor.h"
-#include "runtime/executor/random.h"
 
 namespace blockmap {
 

@@ -4,9 +4,13 @@
 #include <openssl/pem.h>
 #include <openssl/ssl.h>
 
+#include <algorithm>
+
 #include "base/status.h"
+#include "base/text.h"
 #include "runtime/transport/credentials.h"
 #include "runtime/transport/owned.h"
+#include "runtime/transport/tcp.h"
 
 namespace blockmap::transport {
 namespace {
@@ -18,17 +22,23 @@ Owned<BIO, BIO_free> ReaderOf(const std::string& text) {
   return Owned<BIO, BIO_free>(BIO_new_mem_buf(text.data(), static_cast<int>(text.size())));
 }
 
-absl::StatusOr<std::shared_ptr<SSL_CTX>> MakeTlsContext(const Credentials& credentials) {
+Owned<X509, X509_free> CertificateIn(const std::string& text) {
+  return Owned<X509, X509_free>(PEM_read_bio_X509(ReaderOf(text).get(), nullptr, nullptr, nullptr));
+}
+
+absl::StatusOr<std::shared_ptr<SSL_CTX>> MakeTlsContext(const Credentials& credentials,
+                                                        const std::vector<std::string>& trusted) {
   const Owned<EVP_PKEY, EVP_PKEY_free> key(
       PEM_read_bio_PrivateKey(ReaderOf(credentials.key).get(), nullptr, nullptr, nullptr));
-  const Owned<X509, X509_free> certificate(
-      PEM_read_bio_X509(ReaderOf(credentials.certificate).get(), nullptr, nullptr, nullptr));
   std::shared_ptr<SSL_CTX> context(SSL_CTX_new(TLS_method()), SSL_CTX_free);
   SSL_CTX* const tls = context.get();
-  // The job's own certificate is the only one that is trusted. AES-128 is the fastest cipher.
-  if (tls == nullptr || SSL_CTX_use_certificate(tls, certificate.get()) != 1 ||
-      SSL_CTX_use_PrivateKey(tls, key.get()) != 1 ||
-      X509_STORE_add_cert(SSL_CTX_get_cert_store(tls), certificate.get()) != 1 ||
+  const auto trust = [&](const std::string& certificate) {
+    return X509_STORE_add_cert(SSL_CTX_get_cert_store(tls), CertificateIn(certificate).get()) == 1;
+  };
+  // AES-128 is the fastest cipher.
+  if (tls == nullptr ||
+      SSL_CTX_use_certificate(tls, CertificateIn(credentials.certificate).get()) != 1 ||
+      SSL_CTX_use_PrivateKey(tls, key.get()) != 1 || !std::ranges::all_of(trusted, trust) ||
       SSL_CTX_set_min_proto_version(tls, TLS1_3_VERSION) != 1 ||
       SSL_CTX_set_ciphersuites(tls, "TLS_AES_128_GCM_SHA256") != 1) {
     return absl::InternalError(
@@ -46,13 +56,27 @@ absl::StatusOr<std::shared_ptr<SSL_CTX>> MakeTlsContext(const Credentials& crede
 
 }  // namespace
 
-absl::StatusOr<Access> Access::Of(const JobOptions& job) {
+absl::StatusOr<Access> Access::Of(const JobOptions& job, Role role) {
   Access access = {.is_insecure = job.insecure};
   if (const std::filesystem::path path = CredentialsPath(job); !path.empty()) {
-    ASSIGN_OR_RETURN(const Credentials credentials, ReadCredentials(path));
-    ASSIGN_OR_RETURN(access.tls, MakeTlsContext(credentials));
+    ASSIGN_OR_RETURN(const Credentials credentials, ReadCredentials(path, role == Role::kReader));
+    std::vector<std::string> trusted = {credentials.job_certificate};
+    if (role == Role::kReadOnlyPserver) {
+      ASSIGN_OR_RETURN(const Credentials reader, ReaderCredentialsOf(credentials));
+      trusted.push_back(reader.certificate);
+    }
+    ASSIGN_OR_RETURN(access.tls, MakeTlsContext(credentials, trusted));
   }
   return access;
+}
+
+absl::Status CheckIsGuarded(const JobOptions& job, const std::string& endpoint) {
+  if (job.insecure || !CredentialsPath(job).empty() || IsLoopback(endpoint)) {
+    return absl::OkStatus();
+  }
+  return BadInput("other machines could reach ", QuoteIfOdd(endpoint), "; make a file with ",
+                  "`blockmap credentials` and give it to every process as --credentials, or add ",
+                  "--insecure to let anyone in");
 }
 
 }  // namespace blockmap::transport

@@ -19,6 +19,7 @@ enum class Service : uint16_t {
   // These two end with their answer.
   kHold,     // That the pserver stays for the job with that number.
   kRelease,  // That it does not, since the script has ended.
+  kServe,    // To read from a pserver of `blockmap serve`.
 };
 
 // What it is told. No number is also a service, so an echo is not taken for an answer.

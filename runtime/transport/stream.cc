@@ -45,6 +45,11 @@ Stream::~Stream() {
 
 void Stream::HangUp() const { shutdown(socket(), SHUT_RDWR); }
 
+bool Stream::is_peer_of_another_role() const {
+  return ssl_ != nullptr &&
+         X509_cmp(SSL_get0_peer_certificate(ssl_), SSL_get_certificate(ssl_)) != 0;
+}
+
 void Stream::StartTls(SSL_CTX& context, bool is_caller) {
   ssl_ = SSL_new(&context);
   BIO* const in = BIO_new_socket(socket(), BIO_NOCLOSE);

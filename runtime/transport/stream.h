@@ -29,6 +29,8 @@ class Stream {
 
   int socket() const { return socket_.get(); }
   bool is_encrypted() const { return ssl_ != nullptr; }
+  // Whether the peer has other credentials than this side, as a reader does.
+  bool is_peer_of_another_role() const;
 
   void StartTls(SSL_CTX& context, bool is_caller);
   // While it is pending, call again when the socket can be read.

@@ -125,6 +125,15 @@ class CalleeHandshake final : public Handshake {
     if (wanted == Service::kJob && reception_.service == Service::kPlan) {
       return Say(Answer::kHasNoPlan, "it waits for trainer 0 to send the plan");
     }
+    if (reception_.service == Service::kServe) {
+      return Say(Answer::kRefused,
+                 "it is a read-only pserver of `blockmap serve`, and cannot train");
+    }
+    if (wanted == Service::kServe) {
+      return Say(Answer::kRefused,
+                 "it belongs to a job that trains; to read that job's model, run `blockmap serve` "
+                 "on its checkpoints");
+    }
     return Say(Answer::kRefused, "it is a process of blockmap, but not one that takes this call");
   }
 

@@ -139,6 +139,11 @@ bool Round::AddTask(int block, int64_t& budget) {
     end = kernels::CutBefore(end, kernel.row_elements);
     if (end <= progress.position) return false;
   }
+  if (kernel.domain != Domain::kTouchedRows) {
+    shard_.changed_rows(block).NoteAll();
+  } else if (progress.position == 0) {
+    shard_.changed_rows(block).Note(progress.touched_rows);
+  }
   const bool publishes = IsInLastPass(block) && !shard_.arena().blocks[block].variable->pull_rows;
   tasks_.push_back({&kernel, progress.sources.data(), static_cast<int>(progress.sources.size()),
                     progress.touched_rows.data(), progress.position, end,

@@ -61,7 +61,8 @@ std::vector<Holding> Shard::Holdings() const {
   for (size_t index = 0; index < pieces_.size(); ++index) {
     for (const Piece& piece : pieces_[index]) {
       holdings.push_back({&map_.persistables[index], piece.offset_elements,
-                          DataTypeBytes(piece.tensor->dtype()), piece.tensor->bytes()});
+                          DataTypeBytes(piece.tensor->dtype()), piece.tensor->bytes(),
+                          piece.block});
     }
   }
   return holdings;
@@ -85,6 +86,25 @@ void Shard::GatherRows(int block, std::span<const int64_t> rows, std::byte* out)
   if (hashed_[block] != nullptr) return hashed_[block]->Gather(rows, out);
   const std::unique_lock lock = LockIfOnGpu();
   device_.GatherRows(values_[block].data(), rows, arena_.blocks[block].row_bytes(), out);
+}
+
+void Shard::GatherRows(const Holding& holding, std::span<const int64_t> rows,
+                       std::byte* out) const {
+  const int64_t row_bytes = arena_.blocks[holding.block].row_elements * holding.element_bytes;
+  const std::unique_lock lock = LockIfOnGpu();
+  device_.GatherRows(holding.values.data(), rows, row_bytes, out);
+}
+
+void Shard::NoteWrite(int64_t persistable, int64_t offset_elements, int64_t size_elements) const {
+  const Piece& piece = *(
+      std::ranges::upper_bound(pieces_[persistable], offset_elements, {}, &Piece::offset_elements) -
+      1);
+  if (piece.block < 0 || !changed_rows_[piece.block].is_complete()) return;
+  const int64_t width = arena_.blocks[piece.block].row_elements;
+  const int64_t start = offset_elements - piece.offset_elements;
+  for (int64_t row = start / width; row * width < start + size_elements; ++row) {
+    changed_rows_[piece.block].Note(row);
+  }
 }
 
 absl::Status Shard::CheckDevice() const {
@@ -179,15 +199,16 @@ void Shard::FindPieces() {
   for (const OwnedBlock& owned : arena_.blocks) blocks_of[owned.variable->name].push_back(&owned);
   for (const Persistable& each : map_.persistables) {
     std::vector<Piece>& pieces = pieces_.emplace_back();
-    const auto add = [&](absl::string_view suffix, int64_t offset) {
+    const auto add = [&](absl::string_view suffix, int64_t offset, int block) {
       const auto found = scope_.find(absl::StrCat(each.name, suffix));
-      if (found != scope_.end()) pieces.push_back({offset, &found->second});
+      if (found != scope_.end()) pieces.push_back({offset, &found->second, block});
     };
-    if (each.kind == PersistableClass::kReplicated) add("", 0);
+    if (each.kind == PersistableClass::kReplicated) add("", 0, -1);
     const auto blocks = blocks_of.find(each.parameter.empty() ? each.name : each.parameter);
     if (blocks == blocks_of.end() || blocks->second.front()->variable->hashing) continue;
     for (const OwnedBlock* owned : blocks->second) {
-      add(BlockSuffix(*owned->variable, *owned->block), owned->block->offset_elements);
+      add(BlockSuffix(*owned->variable, *owned->block), owned->block->offset_elements,
+          static_cast<int>(owned - arena_.blocks.data()));
     }
   }
 }

@@ -13,6 +13,7 @@
 
 #include "plan/plan.h"
 #include "runtime/kernels/device.h"
+#include "runtime/store/changed_rows.h"
 #include "runtime/store/hashed_block.h"
 #include "runtime/tensors/safetensors.h"
 #include "runtime/update/column_binding.h"
@@ -35,6 +36,7 @@ struct Holding {
   int64_t offset_elements;
   int64_t element_bytes;
   std::span<std::byte> values;
+  int block;  // That it is or is the state of, in the arena. -1 if it is replicated.
 };
 
 class Shard {
@@ -53,6 +55,8 @@ class Shard {
   // Both are null unless the block belongs to a hashed table.
   HashedBlock* hashed(int block) const { return hashed_[block].get(); }
   ColumnBinding* binding(int block) const { return bindings_[block].get(); }
+  // Whoever changes a block notes it here, or through NoteWrite.
+  ChangedRows& changed_rows(int block) const { return changed_rows_[block]; }
   absl::Status MoveToDevice();
   static absl::Status CheckCanRun(const BlockMap& map, const Program& main, const Program& startup);
 
@@ -71,7 +75,10 @@ class Shard {
   // turns, because they share one stream and its staging buffer.
   void Read(std::span<const std::byte> values, std::byte* out) const;
   void GatherRows(int block, std::span<const int64_t> rows, std::byte* out) const;
+  void GatherRows(const Holding& holding, std::span<const int64_t> rows, std::byte* out) const;
   void Write(std::span<std::byte> values, const std::byte* from) const;
+  // For a range that Range has accepted.
+  void NoteWrite(int64_t persistable, int64_t offset_elements, int64_t size_elements) const;
 
   // A range of map().persistables[persistable] that lies within one block.
   absl::StatusOr<std::span<std::byte>> Range(int64_t persistable, int64_t offset_elements,
@@ -90,6 +97,7 @@ class Shard {
   struct Piece {
     int64_t offset_elements;
     Tensor* tensor;
+    int block;
   };
 
   std::unique_lock<std::mutex> LockIfOnGpu() const;
@@ -111,6 +119,7 @@ class Shard {
   std::vector<std::vector<Piece>> pieces_;                // By persistable, in order of offset.
   std::vector<std::unique_ptr<HashedBlock>> hashed_;      // By block.
   std::vector<std::unique_ptr<ColumnBinding>> bindings_;  // By block.
+  mutable std::vector<ChangedRows> changed_rows_{arena_.blocks.size()};
   std::vector<HashedBlock*> hashed_blocks_;
   std::vector<Tensor*> scalars_;
   std::vector<Tensor*> base_rates_;

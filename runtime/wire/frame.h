@@ -11,7 +11,7 @@
 
 namespace blockmap::wire {
 
-inline constexpr uint32_t kVersion = 7;
+inline constexpr uint32_t kVersion = 8;
 
 // A job's layout never changes yet, so this is the only epoch.
 inline constexpr uint32_t kFirstEpoch = 1;
@@ -69,6 +69,7 @@ inline constexpr int64_t kMaxTextBytes = 4096;
 // A message from a peer that has not joined, and the most from one that has.
 inline constexpr int64_t kMaxStrangerMessageBytes = 2 * kMaxTextBytes;
 inline constexpr int64_t kMaxMemberMessageBytes = int64_t{1} << 20;
+inline constexpr int64_t kMaxStatusBytes = int64_t{16} << 20;
 inline constexpr int64_t kMaxRangeBytes = int64_t{4} << 20;
 inline constexpr int64_t kMaxKeyBytes = int64_t{1} << 30;
 inline constexpr int64_t kMaxPlanBytes = int64_t{1} << 30;

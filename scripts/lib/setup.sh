@@ -11,7 +11,7 @@ BUILD=${build_folder:-build}
 BUILD_PACKAGES=(
   g++ cmake ninja-build ccache libprotobuf-dev protobuf-compiler libabsl-dev nlohmann-json3-dev
   libcli11-dev libxxhash-dev libgtest-dev libgmock-dev libhwy-dev libeigen3-dev libssl-dev
-  libasio-dev libgoogle-glog-dev libunwind-dev libutfcpp-dev pkg-config
+  libasio-dev libgoogle-glog-dev libunwind-dev libutfcpp-dev prometheus-cpp-dev pkg-config
 )
 PYTHON_PACKAGES=(python3 python3-dev python3-venv)
 # shellcheck disable=SC2034

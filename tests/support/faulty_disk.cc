@@ -75,6 +75,13 @@ absl::Status FaultyDisk::Rename(const Path& /*from*/, const Path& to) {
   return FileError("write", to, ENOSYS);
 }
 
+absl::Status FaultyDisk::Link(const Path& from, const Path& to) {
+  if (!has_links_) return absl::UnimplementedError("no links");
+  RETURN_IF_ERROR(Count(to));
+  if (!fs::exists(to)) unsynced_.push_back({Change::kName, to});
+  return Real().Link(from, to);
+}
+
 void FaultyDisk::RemoveFile(const Path& path) {
   if (!fs::is_regular_file(path)) return;
   unsynced_.push_back({Change::kRemoval, path, ReadFile(path).value()});

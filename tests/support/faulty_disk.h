@@ -15,6 +15,7 @@ class FaultyDisk final : public FileSystem {
   // Fails the operation that is so many from now, and with `for_good` all that follow.
   void FailAfter(int64_t operations, bool for_good);
   bool has_failed() const { return has_failed_; }
+  void LoseLinks() { has_links_ = false; }
   // Asks of each change that was not synced whether it is lost, since a real disk may keep a later
   // one and lose an earlier. A file whose bytes are lost keeps half of them.
   void Crash(absl::FunctionRef<bool()> is_lost);
@@ -24,6 +25,7 @@ class FaultyDisk final : public FileSystem {
   absl::Status SyncFolder(const Path& path) override;
   // Always fails, as on an object store.
   absl::Status Rename(const Path& from, const Path& to) override;
+  absl::Status Link(const Path& from, const Path& to) override;
   absl::Status Remove(const Path& path) override;
 
  private:
@@ -40,6 +42,7 @@ class FaultyDisk final : public FileSystem {
   std::optional<int64_t> left_;
   bool is_for_good_ = false;
   bool has_failed_ = false;
+  bool has_links_ = true;
   std::vector<Change> unsynced_;
 };
 

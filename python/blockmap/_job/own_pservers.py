@@ -118,8 +118,11 @@ def _job_flags(settings: Settings, checkpoints: OwnCheckpoints, seed: int | None
         "checkpoint-every": settings.checkpoint_every,
         "seed": settings.seed,
         "default-seed": seed,
+        "prometheus": settings.prometheus,
     }
     flags = [f"--{name}={value}" for name, value in named.items() if value is not None]
+    flags += [f"--rename={old}={new}" for old, new in settings.rename]
+    flags += [f"--leave-out={name}" for name in settings.leave_out]
     return flags + checkpoints.flags()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -29,6 +30,9 @@ class Settings:
     seed: int | None = None
     exact_resume: bool = True
     transit_dtype: Literal["bfloat16", "float16"] | None = None
+    rename: tuple[tuple[str, str], ...] = ()
+    leave_out: tuple[str, ...] = ()
+    prometheus: int | str | None = None
 
 
 @dataclass(frozen=True)
@@ -75,15 +79,19 @@ def configure(
     seed: int | None = None,
     exact_resume: bool = True,
     transit_dtype: Literal["bfloat16", "float16"] | None = None,
+    rename: Mapping[str, str] | None = None,
+    leave_out: str | Iterable[str] = (),
+    prometheus: int | str | None = None,
 ) -> None:
     """Sets up the job that the next optimizer starts or joins. Calling it is optional.
 
-    `pservers`, `checkpoints`, `checkpoint_every`, `continue_from` and `seed` are for a script that
-    starts its own pservers: alone, or under torchrun, srun or mpirun. It starts one on each machine
-    by default. Under `blockmap launch`, its flags of the same names count. A table that only
-    the pservers hold is saved at the end, unless `checkpoints` is False. Without `exact_resume`, a
-    job resumes even where it may repeat batches or leave some out. Times are seconds. With
-    a `transit_dtype`, tables' rows and their gradients are rounded to it on their way.
+    `pservers`, `checkpoints`, `checkpoint_every`, `continue_from`, `rename`, `leave_out`, `seed`
+    and `prometheus` are for a script that starts its own pservers: alone, or under torchrun, srun
+    or mpirun. It starts one on each machine by default. Under `blockmap launch`, its flags of the
+    same names count. A table that only the pservers hold is saved at the end, unless `checkpoints`
+    is False. Without `exact_resume`, a job resumes even where it may repeat batches or leave some
+    out. Times are seconds. With a `transit_dtype`, tables' rows and their gradients are rounded to
+    it on their way.
     """
     if mode not in ("sync", "async"):
         raise BadInput(f"mode must be 'sync' or 'async', not {mode!r}")
@@ -97,6 +105,11 @@ def configure(
         raise BadInput("a timeout must be a number of seconds from 0.001 to 604800")
     if seed is not None and not (isinstance(seed, int) and 0 <= seed < 2**63):
         raise BadInput(f"seed must be a whole number from 0 to 2^63 - 1, not {seed!r}")
+    left_out = (leave_out,) if isinstance(leave_out, str) else tuple(leave_out)
+    if not isinstance(rename, Mapping | None):
+        raise BadInput(f"rename must be a dict from old names to new ones, not {rename!r}")
+    if (rename or left_out) and continue_from is None:
+        raise BadInput("rename and leave_out need continue_from")
     _settings[0] = Settings(
         mode,
         False if checkpoints is False else _absolute(checkpoints),
@@ -111,6 +124,9 @@ def configure(
         seed,
         exact_resume,
         transit_dtype,
+        tuple((rename or {}).items()),
+        left_out,
+        prometheus,
     )
 
 

@@ -18,6 +18,7 @@ from .._errors import BadInput, JobFailed
 from .._native import Reduction, ValueOrigin
 from . import exported_state, prefetch
 from .buffers import Buffers
+from .continuation import Continuation
 from .description import Description, Value
 from .finite import check_update, check_write
 from .held import Held
@@ -30,6 +31,8 @@ from .table import Table
 
 _PIECE_ELEMENTS = 1 << 20
 _MOST_NUMBERS_IN_A_MEETING = 65_536
+# The script has first values for the job.
+_UNFINISHED_ORIGINS = (ValueOrigin.startup_program, ValueOrigin.changed_model)
 
 Writes = Mapping[Value, NDArray[Any] | Rows]
 
@@ -64,6 +67,7 @@ class Replica(Session):
         self._steps_noted = 0  # After which the parameters last got new values.
         self._unchanged: Collection[int] = ()  # The variables that the step under way leaves alone.
         self._has_forked = False  # Since the last step.
+        self._kept_at_start: Continuation | None = None  # While first values are written.
         tables = [each for each in served if isinstance(each, Table)]
         self._self_updating = [table for table in tables if table.has_own_optimizer]
         self.loose_tables = self._self_updating
@@ -78,13 +82,20 @@ class Replica(Session):
         super().__init__(*description.programs(), loss_reduction, table_config, seed)
 
     def start(self, optimizer_state: Callable[[], Writes]) -> None:
-        """Unless the job resumes, trainer 0's model and that state become the job's."""
+        """Unless the job resumes, trainer 0's model and that state become the job's.
+
+        A job that continues from another model takes only what the checkpoint lacks.
+        """
         try:
             origin = self.client.origin()
             if origin == ValueOrigin.init_file:
                 raise BadInput("--init is not for a live model; load the values in the script")
-            if origin == ValueOrigin.startup_program:
+            if origin == ValueOrigin.changed_model:
+                self._kept_at_start = self.saving.continuation
+                self._check_may_be_changed()
+            if origin in _UNFINISHED_ORIGINS:
                 self._overwrite("the start", lambda: self._write_first_values(optimizer_state()))
+            self._kept_at_start = None
             for each in self.served:
                 each.index, each.exported_state = self.client.find(each.value.name), {}
                 if isinstance(each, Held):
@@ -97,10 +108,21 @@ class Replica(Session):
             self.abort(describe(error))
             raise
 
+    def _check_may_be_changed(self) -> None:
+        kept = self._kept_at_start
+        new = [
+            each.value.name for each in self.served if not (kept and kept.is_kept_whole(each.value))
+        ]
+        if new and self._only_reads:
+            raise BadInput(
+                f"the checkpoint is of another model, and lacks all or part of {new[0]!r}; to "
+                "train on from what the two have in common, give it to continue_from"
+            )
+
     @property
     def is_shared_at_start(self) -> bool:
         """Whether `take_first_trainers` is due for what trainers keep."""
-        return self.place.trainers > 1 and self.client.origin() == ValueOrigin.startup_program
+        return self.place.trainers > 1 and self.client.origin() in _UNFINISHED_ORIGINS
 
     @property
     def has_sync_company(self) -> bool:
@@ -137,13 +159,15 @@ class Replica(Session):
 
     def _write(self, value: Value, values: NDArray[Any] | Rows, first_row: int = 0) -> None:
         """A piece at a time, since `values` may be a file that is larger than memory."""
+        kept = self._kept_at_start.kept_elements(value.name) if self._kept_at_start else 0
         if isinstance(values, Rows):
-            self._write_keyed(value, values)
+            if kept == 0:
+                self._write_keyed(value, values)
             return
         rows = np.atleast_1d(values)
         width = math.prod(rows.shape[1:])
         step = max(_PIECE_ELEMENTS // width, 1)
-        for row in range(0, len(rows), step):
+        for row in range(max(kept // width - first_row, 0), len(rows), step):
             piece = np.ascontiguousarray(rows[row : row + step], value.dtype)
             self.client.write(value.name, (first_row + row) * width, piece.reshape(-1).view("u1"))
 
@@ -446,6 +470,11 @@ class Replica(Session):
         """No optimizer of the script would ever clear their gradients."""
         for table in self.loose_tables:
             table.clear_gradient()
+
+
+def is_in_job(parameters: Iterable[Any]) -> bool:
+    job = Session.current
+    return isinstance(job, Replica) and any(job.served_as(each) is not None for each in parameters)
 
 
 def load_optimizer_state(states: Iterable[tuple[Any, exported_state.State]]) -> None:

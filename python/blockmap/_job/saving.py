@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from .._native import Client
 from . import objections, saved_state, signals
+from .continuation import Continuation
 from .place import Place, Settings
 from .progress import Framework, Moment, Progress
 from .saved_state import Raw
@@ -42,6 +43,7 @@ class Saving:
         self._owes_amendment = False
         self.is_on = client.wants_state()
         self.restored_tensors = client.restored_state()
+        self.continuation = Continuation.of(self.restored_tensors)
         steps = client.steps()
         saved = saved_state.unpack(self.restored_tensors, model, steps)
         self.restored_loop: dict[str, Any] = saved.get("loop", {})

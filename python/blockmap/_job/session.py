@@ -105,12 +105,17 @@ class Session(ABC):
         for flag, is_missing in {
             "--checkpoints": wanted.checkpoints and (saves_by_default or not self.saving.is_on),
             "--continue-from": wanted.continue_from and not is_continued,
+            "--rename or --leave-out": (wanted.rename or wanted.leave_out)
+            and self.client.steps() == 0
+            and self.saving.continuation is None,
             f"--seed {wanted.seed}": wanted.seed not in (None, seed),
         }.items():
             if is_missing:
                 raise BadInput(
                     f"the script wants {flag.removeprefix('--')}; give `blockmap launch` {flag} too"
                 )
+        if self.saving.continuation is not None:
+            self.saving.continuation.check_follows(wanted)
 
     @abstractmethod
     def to_raw(self, value: Any) -> Raw | None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from .served import AllRows, Rows, Served
 
 if TYPE_CHECKING:
     from .replica import Replica
+    from .source import Source
 
 _SHARDS = 4096
 _SETTINGS = frozenset(
@@ -60,14 +62,15 @@ def _map_file(path: str, name: str) -> NDArray[Any]:
         except (OSError, ValueError, EOFError) as error:
             raise BadInput(f"cannot read {path!r}: {error}") from None
     tensors = _native.map_tensors(path)
+    check_is_whole(tensors, repr(path))
     if name not in tensors and len(tensors) != 1:
         raise BadInput(f"{path!r} has neither a tensor {name!r} nor just one")
     return _array(tensors.get(name) or next(iter(tensors.values())), path)
 
 
 def check_is_whole(names: Iterable[str], source: str) -> None:
-    if any(name.endswith("@evicted") for name in names):
-        raise BadInput(f"{source} has only what changed in a hashed table; export without --since")
+    if any(name.endswith(("@evicted", "@ids")) for name in names):
+        raise BadInput(f"{source} has only what changed in a table; export without --since")
 
 
 def _map_keyed_file(path: str, name: str) -> Rows:
@@ -125,6 +128,9 @@ class Table(Served):
         self.padding_row = np.zeros((1, width))
         self._gradients: list[Rows] = []
         self.replica: Replica | None = None
+        self.source: Source | None = None
+        """Without a job, what it reads in place of values of its own. A write ends that."""
+        self.name_in_source = ""
 
     @property
     def has_own_optimizer(self) -> bool:
@@ -139,14 +145,43 @@ class Table(Served):
     def set_initializer(self, initializer: Any) -> None:
         """It replaces any values that were given."""
         self.initializer, self._file, self._given = _parse_initializer(initializer), None, None
+        self.source = None
+
+    def read_from(self, source: Source, name: str) -> None:
+        """Its job must be over, if it has had one."""
+        self.replica = self._file = self._given = None
+        self.source, self.name_in_source = source, name
+
+    def _copy_of_source(self) -> NDArray[Any] | Rows:
+        assert self.source is not None
+        values, dtype = self.source.read(self.name_in_source), self.value.dtype
+        if isinstance(values, Rows):
+            return AllRows(np.array(values.ids), np.require(values.values, dtype, "W"))
+        return np.require(values, dtype, "W")
+
+    def __deepcopy__(self, memo: Any) -> Table:
+        made = memo[id(self)] = type(self).__new__(type(self))
+        vars(made).update(copy.deepcopy(vars(self), memo))
+        return made
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self.source is not None and self.is_hashed:
+            raise BadInput(
+                "a hashed table that is served cannot be pickled; call load_export() or connect() "
+                "in each process, or fork it"
+            )
+        own = {} if self.source is None else {"source": None, "_given": self._copy_of_source()}
+        return vars(self) | own
 
     @property
     def has_own_values(self) -> bool:
         """Before the job, and in place of the initializer's."""
-        return isinstance(self._given, np.ndarray)
+        return isinstance(self._given, np.ndarray) or (bool(self.source) and not self.is_hashed)
 
     def values_to_edit(self, draw: Callable[[], NDArray[Any]]) -> NDArray[Any]:
         """Before the job: all of its first values, which the script may change in place."""
+        if self.source is not None:
+            self.assign(self._copy_of_source())
         if not isinstance(self._given, np.ndarray):
             check_fits_in_memory(
                 self.value,
@@ -186,6 +221,8 @@ class Table(Served):
 
     def first_values(self) -> tuple[int, NDArray[Any] | Rows] | None:
         """A first row and the rows from there, to be written over the initializer's."""
+        if self.source is not None:
+            return 0, self.source.read(self.name_in_source)
         if self._given is not None and not self.is_hashed:
             return 0, self._given
         if self._file is not None:
@@ -204,7 +241,7 @@ class Table(Served):
         return state_in(_native.map_tensors(path), self.value.name, lambda raw: _array(raw, path))
 
     def join(self, replica: Replica) -> None:
-        self.replica, self._given = replica, None
+        self.replica, self._given, self.source = replica, None, None
 
     def assign(self, values: NDArray[Any] | Rows, *, is_lent: bool = False) -> None:
         """Makes the table equal to `values`. Once the job has begun, all trainers must call it."""
@@ -213,6 +250,7 @@ class Table(Served):
             values = AllRows(*values)
         if self.replica is None:
             self._file, self._given, self._is_lent = None, values, is_lent
+            self.source = None
         else:
             self.job("loading").assign({self.value: values})
 
@@ -221,6 +259,8 @@ class Table(Served):
         if not self.is_hashed:
             raise BadInput("add_rows() is for a hashed table; this one has all its rows")
         given = self._checked(Rows(np.array(keys), np.array(rows)), "what is added")
+        if self.source is not None:
+            self.assign(self._copy_of_source())
         if self.replica is None:
             self._given = given if self._given is None else _followed_by(self._given, given)
         else:
@@ -229,19 +269,23 @@ class Table(Served):
     def read(self) -> NDArray[Any]:
         if self.is_hashed:
             raise BadInput("a hashed table is no matrix; state_dict() has its keys and rows")
-        if isinstance(self._given, np.ndarray):
-            return self._given
+        values = self._given if self.source is None else self._copy_of_source()
+        if isinstance(values, np.ndarray):
+            return values
         return self.job("state_dict()").read(self.value)
 
     def read_keyed(self) -> Rows:
-        if isinstance(self._given, Rows) and self._file is None:
-            return self._given
+        values = self._given if self.source is None else self._copy_of_source()
+        if isinstance(values, Rows) and self._file is None:
+            return values
         if self.replica is None and self._file is None:
             return Rows(np.empty(0, "int64"), np.empty((0, self.value.shape[1]), self.value.dtype))
         return self.job("state_dict()").read_keyed(self.value)
 
     def look_up(self, ids: NDArray[Any]) -> NDArray[Any]:
         """`ids` are flat int64."""
+        if self.source is not None:
+            return look_up_in_source([(self, ids)])[0]
         client = self.job("a lookup").client
         rows = np.empty((len(ids), self.value.shape[1]), self.value.dtype)
         client.pull_rows(self.index, ids, rows)
@@ -276,3 +320,19 @@ class Table(Served):
             ids, values = zip(*self._gradients, strict=True)
             self._gradients = [Rows(np.concatenate(ids), np.concatenate(values))]
         return self._gradients[0] if self._gradients else None
+
+
+def share_a_source(tables: Sequence[Table]) -> bool:
+    return all(each.source is not None and each.source is tables[0].source for each in tables)
+
+
+def look_up_in_source(wanted: Sequence[tuple[Table, NDArray[Any]]]) -> list[NDArray[Any]]:
+    """The tables must share a source, which is asked once. The ids are flat int64."""
+    source = wanted[0][0].source
+    assert source is not None
+    found = source.look_up([(table.name_in_source, ids) for table, ids in wanted])
+    for (table, ids), rows in zip(wanted, found, strict=True):
+        table.blank_padding(ids, rows)
+    return [
+        rows.astype(t.value.dtype, copy=False) for (t, _), rows in zip(wanted, found, strict=True)
+    ]

@@ -3,7 +3,7 @@
 from ._collection import EmbeddingBagCollection, EmbeddingCollection, prefetch
 from ._embedding import Embedding, EmbeddingBag, convert_embeddings
 from ._executor import DistributedExecutor
-from ._export import load_export
+from ._export import connect, load_export
 from ._optimizer import DistributedOptimizer
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "EmbeddingBag",
     "EmbeddingBagCollection",
     "EmbeddingCollection",
+    "connect",
     "convert_embeddings",
     "load_export",
     "prefetch",

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from .._errors import BadInput
 from .._job.lookup import Columns, Feature, Lookup
-from .._job.table import Table
+from .._job.table import Table, look_up_in_source, share_a_source
 from .._native import Pooling
 from ._hooks import as_hook
 from ._tensors import to_array
@@ -157,7 +157,7 @@ class Started:
         self._columns: dict[int, int] = {}  # For each of those features, its first.
         self._width = 0
         self._lookup: Lookup | None = None
-        if any(each.table.is_ahead_of_pservers for each in requests):
+        if any(each.table.is_ahead_of_pservers or each.table.source for each in requests):
             return
         features = []
         for index, each in enumerate(requests):
@@ -174,7 +174,10 @@ class Started:
     def _read(self) -> tuple[Any, dict[int, NDArray[Any]]]:
         requests, lookup = self._requests, self._lookup
         if lookup is None:
-            return None, {n: r.table.look_up(r.ids.reshape(-1)) for n, r in enumerate(requests)}
+            wanted = [(each.table, each.ids.reshape(-1)) for each in requests]
+            if share_a_source([each.table for each in requests]):
+                return None, dict(enumerate(look_up_in_source(wanted)))
+            return None, {index: table.look_up(ids) for index, (table, ids) in enumerate(wanted)}
         matrix = np.empty((requests[0].bags, self._width), requests[0].table.value.dtype)
         others = {
             index: np.empty((len(each.ids), each.width), each.table.value.dtype)

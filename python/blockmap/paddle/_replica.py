@@ -78,10 +78,13 @@ class LayerReplica(Replica):
         self._restore_powers()
         for routing in self.routings:
             routing.take_state_over()
+        if (changed := self.saving.continuation) is not None:
+            pairs = zip(self.routings, saved.get("optimizers", ()), strict=False)
+            saved = saved | {"optimizers": [r.carried_over(each, changed) for r, each in pairs]}
         self._restore_local_state(saved)
         self._steps_of_local_state = saved.get("optimizers_at", 0)
         self._watch_gradients()
-        if self.has_sync_company and self.client.origin() == ValueOrigin.training:
+        if self.has_sync_company and self.client.origin() != ValueOrigin.startup_program:
             self.catch_up()
         if broadcast_buffers and self.has_sync_company:
             self._buffers = Buffers(model, self.client, self.place.rank) or None
@@ -181,9 +184,9 @@ class LayerReplica(Replica):
         for name, tensor in self._kept().items():
             saved = self.saving.restored_tensors.get(name)
             if self.is_shared_at_start:
-                own = _tensors.to_raw(tensor)
+                own = saved or _tensors.to_raw(tensor)
                 own = own[0], own[1], own[2].copy()
-                saved = own if self.take_first_trainers(name, own[2]) else None
+                saved = own if self.take_first_trainers(name, own[2]) else saved
             if saved is not None:
                 storage = tensor.get_tensor()
                 storage.set(_tensors.from_raw(saved), _tensors.place_of(storage))

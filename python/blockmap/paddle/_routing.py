@@ -12,8 +12,10 @@ from typing import Any
 from numpy.typing import NDArray
 
 from .._errors import BadInput
+from .._job.continuation import Continuation
 from .._job.description import Description
 from .._job.trainer_updates import check_trainers_may_update
+from ._carried_state import carried_over
 from ._local_optimizer import LocalOptimizer
 from ._local_state import LocalState, set_accumulator
 from ._optimizer_state import ServedState
@@ -152,6 +154,12 @@ class Routing:
             state = self._local_state.to_save()
         names = self._names_of(list(self.local.tensors.values()))
         return {"class": type(self.optimizer).__name__, "parameters": names, "state": state}
+
+    def carried_over(self, saved: Mapping[str, Any], changed: Continuation) -> dict[str, Any]:
+        own = set(map(id, parameters_of(self.optimizer)))
+        return carried_over(
+            saved, changed, {k: v for k, v in self._parameters.items() if id(v) in own}
+        )
 
     def restore_state(self, saved: Mapping[str, Any]) -> None:
         """Another optimizer's state means nothing to this one, which then starts afresh."""

@@ -143,6 +143,7 @@ class PaddleTable(Table):
 
     def add_gradient(self, ids: NDArray[Any], values: NDArray[Any]) -> None:
         """Paddle's sparse gradient keeps the padding's row, and so does a table with rows."""
+        self.job("training")
         if self.is_hashed:
             self.script_gradient.add(self.without_padding(ids, values))
         else:

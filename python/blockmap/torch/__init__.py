@@ -4,8 +4,9 @@ from .. import _job  # noqa: F401  # First, since it refuses a Python that is to
 from . import _version  # noqa: F401  # Likewise for PyTorch.
 from ._collection import EmbeddingBagCollection, EmbeddingCollection, prefetch
 from ._embedding import Embedding, EmbeddingBag, convert_embeddings
-from ._export import load_export
+from ._export import connect, load_export
 from ._optimizer import DistributedOptimizer
+from ._plain import restore_embeddings
 
 __all__ = [
     "DistributedOptimizer",
@@ -13,7 +14,9 @@ __all__ = [
     "EmbeddingBag",
     "EmbeddingBagCollection",
     "EmbeddingCollection",
+    "connect",
     "convert_embeddings",
     "load_export",
     "prefetch",
+    "restore_embeddings",
 ]

@@ -1,53 +1,149 @@
-"""Reads what `blockmap export` writes."""
+"""Gives a model trained values: those of an export, or those that read-only pservers serve."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any
 
 import torch
+from torch.nn.parameter import UninitializedTensorMixin
 
-from .. import _native
 from .._errors import BadInput
 from .._job.exported_state import KEYS, state_in
-from .._job.replica import load_optimizer_state
-from .._job.saved_state import view_of
-from .._job.table import check_is_whole
-from ._embedding import TableModule
+from .._job.mapped_export import Loading, plain_name, sources
+from .._job.reader import Reader
+from .._job.replica import is_in_job, load_optimizer_state
+from .._job.saved_state import Raw, view_of
+from . import _traced
 from ._tensors import from_raw, from_storable
+from ._weight_placeholder import TableWeight
 
 
-def _plain(name: str) -> str:
-    """Without what torch.compile puts in the names of a module's tensors."""
-    return name.replace("_orig_mod.", "")
+class _Tensors:
+    """Those of a `state_dict`, without fetching a table."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = weakref.proxy(model)
+        self.firsts: dict[str, torch.Tensor] = {}
+        """A tied one is stored under its first name alone."""
+        self._stored_names: dict[str, str] = {}
+        names: dict[int, str] = {}
+        for prefix, module in model.named_modules(remove_duplicate=False):
+            for key, tensor in (*module._parameters.items(), *module._buffers.items()):
+                if tensor is not None and key not in module._non_persistent_buffers_set:
+                    name = f"{prefix}.{key}" if prefix else key
+                    self._stored_names[name] = names.setdefault(id(tensor), plain_name(name))
+                    self.firsts[names[id(tensor)]] = tensor
+        self.tables = {k: v.table for k, v in self.firsts.items() if isinstance(v, TableWeight)}
+
+    def _values_of(self, name: str, stored: Mapping[str, Raw], shown: str) -> dict[str, Any]:
+        tensor, values = self.firsts[name], {}
+        is_hashed = name in self.tables and self.tables[name].is_hashed
+        is_lazy = isinstance(tensor, UninitializedTensorMixin)
+        for end in ("", KEYS) if is_hashed else ("",):
+            if name + end in stored:
+                values[end] = from_storable(from_raw(stored[name + end]), tensor.dtype)
+            elif is_lazy or tensor.numel() > 0:
+                raise BadInput(f"{shown} has no {name + end!r}; it is of another model")
+        # A module may give a buffer another size as it loads it.
+        is_fixed = isinstance(tensor, torch.nn.Parameter) and not (is_hashed or is_lazy)
+        if values and is_fixed and (values[""].shape != tensor.shape or name + KEYS in stored):
+            kind = "a hashed table" if name + KEYS in stored else list(values[""].shape)
+            raise BadInput(
+                f"{name!r} is {list(tensor.shape)}, and in {shown} {kind}; it is of another model"
+            )
+        return values
+
+    def prepare(
+        self, stored: Mapping[str, Raw], left_out: Container[str], shown: str
+    ) -> Callable[[], Any]:
+        """Checks and converts all the values. The result gives them to the model."""
+        found = {k: self._values_of(k, stored, shown) for k in self.firsts if k not in left_out}
+        values = {
+            name + end: each
+            for name, first in self._stored_names.items()
+            for end, each in found.get(first, {}).items()
+        }
+        return lambda: self._model.load_state_dict(values, strict=False)
 
 
-def _named_tensors(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor, bool]]:
-    """Those of a `state_dict`, without fetching a table, and whether each is a hashed table."""
-    for prefix, module in model.named_modules(remove_duplicate=False):
-        is_hashed = isinstance(module, TableModule) and module.table.is_hashed
-        for key, tensor in (*module._parameters.items(), *module._buffers.items()):
-            if tensor is not None and key not in module._non_persistent_buffers_set:
-                yield f"{prefix}.{key}" if prefix else key, tensor, is_hashed
+def _before_forward(model: torch.nn.Module, _: Any) -> None:
+    if not _traced.is_exporting():
+        _tell_source(model, "before_forward")
 
 
-def load_export(model: torch.nn.Module, path: str | os.PathLike[str]) -> None:
-    """Loads an export into a model, which may be a plain one. A tied parameter is stored once.
+def _after_forward(model: torch.nn.Module, *_: Any) -> None:
+    if not _traced.is_exporting():
+        _tell_source(model, "after_forward")
 
-    If the export has optimizer state, that goes to the model's wrapped optimizer, now or later.
+
+@torch.compiler.disable
+def _tell_source(model: torch.nn.Module, event: str) -> None:
+    if (source := sources.get(model)) is not None:
+        getattr(source, event)()
+
+
+def _watch_passes(model: torch.nn.Module, tensors: _Tensors) -> None:
+    for table in tensors.tables.values():
+        _traced.key_of(table)
+    if _before_forward not in model._forward_pre_hooks.values():
+        model.register_forward_pre_hook(_before_forward, prepend=True)
+        model.register_forward_hook(_after_forward, always_call=True)
+
+
+def stop_watching_passes(model: torch.nn.Module) -> None:
+    for hooks in (model._forward_pre_hooks, model._forward_hooks):
+        for key in [
+            key for key, hook in hooks.items() if hook in (_before_forward, _after_forward)
+        ]:
+            del hooks[key]
+            model._forward_hooks_always_called.pop(key, None)
+
+
+def load_export(model: torch.nn.Module, path: str | os.PathLike[str]) -> int | None:
+    """Loads an export into a model, which may be a plain one. Returns its step, if it says so.
+
+    In a model with no job, tables then read the file itself, and a later call may bring a delta.
+    Other threads may call the model meanwhile. If the export has optimizer state, that goes to the
+    model's wrapped optimizer, now or later.
     """
     model = getattr(model, "_orig_mod", model)
-    stored = {_plain(name): raw for name, raw in _native.map_tensors(path).items()}
-    shown = repr(os.fsdecode(path))
-    check_is_whole(stored, shown)
-    firsts: dict[int, tuple[str, torch.Tensor]] = {}
-    values = {}
-    for name, tensor, is_hashed in _named_tensors(model):
-        source = firsts.setdefault(id(tensor), (_plain(name), tensor))[0]
-        for end in ("", KEYS) if is_hashed else ("",):
-            if source + end in stored:
-                values[name + end] = from_storable(from_raw(stored[source + end]), tensor.dtype)
-            elif tensor.numel() > 0:
-                raise BadInput(f"{shown} has no {source + end!r}; it is of another model")
-    model.load_state_dict(values, strict=False)
-    load_optimizer_state((t, state_in(stored, name, view_of)) for name, t in firsts.values())
+    tensors = _Tensors(model)
+    loading = Loading(model, path, tensors.tables, is_in_job=is_in_job(tensors.firsts.values()))
+    loading.finish(tensors.prepare(loading.stored, loading.local, loading.shown))
+    if loading.local:
+        _watch_passes(model, tensors)
+    stored = loading.stored
+    load_optimizer_state((t, state_in(stored, k, view_of)) for k, t in tensors.firsts.items())
+    return loading.step
+
+
+def connect(
+    model: torch.nn.Module,
+    pservers: str | Sequence[str],
+    *,
+    credentials: str | os.PathLike[str] | None = None,
+    insecure: bool = False,
+    timeout: float = 20,
+) -> Reader:
+    """Has a model with no job read from `blockmap serve`, and follow its steps.
+
+    `pservers` is pserver 0's "HOST:PORT", or those of all. A call tries for `timeout` seconds to
+    reach one that is away.
+    """
+    model = getattr(model, "_orig_mod", model)
+    tensors = _Tensors(model)
+    if is_in_job(tensors.firsts.values()):
+        raise BadInput("this model is being trained; make another for reading")
+    reader = Reader(pservers, credentials, insecure=insecure, timeout=timeout)
+    held = {k: v for k, v in tensors.firsts.items() if k not in tensors.tables}
+    dense = [k for k, v in held.items() if isinstance(v, UninitializedTensorMixin) or v.numel() > 0]
+
+    def write(values: Mapping[str, Raw]) -> None:
+        tensors.prepare(values, tensors.tables, "what is served")()
+
+    reader.attach(model, tensors.tables, dense, write)
+    _watch_passes(model, tensors)
+    return reader

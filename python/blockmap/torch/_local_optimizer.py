@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Mapping
+import functools
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from .._errors import BadInput
+from .._job.continuation import Continuation
 from .._job.served import Pushed, Served
 from ._optimizer_state import OptimizerState
 from ._rules import gets_sparse_gradient, is_lazy
@@ -20,6 +24,13 @@ from ._table_copy import TableCopy
 from ._tensors import map_tensors
 
 _HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+
+
+def _grown(kept_elements: int, shape: tuple[int, ...], state: torch.Tensor) -> torch.Tensor:
+    """State that has a row for each of its parameter's gets zeros for the new ones."""
+    if not shape or state.dim() == 0 or len(state) * math.prod(shape[1:]) != kept_elements:
+        return state
+    return torch.cat([state, state.new_zeros(shape[0] - len(state), *state.shape[1:])])
 
 
 class LocalOptimizer:
@@ -128,11 +139,49 @@ class LocalOptimizer:
     def to_save(self) -> dict[str, Any]:
         if self._has_own_state_dict:
             saved = type(self.optimizer).state_dict(self.optimizer)
-            return {"state_dict": {k: v for k, v in saved.items() if k != "param_groups"}}
+            state = {k: v for k, v in saved.items() if k != "param_groups"}
+            return {"class": self._class_name, "names": self._names(), "state_dict": state}
         entries = self._entries()
         by_name = {each.value.name: dict(entries.get(p, {})) for p, each in self.served.items()}
         others = {key: each for key, each in entries.items() if isinstance(key, str)}
-        return {"parameters": self._saved | by_name, "others": others} if by_name else {}
+        state = {"class": self._class_name, "parameters": self._saved | by_name, "others": others}
+        return state if by_name else {}
+
+    @property
+    def _class_name(self) -> str:
+        return type(self.optimizer).__name__
+
+    def _names(self) -> list[str]:
+        return [each.value.name for each in self.served.values()]
+
+    def carried_over(
+        self, saved: Sequence[Mapping[str, Any]], changed: Continuation
+    ) -> dict[str, Any]:
+        """From what the optimizers of another model have saved. The result is for `restore`."""
+        shapes = {each.value.name: each.value.shape for each in self.served.values()}
+        state: dict[str, Any] = {"parameters": {}}
+        for each in saved:
+            if each.get("class", self._class_name) != self._class_name:
+                continue
+            if "state_dict" not in each:
+                state.setdefault("others", each.get("others", {}))
+            # It numbers its parameters, so they must all be the same.
+            elif [changed.new_names.get(name) for name in each.get("names", ())] == list(
+                shapes
+            ) and all(changed.is_kept_whole(served.value) for served in self.served.values()):
+                return dict(each)
+            else:
+                warnings.warn(
+                    f"{self._class_name} has a state_dict() of its own, which cannot follow the "
+                    "changes of the model, so it starts afresh",
+                    stacklevel=1,
+                )
+            for old, entry in each.get("parameters", {}).items():
+                name = changed.new_names.get(old, "")
+                if name in shapes:
+                    grow = functools.partial(_grown, changed.kept_elements(name), shapes[name])
+                    state["parameters"][name] = map_tensors(grow, entry)
+        return state
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         saved = copy.deepcopy(saved)

@@ -11,9 +11,11 @@ from torch.nn import functional
 
 from .._errors import BadInput
 from .._job.lookup import Columns, Feature, Lookup, flat_ids
+from .._job.table import look_up_in_source, share_a_source
 from .._native import Pooling
+from . import _traced
 from ._staging import download, empty_on_host, upload
-from ._tensors import HALF_TYPES, to_array, type_name
+from ._tensors import HALF_TYPES, check_are_ids, to_array
 from ._weight_placeholder import TableWeight
 
 _POOLINGS = {"sum": Pooling.sum, "mean": Pooling.mean}
@@ -35,14 +37,16 @@ class Request(NamedTuple):
     def pool(self, rows: torch.Tensor) -> torch.Tensor:
         """With PyTorch's own kernels, over a table that has a row for each id given."""
         module, ids = self.module, self.ids.reshape(-1)
-        places = torch.arange(len(ids), dtype=ids.dtype, device=ids.device)
-        padding = None
-        if module.padding_idx is not None and (is_padding := ids == module.padding_idx).any():
-            padding = int(places[is_padding][0])
-            places[is_padding] = padding
+        places = torch.arange(ids.shape[0], dtype=ids.dtype, device=ids.device)
+        rows, padding = rows.reshape(ids.shape[0], module.embedding_dim), None
+        if module.padding_idx is not None:
+            # A row in front stands for the padding. So nothing here depends on the ids' values,
+            # which torch.export could not follow.
+            places, padding = torch.where(ids == module.padding_idx, 0, places + 1), 0
+            rows = functional.pad(rows, (0, 0, 1, 0))
         return functional.embedding_bag(
             places.reshape(self.ids.shape),
-            rows.reshape(len(ids), module.embedding_dim),
+            rows,
             self.offsets,
             mode=module.mode,
             per_sample_weights=self.weights,
@@ -72,8 +76,7 @@ class Started:
     def __init__(self, requests: Sequence[Request]) -> None:
         self.requests, self.device = requests, requests[0].ids.device
         for each in requests:
-            if each.ids.dtype not in _ID_TYPES:
-                raise BadInput(f"ids must be int32 or int64, not {type_name(each.ids.dtype)}")
+            check_are_ids(each.ids)
             each.module.table.take_lent_values_back()
         self.weights = [each.module._parameters["weight"] for each in requests]
         with torch._C.DisableTorchFunctionSubclass():
@@ -207,14 +210,29 @@ def _rows_of(module: Any, ids: torch.Tensor) -> torch.Tensor:
     return functional.embedding(ids, module.weight, module.padding_idx)
 
 
-class _OneByOne:
-    """Each table is looked up by itself: before the job, or in a weight that stands in for it."""
+def _rows_in_source(requests: Sequence[Request]) -> list[torch.Tensor]:
+    for each in requests:
+        check_are_ids(each.ids)
+    found = look_up_in_source([(r.module.table, flat_ids(to_array(r.ids))) for r in requests])
+    results = []
+    for (module, ids, *_), rows in zip(requests, found, strict=True):
+        weight = module._parameters["weight"]
+        with torch._C.DisableTorchFunctionSubclass():
+            dtype, is_trained = weight.dtype, weight.requires_grad and torch.is_grad_enabled()
+        if is_trained:  # Its backward pass says that there is no job.
+            results.append(weight.look_up(ids, is_sparse=module.table.is_sparse, found=rows))
+        else:
+            shaped = rows.reshape(*ids.shape, module.embedding_dim)
+            results.append(torch.from_numpy(shaped).to(ids.device, dtype))
+    return results
 
-    def __init__(self, requests: Sequence[Request]) -> None:
-        self._results = []
-        for each in requests:
-            rows = _rows_of(each.module, each.ids)
-            self._results.append(each.pool(rows) if each.is_pooled else rows)
+
+class _WithoutJob:
+    """The rows are there already: before the job, from what is served, or of a stand-in weight."""
+
+    def __init__(self, requests: Sequence[Request], rows: Sequence[torch.Tensor]) -> None:
+        pairs = zip(requests, rows, strict=True)
+        self._results = [each.pool(own) if each.is_pooled else own for each, own in pairs]
 
     def results(self) -> list[torch.Tensor]:
         return self._results
@@ -232,7 +250,20 @@ def needs_no_call(module: Any) -> bool:
 
 
 @torch.compiler.disable
-def start(requests: Sequence[Request]) -> Started | _OneByOne:
-    modules = (each.module for each in requests)
-    is_served = all(each.table.replica is not None and _has_own_weight(each) for each in modules)
-    return Started(requests) if is_served else _OneByOne(requests)
+def _start(requests: Sequence[Request]) -> Started | _WithoutJob:
+    modules = [each.module for each in requests]
+    are_own = all(map(_has_own_weight, modules))
+    if are_own and all(each.table.replica is not None for each in modules):
+        return Started(requests)
+    for each in modules:
+        each.table.take_lent_values_back()
+    if are_own and share_a_source([each.table for each in modules]):
+        return _WithoutJob(requests, _rows_in_source(requests))
+    return _WithoutJob(requests, [_rows_of(each.module, each.ids) for each in requests])
+
+
+def start(requests: Sequence[Request]) -> Started | _WithoutJob:
+    if _traced.is_exporting() and all(each.module.table.source is not None for each in requests):
+        return _WithoutJob(requests, [_traced.look_up(each.module, each.ids) for each in requests])
+    started: Started | _WithoutJob = _start(requests)
+    return started

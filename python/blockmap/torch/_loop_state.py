@@ -10,6 +10,7 @@ import torch
 
 from .._errors import BadInput
 from .._job import saved_state
+from .._job.continuation import Continuation
 from ._routing import Routing
 from ._schedulers import Schedulers
 
@@ -68,11 +69,16 @@ class LoopState:
             "schedulers": self._schedulers.states(self._framework),
         }
 
-    def restore_model(self, saved: Mapping[str, Any]) -> None:
+    def restore_model(self, saved: Mapping[str, Any], changed: Continuation | None) -> None:
         """What belongs with the weights, and so also goes to a job that continues from them."""
-        for name, extra in saved.get("extra", {}).items():
-            self._with_extra_state[name].set_extra_state(extra)
-        self.restore_local_state(saved.get("optimizers", ()))
+        for old, extra in saved.get("extra", {}).items():
+            name = changed.new_name_of_module(old) if changed else old
+            if name in self._with_extra_state:
+                self._with_extra_state[name].set_extra_state(extra)
+        states = saved.get("optimizers", ())
+        if changed is not None:
+            states = [each.local.carried_over(states, changed) for each in self._routings]
+        self.restore_local_state(states)
 
     def restore_loop(self, saved: Mapping[str, Any]) -> None:
         groups = [group for each in self._routings for group in each.groups]

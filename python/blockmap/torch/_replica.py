@@ -124,7 +124,7 @@ class TorchReplica(Replica):
             self._kept.take_first_trainers(self, are_persistent=True)
         for routing in self.routings.values():
             routing.take_state_over(self)
-        self.loop.restore_model(self.saving.restored_loop)
+        self.loop.restore_model(self.saving.restored_loop, self.saving.continuation)
         self.steps_of_local_state = self.saving.restored_loop.get("optimizers_at", 0)
         if self.has_sync_company:
             gradients = [each.script_gradient for each in self.by_tensor.values()]
@@ -134,7 +134,7 @@ class TorchReplica(Replica):
             if broadcast_buffers:
                 self._kept.take_first_trainers(self, are_persistent=False)
                 self._buffers = Buffers(self.model, self.client, self.place.rank) or None
-            if self.client.origin() == ValueOrigin.training:
+            if self.client.origin() != ValueOrigin.startup_program:
                 self.catch_up()
         self.note_routes()
         for wrapper in _ddp.find_wrappers():

@@ -13,6 +13,7 @@ from .._errors import BadInput
 from .._job.description import Initializer
 from .._job.memory import bytes_of, fits_in_memory
 from .._job.served import Rows
+from .._job.source import Source
 from .._job.table import Table
 from ._first_values import KeyedValues, draw_all
 from ._gradient_of_table import GradientOfTable
@@ -53,7 +54,7 @@ class TorchTable(Table):
     @property
     def is_held_by_trainers(self) -> bool:
         """Whether a lookup now would use `values_before_job`."""
-        is_elsewhere = self.replica is not None or self.is_hashed or self._file is not None
+        is_elsewhere = self.replica or self.source or self.is_hashed or self._file is not None
         return not is_elsewhere and fits_in_memory(self.value)
 
     def device_for_all_rows(self, of_weight: torch.device) -> torch.device:
@@ -76,7 +77,7 @@ class TorchTable(Table):
         return self.values_to_edit(lambda: draw_all(self.value, self.initializer))
 
     def read(self) -> NDArray[Any]:
-        is_here = self.replica is None and not self.is_hashed
+        is_here = self.replica is None and self.source is None and not self.is_hashed
         return self.values_before_job() if is_here else super().read()
 
     def copy_values(self) -> NDArray[Any]:
@@ -88,7 +89,7 @@ class TorchTable(Table):
         """For a `state_dict`, through which scripts also write."""
         self.take_lent_values_back()
         values = torch.from_numpy(self.read()).to(self.device_for_all_rows(of_weight))
-        if self.replica is not None or not values.is_cpu:
+        if self.replica or self.source or not values.is_cpu:
             self._lent.append((values, values._version))
         return values
 
@@ -104,9 +105,9 @@ class TorchTable(Table):
         self._lent.clear()
 
     def look_up(self, ids: NDArray[Any]) -> NDArray[Any]:
-        if self.replica is None:
-            return self._keys_before_job(ids) if self.is_hashed else self._rows_before_job(ids)
         self.take_lent_values_back()
+        if self.replica is None and self.source is None:
+            return self._keys_before_job(ids) if self.is_hashed else self._rows_before_job(ids)
         return super().look_up(ids)
 
     def _rows_before_job(self, ids: NDArray[Any]) -> NDArray[Any]:
@@ -160,6 +161,11 @@ class TorchTable(Table):
         if self.replica is None:
             self.take_lent_values_back()  # An earlier write must not come after this one.
         super().assign(values, is_lent=is_lent)
+
+    def read_from(self, source: Source, name: str) -> None:
+        self.copy = self._keyed = None
+        self._lent.clear()
+        super().read_from(source, name)
 
     def add_rows(self, keys: NDArray[Any], rows: NDArray[Any]) -> None:
         self._keyed = None

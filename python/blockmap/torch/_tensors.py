@@ -25,6 +25,11 @@ def served_type(dtype: torch.dtype) -> str:
     return "float32" if dtype in HALF_TYPES else type_name(dtype)
 
 
+def check_are_ids(tensor: torch.Tensor) -> None:
+    if tensor.dtype not in (torch.int32, torch.int64):
+        raise BadInput(f"ids must be int32 or int64, not {type_name(tensor.dtype)}")
+
+
 def map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
     """Through lists, tuples and dicts, as in the arguments of a call."""
     if isinstance(value, torch.Tensor):

@@ -15,7 +15,7 @@ from .._errors import BadInput
 from .._job.memory import check_fits_in_memory
 from ._placeholder import Placeholder, with_memory
 from ._table import TorchTable
-from ._tensors import map_tensors, to_array, type_name
+from ._tensors import check_are_ids, map_tensors, to_array
 from ._whole_table import call_on_all_rows, call_on_first_values
 
 _DRAWS: dict[str, Callable[..., tuple[Any, ...]]] = {
@@ -30,20 +30,24 @@ _FILLS = ("zeros_like", "ones_like", "full_like")
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weight: TableWeight, ids: torch.Tensor, is_sparse: bool) -> Any:
+    def forward(
+        ctx: Any, weight: TableWeight, ids: torch.Tensor, is_sparse: bool, rows: Any
+    ) -> Any:
+        """`rows` are those of the ids, if they have been fetched already."""
         ctx.is_dense = not is_sparse
         ctx.table, ctx.ids = weight.table, np.array(to_array(ids), "int64").reshape(-1)
-        rows = weight.table.look_up(ctx.ids).reshape(*ids.shape, weight.table.value.shape[1])
+        rows = weight.table.look_up(ctx.ids) if rows is None else rows
+        rows = rows.reshape(*ids.shape, weight.table.value.shape[1])
         return torch.from_numpy(rows).to(ids.device, weight.dtype)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None, None]:
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, ...]:
         # A copy, since autograd may go on to add to the tensor.
         rows = np.array(to_array(gradient.reshape(-1, gradient.shape[-1])), order="C")
         table = ctx.table
         table.add_rows_of_gradient(table.without_padding(ctx.ids, rows), is_dense=ctx.is_dense)
-        return None, None, None
+        return None, None, None, None
 
 
 def _ids_asked_for(name: str, arguments: tuple[Any, ...], options: Any) -> torch.Tensor | None:
@@ -74,11 +78,10 @@ class TableWeight(Placeholder, torch.nn.Parameter):
         return made
 
     @torch.compiler.disable
-    def look_up(self, ids: torch.Tensor, *, is_sparse: bool) -> torch.Tensor:
+    def look_up(self, ids: torch.Tensor, *, is_sparse: bool, found: Any = None) -> torch.Tensor:
         """`is_sparse` says what kind of gradient it would give in plain PyTorch."""
-        if ids.dtype not in (torch.int32, torch.int64):
-            raise BadInput(f"ids must be int32 or int64, not {type_name(ids.dtype)}")
-        rows: torch.Tensor = _Lookup.apply(self, ids, is_sparse)
+        check_are_ids(ids)
+        rows: torch.Tensor = _Lookup.apply(self, ids, is_sparse, found)
         return rows
 
     @property

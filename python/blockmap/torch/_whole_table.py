@@ -93,13 +93,21 @@ def call_on_first_values(
 ) -> Any:
     """Before the job and without a gradient. A write counts, and a view will follow the job."""
     weight = tensor.weight if isinstance(tensor, TableView) else tensor
-    first_values = weight.table.values_before_job()
-    on_host, call = torch.from_numpy(first_values), _caller(tensor, function, arguments, options)
-    result = call(values := on_host.to(weight.table.device_for_all_rows(weight.device)))
+    table, call = weight.table, _caller(tensor, function, arguments, options)
+    # A table that is served goes on reading its source, unless this turns out to be a write.
+    is_copy = table.source is not None
+    first_values = table.copy_values() if is_copy else table.values_before_job()
+    with torch.inference_mode(False):  # It must count its versions.
+        on_host = torch.from_numpy(first_values)
+        values = on_host.to(table.device_for_all_rows(weight.device))
+    result = call(values)
+    is_shared = isinstance(result, np.ndarray) and np.may_share_memory(result, first_values)
+    if is_shared:
+        _arrays.setdefault(table, []).append(weakref.ref(result))
     if values is not on_host:
         on_host.copy_(values)
-    if isinstance(result, np.ndarray) and np.may_share_memory(result, first_values):
-        _arrays.setdefault(weight.table, []).append(weakref.ref(result))
+    if is_copy and (is_shared or values._version > 0):
+        table.assign(first_values)
 
     def follow(each: torch.Tensor) -> torch.Tensor:
         is_view = _shares_memory(each, values) and each.numel() > 0

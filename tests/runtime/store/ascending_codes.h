@@ -5,7 +5,7 @@
 #include <limits>
 #include <vector>
 
-#include "runtime/executor/random.h"
+#include "plan/random.h"
 
 namespace blockmap::test {
 

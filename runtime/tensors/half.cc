@@ -1,8 +1,8 @@
-#include "runtime/kernels/half.h"
+#include "runtime/tensors/half.h"
 
 #include <Eigen/Core>
 
-namespace blockmap::kernels {
+namespace blockmap {
 namespace {
 
 template <typename From, typename To>
@@ -29,4 +29,4 @@ void Widen(HalfType type, std::span<const std::byte> halves, std::byte* floats) 
                                : Convert<Eigen::half, float>)(halves, floats);
 }
 
-}  // namespace blockmap::kernels
+}  // namespace blockmap

@@ -6,7 +6,7 @@
 #include <span>
 #include <string_view>
 
-namespace blockmap::kernels {
+namespace blockmap {
 
 enum class HalfType { kBfloat16, kFloat16 };
 
@@ -16,4 +16,4 @@ std::optional<HalfType> HalfTypeNamed(std::string_view dtype);
 void Narrow(HalfType type, std::span<const std::byte> floats, std::byte* halves);
 void Widen(HalfType type, std::span<const std::byte> halves, std::byte* floats);
 
-}  // namespace blockmap::kernels
+}  // namespace blockmap

@@ -1,0 +1,172 @@
+"""A model that reads from the pservers of `blockmap serve`."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import _native
+from .._errors import BadInput, JobFailed
+from .client_log import ClientLog
+from .mapped_export import check_table_fits, plain_name, sources
+from .saved_state import Raw, view_of
+from .served import Rows
+from .session import Session
+from .source import Source
+from .table import Table
+
+_NAMES_IN_NUMPY = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
+
+
+def _dial(pservers: str | Sequence[str], *options: Any) -> _native.ServingClient:
+    addresses = pservers if isinstance(pservers, str) else ",".join(map(str, pservers))
+    if not isinstance(addresses, str) or ":" not in addresses:
+        raise BadInput(
+            f"give the pservers as HOST:PORT, such as '127.0.0.1:6270', not {pservers!r}"
+        )
+    log = ClientLog() if Session.current is None else None
+    try:
+        return _native.connect_to_serving(addresses, *options)
+    finally:
+        if log is not None:
+            log.stop()
+
+
+class Reader(Source):
+    """What `connect` returns. Each call of the model reads the newest step that is served."""
+
+    def __init__(
+        self,
+        pservers: str | Sequence[str],
+        credentials: str | os.PathLike[str] | None,
+        *,
+        insecure: bool,
+        timeout: float,
+    ) -> None:
+        if not 0.001 <= timeout <= 7 * 24 * 3600:
+            raise BadInput("a timeout must be a number of seconds from 0.001 to 604800")
+        super().__init__()
+        self._first: _native.ServingClient | None = _dial(
+            pservers, credentials, insecure, float(timeout)
+        )
+        self.variables = self._first.variables()
+        self._indexes = {name: index for index, name in enumerate(self.variables)}
+        self._idle: list[_native.ServingClient] = []
+        self._own = threading.local()  # Its `client`, during a pass.
+        self._holds: list[None] = []  # One for each open `hold`. A list needs no lock.
+        self._step_id, self._dense = "", dict[str, str]()
+        self._write: Callable[[dict[str, Raw]], None] = lambda _: None
+        self.step = 0
+        """The step that the model has read last."""
+
+    def attach(
+        self,
+        model: Any,
+        tables: Mapping[str, Table],
+        dense: Collection[str],
+        write: Callable[[dict[str, Raw]], None],
+    ) -> None:
+        """`write` checks the `dense` tensors of a step, and gives them to the model."""
+        names, whose = {plain_name(name): name for name in self.variables}, "what is served"
+        for name, table in tables.items():
+            check_table_fits(name, table, self.variables.get(names.get(name, "")), whose)
+        for name in dense:
+            if name not in names or self.variables[names[name]][2]:
+                raise BadInput(f"{whose} has no tensor {name!r}; it is of another model")
+        self._dense, self._write = {name: names[name] for name in dense}, write
+        with self:
+            for name, table in tables.items():
+                table.read_from(self, names[name])
+        sources[model] = self
+
+    def _fetch(self, client: _native.ServingClient, name: str) -> Raw:
+        dtype, shape, _ = self.variables[name]
+        unit = np.dtype(_NAMES_IN_NUMPY.get(dtype, dtype)).itemsize
+        values = np.empty(math.prod(shape) * unit, "uint8")
+        client.read(self._indexes[name], values)
+        return dtype, shape, values
+
+    def _hold_newest(self, client: _native.ServingClient) -> str:
+        """While another thread is within `hold`, the dense weights must stay as they are."""
+        if len(self._holds) > getattr(self._own, "holds", 0):
+            with contextlib.suppress(JobFailed):  # That thread may just have left it.
+                return client.hold(self._step_id)[0]
+        return client.hold("")[0]
+
+    def _switch(self, client: _native.ServingClient) -> None:
+        with self._gate.one_switch:
+            # Again, since another thread may have gone on to a later step meanwhile.
+            step_id, step = client.hold("")
+            if step_id != self._step_id:
+                values = {name: self._fetch(client, own) for name, own in self._dense.items()}
+                with self._gate.closed():
+                    self._step_id = ""  # Until all of them are written.
+                    self._write(values)
+                    self._step_id, self.step = step_id, step
+            self._gate.enter()
+
+    def _begin_pass(self) -> None:
+        if self._first is None:
+            raise BadInput("the model's reader is closed; connect it again, or load an export")
+        try:
+            client = self._idle.pop()
+        except IndexError:
+            client = self._first.clone()
+        held = self._hold_newest(client)
+        self._gate.enter()
+        if held != self._step_id:
+            self._gate.leave()
+            self._switch(client)
+        self._own.client = client
+
+    def _end_pass(self) -> None:
+        self._gate.leave()
+        client = vars(self._own).pop("client")
+        client.release()
+        if self._first is not None:
+            self._idle.append(client)
+
+    def look_up(self, wanted: Sequence[tuple[str, NDArray[Any]]]) -> list[NDArray[Any]]:
+        results = [self._room_for(name, len(ids)) for name, ids in wanted]
+        pairs = zip(wanted, results, strict=True)
+        with self:
+            self._own.client.look_up([(self._indexes[n], ids, rows) for (n, ids), rows in pairs])
+        return results
+
+    def read(self, name: str) -> NDArray[Any] | Rows:
+        if self.variables[name][2]:
+            raise BadInput(
+                f"read-only pservers do not list the keys of {name!r}; load an export in its place"
+            )
+        with self:
+            return view_of(self._fetch(self._own.client, name))
+
+    @contextlib.contextmanager
+    def hold(self) -> Iterator[int]:
+        """Within it every call of the model reads one step, whose number it gives."""
+        self.after_forward()
+        self._own.holds = getattr(self._own, "holds", 0) + 1
+        self._holds.append(None)
+        try:
+            with self:
+                yield self.step
+        finally:
+            self._holds.pop()
+            self._own.holds -= 1
+
+    def close(self) -> None:
+        """Hangs up. The model can then look nothing up."""
+        self._first = None
+        self._idle.clear()
+
+    def __deepcopy__(self, _: Any) -> Reader:
+        raise BadInput(
+            "a model that reads from pservers cannot be copied; make and connect another"
+        )
