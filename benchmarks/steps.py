@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hashed_tables import hashed, sizing
+from lifecycle import lifecycle
 from measure import (
     BENCHMARKS,
     BUILD,
@@ -159,6 +160,7 @@ def checkpoint(args: argparse.Namespace) -> None:
 def main() -> None:
     makers = [dlrm, prefetch, dlrm_growth, peers, pytorch, hashed, sizing, update, memory]
     tables = {table.__name__: table for table in [*makers, growth, floor, locks, checkpoint]}
+    tables["lifecycle"] = lifecycle
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", help=f"some of {', '.join(tables)}; by default all")
     parser.add_argument("--rounds", type=int, default=5)

@@ -50,11 +50,14 @@ absl::StatusOr<std::vector<std::string>> ServingEndpoints(const ServeArguments& 
   return endpoints;
 }
 
-// The newest that can be read. A job that has just started has none yet.
+// The newest that can be read. A job that has just started has none yet, nor perhaps its folder.
 absl::StatusOr<checkpoint::Source> AwaitCheckpoint(const std::filesystem::path& folder,
                                                    Reporter& reporter) {
   for (bool is_first = true;; is_first = false) {
-    ASSIGN_OR_RETURN(const std::vector<std::filesystem::path> paths, checkpoint::LocateAll(folder));
+    std::vector<std::filesystem::path> paths;
+    if (std::error_code absent; std::filesystem::exists(folder, absent)) {
+      ASSIGN_OR_RETURN(paths, checkpoint::LocateAll(folder));
+    }
     absl::Status newest_failure;
     for (const std::filesystem::path& path : paths) {
       absl::StatusOr<checkpoint::Source> source = checkpoint::Source::Open(path);
@@ -96,7 +99,6 @@ absl::Status Serve(const ServeArguments& arguments) {
   const std::unique_ptr<Reporter> reporter = MakeProcessReporter(ProcessId::Pserver(first).Name());
   ASSIGN_OR_RETURN(const checkpoint::Source source,
                    AwaitCheckpoint(arguments.checkpoints, *reporter));
-  map.model_fingerprint = source.manifest.model_fingerprint;
   map.variables = serving::VariablesOf(source.manifest);
   if (map.variables.empty())
     return BadInput(Quote(source.path.string()), " has no variable to serve");

@@ -19,6 +19,8 @@
 namespace blockmap::cli {
 namespace {
 
+constexpr const char* kSuccess = "the job is over, and has succeeded";
+
 absl::StatusOr<std::vector<std::string>> EndpointsOf(const std::string& job) {
   std::error_code absent;
   if (absl::StrContains(job, ':') && !std::filesystem::exists(job, absent)) {
@@ -28,9 +30,8 @@ absl::StatusOr<std::vector<std::string>> EndpointsOf(const std::string& job) {
       std::filesystem::exists(record, absent)) {
     ASSIGN_OR_RETURN(const launcher::JobRecord launched, launcher::ReadJobRecord(record));
     if (!launched.end) return launched.pservers;
-    return absl::UnavailableError(launched.end->exit_status == 0
-                                      ? "the job is over, and has succeeded"
-                                      : "the job is over: " + launched.end->cause);
+    return absl::UnavailableError(
+        launched.end->exit_status == 0 ? kSuccess : "the job is over: " + launched.end->cause);
   }
   ASSIGN_OR_RETURN(const BlockMap map, ReadBlockMap(job));
   return map.pservers;
@@ -95,16 +96,15 @@ absl::Status WatchStatus(const StatusArguments& arguments, std::chrono::millisec
   for (auto last_answer = std::chrono::steady_clock::now(); std::cout;
        std::this_thread::sleep_for(interval)) {
     absl::StatusOr<JobStatus> now = AskJob(arguments, timeout);
-    if (!now.ok() && earlier && absl::IsUnavailable(now.status())) {
-      std::cerr << now.status().message() << '\n';
+    if (earlier && now.status().message() == kSuccess) {
+      std::cerr << kSuccess << '\n';
       break;
     }
     RETURN_IF_ERROR(now.status());
     if (now->CountSilent() == std::ssize(now->pservers)) {
       if (now->time - last_answer < timeout) continue;
-      if (earlier) break;
-      std::cerr << StatusLines(*now);
-      return CheckAllAnswered(*now);
+      std::cerr << (earlier ? "no pserver answers any more\n" : StatusLines(*now));
+      return earlier ? absl::OkStatus() : CheckAllAnswered(*now);
     }
     const JobStatus* const before = earlier ? &*earlier : nullptr;
     std::cout << (arguments.json ? StatusJson(*now, before) : separator + StatusTable(*now, before))

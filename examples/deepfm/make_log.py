@@ -1,4 +1,4 @@
-"""Prints a made-up click log in the Criteo layout. The same seed gives the same lines."""
+"""Prints a made-up click log in the Criteo layout. Each seed gives other samples of one rule."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ LINES_AT_ONCE = 4096
 
 def lines(samples: int, seed: int) -> Iterator[str]:
     """A click depends on a count, on each category's value, and on how two of those go together."""
-    dice = np.random.default_rng(seed)
+    rule, dice = np.random.default_rng(0), np.random.default_rng([seed, 1])
     sizes = np.geomspace(4, 10_000_000, CATEGORIES).astype("int64")
-    effects, tastes = dice.normal(0, 0.3, 1 << 16), dice.normal(0, 0.7, (1 << 16, 2))
+    effects, tastes = rule.normal(0, 0.3, 1 << 16), rule.normal(0, 0.7, (1 << 16, 2))
     for first in range(0, samples, LINES_AT_ONCE):
         counts = dice.geometric(0.1, (LINES_AT_ONCE, COUNTS)) - 1
         ranks = dice.zipf(1.2, (LINES_AT_ONCE, CATEGORIES)) % sizes

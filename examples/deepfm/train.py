@@ -11,41 +11,13 @@ from typing import Any
 import criteo  # type: ignore[import-not-found]
 import numpy as np
 import torch
+from model import DeepFM, predictions  # type: ignore[import-not-found]
 from numpy.typing import NDArray
 from torch import nn
 
 import blockmap
 
-WIDTH = 8
 BUCKETS = 16_384
-
-
-class DeepFM(nn.Module):  # type: ignore[misc]
-    def __init__(self, **limits: Any) -> None:
-        super().__init__()
-        own = {"learning_rate": 0.05, "initial_accumulator": 1e-4, **limits}
-        self.weights = blockmap.torch.Embedding(
-            None, 1, initializer=("constant", 0), optimizer="adagrad", **own
-        )
-        self.factors = blockmap.torch.Embedding(
-            None, WIDTH, initializer=("normal", 0, 0.01), optimizer="rowwise_adagrad", **own
-        )
-        self.linear = nn.Linear(criteo.COUNTS, 1)
-        self.deep = nn.Sequential(
-            nn.Linear(criteo.CATEGORIES * WIDTH + criteo.COUNTS, 64),
-            nn.ReLU(),
-            nn.Linear(64, 32),
-            nn.ReLU(),
-            nn.Linear(32, 1),
-        )
-
-    def forward(self, batch: criteo.Batch) -> torch.Tensor:
-        keys, counts = torch.from_numpy(batch.keys), torch.from_numpy(batch.counts)
-        factors = self.factors(keys)
-        single = self.weights(keys).sum(1) + self.linear(counts)
-        pairs = (factors.sum(1).square() - factors.square().sum(1)).sum(1, keepdim=True) / 2
-        deep = self.deep(torch.cat([factors.flatten(1), counts], 1))
-        return (single + pairs + deep).squeeze(1)
 
 
 def area_under_curve(others: NDArray[Any], clicks: NDArray[Any]) -> float:
@@ -71,10 +43,12 @@ def main() -> None:
     parser.add_argument("--batch_size", type=int, default=256, help="over all trainers")
     parser.add_argument("--admit_after", type=int, default=2, help="steps that bring a key")
     parser.add_argument("--evict_after", type=int, default=300, help="steps without it")
+    parser.add_argument("--crosses", action="store_true", help="add a feature to the model")
+    parser.add_argument("--predictions", type=Path, help="write the last model's to this file")
     args = parser.parse_args()
 
     torch.manual_seed(0)
-    model = DeepFM(admit_after=args.admit_after, evict_after=args.evict_after)
+    model = DeepFM(args.crosses, admit_after=args.admit_after, evict_after=args.evict_after)
     optimizer = blockmap.torch.DistributedOptimizer(torch.optim.Adam(model.parameters()), model)
     source = args.log, args.batch_size, slice(blockmap.rank(), None, blockmap.trainers())
     state = optimizer.resume(epoch=0, batches=0, batch_size=args.batch_size)
@@ -93,6 +67,8 @@ def main() -> None:
         state.update(epoch=state["epoch"] + 1, batches=0)
         if blockmap.rank() == 0:
             print(f"epoch {state['epoch']}: {result}", flush=True)
+    if args.predictions and blockmap.rank() == 0:
+        args.predictions.write_text(predictions(model, args.log))
 
 
 if __name__ == "__main__":

@@ -109,6 +109,7 @@ void AddReading(nb::module_& module) {
       .def("step", StepOfExport, nb::arg("loaded").none());
   nb::class_<ExportStep>(module, "ExportStep")
       .def("number", [](const ExportStep& self) { return self.step->id().step; })
+      .def("id", [](const ExportStep& self) { return self.step->id().id; })
       .def("variables", VariablesOfStep)
       .def("knows_unseen_keys",
            [](const ExportStep& self, const std::string& name) {

@@ -127,18 +127,18 @@ absl::Status ClaimedFolder::KeepSaved(Label label, int64_t keep) {
   absl::Status status = MarkFinished(disk_, path_ / label.Text());
   if (!can_remove_) return status;
   int64_t kept = 1;
-  // One damaged file would spoil all the checkpoints that share it.
-  const std::set<std::string> shared = ChainFilesIn(path_ / label.Text());
-  const auto is_shared = [&](const std::string& name) { return shared.contains(name); };
-  bool lacks_fallback = keep > 1 && !shared.empty();
+  // The files that all which stay have in common. Damage to one of those would spoil them all, so
+  // an older checkpoint that lacks one stays too.
+  std::set<std::string> shared;
+  if (keep > 1) shared = ChainFilesIn(path_ / label.Text());
   for (const Label& each : std::vector(checkpoints_.rbegin(), checkpoints_.rend())) {
     const fs::path path = path_ / each.Text();
     // One that was moved away or set aside does not count.
     const State state = StateOf(path);
     if (state == State::kCommitted) {
+      const std::set<std::string> files = ChainFilesIn(path);
       const bool is_fallback =
-          lacks_fallback && std::ranges::none_of(ChainFilesIn(path), is_shared);
-      lacks_fallback &= !is_fallback;
+          std::erase_if(shared, [&](const std::string& name) { return !files.contains(name); }) > 0;
       if (kept++ < keep || is_fallback) continue;
     }
     const absl::Status removed =

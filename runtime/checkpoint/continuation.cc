@@ -247,7 +247,9 @@ absl::StatusOr<Continuation> MatchModel(const Manifest& manifest, const BlockMap
     if (const auto found = names.find(name); found != names.end()) {
       RETURN_IF_ERROR(Keep(name, wanted, found->second, saved.variables.at(found->second), result));
       used.insert(found->second);
-      has_common_weights |= wanted.entry.kind != PersistableClass::kTrainer;
+      // Trainers keep buffers, and also frozen weights of 16 bits.
+      has_common_weights |= wanted.entry.kind != PersistableClass::kTrainer ||
+                            wanted.entry.dtype.ends_with("float16");
     } else {
       result.changed.push_back(Quote(name) + " is new, and is initialised");
       added.push_back(name);

@@ -27,7 +27,11 @@ absl::Status CarryStatesOver(const std::filesystem::path& path, const Manifest& 
   for (const auto& [name, origin] : continuation.origins) {
     origins[name] = {origin.name, origin.elements};
   }
-  const std::string text = origins.dump();
+  const std::string text = nlohmann::json{
+      {"origins", origins},
+      {"renames", changes.renames},
+      {"left_out",
+       changes.left_out}}.dump();
   Tensors frozen;
   Tensors own = {{kOriginsTensor,
                   {proto::VarType::UINT8, {std::ssize(text)}, std::as_bytes(std::span(text))}}};

@@ -4,6 +4,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "runtime/reading/fork_guard.h"
 #include "runtime/reading/mapped_export.h"
 
 namespace blockmap {
@@ -49,6 +50,7 @@ class MappedReader final : public ExportReader {
                       " lacks the metadata that this reader needs; write it "
                       "with this release's `blockmap export`");
     }
+    const reading::ForkGuard guard;
     const std::lock_guard one_load(load_mutex_);
     ASSIGN_OR_RETURN(auto step, reading::StepOf(*file, current_ ? &current_->get() : nullptr));
     auto other = std::make_shared<const HeldStep>(std::move(step));
@@ -63,6 +65,7 @@ class MappedReader final : public ExportReader {
   }
 
   std::shared_ptr<const ExportedStep> Current() const override {
+    const reading::ForkGuard guard;
     const std::lock_guard lock(mutex_);
     return current_;
   }

@@ -2,6 +2,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "runtime/reading/fork_guard.h"
 
 namespace blockmap::reading {
 
@@ -10,6 +11,7 @@ std::shared_ptr<const Step> Step::Make(checkpoint::StepId id, Variables variable
   const std::shared_ptr<Family> family =
       earlier != nullptr ? earlier->family_ : std::make_shared<Family>();
   std::shared_ptr<const Step> step(new Step(std::move(id), std::move(variables), family));
+  const ForkGuard guard;
   const std::lock_guard lock(family->mutex);
   std::erase_if(family->steps, [](const auto& each) { return each.expired(); });
   family->steps.push_back(step);
@@ -24,6 +26,7 @@ absl::StatusOr<const Variable*> Step::Find(const std::string& name) const {
 }
 
 void Step::Fold() const {
+  const ForkGuard guard;
   const std::lock_guard lock(family_->mutex);
   std::vector<std::shared_ptr<const Step>> steps;
   for (const auto& each : family_->steps) {

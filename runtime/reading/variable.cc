@@ -8,6 +8,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "runtime/kernels/rows.h"
+#include "runtime/reading/fork_guard.h"
 #include "runtime/tensors/half.h"
 
 namespace blockmap::reading {
@@ -52,6 +53,7 @@ Variable Variable::Next(Description description) const {
   Variable next = *this;
   next.description_ = std::move(description);
   next.has_own_layer_ = false;
+  const ForkGuard guard;
   const absl::ReaderMutexLock lock(&base_->mutex);
   std::erase_if(next.layers_, [](const auto& layer) { return layer->empty(); });
   return next;
@@ -97,6 +99,7 @@ absl::StatusOr<int64_t> Variable::Gather(std::span<const int64_t> ids, std::byte
   RETURN_IF_ERROR(CheckIds(ids));
   const RowArray& array = base_->array;
   const std::optional<KeyInitializer>& unseen = description_.unseen_keys;
+  const ForkGuard guard;
   int64_t misses = 0;
   Batch batch;
   ForEachBatch(ids, [&](size_t first, std::span<const int64_t> some) {
@@ -146,6 +149,7 @@ std::vector<int64_t> Variable::KeysOf(std::vector<int64_t> ids) const {
 
 std::vector<int64_t> Variable::CodesIn(int64_t shard) const {
   std::vector<int64_t> codes;
+  const ForkGuard guard;
   const absl::ReaderMutexLock lock(&base_->mutex);
   base_->array.AddCodes(shard, codes);
   const auto add = [&](const RowLayer& layer) {
@@ -190,6 +194,7 @@ void Variable::Load(const checkpoint::RowSet& rows) {
 }
 
 int64_t Variable::CountPresent(std::span<const int64_t> ids) const {
+  const ForkGuard guard;
   int64_t count = 0;
   Batch batch;
   ForEachBatch(ids, [&](size_t /*first*/, std::span<const int64_t> some) {

@@ -1,6 +1,7 @@
 #include "runtime/server/shard_chains.h"
 
 #include <algorithm>
+#include <map>
 
 #include "base/exists.h"
 #include "base/status.h"
@@ -32,6 +33,10 @@ int64_t ShardChains::CountRows(int block) const {
 }
 
 std::vector<bool> ShardChains::FindLargeBlocks() const {
+  // A bounded table has several bands on a pserver, which count together.
+  std::map<const Variable*, int64_t> bytes;
+  for (int block = 0; block < std::ssize(holdings_); ++block)
+    bytes[shard_.arena().blocks[block].variable] += CountRows(block) * BytesOfRow(block);
   std::vector<bool> is_large;
   for (int block = 0; block < std::ssize(holdings_); ++block) {
     const OwnedBlock& owned = shard_.arena().blocks[block];
@@ -40,7 +45,7 @@ std::vector<bool> ShardChains::FindLargeBlocks() const {
     };
     is_large.push_back((owned.variable->push_rows || owned.variable->pull_rows) &&
                        std::ranges::all_of(holdings_[block], has_same_rows) &&
-                       CountRows(block) * BytesOfRow(block) >= min_bytes_);
+                       bytes[owned.variable] >= min_bytes_);
   }
   return is_large;
 }

@@ -15,7 +15,7 @@ namespace blockmap::server {
 
 class ShardChains {
  public:
-  // `shard` must outlive it. A smaller block than `min_bytes` is always saved whole.
+  // `shard` must outlive it. A table of which it has under `min_bytes` is always saved whole.
   ShardChains(update::Shard& shard, int64_t min_bytes);
 
   // By block: whether it is a table's, and large enough for a chain.

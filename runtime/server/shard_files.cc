@@ -135,6 +135,18 @@ int64_t ShardFiles::RoomForSnapshot() const {
   return shard_.hashed_blocks().empty() ? room : room / 2;
 }
 
+// A job's first two checkpoints are whole, so that no file is in all of those that it keeps. The
+// count of saves is for a pserver that was not given pserver 0's --keep 1.
+bool ShardFiles::MayExtendChains() const {
+  if (!chain_writer_.can_link()) return false;
+  if (options().keep == 1 || saves_ >= 2) return true;
+  const absl::StatusOr<checkpoint::Survey> found = checkpoint::SurveyFolder(options().folder);
+  const auto is_saved = [&](const checkpoint::Label& label) {
+    return Exists(options().folder / label.Text() / checkpoint::kManifestFile);
+  };
+  return found.ok() && std::ranges::count_if(found->checkpoints, is_saved) >= 2;
+}
+
 absl::Status ShardFiles::Save(checkpoint::Label label, bool is_last,
                               absl::FunctionRef<void()> release) {
   if (job_token_ == 0) return BadInput("this job can only read ", Quote(options().folder.string()));
@@ -147,8 +159,9 @@ absl::Status ShardFiles::Save(checkpoint::Label label, bool is_last,
   const int64_t all_room = RoomForSnapshot();
   int64_t room = all_room;
   std::vector<checkpoint::ChangedBlock> changed;
-  if (!is_last && chain_writer_.can_link()) changed = chains_.TakeChanges(is_large, room);
+  if (!is_last && MayExtendChains()) changed = chains_.TakeChanges(is_large, room);
   chains_.Restart(is_large);
+  ++saves_;
   std::vector<bool> is_changed(is_large.size());
   for (const checkpoint::ChangedBlock& block : changed)
     is_changed[*shard_.arena().Find(block.id)] = true;

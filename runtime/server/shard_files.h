@@ -59,6 +59,7 @@ class ShardFiles {
   absl::Status LoadValues(const checkpoint::Source& source,
                           const checkpoint::Continuation& continuation);
   int64_t RoomForSnapshot() const;
+  bool MayExtendChains() const;
   absl::Status Write(const std::filesystem::path& path, const ShardSnapshot& whole,
                      const std::vector<bool>& is_large,
                      std::span<const checkpoint::ChangedBlock> changed);
@@ -71,6 +72,7 @@ class ShardFiles {
   ShardChains chains_;
   checkpoint::ChainWriter chain_writer_;
   int64_t job_token_ = 0;
+  int64_t saves_ = 0;
   bool has_explained_pause_ = false;
   std::atomic<bool> is_cancelled_ = false;
 };

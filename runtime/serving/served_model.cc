@@ -12,10 +12,10 @@ namespace {
 absl::Status CheckIsServable(const checkpoint::Manifest& manifest, const BlockMap& map) {
   const auto is_same = [](const Variable& one, const Variable& other) {
     return one.name == other.name && one.dtype == other.dtype && one.shape == other.shape &&
-           one.hashing.has_value() == other.hashing.has_value();
+           one.pull_rows == other.pull_rows && one.hashing.has_value() == other.hashing.has_value();
   };
-  if (manifest.model_fingerprint != map.model_fingerprint ||
-      !std::ranges::equal(VariablesOf(manifest), map.variables, is_same)) {
+  // Not by the fingerprint, since a model stays the same to its readers under another optimizer.
+  if (!std::ranges::equal(VariablesOf(manifest), map.variables, is_same)) {
     return BadInput(
         "it is of another model than the one that is served; to serve it, start `blockmap serve` "
         "again");

@@ -43,10 +43,11 @@ absl::StatusOr<CodedRows> EncodeRows(std::span<const std::byte> floats, int64_t 
   }
   for (size_t first = 0; first < values.size(); first += width) {
     const std::span row = values.subspan(first, width);
+    const auto odd = std::ranges::find_if_not(row, [](float each) { return std::isfinite(each); });
+    if (odd != row.end()) return too_large(*odd);
     const auto [low, high] = std::ranges::minmax(row);
     const RowScale scale = {static_cast<float>((double{high} - low) / kLevels), low};
-    if (!std::isfinite(Decoded(scale, std::byte{255})))
-      return too_large(std::isfinite(low) ? high : low);
+    if (!std::isfinite(Decoded(scale, std::byte{255}))) return too_large(high);
     coded.scales.push_back(scale);
     for (int64_t i = 0; i < width && scale.step > 0; ++i) {
       const double level = std::min(std::round((double{row[i]} - low) / scale.step), kLevels);

@@ -278,8 +278,12 @@ create_over_torch() { "$BLOCKMAP_CACHE/torch/bin/python" -m venv --system-site-p
 require_libraries() {
   require_torch
   require_environment "$BLOCKMAP_CACHE/libraries" create_over_torch transformers==5.27.1 \
-    accelerate==1.16.0 lightning==2.6.6 torch-rechub==0.9.0 safetensors==0.8.0
+    accelerate==1.16.0 lightning==2.6.6 torch-rechub==0.9.0 safetensors==0.8.0 onnx==1.24.0 \
+    onnxruntime==1.32.0 onnxscript==0.7.2 tensorboard==2.22.0
 }
+
+# Not Debian's, which would start a daemon on every address.
+require_prometheus() { require_conda_packages "$BLOCKMAP_CACHE/prometheus" prometheus=2.34.0; }
 
 require_paddle18() {
   require_environment "$BLOCKMAP_CACHE/paddle18" create_python37 paddlepaddle==1.8.5 \

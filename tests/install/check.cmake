@@ -32,6 +32,15 @@ endif()
 
 run(${scratch}/prefix/bin/blockmap verify ${scratch}/plan)
 
+run(${scratch}/build/outside_reader ${EXAMPLE}/../../tests/fixtures/formats/export_v2.safetensors)
+if(NOT output STREQUAL "0.75\n")
+  message(FATAL_ERROR "the row of key 7 must start with 0.75")
+endif()
+run(ldd ${scratch}/build/outside_reader)
+if(output MATCHES "libssl|libcrypto|prometheus")
+  message(FATAL_ERROR "the reader must need no network library")
+endif()
+
 # The port is one that `train` has found free. The commands of one call run side by side.
 set(sgd ${EXAMPLE}/../../tests/fixtures/programs/sgd_v1)
 set(blockmap ${scratch}/prefix/bin/blockmap)

@@ -1,6 +1,8 @@
 #include "transpiler/planning/read_only.h"
 
 #include "absl/strings/str_cat.h"
+#include "base/hash.h"
+#include "base/text.h"
 #include "blockmap/transpile.h"
 #include "plan/plan.h"
 #include "transpiler/planning/placement.h"
@@ -22,8 +24,10 @@ void LayOutForReading(BlockMap& map) {
   map.lower_bound_elements = placement.lower_bound_elements;
   map.pserver_memory_bytes.assign(map.pservers.size(), 0);
   int64_t next_id = 0;
+  std::string model;
   for (size_t index = 0; index < placeables.size(); ++index) {
     Variable& variable = map.variables[index];
+    absl::StrAppend(&model, Quote(variable.name), variable.dtype, ShapeText(variable.shape));
     int64_t offset = 0;
     for (const Cut& cut : placement.cuts[index]) {
       const bool is_whole = placement.cuts[index].size() == 1;
@@ -34,6 +38,7 @@ void LayOutForReading(BlockMap& map) {
       map.pserver_memory_bytes[cut.pserver] += size * variable.element_bytes();
     }
   }
+  map.model_fingerprint = HashText(StableHash(model));
   map.fingerprint = PlanFingerprint(map);
 }
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .._errors import BadInput
 from .description import Value
@@ -22,9 +22,11 @@ def _covers(rule: str, name: str) -> bool:
 
 
 class Continuation:
-    def __init__(self, origins: Mapping[str, tuple[str, int]]) -> None:
-        self._origins = origins
-        self.new_names = {saved: name for name, (saved, _) in origins.items()}
+    def __init__(self, record: Mapping[str, Any]) -> None:
+        self._origins: Mapping[str, tuple[str, int]] = record["origins"]
+        self._rules: dict[str, str | None] = dict.fromkeys(record["left_out"])
+        self._rules.update(each.split("=", 1) for each in record["renames"])
+        self.new_names = {saved: name for name, (saved, _) in self._origins.items()}
         """By the names in the checkpoint of what is kept."""
 
     @classmethod
@@ -38,21 +40,20 @@ class Continuation:
     def is_kept_whole(self, value: Value) -> bool:
         return self.kept_elements(value.name) == math.prod(value.shape)
 
-    def new_name_of_module(self, saved: str) -> str:
-        """Judging by its tensors. One that has none keeps its name."""
-        for old, new in self.new_names.items():
-            if saved and _covers(saved, old):
-                return new.removesuffix(old.removeprefix(saved))
-        return saved
+    def by_new_names(self, of_modules: Mapping[str, Any]) -> dict[str, Any]:
+        """Without those that are left out. One that is renamed displaces one that has that name."""
+        stayed, renamed = {}, {}
+        for saved, value in of_modules.items():
+            rule = max((each for each in self._rules if _covers(each, saved)), key=len, default="")
+            if not rule:
+                stayed[saved] = value
+            elif (new := self._rules[rule]) is not None:
+                renamed[new + saved.removeprefix(rule)] = value
+        return stayed | renamed
 
     def check_follows(self, settings: Settings) -> None:
         """A launcher's flags count, and must not leave out what the script has asked for."""
-        pairs = self.new_names.items()
-        for old, new in settings.rename:
-            if not any(_covers(old, saved) and _covers(new, name) for saved, name in pairs):
-                raise BadInput(f"the script renames {old!r}; give `blockmap launch` --rename too")
-        for old in settings.leave_out:
-            if any(_covers(old, saved) and saved == name for saved, name in pairs):
-                raise BadInput(
-                    f"the script leaves {old!r} out; give `blockmap launch` --leave-out too"
-                )
+        for old, new in (*settings.rename, *((each, None) for each in settings.leave_out)):
+            if self._rules.get(old, "") != new:
+                flag = f"--leave-out {old}" if new is None else f"--rename {old}={new}"
+                raise BadInput(f"the script wants {flag[2:]}; give `blockmap launch` {flag} too")

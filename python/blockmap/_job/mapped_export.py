@@ -45,7 +45,10 @@ class _Step:
 class MappedExport(Source):
     def __init__(self, step: _Step) -> None:
         super().__init__()
-        self.step, self.variables = step, step.variables
+        self._take(step)
+
+    def _take(self, step: _Step) -> None:
+        self.step, self.step_id, self.variables = step, step.native.id(), step.variables
 
     def look_up(self, wanted: Sequence[tuple[str, NDArray[Any]]]) -> list[NDArray[Any]]:
         with self:
@@ -63,7 +66,7 @@ class MappedExport(Source):
             raise BadInput("a model cannot load an export from within its own forward pass")
         with self._gate.one_switch, self._gate.closed():
             write()
-            self.step, self.variables = step, step.variables
+            self._take(step)
 
     def __deepcopy__(self, _: Any) -> MappedExport:
         return MappedExport(self.step)
@@ -71,6 +74,17 @@ class MappedExport(Source):
 
 sources: weakref.WeakKeyDictionary[Any, Source] = weakref.WeakKeyDictionary()
 """By model. It is no attribute, so that a plain model can still be pickled."""
+
+
+def source_of(model: Any, tables_of: Callable[[Any], Mapping[str, Table]]) -> Source | None:
+    """A deep copy of a model has a source that only its tables know."""
+    source = sources.get(model)
+    if source is None:
+        tables = tables_of(model).values()
+        source = next((each.source for each in tables if each.source is not None), None)
+        if isinstance(source, MappedExport):
+            sources[model] = source
+    return source
 
 
 def plain_name(name: str) -> str:
@@ -100,9 +114,10 @@ class Loading:
         self.local: dict[str, tuple[Table, str]] = {}
         """The tables that will read the file, with their names there."""
         self._model = model
-        # A deep copy of a model has a source that only its tables know.
-        known = (sources.get(model), *(each.source for each in tables.values()))
-        self._source = next((each for each in known if isinstance(each, MappedExport)), None)
+        source = source_of(model, lambda _: tables)
+        if source is not None:
+            source.check_may_be_left()
+        self._source = source if isinstance(source, MappedExport) else None
         self._step: _Step | None = None
         if (file := _native.open_export(path)) is None:
             stored = _native.map_tensors(path)

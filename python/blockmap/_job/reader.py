@@ -19,7 +19,7 @@ from .mapped_export import check_table_fits, plain_name, sources
 from .saved_state import Raw, view_of
 from .served import Rows
 from .session import Session
-from .source import Source
+from .source import Source, Span
 from .table import Table
 
 _NAMES_IN_NUMPY = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
@@ -60,8 +60,8 @@ class Reader(Source):
         self._indexes = {name: index for index, name in enumerate(self.variables)}
         self._idle: list[_native.ServingClient] = []
         self._own = threading.local()  # Its `client`, during a pass.
-        self._holds: list[None] = []  # One for each open `hold`. A list needs no lock.
-        self._step_id, self._dense = "", dict[str, str]()
+        self._timeout = timeout
+        self.step_id, self._dense = "", dict[str, str]()
         self._write: Callable[[dict[str, Raw]], None] = lambda _: None
         self.step = 0
         """The step that the model has read last."""
@@ -93,45 +93,56 @@ class Reader(Source):
         client.read(self._indexes[name], values)
         return dtype, shape, values
 
-    def _hold_newest(self, client: _native.ServingClient) -> str:
-        """While another thread is within `hold`, the dense weights must stay as they are."""
-        if len(self._holds) > getattr(self._own, "holds", 0):
-            with contextlib.suppress(JobFailed):  # That thread may just have left it.
-                return client.hold(self._step_id)[0]
-        return client.hold("")[0]
-
-    def _switch(self, client: _native.ServingClient) -> None:
+    def _switch(self, client: _native.ServingClient, span: Span) -> None:
         with self._gate.one_switch:
             # Again, since another thread may have gone on to a later step meanwhile.
             step_id, step = client.hold("")
-            if step_id != self._step_id:
+            if step_id != self.step_id:
                 values = {name: self._fetch(client, own) for name, own in self._dense.items()}
-                with self._gate.closed():
-                    self._step_id = ""  # Until all of them are written.
+                with self._gate.closed(self._timeout):
+                    self.step_id = ""  # Until all of them are written.
                     self._write(values)
-                    self._step_id, self.step = step_id, step
-            self._gate.enter()
+                    self.step_id, self.step = step_id, step
+            self._gate.enter(span)
 
-    def _begin_pass(self) -> None:
+    def _holds_own_step(self, client: _native.ServingClient, *, is_within: bool) -> bool:
+        """False if the model must first go on to the newest."""
+        if is_within:
+            with contextlib.suppress(JobFailed):  # The wider pass may just have ended.
+                return client.hold(self.step_id)[0] == self.step_id
+        return client.hold("")[0] == self.step_id
+
+    def _begin_pass(self, span: Span) -> None:
         if self._first is None:
             raise BadInput("the model's reader is closed; connect it again, or load an export")
         try:
             client = self._idle.pop()
         except IndexError:
             client = self._first.clone()
-        held = self._hold_newest(client)
-        self._gate.enter()
-        if held != self._step_id:
-            self._gate.leave()
-            self._switch(client)
+        is_within, is_ready = self._gate.enter(span), False
+        try:
+            is_ready = self._holds_own_step(client, is_within=is_within)
+        finally:
+            if not is_ready:
+                self._gate.leave(span)
+        if not is_ready:
+            self._switch(client, span)
         self._own.client = client
 
-    def _end_pass(self) -> None:
-        self._gate.leave()
+    def _end_pass(self, span: Span) -> None:
+        self._gate.leave(span)
         client = vars(self._own).pop("client")
         client.release()
         if self._first is not None:
             self._idle.append(client)
+
+    def check_may_be_left(self) -> None:
+        if self._first is not None:
+            self.step_id = ""  # The refused call may have written to the dense weights already.
+            raise BadInput(
+                "this model reads from pservers, and cannot be changed or trained; first close() "
+                "what connect() has returned"
+            )
 
     def look_up(self, wanted: Sequence[tuple[str, NDArray[Any]]]) -> list[NDArray[Any]]:
         results = [self._room_for(name, len(ids)) for name, ids in wanted]
@@ -152,19 +163,15 @@ class Reader(Source):
     def hold(self) -> Iterator[int]:
         """Within it every call of the model reads one step, whose number it gives."""
         self.after_forward()
-        self._own.holds = getattr(self._own, "holds", 0) + 1
-        self._holds.append(None)
-        try:
-            with self:
-                yield self.step
-        finally:
-            self._holds.pop()
-            self._own.holds -= 1
+        with self.in_pass(Span.HOLD):
+            yield self.step
 
     def close(self) -> None:
-        """Hangs up. The model can then look nothing up."""
+        """Hangs up. The model can then look nothing up, until it is given other values."""
         self._first = None
         self._idle.clear()
+        for model in [model for model, source in sources.items() if source is self]:
+            del sources[model]
 
     def __deepcopy__(self, _: Any) -> Reader:
         raise BadInput(

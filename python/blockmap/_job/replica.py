@@ -69,6 +69,8 @@ class Replica(Session):
         self._has_forked = False  # Since the last step.
         self._kept_at_start: Continuation | None = None  # While first values are written.
         tables = [each for each in served if isinstance(each, Table)]
+        for table in tables:
+            table.check_may_change()
         self._self_updating = [table for table in tables if table.has_own_optimizer]
         self.loose_tables = self._self_updating
         """Those of them that move at every step, since none of the script's optimizers has them."""

@@ -93,6 +93,12 @@ def _followed_by(
 class Table(Served):
     """Without a count of rows it is hashed, and its values are `Rows`."""
 
+    source: Source | None = None
+    """Without a job, what it reads in place of values of its own. A write ends that."""
+    name_in_source = ""
+    knows_unseen_keys = True
+    """False once it has a source's rows without the source, which alone knew the other keys."""
+
     def __init__(
         self,
         shape: tuple[int | None, int],
@@ -128,9 +134,6 @@ class Table(Served):
         self.padding_row = np.zeros((1, width))
         self._gradients: list[Rows] = []
         self.replica: Replica | None = None
-        self.source: Source | None = None
-        """Without a job, what it reads in place of values of its own. A write ends that."""
-        self.name_in_source = ""
 
     @property
     def has_own_optimizer(self) -> bool:
@@ -144,8 +147,13 @@ class Table(Served):
 
     def set_initializer(self, initializer: Any) -> None:
         """It replaces any values that were given."""
+        self.check_may_change()
         self.initializer, self._file, self._given = _parse_initializer(initializer), None, None
-        self.source = None
+        self.source, self.knows_unseen_keys = None, True
+
+    def check_may_change(self) -> None:
+        if self.source is not None:
+            self.source.check_may_be_left()
 
     def read_from(self, source: Source, name: str) -> None:
         """Its job must be over, if it has had one."""
@@ -165,12 +173,9 @@ class Table(Served):
         return made
 
     def __getstate__(self) -> dict[str, Any]:
-        if self.source is not None and self.is_hashed:
-            raise BadInput(
-                "a hashed table that is served cannot be pickled; call load_export() or connect() "
-                "in each process, or fork it"
-            )
-        own = {} if self.source is None else {"source": None, "_given": self._copy_of_source()}
+        if self.source is None:
+            return vars(self)
+        own = {"source": None, "_given": self._copy_of_source(), "knows_unseen_keys": False}
         return vars(self) | own
 
     @property
@@ -249,8 +254,9 @@ class Table(Served):
         if isinstance(values, Rows):
             values = AllRows(*values)
         if self.replica is None:
+            self.check_may_change()
             self._file, self._given, self._is_lent = None, values, is_lent
-            self.source = None
+            self.source, self.knows_unseen_keys = None, True
         else:
             self.job("loading").assign({self.value: values})
 
@@ -260,7 +266,9 @@ class Table(Served):
             raise BadInput("add_rows() is for a hashed table; this one has all its rows")
         given = self._checked(Rows(np.array(keys), np.array(rows)), "what is added")
         if self.source is not None:
+            self.check_may_change()
             self.assign(self._copy_of_source())
+            self.knows_unseen_keys = False
         if self.replica is None:
             self._given = given if self._given is None else _followed_by(self._given, given)
         else:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import paddle
 
 from .._job.continuation import Continuation
+
+# The state of each element starts as zero. Of another optimizer's we cannot know.
+_MAY_GROW = ("SGD", "Momentum", "Adam", "AdamW", "Adamax", "Adadelta", "RMSProp", "Lamb")
 
 
 def _grown(state: Any, kept_elements: int, shape: list[int], rest: Any = None) -> Any:
@@ -38,7 +41,7 @@ def _carried_state(
             if old in names
         },
         "accumulators": [
-            (kind, names[old], is_of_master, fitted(old, values))
+            (kind, names[old], is_of_master, values if "_pow_" in kind else fitted(old, values))
             for kind, old, is_of_master, values in state["accumulators"]
             if old in names
         ],
@@ -58,16 +61,30 @@ def _carried_state(
     return carried | {"loaded": {}, "attributes": {}, "state_dict": None}
 
 
+def _joined(states: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Each has some of the parameters. What belongs to none comes from the first."""
+    return {
+        **states[0],
+        "master_weights": {k: v for each in states for k, v in each["master_weights"].items()},
+        "accumulators": [entry for each in states for entry in each["accumulators"]],
+    }
+
+
 def carried_over(
-    saved: Mapping[str, Any], changed: Continuation, tensors: Mapping[str, Any]
+    kind: str, saved: Sequence[Mapping[str, Any]], changed: Continuation, tensors: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """`saved` is a routing's, and `tensors` are that optimizer's parameters now, by their names."""
-    if not saved:
-        return {}
-    now = [name for old in saved["parameters"] if (name := changed.new_names.get(old)) in tensors]
-    is_same = now == saved["parameters"] and all(
-        changed.new_names.get(name) == name and changed.kept_elements(name) == math.prod(each.shape)
-        for name, each in tensors.items()
-    )
-    state = _carried_state(saved["state"], changed, tensors, is_same=is_same)
-    return {**saved, "parameters": now, "state": state}
+    """`saved` is of all the earlier routings, and `tensors` are this optimizer's parameters now."""
+    grown = [k for k, v in tensors.items() if 0 < changed.kept_elements(k) < math.prod(v.shape)]
+    kept = {k: v for k, v in tensors.items() if k not in grown or kind in _MAY_GROW}
+    names, states = [], []
+    for each in (each for each in saved if each.get("class") == kind):
+        new_names = [changed.new_names.get(old) for old in each["parameters"]]
+        for name in (name for name in grown if name in new_names and name not in kept):
+            message = f"the state that {kind} has for {name!r} cannot grow with it"
+            warnings.warn(f"{message}, so it starts afresh", stacklevel=1)
+        if now := [name for name in new_names if name in kept]:
+            is_same = now == each["parameters"] and not grown
+            is_same &= all(changed.new_names.get(name) == name for name in tensors)
+            names += now
+            states.append(_carried_state(each["state"], changed, kept, is_same=is_same))
+    return {"class": kind, "parameters": names, "state": _joined(states)} if states else {}

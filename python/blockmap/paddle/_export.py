@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -9,11 +10,12 @@ from typing import Any
 
 from .._errors import BadInput
 from .._job.exported_state import KEYS, state_in
-from .._job.mapped_export import Loading, sources
+from .._job.mapped_export import Loading, source_of
 from .._job.reader import Reader
 from .._job.replica import is_in_job, load_optimizer_state
 from .._job.saved_state import Raw, view_of
 from .._job.served import Rows
+from .._job.source import Span
 from .._job.table import Table
 from ._embedding import TableWeight
 from ._keyed_state import named_tensors
@@ -61,29 +63,25 @@ def _prepare(
     return write
 
 
+def _in_one_pass(model: Any, *arguments: Any, **options: Any) -> Any:
+    source = source_of(model, lambda each: _tensors_of(each)[1])
+    with contextlib.nullcontext() if source is None else source.in_pass(Span.FORWARD):
+        return model._forward_of_a_pass(*arguments, **options)
+
+
 def _watch_passes(model: Any) -> None:
     """Not by hooks, since Paddle calls none after an exception."""
-    forward = model.forward
-    if getattr(forward, "_is_a_pass", False):
-        return
-
-    @functools.wraps(forward)
-    def in_one_pass(*arguments: Any, **options: Any) -> Any:
-        if (source := sources.get(model)) is None:
-            return forward(*arguments, **options)
-        with source:
-            return forward(*arguments, **options)
-
-    in_one_pass._is_a_pass = True  # type: ignore[attr-defined]
-    model.forward = in_one_pass
+    if "_forward_of_a_pass" not in vars(model):
+        model._forward_of_a_pass = model.forward
+        model.forward = functools.partial(_in_one_pass, model)
 
 
 def load_export(model: Any, path: str | os.PathLike[str]) -> int | None:
     """Loads an export into a layer, which may be a plain one. Returns its step, if it says so.
 
     In a layer with no job, tables then read the file itself, and a later call may bring a delta.
-    Other threads may call the layer meanwhile. If the export has optimizer state, that goes to the
-    layer's wrapped optimizer, now or later.
+    If it has such tables, other threads may call the layer meanwhile. If the export has optimizer
+    state, that goes to the layer's wrapped optimizer, now or later.
     """
     tensors, tables = _tensors_of(model)
     loading = Loading(model, path, tables, is_in_job=is_in_job(tensors.values()))

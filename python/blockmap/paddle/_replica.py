@@ -79,8 +79,10 @@ class LayerReplica(Replica):
         for routing in self.routings:
             routing.take_state_over()
         if (changed := self.saving.continuation) is not None:
-            pairs = zip(self.routings, saved.get("optimizers", ()), strict=False)
-            saved = saved | {"optimizers": [r.carried_over(each, changed) for r, each in pairs]}
+            earlier = saved.get("optimizers", ())
+            saved = saved | {
+                "optimizers": [r.carried_over(earlier, changed) for r in self.routings]
+            }
         self._restore_local_state(saved)
         self._steps_of_local_state = saved.get("optimizers_at", 0)
         self._watch_gradients()
@@ -103,8 +105,11 @@ class LayerReplica(Replica):
     def _restore_powers(self) -> None:
         if self.client.origin() != ValueOrigin.startup_program:
             saved = self.saving.restored_loop.get("powers_are_behind", {})
+            if (changed := self.saving.continuation) is not None:
+                saved = {new: saved.get(old, False) for old, new in changed.new_names.items()}
             for name, powers in self._powers.items():
-                powers.are_behind = saved.get(name, False)
+                if changed is None or name in saved:
+                    powers.are_behind = saved.get(name, False)
 
     def _watch_gradients(self) -> None:
         gradients = {key: each.script_gradient for key, each in self._by_tensor.items()}

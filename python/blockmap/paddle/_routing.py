@@ -6,7 +6,7 @@ trainers with its state. That is a group that it adds, or an option such as `bet
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -155,11 +155,12 @@ class Routing:
         names = self._names_of(list(self.local.tensors.values()))
         return {"class": type(self.optimizer).__name__, "parameters": names, "state": state}
 
-    def carried_over(self, saved: Mapping[str, Any], changed: Continuation) -> dict[str, Any]:
+    def carried_over(
+        self, saved: Sequence[Mapping[str, Any]], changed: Continuation
+    ) -> dict[str, Any]:
         own = set(map(id, parameters_of(self.optimizer)))
-        return carried_over(
-            saved, changed, {k: v for k, v in self._parameters.items() if id(v) in own}
-        )
+        tensors = {k: v for k, v in self._parameters.items() if id(v) in own}
+        return carried_over(type(self.optimizer).__name__, saved, changed, tensors)
 
     def restore_state(self, saved: Mapping[str, Any]) -> None:
         """Another optimizer's state means nothing to this one, which then starts afresh."""

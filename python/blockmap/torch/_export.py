@@ -12,7 +12,7 @@ from torch.nn.parameter import UninitializedTensorMixin
 
 from .._errors import BadInput
 from .._job.exported_state import KEYS, state_in
-from .._job.mapped_export import Loading, plain_name, sources
+from .._job.mapped_export import Loading, plain_name, source_of
 from .._job.reader import Reader
 from .._job.replica import is_in_job, load_optimizer_state
 from .._job.saved_state import Raw, view_of
@@ -66,7 +66,20 @@ class _Tensors:
             for name, first in self._stored_names.items()
             for end, each in found.get(first, {}).items()
         }
-        return lambda: self._model.load_state_dict(values, strict=False)
+        held = {k: v for k, v in self.firsts.items() if k in found and k not in self.tables}
+        held = {k: v for k, v in held.items() if not isinstance(v, UninitializedTensorMixin)}
+        may_fail = any(found[k] and found[k][""].shape != v.shape for k, v in held.items())
+        return lambda: self._write(values, held if may_fail else {}, shown)
+
+    def _write(self, values: dict[str, Any], held: Mapping[str, Any], shown: str) -> None:
+        """Only a module knows whether it takes a buffer of another size, so `held` is put back."""
+        before = {name: each.detach().clone() for name, each in held.items()}
+        try:
+            self._model.load_state_dict(values, strict=False)
+        except RuntimeError as error:
+            for name, each in held.items():
+                each.data = before[name]
+            raise BadInput(f"{shown} is of another model: {error}") from None
 
 
 def _before_forward(model: torch.nn.Module, _: Any) -> None:
@@ -81,13 +94,13 @@ def _after_forward(model: torch.nn.Module, *_: Any) -> None:
 
 @torch.compiler.disable
 def _tell_source(model: torch.nn.Module, event: str) -> None:
-    if (source := sources.get(model)) is not None:
+    if (source := source_of(model, lambda each: _Tensors(each).tables)) is not None:
         getattr(source, event)()
 
 
 def _watch_passes(model: torch.nn.Module, tensors: _Tensors) -> None:
     for table in tensors.tables.values():
-        _traced.key_of(table)
+        _traced.note_served(table)
     if _before_forward not in model._forward_pre_hooks.values():
         model.register_forward_pre_hook(_before_forward, prepend=True)
         model.register_forward_hook(_after_forward, always_call=True)
@@ -106,8 +119,8 @@ def load_export(model: torch.nn.Module, path: str | os.PathLike[str]) -> int | N
     """Loads an export into a model, which may be a plain one. Returns its step, if it says so.
 
     In a model with no job, tables then read the file itself, and a later call may bring a delta.
-    Other threads may call the model meanwhile. If the export has optimizer state, that goes to the
-    model's wrapped optimizer, now or later.
+    If it has such tables, other threads may call the model meanwhile. If the export has optimizer
+    state, that goes to the model's wrapped optimizer, now or later.
     """
     model = getattr(model, "_orig_mod", model)
     tensors = _Tensors(model)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from .._errors import BadInput
 from .._job.description import Initializer, Value
 from .._job.served import Rows
 from ._tensors import to_array
@@ -48,7 +49,10 @@ class KeyedValues:
             self._sorted_keys = given.ids[self._order]
         self._salt: np.uint64 | None = None
 
-    def look_up(self, keys: NDArray[Any], table: Value, initializer: Initializer) -> NDArray[Any]:
+    def look_up(
+        self, keys: NDArray[Any], table: Value, initializer: Initializer | None
+    ) -> NDArray[Any]:
+        """Without an initializer, a key that has no row is refused."""
         rows = np.empty((len(keys), table.shape[1]), table.dtype)
         is_known = np.zeros(len(keys), bool)
         if self._given is not None and len(self._order):
@@ -56,6 +60,11 @@ class KeyedValues:
             is_known = self._sorted_keys[places] == keys
             rows[is_known] = self._given.values[self._order[places[is_known]]]
         if not is_known.all():
+            if initializer is None:
+                raise BadInput(
+                    f"key {keys[~is_known][0]} has no row, and a table that is pickled or added to "
+                    "forgets what its export says of such keys; call load_export() again"
+                )
             rows[~is_known] = self._draw(keys[~is_known], table.shape[1], initializer)
         return rows
 

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
-import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +13,7 @@ from torch.optim import Optimizer
 from .._errors import BadInput
 from .._job.continuation import Continuation
 from .._job.served import Pushed, Served
+from ._carried_state import carried_over
 from ._optimizer_state import OptimizerState
 from ._rules import gets_sparse_gradient, is_lazy
 from ._served import TorchServed
@@ -24,13 +22,6 @@ from ._table_copy import TableCopy
 from ._tensors import map_tensors
 
 _HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
-
-
-def _grown(kept_elements: int, shape: tuple[int, ...], state: torch.Tensor) -> torch.Tensor:
-    """State that has a row for each of its parameter's gets zeros for the new ones."""
-    if not shape or state.dim() == 0 or len(state) * math.prod(shape[1:]) != kept_elements:
-        return state
-    return torch.cat([state, state.new_zeros(shape[0] - len(state), *state.shape[1:])])
 
 
 class LocalOptimizer:
@@ -158,30 +149,8 @@ class LocalOptimizer:
         self, saved: Sequence[Mapping[str, Any]], changed: Continuation
     ) -> dict[str, Any]:
         """From what the optimizers of another model have saved. The result is for `restore`."""
-        shapes = {each.value.name: each.value.shape for each in self.served.values()}
-        state: dict[str, Any] = {"parameters": {}}
-        for each in saved:
-            if each.get("class", self._class_name) != self._class_name:
-                continue
-            if "state_dict" not in each:
-                state.setdefault("others", each.get("others", {}))
-            # It numbers its parameters, so they must all be the same.
-            elif [changed.new_names.get(name) for name in each.get("names", ())] == list(
-                shapes
-            ) and all(changed.is_kept_whole(served.value) for served in self.served.values()):
-                return dict(each)
-            else:
-                warnings.warn(
-                    f"{self._class_name} has a state_dict() of its own, which cannot follow the "
-                    "changes of the model, so it starts afresh",
-                    stacklevel=1,
-                )
-            for old, entry in each.get("parameters", {}).items():
-                name = changed.new_names.get(old, "")
-                if name in shapes:
-                    grow = functools.partial(_grown, changed.kept_elements(name), shapes[name])
-                    state["parameters"][name] = map_tensors(grow, entry)
-        return state
+        values = [each.value for each in self.served.values()]
+        return carried_over(self.optimizer, values, saved, changed)
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         saved = copy.deepcopy(saved)

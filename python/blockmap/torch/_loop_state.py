@@ -71,8 +71,8 @@ class LoopState:
 
     def restore_model(self, saved: Mapping[str, Any], changed: Continuation | None) -> None:
         """What belongs with the weights, and so also goes to a job that continues from them."""
-        for old, extra in saved.get("extra", {}).items():
-            name = changed.new_name_of_module(old) if changed else old
+        extras = saved.get("extra", {})
+        for name, extra in (changed.by_new_names(extras) if changed else extras).items():
             if name in self._with_extra_state:
                 self._with_extra_state[name].set_extra_state(extra)
         states = saved.get("optimizers", ())

@@ -126,7 +126,10 @@ class TorchTable(Table):
             assert not isinstance(given, np.ndarray)
             self._keyed = KeyedValues(given)
         admits_all = all(self.settings.get(name) in (None, 1) for name in _ADMISSION)
-        rows = self._keyed.look_up(keys, self.value, self.initializer if admits_all else _ZEROS)
+        initializer = self.initializer if admits_all else _ZEROS
+        rows = self._keyed.look_up(
+            keys, self.value, initializer if self.knows_unseen_keys else None
+        )
         rows[keys == self.padding_idx] = 0
         return rows
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
+import secrets
+import traceback
 import weakref
 from typing import Any
 
@@ -15,36 +16,54 @@ from ._tensors import check_are_ids, to_array
 
 _OP = "blockmap::look_up"
 
-# A key is a table's name and a number, so a saved program finds it again in another process.
-_tables: weakref.WeakValueDictionary[str, Table] = weakref.WeakValueDictionary()
+_served: weakref.WeakSet[Table] = weakref.WeakSet()
 # A program may outlive its model, and nothing tells when the program is gone.
 _traced: set[Table] = set()
 
-# Releases before 2.7 do not tell an export from torch.compile.
+# Releases before 2.7 do not tell an export from torch.compile, whose graphs follow the steps.
+_TELLS_EXPORTS = hasattr(torch.compiler, "is_exporting")
 is_exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)
+_PROCESS = secrets.token_hex(8)
+
+
+def note_served(table: Table) -> None:
+    _served.add(table)
+
+
+def _key_now(table: Table) -> str:
+    """A program has the dense weights of one step, so it names that step's table in any process."""
+    step = table.source and table.source.step_id
+    return f"{table.name_in_source}#{step if _TELLS_EXPORTS else f'{_PROCESS}-{id(table)}'}"
 
 
 @torch.compiler.assume_constant_result
-def key_of(table: Table) -> str:
-    keys = (f"{table.name_in_source}#{number}" for number in itertools.count())
-    known = (key for key, each in _tables.items() if each is table)
-    return next(known, "") or next(k for k in keys if _tables.setdefault(k, table) is table)
+def _key_of(table: Table) -> str:
+    note_served(table)
+    _traced.add(table)
+    return _key_now(table)
 
 
 def _look_up(ids: torch.Tensor, key: str, width: int, dtype: torch.dtype) -> torch.Tensor:
-    table = _tables.get(key)
-    if table is None or table.value.shape[1] != width:
-        raise BadInput(
-            f"the program looks rows up in {key.rpartition('#')[0]!r}, and this process serves no "
-            "such table; first call load_export() or connect() on its model, and keep that model"
-        )
-    rows = table.look_up(flat_ids(to_array(ids)))
-    return torch.from_numpy(rows.reshape(*ids.shape, width)).to(ids.device, dtype)
+    for table in list(_served):
+        if table.source is None or _key_now(table) != key:
+            continue
+        with table.source:
+            if _key_now(table) == key:
+                rows = table.look_up(flat_ids(to_array(ids)))
+                return torch.from_numpy(rows.reshape(*ids.shape, width)).to(ids.device, dtype)
+    raise BadInput(
+        f"the program needs {key.rpartition('#')[0]!r} of the step that it was exported at, and no "
+        "model of this process has that; load that step into a model and keep it, or export again"
+    )
+
+
+def is_saving_a_program() -> bool:
+    """PyTorch has no hook for it."""
+    frames = traceback.walk_stack(None)
+    return any(each.f_globals.get("__name__") == "torch.export" for each, _ in frames)
 
 
 def _describe(ids: torch.Tensor, key: str, width: int, dtype: torch.dtype) -> torch.Tensor:
-    if key in _tables:
-        _traced.add(_tables[key])
     return ids.new_empty((*ids.shape, width), dtype=dtype)
 
 
@@ -57,6 +76,6 @@ getattr(torch.library, "register_fake", torch.library.impl_abstract)(_OP, _descr
 def look_up(module: Any, ids: torch.Tensor) -> torch.Tensor:
     check_are_ids(ids)
     rows: torch.Tensor = torch.ops.blockmap.look_up(
-        ids, key_of(module.table), module.embedding_dim, module.weight.dtype
+        ids, _key_of(module.table), module.embedding_dim, module.weight.dtype
     )
     return rows

@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from .._errors import BadInput
 from .._job.memory import check_fits_in_memory
+from . import _traced
 from ._placeholder import Placeholder, with_memory
 from ._table import TorchTable
 from ._tensors import check_are_ids, map_tensors, to_array
@@ -197,6 +198,9 @@ class TableWeight(Placeholder, torch.nn.Parameter):
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self._is_detached:
             return with_memory(self).__reduce_ex__(protocol)
+        if self.table.source is not None and _traced.is_saving_a_program():
+            # The program reads the table through its op, so its file needs none of the values.
+            return torch.nn.Parameter, (torch.zeros((), dtype=self.dtype).expand(self.shape), False)
         return TableWeight.of, (self.table, self.dtype, self.device, self.requires_grad)
 
     def __deepcopy__(self, memo: Any) -> Any:

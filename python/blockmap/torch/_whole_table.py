@@ -102,11 +102,13 @@ def call_on_first_values(
         values = on_host.to(table.device_for_all_rows(weight.device))
     result = call(values)
     is_shared = isinstance(result, np.ndarray) and np.may_share_memory(result, first_values)
-    if is_shared:
+    if is_shared and is_copy:
+        result.flags.writeable = False  # A write to it would be lost.
+    elif is_shared:
         _arrays.setdefault(table, []).append(weakref.ref(result))
     if values is not on_host:
         on_host.copy_(values)
-    if is_copy and (is_shared or values._version > 0):
+    if is_copy and values._version > 0:
         table.assign(first_values)
 
     def follow(each: torch.Tensor) -> torch.Tensor:

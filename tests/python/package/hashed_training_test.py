@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from jobs import assert_same_bits
 from keyed_model import KEYS, KeyedTable, assert_same_model
-from samples import programs
+from samples import programs, write_tensors
 
 from blockmap import _native
 from blockmap._command import executable
@@ -18,20 +18,6 @@ DATA = {"ids": DICE.choice(KEYS, (BATCH * STEPS, 1)), "y": DICE.random((BATCH * 
 DATA["ids"][:4, 0] = KEYS[:4]
 DENSE = {"out_w": DICE.normal(0, 0.3, (16, 1)).astype("f"), "out_b": np.zeros(1, "f")}
 SGD = {"optimizer": "sgd", "learning_rate": 0.5, "initializer": ["constant", 0.125]}
-
-
-def write_tensors(path, tensors):
-    header, end = {}, 0
-    for name, values in tensors.items():
-        kind, span = (
-            {"int64": "I64", "float32": "F32"}[values.dtype.name],
-            [end, end + values.nbytes],
-        )
-        header[name], end = {"dtype": kind, "shape": values.shape, "data_offsets": span}, span[1]
-    text = json.dumps(header).encode()
-    content = b"".join(values.tobytes() for values in tensors.values())
-    path.write_bytes(len(text).to_bytes(8, "little") + text + content)
-    return path
 
 
 def read_tensors(path):

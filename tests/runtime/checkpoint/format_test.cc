@@ -59,7 +59,7 @@ TEST_F(StoredCheckpoint, AChangedManifestIsDamageAndALaterOneIsNot) {
         std::string(1 << 20, '[')}) {
     EXPECT_TRUE(absl::IsDataLoss(ReadWith(text))) << text.substr(0, 2000);
   }
-  const absl::Status later = ReadWith(Edited("\"format_version\": 1", "\"format_version\": 2"));
+  const absl::Status later = ReadWith(Edited("\"format_version\": 1", "\"format_version\": 3"));
   EXPECT_THAT(Refusal(absl::StatusOr<int>(later)), HasSubstr("use a later release"));
 }
 

@@ -25,11 +25,14 @@ namespace fs = std::filesystem;
 using ::testing::HasSubstr;
 using ::testing::UnorderedElementsAre;
 
+// With this shape `w` is a table that is saved in chains, and step n changes its row n alone.
+const Shape kChained = {600, 2};
+
 // All pservers of a plan. An element's value tells its variable, its place and the step.
 class Shards {
  public:
   Shards(const Shape& shape, int pservers, const fs::path& folder, FileSystem& disk)
-      : plan_(VerifiedPlan(ModelPrograms({{{"w", shape, "adam"}, {"b", {3}}}}),
+      : plan_(VerifiedPlan(ModelPrograms({{{"w", shape, "adam", shape == kChained}, {"b", {3}}}}),
                            {.pservers = absl::StrCat(pservers), .min_block_elements = 1})
                   .value()) {
     const CheckpointOptions options = {.folder = folder, .keep = 1, .resume = true};
@@ -39,7 +42,7 @@ class Shards {
           update::Shard::Create(plan_.map, index, plan_.pservers[index].main, {}, *device_)
               .value());
       stores_.push_back(std::make_unique<server::ShardFiles>(
-          server::ShardFiles::Settings{options, index, 2, absl::OkStatus}, *shards_.back(), disk,
+          server::ShardFiles::Settings{options, index, 2, absl::OkStatus, 1}, *shards_.back(), disk,
           reporter_));
     }
   }
@@ -52,10 +55,12 @@ class Shards {
       folder_->EndStart(/*is_refused=*/false);
     }
     ForEachValue(step, [](float& value, float wanted) { value = wanted; });
+    const bool is_chained = NoteChangedRow(step);
     const checkpoint::Label label = folder_->NextLabel(step);
     folder_->BeginSave(label);
     absl::Status status;
-    for (const auto& store : stores_) status.Update(store->Save(label, step % 2 == 0, [] {}));
+    for (const auto& store : stores_)
+      status.Update(store->Save(label, !is_chained && step % 2 == 0, [] {}));
     const std::string state = LayOutTensors({}, "notes")->header;
     return folder_->Settle(label, status, {step, {{step, *TensorFile::FromBytes(state)}}});
   }
@@ -76,6 +81,14 @@ class Shards {
   }
 
  private:
+  bool NoteChangedRow(int64_t row) const {
+    if (plan_.map.variables[0].shape != kChained) return false;
+    const int64_t table =
+        std::ranges::find(map().persistables, "w", &Persistable::name) - map().persistables.begin();
+    shards_[plan_.map.variables[0].blocks[0].pserver]->NoteWrite(table, 2 * row, 2);
+    return true;
+  }
+
   void ForEachValue(int64_t step, const std::function<void(float&, float)>& visit) const {
     for (const auto& shard : shards_) {
       for (const update::Holding& holding : shard->Holdings()) {
@@ -83,7 +96,10 @@ class Shards {
         int64_t place = holding.offset_elements;
         for (float& value : std::span(reinterpret_cast<float*>(holding.values.data()),
                                       holding.values.size() / sizeof(float))) {
-          visit(value, static_cast<float>(place++ * 7 + variable * 100 + step * 1000));
+          const int64_t row = place / 2;
+          const int64_t changed =
+              holding.persistable->shape != kChained ? step : (row <= step ? row : 0);
+          visit(value, static_cast<float>(place++ * 7 + variable * 100 + changed * 1000));
         }
       }
     }
@@ -113,29 +129,52 @@ TEST(ShardFiles, SixRowsSavedOnFourPserversLoadOnFourOneAndSeven) {
 
 enum class Fault { kOnce, kKill, kPowerCutThatLosesAll, kPowerCutThatLosesSome };
 
-// Saves step 2, in place of step 1. Returns whether the fault came before that was over.
-bool SaveWithFault(const fs::path& folder, Fault fault, int operations, int64_t& newest) {
-  FaultyDisk disk;
-  absl::StatusOr<fs::path> saved;
-  {
-    Shards shards({6, 2}, 2, folder, disk);
-    EXPECT_TRUE(shards.Save(1).ok());
-    disk.FailAfter(operations, fault != Fault::kOnce);
-    saved = shards.Save(2);
-  }
-  Dice dice(operations);
-  disk.Crash([&] {
-    return fault == Fault::kPowerCutThatLosesAll ||
-           (fault == Fault::kPowerCutThatLosesSome && dice.OneIn(2));
-  });
-  if (!saved.ok()) {
-    EXPECT_THAT(std::string(saved.status().message()), HasSubstr("No space left"));
-  }
-  newest = saved.ok() ? 2 : 1;
-  return disk.has_failed();
-}
+enum class Saving { kWhole, kAChain, kACompactedChain };
 
-TEST(ShardFiles, WhicheverOperationFailsAWholeCheckpointIsFoundAndTheNextSaveTidiesUp) {
+class FaultInASave : public ::testing::TestWithParam<Saving> {
+ protected:
+  static Shape shape() { return GetParam() == Saving::kWhole ? Shape{6, 2} : kChained; }
+
+  // Saves step 4, in place of step 3. Returns whether the fault came before that was over.
+  static bool SaveWithFault(const fs::path& folder, Fault fault, int operations, int64_t& newest) {
+    FaultyDisk disk;
+    absl::StatusOr<fs::path> saved;
+    {
+      Shards shards(shape(), 2, folder, disk);
+      EXPECT_TRUE(shards.Save(2).ok() && shards.Save(3).ok());
+      if (GetParam() == Saving::kACompactedChain) disk.LoseLinks();
+      disk.FailAfter(operations, fault != Fault::kOnce);
+      saved = shards.Save(4);
+      newest = saved.ok() ? 4 : 3;
+      // The rows of a save that has failed must be in the next.
+      if (fault == Fault::kOnce && disk.has_failed() && operations % 2 == 0) {
+        EXPECT_EQ(shards.Save(newest = 5).status(), absl::OkStatus());
+      }
+    }
+    Dice dice(operations);
+    disk.Crash([&] {
+      return fault == Fault::kPowerCutThatLosesAll ||
+             (fault == Fault::kPowerCutThatLosesSome && dice.OneIn(2));
+    });
+    if (!saved.ok()) {
+      EXPECT_THAT(std::string(saved.status().message()), HasSubstr("No space left"));
+    }
+    if (!disk.has_failed()) ExpectSavedAsNamed(*saved);
+    return disk.has_failed();
+  }
+
+  static void ExpectSavedAsNamed(const fs::path& path) {
+    const checkpoint::Manifest manifest = checkpoint::ReadManifest(path).value();
+    const auto changes = checkpoint::ChangesAt(manifest.tensors.at("w").changes, 0);
+    ASSERT_EQ(changes.size(), GetParam() == Saving::kWhole    ? 0
+                              : GetParam() == Saving::kAChain ? 2
+                                                              : 1);
+    for (const checkpoint::Change* change : changes)
+      EXPECT_EQ(change->is_merged, GetParam() == Saving::kACompactedChain);
+  }
+};
+
+TEST_P(FaultInASave, WhicheverOperationFailsAWholeCheckpointIsFoundAndTheNextSaveTidiesUp) {
   for (const Fault fault :
        {Fault::kOnce, Fault::kKill, Fault::kPowerCutThatLosesAll, Fault::kPowerCutThatLosesSome}) {
     std::set<int64_t> found;
@@ -149,7 +188,7 @@ TEST(ShardFiles, WhicheverOperationFailsAWholeCheckpointIsFoundAndTheNextSaveTid
       std::ostringstream report;
       EXPECT_EQ(checkpoint::Verify(folder, report), absl::OkStatus()) << report.str();
       FaultyDisk mended;
-      Shards next({6, 2}, operations % 2 == 0 ? 1 : 3, folder, mended);
+      Shards next(shape(), operations % 2 == 0 ? 1 : 3, folder, mended);
       const int64_t step = next.LoadAll();
       EXPECT_GE(step, promised);
       found.insert(step);
@@ -157,11 +196,16 @@ TEST(ShardFiles, WhicheverOperationFailsAWholeCheckpointIsFoundAndTheNextSaveTid
       EXPECT_EQ(next.Save(step + 1).value_or(""), folder / name);
       EXPECT_EQ(checkpoint::Verify(folder, report), absl::OkStatus()) << report.str();
       EXPECT_THAT(*NamesIn(folder), UnorderedElementsAre(".lock", name));
-      EXPECT_EQ(NamesIn(folder / name)->size(), next.map().pservers.size() + 2);
+      EXPECT_EQ(NamesIn(folder / name)->size(),
+                checkpoint::ReadManifest(folder / name)->files.size() + 1);
     }
-    EXPECT_THAT(found, ::testing::ElementsAre(1, 2));
+    EXPECT_THAT(found, ::testing::IsSupersetOf({3, 4}));
   }
 }
+
+INSTANTIATE_TEST_SUITE_P(ShardFiles, FaultInASave,
+                         ::testing::Values(Saving::kWhole, Saving::kAChain,
+                                           Saving::kACompactedChain));
 
 TEST(ShardFiles, ACheckpointThatAnotherHasPutThereIsNeitherOverwrittenNorRemoved) {
   const ScratchFolder folder;

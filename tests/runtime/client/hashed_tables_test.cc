@@ -340,6 +340,11 @@ TEST(HashedTable, AnExportSinceHasTheChangedAndEvictedKeysAndAWholeOneStartsAJob
               ElementsAre(1, 0.5, 0.25, 0.75));
 }
 
+TEST(HashedTable, StartsFromTheSampleExportOfVersionOne) {
+  const TableJob job("", 2, {.init = SourcePath("tests/fixtures/formats/export_v1.safetensors")});
+  EXPECT_THAT(job.FirstOfEach({-1, 2, 3}), ElementsAre(1 - 0.8F, 1 - 0.8F, 1));
+}
+
 // The sample is what these first steps saved, on two pservers.
 TEST(HashedTable, ResumesFromTheSampleCheckpoint) {
   const std::string settings =
