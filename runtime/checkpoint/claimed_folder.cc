@@ -15,10 +15,10 @@ namespace fs = std::filesystem;
 
 constexpr const char* kLockFile = ".lock";
 
-std::set<std::string> ChainFilesIn(const fs::path& checkpoint) {
+std::set<std::string> BasesOfChainsIn(const fs::path& checkpoint) {
   std::set<std::string> files;
   for (const std::string& name : NamesIn(checkpoint).value_or(std::vector<std::string>())) {
-    if (IsChainFile(name)) files.insert(name);
+    if (IsChainFile(name) && !IsFileOfChanges(name)) files.insert(name);
   }
   return files;
 }
@@ -128,15 +128,15 @@ absl::Status ClaimedFolder::KeepSaved(Label label, int64_t keep) {
   if (!can_remove_) return status;
   int64_t kept = 1;
   // The files that all which stay have in common. Damage to one of those would spoil them all, so
-  // an older checkpoint that lacks one stays too.
+  // an older checkpoint that lacks one stays too. One that lacks a chain's base lacks all of it.
   std::set<std::string> shared;
-  if (keep > 1) shared = ChainFilesIn(path_ / label.Text());
+  if (keep > 1) shared = BasesOfChainsIn(path_ / label.Text());
   for (const Label& each : std::vector(checkpoints_.rbegin(), checkpoints_.rend())) {
     const fs::path path = path_ / each.Text();
     // One that was moved away or set aside does not count.
     const State state = StateOf(path);
     if (state == State::kCommitted) {
-      const std::set<std::string> files = ChainFilesIn(path);
+      const std::set<std::string> files = BasesOfChainsIn(path);
       const bool is_fallback =
           std::erase_if(shared, [&](const std::string& name) { return !files.contains(name); }) > 0;
       if (kept++ < keep || is_fallback) continue;

@@ -29,6 +29,7 @@ absl::Status CarryStatesOver(const std::filesystem::path& path, const Manifest& 
   }
   const std::string text = nlohmann::json{
       {"origins", origins},
+      {"log", continuation.changed},
       {"renames", changes.renames},
       {"left_out",
        changes.left_out}}.dump();

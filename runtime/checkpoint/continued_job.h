@@ -6,8 +6,9 @@
 
 namespace blockmap::checkpoint {
 
-// Each trainer's state gets a tensor of this name. It is JSON with the ModelChanges, and with
-// `origins`: for each persistable that is kept, its name in the checkpoint and its kept elements.
+// Each trainer's state gets a tensor of this name. It is JSON with the ModelChanges, their `log`,
+// and `origins`: for each persistable that is kept, its name in the checkpoint and its kept
+// elements.
 inline constexpr const char* kOriginsTensor = "blockmap.origins";
 
 // `job` was read from the checkpoint at `path`, with its states.

@@ -1,4 +1,4 @@
-// What an export says of itself, in its file's metadata. docs/formats.md defines it.
+// What an export says of itself, in its file's metadata. docs/serving.md defines it.
 #pragma once
 
 #include <map>

@@ -25,7 +25,7 @@ inline constexpr int64_t kChunkBytes = int64_t{1} << 20;
 inline constexpr int kNoFile = -1;
 // A chain is compacted before it would have more changes than this.
 inline constexpr int kMaxChanges = 32;
-// A smaller block of a table, with its state, is always saved whole.
+// A pserver that has less of a table, with its state, always saves that whole.
 inline constexpr int64_t kMinChainedBytes = int64_t{8} << 20;
 
 struct SavedFile {

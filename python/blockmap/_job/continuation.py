@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import json
 import math
+import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from .._errors import BadInput
+from .._events import Event
+from .._log import log
 from .description import Value
 from .saved_state import Raw
 
@@ -26,6 +29,7 @@ class Continuation:
         self._origins: Mapping[str, tuple[str, int]] = record["origins"]
         self._rules: dict[str, str | None] = dict.fromkeys(record["left_out"])
         self._rules.update(each.split("=", 1) for each in record["renames"])
+        self._lines: list[str] = record["log"]
         self.new_names = {saved: name for name, (saved, _) in self._origins.items()}
         """By the names in the checkpoint of what is kept."""
 
@@ -57,3 +61,8 @@ class Continuation:
             if self._rules.get(old, "") != new:
                 flag = f"--leave-out {old}" if new is None else f"--rename {old}={new}"
                 raise BadInput(f"the script wants {flag[2:]}; give `blockmap launch` {flag} too")
+
+    def log_changes(self) -> None:
+        """Pserver 0 logs them too, but `launch` shows only trainer 0's output."""
+        for line in self._lines:
+            log(Event("notice", "trainer 0", line, time.time_ns() // 1000))

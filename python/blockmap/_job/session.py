@@ -116,6 +116,8 @@ class Session(ABC):
                 )
         if self.saving.continuation is not None:
             self.saving.continuation.check_follows(wanted)
+            if self.place.rank == 0:
+                self.saving.continuation.log_changes()
 
     @abstractmethod
     def to_raw(self, value: Any) -> Raw | None:

@@ -194,5 +194,5 @@ def test_launch_says_what_has_changed(launcher, tmp_path):
     second = launcher.run(train_under_launch, "cd", flags=[*flags, "--rename", "a=c"], pservers=2)
     assert second.returncode == 0, second.stderr
     for line in ("'c.0.bias', once 'a.0.bias', is kept", "'d.0.bias' is new", "'b.0.bias' is not"):
-        assert line in second.stderr
+        assert line in second.stdout + second.stderr
     assert "'t.weight' is kept" in (second.folder / "log/serverlog.0").read_text()

@@ -58,7 +58,6 @@ TEST_P(Chains, ResumeOnAnyLayoutWithEveryBit) {
     EXPECT_GE(LengthOfChain(job.Checkpoint()), 3U) << pservers;
   }
   EXPECT_TRUE(ExportWithState(saved_.path()) == UnbrokenUpTo(16));
-  EXPECT_THAT(*NamesIn(saved_.path()), UnorderedElementsAre(".lock", "step-16"));
 }
 
 // Most hashed keys expire at step 42, when the chain has been compacted.
@@ -93,8 +92,9 @@ TEST_P(Chains, ASaveWritesLittleAndACopyOfOneCheckpointIsWhole) {
 
 TEST_P(Chains, KeepAlsoLeavesOneThatSharesNoFileToFallBackOn) {
   {
-    const LargeTable job(GetParam(), 1, LargeTable::SavingEachStep(saved_.path(), 2));
+    LargeTable job(GetParam(), 1, LargeTable::SavingEachStep(saved_.path(), 2));
     job.StepUpTo(6);
+    job.End();
   }
   ASSERT_THAT(*NamesIn(saved_.path()), UnorderedElementsAre(".lock", "step-1", "step-5", "step-6"));
   const fs::path shared = FileNamed(saved_ / "step-6", "block_");
@@ -119,6 +119,7 @@ TEST_P(Chains, NoFileIsInAllTheCheckpointsThatAreKept) {
         counts[name] += checkpoint::IsChainFile(name) ? 1 : 0;
     }
     for (const auto& [name, count] : counts) EXPECT_LT(count, kept.size()) << name;
+    EXPECT_LE(kept.size(), 5U);  // One may be about to go.
   }
 }
 

@@ -33,7 +33,9 @@ class Shards {
  public:
   Shards(const Shape& shape, int pservers, const fs::path& folder, FileSystem& disk)
       : plan_(VerifiedPlan(ModelPrograms({{{"w", shape, "adam", shape == kChained}, {"b", {3}}}}),
-                           {.pservers = absl::StrCat(pservers), .min_block_elements = 1})
+                           {.pservers = absl::StrCat(pservers),
+                            .policy = shape == kChained ? Policy::kRoundRobin : Policy::kBalanced,
+                            .min_block_elements = 1})
                   .value()) {
     const CheckpointOptions options = {.folder = folder, .keep = 1, .resume = true};
     folder_ = coordinator::CheckpointFolder::Claim(options, plan_.map, disk, reporter_).value();
@@ -130,6 +132,10 @@ TEST(ShardFiles, SixRowsSavedOnFourPserversLoadOnFourOneAndSeven) {
 enum class Fault { kOnce, kKill, kPowerCutThatLosesAll, kPowerCutThatLosesSome };
 
 enum class Saving { kWhole, kAChain, kACompactedChain };
+
+void PrintTo(Saving saving, std::ostream* out) {
+  *out << std::array{"Whole", "AChain", "ACompactedChain"}.at(static_cast<size_t>(saving));
+}
 
 class FaultInASave : public ::testing::TestWithParam<Saving> {
  protected:
