@@ -20,7 +20,7 @@ from measure import BUILD, Figures
 import blockmap
 
 KEYS, WIDTH = 20_000_000, 16
-STEPS_IN_A_SAVE = 4  # As lifecycle.py says. Between them they touch 1% of the keys.
+STEPS_IN_A_SAVE = 4  # Between them they touch 1% of the keys.
 WHOLE_SAVES, SAVES, LOOKUP_IDS = 2, 5, 26_624
 FOLDER, SERVER = Path(sys.argv[1]), sys.argv[2]
 
@@ -82,6 +82,7 @@ def measure_save(job: Job, served: torch.nn.Module, pserver: Pserver, whole: int
     before = pserver.peak()
     steps = [seconds_of(lambda ids=ids: job.step(ids)) for ids in batches]  # type: ignore[misc]
     due, key = time.perf_counter(), keys_of(batches[-1][:1])
+    job.optimizer.save_checkpoint()
     row = job.table(key).detach()
     while not torch.equal(served(key), row):
         time.sleep(0.005)
@@ -98,10 +99,9 @@ def measure_saves() -> Figures:
     job, served = Job(), new_table()
     for ids in torch.arange(KEYS).chunk(80):
         job.table.add_rows(keys_of(ids), torch.rand(len(ids), WIDTH))
-    for _ in range(WHOLE_SAVES * STEPS_IN_A_SAVE):
+    for _ in range(WHOLE_SAVES):
         job.step(torch.arange(1))
-    while not (job.checkpoint() / "manifest.json").exists():
-        time.sleep(0.1)
+        job.optimizer.save_checkpoint()
     words = [BUILD / "blockmap", "serve", FOLDER / "saved", "--pservers", SERVER]
     with subprocess.Popen(words) as server:
         try:
@@ -120,7 +120,7 @@ def export(name: str, *flags: str | Path) -> float:
 
 
 def measure_lookups() -> Figures:
-    before_last = FOLDER / f"saved/step-{(WHOLE_SAVES + SAVES - 1) * STEPS_IN_A_SAVE}"
+    before_last = FOLDER / f"saved/step-{WHOLE_SAVES + (SAVES - 1) * STEPS_IN_A_SAVE}"
     figures = {"export_s": export("whole"), "delta_s": export("delta", "--since", before_last)}
     local, plain = new_table(), torch.nn.Embedding(KEYS, WIDTH)
     figures["load_s"] = seconds_of(lambda: blockmap.torch.load_export(local, FOLDER / "whole"))

@@ -28,10 +28,11 @@ def run_job(python: Path) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
         words: Command = [BUILD / "blockmap", "launch", "--pservers=1", "--trainers=1"]
         words += [f"--log-dir={folder}/log", f"--checkpoints={folder}/saved"]
-        words += ["--checkpoint-every=4", "--", python, BENCHMARKS / "large_table_job.py"]
+        words += ["--", python, BENCHMARKS / "large_table_job.py"]
         subprocess.run(
             [*words, folder, "127.0.0.1:6270"],
             env=os.environ | {"PYTHONPATH": str(BUILD / "python")},
+            timeout=900,
             check=True,
         )
         figures: Figures = json.loads(Path(folder, "figures").read_text())

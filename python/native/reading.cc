@@ -11,6 +11,7 @@
 #include "base/status.h"
 #include "plan/endpoints.h"
 #include "python/native/conversions.h"
+#include "runtime/kernels/thread_pool.h"
 #include "runtime/reading/mapped_export.h"
 #include "runtime/serving/serving_client.h"
 
@@ -49,14 +50,27 @@ nb::dict VariablesOfStep(const ExportStep& self) {
   return variables;
 }
 
+// The helpers live for one call, since a pool's threads would be missing after a fork.
 void LookUpInStep(const ExportStep& self, const std::string& name,
-                  const ArrayOf<const int64_t>& ids, const AnyArray& rows, bool is_exact) {
+                  const ArrayOf<const int64_t>& ids, const AnyArray& rows, bool is_exact,
+                  int threads) {
+  constexpr size_t kPartIds = 1024;
+  constexpr int64_t kIdCost = 40;
   const reading::Variable& variable = *Take(self.step->Find(name));
   if (rows.nbytes() != ids.size() * variable.row_bytes())
     Check(BadInput("the rows have another size"));
-  Check(WithoutGil([&] {
-    return variable.Lookup({ids.data(), ids.size()}, BytesOf(rows).data(), is_exact);
-  }));
+  const std::span<const int64_t> all(ids.data(), ids.size());
+  std::vector<absl::Status> results((all.size() + kPartIds - 1) / kPartIds);
+  const auto look_up = [&, out = BytesOf(rows).data()](int64_t part, int /*thread*/) {
+    const std::span rest = all.subspan(part * kPartIds);
+    results[part] = variable.Lookup(rest.first(std::min(rest.size(), kPartIds)),
+                                    out + part * kPartIds * variable.row_bytes(), is_exact);
+  };
+  WithoutGil([&] {
+    kernels::ThreadPool(threads).ParallelFor(std::ssize(results), std::ssize(all) * kIdCost,
+                                             look_up);
+  });
+  for (const absl::Status& result : results) Check(result);
 }
 
 nb::bytes KeysInStep(const ExportStep& self, const std::string& name) {

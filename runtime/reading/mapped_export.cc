@@ -4,9 +4,12 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "runtime/tensors/mapped_file.h"
 
 namespace blockmap::reading {
 namespace {
+
+constexpr size_t kMinBytesInHugePages = size_t{8} << 20;
 
 absl::Status Naming(const std::filesystem::path& path, const absl::Status& status) {
   if (status.ok()) return status;
@@ -108,6 +111,9 @@ absl::StatusOr<std::shared_ptr<const Step>> MakeStep(const ExportFile& file, con
 
 absl::StatusOr<std::optional<ExportFile>> ExportFile::Open(const std::filesystem::path& path) {
   ASSIGN_OR_RETURN(TensorFile tensors, TensorFile::Open(path));
+  for (const auto& each : tensors.tensors()) {
+    if (each.second.bytes.size() >= kMinBytesInHugePages) AskForHugePages(each.second.bytes);
+  }
   absl::StatusOr<std::optional<checkpoint::ExportNotes>> notes =
       checkpoint::ReadExportNotes(tensors, /*checks_values=*/true);
   RETURN_IF_ERROR(Naming(path, notes.status()));

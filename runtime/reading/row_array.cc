@@ -7,6 +7,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "plan/keys.h"
+#include "runtime/tensors/mapped_file.h"
 #include "runtime/tensors/row_coding.h"
 
 namespace blockmap::reading {
@@ -78,6 +79,7 @@ absl::Status RowArray::IndexKeys(const StoredTensor& keys) {
   const int bits = std::max<int>(std::bit_width(static_cast<uint64_t>(size_ / kBucketKeys)), 1);
   bucket_shift_ = 64 - bits;
   bucket_starts_.reserve((size_t{1} << bits) + 1);
+  AskForHugePages(std::as_bytes(std::span(bucket_starts_.data(), bucket_starts_.capacity())));
   for (int64_t index = 0, last = 0; index < size_; ++index) {
     const int64_t code = CodeOfKey(keys_[index]);
     if (std::exchange(last, code) >= code && index > 0)

@@ -45,6 +45,11 @@ absl::StatusOr<MappedFile> MapFile(const std::filesystem::path& path, absl::stri
                     {static_cast<const std::byte*>(address), size}};
 }
 
+void AskForHugePages(std::span<const std::byte> memory) {
+  const size_t head = reinterpret_cast<uintptr_t>(memory.data()) % sysconf(_SC_PAGESIZE);
+  madvise(const_cast<std::byte*>(memory.data()) - head, head + memory.size(), MADV_HUGEPAGE);
+}
+
 void CopyAndForget(std::span<const std::byte> mapped, std::byte* out) {
   const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
   const bool is_mapped = mapped.size() >= kMinMappedBytes;

@@ -22,4 +22,8 @@ absl::StatusOr<MappedFile> MapFile(const std::filesystem::path& path, absl::stri
 // Copies a part of what MapFile gave, and leaves none of its pages resident.
 void CopyAndForget(std::span<const std::byte> mapped, std::byte* out);
 
+// For memory that is read at random, and before its first use. A file gets such pages only where
+// its file system has them.
+void AskForHugePages(std::span<const std::byte> memory);
+
 }  // namespace blockmap

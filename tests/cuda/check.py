@@ -137,7 +137,7 @@ class Checks:
             *(sys.executable, "-m", "pytest", "--quiet", "--tb=short", "-p", "no:cacheprovider"),
             "--disable-plugin-autoload",
             f"--basetemp={self._scratch / 'pytest'}",
-            PACK / "tests/on_torch/devices_test.py",
+            PACK / "tests/on_torch",
         )
         return output.splitlines()[-1]
 

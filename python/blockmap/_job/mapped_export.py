@@ -38,7 +38,7 @@ class _Step:
             return Rows(view_of(self.stored[name + KEYS]), rows) if is_hashed else rows
         ids = np.frombuffer(self.native.keys(name), "int64") if is_hashed else np.arange(shape[0])
         rows = np.empty((len(ids), *shape) if is_hashed else shape, dtype)
-        self.native.look_up(name, ids, rows, True)
+        self.native.look_up(name, ids, rows, True, 1)
         return Rows(ids, rows) if is_hashed else rows
 
 
@@ -50,11 +50,13 @@ class MappedExport(Source):
     def _take(self, step: _Step) -> None:
         self.step, self.step_id, self.variables = step, step.native.id(), step.variables
 
-    def look_up(self, wanted: Sequence[tuple[str, NDArray[Any]]]) -> list[NDArray[Any]]:
+    def look_up(
+        self, wanted: Sequence[tuple[str, NDArray[Any]]], threads: int
+    ) -> list[NDArray[Any]]:
         with self:
             results = [self._room_for(name, len(ids)) for name, ids in wanted]
             for (name, ids), rows in zip(wanted, results, strict=True):
-                self.step.native.look_up(name, ids, rows, False)
+                self.step.native.look_up(name, ids, rows, False, threads)
         return results
 
     def read(self, name: str) -> NDArray[Any] | Rows:

@@ -144,7 +144,9 @@ class Reader(Source):
                 "what connect() has returned"
             )
 
-    def look_up(self, wanted: Sequence[tuple[str, NDArray[Any]]]) -> list[NDArray[Any]]:
+    def look_up(
+        self, wanted: Sequence[tuple[str, NDArray[Any]]], threads: int
+    ) -> list[NDArray[Any]]:
         results = [self._room_for(name, len(ids)) for name, ids in wanted]
         pairs = zip(wanted, results, strict=True)
         with self:

@@ -150,8 +150,10 @@ class Source(ABC):
         return np.empty((count, *(shape if is_hashed else shape[1:])), dtype)
 
     @abstractmethod
-    def look_up(self, wanted: Sequence[tuple[str, NDArray[Any]]]) -> list[NDArray[Any]]:
-        """The rows of each table's flat int64 ids, all of one step."""
+    def look_up(
+        self, wanted: Sequence[tuple[str, NDArray[Any]]], threads: int
+    ) -> list[NDArray[Any]]:
+        """The rows of each table's flat int64 ids, all of one step. It may use `threads`."""
 
     @abstractmethod
     def read(self, name: str) -> NDArray[Any] | Rows:

@@ -334,11 +334,13 @@ def share_a_source(tables: Sequence[Table]) -> bool:
     return all(each.source is not None and each.source is tables[0].source for each in tables)
 
 
-def look_up_in_source(wanted: Sequence[tuple[Table, NDArray[Any]]]) -> list[NDArray[Any]]:
+def look_up_in_source(
+    wanted: Sequence[tuple[Table, NDArray[Any]]], threads: int = 1
+) -> list[NDArray[Any]]:
     """The tables must share a source, which is asked once. The ids are flat int64."""
     source = wanted[0][0].source
     assert source is not None
-    found = source.look_up([(table.name_in_source, ids) for table, ids in wanted])
+    found = source.look_up([(table.name_in_source, ids) for table, ids in wanted], threads)
     for (table, ids), rows in zip(wanted, found, strict=True):
         table.blank_padding(ids, rows)
     return [

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -10,7 +9,7 @@ from typing import Any
 
 from .._errors import BadInput
 from .._job.exported_state import KEYS, state_in
-from .._job.mapped_export import Loading, source_of
+from .._job.mapped_export import Loading, sources
 from .._job.reader import Reader
 from .._job.replica import is_in_job, load_optimizer_state
 from .._job.saved_state import Raw, view_of
@@ -63,17 +62,21 @@ def _prepare(
     return write
 
 
-def _in_one_pass(model: Any, *arguments: Any, **options: Any) -> Any:
-    source = source_of(model, lambda each: _tensors_of(each)[1])
-    with contextlib.nullcontext() if source is None else source.in_pass(Span.FORWARD):
-        return model._forward_of_a_pass(*arguments, **options)
-
-
 def _watch_passes(model: Any) -> None:
     """Not by hooks, since Paddle calls none after an exception."""
-    if "_forward_of_a_pass" not in vars(model):
-        model._forward_of_a_pass = model.forward
-        model.forward = functools.partial(_in_one_pass, model)
+    forward = model.forward
+    if getattr(forward, "_is_a_pass", False):
+        return
+
+    @functools.wraps(forward)
+    def in_one_pass(*arguments: Any, **options: Any) -> Any:
+        if (source := sources.get(model)) is None:
+            return forward(*arguments, **options)
+        with source.in_pass(Span.FORWARD):
+            return forward(*arguments, **options)
+
+    in_one_pass._is_a_pass = True  # type: ignore[attr-defined]
+    model.forward = in_one_pass
 
 
 def load_export(model: Any, path: str | os.PathLike[str]) -> int | None:

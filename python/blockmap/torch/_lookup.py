@@ -213,7 +213,8 @@ def _rows_of(module: Any, ids: torch.Tensor) -> torch.Tensor:
 def _rows_in_source(requests: Sequence[Request]) -> list[torch.Tensor]:
     for each in requests:
         check_are_ids(each.ids)
-    found = look_up_in_source([(r.module.table, flat_ids(to_array(r.ids))) for r in requests])
+    wanted = [(each.module.table, flat_ids(to_array(each.ids))) for each in requests]
+    found = look_up_in_source(wanted, torch.get_num_threads())
     results = []
     for (module, ids, *_), rows in zip(requests, found, strict=True):
         weight = module._parameters["weight"]

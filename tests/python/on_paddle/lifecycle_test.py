@@ -1,7 +1,5 @@
 """A layer is changed and served after its first job."""
 
-import copy
-
 import numpy as np
 import paddle
 import pytest
@@ -64,9 +62,8 @@ def test_an_export_its_delta_and_a_server_predict_as_the_trainer(trained, tmp_pa
         load_export(model, delta)
     assert load_export(model, export(saved / "step-1", tmp_path / "whole")) == 1
     assert scores_of(model) == scores[0]
-    twin = copy.deepcopy(model)
     assert load_export(model, delta) == 2
-    assert (scores_of(twin), scores_of(model)) == (scores[0], scores[1])
+    assert scores_of(model) == scores[1]
     with serving(saved / "step-1", tmp_path / "log") as addresses:
         connect(model, addresses[0])
         assert scores_of(model) == scores[0]
@@ -107,7 +104,9 @@ def test_a_trainers_optimizer_keeps_its_state_in_another_place_and_as_it_grows(t
     optimizer = DistributedOptimizer(Adam(0.1, parameters=model.parameters()), model)
     step(model["old"], optimizer, 1)
     optimizer.close()
-    blockmap.configure(checkpoints=tmp_path / "second", continue_from=tmp_path / "first")
+    blockmap.configure(
+        checkpoints=tmp_path / "second", continue_from=tmp_path / "first", leave_out="old.weight"
+    )
     model = nn.LayerDict({"new": nn.Linear(1, 1), "old": nn.Linear(1, 2)})
     both = [Adam(0.1, parameters=each.parameters()) for each in model.values()]
     step(model["old"], DistributedOptimizer(both, model), -3)

@@ -21,13 +21,14 @@ def test_prometheus_scrapes_every_pserver(tmp_path):
     job = {"job_name": "job", "scrape_interval": "200ms", "static_configs": [{"targets": targets}]}
     (tmp_path / "config").write_text(json.dumps({"scrape_configs": [job]}))
     flags = [f"--config.file={tmp_path}/config", f"--web.listen-address={own}"]
+    flags.append(f"--storage.tsdb.path={tmp_path}/series")
 
     def query(text):
         answer = fetch(f"http://{own}/api/v1/query?query={urllib.parse.quote(text)}")
         results = json.loads(answer)["data"]["result"] if answer else []
         return [float(each["value"][1]) for each in results]
 
-    with watched_job(tmp_path, f"--prometheus={port}"), running("prometheus", *flags, cwd=tmp_path):
+    with watched_job(tmp_path, f"--prometheus={port}"), running("prometheus", *flags):
         wait_until(lambda: len(query("rate(blockmap_step[1m]) > 0")) == 2)
         wait_until(lambda: query('sum(blockmap_table_keys{table="table"})') == [KEYS])
         assert query("sum(blockmap_table_admissions_total)") == [KEYS]

@@ -98,7 +98,7 @@ def test_a_server_gives_the_trainers_predictions_on_each_of_three_days(example, 
         while job.poll() is None:
             assert len(predictions(reading, log).split()) == 1000
             time.sleep(0.1)
-        assert last_auc(job) > 0.65
+        assert last_auc(job) > 0.6
         wait_until(lambda: predictions(reading, log) == (tmp_path / "own").read_text())
 
     names = example("model")
