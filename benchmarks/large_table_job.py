@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from measure import BUILD, Figures
+from measure import BUILD, Command, Figures
 
 import blockmap
 
@@ -102,7 +102,7 @@ def measure_saves() -> Figures:
     for _ in range(WHOLE_SAVES):
         job.step(torch.arange(1))
         job.optimizer.save_checkpoint()
-    words = [BUILD / "blockmap", "serve", FOLDER / "saved", "--pservers", SERVER]
+    words: Command = [BUILD / "blockmap", "serve", FOLDER / "saved", "--pservers", SERVER]
     with subprocess.Popen(words) as server:
         try:
             blockmap.torch.connect(served, SERVER, timeout=300)
@@ -115,7 +115,14 @@ def measure_saves() -> Figures:
 
 
 def export(name: str, *flags: str | Path) -> float:
-    words = [BUILD / "blockmap", "export", FOLDER / "saved", "--out", FOLDER / name, *flags]
+    words: Command = [
+        BUILD / "blockmap",
+        "export",
+        FOLDER / "saved",
+        "--out",
+        FOLDER / name,
+        *flags,
+    ]
     return seconds_of(lambda: subprocess.run(words, check=True, stdout=subprocess.DEVNULL))
 
 

@@ -102,7 +102,12 @@ absl::Status WatchStatus(const StatusArguments& arguments, std::chrono::millisec
     }
     RETURN_IF_ERROR(now.status());
     if (now->CountSilent() == std::ssize(now->pservers)) {
-      if (now->time - last_answer < timeout) continue;
+      // The pservers of a launched script answer only once it has sent its plan.
+      std::error_code absent;
+      const bool is_starting =
+          !earlier && std::filesystem::exists(launcher::JobRecordPath(arguments.job), absent);
+      if (now->time - last_answer < (is_starting ? JobOptions().connect_timeout : timeout))
+        continue;
       std::cerr << (earlier ? "no pserver answers any more\n" : StatusLines(*now));
       return earlier ? absl::OkStatus() : CheckAllAnswered(*now);
     }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from .table import Table, check_is_whole
 
 class _Step:
     def __init__(self, file: _native.ExportFile, earlier: _Step | None) -> None:
-        self.native = file.step(earlier and earlier.native)
+        self.native: _native.ExportStep = file.step(earlier.native if earlier else None)
         self.variables = self.native.variables()
         self.stored = file.tensors()
         self._is_delta = file.is_delta()
@@ -101,6 +101,16 @@ def check_table_fits(name: str, table: Table, described: Any, whose: str) -> Non
         raise BadInput(f"{whose} has no {name!r} that is {kind} {shape}; it is of another model")
 
 
+def check_all_are_used(stored: Iterable[str], own: Container[str], whose: str) -> None:
+    """A model that lacks a trained layer or table would predict something else."""
+    for name in map(plain_name, stored):
+        if name not in own and "@" not in name:
+            raise BadInput(
+                f"{whose} has {name!r}, which the model lacks, so it is of another model; to use "
+                "only a part of it, pass strict=False"
+            )
+
+
 class Loading:
     """Nothing changes until `finish`, so a model that refuses the file keeps what it had."""
 
@@ -127,7 +137,7 @@ class Loading:
         elif is_in_job and file.is_delta():
             raise BadInput(f"{self.shown} has only what changed; for a job, export without --since")
         else:
-            self._earlier = self._source and self._source.step
+            self._earlier = self._source.step if self._source else None
             self._step = _Step(file, self._earlier)
             self._find_local({} if is_in_job else tables)
             stored = self._tensors_to_write(is_delta=file.is_delta())
@@ -138,6 +148,11 @@ class Loading:
     @property
     def step(self) -> int | None:
         return None if self._step is None else self._step.native.number()
+
+    def check_all_is_used(self, own: Container[str]) -> None:
+        """A file without notes need not be an export, and may have anything."""
+        if self._step is not None:
+            check_all_are_used(self._step.variables, own, self.shown)
 
     def _find_local(self, tables: Mapping[str, Table]) -> None:
         assert self._step is not None

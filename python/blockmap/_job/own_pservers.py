@@ -201,6 +201,12 @@ class OwnPservers:
     def has_failed(self) -> bool:
         return any(pserver.process.poll() for pserver in self._pservers)
 
+    def await_exit(self) -> None:
+        """Pserver 0 tells trainers why it ends before its exit status says if that was bad input."""
+        for pserver in self._pservers[:1]:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                pserver.process.wait(2)
+
     def raise_failure(self) -> None:
         for pserver in self._pservers:
             if (failure := pserver.failure()) is not None:

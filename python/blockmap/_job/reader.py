@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
 import math
 import os
 import threading
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +18,7 @@ from numpy.typing import NDArray
 from .. import _native
 from .._errors import BadInput, JobFailed
 from .client_log import ClientLog
-from .mapped_export import check_table_fits, plain_name, sources
+from .mapped_export import check_all_are_used, check_table_fits, plain_name, sources
 from .saved_state import Raw, view_of
 from .served import Rows
 from .session import Session
@@ -61,6 +64,7 @@ class Reader(Source):
         self._idle: list[_native.ServingClient] = []
         self._own = threading.local()  # Its `client`, during a pass.
         self._timeout = timeout
+        self._guarded: list[tuple[weakref.ref[Any], str]] = []
         self.step_id, self._dense = "", dict[str, str]()
         self._write: Callable[[dict[str, Raw]], None] = lambda _: None
         self.step = 0
@@ -72,6 +76,8 @@ class Reader(Source):
         tables: Mapping[str, Table],
         dense: Collection[str],
         write: Callable[[dict[str, Raw]], None],
+        *,
+        strict: bool,
     ) -> None:
         """`write` checks the `dense` tensors of a step, and gives them to the model."""
         names, whose = {plain_name(name): name for name in self.variables}, "what is served"
@@ -80,11 +86,37 @@ class Reader(Source):
         for name in dense:
             if name not in names or self.variables[names[name]][2]:
                 raise BadInput(f"{whose} has no tensor {name!r}; it is of another model")
+        if strict:
+            check_all_are_used(self.variables, {*tables, *dense}, whose)
         self._dense, self._write = {name: names[name] for name in dense}, write
         with self:
             for name, table in tables.items():
                 table.read_from(self, names[name])
+        if isinstance(earlier := sources.get(model), Reader):
+            earlier.close()
         sources[model] = self
+
+    def guard_methods(self, layer: Any, base: type, is_traced: Callable[[], bool]) -> None:
+        """Makes a pass of each public method that the layer's classes add to `base`.
+
+        Scripts make calls such as `model.user_tower(x)`, which no hook of the model sees.
+        """
+
+        def guarded(method: Callable[..., Any]) -> Callable[..., Any]:
+            @functools.wraps(method)
+            def in_one_pass(*arguments: Any, **options: Any) -> Any:
+                if is_traced():
+                    return method(*arguments, **options)
+                with self.in_pass(Span.FORWARD):
+                    return method(*arguments, **options)
+
+            return in_one_pass
+
+        for name in set(dir(type(layer))) - set(dir(base)) | {"forward"}:
+            is_plain = inspect.isfunction(inspect.getattr_static(layer, name))
+            if is_plain and not name.startswith("_") and name not in vars(layer):
+                vars(layer)[name] = guarded(getattr(layer, name))
+                self._guarded.append((weakref.ref(layer), name))
 
     def _fetch(self, client: _native.ServingClient, name: str) -> Raw:
         dtype, shape, _ = self.variables[name]
@@ -172,6 +204,9 @@ class Reader(Source):
         """Hangs up. The model can then look nothing up, until it is given other values."""
         self._first = None
         self._idle.clear()
+        while self._guarded:
+            layer, name = self._guarded.pop()
+            getattr(layer(), "__dict__", {}).pop(name, None)
         for model in [model for model, source in sources.items() if source is self]:
             del sources[model]
 

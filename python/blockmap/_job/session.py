@@ -181,6 +181,7 @@ class Session(ABC):
         try:
             return _native.Client(plan, self.place.rank, own.credentials, *timeouts, own.has_failed)
         except Error:
+            own.await_exit()
             own.raise_failure()
             raise
 

@@ -7,6 +7,8 @@ import os
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
+import paddle
+
 from .._errors import BadInput
 from .._job.exported_state import KEYS, state_in
 from .._job.mapped_export import Loading, sources
@@ -79,16 +81,20 @@ def _watch_passes(model: Any) -> None:
     model.forward = in_one_pass
 
 
-def load_export(model: Any, path: str | os.PathLike[str]) -> int | None:
+def load_export(model: Any, path: str | os.PathLike[str], *, strict: bool = True) -> int | None:
     """Loads an export into a layer, which may be a plain one. Returns its step, if it says so.
 
     In a layer with no job, tables then read the file itself, and a later call may bring a delta.
     If it has such tables, other threads may call the layer meanwhile. If the export has optimizer
-    state, that goes to the layer's wrapped optimizer, now or later.
+    state, that goes to the layer's wrapped optimizer, now or later. With `strict`, an export
+    that has more than the model is refused.
     """
     tensors, tables = _tensors_of(model)
     loading = Loading(model, path, tables, is_in_job=is_in_job(tensors.values()))
-    loading.finish(_prepare(tensors, loading.stored, loading.local, loading.shown))
+    write = _prepare(tensors, loading.stored, loading.local, loading.shown)
+    if strict:
+        loading.check_all_is_used(named_tensors(model))
+    loading.finish(write)
     if loading.local:
         _watch_passes(model)
     load_optimizer_state((t, state_in(loading.stored, k, view_of)) for k, t in tensors.items())
@@ -102,6 +108,7 @@ def connect(
     credentials: str | os.PathLike[str] | None = None,
     insecure: bool = False,
     timeout: float = 20,
+    strict: bool = True,
 ) -> Reader:
     """Has a layer with no job read from `blockmap serve`, and follow its steps.
 
@@ -116,6 +123,10 @@ def connect(
     def write(values: Mapping[str, Raw]) -> None:
         _prepare(tensors, values, tables, "what is served")()
 
-    reader.attach(model, tables, [name for name in tensors if name not in tables], write)
+    reader.attach(
+        model, tables, [name for name in tensors if name not in tables], write, strict=strict
+    )
     _watch_passes(model)
+    for each in (model, *(child for child in model.children() if list(child.children()))):
+        reader.guard_methods(each, paddle.nn.Layer, lambda: False)
     return reader

@@ -115,17 +115,23 @@ def stop_watching_passes(model: torch.nn.Module) -> None:
             model._forward_hooks_always_called.pop(key, None)
 
 
-def load_export(model: torch.nn.Module, path: str | os.PathLike[str]) -> int | None:
+def load_export(
+    model: torch.nn.Module, path: str | os.PathLike[str], *, strict: bool = True
+) -> int | None:
     """Loads an export into a model, which may be a plain one. Returns its step, if it says so.
 
     In a model with no job, tables then read the file itself, and a later call may bring a delta.
     If it has such tables, other threads may call the model meanwhile. If the export has optimizer
-    state, that goes to the model's wrapped optimizer, now or later.
+    state, that goes to the model's wrapped optimizer, now or later. With `strict`, an export
+    that has more than the model is refused.
     """
     model = getattr(model, "_orig_mod", model)
     tensors = _Tensors(model)
     loading = Loading(model, path, tensors.tables, is_in_job=is_in_job(tensors.firsts.values()))
-    loading.finish(tensors.prepare(loading.stored, loading.local, loading.shown))
+    write = tensors.prepare(loading.stored, loading.local, loading.shown)
+    if strict:
+        loading.check_all_is_used(tensors.firsts)
+    loading.finish(write)
     if loading.local:
         _watch_passes(model, tensors)
     stored = loading.stored
@@ -140,6 +146,7 @@ def connect(
     credentials: str | os.PathLike[str] | None = None,
     insecure: bool = False,
     timeout: float = 20,
+    strict: bool = True,
 ) -> Reader:
     """Has a model with no job read from `blockmap serve`, and follow its steps.
 
@@ -157,6 +164,9 @@ def connect(
     def write(values: Mapping[str, Raw]) -> None:
         tensors.prepare(values, tensors.tables, "what is served")()
 
-    reader.attach(model, tensors.tables, dense, write)
+    reader.attach(model, tensors.tables, dense, write, strict=strict)
+    # A table is a pass by itself, and a layer without children reads only its own weights.
+    for each in (model, *(child for child in model.children() if list(child.children()))):
+        reader.guard_methods(each, torch.nn.Module, torch.compiler.is_compiling)
     _watch_passes(model, tensors)
     return reader

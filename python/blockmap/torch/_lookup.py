@@ -211,6 +211,11 @@ def _rows_of(module: Any, ids: torch.Tensor) -> torch.Tensor:
 
 
 def _rows_in_source(requests: Sequence[Request]) -> list[torch.Tensor]:
+    if torch.jit.is_tracing():
+        raise BadInput(
+            "torch.jit.trace would keep these rows for every input; use torch.export, or first "
+            "call blockmap.torch.restore_embeddings(model)"
+        )
     for each in requests:
         check_are_ids(each.ids)
     wanted = [(each.module.table, flat_ids(to_array(each.ids))) for each in requests]

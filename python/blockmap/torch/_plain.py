@@ -9,6 +9,7 @@ import torch
 from .._errors import BadInput
 from .._job.mapped_export import sources
 from .._job.reader import Reader
+from . import _torchrec
 from ._embedding import Embedding, EmbeddingBag, TableModule
 from ._export import stop_watching_passes
 
@@ -41,8 +42,11 @@ def restore_embeddings(model: _Model) -> _Model:
         }
         del module.table
         module.__class__ = _PLAIN[type(module)]
-        vars(module).update(options, sparse=table.is_sparse)
+        module.__dict__.update(options, sparse=table.is_sparse)
         module._parameters["weight"] = torch.nn.Parameter(values, old.requires_grad)
+    for each in _torchrec.find_collections(model):
+        if not any(isinstance(table, TableModule) for table in each.modules()):
+            _torchrec.give_lookups_back(each)
     if len(bounded) == len(tables) and not isinstance(sources.get(model), Reader):
         stop_watching_passes(model)
     return model

@@ -91,3 +91,8 @@ def take_over_lookups(collection: Any) -> None:
         collection.forward = functools.partial(_forward, collection)
     if collection.device is not None and torch.device(collection.device).type == "meta":
         collection._device = torch.device("cpu")
+
+
+def give_lookups_back(collection: Any) -> None:
+    if getattr(vars(collection).get("forward"), "func", None) is _forward:
+        del collection.forward

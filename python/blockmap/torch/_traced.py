@@ -30,30 +30,31 @@ def note_served(table: Table) -> None:
     _served.add(table)
 
 
-def _key_now(table: Table) -> str:
-    """A program has the dense weights of one step, so it names that step's table in any process."""
-    step = table.source and table.source.step_id
-    return f"{table.name_in_source}#{step if _TELLS_EXPORTS else f'{_PROCESS}-{id(table)}'}"
+def _step_of(table: Table) -> str:
+    return table.source.step_id if table.source and _TELLS_EXPORTS else ""
 
 
 @torch.compiler.assume_constant_result
 def _key_of(table: Table) -> str:
-    note_served(table)
+    """A program has the dense weights of one step, so it names that step's table."""
     _traced.add(table)
-    return _key_now(table)
+    return f"{table.name_in_source}#{_step_of(table)}#{_PROCESS}-{id(table)}"
 
 
 def _look_up(ids: torch.Tensor, key: str, width: int, dtype: torch.dtype) -> torch.Tensor:
-    for table in list(_served):
-        if table.source is None or _key_now(table) != key:
+    name, step, origin = key.rsplit("#", 2)
+    # Where it was made, it shares its model's dense weights, so no other model's table will do.
+    own = [each for each in _traced if origin == f"{_PROCESS}-{id(each)}"]
+    for table in own or (list(_served) if step else ()):
+        if table.source is None or (table.name_in_source, _step_of(table)) != (name, step):
             continue
         with table.source:
-            if _key_now(table) == key:
+            if _step_of(table) == step:
                 rows = table.look_up(flat_ids(to_array(ids)))
                 return torch.from_numpy(rows.reshape(*ids.shape, width)).to(ids.device, dtype)
     raise BadInput(
-        f"the program needs {key.rpartition('#')[0]!r} of the step that it was exported at, and no "
-        "model of this process has that; load that step into a model and keep it, or export again"
+        f"the program needs {name!r} of the step that it was exported at, which its model does not "
+        "have; load that step into the model and keep it, or export the program again"
     )
 
 

@@ -179,7 +179,8 @@ class TableWeight(Placeholder, torch.nn.Parameter):
     def move(self, dtype: torch.dtype, device: torch.device) -> None:
         """Only what it says of itself changes."""
         with torch._C.DisableTorchFunctionSubclass():
-            torch.Tensor.data.__set__(self, self.make(self.shape, dtype, device))
+            if (dtype, device) != (self.dtype, self.device):  # Which inference mode would refuse.
+                torch.Tensor.data.__set__(self, self.make(self.shape, dtype, device))
 
     @torch.inference_mode(False)
     def _as_plain_parameter(self) -> torch.nn.Parameter:

@@ -6,6 +6,7 @@ import pytest
 from paddle import nn
 from paddle_cases import arrays
 from serving import export, serving
+from static_cases import ROWS, classifier_of, train_in_job
 
 import blockmap
 from blockmap.paddle import DistributedOptimizer, Embedding, connect, load_export
@@ -111,3 +112,25 @@ def test_a_trainers_optimizer_keeps_its_state_in_another_place_and_as_it_grows(t
     both = [Adam(0.1, parameters=each.parameters()) for each in model.values()]
     step(model["old"], DistributedOptimizer(both, model), -3)
     assert model["old"].bias.numpy()[0] == pytest.approx(plain.bias.item())
+
+
+def test_a_static_program_gains_a_layer_and_rows(tmp_path):
+    def program(rows, has_extra):
+        def model(given):
+            x = nn.Embedding(rows, 4, sparse=True, weight_attr="table")(given.ids).sum(1) + given.x
+            if has_extra:
+                x = nn.Linear(4, 4, weight_attr="extra", bias_attr=False)(x)
+            return nn.Linear(4, 4, weight_attr="head", bias_attr=False)(x)
+
+        return classifier_of(model, lambda: paddle.optimizer.Adagrad(0.1))
+
+    blockmap.configure(checkpoints=tmp_path / "first", pservers=2)
+    first, _ = train_in_job(program(ROWS, has_extra=False), steps=3)
+    blockmap.configure(checkpoints=tmp_path / "second", continue_from=tmp_path / "first")
+    second, _ = train_in_job(program(ROWS + 5, has_extra=True), steps=0)
+    for name in ("table", "head", "table_moment_0", "head_moment_0"):
+        assert first[name].any()
+        assert second[name][:ROWS].tolist() == first[name].tolist(), name
+    assert second["extra"].all()
+    assert second["table"][ROWS:].all()
+    assert not second["table_moment_0"][ROWS:].any()

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import gc
 import io
 import multiprocessing
 import pickle
@@ -10,7 +9,7 @@ import shutil
 import subprocess
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 import torch
@@ -27,6 +26,7 @@ from blockmap.torch import (
     EmbeddingBag,
     EmbeddingBagCollection,
     connect,
+    convert_embeddings,
     load_export,
     restore_embeddings,
 )
@@ -48,6 +48,9 @@ class Clicks(nn.Module):
     def forward(self, ids):
         parts = self.users(-ids[:, 0]), self.tags(ids << 40), self.items(ids[:, 1])
         return self.head(torch.cat(parts, 1)).squeeze(1)
+
+    def last_bias(self):
+        return self.head[1].bias.item()
 
 
 @torch.no_grad()
@@ -175,20 +178,40 @@ def test_rows_in_fewer_bits_predict_nearly_alike(run, rows, error):
     assert scores_of(model) == pytest.approx(run.scores[3], abs=error)
 
 
-def test_a_saved_program_takes_any_batch_and_only_its_own_step(tmp_path):
-    run = Run(tmp_path, seed=2)  # No other test has a model of it.
+def run_program(folder, *exports):
+    _models = [loaded(each) for each in exports]
+    return torch.export.load(folder / "program.pt2").module()(IDS).tolist()
+
+
+def test_a_saved_program_takes_any_batch_and_only_its_own_step(run, tmp_path):
     model, file = loaded(run.export(3)), io.BytesIO()
     shapes = [{0: torch.export.Dim("batch", min=2)}]
     torch.export.save(torch.export.export(model, (IDS[:4],), dynamic_shapes=shapes), file)
     file.seek(0)
-    program, other = torch.export.load(file).module(), loaded(run.export(2))
+    program, _other = torch.export.load(file).module(), loaded(run.export(3))
     assert program(IDS).tolist() == pytest.approx(run.scores[3], abs=1e-6)
     load_export(model, run.export(4, 3))
-    gc.collect()
     with pytest.raises(BadInput, match="of the step that it was exported at"):
         program(IDS)
-    load_export(other, run.export(3, 2))
-    assert program(IDS).tolist() == pytest.approx(run.scores[3], abs=1e-6)
+    (tmp_path / "program.pt2").write_bytes(file.getvalue())
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        got = pool.submit(run_program, tmp_path, run.export(2), run.export(3)).result()
+    assert got == pytest.approx(run.scores[3], abs=1e-6)
+
+
+def test_a_model_that_lacks_a_part_of_the_export_must_say_so(run):
+    with torch.inference_mode():
+        part = nn.Module()
+        part.items = convert_embeddings(nn.Embedding(60, 4, sparse=True))
+        with pytest.raises(BadInput, match="which the model lacks"):
+            load_export(part, run.export(3))
+        load_export(part, run.export(3), strict=False)
+        assert torch.equal(part.items(IDS), loaded(run.export(3)).items(IDS))
+
+
+def test_a_trace_that_would_keep_the_rows_is_refused(run):
+    with pytest.raises(BadInput, match="restore_embeddings"):
+        torch.jit.trace(loaded(run.export(3)), IDS, check_trace=False)
 
 
 def test_a_pickled_model_has_its_rows_and_refuses_other_keys(run):
@@ -290,7 +313,9 @@ def test_a_connected_model_is_read_only_until_its_reader_is_closed(run, tmp_path
             DistributedOptimizer(optim.SGD(model.parameters()), model)
         assert scores_of(model) == run.scores[1]
         run.publish(2, folder)
-        wait_until(lambda: scores_of(model) == run.scores[2])
+        want = loaded(run.export(2)).last_bias()
+        wait_until(lambda: model.last_bias() == want)  # Any method follows the steps.
+        assert scores_of(model) == run.scores[2]
         reader.close()
     load_export(model, run.export(3))
     assert scores_of(model) == run.scores[3]
@@ -308,6 +333,8 @@ def test_a_server_keeps_its_step_past_a_damaged_checkpoint(run, tmp_path):
         assert scores_of(model) == run.scores[1]
         with pytest.raises(BadInput, match="of another model"):
             connect(nn.ModuleDict({"users": Embedding(None, 5)}), addresses)
+        with pytest.raises(BadInput, match="which the model lacks"):
+            connect(nn.ModuleDict({"users": Embedding(None, 4)}), addresses)
 
 
 def test_a_readers_credentials_only_read(run, tmp_path):

@@ -235,3 +235,9 @@ def test_quantization_finds_a_converted_collection(wrap):
     got, expected = (quantize_embeddings(m, torch.qint8, inplace=False) for m in (ours, Trained()))
     assert got.state_dict()["bags.embedding_bags.users.weight"].dtype == torch.uint8
     assert torch.equal(got(features_of(0))[0], expected(features_of(0))[0])
+
+
+def test_a_restored_model_has_nothing_of_blockmap():
+    model = blockmap.torch.restore_embeddings(convert_embeddings(Model()))
+    assert b"blockmap" not in pickle.dumps(model)
+    assert torch.equal(model(features_of(0)), Model()(features_of(0)))
