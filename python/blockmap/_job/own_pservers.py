@@ -202,7 +202,7 @@ class OwnPservers:
         return any(pserver.process.poll() for pserver in self._pservers)
 
     def await_exit(self) -> None:
-        """Pserver 0 tells trainers why it ends before its exit status says if that was bad input."""
+        """Pserver 0 tells trainers why it ends, but only its exit status tells bad input."""
         for pserver in self._pservers[:1]:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 pserver.process.wait(2)
