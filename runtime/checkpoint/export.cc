@@ -61,7 +61,7 @@ class Contents {
       RETURN_IF_ERROR(AddBounded(name, tensor));
     }
     // Rows that fill cache lines lie on them, if no other tensor comes between.
-    std::ranges::stable_partition(parts_, [&](const Part& part) {
+    std::stable_partition(parts_.begin(), parts_.end(), [&](const Part& part) {
       const Shape& shape = part.heading.shape;
       return notes_.tables.contains(part.heading.name) && !shape.empty() &&
              shape.back() * DataTypeBytes(part.heading.dtype) % 64 == 0;

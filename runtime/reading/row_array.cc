@@ -93,8 +93,10 @@ absl::Status RowArray::IndexKeys(const StoredTensor& keys) {
 void RowArray::AddCodes(int64_t shard, std::vector<int64_t>& codes) const {
   if (keys_ == nullptr) return;
   const auto shard_of = [](int64_t key) { return ShardOfCode(CodeOfKey(key)); };
-  for (const int64_t key : std::ranges::equal_range(std::span(keys_, size_), shard, {}, shard_of)) {
-    codes.push_back(CodeOfKey(key));
+  const int64_t* const end = keys_ + size_;
+  for (const int64_t* key = std::ranges::lower_bound(keys_, end, shard, {}, shard_of);
+       key != end && shard_of(*key) == shard; ++key) {
+    codes.push_back(CodeOfKey(*key));
   }
 }
 

@@ -28,7 +28,7 @@ absl::Status ServedSteps::Stage(const wire::ServingRequest::Stage& order) {
   auto path = std::ranges::find(paths, order.folder(),
                                 [](const auto& each) { return each.filename().string(); });
   if (paths.size() == 1) path = paths.begin();
-  const absl::Status unseen = absl::NotFoundError(
+  absl::Status unseen = absl::NotFoundError(
       absl::StrCat("it does not find that checkpoint in ", Quote(checkpoints_.string()),
                    "; give all pservers a folder that they share"));
   if (path == paths.end()) return unseen;

@@ -20,9 +20,8 @@ _served: weakref.WeakSet[Table] = weakref.WeakSet()
 # A program may outlive its model, and nothing tells when the program is gone.
 _traced: set[Table] = set()
 
-# Releases before 2.7 do not tell an export from torch.compile, whose graphs follow the steps.
-_TELLS_EXPORTS = hasattr(torch.compiler, "is_exporting")
-is_exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)
+# Releases before 2.7 lack it, and cannot export such a model.
+is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
 _PROCESS = secrets.token_hex(8)
 
 
@@ -31,7 +30,7 @@ def note_served(table: Table) -> None:
 
 
 def _step_of(table: Table) -> str:
-    return table.source.step_id if table.source and _TELLS_EXPORTS else ""
+    return table.source.step_id if table.source else ""
 
 
 @torch.compiler.assume_constant_result
@@ -45,7 +44,7 @@ def _look_up(ids: torch.Tensor, key: str, width: int, dtype: torch.dtype) -> tor
     name, step, origin = key.rsplit("#", 2)
     # Where it was made, it shares its model's dense weights, so no other model's table will do.
     own = [each for each in _traced if origin == f"{_PROCESS}-{id(each)}"]
-    for table in own or (list(_served) if step else ()):
+    for table in own or list(_served):
         if table.source is None or (table.name_in_source, _step_of(table)) != (name, step):
             continue
         with table.source:
@@ -76,7 +75,8 @@ getattr(torch.library, "register_fake", torch.library.impl_abstract)(_OP, _descr
 
 def look_up(module: Any, ids: torch.Tensor) -> torch.Tensor:
     check_are_ids(ids)
+    key = _key_of(module.table)
     rows: torch.Tensor = torch.ops.blockmap.look_up(
-        ids, _key_of(module.table), module.embedding_dim, module.weight.dtype
+        ids, key, module.embedding_dim, module.weight.dtype
     )
     return rows
