@@ -64,6 +64,11 @@ def _absolute(path: str | os.PathLike[str] | None) -> Path | None:
     return None if path is None else Path(path).absolute()
 
 
+def check_timeouts(*times: float) -> None:
+    if not all(0.001 <= time <= 7 * 24 * 3600 for time in times):
+        raise BadInput("a timeout must be a number of seconds from 0.001 to 604800")
+
+
 def configure(
     *,
     mode: Literal["sync", "async"] = "sync",
@@ -101,8 +106,7 @@ def configure(
         raise BadInput("checkpoint_every needs a folder in checkpoints")
     if pservers is not None and not (isinstance(pservers, int) and 1 <= pservers <= 512):
         raise BadInput(f"pservers must be a count from 1 to 512, not {pservers!r}")
-    if not all(0.001 <= time <= 7 * 24 * 3600 for time in (connect_timeout, failure_timeout)):
-        raise BadInput("a timeout must be a number of seconds from 0.001 to 604800")
+    check_timeouts(connect_timeout, failure_timeout)
     if seed is not None and not (isinstance(seed, int) and 0 <= seed < 2**63):
         raise BadInput(f"seed must be a whole number from 0 to 2^63 - 1, not {seed!r}")
     left_out = (leave_out,) if isinstance(leave_out, str) else tuple(leave_out)

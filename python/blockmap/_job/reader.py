@@ -19,6 +19,7 @@ from .. import _native
 from .._errors import BadInput, JobFailed
 from .client_log import ClientLog
 from .mapped_export import check_all_are_used, check_table_fits, plain_name, sources
+from .place import check_timeouts
 from .saved_state import Raw, view_of
 from .served import Rows
 from .session import Session
@@ -30,7 +31,7 @@ _NAMES_IN_NUMPY = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2"
 
 def _dial(pservers: str | Sequence[str], *options: Any) -> _native.ServingClient:
     addresses = pservers if isinstance(pservers, str) else ",".join(map(str, pservers))
-    if not isinstance(addresses, str) or ":" not in addresses:
+    if ":" not in addresses:
         raise BadInput(
             f"give the pservers as HOST:PORT, such as '127.0.0.1:6270', not {pservers!r}"
         )
@@ -53,8 +54,7 @@ class Reader(Source):
         insecure: bool,
         timeout: float,
     ) -> None:
-        if not 0.001 <= timeout <= 7 * 24 * 3600:
-            raise BadInput("a timeout must be a number of seconds from 0.001 to 604800")
+        check_timeouts(timeout)
         super().__init__()
         self._first: _native.ServingClient | None = _dial(
             pservers, credentials, insecure, float(timeout)
@@ -96,7 +96,12 @@ class Reader(Source):
             earlier.close()
         sources[model] = self
 
-    def guard_methods(self, layer: Any, base: type, is_traced: Callable[[], bool]) -> None:
+    def guard_methods(self, model: Any, base: type, is_traced: Callable[[], bool]) -> None:
+        # A table is a pass by itself, and a layer without children reads only its own weights.
+        for layer in (model, *(child for child in model.children() if list(child.children()))):
+            self._guard_layer(layer, base, is_traced)
+
+    def _guard_layer(self, layer: Any, base: type, is_traced: Callable[[], bool]) -> None:
         """Makes a pass of each public method that the layer's classes add to `base`.
 
         Scripts make calls such as `model.user_tower(x)`, which no hook of the model sees.

@@ -127,6 +127,5 @@ def connect(
         model, tables, [name for name in tensors if name not in tables], write, strict=strict
     )
     _watch_passes(model)
-    for each in (model, *(child for child in model.children() if list(child.children()))):
-        reader.guard_methods(each, paddle.nn.Layer, lambda: False)
+    reader.guard_methods(model, paddle.nn.Layer, lambda: False)
     return reader

@@ -165,8 +165,6 @@ def connect(
         tensors.prepare(values, tensors.tables, "what is served")()
 
     reader.attach(model, tensors.tables, dense, write, strict=strict)
-    # A table is a pass by itself, and a layer without children reads only its own weights.
-    for each in (model, *(child for child in model.children() if list(child.children()))):
-        reader.guard_methods(each, torch.nn.Module, torch.compiler.is_compiling)
+    reader.guard_methods(model, torch.nn.Module, torch.compiler.is_compiling)
     _watch_passes(model, tensors)
     return reader
