@@ -17,13 +17,17 @@ namespace blockmap::cli {
 namespace {
 
 // What programs without call stacks come to, with their plan. Others need less.
-constexpr size_t kHeapPerProgramByte = 10;
+constexpr size_t kHeapPerProgramByte = 11;
 
 // Zero for a pipe, and for a file that the reader will refuse.
 size_t FileBytes(const std::filesystem::path& path) {
   std::error_code unknown;
   const uintmax_t bytes = std::filesystem::file_size(path, unknown);
   return unknown || bytes > kMaxFileBytes ? 0 : bytes;
+}
+
+int AsInt(int64_t count) {
+  return static_cast<int>(std::min<int64_t>(count, std::numeric_limits<int>::max()));
 }
 
 }  // namespace
@@ -36,6 +40,9 @@ void TranspileFlags::Declare(Flags& flags) {
   flags.Number("--trainers", trainers, 1, "The number of trainers", Flags::kRequired);
   flags.Choice("--mode", mode, {"sync", "async"}, "Whether a step waits for every trainer");
   flags.Group("The plan");
+  flags.Number("--replicas", replicas, 1,
+               "The owners of each block; with 2 or more, a job outlives a pserver",
+               Flags::kOptional);
   flags.Choice("--policy", policy, {"balanced", "round-robin"},
                "How blocks are cut and placed; round-robin is Fluid's way");
   flags.Choice("--target", target, {"native", "fluid-1.8"},
@@ -62,7 +69,7 @@ void TranspileFlags::Declare(Flags& flags) {
 absl::StatusOr<TranspileOptions> TranspileFlags::Options() const {
   TranspileOptions options{
       .pservers = pservers,
-      .trainers = static_cast<int>(std::min<int64_t>(*trainers, std::numeric_limits<int>::max())),
+      .trainers = AsInt(*trainers),
       .mode = mode == "sync" ? Mode::kSync : Mode::kAsync,
       .policy = policy == "balanced" ? Policy::kBalanced : Policy::kRoundRobin,
       .target = target == "native" ? Target::kNative : Target::kFluid18,
@@ -73,6 +80,7 @@ absl::StatusOr<TranspileOptions> TranspileFlags::Options() const {
       .profile = profile,
       .previous = previous,
       .transit_dtype = transit_dtype,
+      .replicas = AsInt(*replicas),
   };
   if (!pserver_memory.empty()) {
     const absl::StatusOr<int64_t> bytes = ParseBytes(pserver_memory);

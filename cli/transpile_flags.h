@@ -16,6 +16,7 @@ struct TranspileFlags {
   std::string startup;
   std::string pservers;
   std::optional<int64_t> trainers;
+  std::optional<int64_t> replicas = 1;
   std::string mode = "sync";
   std::string policy = "balanced";
   std::string target = "native";

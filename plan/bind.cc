@@ -42,10 +42,12 @@ absl::Status BindCounts(BlockMap& map, int pservers, int trainers) {
   for (const Variable& variable : map.variables) {
     if (variable.frozen() || variable.push_rows || map.pserver_memory_bytes.empty()) continue;
     for (const Block& block : variable.blocks) {
-      int64_t& bytes = map.pserver_memory_bytes[block.pserver];
       const __int128 change =
           __int128{trainers - map.trainers} * block.size_elements * variable.element_bytes();
-      bytes = static_cast<int64_t>(std::clamp<__int128>(bytes + change, 0, kMaxMemoryBytes));
+      ForEachOwner(block, [&](int owner) {
+        int64_t& bytes = map.pserver_memory_bytes[owner];
+        bytes = static_cast<int64_t>(std::clamp<__int128>(bytes + change, 0, kMaxMemoryBytes));
+      });
     }
   }
   map.trainers = trainers;

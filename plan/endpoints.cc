@@ -87,4 +87,15 @@ absl::StatusOr<std::vector<std::string>> ParseEndpoints(absl::string_view text) 
   return endpoints;
 }
 
+std::vector<int> NumberHosts(const std::vector<std::string>& endpoints) {
+  absl::flat_hash_map<std::string, int> numbers;
+  std::vector<int> hosts;
+  hosts.reserve(endpoints.size());
+  for (const absl::string_view endpoint : endpoints) {
+    const std::string host = CanonicalHost(endpoint.substr(0, endpoint.rfind(':')));
+    hosts.push_back(numbers.try_emplace(host, static_cast<int>(numbers.size())).first->second);
+  }
+  return hosts;
+}
+
 }  // namespace blockmap

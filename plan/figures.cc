@@ -23,11 +23,15 @@ Balance BalanceOf(const BlockMap& map) {
         load->bytes += block.size_elements * element_bytes;
         load->traffic_bytes = std::min(load->traffic_bytes + block.traffic_bytes, kMaxTrafficBytes);
       }
+      for (const int replica : block.replicas) {
+        balance.pservers.at(replica).replica_blocks += 1;
+        balance.pservers.at(replica).replica_elements += block.size_elements;
+      }
     }
   }
   for (int j = 0; j < std::ssize(balance.pservers); ++j) {
     const Load& load = balance.pservers[j];
-    if (load.blocks == 0) balance.idle.push_back(j);
+    if (load.is_idle()) balance.idle.push_back(j);
     if (load.elements > balance.pservers[balance.fullest].elements) balance.fullest = j;
   }
   if (balance.total.elements > 0) {

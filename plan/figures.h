@@ -24,16 +24,21 @@ inline constexpr int64_t kMaxTrafficBytes = int64_t{1} << 61;
 // So does a figure of memory.
 inline constexpr int64_t kMaxMemoryBytes = int64_t{1} << 62;
 
+// The first four figures are of the blocks of which a pserver is the first owner.
 struct Load {
   int64_t blocks = 0;
   int64_t elements = 0;
   int64_t bytes = 0;  // Of the parameters alone.
   int64_t traffic_bytes = 0;
+  int64_t replica_blocks = 0;
+  int64_t replica_elements = 0;
+
+  bool is_idle() const { return blocks == 0 && replica_blocks == 0; }
 };
 
 struct Balance {
   std::vector<Load> pservers;
-  Load total;
+  Load total;             // Without replicas.
   std::vector<int> idle;  // The pservers that own no block.
   int fullest = 0;
   // The fullest pserver's elements over the mean, and the least that any layout could reach.

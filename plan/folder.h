@@ -14,7 +14,7 @@
 
 namespace blockmap {
 
-// Writes a stamped plan to `folder`, and lists its files and checksums in `plan.map.programs`. A
+// Writes a stamped plan to `folder`, and lists its files and checksums in `plan.map`. A
 // plan that is there already is replaced whole or not at all. No other file is touched, and one
 // that has a name which the plan needs is bad input. So is a folder whose plan a job holds with a
 // PlanLock, unless that plan has the same bytes, and then it stays as it is.
@@ -27,12 +27,16 @@ absl::Status WritePlanIf(absl::FunctionRef<absl::Status()> approve, Plan& plan,
 // Writes the plan of a job that is about to start, and locks it for that job.
 absl::StatusOr<PlanLock> WritePlanForJob(Plan& plan, const std::filesystem::path& folder);
 
-// Reads the map and every program, with checksums and stamps checked.
+// Reads the map, every program and the source, with checksums and stamps checked.
 absl::StatusOr<Plan> ReadPlan(const std::filesystem::path& folder);
 
 // Reads one program of the plan that `map` describes, such as "pserver_0_startup", likewise.
 absl::StatusOr<Program> ReadPlanProgram(const std::filesystem::path& folder, const BlockMap& map,
                                         absl::string_view stem);
+
+// Reads the source of the plan that `map` describes, likewise. Empty if the plan keeps none.
+absl::StatusOr<std::string> ReadPlanSource(const std::filesystem::path& folder,
+                                           const BlockMap& map);
 
 struct SurveyedPlan {
   Plan plan;                        // Complete only if there is no damage.

@@ -10,6 +10,7 @@
 #include "base/files.h"
 #include "plan/codec/codec.h"
 #include "plan/plan.h"
+#include "plan/source.h"
 
 namespace blockmap {
 namespace {
@@ -26,7 +27,7 @@ bool IsIndex(absl::string_view text) {
 }
 
 bool IsPlanName(absl::string_view name) {
-  if (name == kMapFile || name == kTableFile) return true;
+  if (name == kMapFile || name == kTableFile || name == kSourceFile) return true;
   const bool is_pir = absl::ConsumeSuffix(&name, kPirExtension);
   if (!is_pir && !absl::ConsumeSuffix(&name, kProgramExtension)) return false;
   absl::ConsumeSuffix(&name, kStartupSuffix);
@@ -62,6 +63,7 @@ bool IsOurs(const fs::path& path) {
   if (start->empty()) return true;
   if (path.filename() == kMapFile) return absl::StartsWith(*start, kMapStart);
   if (path.filename() == kTableFile) return absl::StartsWith(*start, kTableStart);
+  if (path.filename() == kSourceFile) return absl::StartsWith(*start, kSourceStart);
   return StartsWithPlanStamp(*start);
 }
 

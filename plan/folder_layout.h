@@ -13,6 +13,7 @@ namespace blockmap {
 
 inline constexpr const char* kMapFile = "block_map.json";
 inline constexpr const char* kTableFile = "block_map.txt";
+inline constexpr const char* kSourceFile = "plan_source.bin";
 inline constexpr absl::string_view kTableStart = "Block map ";  // The fingerprint follows.
 
 // A writer fills the staging folder and commits it by renaming it. Its files then move up into the

@@ -69,12 +69,25 @@ bool IsNewerFormat(const absl::Status& status) {
          absl::StrContains(status.message(), " is newer than ");
 }
 
+absl::Status CheckChecksum(absl::string_view bytes, const std::string& listed) {
+  const std::string checksum = HashText(StableHash(bytes));
+  if (checksum == listed) return absl::OkStatus();
+  return BadInput("it is damaged or replaced: its checksum is ", checksum, ", but ", kMapFile,
+                  " says ", QuoteIfOdd(listed));
+}
+
+absl::StatusOr<std::string> ReadListedSource(const fs::path& folder, const BlockMap& map) {
+  if (map.source_checksum.empty()) return "";
+  ASSIGN_OR_RETURN(std::string bytes, ReadPlanFile(folder, kSourceFile));
+  RETURN_IF_ERROR(CheckChecksum(bytes, map.source_checksum));
+  return bytes;
+}
+
 // `listed` is null if the map does not list the file.
 absl::StatusOr<Program> ReadListedProgram(const fs::path& folder, const BlockMap& map,
                                           absl::string_view stem, const ProgramFile* listed) {
   if (listed == nullptr) return BadInput(kMapFile, " does not list it");
   ASSIGN_OR_RETURN(const std::string bytes, ReadPlanFile(folder, listed->name));
-  const std::string checksum = HashText(StableHash(bytes));
   absl::StatusOr<Program> program = BadInput("it is not a program of any plan");
   if (StartsWithPlanStamp(bytes)) program = ParseProgram(bytes);
   if (program.ok()) {
@@ -84,10 +97,7 @@ absl::StatusOr<Program> ReadListedProgram(const fs::path& folder, const BlockMap
                       Quote(stamp.fingerprint()), ", but this is plan ", Quote(map.fingerprint));
     }
   }
-  if (checksum != listed->checksum) {
-    return BadInput("it is damaged or replaced: its checksum is ", checksum, ", but ", kMapFile,
-                    " says ", QuoteIfOdd(listed->checksum));
-  }
+  RETURN_IF_ERROR(CheckChecksum(bytes, listed->checksum));
   return program;
 }
 
@@ -108,6 +118,7 @@ class Surveyor {
     survey_.plan.map = *std::move(map);
     for (const ProgramFile& file : survey_.plan.map.programs) listed_.emplace(file.name, &file);
     ReadPrograms();
+    ReadSource();
     RETURN_IF_ERROR(machine_failure_);
     if (with_other_files) {
       CheckTable();
@@ -142,6 +153,13 @@ class Surveyor {
     });
   }
 
+  void ReadSource() {
+    absl::StatusOr<std::string> source = ReadListedSource(folder_, survey_.plan.map);
+    if (absl::IsUnavailable(source.status())) machine_failure_.Update(source.status());
+    if (!source.ok()) return Damage(kSourceFile, source.status().message());
+    survey_.plan.source = *std::move(source);
+  }
+
   // The table is for people and its layout may change, so only its heading is held to the map.
   void CheckTable() {
     const absl::StatusOr<std::string> table = ReadPlanFile(folder_, kTableFile);
@@ -157,6 +175,7 @@ class Surveyor {
     if (Exists(folder_ / kCommittedFolder)) return;
     for (const std::string& name : ListPlanNames(folder_).value_or(std::vector<std::string>())) {
       if (name == kMapFile || name == kTableFile || listed_.contains(name)) continue;
+      if (name == kSourceFile && !survey_.plan.map.source_checksum.empty()) continue;
       if (IsOurs(folder_ / name)) Damage(name, "it is left from another plan");
     }
   }
@@ -238,6 +257,12 @@ absl::StatusOr<Program> ReadPlanProgram(const fs::path& folder, const BlockMap& 
       ReadListedProgram(folder, map, stem, listed == map.programs.end() ? nullptr : &*listed);
   if (program.ok() || absl::IsUnavailable(program.status())) return program;
   return DamagedPlan(folder, InContext(name, program.status()).message());
+}
+
+absl::StatusOr<std::string> ReadPlanSource(const fs::path& folder, const BlockMap& map) {
+  absl::StatusOr<std::string> source = ReadListedSource(folder, map);
+  if (source.ok() || absl::IsUnavailable(source.status())) return source;
+  return DamagedPlan(folder, InContext(kSourceFile, source.status()).message());
 }
 
 absl::StatusOr<SurveyedPlan> SurveyPlan(const fs::path& folder) {

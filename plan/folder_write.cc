@@ -115,6 +115,8 @@ absl::Status WriteFiles(Plan& plan, const fs::path& staging) {
   });
   RETURN_IF_ERROR(status);
   plan.map.programs = std::move(files);
+  plan.map.source_checksum = plan.source.empty() ? "" : HashText(StableHash(plan.source));
+  if (!plan.source.empty()) RETURN_IF_ERROR(WriteWithinLimit(staging / kSourceFile, plan.source));
   RETURN_IF_ERROR(WriteFile(staging / kTableFile, BlockMapTable(plan.map)));
   return WriteWithinLimit(staging / kMapFile, BlockMapJson(plan.map));
 }
@@ -137,6 +139,7 @@ absl::Status CheckReplaceable(const fs::path& path) {
 
 absl::Status RemoveStalePrograms(const fs::path& folder, const BlockMap& map) {
   Names current = {kMapFile, kTableFile};
+  if (!map.source_checksum.empty()) current.insert(kSourceFile);
   for (const ProgramFile& file : map.programs) current.insert(file.name);
   ASSIGN_OR_RETURN(const std::vector<std::string> names, ListPlanNames(folder));
   for (const std::string& name : names) {
@@ -185,6 +188,7 @@ absl::Status WriteInside(Approve approve, Plan& plan, const fs::path& folder) {
   RETURN_IF_ERROR(lock.Take());
   RETURN_IF_ERROR(FinishInterruptedWrite(folder));
   std::vector<std::string> names = {kMapFile, kTableFile};
+  if (!plan.source.empty()) names.emplace_back(kSourceFile);
   ForEachProgram(plan, [&](const std::string& stem, const Program& program) {
     names.push_back(ProgramFileName(stem, program));
   });

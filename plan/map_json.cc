@@ -72,9 +72,9 @@ void AppendVariable(std::string& json, const Variable& variable) {
     const Rows rows = RowsOf(variable, block);
     absl::StrAppend(out, R"({"name": )", JsonString(block.name), R"(, "offset": )",
                     block.offset_elements, R"(, "size": )", block.size_elements, R"(, "pserver": )",
-                    block.pserver, R"(, "id": )", block.id, R"(, "first_row": )", rows.first,
-                    R"(, "rows": )", rows.count, R"(, "bytes": )",
-                    block.size_elements * element_bytes);
+                    block.pserver, R"(, "replicas": [)", absl::StrJoin(block.replicas, ", "),
+                    R"(], "id": )", block.id, R"(, "first_row": )", rows.first, R"(, "rows": )",
+                    rows.count, R"(, "bytes": )", block.size_elements * element_bytes);
     if (block.traffic_bytes > 0)
       absl::StrAppend(out, R"(, "traffic_bytes": )", block.traffic_bytes);
     *out += '}';
@@ -98,6 +98,9 @@ void AppendPersistables(std::string& json, const BlockMap& map) {
     AppendOptionalText(json, "dtype", each.dtype);
     AppendOptionalText(json, "parameter", each.parameter);
     if (each.pserver != -1) absl::StrAppend(&json, R"(, "pserver": )", each.pserver);
+    if (!each.replicas.empty()) {
+      absl::StrAppend(&json, R"(, "replicas": [)", absl::StrJoin(each.replicas, ", "), "]");
+    }
     if (each.initializers != 0) absl::StrAppend(&json, R"(, "initializers": )", each.initializers);
     if (each.updates != 0) absl::StrAppend(&json, R"(, "updates": )", each.updates);
     json += '}';
@@ -123,6 +126,10 @@ void AppendBalance(std::string& json, const BlockMap& map) {
     const Load& load = balance.pservers[j];
     absl::StrAppend(&list.Next(), R"({"pserver": )", j, R"(, "blocks": )", load.blocks,
                     R"(, "elements": )", load.elements, R"(, "bytes": )", load.bytes);
+    if (map.replicas > 1) {
+      absl::StrAppend(&json, R"(, "replica_blocks": )", load.replica_blocks,
+                      R"(, "replica_elements": )", load.replica_elements);
+    }
     if (j < map.pserver_memory_bytes.size()) {
       absl::StrAppend(&json, R"(, "memory_bytes": )", map.pserver_memory_bytes[j]);
     }
@@ -153,11 +160,11 @@ std::string BlockMapJson(const BlockMap& map) {
   std::string json = absl::StrFormat(
       R"({"format": "blockmap", "format_version": %d,
  "fingerprint": %s, "model_fingerprint": %s,
- "target": "%s", "mode": "%s", "policy": "%s", "trainers": %d,
+ "target": "%s", "mode": "%s", "policy": "%s", "trainers": %d, "replicas": %d,
  "loss": %s, "loss_reduction": "%s")",
       kMapFormatVersion, JsonString(map.fingerprint), JsonString(map.model_fingerprint),
-      Name(map.target), Name(map.mode), Name(map.policy), map.trainers, JsonString(map.loss),
-      Name(map.loss_reduction));
+      Name(map.target), Name(map.mode), Name(map.policy), map.trainers, map.replicas,
+      JsonString(map.loss), Name(map.loss_reduction));
   AppendTexts(json, "learning_rates", map.learning_rates);
   AppendTexts(json, "pservers", map.pservers);
   AppendBalance(json, map);
@@ -166,6 +173,9 @@ std::string BlockMapJson(const BlockMap& map) {
   AppendVariables(json, "frozen_tables", map, /*frozen=*/true);
   AppendPersistables(json, map);
   AppendPrograms(json, map);
+  if (!map.source_checksum.empty()) {
+    absl::StrAppend(&json, ",\n \"source_checksum\": ", JsonString(map.source_checksum));
+  }
   json += "\n}\n";
   return json;
 }

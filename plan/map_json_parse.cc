@@ -76,6 +76,17 @@ class Fields {
       target.push_back(AsNumber(Item(key, target.size()), value, least, most));
     }
   }
+  // Indexes of pservers, of which none is there twice, so that no pserver's sums can overflow.
+  void Pservers(const char* key, std::vector<int>& target) const {
+    for (const Json& value : List(key)) {
+      target.push_back(static_cast<int>(AsNumber(Item(key, target.size()), value, 0, kMaxInt)));
+    }
+    std::vector<int> sorted = target;
+    std::ranges::sort(sorted);
+    if (const auto twice = std::ranges::adjacent_find(sorted); twice != sorted.end()) {
+      Fail(key, absl::StrCat("has pserver ", *twice, " twice"));
+    }
+  }
   template <typename Enum>
   void Choice(const char* key, Enum& target, std::initializer_list<Enum> choices) const {
     const Json* value = Find(key);
@@ -212,6 +223,7 @@ class MapReader {
     fields.Number("offset", block.offset_elements, 0, kMaxElements);
     fields.Number("size", block.size_elements, 0, kMaxElements);
     fields.Number("pserver", block.pserver, 0, kMaxInt);
+    fields.Pservers("replicas", block.replicas);
     fields.Number("traffic_bytes", block.traffic_bytes, 0, kMaxTrafficBytes);
     total_elements_ = std::min(total_elements_ + block.size_elements, kMaxTotalElements + 1);
     if (total_elements_ > kMaxTotalElements) fields.Fail("size", "takes the total past 2^58");
@@ -270,6 +282,7 @@ class MapReader {
     fields.Text("dtype", each.dtype);
     fields.Text("parameter", each.parameter);
     fields.Number("pserver", each.pserver, 0, kMaxInt);
+    fields.Pservers("replicas", each.replicas);
     fields.Number("initializers", each.initializers, 0, kMaxInt);
     fields.Number("updates", each.updates, 0, kMaxInt);
   }
@@ -284,6 +297,8 @@ class MapReader {
     fields.Choice("mode", map_.mode, {Mode::kSync, Mode::kAsync});
     fields.Choice("policy", map_.policy, {Policy::kBalanced, Policy::kRoundRobin});
     fields.Number("trainers", map_.trainers, 1, kMaxInt);
+    fields.Number("replicas", map_.replicas, 1, kMaxInt);
+    fields.Text("source_checksum", map_.source_checksum);
     fields.Text("loss", map_.loss);
     fields.Choice("loss_reduction", map_.loss_reduction,
                   {LossReduction::kMean, LossReduction::kSum});
@@ -305,26 +320,32 @@ class MapReader {
   }
 
   void NumberBlocksAndCheckOwners(size_t updated, const Fields& top) {
-    const auto unknown = [&](const std::string& path, int pserver) {
-      top.Fail(path, absl::StrCat("is ", pserver, ", but the map has ",
-                                  Counted(std::ssize(map_.pservers), "pserver")));
+    const auto has_known_owners = [&](const auto& held) {
+      bool are_known = true;
+      ForEachOwner(held, [&](int owner) { are_known &= owner < std::ssize(map_.pservers); });
+      return are_known;
+    };
+    const auto fail = [&](const std::string& path, const auto& held) {
+      const bool is_first = held.pserver >= std::ssize(map_.pservers);
+      top.Fail(path + (is_first ? ".pserver" : ".replicas"),
+               absl::StrCat(is_first ? "is " : "has ",
+                            is_first ? held.pserver : std::ranges::max(held.replicas),
+                            ", but the map has ", Counted(std::ssize(map_.pservers), "pserver")));
     };
     int64_t id = 0;
     for (size_t v = 0; v < map_.variables.size(); ++v) {
       std::vector<Block>& blocks = map_.variables[v].blocks;
       for (size_t b = 0; b < blocks.size(); ++b) {
         blocks[b].id = id++;
-        if (blocks[b].pserver < std::ssize(map_.pservers)) continue;
+        if (has_known_owners(blocks[b])) continue;
         const std::string entry =
             v < updated ? Fields::Item("variables", v) : Fields::Item("frozen_tables", v - updated);
-        return unknown(absl::StrCat(entry, ".blocks[", b, "].pserver"), blocks[b].pserver);
+        return fail(absl::StrCat(entry, ".blocks[", b, "]"), blocks[b]);
       }
     }
     for (size_t p = 0; p < map_.persistables.size(); ++p) {
-      const int pserver = map_.persistables[p].pserver;
-      if (pserver >= std::ssize(map_.pservers)) {
-        return unknown(Fields::Item("persistables", p) + ".pserver", pserver);
-      }
+      const Persistable& each = map_.persistables[p];
+      if (!has_known_owners(each)) return fail(Fields::Item("persistables", p), each);
     }
   }
 

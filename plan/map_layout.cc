@@ -27,6 +27,12 @@ std::string RowsText(Rows rows) {
   return absl::StrCat(rows.first, "-", rows.first + rows.count - 1);
 }
 
+std::string OwnersText(const Block& block) {
+  std::string text = absl::StrCat(block.pserver);
+  for (const int replica : block.replicas) absl::StrAppend(&text, "+", replica);
+  return text;
+}
+
 void Columns::Add(std::initializer_list<absl::AlphaNum> cells) {
   CHECK_EQ(cells.size(), widths_.size());
   auto width = widths_.begin();

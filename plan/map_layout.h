@@ -17,6 +17,9 @@ std::string OneLine(absl::string_view text);
 // "0-31", "7" or "none".
 std::string RowsText(Rows rows);
 
+// "2" for a block without replicas, and "2+0+3" for one whose replicas are on pservers 0 and 3.
+std::string OwnersText(const Block& block);
+
 // Aligned columns, indented by two spaces. Widths are counted in bytes, so users' names belong in
 // the last column, which is not padded.
 class Columns {

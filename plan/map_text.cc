@@ -49,12 +49,24 @@ class NameGroups {
   std::vector<std::pair<std::string, std::vector<std::string>>> groups_;
 };
 
+std::string ReplicasText(const BlockMap& map) {
+  int64_t short_blocks = 0;
+  for (const Variable& variable : map.variables) {
+    for (const Block& block : variable.blocks) {
+      if (std::ssize(block.replicas) < map.replicas - 1) ++short_blocks;
+    }
+  }
+  return absl::StrCat(map.replicas, " owners for each block",
+                      short_blocks == 0 ? "" : ", but fewer for " + Counted(short_blocks, "block"));
+}
+
 std::string Summary(const BlockMap& map, const Balance& balance) {
   Columns lines("ll");
   if (!map.model_fingerprint.empty()) lines.Add({"model", QuoteIfOdd(map.model_fingerprint)});
   lines.Add({"job", absl::StrCat(Counted(std::ssize(map.pservers), "pserver"), ", ",
                                  Counted(map.trainers, "trainer"), ", ", Name(map.mode), ", ",
                                  Name(map.policy), ", ", Name(map.target))});
+  if (map.replicas > 1) lines.Add({"replicas", ReplicasText(map)});
   if (!map.loss.empty()) {
     lines.Add({"loss", absl::StrCat(QuoteIfOdd(map.loss), ", a ", Name(map.loss_reduction))});
   }
@@ -82,7 +94,17 @@ std::string Loads(const BlockMap& map, const Balance& balance) {
     const Load& load = balance.pservers[j];
     table.Add({j, load.blocks, load.elements, BytesText(load.bytes),
                j < map.pserver_memory_bytes.size() ? BytesText(map.pserver_memory_bytes[j]) : "?",
-               OneLine(map.pservers[j]) + (load.blocks == 0 ? " (idle)" : "")});
+               OneLine(map.pservers[j]) + (load.is_idle() ? " (idle)" : "")});
+  }
+  return table.Text();
+}
+
+std::string ReplicaLoads(const BlockMap& map, const Balance& balance) {
+  if (map.replicas == 1) return "";
+  Columns table("rrr");
+  table.Add({"pserver", "blocks", "elements"});
+  for (size_t j = 0; j < map.pservers.size(); ++j) {
+    table.Add({j, balance.pservers[j].replica_blocks, balance.pservers[j].replica_elements});
   }
   return table.Text();
 }
@@ -129,8 +151,8 @@ std::string Blocks(std::span<const Variable> variables) {
     const int64_t element_bytes = variable.element_bytes();
     for (const Block& block : variable.blocks) {
       table.Add({block.id, RowsText(RowsOf(variable, block)), block.offset_elements,
-                 block.size_elements, BytesText(block.size_elements * element_bytes), block.pserver,
-                 QuoteIfOdd(block.name)});
+                 block.size_elements, BytesText(block.size_elements * element_bytes),
+                 OwnersText(block), QuoteIfOdd(block.name)});
     }
   }
   return table.Text();
@@ -194,6 +216,7 @@ std::string BlockMapTable(const BlockMap& map) {
     absl::StrAppend(&warnings, "  ", OneLine(each), "\n");
   AppendSection(text, "Warnings", warnings);
   AppendSection(text, "Pservers", Loads(map, balance));
+  AppendSection(text, "Replicas that they hold besides", ReplicaLoads(map, balance));
   AppendSection(text, "Traffic in a step", Traffic(map, balance));
   AppendSection(text, "Variables", Variables(map));
   AppendSection(text, "Blocks", Blocks(map.variables));

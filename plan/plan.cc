@@ -50,6 +50,7 @@ std::string PlanFingerprint(const BlockMap& map) {
   SequenceHash hash;
   hash.Add(map.model_fingerprint).Add(Name(map.target)).Add(Name(map.mode));
   hash.Add(Name(map.loss_reduction)).Add(map.pservers.size());
+  if (map.replicas != 1) hash.Add("replicas").Add(map.replicas);
   for (const Variable& variable : map.variables) {
     hash.Add(variable.name).Add(variable.blocks.size());
     if (const std::optional<Hashing>& rules = variable.hashing) {
@@ -61,6 +62,9 @@ std::string PlanFingerprint(const BlockMap& map) {
     if (!variable.transit_dtype.empty()) hash.Add(variable.transit_dtype);
     for (const Block& block : variable.blocks) {
       hash.Add(block.offset_elements).Add(block.size_elements).Add(block.pserver);
+      if (map.replicas == 1) continue;
+      hash.Add(block.replicas.size());
+      for (const int replica : block.replicas) hash.Add(replica);
     }
   }
   return HashText(hash.value());

@@ -19,6 +19,8 @@ struct Plan {
   BlockMap map;
   std::vector<ProgramPair> trainers;  // One for all ranks, or for fluid-1.8 one a rank.
   std::vector<ProgramPair> pservers;
+  // What it was made from, as bytes for Replan and RebuildPlan. Empty if it keeps no source.
+  std::string source;
 };
 
 // The ops that native programs add to Paddle's.
@@ -55,6 +57,13 @@ void ForEachProgram(AnyPlan& plan, const Visit& visit) {
     visit_pair(TrainerStem(plan.map.target, i), plan.trainers[i]);
   }
   for (int j = 0; j < std::ssize(plan.pservers); ++j) visit_pair(PserverStem(j), plan.pservers[j]);
+}
+
+// Calls visit(pserver) for the block's first owner, and then for its replicas in order.
+template <typename AnyBlock, typename Visit>
+void ForEachOwner(const AnyBlock& block, const Visit& visit) {
+  visit(block.pserver);
+  for (const int replica : block.replicas) visit(replica);
 }
 
 // What the block's name adds to its variable's: ".block3", or "" for a whole variable. Everything

@@ -26,6 +26,7 @@ struct Block {
   int64_t size_elements = 0;
   int pserver = 0;
   int64_t traffic_bytes = 0;  // To and from all trainers in a step, if a profile was given.
+  std::vector<int> replicas;  // Its other owners, in the order in which they succeed `pserver`.
 
   bool operator==(const Block&) const = default;
 };
@@ -89,6 +90,8 @@ struct Persistable {
   int pserver = -1;       // For kReplicated: the first pserver that holds it.
   int initializers = 0;   // On a pserver: the startup ops that write each block or copy.
   int updates = 0;        // On a pserver: the ops that write each block or copy in a step.
+  // For kReplicated, in a map with more than one replica: all other pservers that hold it.
+  std::vector<int> replicas;
 
   bool operator==(const Persistable&) const = default;
 };
@@ -121,8 +124,10 @@ struct BlockMap {
   int64_t lower_bound_traffic_bytes = 0;  // No layout's busiest pserver has less. 0: no profile.
   std::vector<std::string> warnings;
   std::vector<ProgramFile> programs;
+  std::string source_checksum;  // Like a program's, of the plan's source. Empty if it keeps none.
+  int replicas = 1;             // The owners of each block, while no pserver is lost.
 
-  // The elements of `variables` that each pserver owns.
+  // The elements of `variables` of which each pserver is the first owner.
   std::vector<int64_t> PserverElements() const;
 
   bool operator==(const BlockMap&) const = default;

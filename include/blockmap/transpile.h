@@ -31,6 +31,8 @@ struct TranspileOptions {
   // "bfloat16" or "float16": the type in which the rows of float32 tables and their gradients
   // travel.
   std::string transit_dtype;
+  int replicas =
+      1;  // The owners of each block. More than one needs sync mode and the native target.
 };
 
 // Reads a one-process training program and its startup program, and writes a verified plan to the

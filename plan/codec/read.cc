@@ -274,10 +274,15 @@ absl::StatusOr<Program> ParseProgram(absl::string_view bytes) {
 }
 
 absl::StatusOr<Program> ReadProgram(const std::filesystem::path& path) {
-  ASSIGN_OR_RETURN(const std::string bytes, ReadFileIf(CheckStartsAsProgram, path));
+  ASSIGN_OR_RETURN(ProgramWithBytes read, ReadProgramWithBytes(path));
+  return std::move(read.program);
+}
+
+absl::StatusOr<ProgramWithBytes> ReadProgramWithBytes(const std::filesystem::path& path) {
+  ASSIGN_OR_RETURN(std::string bytes, ReadFileIf(CheckStartsAsProgram, path));
   absl::StatusOr<Program> program = ParseProgram(bytes);
   if (!program.ok()) return InContext(Quote(path.string()), program.status());
-  return program;
+  return ProgramWithBytes{*std::move(program), std::move(bytes)};
 }
 
 }  // namespace blockmap
