@@ -32,8 +32,9 @@ absl::StatusOr<Side> ReadSide(const std::string& path) {
   LogComparison logs;
   RETURN_IF_ERROR(AddLogs(input, logs));
   RETURN_IF_ERROR(InContext(Quote(path), logs.Verdict()));
-  if (logs.CommonestMap() == nullptr) return BadInput(Quote(path), " has no line with owners");
-  return Side{*logs.CommonestMap(), /*is_logged=*/true};
+  const BlockMap* map = logs.Latest().map;
+  if (map == nullptr) return BadInput(Quote(path), " has no line with owners");
+  return Side{*map, /*is_logged=*/true};
 }
 
 // What is left of it in a log, which has no shapes and no frozen tables.

@@ -72,13 +72,14 @@ absl::Status InspectLogs(const InspectArguments& arguments, const LogComparison&
   if (arguments.row) return BadInput("logs give no shapes; --row needs a plan or a map");
   std::cout << logs.Report();
   if (arguments.variable.empty() && arguments.html.empty()) return verdict;
-  if (logs.CommonestMap() == nullptr) {
+  const LogComparison::LatestMap latest = logs.Latest();
+  if (latest.map == nullptr) {
     return absl::FailedPreconditionError("--variable and --html need a whole line with owners");
   }
-  BlockMap map = *logs.CommonestMap();
+  BlockMap map = *latest.map;
   if (!arguments.variable.empty()) {
     ASSIGN_OR_RETURN(const std::string answer, LookUpLogged(map, arguments.variable));
-    std::cout << "\nIn map 1, " << answer;
+    std::cout << "\nIn " << latest.name << ", " << answer;
   }
   if (!verdict.ok()) {
     map.warnings = {absl::StrCat(verdict.message(), ". This is the map that most lines give.")};

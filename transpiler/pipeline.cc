@@ -15,6 +15,7 @@
 #include "transpiler/pir/update.h"
 #include "transpiler/planning/layout.h"
 #include "transpiler/simplify/simplify.h"
+#include "transpiler/tables/config.h"
 #include "transpiler/tables/configure.h"
 #include "transpiler/verify/verify.h"
 
@@ -34,6 +35,24 @@ absl::Status CheckOptions(const TranspileOptions& options) {
   }
   if (!options.transit_dtype.empty() && options.target != Target::kNative) {
     return BadInput("stock Paddle 1.8 cannot round rows in transit; leave out --transit-dtype");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckReplicas(const TranspileOptions& options, int64_t pservers) {
+  if (options.replicas < 1) return BadInput("--replicas must be at least 1");
+  if (options.replicas == 1) return absl::OkStatus();
+  if (options.mode == Mode::kAsync) {
+    return BadInput("--replicas needs sync mode, in which all owners of a block apply the same ",
+                    "steps; leave out --replicas or --mode async");
+  }
+  if (options.target != Target::kNative) {
+    return BadInput("stock Paddle 1.8 keeps no replicas; leave out --replicas or --target");
+  }
+  if (options.replicas > pservers) {
+    return BadInput("--replicas ", options.replicas, " gives each block ", options.replicas,
+                    " owners, which is too many for ", Counted(pservers, "pserver"),
+                    "; use more pservers or fewer replicas");
   }
   return absl::OkStatus();
 }
@@ -85,10 +104,11 @@ void RestateUpdate(const NameMaker& names, Model& model, Dumps& dumps) {
 
 // Fills in the map's layout, and returns each pserver's share of the update.
 absl::StatusOr<std::vector<PserverShare>> Distribute(const TranspileOptions& options,
-                                                     const NameMaker& names, const Slicing& slicing,
+                                                     Precedent precedent, const NameMaker& names,
+                                                     const Slicing& slicing,
                                                      const std::vector<int>& stages, Model& model,
                                                      Dumps& dumps) {
-  RETURN_IF_ERROR(LayOut(slicing, stages, options, names, model.map));
+  RETURN_IF_ERROR(LayOut(slicing, stages, options, precedent, names, model.map));
   std::vector<PserverShare> shares = DistributeUpdate(slicing, model.map);
   model.map.persistables = ClassifyPersistables(model, slicing, shares);
   dumps.After("lay-out", model.map);
@@ -96,12 +116,12 @@ absl::StatusOr<std::vector<PserverShare>> Distribute(const TranspileOptions& opt
 }
 
 absl::StatusOr<std::vector<ProgramPair>> MakePservers(const TranspileOptions& options,
-                                                      const NameMaker& names, Model& model,
-                                                      Dumps& dumps) {
+                                                      Precedent precedent, const NameMaker& names,
+                                                      Model& model, Dumps& dumps) {
   const Slicing slicing = SliceModel(model, /*exchanges_totals=*/options.mode == Mode::kSync);
   const std::vector<int> stages = AssignStages(model.update, slicing.update.flow);
   ASSIGN_OR_RETURN(std::vector<PserverShare> shares,
-                   Distribute(options, names, slicing, stages, model, dumps));
+                   Distribute(options, precedent, names, slicing, stages, model, dumps));
   return ConnectPservers(model, slicing.update, stages, std::move(shares));
 }
 
@@ -128,11 +148,11 @@ void NoteOutsideRate(const std::string& rate, Program& trainer) {
   }
 }
 
-absl::Status MakeNativePrograms(const TranspileOptions& options, const NameMaker& names,
-                                Model& model, Dumps& dumps, Plan& plan) {
+absl::Status MakeNativePrograms(const TranspileOptions& options, Precedent precedent,
+                                const NameMaker& names, Model& model, Dumps& dumps, Plan& plan) {
   const std::string outside_rate = RateThatTrainersMustSet(model);
   RestateUpdate(names, model, dumps);
-  ASSIGN_OR_RETURN(plan.pservers, MakePservers(options, names, model, dumps));
+  ASSIGN_OR_RETURN(plan.pservers, MakePservers(options, precedent, names, model, dumps));
   plan.trainers.push_back(MakeTrainer(names, model, dumps));
   if (!outside_rate.empty()) NoteOutsideRate(outside_rate, plan.trainers.back().main);
   return absl::OkStatus();
@@ -151,15 +171,24 @@ absl::Status MakeFluidPrograms(const TranspileOptions& options, const NameMaker&
   RETURN_IF_ERROR(fluid::RestrictTables(model, slicing.constraints));
   const std::vector<int> stages = AssignStages(model.update, slicing.update.flow);
   ASSIGN_OR_RETURN(std::vector<PserverShare> shares,
-                   Distribute(options, names, slicing, stages, model, dumps));
+                   Distribute(options, Precedent(), names, slicing, stages, model, dumps));
   return fluid::Lower(names, slicing, std::move(shares), model, plan);
 }
 
 }  // namespace
 
 absl::StatusOr<Plan> MakePlan(Program main, Program startup, const TranspileOptions& options) {
+  PlanInputs inputs;
+  ASSIGN_OR_RETURN(inputs.table_config, ReadTableConfigText(options.table_config));
+  return MakePlan(std::move(main), std::move(startup), options, inputs);
+}
+
+absl::StatusOr<Plan> MakePlan(Program main, Program startup, const TranspileOptions& options,
+                              const PlanInputs& inputs) {
   RETURN_IF_ERROR(CheckOptions(options));
-  ASSIGN_OR_RETURN(std::vector<std::string> endpoints, ParseEndpoints(options.pservers));
+  ASSIGN_OR_RETURN(std::vector<std::string> endpoints,
+                   inputs.pservers.empty() ? ParseEndpoints(options.pservers) : inputs.pservers);
+  RETURN_IF_ERROR(CheckReplicas(options, std::ssize(endpoints)));
   RETURN_IF_ERROR(CheckFormats(main, startup, options));
   const bool is_pir = main.pir != nullptr;
   if (is_pir) MarkBackwardPass(main);
@@ -180,7 +209,8 @@ absl::StatusOr<Plan> MakePlan(Program main, Program startup, const TranspileOpti
     has_asgd = RestateAsgd(main);
     FlattenConditionalUpdates(names, main);
   }
-  ASSIGN_OR_RETURN(const TableRules rules, ConfigureTables(options, names, main, startup));
+  ASSIGN_OR_RETURN(const TableRules rules,
+                   ConfigureTables(options, inputs.table_config, names, main, startup));
   ASSIGN_OR_RETURN(Model model,
                    BuildModel(std::move(main), std::move(startup), options.loss_reduction));
   RETURN_IF_ERROR(CheckBatchCanBeShared(model, options));
@@ -199,13 +229,15 @@ absl::StatusOr<Plan> MakePlan(Program main, Program startup, const TranspileOpti
   model.map.mode = options.mode;
   model.map.policy = options.policy;
   model.map.trainers = options.trainers;
+  model.map.replicas = options.replicas;
   model.map.pservers = std::move(endpoints);
   if (is_native) RETURN_IF_ERROR(ConvertOnTrainers(std::move(unscale), names, model));
   dumps.After("split-step", model);
 
   Plan plan;
-  RETURN_IF_ERROR(is_native ? MakeNativePrograms(options, names, model, dumps, plan)
-                            : MakeFluidPrograms(options, names, model, dumps, plan));
+  RETURN_IF_ERROR(is_native
+                      ? MakeNativePrograms(options, inputs.precedent, names, model, dumps, plan)
+                      : MakeFluidPrograms(options, names, model, dumps, plan));
   plan.map = std::move(model.map);
   StampPlan(plan);
   dumps.After("plan", plan);

@@ -96,7 +96,9 @@ absl::Status CheckPserversCanRun(const Plan& plan) {
   std::vector<std::vector<BlockOfVariable>> blocks(plan.pservers.size());
   for (const Variable& variable : plan.map.variables) {
     RETURN_IF_ERROR(CheckType(variable));
-    for (const Block& block : variable.blocks) blocks[block.pserver].push_back({&variable, &block});
+    for (const Block& block : variable.blocks) {
+      ForEachOwner(block, [&](int owner) { blocks[owner].push_back({&variable, &block}); });
+    }
   }
   for (size_t index = 0; index < blocks.size(); ++index) {
     RETURN_IF_ERROR(CheckUpdate(plan.map, blocks[index], plan.pservers[index].main));

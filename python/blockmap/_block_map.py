@@ -19,7 +19,9 @@ class Block:
     offset: int
     size: int
     pserver: int
-    """The owner, as an index into `BlockMap.pservers`."""
+    """The first owner, as an index into `BlockMap.pservers`."""
+    replicas: tuple[int, ...] = ()
+    """The other owners, in the order in which they would take over."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class BlockMap:
     """The tables that are served and never updated, by name."""
     warnings: tuple[str, ...]
     _table: str = field(compare=False)
+    replicas: int = 1
+    """How many owners each block has."""
 
     def __str__(self) -> str:
         return self._table
@@ -71,7 +75,7 @@ class BlockMap:
                 list(variable.shape),
                 block.offset,
                 block.size,
-                block.pserver,
+                "+".join(map(str, (block.pserver, *block.replicas))),
                 self.pservers[block.pserver],
             )
             for variable, block in blocks[:_MOST_ROWS_SHOWN]
@@ -107,6 +111,7 @@ def parse_block_map(document: Mapping[str, Any], table: str) -> BlockMap:
         frozen_tables={each["name"]: _variable(each) for each in document["frozen_tables"]},
         warnings=tuple(document["warnings"]),
         _table=table,
+        replicas=document["replicas"],
     )
 
 
@@ -116,7 +121,7 @@ def _variable(entry: Mapping[str, Any]) -> Variable:
         shape=tuple(entry["shape"]),
         dtype=entry["dtype"],
         blocks=tuple(
-            Block(each["name"], each["offset"], each["size"], each["pserver"])
+            Block(each["name"], each["offset"], each["size"], each["pserver"], tuple(each["replicas"]))
             for each in entry["blocks"]
         ),
         push_rows=entry.get("push_rows", False),

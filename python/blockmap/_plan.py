@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from typing import Literal  # Not in Python 3.7.
 
 _BAD_INPUT_STATUS = 2
+_SOURCE_FILE = "plan_source.bin"
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,6 +52,7 @@ def transpile(
     trainers: int,
     out: str | os.PathLike[str] | None = None,
     mode: Literal["sync", "async"] = "sync",
+    replicas: int = 1,
     policy: Literal["balanced", "round-robin"] = "balanced",
     target: Literal["native", "fluid-1.8"] = "native",
     min_block_size: int | None = None,
@@ -84,6 +86,7 @@ def transpile(
             "--trainers": trainers,
             "--out": folder,
             "--mode": mode,
+            "--replicas": replicas,
             "--policy": policy,
             "--target": target,
             "--min-block-size": min_block_size,
@@ -194,4 +197,6 @@ def _read_plan(folder: Path) -> Plan:
     document = json.loads(files["block_map.json"])
     for program in document["programs"]:
         files[program["name"]] = (folder / program["name"]).read_bytes()
+    if "source_checksum" in document:
+        files[_SOURCE_FILE] = (folder / _SOURCE_FILE).read_bytes()
     return Plan(parse_block_map(document, files["block_map.txt"].decode()), files)

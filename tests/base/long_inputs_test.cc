@@ -79,14 +79,12 @@ TEST(LongInputs, ThousandsOfTablesAreConfigured) {
     spec.parameters.push_back({absl::StrCat("t", i), {10, 2}, "momentum", /*is_table=*/true});
   }
   ProgramPair programs = ModelPrograms(spec);
-  const ScratchFolder scratch;
   const std::string tables =
       Numbered(R"("t#": {"hashed": true, "optimizer": "adagrad", "initializer": ["constant", 1]})",
                kTables, ",");
-  ASSERT_TRUE(WriteFile(scratch / "tables", R"({"tables": {)" + tables + "}}").ok());
   const NameMaker names(programs.main, programs.startup);
-  const absl::StatusOr<TableRules> rules =
-      ConfigureTables({.table_config = scratch / "tables"}, names, programs.main, programs.startup);
+  const absl::StatusOr<TableRules> rules = ConfigureTables({}, R"({"tables": {)" + tables + "}}",
+                                                           names, programs.main, programs.startup);
   ASSERT_TRUE(rules.ok()) << rules.status();
   EXPECT_EQ(rules->hashing.size(), kTables);
 }

@@ -120,7 +120,7 @@ TEST(TableConfig, WhatCannotWorkIsRefusedByName) {
 
 TEST(TableConfig, TheSampleOfVersion1IsReadWhole) {
   const TableConfigs configs =
-      *ReadTableConfigs(SourcePath("tests/fixtures/formats/tables_v1.json"));
+      *ParseTableConfigs(*ReadTableConfigText(SourcePath("tests/fixtures/formats/tables_v1.json")));
   const TableConfig& users = configs.at("users");
   EXPECT_EQ(users.optimizer->settings,
             (std::map<std::string, double>{{"epsilon", 1e-8}, {"initial_accumulator", 3}}));

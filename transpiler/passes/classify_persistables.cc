@@ -13,11 +13,23 @@ Persistable Describe(const Var& var, PersistableClass kind) {
   return persistable;
 }
 
-// For each variable of the update that is not cut, the first pserver that declares it.
-std::vector<int> FirstHolders(const Dataflow& update, const std::vector<PserverShare>& shares) {
-  std::vector<int> holders(update.var_count(), -1);
-  for (int j = static_cast<int>(shares.size()) - 1; j >= 0; --j) {
-    for (const int var : shares[j].uncut_vars) holders[var] = j;
+struct Holders {
+  int first = -1;
+  std::vector<int> others;  // Listed only in a map with replicas.
+};
+
+// For each persistable of the update that is not cut, the pservers that declare it.
+std::vector<Holders> FindHolders(const Dataflow& update, const std::vector<PserverShare>& shares,
+                                 bool has_replicas) {
+  std::vector<Holders> holders(update.var_count());
+  for (int j = 0; j < std::ssize(shares); ++j) {
+    for (const int var : shares[j].uncut_vars) {
+      if (holders[var].first < 0) {
+        holders[var].first = j;
+      } else if (has_replicas && update.persistable(var)) {
+        holders[var].others.push_back(j);
+      }
+    }
   }
   return holders;
 }
@@ -29,7 +41,7 @@ std::vector<Persistable> ClassifyPersistables(const Model& model, const Slicing&
   std::vector<Persistable> persistables;
   const Dataflow& update = slicing.update.flow;
   const Dataflow& startup = slicing.startup.flow;
-  const std::vector<int> holders = FirstHolders(update, shares);
+  std::vector<Holders> holders = FindHolders(update, shares, model.map.replicas > 1);
   persistables.reserve(update.var_count());
   for (int var = 0; var < update.var_count(); ++var) {
     if (!update.persistable(var)) continue;
@@ -44,7 +56,8 @@ std::vector<Persistable> ClassifyPersistables(const Model& model, const Slicing&
       persistable.kind = PersistableClass::kState;
       persistable.parameter = variable->name;
     } else {
-      persistable.pserver = holders[var];
+      persistable.pserver = holders[var].first;
+      persistable.replicas = std::move(holders[var].others);
     }
     persistable.initializers =
         static_cast<int>(startup.writers(startup.Find(persistable.name)).size());

@@ -13,7 +13,7 @@ namespace {
 class Exchanges {
  public:
   Exchanges(const SlicedProgram& update, const std::vector<int>& stages,
-            const std::vector<PserverShare>& shares)
+            const std::vector<PserverShare>& shares, bool has_replicas)
       : flow_(update.flow), totals_(shares.size()) {
     std::vector<int> stage_of_total(flow_.var_count(), -1);
     for (int op = 0; op < flow_.op_count(); ++op) {
@@ -38,9 +38,11 @@ class Exchanges {
         for (const int var : flow_.writes(op)) note(var);
       }
     }
+    // With replicas every total has two users, and any pserver may come to add up the parts.
+    const size_t adders = has_replicas ? totals_.size() : 1;
     for (int stage = 0; stage < std::ssize(is_shared); ++stage) {
       if (!is_shared[stage]) continue;
-      totals_[0].try_emplace(stage);
+      for (size_t j = 0; j < adders; ++j) totals_[j].try_emplace(stage);
       for (const auto& by_stage : totals_) participants_[stage] += by_stage.contains(stage) ? 1 : 0;
     }
   }
@@ -84,7 +86,7 @@ void SortByStage(const std::vector<int>& stages, std::vector<std::pair<int, Op>>
 std::vector<ProgramPair> ConnectPservers(const Model& model, const SlicedProgram& update,
                                          const std::vector<int>& stages,
                                          std::vector<PserverShare> shares) {
-  const Exchanges exchanges(update, stages, shares);
+  const Exchanges exchanges(update, stages, shares, model.map.replicas > 1);
   std::vector<std::vector<std::pair<size_t, Op>>> insertions(shares.size());
   const absl::flat_hash_set<std::string> pushed(model.pushed_scalars.begin(),
                                                 model.pushed_scalars.end());
@@ -103,16 +105,19 @@ std::vector<ProgramPair> ConnectPservers(const Model& model, const SlicedProgram
   for (const Variable& variable : model.map.variables) {
     for (const Block& block : variable.blocks) {
       const Attr id = LongAttr("block", block.id);
-      if (!variable.frozen()) {
-        const std::string gradient = absl::StrCat(variable.gradient, BlockSuffix(variable, block));
-        insertions[block.pserver].emplace_back(
-            0, Op{.type = kReceiveOp,
-                  .outputs = {{"Out", {gradient}}},
-                  .attrs = {id, variable.push_rows ? by_rows : dense, reduction}});
-      }
-      insertions[block.pserver].emplace_back(
-          shares[block.pserver].programs.main.top().ops.size(),
-          Op{.type = kServeOp, .inputs = {{"X", {block.name}}}, .attrs = {id}});
+      ForEachOwner(block, [&](int owner) {
+        if (!variable.frozen()) {
+          const std::string gradient =
+              absl::StrCat(variable.gradient, BlockSuffix(variable, block));
+          insertions[owner].emplace_back(
+              0, Op{.type = kReceiveOp,
+                    .outputs = {{"Out", {gradient}}},
+                    .attrs = {id, variable.push_rows ? by_rows : dense, reduction}});
+        }
+        insertions[owner].emplace_back(
+            shares[owner].programs.main.top().ops.size(),
+            Op{.type = kServeOp, .inputs = {{"X", {block.name}}}, .attrs = {id}});
+      });
     }
   }
   std::vector<ProgramPair> pservers;

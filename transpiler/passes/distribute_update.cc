@@ -54,8 +54,23 @@ class Dealer {
     for (int op = 0; op < flow_.op_count(); ++op) {
       if (sliced.op_parameter[op] == kReplicated) continue;
       for (const Block& block : map.variables[sliced.op_parameter[op]].blocks) {
-        tasks_[block.pserver].push_back({op, &block});
+        ForEachOwner(block, [&](int owner) { tasks_[owner].push_back({op, &block}); });
       }
+    }
+  }
+
+  // Gives every pserver the replicated ops that no block depends on. Must come before Deal.
+  void ShareUnneededOps() {
+    // A pserver past the last, which has every block, shows what is needed.
+    pserver_ = static_cast<int>(tasks_.size());
+    program_ = EmptyProgramLike(sliced_.program);
+    std::vector<Task> needed;
+    for (int op = 0; op < flow_.op_count(); ++op) {
+      if (sliced_.op_parameter[op] != kReplicated) needed.push_back({op, nullptr});
+    }
+    AddDependencies(needed);
+    for (int op = 0; op < flow_.op_count(); ++op) {
+      if (sliced_.op_parameter[op] == kReplicated && op_given_to_[op] == -1) shared_.push_back(op);
     }
   }
 
@@ -69,14 +84,11 @@ class Dealer {
       const int same = var.persistable() ? flow_.Find(var.name) : Dataflow::kNone;
       if (flow_.persistable(same)) Provide(same, tasks);
     }
+    for (const int op : shared_) Give(op, tasks);
     for (int op = 0; pserver == 0 && op < flow_.op_count(); ++op) {
       if (op_given_to_[op] == -1) Give(op, tasks);
     }
-    for (size_t next = 0; next < tasks.size(); ++next) {
-      const int op = tasks[next].op;
-      for (const Dataflow::Read read : flow_.reads(op)) Provide(read.var, tasks);
-      for (const int var : flow_.writes(op)) Provide(var, tasks);
-    }
+    AddDependencies(tasks);
     std::ranges::stable_sort(tasks, {}, &Task::op);
     program_.top().ops.reserve(tasks.size());
     declared_blocks_.clear();
@@ -105,6 +117,14 @@ class Dealer {
     program_.top().vars.push_back(*flow_.declaration(var));
     uncut_vars_.push_back(var);
     for (const int op : flow_.writers(var)) Give(op, tasks);
+  }
+
+  void AddDependencies(std::vector<Task>& tasks) {
+    for (size_t next = 0; next < tasks.size(); ++next) {
+      const int op = tasks[next].op;
+      for (const Dataflow::Read read : flow_.reads(op)) Provide(read.var, tasks);
+      for (const int var : flow_.writes(op)) Provide(var, tasks);
+    }
   }
 
   void DeclareIfCut(int var, const Block* block) {
@@ -154,6 +174,7 @@ class Dealer {
   const Dataflow& flow_;
   const BlockMap& map_;
   std::vector<std::vector<Task>> tasks_;
+  std::vector<int> shared_;  // The ops that every pserver gets.
   // The last pserver to get each, which saves clearing a set for every pserver.
   std::vector<int> op_given_to_;
   std::vector<int> var_given_to_;
@@ -170,6 +191,8 @@ std::vector<PserverShare> DistributeUpdate(const Slicing& slicing, const BlockMa
   std::vector<PserverShare> shares(map.pservers.size());
   Dealer update(slicing.update, map);
   Dealer startup(slicing.startup, map);
+  // Their initializers follow them, like those of every persistable that a pserver declares.
+  if (map.replicas > 1) update.ShareUnneededOps();
   for (int j = static_cast<int>(shares.size()) - 1; j >= 0; --j) {
     ProgramPair& programs = shares[j].programs;
     programs.main = update.Deal(j, {});
@@ -182,10 +205,11 @@ std::vector<PserverShare> DistributeUpdate(const Slicing& slicing, const BlockMa
     const int var = slicing.update.flow.Find(variable.name);
     if (!variable.frozen() || !slicing.update.flow.readers(var).empty()) continue;
     for (const Block& block : variable.blocks) {
-      shares[block.pserver].programs.main.top().vars.push_back(
-          slicing.update.flow.declaration(var)
-              ->WithShape(BlockShape(variable, block))
-              .WithName(block.name));
+      const Var declared = slicing.update.flow.declaration(var)
+                               ->WithShape(BlockShape(variable, block))
+                               .WithName(block.name);
+      ForEachOwner(block,
+                   [&](int owner) { shares[owner].programs.main.top().vars.push_back(declared); });
     }
   }
   return shares;

@@ -45,8 +45,9 @@ struct PserverShare {
   std::vector<int> uncut_vars;  // The whole update's variables that it declares and are not cut.
 };
 
-// Repeats each parameter's ops for each of its blocks, on the block's owner. Every pserver also
-// gets, once, the replicated ops that those depend on; pserver 0 gets the ones that nothing needs.
+// Repeats each parameter's ops for each of its blocks, on each of the block's owners. Every pserver
+// also gets, once, the replicated ops that those depend on. The ones that no block needs go to
+// pserver 0, or with replicas to every pserver.
 std::vector<PserverShare> DistributeUpdate(const Slicing& slicing, const BlockMap& map);
 
 // Lists every persistable of the model with its class.

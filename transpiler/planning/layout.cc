@@ -13,6 +13,15 @@
 namespace blockmap {
 namespace {
 
+// A pserver may hold only one block of some variables. Its replicas of the others would be more.
+std::vector<Constraint> ConstraintsFor(int replicas, std::vector<Constraint> constraints) {
+  for (Constraint& each : constraints) {
+    if (replicas == 1 || !each.one_block_per_pserver || !each.whole_reason.empty()) continue;
+    each.whole_reason = "its update counts steps, so no pserver can hold replicas of two parts";
+  }
+  return constraints;
+}
+
 std::vector<Placeable> Placeables(const BlockMap& map, const std::vector<Constraint>& constraints) {
   std::vector<Placeable> placeables;
   for (size_t index = 0; index < constraints.size(); ++index) {
@@ -81,19 +90,58 @@ std::string WholeReason(const Placeable& variable, const Constraint& constraint,
   return "it fits one pserver's share";
 }
 
+// Pservers beyond the map's are taken to be on the same hosts, in turn.
+std::vector<int> HostsFor(int pservers, std::vector<int> hosts) {
+  const size_t known = hosts.size();
+  hosts.resize(pservers);
+  for (size_t j = known; j < hosts.size(); ++j) hosts[j] = hosts[j - known];
+  return hosts;
+}
+
+absl::StatusOr<Placement> PlacementOf(const BlockMap& given,
+                                      const std::vector<Placeable>& placeables,
+                                      const BlockMap& map) {
+  const auto are_alike = [](const Variable& a, const Variable& b) {
+    return a.name == b.name && a.shape == b.shape;
+  };
+  if (!std::ranges::equal(given.variables, map.variables, are_alike)) {
+    return BadInput("the map is of another model than the plan's source");
+  }
+  Placement placement = {.lower_bound_elements = given.lower_bound_elements};
+  for (size_t index = 0; index < placeables.size(); ++index) {
+    const Placeable& placeable = placeables[index];
+    std::vector<Cut>& cuts = placement.cuts.emplace_back();
+    for (const Block& block : given.variables[index].blocks) {
+      cuts.push_back({block.size_elements / placeable.row_elements, block.pserver, block.replicas});
+    }
+    if (!placeable.whole) continue;
+    const Cut& first = placement.cuts[placeable.group][0];
+    if (cuts[0] != Cut{placeable.rows, first.pserver, first.replicas}) {
+      return BadInput("the map cuts ", Quote(given.variables[index].name),
+                      ", or parts it from a variable that it must stay with");
+    }
+  }
+  return placement;
+}
+
 }  // namespace
 
 absl::Status LayOut(const Slicing& slicing, const std::vector<int>& stages,
-                    const TranspileOptions& options, const NameMaker& names, BlockMap& map) {
-  const std::vector<Placeable> placeables = Placeables(map, slicing.constraints);
-  ASSIGN_OR_RETURN(const Guidance guidance, Guidance::Read(options, map));
+                    const TranspileOptions& options, Precedent precedent, const NameMaker& names,
+                    BlockMap& map) {
+  const std::vector<Constraint> constraints = ConstraintsFor(map.replicas, slicing.constraints);
+  const std::vector<Placeable> placeables = Placeables(map, constraints);
+  const std::vector<int> hosts = NumberHosts(map.pservers);
+  ASSIGN_OR_RETURN(const Guidance guidance, Guidance::Read(options, precedent.map, map));
   const auto place = [&](int pservers) {
     Placement fresh = (map.policy == Policy::kBalanced ? PlaceBalanced : PlaceRoundRobin)(
         placeables, pservers, options.min_block_elements);
-    return guidance.Apply(placeables, pservers, std::move(fresh));
+    return guidance.Apply(placeables, HostsFor(pservers, hosts), std::move(fresh));
   };
   const int pservers = static_cast<int>(map.pservers.size());
-  const Placement placement = place(pservers);
+  ASSIGN_OR_RETURN(const Placement placement, precedent.is_final
+                                                  ? PlacementOf(*precedent.map, placeables, map)
+                                                  : place(pservers));
 
   const MemoryModel memory(map, slicing.update, stages);
   if (memory.TotalBytes() == kMaxMemoryBytes) {
@@ -104,17 +152,17 @@ absl::Status LayOut(const Slicing& slicing, const std::vector<int>& stages,
   const auto fullest = std::ranges::max_element(map.pserver_memory_bytes);
   if (const int64_t allowed = options.pserver_memory_bytes.value_or(kMaxMemoryBytes);
       *fullest > allowed) {
-    const std::optional<int> enough =
-        LeastCountThatFits(DivideUp(memory.TotalBytes(), allowed), [&](int count) {
-          return std::ranges::max(memory.PserverBytes(place(count), count)) <= allowed;
-        });
+    const int64_t least = std::max<int64_t>(DivideUp(memory.TotalBytes(), allowed), map.replicas);
+    const std::optional<int> enough = LeastCountThatFits(least, [&](int count) {
+      return std::ranges::max(memory.PserverBytes(place(count), count)) <= allowed;
+    });
     return BadInput(
         "pserver ", fullest - map.pserver_memory_bytes.begin(), " needs ", *fullest, " bytes (",
         BytesText(*fullest), ") for parameters, optimizer state and the gradient buffers of ",
-        Counted(map.trainers, "trainer"), ", and --pserver-memory allows ", allowed, " (",
-        BytesText(allowed), "); ",
+        Counted(map.trainers, "trainer"), map.replicas > 1 ? ", with its replicas" : "",
+        ", and --pserver-memory allows ", allowed, " (", BytesText(allowed), "); ",
         enough ? absl::StrCat("the least that would fit is ", Counted(*enough, "pserver"))
-               : AdviceWhenNothingFits(map, slicing.constraints));
+               : AdviceWhenNothingFits(map, constraints));
   }
 
   map.lower_bound_elements = placement.lower_bound_elements;
@@ -126,11 +174,16 @@ absl::Status LayOut(const Slicing& slicing, const std::vector<int>& stages,
     for (const Cut& cut : cuts) {
       const std::string suffix = cuts.size() == 1 ? "" : names.BlockSuffix(variable.blocks.size());
       const int64_t size = cut.rows * placeables[index].row_elements;
-      variable.blocks.push_back({next_id++, variable.name + suffix, offset, size, cut.pserver});
+      variable.blocks.push_back({.id = next_id++,
+                                 .name = variable.name + suffix,
+                                 .offset_elements = offset,
+                                 .size_elements = size,
+                                 .pserver = cut.pserver,
+                                 .replicas = cut.replicas});
       offset += size;
     }
     if (cuts.size() == 1 && pservers > 1) {
-      variable.whole_reason = WholeReason(placeables[index], slicing.constraints[index], options);
+      variable.whole_reason = WholeReason(placeables[index], constraints[index], options);
     }
   }
   guidance.Report(placeables, placement, map);

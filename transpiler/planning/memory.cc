@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "plan/plan.h"
+
 namespace blockmap {
 namespace {
 
@@ -22,7 +24,7 @@ bool OutlivesAStage(const Dataflow& flow, const std::vector<int>& stages, int va
 
 MemoryModel::MemoryModel(const BlockMap& map, const SlicedProgram& update,
                          const std::vector<int>& stages)
-    : costs_(map.variables.size()) {
+    : costs_(map.variables.size()), replicas_(map.replicas) {
   const Dataflow& flow = update.flow;
   for (int var = 0; var < flow.var_count(); ++var) {
     const Var& declared = *flow.declaration(var);
@@ -55,10 +57,12 @@ std::vector<int64_t> MemoryModel::PserverBytes(const Placement& placement, int p
   std::vector<int64_t> bytes(pservers, 0);
   for (size_t index = 0; index < costs_.size(); ++index) {
     for (const Cut& cut : placement.cuts[index]) {
-      int64_t& total = bytes[cut.pserver];
-      if (total == 0) total = replicated_bytes_;
-      AddProduct(total, cut.rows, costs_[index].bytes_a_row);
-      AddProduct(total, 1, costs_[index].bytes_an_owner);
+      ForEachOwner(cut, [&](int owner) {
+        int64_t& total = bytes[owner];
+        if (total == 0) total = replicated_bytes_;
+        AddProduct(total, cut.rows, costs_[index].bytes_a_row);
+        AddProduct(total, 1, costs_[index].bytes_an_owner);
+      });
     }
   }
   return bytes;
@@ -70,6 +74,7 @@ int64_t MemoryModel::TotalBytes() const {
     AddProduct(total, cost.rows, cost.bytes_a_row);
     AddProduct(total, 1, cost.bytes_an_owner);
   }
+  AddProduct(total, replicas_ - 1, total);
   return total;
 }
 

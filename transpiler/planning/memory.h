@@ -16,7 +16,7 @@ class MemoryModel {
   MemoryModel(const BlockMap& map, const SlicedProgram& update, const std::vector<int>& stages);
 
   std::vector<int64_t> PserverBytes(const Placement& placement, int pservers) const;
-  int64_t TotalBytes() const;
+  int64_t TotalBytes() const;  // Of all replicas.
 
  private:
   struct Cost {
@@ -25,6 +25,7 @@ class MemoryModel {
     int64_t bytes_an_owner = 0;
   };
   std::vector<Cost> costs_;  // By variable.
+  int replicas_;
   int64_t replicated_bytes_ = 0;
 };
 

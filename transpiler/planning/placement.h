@@ -26,6 +26,7 @@ struct Placeable {
 struct Cut {
   int64_t rows;
   int pserver;
+  std::vector<int> replicas;  // None until PlaceReplicas has run.
 
   bool operator==(const Cut&) const = default;
 };

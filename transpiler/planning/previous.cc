@@ -7,6 +7,7 @@
 #include "absl/strings/str_join.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "plan/plan.h"
 #include "transpiler/planning/cuts.h"
 
 namespace blockmap {
@@ -14,10 +15,12 @@ namespace {
 
 // For each earlier pserver its index now, or the count of pservers if it has left.
 std::vector<int> MatchPservers(const BlockMap& previous, const BlockMap& map,
-                               std::vector<bool>& is_new) {
+                               PserverMatching matching, std::vector<bool>& is_new) {
   const int count = static_cast<int>(map.pservers.size());
   absl::flat_hash_map<absl::string_view, int> index_of;
-  for (int j = 0; j < count; ++j) index_of[map.pservers[j]] = j;
+  if (matching == PserverMatching::kByEndpoint) {
+    for (int j = 0; j < count; ++j) index_of[map.pservers[j]] = j;
+  }
   is_new.assign(count, true);
   std::vector<int> successors;
   for (const std::string& endpoint : previous.pservers) {
@@ -54,32 +57,35 @@ bool HaveLikeRows(const Variable& a, const Variable& b) {
 
 }  // namespace
 
-absl::StatusOr<Inheritance> Inherit(const std::filesystem::path& previous, const BlockMap& map) {
-  const absl::StatusOr<BlockMap> earlier = ReadBlockMap(previous);
-  if (!earlier.ok()) return InContext("--previous", earlier.status());
+absl::StatusOr<Inheritance> Inherit(const BlockMap& earlier, absl::string_view earlier_name,
+                                    PserverMatching matching, const BlockMap& map) {
   absl::flat_hash_map<absl::string_view, const Variable*> by_name;
-  for (const Variable& variable : earlier->variables) {
+  for (const Variable& variable : earlier.variables) {
     if (!IsTiled(variable)) {
-      return BadInput("--previous: the blocks of ", Quote(variable.name), " in ",
-                      Quote(previous.string()), " do not tile it in whole rows; give a map as ",
-                      "transpile wrote it, or leave the flag out");
+      return BadInput("the blocks of ", Quote(variable.name), " in ", earlier_name,
+                      " do not tile it in whole rows; give a map as transpile wrote it");
     }
     by_name[variable.name] = &variable;
   }
-  Inheritance inheritance = {.had_profile = earlier->lower_bound_traffic_bytes > 0};
-  const std::vector<int> successors = MatchPservers(*earlier, map, inheritance.is_new);
+  Inheritance inheritance = {.had_profile = earlier.lower_bound_traffic_bytes > 0};
+  const std::vector<int> successors = MatchPservers(earlier, map, matching, inheritance.is_new);
   for (const Variable& variable : map.variables) {
     std::vector<Cut>& cuts = inheritance.cuts.emplace_back();
+    std::vector<Cut>& copies = inheritance.copies.emplace_back();
     int64_t left = variable.elements() / variable.row_elements();
     const auto found = by_name.find(variable.name);
     if (found != by_name.end() && HaveLikeRows(*found->second, variable)) {
       for (const Block& block : found->second->blocks) {
         const int64_t rows = std::min(left, block.size_elements / variable.row_elements());
-        AppendCut(cuts, {rows, successors[block.pserver]});
+        Cut cut = {rows, successors[block.pserver]};
+        AppendCut(cuts, cut);
+        for (const int replica : block.replicas) cut.replicas.push_back(successors[replica]);
+        AppendCut(copies, cut);
         left -= rows;
       }
     }
     AppendCut(cuts, {left, kNobody});
+    AppendCut(copies, {left, kNobody});
   }
   return inheritance;
 }
@@ -93,16 +99,20 @@ std::string DescribeMoves(const Inheritance& before, const Placement& after, con
     const Variable& variable = map.variables[index];
     int64_t moved_rows = 0;
     int64_t added_rows = 0;
-    ForEachOverlap(before.cuts[index], after.cuts[index], [&](int64_t rows, int from, int to) {
-      if (from != to) (from == kNobody ? added_rows : moved_rows) += rows;
-    });
+    const auto count = [&](int64_t rows, const Cut& was, const Cut& is) {
+      ForEachOwner(is, [&](int owner) {
+        if (owner == was.pserver || std::ranges::count(was.replicas, owner) > 0) return;
+        (was.pserver == kNobody ? added_rows : moved_rows) += rows;
+      });
+    };
+    ForEachPairOfCuts(before.copies[index], after.cuts[index], count);
     if (variable.hashing) {
-      clauses.push_back(absl::StrCat(moved_rows, " of the ", Hashing::kShards, " shards of ",
-                                     Quote(variable.name), " move"));
+      clauses.push_back(absl::StrCat(moved_rows, " of the ", Hashing::kShards * map.replicas,
+                                     " shards of ", Quote(variable.name), " move"));
       continue;
     }
     const int64_t row_bytes = variable.row_elements() * variable.element_bytes();
-    total += variable.elements() * variable.element_bytes();
+    total += variable.elements() * variable.element_bytes() * map.replicas;
     moved += moved_rows * row_bytes;
     added += added_rows * row_bytes;
   }
@@ -113,7 +123,8 @@ std::string DescribeMoves(const Inheritance& before, const Placement& after, con
                        100 * static_cast<double>(moved) / static_cast<double>(total),
                        added > 0 ? absl::StrCat(" and ", BytesText(added), " are new") : ""));
   }
-  return "since the previous map, " + absl::StrJoin(clauses, "; ");
+  return absl::StrCat("since the previous map, ", map.replicas > 1 ? "counting each replica, " : "",
+                      absl::StrJoin(clauses, "; "));
 }
 
 }  // namespace blockmap

@@ -14,6 +14,7 @@
 #include "plan/figures.h"
 #include "plan/map_layout.h"
 #include "plan/plan.h"
+#include "transpiler/report/owner_changes.h"
 
 namespace blockmap {
 namespace {
@@ -36,43 +37,22 @@ void AddBytes(int64_t& total, int64_t elements, int64_t element_bytes) {
   }
 }
 
-std::vector<const Block*> ByOffset(const Variable& variable) {
-  std::vector<const Block*> blocks;
-  blocks.reserve(variable.blocks.size());
-  for (const Block& block : variable.blocks) blocks.push_back(&block);
-  if (!std::ranges::is_sorted(blocks, {}, &Block::offset_elements)) {
-    std::ranges::stable_sort(blocks, {}, &Block::offset_elements);
-  }
-  return blocks;
-}
-
 bool IsTiled(const Variable& variable) {
   int64_t end = 0;
-  for (const Block* block : ByOffset(variable)) {
+  for (const Block* block : BlocksByOffset(variable)) {
     if (block->offset_elements != end) return false;
     end = End(block);
   }
   return end == variable.elements();
 }
 
-// Neighbours that go the same way are one move.
-std::vector<Move> Moves(const Variable& before, const Variable& after) {
-  const std::vector<const Block*> old_blocks = ByOffset(before);
-  const std::vector<const Block*> new_blocks = ByOffset(after);
+// A range moves to each owner that did not hold it, from the one that was its first.
+std::vector<Move> Moves(const std::vector<OwnerChange>& changes) {
   std::vector<Move> moves;
-  auto from = old_blocks.begin();
-  auto to = new_blocks.begin();
-  while (from != old_blocks.end() && to != new_blocks.end()) {
-    const int64_t start = std::max((*from)->offset_elements, (*to)->offset_elements);
-    const Move move{start, std::min(End(*from), End(*to)) - start, (*from)->pserver,
-                    (*to)->pserver};
-    ++(End(*from) <= End(*to) ? from : to);
-    if (move.size_elements <= 0 || move.from == move.to) continue;
-    if (!moves.empty() && moves.back().from == move.from && moves.back().to == move.to &&
-        moves.back().offset_elements + moves.back().size_elements == start) {
-      moves.back().size_elements += move.size_elements;
-    } else {
-      moves.push_back(move);
+  for (const OwnerChange& change : changes) {
+    for (const int owner : change.NewOwners()) {
+      moves.push_back(
+          {change.offset_elements, change.size_elements, change.before->pserver, owner});
     }
   }
   return moves;
@@ -107,7 +87,9 @@ std::string WhyFingerprintsDiffer(const BlockMap& before, const BlockMap& after)
     return rules;
   };
   const auto are_alike = [](const Variable& a, const Variable& b) {
-    const auto place = [](const Block& block) { return std::pair(End(&block), block.pserver); };
+    const auto place = [](const Block& block) {
+      return std::tuple(End(&block), block.pserver, block.replicas);
+    };
     return a.name == b.name && std::ranges::equal(a.blocks, b.blocks, {}, place, place);
   };
   std::vector<absl::string_view> causes;
@@ -116,7 +98,7 @@ std::string WhyFingerprintsDiffer(const BlockMap& before, const BlockMap& after)
   if (before.mode != after.mode) causes.emplace_back("mode");
   if (before.loss_reduction != after.loss_reduction) causes.emplace_back("loss");
   if (rules_of(before) != rules_of(after)) causes.emplace_back("table rules");
-  if (before.pservers.size() != after.pservers.size() ||
+  if (before.pservers.size() != after.pservers.size() || before.replicas != after.replicas ||
       !std::ranges::equal(before.variables, after.variables, are_alike)) {
     causes.emplace_back("layout");
   }
@@ -144,6 +126,7 @@ std::string Settings(const BlockMap& before, const BlockMap& after) {
   compare("loss reduction", Name(before.loss_reduction), Name(after.loss_reduction));
   compare("trainers", before.trainers, after.trainers);
   compare("pservers", before.pservers.size(), after.pservers.size());
+  compare("replicas", before.replicas, after.replicas);
   compare("imbalance", imbalance(before), imbalance(after));
   for (size_t j = 0; j < std::min(before.pservers.size(), after.pservers.size()); ++j) {
     compare(absl::StrCat("pserver ", j), before.pservers[j], after.pservers[j]);
@@ -168,6 +151,7 @@ class Differ {
         sent_(std::max(before.pservers.size(), after.pservers.size())),
         received_(sent_.size()) {
     moves_.Add({"rows", "offset", "size", "from", "to", "bytes", "with state", "variable"});
+    owners_.Add({"rows", "offset", "size", "before", "after", "variable"});
   }
 
   std::string Text() {
@@ -189,6 +173,7 @@ class Differ {
     };
     section("Settings", Settings(before_, after_));
     section("Variables", variables_.Text());
+    if (has_owner_changes_) section("Owners", owners_.Text());
     if (ranges_ == 0) return text + "Nothing moves.\n";
     section("Moves", moves_.Text());
     section("Traffic, with state", Traffic());
@@ -213,17 +198,29 @@ class Differ {
     if (was.frozen() != is.frozen()) {
       Note("changed", was, is.frozen() ? "updated -> frozen" : "frozen -> updated");
     }
-    const std::vector<Move> moves = Moves(was, is);
-    if (!moves.empty()) {
-      AddMoves(was, moves);
-    } else if (!std::ranges::equal(ByOffset(was), ByOffset(is), {}, End, End)) {
+    const std::vector<OwnerChange> changes = OwnerChanges(was, is);
+    if (!changes.empty()) {
+      if (before_.replicas > 1 || after_.replicas > 1) AddOwnerChanges(was, changes);
+      AddMoves(was, Moves(changes));
+    } else if (!std::ranges::equal(BlocksByOffset(was), BlocksByOffset(is), {}, End, End)) {
       Note("recut", was,
            absl::StrCat(was.blocks.size(), " -> ", Counted(std::ssize(is.blocks), "block"),
                         ", with the same owners"));
     }
   }
 
+  // With replicas, owners can change although nothing moves.
+  void AddOwnerChanges(const Variable& variable, const std::vector<OwnerChange>& changes) {
+    has_owner_changes_ = true;
+    for (const OwnerChange& change : changes) {
+      owners_.Add({RowsText(RowsOf(variable, change.offset_elements, change.size_elements)),
+                   change.offset_elements, change.size_elements, OwnersText(*change.before),
+                   OwnersText(*change.after), QuoteIfOdd(Abridged(variable.name))});
+    }
+  }
+
   void AddMoves(const Variable& variable, const std::vector<Move>& moves) {
+    if (moves.empty()) return;
     const int64_t own = variable.element_bytes();
     const int64_t with_state = own + state_bytes_[variable.name];
     ++moved_variables_;
@@ -260,6 +257,8 @@ class Differ {
   std::vector<int64_t> received_;
   Columns variables_{"ll"};
   Columns moves_{"rrrrrrrl"};
+  Columns owners_{"rrrrrl"};
+  bool has_owner_changes_ = false;
   int64_t ranges_ = 0;
   int64_t moved_variables_ = 0;
   int64_t bytes_ = 0;

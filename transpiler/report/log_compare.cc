@@ -11,6 +11,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "plan/map_layout.h"
+#include "transpiler/report/epoch_changes.h"
 #include "transpiler/report/log_scan.h"
 
 namespace blockmap {
@@ -47,6 +48,7 @@ uint64_t HashOf(const LoggedMap& logged) {
     hash.Add(variable.name).Add(variable.blocks.size());
     for (const Block& block : variable.blocks) {
       hash.Add(block.offset_elements).Add(block.size_elements).Add(block.pserver);
+      for (const int replica : block.replicas) hash.Add(replica);
     }
   }
   return hash.value();
@@ -93,10 +95,12 @@ void CompareVariable(const Variable& usual, const Variable& other, bool owners,
   }
   if (!owners) return;
   for (size_t b = 0; b < usual.blocks.size(); ++b) {
-    if (usual.blocks[b].pserver == other.blocks[b].pserver) continue;
+    const std::string usual_owners = OwnersText(usual.blocks[b]);
+    const std::string other_owners = OwnersText(other.blocks[b]);
+    if (usual_owners == other_owners) continue;
     differences.push_back(absl::StrCat("owners of ", Quote(usual.name), ": block ", b, " ",
-                                       range_text(usual.blocks[b]), " is on pserver ",
-                                       other.blocks[b].pserver, ", not ", usual.blocks[b].pserver));
+                                       range_text(usual.blocks[b]), " is on pserver ", other_owners,
+                                       ", not ", usual_owners));
     return;
   }
 }
@@ -180,15 +184,28 @@ void LogComparison::Listing::Add(std::string line) {
 absl::Status LogComparison::AddLog(Input& input, bool needs_line) {
   const std::string name = QuoteIfOdd(input.path().string());
   const int64_t lines_before = lines_;
-  absl::flat_hash_set<std::string> roles;
+  absl::flat_hash_set<std::string> started;
+  absl::flat_hash_map<std::string, size_t> roles;  // Indexes into `roles_`.
   bool several_runs = false;
   LogScanner scanner([&](int64_t line, Sighting sighting) {
     std::string source = absl::StrCat(name, " line ", line);
     if (!sighting.role.empty()) {
       absl::StrAppend(&source, " (", sighting.role, ")");
-      if (!roles.insert(sighting.role).second) several_runs = true;
+      if (!sighting.epoch && !started.insert(sighting.role).second) several_runs = true;
     }
-    AddSighting(source, std::move(sighting));
+    ++lines_;
+    if (!sighting.cut.empty()) cut_lines_.Add(absl::StrCat(source, " is cut ", sighting.cut));
+    if (!sighting.map) return;
+    const size_t group = GroupOf(*std::move(sighting.map));
+    const auto [place, is_new] = roles.try_emplace(sighting.role, roles_.size());
+    if (is_new) roles_.push_back({.is_pserver = sighting.role.starts_with("pserver ")});
+    std::vector<EpochLine>& lines = roles_[place->second].lines;
+    if (!sighting.epoch) {
+      groups_[group].sources.Add(std::exchange(source, {}));
+    } else if (!lines.empty() && !lines.front().note) {
+      successions_.emplace(lines.front().map, group);
+    }
+    lines.push_back({std::move(sighting.epoch), group, std::move(source)});
   });
   int64_t idle_bytes = 0;
   while (true) {
@@ -215,35 +232,44 @@ absl::Status LogComparison::AddLog(Input& input, bool needs_line) {
   return absl::OkStatus();
 }
 
-void LogComparison::AddSighting(const std::string& source, Sighting sighting) {
-  ++lines_;
-  if (!sighting.cut.empty()) cut_lines_.Add(absl::StrCat(source, " is cut ", sighting.cut));
-  if (!sighting.map) return;
-  const uint64_t hash = HashOf(*sighting.map);
+size_t LogComparison::GroupOf(LoggedMap logged) {
+  const uint64_t hash = HashOf(logged);
   for (auto [known, end] = groups_by_hash_.equal_range(hash); known != end; ++known) {
-    Group& group = groups_[known->second];
-    if (group.logged == *sighting.map) return group.sources.Add(source);
+    if (groups_[known->second].logged == logged) return known->second;
   }
   groups_by_hash_.emplace(hash, groups_.size());
-  groups_.push_back({*std::move(sighting.map), {}});
-  groups_.back().sources.Add(source);
+  groups_.push_back({std::move(logged), {}});
+  return groups_.size() - 1;
 }
 
 std::vector<const LogComparison::Group*> LogComparison::RankedGroups() const {
   std::vector<const Group*> ranked;
   ranked.reserve(groups_.size());
-  for (const Group& group : groups_) ranked.push_back(&group);
+  for (const Group& group : groups_) {
+    if (group.sources.count > 0) ranked.push_back(&group);
+  }
   std::ranges::stable_sort(ranked, {}, [](const Group* group) {
     return std::pair(group->logged.form, -static_cast<int64_t>(group->sources.count));
   });
   return ranked;
 }
 
+bool LogComparison::AreEpochsOfOneJob(const Group* one, const Group* other) const {
+  const size_t a = one - groups_.data();
+  const size_t b = other - groups_.data();
+  return successions_.contains({a, b}) || successions_.contains({b, a});
+}
+
 bool LogComparison::Disagree() const {
+  for (const JobRun& run : SortIntoRuns(roles_)) {
+    for (const auto& [number, accounts] : run.epochs) {
+      if (accounts.size() > 1) return true;
+    }
+  }
   const std::vector<const Group*> ranked = RankedGroups();
   const std::vector<size_t> references = References(ranked);
   for (size_t i = 1; i < ranked.size(); ++i) {
-    if (references[i] == i) continue;
+    if (references[i] == i || AreEpochsOfOneJob(ranked[references[i]], ranked[i])) continue;
     const LoggedMap& usual = ranked[references[i]]->logged;
     const LoggedMap& other = ranked[i]->logged;
     // The counts come first, so that a large map is not walked for each of many small ones.
@@ -255,10 +281,46 @@ bool LogComparison::Disagree() const {
   return false;
 }
 
-const BlockMap* LogComparison::CommonestMap() const {
+LogComparison::LatestMap LogComparison::Latest() const {
+  const std::vector<JobRun> runs = SortIntoRuns(roles_);
+  if (!runs.empty() && !runs.back().epochs.empty()) {
+    const EpochAccount& last = runs.back().epochs.rbegin()->second.front();
+    return {&groups_[last.map].logged.map, absl::StrCat("epoch ", last.note.number)};
+  }
   const std::vector<const Group*> ranked = RankedGroups();
-  const bool found = !ranked.empty() && ranked[0]->logged.form == LoggedMap::kWhole;
-  return found ? &ranked[0]->logged.map : nullptr;
+  if (ranked.empty() || ranked[0]->logged.form != LoggedMap::kWhole) return {};
+  return {&ranked[0]->logged.map, "map 1"};
+}
+
+std::string LogComparison::EpochsReport() const {
+  const std::vector<JobRun> runs = SortIntoRuns(roles_);
+  const std::vector<const Group*> ranked = RankedGroups();
+  std::string text;
+  for (size_t run = 0; run < runs.size(); ++run) {
+    const LoggedMap* before = ranked.empty() ? nullptr : &ranked[0]->logged;
+    if (const std::optional<size_t> first = runs[run].first_map) before = &groups_[*first].logged;
+    for (const auto& [number, accounts] : runs[run].epochs) {
+      const std::string name =
+          absl::StrCat("Epoch ", number, runs.size() > 1 ? absl::StrCat(" of run ", run + 1) : "");
+      const LoggedMap& usual = groups_[accounts.front().map].logged;
+      for (size_t i = 0; i < std::min(accounts.size(), kMaxListed); ++i) {
+        const EpochAccount& account = accounts[i];
+        const LoggedMap& logged = groups_[account.map].logged;
+        text += Section(absl::StrCat(name, i == 0 ? "" : " with another map", ", after ",
+                                     Counted(account.note.step, "step"), ": ",
+                                     OneLine(account.note.reason), "\n  ", Description(logged)),
+                        account.sources);
+        if (i > 0) {
+          text += Section("That map differs from the epoch's first", Differences(usual, logged));
+        } else if (before != nullptr && before->form == LoggedMap::kWhole) {
+          text += Section(absl::StrCat("What changed in epoch ", number),
+                          EpochChanges(before->map, usual.map));
+        }
+      }
+      before = &usual;
+    }
+  }
+  return text;
 }
 
 std::string LogComparison::Report() const {
@@ -271,7 +333,7 @@ std::string LogComparison::Report() const {
     text += Section(absl::StrCat("Map ", i + 1, ": ", Description(group.logged)),
                     group.sources.lines, group.sources.count);
     const size_t reference = references[i];
-    if (reference == i) continue;
+    if (reference == i || AreEpochsOfOneJob(ranked[reference], &group)) continue;
     text += Section(absl::StrCat("Map ", i + 1, " differs from map ", reference + 1),
                     Differences(ranked[reference]->logged, group.logged));
   }
@@ -279,6 +341,7 @@ std::string LogComparison::Report() const {
     absl::StrAppend(&text, "And ", Counted(std::ssize(ranked) - int64_t{kMaxListed}, "more map"),
                     "\n\n");
   }
+  text += EpochsReport();
   text += Section("Cut lines", cut_lines_.lines, cut_lines_.count);
   text += Section("No block map line", logs_without_line_);
   if (Disagree()) {

@@ -1,13 +1,16 @@
-// Says whether the processes of a job logged the same block map.
+// Says whether the processes of a job logged the same block map in each epoch.
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <string>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "transpiler/report/input.h"
+#include "transpiler/report/log_epochs.h"
 #include "transpiler/report/log_parse.h"
 
 namespace blockmap {
@@ -19,12 +22,18 @@ class LogComparison {
   // that has no block map line does not count as a log.
   absl::Status AddLog(Input& input, bool needs_line = true);
 
-  // The distinct maps, who logged each, how they differ, and the lines that are cut or missing.
+  // The distinct maps that processes started with, who logged each and how they differ, what moved
+  // in each later epoch, and the lines that are cut or missing.
   std::string Report() const;
   // OK if every log has a line, all are whole and all agree. Bad input if no log has a line.
   absl::Status Verdict() const;
-  // The map that most whole lines give. Null if there is none.
-  const BlockMap* CommonestMap() const;
+
+  struct LatestMap {
+    const BlockMap* map = nullptr;  // Null if no line is whole.
+    std::string name;               // As the report has it: "map 1" or "epoch 3".
+  };
+  // That of the last run's last epoch, or else the one that most whole lines give.
+  LatestMap Latest() const;
 
  private:
   // The first few lines of a list in the report, and how many it has in all.
@@ -36,16 +45,22 @@ class LogComparison {
   };
   struct Group {
     LoggedMap logged;
-    Listing sources;  // "'serverlog.0' line 3 (pserver 0)"
+    Listing sources;  // Of the lines without an epoch: "'serverlog.0' line 3 (pserver 0)"
   };
 
-  void AddSighting(const std::string& source, Sighting sighting);
-  // Whole lines first, and among them the commonest.
+  size_t GroupOf(LoggedMap logged);
+  // The maps that processes started with: whole lines first, and among them the commonest.
   std::vector<const Group*> RankedGroups() const;
+  // Whether a process that started with one of the two went on to an epoch with the other. A job
+  // that was resized may start again on either.
+  bool AreEpochsOfOneJob(const Group* one, const Group* other) const;
   bool Disagree() const;
+  std::string EpochsReport() const;
 
   std::vector<Group> groups_;
   std::unordered_multimap<uint64_t, size_t> groups_by_hash_;
+  std::vector<RoleLines> roles_;
+  std::set<std::pair<size_t, size_t>> successions_;  // A process's first map and a later epoch's.
   Listing cut_lines_;
   std::vector<std::string> logs_without_line_;
   std::vector<std::string> logs_of_several_runs_;

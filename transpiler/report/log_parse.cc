@@ -67,6 +67,11 @@ class LineParser {
   Sighting WholeLine() {
     std::vector<std::vector<int64_t>> owners;
     if (!Skip(kLogFingerprint) || !String(map_.fingerprint)) return {.cut = "in the fingerprint"};
+    std::optional<EpochNote> epoch;
+    if (Skip(kLogEpoch) && !Epoch(epoch.emplace())) return {.cut = "in the epoch"};
+    const bool has_replicas = Skip(kLogReplicas);
+    ReplicaLists replicas;
+    if (has_replicas && !Replicas(replicas)) return {.cut = "in the replicas"};
     if (!Skip(kLogPservers) || !List([&] { return String(map_.pservers.emplace_back()); })) {
       return {.cut = "in the endpoints"};
     }
@@ -77,7 +82,10 @@ class LineParser {
     if (!Skip(kLogOwners) || !List(owners_of_variable)) return {.cut = "in the owners"};
     if (!Skip(kLogBlocks) || !Variables()) return {.cut = PlaceInBlocks()};
     if (!SetOwners(owners)) return {.cut = "in the middle: its owners do not fit its blocks"};
-    return {.map = LoggedMap{LoggedMap::kWhole, std::move(map_)}};
+    if (has_replicas && !SetReplicas(replicas)) {
+      return {.cut = "in the middle: its replicas do not fit its blocks"};
+    }
+    return {.map = LoggedMap{LoggedMap::kWhole, std::move(map_)}, .epoch = std::move(epoch)};
   }
 
   Sighting BareLine() {
@@ -100,6 +108,8 @@ class LineParser {
   }
 
  private:
+  using ReplicaLists = std::vector<std::vector<std::vector<int64_t>>>;  // By variable and block.
+
   bool Skip(absl::string_view text) { return absl::ConsumePrefix(&rest_, text); }
 
   bool Number(int64_t& number) {
@@ -139,6 +149,22 @@ class LineParser {
     return Skip(close);
   }
 
+  bool Epoch(EpochNote& epoch) {
+    return Number(epoch.number) && Skip(kLogStep) && Number(epoch.step) && Skip(kLogReason) &&
+           String(epoch.reason);
+  }
+
+  bool Replicas(ReplicaLists& replicas) {
+    const auto of_block = [&] {
+      std::vector<int64_t>& pservers = replicas.back().emplace_back();
+      return List([&] { return Number(pservers.emplace_back()); });
+    };
+    return List([&] {
+      replicas.emplace_back();
+      return List(of_block);
+    });
+  }
+
   bool Variables() {
     const auto block = [&] {
       Block& added = map_.variables.back().blocks.emplace_back();
@@ -172,6 +198,26 @@ class LineParser {
       for (size_t b = 0; b < blocks.size(); ++b) {
         if (owners[v][b] >= std::ssize(map_.pservers)) return false;
         blocks[b].pserver = static_cast<int>(owners[v][b]);
+      }
+    }
+    return true;
+  }
+
+  bool SetReplicas(const ReplicaLists& replicas) {
+    if (replicas.size() != map_.variables.size()) return false;
+    // A line does not give the count, and after a loss every block may have fewer.
+    map_.replicas = 2;
+    std::vector<const Block*> last_block(map_.pservers.size());
+    for (size_t v = 0; v < replicas.size(); ++v) {
+      std::vector<Block>& blocks = map_.variables[v].blocks;
+      if (replicas[v].size() != blocks.size()) return false;
+      for (size_t b = 0; b < blocks.size(); ++b) {
+        for (const int64_t replica : replicas[v][b]) {
+          if (replica >= std::ssize(map_.pservers)) return false;
+          if (std::exchange(last_block[replica], &blocks[b]) == &blocks[b]) return false;
+          blocks[b].replicas.push_back(static_cast<int>(replica));
+        }
+        map_.replicas = std::max(map_.replicas, 1 + static_cast<int>(replicas[v][b].size()));
       }
     }
     return true;

@@ -7,6 +7,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/strings/string_view.h"
 #include "blockmap/block_map.h"
+#include "plan/epoch.h"
 
 namespace blockmap {
 
@@ -25,9 +26,10 @@ struct LoggedMap {
 };
 
 struct Sighting {
-  std::string role;              // "pserver 3", or empty if the line does not say.
-  std::optional<LoggedMap> map;  // Absent if too little is left.
-  std::string cut;               // Where the line is cut: "in the owners". Empty if it is whole.
+  std::string role;                // "pserver 3", or empty if the line does not say.
+  std::optional<LoggedMap> map;    // Absent if too little is left.
+  std::string cut;                 // Where the line is cut: "in the owners". Empty if it is whole.
+  std::optional<EpochNote> epoch;  // Absent in the line with which a process starts.
 };
 
 // Whether a block map line begins in `text`. Cheap, and never wrongly false.

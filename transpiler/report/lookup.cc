@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_join.h"
 #include "base/abridge.h"
 #include "base/nearest.h"
 #include "base/status.h"
@@ -40,6 +41,10 @@ absl::StatusOr<std::string> OwnerOfRow(const BlockMap& map, const Variable& vari
                     OneLine(Abridged(map.pservers[block.pserver])), "), as row ", row - held.first,
                     " of block ", QuoteIfOdd(block.name), " (id ", block.id, ", rows ",
                     RowsText(held), ")\n");
+    for (const int replica : block.replicas) {
+      absl::StrAppend(&text, "  with a replica on pserver ", replica, " (",
+                      OneLine(Abridged(map.pservers[replica])), ")\n");
+    }
   }
   if (!text.empty()) return text;
   return absl::FailedPreconditionError(absl::StrCat("no block holds row ", row, " of ",
@@ -52,7 +57,10 @@ std::string WhereUncut(const Persistable& persistable) {
     return absl::StrCat("it is replicated, whole on each pserver that needs it",
                         persistable.pserver < 0
                             ? ""
-                            : absl::StrCat(", of which the first is ", persistable.pserver));
+                            : absl::StrCat(", of which the first is ", persistable.pserver),
+                        persistable.replicas.empty()
+                            ? ""
+                            : ", and the others are " + absl::StrJoin(persistable.replicas, ", "));
   }
   if (persistable.kind == PersistableClass::kFrozen)
     return "it is frozen, and no pserver serves it";
@@ -97,7 +105,7 @@ absl::StatusOr<std::string> LookUpLogged(const BlockMap& map, const std::string&
   Columns table("rrrl");
   table.Add({"offset", "size", "pserver", "endpoint"});
   for (const Block& block : variable->blocks) {
-    table.Add({block.offset_elements, block.size_elements, block.pserver,
+    table.Add({block.offset_elements, block.size_elements, OwnersText(block),
                OneLine(Abridged(map.pservers[block.pserver]))});
   }
   return absl::StrCat(QuoteIfOdd(name), ": ", Counted(std::ssize(variable->blocks), "block"), "\n",

@@ -107,6 +107,7 @@ function showHeader() {
     [map.imbalance.toFixed(4),
      "fullest / mean" + (typed ? `, lower bound ${map.imbalance_lower_bound.toFixed(4)}` : "")],
   ];
+  if (typed && map.replicas > 1) figures.push([number(map.replicas), "owners for each block"]);
   if (profiled) {
     figures.push([traffic({traffic_bytes: total("traffic_bytes")}), "traffic in a step"],
                  [map.traffic_imbalance.toFixed(4),
@@ -123,6 +124,8 @@ function showHeader() {
 
 const rowsText = ({first_row: first, rows}) =>
     rows > 1 ? `${number(first)}\u2013${number(first + rows - 1)}` : rows ? number(first) : "none";
+
+const ownersText = ({pserver, replicas}) => [pserver, ...replicas].join("+");
 
 function variableFacts(variable) {
   const facts = [];
@@ -151,7 +154,7 @@ function showDetail() {
   const strip = element("div", {className: "strip", hidden: !profiled, title: "Heat along the rows"});
   for (const block of selected.blocks) {
     table.append(row("td", typed ? rowsText(block) : number(block.offset), amount(block),
-                     ...(profiled ? [traffic(block)] : []), block.pserver));
+                     ...(profiled ? [traffic(block)] : []), ownersText(block)));
     const band = strip.appendChild(element("i", {}));
     Object.assign(band.style, {flex: block.size, background: heatColour(block)});
   }
@@ -233,7 +236,7 @@ function drawName(pen, name, x, y, room) {
 // The range comes first, and the name or the owner goes above or beside it if there is room.
 function drawLabel(pen, block, x, middle, room, height) {
   const range = `(${block.offset}, ${block.size})`;
-  const title = byVariable ? `pserver ${block.pserver}` : block.variable.label;
+  const title = byVariable ? `pserver ${ownersText(block)}` : block.variable.label;
   const needed = pen.measureText(range).width;
   if (needed > room) return drawName(pen, title, x, middle, room);
   if (height >= 32) {
@@ -274,9 +277,10 @@ function drawBar(pen, bar, y, view, colours) {
   pen.fillStyle = colours.ink;
   pen.textAlign = "right";
   drawName(pen, byVariable ? bar.label : `${bar.index}`, LEFT - 10, y + height / 2 + 1, LEFT - 16);
-  pen.fillStyle = bar.blocks.length ? colours.faint : colours.warn;
+  const isIdle = !bar.blocks.length && !bar.replica_blocks;
+  pen.fillStyle = isIdle ? colours.warn : colours.faint;
   const load = byTraffic ? traffic(bar) : amount(bar);
-  pen.fillText(bar.blocks.length ? load : "idle", view.width - 14, y + height / 2 + 1);
+  pen.fillText(isIdle ? "idle" : load, view.width - 14, y + height / 2 + 1);
 }
 
 // At round numbers that are at least 100 pixels apart.
@@ -357,13 +361,18 @@ function tipLines(bar, block) {
   if (!block) {
     const memory = "memory_bytes" in pserver
         ? [line(`${amount({bytes: pserver.memory_bytes})} with state and buffers`)] : [];
+    const replicas = pserver.replica_blocks
+        ? [line(`and replicas of ${counted(pserver.replica_blocks, "block")}, ` +
+                counted(pserver.replica_elements, "element"))] : [];
     return [bold(owner),
             line(`${counted(pserver.blocks.length, "block")}, ${counted(pserver.elements, "element")}`),
+            ...replicas,
             line(`${(mean ? pserver.length / mean : 1).toFixed(4)} of the mean${byTraffic ? " traffic" : ""}`),
             ...memory, ...flow];
   }
   const rows = typed ? [line(`rows ${rowsText(block)}, ${amount(block)}, id ${block.id}`)] : [];
-  return [bold(block.label), line(owner), ...rows, ...flow,
+  const replicas = block.replicas.map((j) => line(`replica on pserver ${j} at ${pservers[j].endpoint}`));
+  return [bold(block.label), line(owner), ...replicas, ...rows, ...flow,
           line(`offset ${number(block.offset)}, ${counted(block.size, "element")}`),
           ...variableFacts(block.variable)];
 }

@@ -148,14 +148,15 @@ absl::StatusOr<TableConfigs> ParseTableConfigs(absl::string_view text) {
   return configs;
 }
 
-absl::StatusOr<TableConfigs> ReadTableConfigs(const std::filesystem::path& path) {
-  ASSIGN_OR_RETURN(const std::string text, ReadFileStart(path, kMaxConfigBytes + 1));
-  absl::StatusOr<TableConfigs> configs =
+absl::StatusOr<std::string> ReadTableConfigText(const std::filesystem::path& path) {
+  if (path.empty()) return "";
+  ASSIGN_OR_RETURN(std::string text, ReadFileStart(path, kMaxConfigBytes + 1));
+  const absl::StatusOr<TableConfigs> configs =
       std::ssize(text) > kMaxConfigBytes
           ? BadInput("the file has more than ", BytesText(kMaxConfigBytes))
           : ParseTableConfigs(text);
   RETURN_IF_ERROR(InContext("the table configuration " + Quote(path.string()), configs.status()));
-  return configs;
+  return text;
 }
 
 }  // namespace blockmap

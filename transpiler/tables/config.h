@@ -39,6 +39,7 @@ struct TableConfig {
 using TableConfigs = std::map<std::string, TableConfig>;
 
 absl::StatusOr<TableConfigs> ParseTableConfigs(absl::string_view text);
-absl::StatusOr<TableConfigs> ReadTableConfigs(const std::filesystem::path& path);
+// The file's text, which ParseTableConfigs accepts. Empty for an empty path.
+absl::StatusOr<std::string> ReadTableConfigText(const std::filesystem::path& path);
 
 }  // namespace blockmap

@@ -107,11 +107,12 @@ absl::Status NoSuchTable(const std::string& name,
 
 }  // namespace
 
-absl::StatusOr<TableRules> ConfigureTables(const TranspileOptions& options, const NameMaker& names,
+absl::StatusOr<TableRules> ConfigureTables(const TranspileOptions& options,
+                                           absl::string_view config_text, const NameMaker& names,
                                            Program& main, Program& startup) {
   TableConfigs configs;
-  if (!options.table_config.empty()) {
-    ASSIGN_OR_RETURN(configs, ReadTableConfigs(options.table_config));
+  if (!config_text.empty()) {
+    ASSIGN_OR_RETURN(configs, ParseTableConfigs(config_text));
   }
   for (const std::string& name : options.hashed) configs[name].hashed = true;
   const std::map<std::string, std::set<std::string>> tables = FindTables(main);

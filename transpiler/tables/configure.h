@@ -19,8 +19,10 @@ struct TableRules {
   std::vector<std::string> warnings;
 };
 
-// Before the model is built: rewrites tables' optimizers, initializers and shapes.
-absl::StatusOr<TableRules> ConfigureTables(const TranspileOptions& options, const NameMaker& names,
+// Before the model is built: rewrites tables' optimizers, initializers and shapes. `config_text` is
+// what ReadTableConfigText gave.
+absl::StatusOr<TableRules> ConfigureTables(const TranspileOptions& options,
+                                           absl::string_view config_text, const NameMaker& names,
                                            Program& main, Program& startup);
 
 void ApplyTableRules(const TableRules& rules, Model& model);

@@ -46,6 +46,13 @@ class MapVerifier {
     if (map_.trainers < 1) Fault("there are no trainers");
     if (map_.pservers.empty()) Fault("there are no pservers");
     if (map_.variables.empty()) Fault("there are no variables");
+    if (map_.replicas < 1 || (map_.replicas > 1 && map_.replicas > std::ssize(map_.pservers))) {
+      Fault("blocks cannot have ", map_.replicas, " owners among ",
+            Counted(std::ssize(map_.pservers), "pserver"));
+    }
+    if (map_.replicas > 1 && (map_.mode != Mode::kSync || map_.target != Target::kNative)) {
+      Fault("there are replicas, but the plan is not a native one for sync mode");
+    }
     absl::flat_hash_set<absl::string_view> endpoints;
     for (const std::string& endpoint : map_.pservers) {
       if (!endpoints.insert(endpoint).second) {
@@ -87,15 +94,27 @@ class MapVerifier {
     }
   }
 
+  void AddOwner(const Block& block, int64_t id, int pserver) {
+    if (!IsPserver(pserver)) {
+      return Fault("block ", Quote(block.name), " is owned by pserver ", pserver,
+                   ", which does not exist");
+    }
+    std::vector<int64_t>& owned = index_.owned[pserver];
+    if (!owned.empty() && owned.back() == id) {
+      return Fault("block ", Quote(block.name), " is owned by pserver ", pserver, " twice");
+    }
+    owned.push_back(id);
+  }
+
   void AddBlock(const Variable& variable, const Block& block, int number) {
     const int64_t id = std::ssize(index_.blocks);
     index_.blocks.push_back({&block, number});
     if (block.id != id) Fault("block ", Quote(block.name), " has id ", block.id, ", not ", id);
-    if (IsPserver(block.pserver)) {
-      index_.owned[block.pserver].push_back(id);
-    } else {
-      Fault("block ", Quote(block.name), " is owned by pserver ", block.pserver,
-            ", which does not exist");
+    AddOwner(block, id, block.pserver);
+    for (const int replica : block.replicas) AddOwner(block, id, replica);
+    if (const int64_t owners = 1 + std::ssize(block.replicas); owners != map_.replicas) {
+      Fault("block ", Quote(block.name), " has ", Counted(owners, "owner"), " instead of ",
+            map_.replicas);
     }
     const bool whole = variable.blocks.size() == 1;
     if (!index_.block_named.emplace(block.name, id).second) {
@@ -131,7 +150,8 @@ class MapVerifier {
         Fault("block ", Quote(block.name), " has size ", block.size_elements,
               ", which is not whole rows of ", row);
       }
-      if (previous != nullptr && previous->pserver == block.pserver) {
+      if (previous != nullptr && previous->pserver == block.pserver &&
+          previous->replicas == block.replicas) {
         Fault("blocks ", Quote(previous->name), " and ", Quote(block.name),
               " are neighbours on pserver ", block.pserver, " and should be one block");
       }

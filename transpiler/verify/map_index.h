@@ -27,7 +27,7 @@ struct MapIndex {
   const BlockMap* map = nullptr;
   std::vector<VariableEntry> variables;     // In the map's order.
   std::vector<BlockEntry> blocks;           // By id.
-  std::vector<std::vector<int64_t>> owned;  // The block ids of each pserver.
+  std::vector<std::vector<int64_t>> owned;  // The block ids of each pserver, replicas included.
   absl::flat_hash_map<absl::string_view, int> variable_named;
   absl::flat_hash_map<absl::string_view, int64_t> block_named;
   absl::flat_hash_map<absl::string_view, const Persistable*> persistable_named;

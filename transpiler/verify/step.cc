@@ -96,7 +96,7 @@ class StepVerifier {
       return nullptr;
     }
     const Block* block = map_.blocks[id].block;
-    if (block->pserver == pserver_) return block;
+    if (std::ranges::binary_search(map_.owned[pserver_], id)) return block;
     main_.Fault(main_.OpText(position), " names block ", BlockText(id), ", which pserver ",
                 block->pserver, " owns");
     return nullptr;
@@ -224,7 +224,8 @@ void VerifyStep(const MapIndex& map, const Pushed& pushed, const PserverPrograms
                 BlockOf& block_of) {
   programs.main.ExpectOwnOpsAmong(kMainOps);
   programs.startup.ExpectOwnOpsAmong({});
-  if (map.owned[programs.pserver].empty()) {
+  // With replicas an idle pserver too runs the ops that no block needs, and ends every stage.
+  if (map.owned[programs.pserver].empty() && map.map->replicas == 1) {
     CheckIdle(programs.main, programs.pserver);
     CheckIdle(programs.startup, programs.pserver);
   }

@@ -123,7 +123,8 @@ void StorageVerifier::CheckOtherVariables(const PserverPrograms& programs, const
     if (owned.contains(var.name)) continue;
     const Persistable* listed = map_.FindPersistable(var.name);
     if (listed != nullptr && listed->kind == PersistableClass::kReplicated) {
-      first_holder_.try_emplace(listed, programs.pserver);
+      std::vector<int>& holders = holders_[listed];
+      if (holders.empty() || map_.map->replicas > 1) holders.push_back(programs.pserver);
       CheckPiece(programs, {*listed, var.name, listed->shape});
     } else if (var.persistable() || map_.block_named.contains(var.name) ||
                (listed != nullptr && (listed->kind == PersistableClass::kState ||
@@ -142,10 +143,17 @@ void StorageVerifier::CheckOtherVariables(const PserverPrograms& programs, const
 void StorageVerifier::Finish(Faults& faults) const {
   for (const Persistable& each : map_.map->persistables) {
     if (each.kind != PersistableClass::kReplicated) continue;
-    const auto found = first_holder_.find(&each);
-    if (found == first_holder_.end() || found->second != each.pserver) {
+    const auto found = holders_.find(&each);
+    if (found == holders_.end() || found->second.front() != each.pserver) {
       faults.Add(kMapFile, "pserver ", each.pserver, " is not the first to hold replicated ",
                  Quote(each.name));
+    } else if (!std::ranges::equal(std::span(found->second).subspan(1), each.replicas)) {
+      faults.Add(kMapFile, "replicated ", Quote(each.name),
+                 " is not held by the pservers that are ", "listed as its replicas");
+    } else if (std::ssize(found->second) < map_.map->replicas) {
+      faults.Add(kMapFile, "replicated ", Quote(each.name), " is held by ",
+                 Counted(std::ssize(found->second), "pserver"), " instead of at least ",
+                 map_.map->replicas);
     }
   }
 }

@@ -44,7 +44,7 @@ class StorageVerifier {
   void CheckOtherVariables(const PserverPrograms& programs, const BlockOf& owned);
 
   const MapIndex& map_;
-  absl::flat_hash_map<const Persistable*, int> first_holder_;
+  absl::flat_hash_map<const Persistable*, std::vector<int>> holders_;  // Of replicated variables.
   // For fluid-1.8: the seeds that blocks have used, and those of each replicated variable.
   absl::flat_hash_set<std::pair<const Persistable*, int64_t>> block_seeds_;
   absl::flat_hash_map<const Persistable*, std::vector<int64_t>> copy_seeds_;

@@ -34,7 +34,7 @@ void TotalsVerifier::Add(const PserverPrograms& programs, const BlockOf& block_o
   std::optional<int64_t> previous;
   for (int position = 0; position < main.op_count() && !main.full(); ++position) {
     const Op& op = main.op(position);
-    if (op.type == kReduceOp) AddReduction(main, position, block_of);
+    if (op.type == kReduceOp) AddReduction(programs, position, block_of);
     if (op.type != kTotalsOp) continue;
     // Pservers that met their stages in different orders would wait for each other.
     const int64_t stage = op.GetInt("stage");
@@ -46,7 +46,9 @@ void TotalsVerifier::Add(const PserverPrograms& programs, const BlockOf& block_o
   }
 }
 
-void TotalsVerifier::AddReduction(const ProgramIndex& main, int position, const BlockOf& block_of) {
+void TotalsVerifier::AddReduction(const PserverPrograms& programs, int position,
+                                  const BlockOf& block_of) {
+  const ProgramIndex& main = programs.main;
   const std::string* part = main.ExpectInput(position, "X");
   const std::string* total = main.ExpectOutput(position, "Out");
   if (part == nullptr || total == nullptr) return;
@@ -59,10 +61,10 @@ void TotalsVerifier::AddReduction(const ProgramIndex& main, int position, const 
   if (found == block_of.end()) return;
   const BlockEntry& entry = map_.blocks[found->second];
   const Variable& variable = map_.VariableOf(found->second);
-  if (variable.blocks.size() == 1) return;
+  if (variable.blocks.size() == 1 && map_.map->replicas == 1) return;
   Parts& parts = parts_[{*total, absl::StripSuffix(*part, BlockSuffix(variable, *entry.block))}];
   parts.variable = entry.variable;
-  parts.blocks.push_back(found->second);
+  parts.copies.emplace_back(found->second, programs.pserver);
 }
 
 void TotalsVerifier::AddStage(const PserverPrograms& programs, int position) {
@@ -115,7 +117,11 @@ void TotalsVerifier::CheckStage(int64_t number, const Stage& stage, Faults& faul
     faults.Add(PserverFile(stage.first_pserver), "stage ", number, " ", what);
   };
   const bool shared = !stage.shared_total.empty();
-  if (shared && map_.map->mode == Mode::kAsync) {
+  const int64_t pservers = std::ssize(map_.map->pservers);
+  if (map_.map->replicas > 1 && stage.ops != pservers) {
+    fault(absl::StrCat("is ended by ", Counted(stage.ops, "pserver"), ", but with replicas all ",
+                       pservers, " must end it"));
+  } else if (shared && map_.map->mode == Mode::kAsync) {
     fault(absl::StrCat("shares total ", Quote(stage.shared_total), " in async mode"));
   } else if (const int64_t right = shared ? stage.ops : 0; stage.participants != right) {
     fault(absl::StrCat("has ", Counted(stage.participants, "participant"), " instead of ", right,
@@ -126,18 +132,26 @@ void TotalsVerifier::CheckStage(int64_t number, const Stage& stage, Faults& faul
 }
 
 void TotalsVerifier::CheckParts(absl::string_view total, const Parts& parts, Faults& faults) const {
-  std::vector<int64_t> added = parts.blocks;
+  std::vector<std::pair<int64_t, int>> added = parts.copies;
   std::ranges::sort(added);
-  const auto count = [&](const Block& block) {
-    const auto [first, last] = std::equal_range(added.begin(), added.end(), block.id);
-    return last - first;
+  const auto count = [&](const Block& block, int pserver) {
+    return std::ssize(std::ranges::equal_range(added, std::pair(block.id, pserver)));
   };
   const std::vector<Block>& blocks = map_.variables[parts.variable].variable->blocks;
+  const int64_t usual = count(blocks.front(), blocks.front().pserver);
   for (const Block& block : blocks) {
-    if (count(block) == count(blocks.front())) continue;
-    return faults.Add(PserverFile(block.pserver), "total ", Quote(total), " takes ",
-                      Counted(count(block), "part"), " from block ", Quote(block.name), " but ",
-                      count(blocks.front()), " from ", Quote(blocks.front().name));
+    const int64_t own = count(block, block.pserver);
+    if (own != usual) {
+      return faults.Add(PserverFile(block.pserver), "total ", Quote(total), " takes ",
+                        Counted(own, "part"), " from block ", Quote(block.name), " but ", usual,
+                        " from ", Quote(blocks.front().name));
+    }
+    for (const int replica : block.replicas) {
+      if (count(block, replica) == own) continue;
+      return faults.Add(PserverFile(replica), "total ", Quote(total), " takes ",
+                        Counted(count(block, replica), "part"), " from block ", Quote(block.name),
+                        " here but ", own, " in ", PserverFile(block.pserver));
+    }
   }
 }
 

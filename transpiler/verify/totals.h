@@ -32,16 +32,16 @@ class TotalsVerifier {
     int64_t id = 0;
     bool has_part = false;
   };
-  // The parts that one split variable, or something cut with it, adds to one total.
+  // The parts that one variable, or something cut with it, adds to one total.
   struct Parts {
     int variable = 0;
-    std::vector<int64_t> blocks;
+    std::vector<std::pair<int64_t, int>> copies;  // A block and the pserver that adds it.
   };
 
   void AddStage(const PserverPrograms& programs, int position);
   void AddTotal(const PserverPrograms& programs, int position, const std::string& name,
                 int64_t stage, int64_t id);
-  void AddReduction(const ProgramIndex& main, int position, const BlockOf& block_of);
+  void AddReduction(const PserverPrograms& programs, int position, const BlockOf& block_of);
   void CheckStage(int64_t number, const Stage& stage, Faults& faults) const;
   void CheckParts(absl::string_view total, const Parts& parts, Faults& faults) const;
 
