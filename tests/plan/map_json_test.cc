@@ -35,7 +35,29 @@ TEST(MapJson, ReadsStoredVersion1) {
   EXPECT_EQ(ParseBlockMap(StoredSample()).value(), test::SampleMap());
 }
 
-TEST(MapJson, WritesStoredVersion1) { EXPECT_EQ(BlockMapJson(test::SampleMap()), StoredSample()); }
+TEST(MapJson, WritesAndReadsStoredVersion1WithReplicas) {
+  const std::string stored =
+      ReadFile(test::SourcePath("tests/fixtures/formats/block_map_v1_replicas.json")).value();
+  EXPECT_EQ(BlockMapJson(test::SampleMapWithReplicas()), stored);
+  EXPECT_EQ(ParseBlockMap(stored).value(), test::SampleMapWithReplicas());
+}
+
+TEST(MapJson, AMapWithoutReplicasSaysSoAndIsOtherwiseAsItWasStored) {
+  const std::string json = BlockMapJson(test::SampleMap());
+  EXPECT_THAT(json, ::testing::HasSubstr(R"("pserver": 0, "replicas": [])"));
+  EXPECT_EQ(absl::StrReplaceAll(json, {{R"( "replicas": [],)", ""}, {R"( "replicas": 1,)", ""}}),
+            StoredSample());
+}
+
+TEST(MapJson, RefusesReplicasThatAreUnknownOrListedTwice) {
+  const auto with = [](const std::string& replicas) {
+    return Refusal(SampleWith(R"("id": 1,)", R"("replicas": )" + replicas + ","));
+  };
+  EXPECT_EQ(with("[0, 3]"),
+            "field variables[0].blocks[1].replicas has 3, but the map has 3 pservers");
+  EXPECT_EQ(with("[2, 2]"), "field variables[0].blocks[1].replicas has pserver 2 twice");
+  EXPECT_EQ(with("2"), "field variables[0].blocks[1].replicas must be a list");
+}
 
 TEST(MapJson, RoundTripsHostileNamesAndOtherSettings) {
   BlockMap map = test::HostileMap();

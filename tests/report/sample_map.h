@@ -53,6 +53,19 @@ inline BlockMap SampleMap() {
           .programs = {{"trainer.pb", "00000000000000ff"}}};
 }
 
+// The same with two owners for each block.
+inline BlockMap SampleMapWithReplicas() {
+  BlockMap map = SampleMap();
+  map.replicas = 2;
+  map.source_checksum = "00000000000000ee";
+  for (Variable& variable : map.variables) {
+    for (Block& block : variable.blocks) block.replicas = {block.pserver + 1};
+  }
+  map.persistables[3].replicas = {1, 2};
+  map.pserver_memory_bytes = {2048, 2648, 600};
+  return map;
+}
+
 inline std::vector<std::string> HostileNames() {
   return {"../../etc",
           "two\nlines\r",

@@ -14,10 +14,10 @@ namespace blockmap {
 struct Inheritance {
   // By variable, tiling it. An owner past the last pserver has left, and kNobody's rows are new.
   std::vector<std::vector<Cut>> cuts;
-  // The same with the rows' replicas, so that neighbours here may share their first owner.
-  std::vector<std::vector<Cut>> copies;
   std::vector<bool> is_new;  // By pserver.
   bool had_profile = false;
+  // Like `cuts`, with the rows' replicas, so that neighbours here may share their first owner.
+  std::vector<std::vector<Cut>> copies;
 };
 
 enum class PserverMatching {

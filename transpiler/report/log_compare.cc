@@ -281,6 +281,13 @@ bool LogComparison::Disagree() const {
   return false;
 }
 
+bool LogComparison::StartedWithout(int64_t pserver) const {
+  const auto first = std::ranges::find_if(groups_, [](const Group& group) {
+    return group.logged.form == LoggedMap::kWhole && group.sources.count > 0;
+  });
+  return first != groups_.end() && pserver >= std::ssize(first->logged.map.pservers);
+}
+
 LogComparison::LatestMap LogComparison::Latest() const {
   const std::vector<JobRun> runs = SortIntoRuns(roles_);
   if (!runs.empty() && !runs.back().epochs.empty()) {

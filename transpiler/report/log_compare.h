@@ -27,6 +27,8 @@ class LogComparison {
   std::string Report() const;
   // OK if every log has a line, all are whole and all agree. Bad input if no log has a line.
   absl::Status Verdict() const;
+  // Whether the logs so far show that the job started without this pserver.
+  bool StartedWithout(int64_t pserver) const;
 
   struct LatestMap {
     const BlockMap* map = nullptr;  // Null if no line is whole.

@@ -4,6 +4,8 @@
 #include <vector>
 
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
 #include "base/status.h"
 #include "base/text.h"
 
@@ -18,6 +20,16 @@ constexpr int64_t kMaxEntries = 1'000'000;
 // As `launch` and Paddle's launcher name them.
 bool IsOfAProcess(const fs::path& file) {
   return file.stem() == "serverlog" || file.stem() == "workerlog";
+}
+
+// A pserver that was added for a resize logs no map unless the resize succeeds.
+bool MustHaveLoggedAMap(const fs::path& file, const LogComparison& logs) {
+  int64_t index = 0;
+  const bool was_added =
+      file.stem() == "serverlog" &&
+      absl::SimpleAtoi(absl::StripPrefix(file.extension().string(), "."), &index) &&
+      logs.StartedWithout(index);
+  return IsOfAProcess(file) && !was_added;
 }
 
 bool IsNamedLikeALog(const fs::path& file) {
@@ -66,7 +78,7 @@ absl::Status AddLogs(Input& input, LogComparison& logs) {
   for (const fs::path& file : files) {
     ASSIGN_OR_RETURN(Input log, Input::Open(file));
     if (log.kind() != Input::kLog) continue;
-    RETURN_IF_ERROR(logs.AddLog(log, /*needs_line=*/IsOfAProcess(file)));
+    RETURN_IF_ERROR(logs.AddLog(log, MustHaveLoggedAMap(file, logs)));
   }
   return absl::OkStatus();
 }

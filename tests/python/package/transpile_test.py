@@ -78,6 +78,16 @@ def test_the_block_map_has_fluids_cuts():
     assert str(plan) == plan.files["block_map.txt"].decode()
 
 
+def test_replicas_are_in_the_block_map():
+    block_map = blockmap.transpile(*SGD, **LAYOUT, replicas=2).block_map
+    assert block_map.replicas == 2
+    for block in block_map.variables["w"].blocks:
+        assert block.replicas == (1 - block.pserver,)
+    assert "<td>0+1</td>" in block_map._repr_html_()
+    with pytest.raises(blockmap.BadInput, match="--replicas needs sync mode"):
+        blockmap.transpile(*SGD, **LAYOUT, replicas=2, mode="async")
+
+
 def test_tables_and_warnings_are_in_the_block_map():
     def block_map(name):
         return blockmap.transpile(*programs(name), **LAYOUT).block_map
