@@ -120,15 +120,17 @@ def _variable(entry: Mapping[str, Any]) -> Variable:
         name=entry["name"],
         shape=tuple(entry["shape"]),
         dtype=entry["dtype"],
-        blocks=tuple(
-            Block(each["name"], each["offset"], each["size"], each["pserver"], tuple(each["replicas"]))
-            for each in entry["blocks"]
-        ),
+        blocks=tuple(map(_block, entry["blocks"])),
         push_rows=entry.get("push_rows", False),
         pull_rows=entry.get("pull_rows", False),
         hashed=entry.get("hashed", False),
         trainer_update_reason=entry.get("trainer_update_reason", ""),
     )
+
+
+def _block(entry: Mapping[str, Any]) -> Block:
+    replicas = tuple(entry["replicas"])
+    return Block(entry["name"], entry["offset"], entry["size"], entry["pserver"], replicas)
 
 
 def _counted(count: int, noun: str) -> str:

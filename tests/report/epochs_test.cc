@@ -77,7 +77,7 @@ TEST(EpochLine, ComesBackWithAnyReasonAndIsNeverWholeWhenCut) {
   const std::string line = Lost(0, 2);
   for (size_t size = kLogFingerprint.size(); size < line.size(); ++size) {
     EXPECT_TRUE(
-        FindBlockMaps(line.substr(0, size), [](Sighting each) { EXPECT_NE(each.cut, ""); }));
+        FindBlockMaps(line.substr(0, size), [](const Sighting& each) { EXPECT_NE(each.cut, ""); }));
   }
 }
 

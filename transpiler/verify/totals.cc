@@ -135,7 +135,9 @@ void TotalsVerifier::CheckParts(absl::string_view total, const Parts& parts, Fau
   std::vector<std::pair<int64_t, int>> added = parts.copies;
   std::ranges::sort(added);
   const auto count = [&](const Block& block, int pserver) {
-    return std::ssize(std::ranges::equal_range(added, std::pair(block.id, pserver)));
+    const auto [first, last] =
+        std::equal_range(added.begin(), added.end(), std::pair(block.id, pserver));
+    return last - first;
   };
   const std::vector<Block>& blocks = map_.variables[parts.variable].variable->blocks;
   const int64_t usual = count(blocks.front(), blocks.front().pserver);
