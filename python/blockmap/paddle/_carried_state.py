@@ -2,52 +2,92 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
+import copy
 import math
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import paddle
+from paddle.base.layer_helper import LayerHelper
 
 from .._job.continuation import Continuation
-
-# The state of each element starts as zero. Of another optimizer's we cannot know.
-_MAY_GROW = ("SGD", "Momentum", "Adam", "AdamW", "Adamax", "Adadelta", "RMSProp", "Lamb")
+from ._rules import nested_in
 
 
-def _grown(state: Any, kept_elements: int, shape: list[int], rest: Any = None) -> Any:
-    """State that has a row for each of its parameter's gets zeros, or those of `rest`."""
-    if kept_elements == math.prod(shape) or state.shape[1:] != shape[1:]:
-        return state
-    if math.prod(state.shape) != kept_elements:
-        return state
-    rows = state.shape[0]
-    new = paddle.zeros([shape[0] - rows, *shape[1:]]) if rest is None else rest[rows:].detach()
-    return paddle.concat([state, new.astype(state.dtype)])
+def _fresh_accumulators(optimizer: Any, tensor: Any) -> dict[str, Any]:
+    """By their kinds, as the optimizer would make them for the parameter. Empty if it cannot."""
+    trial = copy.copy(optimizer)
+    trial._accumulators, trial._accumulators_holder = collections.defaultdict(dict), {}
+    trial._master_weights, trial._opti_name_list = {}, []
+    trial._already_create_accumulator = trial._already_create_accumulater = set()
+    trial.helper = LayerHelper(type(optimizer).__name__)
+    with paddle.no_grad(), paddle.utils.unique_name.guard(), contextlib.suppress(Exception):
+        stand_in = paddle.create_parameter(
+            tensor.shape, tensor.dtype, default_initializer=paddle.nn.initializer.Constant()
+        )
+        trial._create_accumulators(paddle.base.default_main_program().global_block(), [stand_in])
+    return {kind: each for kind, held in trial._accumulators.items() for each in held.values()}
+
+
+def _merged(saved: Any, fresh: Any) -> Any:
+    """`saved` as the first part of `fresh`. None if it is no such part."""
+    if math.prod(saved.shape) == 1 and (fresh is None or math.prod(fresh.shape) == 1):
+        return saved
+    if fresh is None or len(fresh.shape) != len(saved.shape):
+        return None
+    if any(old > new for old, new in zip(saved.shape, fresh.shape, strict=True)):
+        return None
+    merged = fresh.detach().astype(saved.dtype).clone()
+    merged[tuple(slice(0, size) for size in saved.shape)] = saved
+    return merged
+
+
+def _grown_accumulators(optimizer: Any, name: str, tensor: Any, saved: list[Any]) -> list[Any]:
+    """`saved` are those of the parameter, each with its values last."""
+    fresh = _fresh_accumulators(optimizer, tensor) if saved else {}
+    grown = [(*each[:-1], _merged(each[-1], fresh.get(each[0]))) for each in saved]
+    if all(each[-1] is not None for each in grown):
+        return grown
+    message = f"the state that {type(optimizer).__name__} has for {name!r} cannot grow with it"
+    warnings.warn(f"{message}, so it starts afresh", stacklevel=1)
+    return []
+
+
+def _grown_among(tensors: Mapping[str, Any], changed: Continuation) -> list[str]:
+    return [k for k, v in tensors.items() if 0 < changed.kept_elements(k) < math.prod(v.shape)]
 
 
 def _carried_state(
-    state: Mapping[str, Any], changed: Continuation, tensors: Mapping[str, Any], *, is_same: bool
+    optimizer: Any,
+    state: Mapping[str, Any],
+    changed: Continuation,
+    tensors: Mapping[str, Any],
+    *,
+    is_same: bool,
 ) -> dict[str, Any]:
     names = {old: new for old, new in changed.new_names.items() if new in tensors}
-
-    def fitted(old: str, values: Any, rest: Any = None) -> Any:
-        return _grown(values, changed.kept_elements(names[old]), tensors[names[old]].shape, rest)
-
+    grown, nested = _grown_among(tensors, changed), nested_in(optimizer)
+    renamed = [
+        (kind, names[old], *rest) for kind, old, *rest in state["accumulators"] if old in names
+    ]
+    accumulators = [each for each in renamed if each[1] not in grown]
+    for name in grown:
+        own = [each for each in renamed if each[1] == name]
+        accumulators += _grown_accumulators(optimizer, name, tensors[name], own)
     carried = {
         "master_weights": {
-            names[old]: fitted(old, values, tensors[names[old]])
+            names[old]: _merged(values, tensors[names[old]]) if names[old] in grown else values
             for old, values in state["master_weights"].items()
             if old in names
         },
-        "accumulators": [
-            (kind, names[old], is_of_master, values if "_pow_" in kind else fitted(old, values))
-            for kind, old, is_of_master, values in state["accumulators"]
-            if old in names
-        ],
+        "accumulators": accumulators,
         "nested": {
-            name: _carried_state(each, changed, tensors, is_same=is_same)
+            name: _carried_state(nested[name], each, changed, tensors, is_same=is_same)
             for name, each in state["nested"].items()
+            if name in nested
         },
     }
     if is_same:
@@ -71,20 +111,21 @@ def _joined(states: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def carried_over(
-    kind: str, saved: Sequence[Mapping[str, Any]], changed: Continuation, tensors: Mapping[str, Any]
+    optimizer: Any,
+    saved: Sequence[Mapping[str, Any]],
+    changed: Continuation,
+    tensors: Mapping[str, Any],
 ) -> dict[str, Any]:
     """`saved` is of all the earlier routings, and `tensors` are this optimizer's parameters now."""
-    grown = [k for k, v in tensors.items() if 0 < changed.kept_elements(k) < math.prod(v.shape)]
-    kept = {k: v for k, v in tensors.items() if k not in grown or kind in _MAY_GROW}
+    kind, grown = type(optimizer).__name__, _grown_among(tensors, changed)
     names, states = [], []
     for each in (each for each in saved if each.get("class") == kind):
         new_names = [changed.new_names.get(old) for old in each["parameters"]]
-        for name in (name for name in grown if name in new_names and name not in kept):
-            message = f"the state that {kind} has for {name!r} cannot grow with it"
-            warnings.warn(f"{message}, so it starts afresh", stacklevel=1)
-        if now := [name for name in new_names if name in kept]:
+        if now := [name for name in new_names if name in tensors]:
             is_same = now == each["parameters"] and not grown
             is_same &= all(changed.new_names.get(name) == name for name in tensors)
             names += now
-            states.append(_carried_state(each["state"], changed, kept, is_same=is_same))
+            states.append(
+                _carried_state(optimizer, each["state"], changed, tensors, is_same=is_same)
+            )
     return {"class": kind, "parameters": names, "state": _joined(states)} if states else {}

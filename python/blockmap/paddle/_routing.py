@@ -160,7 +160,7 @@ class Routing:
     ) -> dict[str, Any]:
         own = set(map(id, parameters_of(self.optimizer)))
         tensors = {k: v for k, v in self._parameters.items() if id(v) in own}
-        return carried_over(type(self.optimizer).__name__, saved, changed, tensors)
+        return carried_over(self.optimizer, saved, changed, tensors)
 
     def restore_state(self, saved: Mapping[str, Any]) -> None:
         """Another optimizer's state means nothing to this one, which then starts afresh."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,9 +13,9 @@ from torch import optim
 
 from .._job.continuation import Continuation
 from .._job.description import Value
-from ._tensors import map_tensors
+from ._tensors import list_tensors, map_tensors
 
-# Each element's state starts as zero, but for Adagrad's sum. Of another's we cannot know.
+# Each element's state starts as zero, but for Adagrad's sum. Another must show its own.
 _MAY_GROW = (
     *(optim.SGD, optim.ASGD, optim.Adagrad, optim.Adadelta, optim.RMSprop),
     *(optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.SparseAdam),
@@ -31,6 +31,23 @@ def _grown(value: Value, kept_elements: int, first: float, state: torch.Tensor) 
     )
 
 
+def _merged(saved: Any, fresh: Any) -> Any:
+    """Each saved tensor becomes the first part of the fresh one, or else it raises ValueError."""
+    if isinstance(saved, Mapping) and isinstance(fresh, Mapping):
+        return {key: _merged(each, fresh.get(key)) for key, each in saved.items()}
+    if isinstance(saved, list | tuple) and isinstance(fresh, list | tuple):
+        return type(saved)(_merged(*pair) for pair in zip(saved, fresh, strict=True))
+    if not any(each.dim() for each in list_tensors(saved)):
+        return saved
+    if not (isinstance(saved, torch.Tensor) and isinstance(fresh, torch.Tensor)):
+        raise ValueError
+    if any(old > new for old, new in zip(saved.shape, fresh.shape, strict=True)):
+        raise ValueError
+    merged = fresh.detach().to_dense().to(saved.device, saved.dtype, copy=True)
+    merged[tuple(map(slice, saved.shape))] = saved.to_dense()
+    return merged
+
+
 def _warn(text: str) -> None:
     warnings.warn(f"{text}, so it starts afresh", stacklevel=1)
 
@@ -40,6 +57,7 @@ def carried_over(
     values: Sequence[Value],
     saved: Sequence[Mapping[str, Any]],
     changed: Continuation,
+    fresh_state: Callable[[Value], Any],
 ) -> dict[str, Any]:
     """`values` are the optimizer's parameters now, and `saved` is of all the earlier optimizers."""
     kind, by_name = type(optimizer).__name__, {each.name: each for each in values}
@@ -66,5 +84,8 @@ def carried_over(
                 grow = functools.partial(_grown, value, changed.kept_elements(value.name), first)
                 state["parameters"][value.name] = map_tensors(grow, entry)
             elif entry:
-                _warn(f"the state that {kind} has for {value.name!r} cannot grow with it")
+                try:
+                    state["parameters"][value.name] = _merged(entry, fresh_state(value))
+                except ValueError:
+                    _warn(f"the state that {kind} has for {value.name!r} cannot grow with it")
     return state

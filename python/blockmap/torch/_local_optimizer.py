@@ -12,8 +12,10 @@ from torch.optim import Optimizer
 
 from .._errors import BadInput
 from .._job.continuation import Continuation
+from .._job.description import Value
 from .._job.served import Pushed, Served
 from ._carried_state import carried_over
+from ._fresh_state import fresh_state
 from ._optimizer_state import OptimizerState
 from ._rules import gets_sparse_gradient, is_lazy
 from ._served import TorchServed
@@ -150,7 +152,14 @@ class LocalOptimizer:
     ) -> dict[str, Any]:
         """From what the optimizers of another model have saved. The result is for `restore`."""
         values = [each.value for each in self.served.values()]
-        return carried_over(self.optimizer, values, saved, changed)
+        return carried_over(self.optimizer, values, saved, changed, self._fresh_state)
+
+    def _fresh_state(self, value: Value) -> Any:
+        tensor, served = next(each for each in self.served.items() if each[1].value is value)
+        if made := self._entries().get(tensor):  # Some optimizers make it in their constructor.
+            return made
+        values = torch.tensor(served.read()) if isinstance(served, TorchTable) else tensor.detach()
+        return fresh_state(self.optimizer, tensor, values.to(self._device_of(tensor), tensor.dtype))
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         saved = copy.deepcopy(saved)

@@ -114,6 +114,26 @@ def test_a_trainers_optimizer_keeps_its_state_in_another_place_and_as_it_grows(t
     assert model["old"].bias.numpy()[0] == pytest.approx(plain.bias.item())
 
 
+class Adagrad(paddle.optimizer.Adagrad):
+    """Trainers run it, since it has a step of its own."""
+
+    def step(self):
+        super().step()
+
+
+def test_new_rows_get_the_first_state_of_any_optimizer_beside_the_old_rows_own(tmp_path):
+    for size, settings in ((1, {}), (2, {"continue_from": tmp_path / "1"})):
+        blockmap.configure(checkpoints=tmp_path / str(size), **settings)
+        model = nn.Embedding(size, 2)
+        inner = Adagrad(1.0, parameters=model.parameters(), initial_accumulator_value=7)
+        optimizer, before = DistributedOptimizer(inner, model), model.weight.numpy()
+        (model.weight * 3).sum().backward()
+        optimizer.step()
+        moved = before - model.weight.numpy()
+        optimizer.close()
+    assert moved[:, 0] == pytest.approx([3 / (7 + 9 + 9) ** 0.5, 3 / (7 + 9) ** 0.5])
+
+
 def test_a_static_program_gains_a_layer_and_rows(tmp_path):
     def program(rows, has_extra):
         def model(given):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from jobs import assert_close
 from torch import nn, optim
-from torch_cases import values_of, wrapped
+from torch_cases import seeded, values_of, wrapped
 
 import blockmap
 from blockmap import BadInput
@@ -157,19 +157,51 @@ def test_extra_state_follows_its_module(tmp_path):
     assert [later[name].note for name in "abc"] == ["fresh", "a", "fresh"]
 
 
-def test_a_grown_row_moves_under_an_optimizer_whose_state_starts_above_zero(tmp_path):
-    for rows, settings in ((1, {}), (2, {"continue_from": tmp_path / "1"})):
+class Damped(optim.Optimizer):
+    """Its state starts at 2."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for each in group["params"]:
+                total = self.state[each].setdefault("total", torch.full_like(each, 2))
+                each.sub_(group["lr"] * each.grad / total.add_(each.grad.abs()))
+
+
+@pytest.mark.parametrize("name", ["Rprop", "Adafactor", "Damped"])
+def test_old_rows_keep_any_optimizers_state_and_new_rows_get_its_first(tmp_path, name):
+    if (kind := Damped if name == "Damped" else getattr(optim, name, None)) is None:
+        pytest.skip(f"this PyTorch has no {name}")
+
+    def steps(model, optimizer):
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(torch.tensor([1.0, -2.0])).sum().backward()
+            optimizer.step()
+        return values_of(model)
+
+    results = []
+    for rows, settings in ((2, {}), (3, {"continue_from": tmp_path / "2"})):
         blockmap.configure(checkpoints=tmp_path / str(rows), **settings)
-        model = nn.Linear(2, rows)
-        with warnings.catch_warnings(record=True, action="always") as said:
-            optimizer = wrapped(optim.Rprop(model.parameters(), 0.25), model)
-        before = model.bias.clone()
-        model(torch.ones(2)).sum().backward()
-        optimizer.step()
-        moved = (before - model.bias).tolist()
+        model = seeded(nn.Linear, 2, rows)
+        with warnings.catch_warnings(action="error"):
+            optimizer = wrapped(kind(model.parameters(), 0.25), model)
+        results.append(steps(model, optimizer))
         optimizer.close()
-    assert moved == pytest.approx([0.25, 0.25])
-    assert any("'bias' cannot grow" in str(each.message) for each in said)
+
+    earlier, later = seeded(nn.Linear, 2, 2), seeded(nn.Linear, 2, 3)
+    first, second = kind(earlier.parameters(), 0.25), kind(later.parameters(), 0.25)
+    steps(earlier, first)
+    for old, new in zip(earlier.parameters(), later.parameters(), strict=True):
+        new.data[:2] = old.data
+        for key, value in first.state[old].items():
+            rest = {"step_size": 0.25, "total": 2.0}.get(key, 0.0)
+            has_rows = value.shape[:1] == (2,)
+            second.state[new][key] = torch.cat([value, value[:1] * 0 + rest]) if has_rows else value
+    assert_close(results[1], steps(later, second))
 
 
 def test_a_frozen_part_of_sixteen_bits_is_enough_in_common(tmp_path):
