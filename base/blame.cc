@@ -24,6 +24,18 @@ absl::Status Blaming(ProcessId culprit, absl::Status failure) {
   return failure;
 }
 
+constexpr absl::string_view kRestartPayload = "blockmap/restart";
+
+absl::Status RestartIsNeeded(absl::string_view message) {
+  absl::Status failure = absl::AbortedError(message);
+  failure.SetPayload(kRestartPayload, absl::Cord());
+  return failure;
+}
+
+bool NeedsRestart(const absl::Status& failure) {
+  return failure.GetPayload(kRestartPayload).has_value();
+}
+
 std::optional<ProcessId> CulpritOf(const absl::Status& failure) {
   for (const ProcessId::Role role : {ProcessId::Role::kTrainer, ProcessId::Role::kPserver}) {
     const auto payload = failure.GetPayload(PayloadKey(role));

@@ -28,4 +28,8 @@ absl::Status Blaming(ProcessId culprit, absl::Status failure);
 // Absent if the failure is that of the process which has it, or nobody's in particular.
 std::optional<ProcessId> CulpritOf(const absl::Status& failure);
 
+// The failure of a job that has tried to go on after a loss. Starting it again would mend that.
+absl::Status RestartIsNeeded(absl::string_view message);
+bool NeedsRestart(const absl::Status& failure);
+
 }  // namespace blockmap

@@ -12,10 +12,11 @@ namespace blockmap {
 namespace {
 
 // In the order of Event::Kind.
-constexpr std::array<absl::string_view, 14> kEventKindNames = {
-    "debug", "info", "notice",  "waiting",   "progress", "block_map", "warning",
-    "error", "exit", "started", "listening", "joined",   "saved",     "failed"};
-static_assert(kEventKindNames.size() == static_cast<size_t>(Event::Kind::kFailed) + 1);
+constexpr std::array<absl::string_view, 17> kEventKindNames = {
+    "debug",   "info",   "notice", "waiting",     "progress",     "block_map",
+    "warning", "error",  "exit",   "started",     "listening",    "joined",
+    "saved",   "failed", "epoch",  "replaceable", "needs_restart"};
+static_assert(kEventKindNames.size() == static_cast<size_t>(Event::Kind::kNeedsRestart) + 1);
 
 // A user's script holds the descriptor too, and could write to it without ever ending a line.
 constexpr size_t kMaxEventBytes = 16 << 20;
@@ -47,6 +48,7 @@ std::string EncodeEvent(const Event& event) {
                            {"unix_microseconds", event.unix_microseconds}};
   if (!event.culprit.empty()) object["culprit"] = event.culprit;
   if (event.step != 0) object["step"] = event.step;
+  if (!event.absent.empty()) object["absent"] = event.absent;
   return object.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
 }
 
@@ -61,7 +63,8 @@ std::optional<Event> DecodeEvent(absl::string_view line) {
                  .message = object.at("message").get<std::string>(),
                  .culprit = object.value("culprit", ""),
                  .step = object.value("step", int64_t{0}),
-                 .unix_microseconds = object.at("unix_microseconds").get<int64_t>()};
+                 .unix_microseconds = object.at("unix_microseconds").get<int64_t>(),
+                 .absent = object.value("absent", std::vector<int>())};
   } catch (const nlohmann::json::exception&) {
     return std::nullopt;
   }

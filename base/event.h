@@ -29,6 +29,9 @@ struct Event {
     kAllTrainersJoined,
     kSaved,
     kFailed,
+    kEpoch,         // The message is its plan's map, and `step` its number.
+    kReplaceable,   // From a trainer. The message is empty, or says why it is not.
+    kNeedsRestart,  // The job could not get over a loss, and only a checkpoint can help.
   };
 
   Kind kind = Kind::kInfo;
@@ -37,6 +40,7 @@ struct Event {
   std::string culprit;  // For kFailed: the role with which the failure began, if it is another's.
   int64_t step = 0;     // For kSaved.
   int64_t unix_microseconds = 0;
+  std::vector<int> absent;  // For kEpoch: the pservers that it lacks.
 
   bool operator==(const Event&) const = default;
 };

@@ -28,7 +28,18 @@ class ProcessReporter final : public Reporter {
     event.step = step;
     Send(event);
   }
+  void MapInForce(absl::string_view line) override { Log(Kind::kBlockMap, role_, line); }
+  void NewEpoch(int64_t number, absl::string_view map, const std::vector<int>& absent) override {
+    Event event = MakeEvent(Kind::kEpoch, role_, map);
+    event.step = number;
+    event.absent = absent;
+    Send(event);
+  }
+  void Replaceable(absl::string_view obstacle) override {
+    Send(MakeEvent(Kind::kReplaceable, role_, obstacle));
+  }
   void Failed(const absl::Status& failure) override {
+    if (NeedsRestart(failure)) Send(MakeEvent(Kind::kNeedsRestart, role_, failure.message()));
     Event event = MakeEvent(Kind::kFailed, role_, failure.message());
     if (const std::optional<ProcessId> culprit = CulpritOf(failure))
       event.culprit = culprit->Name();

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
@@ -25,11 +26,19 @@ class Reporter {
   // Says whom this process has long been waiting for. `train` shows it.
   virtual void Waiting(absl::string_view message) { Info(message); }
 
-  // These four are events only. The caller logs what people should read.
+  // The block map's log line, for an epoch after the first.
+  virtual void MapInForce(absl::string_view /*line*/) {}
+
+  // The rest are events only. The caller logs what people should read.
   // A pserver accepts connections. A script waits for this before it connects to its own pservers.
   virtual void Listening() {}
   virtual void AllTrainersJoined() {}
   virtual void Saved(int64_t /*step*/, const std::filesystem::path& /*checkpoint*/) {}
+  // From the coordinator. `map` is the JSON of its plan's map.
+  virtual void NewEpoch(int64_t /*number*/, absl::string_view /*map*/,
+                        const std::vector<int>& /*absent*/) {}
+  // Whether another process could take this trainer's place. `obstacle` is empty if one could.
+  virtual void Replaceable(absl::string_view /*obstacle*/) {}
   // The process's part in the job has ended. CulpritOf(failure) says whose fault that is.
   virtual void Failed(const absl::Status& /*failure*/) {}
 };

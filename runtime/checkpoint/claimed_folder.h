@@ -35,6 +35,8 @@ class ClaimedFolder {
   // If no save has begun, takes away what claiming has made.
   void Release();
 
+  // A pserver of an earlier epoch may still be writing to one, so no save takes it over.
+  void AvoidLeftovers() { taken_.insert(found_.unfinished.begin(), found_.unfinished.end()); }
   // The first that is free, or only a leftover's. It does not touch the disk.
   Label NextLabel(int64_t step) const;
   // Removes leftovers, but for the one that this save takes over.

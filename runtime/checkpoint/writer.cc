@@ -101,8 +101,10 @@ absl::Status Commit(FileSystem& disk, const fs::path& checkpoint, int64_t job_to
                     const BlockMap& map, const JobRecord& job) {
   Manifest manifest = {
       .model_fingerprint = map.model_fingerprint, .step = job.step, .rewrites = job.rewrites};
-  for (int pserver = 0; pserver < std::ssize(map.pservers); ++pserver) {
-    RETURN_IF_ERROR(AddShard(checkpoint, {job_token, pserver}, manifest));
+  const std::vector<bool> has_shard =
+      job.has_shard.empty() ? std::vector(map.pservers.size(), true) : job.has_shard;
+  for (int pserver = 0; pserver < std::ssize(has_shard); ++pserver) {
+    if (has_shard[pserver]) RETURN_IF_ERROR(AddShard(checkpoint, {job_token, pserver}, manifest));
   }
   std::set<std::string> files;
   for (const SavedFile& file : manifest.files) files.insert(file.name);

@@ -31,7 +31,8 @@ struct JobRecord {
   int64_t step = 0;
   std::vector<TrainerRecord> trainers;
   TensorFile frozen;
-  int64_t rewrites = 0;  // As in the manifest.
+  int64_t rewrites = 0;         // As in the manifest.
+  std::vector<bool> has_shard;  // By pserver. Empty: all of the map's have one.
 };
 
 // Once every pserver's EndShard has succeeded.

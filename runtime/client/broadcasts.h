@@ -1,10 +1,13 @@
 // Tensors that one sync trainer sends to all others, by way of the coordinator.
 #pragma once
 
+#include <map>
 #include <vector>
 
+#include "runtime/client/reductions.h"
 #include "runtime/client/state_packer.h"
 #include "runtime/client/steps.h"
+#include "runtime/connection/recent_broadcasts.h"
 #include "runtime/tensors/safetensors.h"
 
 namespace blockmap::client {
@@ -19,8 +22,14 @@ enum class BroadcastTime {
 class Broadcasts {
  public:
   // The references must outlive it.
-  Broadcasts(const BlockMap& map, PserverLinks& links, const Steps& steps)
-      : map_(map), links_(links), steps_(steps), packer_(map) {}
+  Broadcasts(const BlockMap& map, int rank, PserverLinks& links, const Steps& steps,
+             const Reductions& reductions)
+      : map_(map),
+        rank_(rank),
+        links_(links),
+        steps_(steps),
+        reductions_(reductions),
+        packer_(map) {}
 
   // It needs no lock.
   absl::StatusOr<StatePacker::Packed> Pack(const TrainerState& tensors) const {
@@ -28,6 +37,10 @@ class Broadcasts {
   }
   absl::Status Send(const StatePacker::Packed& tensors, BroadcastTime time);
 
+  // To a new coordinator.
+  void Resend() const;
+  // For a process that takes another's place: drops those that its state already has.
+  void ForgetPast();
   int64_t max_bytes() const { return packer_.max_bytes(); }
   absl::Status OnBroadcast(const Envelope& envelope);
   // Those whose time has come, in the order in which they were sent.
@@ -35,15 +48,19 @@ class Broadcasts {
 
  private:
   struct Received {
-    int64_t step;
+    wire::Broadcast broadcast;
     TensorFile tensors;
   };
 
   const BlockMap& map_;
+  const int rank_;
   PserverLinks& links_;
   const Steps& steps_;
+  const Reductions& reductions_;
   const StatePacker packer_;
+  connection::RecentBroadcasts sent_;
   std::vector<Received> received_;
+  std::map<int, wire::Broadcast> last_received_;  // By sender.
 };
 
 }  // namespace blockmap::client

@@ -46,9 +46,22 @@ class Checkpoints {
   // No save may be reading what is written.
   absl::Status AskToWrite();
 
+  // A later write must ask again, so that the coordinator hears of it.
+  void EndWriting() { may_write_ = false; }
+  absl::StatusOr<StatePacker::Packed> PackOwn(const TrainerState& state) const {
+    return packer_.Pack(state, false);
+  }
+
+  // For a new epoch: the first when it has joined, and the other when it may go on.
+  void HandOver(wire::Handover& handover) const;
+  void Resend(bool awaits_leave_to_write, bool awaits_result);
+  // For a process that has not trained yet, whose next epoch may restore another.
+  void ForgetRestoredState();
+
   int64_t max_state_bytes() const { return packer_.max_bytes(); }
   absl::Status OnRestoredState(const Envelope& envelope);
-  void OnNotice(int64_t save) { announced_ = std::max(announced_, save); }
+  // `steps` are those of this trainer that have been applied.
+  void OnNotice(int64_t save, int64_t steps);
   void OnSaveResult(const wire::SaveResult& result);
   void OnUrge() { is_urgent_ = true; }
   // A first notice names a save that was ordered without this process, so it cannot be postponed.
@@ -56,7 +69,12 @@ class Checkpoints {
 
  private:
   bool is_mark_due() const { return announced_ > std::max(mark_, postponed_); }
-  void SendState(const StatePacker::Packed& bytes, bool is_frozen, int64_t position);
+  void SendState(wire::Payload bytes, bool is_frozen, int64_t position) const;
+  void SendMark() const;
+  void SendPostponement() const;
+  void SendWish() const;
+  void SendAwait();
+  void SendAskToWrite();
   void AnswerSave();
   void MarkIfDue();
 
@@ -68,13 +86,20 @@ class Checkpoints {
   const StatePacker packer_;
 
   int64_t announced_ = 0;
+  int64_t announced_after_ = 0;  // Steps.
   int64_t mark_ = 0;
+  int64_t last_postponed_ = 0;
+  int64_t written_after_mark_ = 0;
+  std::optional<bool> wish_;  // For a save that has not been announced: whether to stop then.
+  wire::SaveResult last_result_;
   int64_t postponed_ = 0;  // Since the last step.
   bool has_answered_ = false;
   bool is_urgent_ = false;
   bool may_write_ = false;
   std::string failure_;
   StatePacker::Packed sent_frozen_;
+  StatePacker::Packed sent_own_;
+  int64_t sent_position_ = 0;
   TensorFile restored_own_;
   TensorFile restored_frozen_;
   TrainerState restored_;

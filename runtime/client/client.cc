@@ -54,6 +54,7 @@ class ConnectedClient final : public InnerClient {
   }
   std::span<std::byte> Gradient(int variable) override { return buffers_->Gradient(variable); }
   std::vector<FilePages> Pages() const override { return buffers_->Pages(); }
+  int64_t pages_version() const override { return buffers_->pages_version(); }
 
   absl::Status PullRows(int variable, std::span<const int64_t> ids,
                         std::span<std::byte> rows) override {
@@ -126,7 +127,10 @@ class ConnectedClient final : public InnerClient {
     return session_->Queue([&] { return gradients().Push(variable, is_as_offered); });
   }
   absl::Status Offer(int variable) override {
-    RETURN_IF_ERROR(session_->Call([&] { return gradients().CheckCanOffer(variable); }));
+    absl::StatusOr<bool> is_wanted;
+    RETURN_IF_ERROR(
+        session_->Call([&] { return (is_wanted = gradients().WantsOffer(variable)).status(); }));
+    if (!*is_wanted) return absl::OkStatus();
     const Trace::Span span(trace_, "offer", steps() + 1, variable);
     ASSIGN_OR_RETURN(const bool is_due, gradients().CopyForOffer(variable));
     if (!is_due) return absl::OkStatus();
@@ -142,7 +146,15 @@ class ConnectedClient final : public InnerClient {
     return session_->Call([&] { return trainer().steps().PushScalar(name, value); });
   }
   absl::Status Pull() override {
-    RETURN_IF_ERROR(session_->Call([&] { return trainer().Pull(); }));
+    bool awaits_rows = false;
+    RETURN_IF_ERROR(session_->Call([&] {
+      awaits_rows = trainer().steps().is_in_step() && trainer().awaits_rows();
+      return awaits_rows ? absl::OkStatus() : trainer().Pull();
+    }));
+    if (awaits_rows) {
+      RETURN_IF_ERROR(session_->Wait());
+      RETURN_IF_ERROR(session_->Call([&] { return trainer().Pull(); }));
+    }
     has_pulled_ = true;
     return absl::OkStatus();
   }
@@ -164,13 +176,13 @@ class ConnectedClient final : public InnerClient {
   }
   absl::StatusOr<bool> AllReduce(const std::string& purpose, Reduction reduction,
                                  std::span<double> values) override {
-    RETURN_IF_ERROR(
-        session_->Call([&] { return trainer().AllReduce(purpose, reduction, values); }));
+    RETURN_IF_ERROR(session_->Call(
+        [&] { return trainer().reductions().AllReduce(purpose, reduction, values); }));
     RETURN_IF_ERROR(Wait());
-    return trainer().has_reduced();
+    return trainer().reductions().is_complete();
   }
   absl::Status SumOverStep(std::span<double> values) override {
-    return session_->CallAndWait([&] { return trainer().SumOverStep(values); });
+    return session_->CallAndWait([&] { return trainer().reductions().SumOverStep(values); });
   }
   absl::Status Broadcast(const TrainerState& tensors, client::BroadcastTime time) override {
     ASSIGN_OR_RETURN(const auto packed, trainer().broadcasts().Pack(tensors));
@@ -181,7 +193,10 @@ class ConnectedClient final : public InnerClient {
   }
   absl::Status Close() override {
     if (has_pulled_) RETURN_IF_ERROR(Wait());
+    if (std::exchange(is_replaceable_, false)) reporter_->Replaceable("it has left the job");
     RETURN_IF_ERROR(session_->Close());
+    // A script may run on, and a new process would find no job to go back to.
+    if (std::exchange(is_replaceable_, false)) reporter_->Replaceable("it has left the job");
     trace_.Write(map_);
     return absl::OkStatus();
   }
@@ -225,6 +240,19 @@ class ConnectedClient final : public InnerClient {
   }
   absl::Status GiveState(const TrainerState& state) override { return Give(state, true); }
   absl::Status GiveStateForNow(const TrainerState& state) override { return Give(state, false); }
+  absl::Status GiveResumePoint(const TrainerState& state) override {
+    ASSIGN_OR_RETURN(client::StatePacker::Packed packed, checkpoints().PackOwn(state));
+    if (!std::exchange(is_replaceable_, true)) reporter_->Replaceable("");
+    return session_->Call([&] {
+      trainer().GiveResumePoint(std::move(packed));
+      return absl::OkStatus();
+    });
+  }
+  void NoteIrreplaceable(const std::string& reason) override {
+    is_replaceable_ = false;
+    reporter_->Info("if this trainer is lost, the job goes back to its last checkpoint: " + reason);
+    reporter_->Replaceable(reason);
+  }
   absl::Status PostponeCheckpoint() override {
     return session_->Call([&] { return checkpoints().Postpone(); });
   }
@@ -275,12 +303,13 @@ class ConnectedClient final : public InnerClient {
     trace_.Write(map_);
   }
 
-  const BlockMap map_;
+  BlockMap map_;
   absl::flat_hash_map<std::string, int> indexes_;
   std::unique_ptr<Reporter> reporter_;
   std::optional<client::Buffers> buffers_;
   client::RowBatch pushed_;
   Trace trace_;
+  bool is_replaceable_ = false;
   bool has_pulled_ = false;  // The next Wait ends the step.
   std::unique_ptr<client::Session> session_;
   std::optional<client::RemoteStore> store_;

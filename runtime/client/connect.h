@@ -16,6 +16,8 @@ namespace blockmap {
 class InnerClient : public Client {
  public:
   virtual std::vector<FilePages> Pages() const = 0;
+  // It goes up, within a call that waits for values, when other files come to lie behind them.
+  virtual int64_t pages_version() const = 0;
   // Asks for the rows of all these features at once. The other call waits for them, and pools them.
   virtual absl::StatusOr<client::FeatureLookup> StartLookup(
       std::span<const client::Feature> features) = 0;
@@ -65,6 +67,13 @@ class InnerClient : public Client {
   // Between steps, waits until the checkpoint that has this trainer's state is written. If that
   // fails it gives kDataLoss, and the job goes on.
   virtual absl::Status AwaitCheckpoint() = 0;
+  // If flags().replaces_trainers: the state from which another process would go on in this one's
+  // place. Between steps it holds until the next step or AllReduce is over, or a Write begins.
+  // Within a step, before Pull, it is the state for after that step.
+  virtual absl::Status GiveResumePoint(const TrainerState& state) = 0;
+  // Says why this trainer gives none, or no more.
+  virtual void NoteIrreplaceable(const std::string& reason) = 0;
+
   virtual const client::JobFlags& flags() const = 0;
 };
 

@@ -1,34 +1,48 @@
 #include "runtime/client/joining.h"
 
+#include <utility>
+
+#include "absl/strings/str_cat.h"
 #include "base/status.h"
+#include "runtime/memory/mapping.h"
 #include "runtime/wire/text.h"
 
 namespace blockmap::client {
 namespace {
 
-// A Welcome names every scalar, of which each parameter may have some.
-constexpr int64_t kMaxWelcomeBytes = int64_t{64} << 20;
+// A Welcome names every scalar, of which each parameter may have some, and may have a block map.
+constexpr int64_t kMaxWelcomeBytes = int64_t{256} << 20;
 
 }  // namespace
 
-Joining::Joining(const BlockMap& map, int rank, Terms terms, connection::Node& node,
-                 PserverLinks& links, Buffers& buffers)
+Joining::Joining(const BlockMap& map, int rank, Terms terms, connection::Node& node)
     : map_(map),
+      first_layout_(map.fingerprint),
       rank_(rank),
       terms_(std::move(terms)),
       node_(node),
-      links_(links),
-      buffers_(buffers),
-      has_welcomed_(map.pservers.size()) {}
+      calls_(node),
+      regrouping_(rank, map.trainers, node, calls_) {}
+
+void Joining::DialAll() {
+  for (int pserver = 0; pserver < std::ssize(map_.pservers); ++pserver) {
+    calls_.Aim(pserver, map_.pservers[pserver]);
+  }
+}
 
 void Joining::OnOpened(Connection& pserver) {
   const int index = pserver.peer()->index;
-  pserver.Identify(pserver.peer(), wire::PserverName(map_, index));
+  Call& call = calls_[index];
+  pserver.Identify(pserver.peer(), absl::StrCat("pserver ", index, " at ", call.endpoint));
   pserver.set_state(Connection::State::kMember);
   pserver.max_message_bytes = kMaxWelcomeBytes;
-  links_[index].connection = &pserver;
+  call.connection = &pserver;
+  call.is_port_closed = false;
   wire::Hello hello;
-  hello.set_fingerprint(map_.fingerprint);
+  hello.set_fingerprint(first_layout_);
+  hello.set_layout(map_.fingerprint);
+  hello.set_epoch(regrouping_.in_force().number());
+  hello.set_broken_epoch(regrouping_.broken());
   wire::Encode(ProcessId::Trainer(rank_), *hello.mutable_sender());
   hello.set_trainers(map_.trainers);
   hello.set_start(terms_.start);
@@ -36,49 +50,116 @@ void Joining::OnOpened(Connection& pserver) {
   node_.SendHello(pserver, std::move(hello));
 }
 
+void Joining::OnNobodyListens(int line) {
+  // At a job's start it only means that the pserver is not up yet.
+  const std::optional<int> pserver = calls_.FindLine(line);
+  if (pserver && is_between_epochs()) calls_[*pserver].is_port_closed = true;
+}
+
+absl::Status Joining::OnStanding(const Connection& pserver, const wire::Control& message) {
+  return regrouping_.OnStanding(pserver.peer()->index, message);
+}
+
 absl::Status Joining::CheckAgreesWithOthers(const Connection& pserver,
                                             const wire::Welcome& welcome) {
-  const std::string start = wire::Printable(welcome.start());
-  if (welcomes_ == 0) {
-    first_start_ = start;
-    facts_.keeps_checkpoints = welcome.keeps_checkpoints();
-  }
-  if (start != first_start_) {
-    return BadInput(pserver.name(), " has ", start, ", but another pserver ", first_start_,
+  if (!first_welcome_) first_welcome_ = welcome;
+  if (welcome.start() != first_welcome_->start()) {
+    return BadInput(pserver.name(), " has ", wire::Printable(welcome.start()),
+                    ", but another pserver ", wire::Printable(first_welcome_->start()),
                     "; give every pserver the same");
   }
-  if (facts_.keeps_checkpoints == welcome.keeps_checkpoints()) return absl::OkStatus();
-  return BadInput("only one of ", pserver.name(),
-                  " and another pserver has --checkpoints; give it to every pserver");
+  const char* flag = nullptr;
+  if (welcome.replaces_trainers() != first_welcome_->replaces_trainers())
+    flag = "--replace-trainers";
+  if (welcome.keeps_checkpoints() != first_welcome_->keeps_checkpoints()) flag = "--checkpoints";
+  if (flag == nullptr) return absl::OkStatus();
+  return BadInput("only one of ", pserver.name(), " and another pserver has ", flag,
+                  "; give it to every pserver");
 }
 
 absl::Status Joining::OnWelcome(Connection& pserver, const wire::Control& message) {
   const wire::Welcome& welcome = message.welcome();
   const int index = pserver.peer()->index;
-  if (has_welcomed_[index]) return wire::Unexpected(message);
-  has_welcomed_[index] = true;
   if (const absl::Status mismatch = CheckAgreesWithOthers(pserver, welcome); !mismatch.ok()) {
     node_.Fail(mismatch);
     return absl::OkStatus();
   }
-  if (index == 0) {
-    facts_.flags = {welcome.seed(), welcome.saves_by_default(), welcome.is_continued()};
-  }
-  facts_.rate_is_settable &= welcome.rate_is_settable();
-  for (int scalar = 0; scalar < welcome.scalars_size(); ++scalar) {
-    facts_.scalars[welcome.scalars(scalar)].push_back({index, scalar});
-  }
+  is_resilient_ = welcome.replaces_trainers() || map_.replicas > 1;
   pserver.heartbeat().PingEvery(welcome.ping_milliseconds());
   pserver.max_message_bytes = wire::kMaxMemberMessageBytes;
-  links_[index].epoch = welcome.epoch();
-  links_[index].shares_memory = pserver.peer_memory() >= 0;
-  if (links_[index].shares_memory)
-    RETURN_IF_ERROR(buffers_.ShareWith(index, pserver.peer_memory()));
-  if (++welcomes_ < links_.size()) return absl::OkStatus();
-  const wire::Message join;
-  join->mutable_join();
-  for (int each = 0; each < links_.size(); ++each) links_.To(each).Send(*join);
-  return absl::OkStatus();
+  if (welcome.epoch().number() == wire::kFirstEpoch &&
+      welcome.epoch().endpoints_size() != std::ssize(map_.pservers)) {
+    return wire::Unexpected(message);
+  }
+  // It has taken up other blocks since this call began, so another call gets their memory.
+  if (pserver.peer_memory() >= 0 && IdentityOfMemory(pserver.peer_memory()) != welcome.memory()) {
+    calls_.Redial(index);
+    return absl::OkStatus();
+  }
+  return regrouping_.OnWelcome(index, message);
+}
+
+void Joining::Break(const std::string& why) {
+  has_joined_ = false;
+  regrouping_.Break(why);
+}
+
+bool Joining::Awaits(int pserver) const {
+  if (pserver >= calls_.size()) return false;
+  const std::optional<wire::Epoch>& epoch = regrouping_.forming();
+  if (epoch && (pserver >= epoch->is_present_size() || !epoch->is_present(pserver))) return false;
+  return has_joined_ ? !calls_[pserver].has_sent_done : !calls_[pserver].welcome;
+}
+
+bool Joining::Advance() {
+  if (has_joined_) return false;
+  regrouping_.Advance();
+  // A link of the last epoch may still be writing a payload to where the next will.
+  if (!regrouping_.forming() || node_.outcome() || node_.has_ending_links()) return false;
+  for (int pserver = 0; pserver < epoch().is_present_size(); ++pserver) {
+    if (Awaits(pserver)) return false;
+  }
+  return has_joined_ = true;
+}
+
+void Joining::Tick() {
+  if (!has_joined_ && can_regroup()) calls_.RedialLost();
+  regrouping_.CheckPatience();
+}
+
+void Joining::LearnFacts() {
+  if (regrouping_.in_force().number() == 0) {
+    const wire::Welcome& first = *calls_[epoch().coordinator()].welcome;
+    facts_.flags = {first.seed(), first.saves_by_default(), first.is_continued(),
+                    first.replaces_trainers()};
+    facts_.keeps_checkpoints = first.keeps_checkpoints();
+    facts_.is_resilient = is_resilient_;
+  }
+  facts_.scalars.clear();
+  for (int pserver = 0; pserver < epoch().is_present_size(); ++pserver) {
+    if (!epoch().is_present(pserver)) continue;
+    const wire::Welcome& welcome = *calls_[pserver].welcome;
+    facts_.rate_is_settable &= welcome.rate_is_settable();
+    for (int scalar = 0; scalar < welcome.scalars_size(); ++scalar) {
+      facts_.scalars[welcome.scalars(scalar)].push_back({pserver, scalar});
+    }
+  }
+}
+
+void Joining::OnInForce(const wire::Epoch& epoch) {
+  regrouping_.OnInForce(epoch);
+  const wire::Message message;
+  *message->mutable_in_force() = epoch;
+  for (int pserver = 0; pserver < calls_.size(); ++pserver) {
+    if (pserver < epoch.is_present_size() && epoch.is_present(pserver)) continue;
+    // That pserver then hangs up.
+    if (rank_ == 0 && calls_[pserver].standing) {
+      calls_[pserver].connection->Send(*message);
+    } else {
+      calls_.HangUp(pserver);
+    }
+    calls_[pserver].endpoint.clear();
+  }
 }
 
 }  // namespace blockmap::client

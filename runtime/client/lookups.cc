@@ -62,23 +62,44 @@ absl::Status Lookups::Ask(int variable, std::shared_ptr<RowBatch> batch, std::by
   if (table.last != nullptr && table.last->readers > 0) table.last->KeepOwnCopy();
   table.last = std::move(batch);
   RowBatch& asked = *table.last;
-  asked.KeepValuesIn(buffers_.RoomForRows(variable, false));
+  asked.KeepValuesIn(links_.can_share_answers() ? buffers_.RoomForRows(variable, false)
+                                                : std::span<std::byte>());
   if (asked.ids().parts().empty()) return absl::OkStatus();
   table.is_undelivered = true;
   table.scatter_to = scatter_to;
   undelivered_.push_back(variable);
+  Send(variable);
+  return absl::OkStatus();
+}
+
+void Lookups::Resend() {
+  for (const int variable : undelivered_) Send(variable);
+}
+
+void Lookups::OnNewLayout() {
+  ForgetPrefetched();
+  undelivered_.clear();
+  for (Table& table : tables_) {
+    if (table.last != nullptr && table.last->readers > 0) table.last->KeepOwnCopy();
+    table = {std::move(table.batches)};
+  }
+}
+
+void Lookups::Send(int variable) {
+  const Variable& wanted = map_.variables[variable];
+  const RowBatch& asked = *tables_[variable].last;
   for (const RowBatch::Part& part : asked.ids().parts()) {
-    const int pserver = wanted.blocks[part.block].pserver;
-    wire::Header header = HeaderOfRows(wire::Kind::kLookup, wanted, asked, part, links_, buffers_);
+    const int pserver = links_.roster().PrimaryOf(wanted.blocks[part.block]);
+    wire::Header header =
+        HeaderOfRows(wire::Kind::kLookup, wanted, asked, part, pserver, links_, buffers_);
     std::span<std::byte> values = asked.ValuesOf(part);
     if (header.encoding == wire::Encoding::kShared) {
       links_.AddTraffic({.received_bytes = std::ssize(std::exchange(values, {}))});
     }
     header.request =
         requests_.Add({.pserver = pserver, .answer = Requests::Answer::kRows, .rows = values});
-    links_.To(pserver).Send(header, {std::as_bytes(asked.ids().RowsOf(part))});
+    links_.Send(pserver, header, wire::Payload{std::as_bytes(asked.ids().RowsOf(part))});
   }
-  return absl::OkStatus();
 }
 
 absl::StatusOr<wire::Destination> Lookups::Place(int pserver, const wire::Header& header) {

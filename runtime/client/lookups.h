@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "runtime/client/buffers.h"
 #include "runtime/client/row_batch.h"
 #include "runtime/client/steps.h"
 
@@ -40,6 +41,10 @@ class Lookups {
   // After a step's end has been sent. Each pserver answers as soon as it has applied that step.
   absl::Status Prefetch(int variable, std::shared_ptr<RowBatch> batch);
   void ForgetPrefetched();
+  // Asks again for all that has not been delivered.
+  void Resend();
+  // Batches are divided by the blocks that were. At most a prefetch is under way, and is given up.
+  void OnNewLayout();
   absl::StatusOr<wire::Destination> Place(int pserver, const wire::Header& header);
 
  private:
@@ -52,6 +57,7 @@ class Lookups {
   };
 
   absl::Status Ask(int variable, std::shared_ptr<RowBatch> batch, std::byte* scatter_to);
+  void Send(int variable);
 
   const BlockMap& map_;
   Buffers& buffers_;

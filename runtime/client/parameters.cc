@@ -1,7 +1,12 @@
 #include "runtime/client/parameters.h"
 
+#include <fcntl.h>
+
+#include <cerrno>
+#include <utility>
+
 #include "absl/strings/str_cat.h"
-#include "base/text.h"
+#include "base/status.h"
 
 namespace blockmap::client {
 namespace {
@@ -14,14 +19,22 @@ ValueOrigin OriginIn(const wire::Done& done) {
 
 }  // namespace
 
-Parameters::Parameters(const BlockMap& map, Buffers& buffers, PserverLinks& links,
-                       const Steps& steps)
-    : buffers_(buffers), links_(links), steps_(steps), sources_(map.pservers.size()) {
-  for (int pserver = 0; pserver < links.size(); ++pserver) {
-    for (const OwnedBlock& owned : buffers.arena(pserver).blocks) {
-      if (!owned.variable->pull_rows) sources_[pserver].value_bytes += owned.bytes();
+absl::Status Parameters::OnNewEpoch() {
+  const Roster& roster = links_.roster();
+  Buffers::Owners& owners = new_owners_.emplace(roster);
+  shared_bytes_ = 0;
+  for (int pserver = 0; pserver < links_.size(); ++pserver) {
+    std::optional<FileDescriptor>& memory = owners.memories.emplace_back();
+    if (!links_[pserver].shares_memory) continue;
+    // A link may close while its pages are still mapped.
+    memory.emplace(fcntl(links_[pserver].connection->peer_memory(), F_DUPFD_CLOEXEC, 0));
+    if (memory->get() < 0) return FileError("keep", "a pserver's memory", errno);
+    for (const OwnedBlock& owned : buffers_.arena(pserver).blocks) {
+      const bool is_sent = !owned.variable->pull_rows && roster.PrimaryOf(*owned.block) == pserver;
+      if (is_sent) shared_bytes_ += owned.bytes();
     }
   }
+  return buffers_.MakeRoomForValues();
 }
 
 absl::StatusOr<wire::Destination> Parameters::Place(int pserver, const wire::Header& header) const {
@@ -37,54 +50,29 @@ absl::StatusOr<wire::Destination> Parameters::Place(int pserver, const wire::Hea
                             static_cast<size_t>(header.size * owned.element_bytes)}};
 }
 
-absl::Status Parameters::OnDone(int pserver, const wire::Control& message) {
-  const wire::Done& done = message.done();
-  Source& source = sources_[pserver];
-  if (done.steps() < 0 || done.steps() > wire::kMaxSamples ||
-      (source.first_step && links_[pserver].takes_steps && done.steps() != steps_.step())) {
-    return wire::Unexpected(message);
+void Parameters::NoteFigures(const wire::Done& done) {
+  if (steps_.has_stepped() && !steps_.is_finished() && done.has_rate()) rate_ = done.rate();
+  if (done.has_total()) total_ = done.total();
+}
+
+void Parameters::set_origin(const wire::Done& first) { origin_ = OriginIn(first); }
+
+void Parameters::OnComplete() {
+  is_undelivered_ = true;
+  links_.AddTraffic({.received_bytes = shared_bytes_});
+  if (!new_owners_) return;
+  owners_to_follow_.emplace(*std::move(new_owners_));
+  new_owners_.reset();
+}
+
+absl::Status Parameters::Deliver() {
+  if (!std::exchange(is_undelivered_, false)) return absl::OkStatus();
+  if (owners_to_follow_) {
+    RETURN_IF_ERROR(buffers_.Follow(*std::move(owners_to_follow_)));
+    owners_to_follow_.reset();
   }
-  if (!source.first_step) {
-    source.first_step = done.steps();
-    if (pserver == 0) origin_ = OriginIn(done);
-  }
-  if (steps_.has_stepped() && !steps_.is_finished() && done.has_rate()) source.rate = done.rate();
-  source.total = done.has_total() ? std::optional(done.total()) : std::nullopt;
-  if (links_[pserver].shares_memory) {
-    undelivered_.push_back(pserver);
-    links_.AddTraffic({.received_bytes = source.value_bytes});
-  }
+  buffers_.Refresh();
   return absl::OkStatus();
-}
-
-absl::StatusOr<int64_t> Parameters::FirstStep(int rank) const {
-  const int64_t step = *sources_[0].first_step;
-  for (int pserver = 1; pserver < links_.size(); ++pserver) {
-    if (!links_[pserver].takes_steps || sources_[pserver].first_step == step) continue;
-    return absl::AbortedError(
-        absl::StrCat("one pserver has ", Counted(step, "step"), " of trainer ", rank,
-                     " and another ", *sources_[pserver].first_step, "; start them all again"));
-  }
-  return step;
-}
-
-void Parameters::Deliver() {
-  for (const int pserver : undelivered_) buffers_.Refresh(pserver);
-  undelivered_.clear();
-}
-
-std::optional<double> Parameters::total() const {
-  for (const Source& source : sources_) {
-    if (source.total) return source.total;
-  }
-  return std::nullopt;
-}
-
-double Parameters::learning_rate() const {
-  for (const Source& source : sources_) {
-    if (source.rate) return *source.rate;
-  }
-  return 0;
 }
 
 }  // namespace blockmap::client

@@ -1,9 +1,11 @@
 // Receives a trainer's parameters, and the Done that follows them from each pserver.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <vector>
 
+#include "runtime/client/buffers.h"
 #include "runtime/client/steps.h"
 
 namespace blockmap::client {
@@ -11,35 +13,41 @@ namespace blockmap::client {
 class Parameters {
  public:
   // The references must outlive it.
-  Parameters(const BlockMap& map, Buffers& buffers, PserverLinks& links, const Steps& steps);
+  Parameters(Buffers& buffers, PserverLinks& links, const Steps& steps)
+      : buffers_(buffers), links_(links), steps_(steps) {}
+
+  // Once the links are attached. The parameters follow the new owners when values are next due,
+  // since the caller may be reading them until then.
+  absl::Status OnNewEpoch();
 
   absl::StatusOr<wire::Destination> Place(int pserver, const wire::Header& header) const;
-  absl::Status OnDone(int pserver, const wire::Control& message);
-  // Once every pserver has sent its first Done: how many steps of this rank they have applied.
-  absl::StatusOr<int64_t> FirstStep(int rank) const;
-
+  // For a Done that the caller does not wait for, too.
+  void NoteFigures(const wire::Done& done);
+  void ForgetTotal() { total_.reset(); }
+  void set_origin(const wire::Done& first);
+  // The caller has waited for values, and all have come.
+  void OnComplete();
   // Once the answers are in, and without the lock: copies what cannot be read in place.
-  void Deliver();
+  absl::Status Deliver();
 
   ValueOrigin origin() const { return origin_; }
-  double learning_rate() const;
+  double learning_rate() const { return rate_; }
   // The first that the last step has added up, if any.
-  std::optional<double> total() const;
+  std::optional<double> total() const { return total_; }
 
  private:
-  struct Source {
-    int64_t value_bytes = 0;  // Of the blocks that trainers hold.
-    std::optional<int64_t> first_step;
-    std::optional<double> rate;
-    std::optional<double> total;
-  };
-
   Buffers& buffers_;
   PserverLinks& links_;
   const Steps& steps_;
-  std::vector<Source> sources_;  // By pserver.
-  std::vector<int> undelivered_;
+  std::optional<Buffers::Owners> new_owners_;
+  int64_t shared_bytes_ =
+      0;  // Of the blocks that are read in place or copied from pservers' memory.
+  // These two are the caller's once the answers are in.
+  bool is_undelivered_ = false;
+  std::optional<Buffers::Owners> owners_to_follow_;
   ValueOrigin origin_ = ValueOrigin::kStartupProgram;
+  double rate_ = 0;
+  std::optional<double> total_;
 };
 
 }  // namespace blockmap::client

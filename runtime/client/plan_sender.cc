@@ -29,7 +29,7 @@ class PlanSender final : private connection::Handler {
     pserver.Send(*message, 0, {wire::BytesOf(share_)});
   }
 
-  void OnDialFailed(int /*pserver*/, const std::string& reason) override {
+  void OnDialFailed(int /*line*/, const std::string& reason) override {
     node_.Fail(absl::UnavailableError(
         absl::StrCat("cannot send the plan to ", pserver_name_, ": ", reason)));
   }
@@ -62,6 +62,7 @@ absl::Status SendPlan(const JobOptions& job, const BlockMap& map, int pserver,
   share.set_map(BlockMapJson(map));
   share.set_main(SerializeProgram(main));
   share.set_startup(SerializeProgram(startup));
+  ASSIGN_OR_RETURN(*share.mutable_source(), ReadPlanSource(job.plan, map));
   if (default_seed) share.set_default_seed(*default_seed);
   if (share.ByteSizeLong() > wire::kMaxPlanBytes) {
     return BadInput("a plan of more than 1 GiB for one pserver cannot be sent; give it the folder");

@@ -4,12 +4,16 @@
 
 namespace blockmap::client {
 
-Previews::Previews(const BlockMap& map, Buffers& buffers, PserverLinks& links, Requests& requests,
-                   const Steps& steps)
-    : map_(map), buffers_(buffers), links_(links), requests_(requests), steps_(steps) {
+Previews::Previews(const BlockMap& map, const JobFacts& facts, Buffers& buffers,
+                   PserverLinks& links, Requests& requests, const Steps& steps)
+    : map_(map), job_(facts), buffers_(buffers), links_(links), requests_(requests), steps_(steps) {
+  Reset();
+}
+
+void Previews::Reset() {
   size_t blocks = 0;
-  for (const Variable& variable : map.variables) blocks += variable.blocks.size();
-  answers_.resize(blocks);
+  for (const Variable& variable : map_.variables) blocks += variable.blocks.size();
+  answers_.assign(blocks, {});
 }
 
 absl::StatusOr<wire::Destination> Previews::Place(int pserver, const wire::Header& header) {
@@ -28,7 +32,7 @@ absl::StatusOr<wire::Destination> Previews::Place(int pserver, const wire::Heade
     return wire::Reuse(answer.rows, header.size * (sizeof(int64_t) + owned.row_bytes()));
   }
   if (owned.variable->pull_rows) return wire::Unexpected(header);
-  if (links_[pserver].shares_memory) {
+  if (links_[pserver].shares_memory && !job_.is_resilient) {
     links_.AddTraffic({.received_bytes = owned.bytes()});
     return wire::Destination{};
   }

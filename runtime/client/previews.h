@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "runtime/client/buffers.h"
 #include "runtime/client/preview.h"
 #include "runtime/client/steps.h"
 
@@ -11,8 +12,8 @@ namespace blockmap::client {
 class Previews {
  public:
   // The references must outlive it.
-  Previews(const BlockMap& map, Buffers& buffers, PserverLinks& links, Requests& requests,
-           const Steps& steps);
+  Previews(const BlockMap& map, const JobFacts& facts, Buffers& buffers, PserverLinks& links,
+           Requests& requests, const Steps& steps);
 
   absl::StatusOr<wire::Destination> Place(int pserver, const wire::Header& header);
   absl::Status OnPreviewed(int pserver, const Envelope& envelope);
@@ -20,6 +21,8 @@ class Previews {
   // While another trainer's preview waits for this one: the collectives that it had begun.
   std::optional<int64_t> awaited_after_collectives() const;
 
+  // Forgets the part of an answer that has come, and follows the map.
+  void Reset();
   // Once the answers are in, and without the lock.
   Preview Take();
 
@@ -33,6 +36,7 @@ class Previews {
   void AppendRows(const Variable& table, const Block& block, Preview::Rows& rows) const;
 
   const BlockMap& map_;
+  const JobFacts& job_;
   Buffers& buffers_;
   PserverLinks& links_;
   Requests& requests_;

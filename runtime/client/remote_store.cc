@@ -14,18 +14,18 @@ absl::Status RemoteStore::CheckBetweenSteps(absl::string_view call) {
 }
 
 absl::Status RemoteStore::AskToWrite() {
-  return session_.CallAndWait([&] { return session_.trainer().checkpoints().AskToWrite(); });
+  return session_.CallAndWait([&] { return session_.trainer().AskToWrite(); });
 }
 
-absl::StatusOr<TrainerNode::Reply> RemoteStore::Exchange(
+absl::StatusOr<StoreExchange::Reply> RemoteStore::Exchange(
     const std::vector<StoreRequest>& requests) {
   // Other replies may still be on their way, such as those to a Finish.
   RETURN_IF_ERROR(session_.Wait());
   RETURN_IF_ERROR(session_.CallAndWait([&] {
-    for (const StoreRequest& request : requests) session_.trainer().Ask(request);
+    session_.trainer().Ask(requests);
     return absl::OkStatus();
   }));
-  return session_.Look([&] { return session_.trainer().TakeReply(); });
+  return session_.Look([&] { return session_.trainer().store().TakeReply(); });
 }
 
 absl::Status RemoteStore::Read(const std::string& persistable, int64_t offset_elements,
@@ -35,7 +35,7 @@ absl::Status RemoteStore::Read(const std::string& persistable, int64_t offset_el
                    requests_.FindRange(persistable, offset_elements, std::ssize(values)));
   while (left.bytes > 0) {
     const std::span<std::byte> rest = values.last(left.bytes);
-    ASSIGN_OR_RETURN(const TrainerNode::Reply reply, Exchange({requests_.ReadSome(left)}));
+    ASSIGN_OR_RETURN(const StoreExchange::Reply reply, Exchange({requests_.ReadSome(left)}));
     const wire::Bytes piece = wire::BytesOf(reply.bytes);
     if (std::ssize(piece) != std::ssize(rest) - left.bytes) {
       session_.Abort("a pserver has sent too little of " + Quote(persistable));
@@ -51,7 +51,7 @@ absl::Status RemoteStore::Write(const std::string& persistable, int64_t offset_e
   RETURN_IF_ERROR(AskToWrite());
   ASSIGN_OR_RETURN(StoreRequests::Range left,
                    requests_.FindRange(persistable, offset_elements, std::ssize(values)));
-  while (left.bytes > 0) RETURN_IF_ERROR(Exchange(requests_.WriteSome(left, values)).status());
+  while (left.bytes > 0) RETURN_IF_ERROR(Exchange({requests_.WriteSome(left, values)}).status());
   return absl::OkStatus();
 }
 
@@ -65,7 +65,7 @@ absl::StatusOr<std::vector<std::byte>> RemoteStore::List(const StoreRequests::Co
   RETURN_IF_ERROR(CheckBetweenSteps("ReadKeys"));
   std::vector<std::byte> values;
   for (int64_t shard = 0; shard < Hashing::kShards;) {
-    ASSIGN_OR_RETURN(const TrainerNode::Reply reply,
+    ASSIGN_OR_RETURN(const StoreExchange::Reply reply,
                      Exchange({StoreRequests::ReadKeys(column, shard)}));
     if (reply.next_shard <= shard) {
       session_.Abort("a pserver has sent no shard of " + Quote(column.table->name));

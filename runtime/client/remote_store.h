@@ -28,7 +28,7 @@ class RemoteStore {
   absl::Status CheckBetweenSteps(absl::string_view call);
   absl::Status AskToWrite();
   // Returns the last reply.
-  absl::StatusOr<TrainerNode::Reply> Exchange(const std::vector<StoreRequest>& requests);
+  absl::StatusOr<StoreExchange::Reply> Exchange(const std::vector<StoreRequest>& requests);
   absl::StatusOr<std::vector<std::byte>> List(const StoreRequests::Column& column);
 
   Session& session_;

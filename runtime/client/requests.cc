@@ -7,6 +7,13 @@ namespace blockmap::client {
 Requests::Requests(const connection::Node& node, int pservers)
     : node_(node), owes_done_(pservers, true), owed_dones_(pservers) {}
 
+void Requests::Reset(int pservers) {
+  open_requests_ = owed_dones_ = 0;
+  first_id_ += requests_.size();
+  requests_.clear();
+  owes_done_.assign(pservers, false);
+}
+
 wire::RequestId Requests::Add(const Request& request) {
   if (!is_waiting()) RestartWait();
   if (open_requests_++ == 0) {

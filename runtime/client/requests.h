@@ -9,7 +9,17 @@ namespace blockmap::client {
 
 class Requests {
  public:
-  enum class Answer { kReply, kRows, kAllReduceResult, kSaveResult, kPreviewed };
+  // kFinished and kLeaveToWrite are Replies that carry nothing, and kRelease is a Bye.
+  enum class Answer {
+    kReply,
+    kRows,
+    kAllReduceResult,
+    kSaveResult,
+    kPreviewed,
+    kFinished,
+    kLeaveToWrite,
+    kRelease
+  };
   struct Request {
     int pserver = 0;
     Answer answer = Answer::kReply;
@@ -20,6 +30,13 @@ class Requests {
 
   // At first every pserver owes a Done. `node` must outlive it.
   Requests(const connection::Node& node, int pservers);
+
+  // Forgets all, for a new epoch.
+  void Reset(int pservers);
+  // Before that, the caller may ask for something from a pserver that is new in the epoch.
+  void MakeRoomFor(int pservers) {
+    if (pservers > std::ssize(owes_done_)) owes_done_.resize(pservers);
+  }
 
   // Returns the id that its frame must have.
   wire::RequestId Add(const Request& request);
@@ -35,6 +52,9 @@ class Requests {
   bool AwaitsDone(int pserver) const { return owes_done_[pserver]; }
   void CompleteDone(int pserver);
   bool awaits_any_done() const { return owed_dones_ > 0; }
+  bool AwaitsDoneOfOtherThan(int pserver) const {
+    return owed_dones_ > (owes_done_[pserver] ? 1 : 0);
+  }
 
   bool is_waiting() const { return owed_dones_ + open_requests_ > 0; }
   // By pserver: whether it owes anything.

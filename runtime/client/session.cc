@@ -20,7 +20,7 @@ int IoThreadsOfTrainer(const BlockMap& map) {
 
 }  // namespace
 
-Session::Session(const TrainerNode::Settings& settings, const BlockMap& map, Buffers& buffers,
+Session::Session(const TrainerNode::Settings& settings, BlockMap& map, Buffers& buffers,
                  Reporter& reporter, std::function<bool()> is_interrupted)
     : map_(map),
       rank_(settings.rank),
@@ -33,9 +33,7 @@ absl::Status Session::Connect() {
   const transport::NetworkOptions options = {
       .memory = memory_, .io_threads = IoThreadsOfTrainer(map_), .job = terms_.job};
   ASSIGN_OR_RETURN(network_, transport::Network::Start(trainer_.node(), options));
-  for (int index = 0; index < std::ssize(map_.pservers); ++index) {
-    network_->Dial(index, map_.pservers[index]);
-  }
+  network_->Call([&] { trainer_.DialPservers(); });
   return rank_ == 0 ? SendPlanToThoseWithout() : absl::OkStatus();
 }
 
@@ -44,7 +42,7 @@ absl::Status Session::SendPlanToThoseWithout() {
     std::optional<int> next;
     WaitUntil([&] {
       if (served < network_->planless().size()) next = network_->planless()[served];
-      return next.has_value() || !trainer_.is_waiting();
+      return next.has_value() || !trainer_.is_waiting() || trainer_.has_new_layout();
     });
     if (!next) return absl::OkStatus();
     RETURN_IF_ERROR(SendPlan(trainer_.node().options(), map_, *next, terms_.default_seed));
@@ -74,13 +72,22 @@ absl::Status Session::Queue(absl::FunctionRef<absl::Status()> call) {
 
 absl::Status Session::Wait() {
   if (is_closed_) return BadInput("the client is closed");
-  absl::Status failure;
-  WaitUntil([&] {
-    if (trainer_.node().outcome()) failure = *trainer_.node().outcome();
-    return !trainer_.is_waiting();
-  });
-  if (failure.ok()) trainer_.Deliver();
-  return failure;
+  std::optional<absl::Status> outcome;
+  for (bool has_new_layout = true; has_new_layout;) {
+    WaitUntil([&] {
+      outcome = trainer_.node().outcome();
+      has_new_layout = trainer_.has_new_layout();
+      return has_new_layout || !trainer_.is_waiting();
+    });
+    if (!has_new_layout) break;
+    network_->Call([&] {
+      if (trainer_.has_new_layout()) trainer_.TakeNewLayout();
+    });
+  }
+  if (outcome) return *outcome;
+  const absl::Status delivered = trainer_.Deliver();
+  if (!delivered.ok()) network_->Call([&] { trainer_.node().Fail(delivered); });
+  return delivered;
 }
 
 absl::Status Session::CallAndWait(absl::FunctionRef<absl::Status()> call) {

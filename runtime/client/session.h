@@ -13,7 +13,7 @@ namespace blockmap::client {
 class Session {
  public:
   // The references must outlive it. While a call waits it asks `is_interrupted`, if that is set.
-  Session(const TrainerNode::Settings& settings, const BlockMap& map, Buffers& buffers,
+  Session(const TrainerNode::Settings& settings, BlockMap& map, Buffers& buffers,
           Reporter& reporter, std::function<bool()> is_interrupted);
 
   // Dials every pserver. Trainer 0 also sends the plan to those that have none.

@@ -55,16 +55,27 @@ void Steps::Begin(int64_t samples, bool is_counted, wire::BeginStep::Purpose pur
   has_stepped_ |= !is_previewing_;
   ++round_;
   samples_ = samples;
+  const int64_t earlier_previews = begin_.preview();
+  begin_.Clear();
+  begin_.set_step(is_previewing_ ? step_ + 1 : ++step_);
+  begin_.set_purpose(purpose);
+  begin_.set_samples(samples);
+  begin_.set_is_uncounted(!is_counted);
+  begin_.set_round(round_);
+  if (is_previewing_) begin_.set_preview(earlier_previews + 1);
+  if (rate_) begin_.set_rate(*rate_);
+  if (collectives) begin_.set_collectives(*collectives);
+  SendBegin();
+}
+
+void Steps::SendBegin() {
   const wire::Message message;
-  wire::BeginStep& begin = *message->mutable_begin_step();
-  begin.set_step(is_previewing_ ? step_ + 1 : ++step_);
-  begin.set_purpose(purpose);
-  begin.set_samples(samples);
-  begin.set_is_uncounted(!is_counted);
-  if (rate_) begin.set_rate(*rate_);
-  if (collectives) begin.set_collectives(*collectives);
+  *message->mutable_begin_step() = begin_;
   for (int pserver = 0; pserver < links_.size(); ++pserver) {
-    if (links_[pserver].takes_steps) links_.To(pserver).Queue(*message);
+    if (links_[pserver].takes_steps) links_.Queue(pserver, *message);
+  }
+  for (const auto& [name, scalar] : scalars_) {
+    if (scalar.round == round_) SendScalar(name, scalar.value);
   }
 }
 
@@ -88,18 +99,21 @@ absl::Status Steps::NotePush(int variable, bool by_rows) {
 
 absl::Status Steps::PushScalar(const std::string& name, double value) {
   RETURN_IF_ERROR(CheckInStep("PushScalar"));
-  const auto found = facts_.scalars.find(name);
-  if (found == facts_.scalars.end()) return BadInput("no pserver takes a scalar ", Quote(name));
-  if (std::exchange(scalar_rounds_[name], round_) == round_) {
-    return BadInput(Quote(name), " has been pushed in this step already");
-  }
+  if (!facts_.scalars.contains(name)) return BadInput("no pserver takes a scalar ", Quote(name));
+  Scalar& scalar = scalars_[name];
+  if (scalar.round == round_) return BadInput(Quote(name), " has been pushed in this step already");
+  scalar = {round_, value};
+  SendScalar(name, value);
+  return absl::OkStatus();
+}
+
+void Steps::SendScalar(const std::string& name, double value) {
   const wire::Message message;
   message->mutable_scalar()->set_value(value);
-  for (const JobFacts::ScalarPlace& place : found->second) {
+  for (const JobFacts::ScalarPlace& place : facts_.scalars.at(name)) {
     message->mutable_scalar()->set_index(place.index);
-    links_.To(place.pserver).Queue(*message);
+    links_.Queue(place.pserver, *message);
   }
-  return absl::OkStatus();
 }
 
 absl::Status Steps::CheckIsWhole() const {
@@ -109,8 +123,8 @@ absl::Status Steps::CheckIsWhole() const {
   }
   if (is_previewing_) return absl::OkStatus();
   for (const auto& scalar : facts_.scalars) {
-    const auto pushed = scalar_rounds_.find(scalar.first);
-    if (pushed != scalar_rounds_.end() && pushed->second == round_) continue;
+    const auto pushed = scalars_.find(scalar.first);
+    if (pushed != scalars_.end() && pushed->second.round == round_) continue;
     return BadInput("the step lacks the scalar ", Quote(scalar.first));
   }
   return absl::OkStatus();
@@ -120,39 +134,52 @@ absl::Status Steps::End() {
   if (!is_in_step_) return BadInput("Pull ends a step, and none has begun");
   if (samples_ > 0) RETURN_IF_ERROR(CheckIsWhole());
   is_in_step_ = false;
+  SendEnd();
+  return absl::OkStatus();
+}
+
+void Steps::SendEnd() {
   const wire::Message message;
   message->mutable_end_step();
   for (int pserver = 0; pserver < links_.size(); ++pserver) {
     if (!links_[pserver].takes_steps) continue;
     links_.Flush(pserver);
-    links_.To(pserver).Send(
-        *message, is_previewing_ ? requests_.Add({pserver, Requests::Answer::kPreviewed}) : 0);
+    links_.Send(pserver, *message,
+                is_previewing_ ? requests_.Add({pserver, Requests::Answer::kPreviewed}) : 0);
     if (!is_previewing_) requests_.AwaitDone(pserver);
   }
-  return absl::OkStatus();
 }
 
 absl::Status Steps::Refresh() {
   RETURN_IF_ERROR(CheckBetweenStepsAndUnfinished("Refresh"));
+  SendRefresh();
+  return absl::OkStatus();
+}
+
+void Steps::SendRefresh() {
   const wire::Message message;
   message->mutable_refresh();
-  for (int pserver = 0; pserver < links_.size(); ++pserver) {
-    links_.To(pserver).Send(*message);
+  links_.ForEachPresent([&](int pserver) {
+    links_.Send(pserver, *message);
     requests_.AwaitDone(pserver);
-  }
-  return absl::OkStatus();
+  });
 }
 
 absl::Status Steps::Finish(bool await_others) {
   RETURN_IF_ERROR(CheckBetweenSteps("Finish"));
   if (std::exchange(is_finished_, true)) return BadInput("this trainer has finished already");
+  SendFinish(await_others);
+  return absl::OkStatus();
+}
+
+void Steps::SendFinish(bool await_others) {
   const wire::Message message;
   message->mutable_finish()->set_awaits_others(await_others);
-  for (int pserver = 0; pserver < links_.size(); ++pserver) {
+  links_.ForEachPresent([&](int pserver) {
     if (await_others) requests_.AwaitDone(pserver);
-    links_.To(pserver).Send(*message, await_others ? 0 : requests_.Add({pserver}));
-  }
-  return absl::OkStatus();
+    links_.Send(pserver, *message,
+                await_others ? 0 : requests_.Add({pserver, Requests::Answer::kFinished}));
+  });
 }
 
 }  // namespace blockmap::client

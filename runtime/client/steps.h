@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "runtime/client/joining.h"
+#include "runtime/client/pserver_links.h"
 #include "runtime/client/requests.h"
 
 namespace blockmap::client {
@@ -49,9 +50,23 @@ class Steps {
   absl::Status Refresh();
   absl::Status Finish(bool await_others);
 
+  // These send again what a new epoch lacks. The pushes come between the first two.
+  void SendBegin();
+  void SendEnd();
+  void SendRefresh();
+  void SendFinish(bool await_others);
+  bool is_previewing() const { return is_previewing_; }
+  bool HasPushed(int variable) const { return pushed_rounds_[variable] == round_; }
+
  private:
   absl::Status CheckInStep(absl::string_view call) const;
   absl::Status CheckIsWhole() const;
+  void SendScalar(const std::string& name, double value);
+
+  struct Scalar {
+    int64_t round = 0;
+    double value = 0;
+  };
 
   const BlockMap& map_;
   const JobFacts& facts_;
@@ -66,7 +81,8 @@ class Steps {
   bool has_stepped_ = false;
   bool is_finished_ = false;
   std::vector<int64_t> pushed_rounds_;  // By variable.
-  absl::flat_hash_map<std::string, int64_t> scalar_rounds_;
+  absl::flat_hash_map<std::string, Scalar> scalars_;
+  wire::BeginStep begin_;  // The last.
 };
 
 }  // namespace blockmap::client

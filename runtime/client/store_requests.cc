@@ -64,13 +64,13 @@ absl::StatusOr<StoreRequests::Range> StoreRequests::FindRange(const std::string&
   return Range{index, variable, unit, offset_elements, bytes};
 }
 
-int StoreRequests::TakePiece(Range& left, wire::Range& piece) const {
+void StoreRequests::TakePiece(Range& left, wire::Range& piece, StoreRequest& request) const {
   int64_t size = std::min(left.bytes, wire::kMaxRangeBytes) / left.element_bytes;
-  int pserver = map_.persistables[left.persistable].pserver;
+  if (left.variable == nullptr) request.replicated = &map_.persistables[left.persistable];
   if (left.variable != nullptr) {
     const Block& block = left.variable->blocks[BlockIndexAt(*left.variable, left.offset_elements)];
     size = std::min(size, block.offset_elements + block.size_elements - left.offset_elements);
-    pserver = block.pserver;
+    request.block = &block;
   }
   piece.set_persistable(left.persistable);
   piece.set_offset_elements(left.offset_elements);
@@ -78,25 +78,21 @@ int StoreRequests::TakePiece(Range& left, wire::Range& piece) const {
   piece.set_is_replicated(left.variable == nullptr);
   left.offset_elements += size;
   left.bytes -= size * left.element_bytes;
-  return pserver;
 }
 
 StoreRequest StoreRequests::ReadSome(Range& left) const {
   StoreRequest request;
-  request.pserver = TakePiece(left, *request.message.mutable_read_range());
+  TakePiece(left, *request.message.mutable_read_range(), request);
   request.max_reply_bytes = request.message.read_range().size_elements() * left.element_bytes;
   return request;
 }
 
-std::vector<StoreRequest> StoreRequests::WriteSome(Range& left, wire::Bytes values) const {
+StoreRequest StoreRequests::WriteSome(Range& left, wire::Bytes values) const {
   values = values.last(left.bytes);
-  StoreRequest request;
-  request.pserver = TakePiece(left, *request.message.mutable_write_range());
+  StoreRequest request = {.writes = true};
+  TakePiece(left, *request.message.mutable_write_range(), request);
   request.attachment = wire::Buffer::CopyOf(values.first(values.size() - left.bytes));
-  if (left.variable != nullptr) return {request};
-  std::vector<StoreRequest> to_all(map_.pservers.size(), request);
-  for (int pserver = 0; pserver < std::ssize(to_all); ++pserver) to_all[pserver].pserver = pserver;
-  return to_all;
+  return request;
 }
 
 absl::StatusOr<StoreRequests::Column> StoreRequests::FindColumn(
@@ -109,7 +105,7 @@ absl::StatusOr<StoreRequests::Column> StoreRequests::FindColumn(
 
 StoreRequest StoreRequests::ReadKeys(const Column& column, int64_t first_shard) {
   const Block& block = BlockOfShard(*column.table, first_shard);
-  StoreRequest request = {.pserver = block.pserver, .max_reply_bytes = wire::kMaxKeyBytes};
+  StoreRequest request = {.block = &block, .max_reply_bytes = wire::kMaxKeyBytes};
   wire::ReadKeys& read = *request.message.mutable_read_keys();
   read.set_block(block.id);
   if (column.persistable) read.set_persistable(*column.persistable);
@@ -129,7 +125,8 @@ std::vector<StoreRequest> StoreRequests::WriteKeys(const Column& column,
                                          std::ranges::upper_bound(rows, block, {}, block_of));
     rows = rows.subspan(part.size());
     StoreRequest& request = requests.emplace_back();
-    request.pserver = block->pserver;
+    request.block = block;
+    request.writes = true;
     wire::WriteKeys& write = *request.message.mutable_write_keys();
     write.set_block(block->id);
     write.set_persistable(*column.persistable);
@@ -152,8 +149,8 @@ StoreRequest StoreRequests::RetainSomeKeys(const Variable& table, int64_t& next_
   if (codes.size() > kCodesAtATime) end = std::min(end, ShardOfCode(codes[kCodesAtATime]) + 1);
   const std::span<const int64_t> part(codes.begin(),
                                       std::ranges::lower_bound(codes, end, {}, ShardOfCode));
-  StoreRequest request = {.pserver = block.pserver,
-                          .attachment = wire::Buffer::CopyOf(std::as_bytes(part))};
+  StoreRequest request = {
+      .block = &block, .writes = true, .attachment = wire::Buffer::CopyOf(std::as_bytes(part))};
   wire::RetainKeys& retain = *request.message.mutable_retain_keys();
   retain.set_block(block.id);
   retain.set_first_shard(next_shard);

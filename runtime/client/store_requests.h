@@ -16,7 +16,10 @@
 namespace blockmap::client {
 
 struct StoreRequest {
-  int pserver = 0;
+  // It is about one of the two. A read goes to the primary, and a write to every owner.
+  const Block* block = nullptr;
+  const Persistable* replicated = nullptr;
+  bool writes = false;
   wire::Control message;
   wire::SharedBuffer attachment;
   int64_t max_reply_bytes = 0;
@@ -47,7 +50,7 @@ class StoreRequests {
                                   int64_t bytes) const;
   StoreRequest ReadSome(Range& left) const;
   // `values` end where the range does.
-  std::vector<StoreRequest> WriteSome(Range& left, wire::Bytes values) const;
+  StoreRequest WriteSome(Range& left, wire::Bytes values) const;
 
   absl::StatusOr<Column> FindColumn(const std::string& persistable) const;
   static StoreRequest ReadKeys(const Column& column, int64_t first_shard);
@@ -61,8 +64,7 @@ class StoreRequests {
   absl::StatusOr<int> FindPersistable(const std::string& name) const;
   // The variable whose blocks it follows, if any.
   const Variable* OwnerOf(const Persistable& persistable) const;
-  // Returns the pserver that has it.
-  int TakePiece(Range& left, wire::Range& piece) const;
+  void TakePiece(Range& left, wire::Range& piece, StoreRequest& request) const;
 
   const BlockMap& map_;
   absl::flat_hash_map<std::string, int> persistables_;

@@ -1,118 +1,89 @@
 #include "runtime/client/trainer_node.h"
 
-#include "absl/algorithm/container.h"
+#include <utility>
+
+#include "absl/strings/str_cat.h"
 #include "base/status.h"
-#include "runtime/wire/text.h"
 
 namespace blockmap::client {
-namespace {
 
-wire::AllReduce::Operation OperationOf(Reduction reduction) {
-  if (reduction == Reduction::kSum) return wire::AllReduce::SUM;
-  return reduction == Reduction::kMin ? wire::AllReduce::MIN : wire::AllReduce::MAX;
-}
-
-}  // namespace
-
-TrainerNode::TrainerNode(const Settings& settings, const BlockMap& map, Buffers& buffers,
+TrainerNode::TrainerNode(const Settings& settings, BlockMap& map, Buffers& buffers,
                          Reporter& reporter)
     : map_(map),
       rank_(settings.rank),
       buffers_(buffers),
       take_save_request_(settings.take_save_request),
       node_(settings.job, *this, reporter),
-      links_(map),
-      requests_(node_, links_.size()),
-      joining_(map, rank_, settings.terms, node_, links_, buffers),
-      steps_(map, facts(), links_, requests_),
-      gradients_(map, buffers, links_, steps_),
-      parameters_(map, buffers, links_, steps_),
-      lookups_(map, buffers, links_, requests_, steps_),
-      previews_(map, buffers, links_, requests_, steps_),
-      broadcasts_(map, links_, steps_),
-      checkpoints_(map, rank_, facts(), links_, requests_, steps_),
-      watchdog_(map, rank_, node_, joining_, requests_, steps_) {}
+      joining_(map, rank_, settings.terms, node_),
+      parts_(map, rank_, facts(), node_, buffers),
+      watchdog_(map, rank_, node_, joining_, parts_.links, parts_.requests, parts_.steps),
+      entry_(map, rank_, node_, joining_, parts_, buffers) {}
 
-void TrainerNode::Deliver() {
-  parameters_.Deliver();
-  lookups_.Deliver();
+absl::Status TrainerNode::Deliver() {
+  RETURN_IF_ERROR(parts_.parameters.Deliver());
+  parts_.lookups.Deliver();
+  return absl::OkStatus();
 }
 
 absl::Status TrainerNode::BeginStep(int64_t samples, bool is_counted) {
-  RETURN_IF_ERROR(steps_.CheckCanBegin(samples));
-  checkpoints_.OnBeginStep();
-  steps_.Begin(samples, is_counted, wire::BeginStep::UPDATE);
+  RETURN_IF_ERROR(steps().CheckCanBegin(samples));
+  checkpoints().OnBeginStep();
+  steps().Begin(samples, is_counted, wire::BeginStep::UPDATE);
   return absl::OkStatus();
 }
 
 absl::Status TrainerNode::BeginPreview(const PreviewRequest& request) {
   const std::optional<int64_t> samples = request.samples;
-  RETURN_IF_ERROR(steps_.CheckCanBegin(samples.value_or(1)));
+  RETURN_IF_ERROR(steps().CheckCanBegin(samples.value_or(1)));
   if (map_.mode != Mode::kSync) return BadInput("only a sync step has a combined gradient");
   RETURN_IF_ERROR(buffers_.MakeRoomForPreviews());
-  steps_.Begin(samples.value_or(1), samples.has_value(),
-               request.is_final ? wire::BeginStep::FINAL_PREVIEW : wire::BeginStep::PREVIEW,
-               request.collectives);
+  steps().Begin(samples.value_or(1), samples.has_value(),
+                request.is_final ? wire::BeginStep::FINAL_PREVIEW : wire::BeginStep::PREVIEW,
+                request.collectives);
   return absl::OkStatus();
 }
 
 absl::Status TrainerNode::Pull() {
-  RETURN_IF_ERROR(steps_.End());
-  gradients_.ForgetOffers();
-  lookups_.ForgetPrefetched();
+  RETURN_IF_ERROR(steps().End());
+  if (!steps().is_previewing()) parts_.parameters.ForgetTotal();
+  gradients().ForgetOffers();
+  lookups().ForgetPrefetched();
   return absl::OkStatus();
 }
 
 absl::Status TrainerNode::Refresh() {
-  RETURN_IF_ERROR(steps_.Refresh());
-  gradients_.ForgetOffers();
-  lookups_.ForgetPrefetched();
+  RETURN_IF_ERROR(steps().Refresh());
+  gradients().ForgetOffers();
+  lookups().ForgetPrefetched();
   return absl::OkStatus();
 }
 
-void TrainerNode::Ask(const StoreRequest& request) {
-  lookups_.ForgetPrefetched();  // It may write.
-  const wire::RequestId id =
-      requests_.Add({request.pserver, Requests::Answer::kReply, request.max_reply_bytes});
-  links_.To(request.pserver).Send(request.message, id, wire::PayloadOf(request.attachment));
-}
-
-absl::Status TrainerNode::AllReduce(const std::string& purpose, Reduction reduction,
-                                    std::span<double> values) {
-  RETURN_IF_ERROR(steps_.CheckBetweenStepsAndUnfinished("AllReduce"));
-  const wire::Message message;
-  message->mutable_all_reduce()->set_operation(OperationOf(reduction));
-  message->mutable_all_reduce()->set_purpose(purpose.substr(0, wire::kMaxPurposeBytes));
-  return SendAllReduce(message, values);
-}
-
-absl::Status TrainerNode::SumOverStep(std::span<double> values) {
-  if (map_.mode != Mode::kSync) return BadInput("only sync trainers share a step");
-  if (!steps_.is_in_step()) RETURN_IF_ERROR(steps_.CheckBetweenStepsAndUnfinished("SumOverStep"));
-  const wire::Message message;
-  message->mutable_all_reduce()->set_purpose("the totals of a loss");
-  message->mutable_all_reduce()->set_step(steps_.step() + (steps_.is_in_step() ? 0 : 1));
-  return SendAllReduce(message, values);
-}
-
-absl::Status TrainerNode::SendAllReduce(const wire::Message& message, std::span<double> values) {
-  if (std::ssize(values) > wire::kMaxReducedValues) {
-    return BadInput("trainers can combine up to ", wire::kMaxReducedValues,
-                    " values at a time, not ", values.size());
-  }
-  message->mutable_all_reduce()->mutable_values()->Add(values.begin(), values.end());
-  reduced_ = values;
-  links_.To(0).Send(*message, requests_.Add({0, Requests::Answer::kAllReduceResult}));
+absl::Status TrainerNode::AskToWrite() {
+  RETURN_IF_ERROR(checkpoints().AskToWrite());
+  parts_.points.Forget();
   return absl::OkStatus();
+}
+
+void TrainerNode::Ask(std::vector<StoreRequest> requests) {
+  lookups().ForgetPrefetched();  // It may write.
+  store().Ask(std::move(requests));
+}
+
+void TrainerNode::GiveResumePoint(StatePacker::Packed state) {
+  checkpoints().EndWriting();
+  parts_.points.Give(std::move(state), steps().step(), reductions().count());
 }
 
 absl::Status TrainerNode::PrepareToLeave() {
-  RETURN_IF_ERROR(steps_.CheckBetweenSteps("Close"));
-  return steps_.is_finished() ? absl::OkStatus() : steps_.Finish(false);
+  RETURN_IF_ERROR(steps().CheckBetweenSteps("Close"));
+  if (!steps().is_finished()) RETURN_IF_ERROR(steps().Finish(false));
+  if (facts().is_resilient) parts_.AskToLeave();
+  is_leaving_ = true;
+  return absl::OkStatus();
 }
 
 absl::Status TrainerNode::Leave() {
-  RETURN_IF_ERROR(steps_.CheckBetweenSteps("Close"));
+  RETURN_IF_ERROR(steps().CheckBetweenSteps("Close"));
   node_.Succeed();
   return absl::OkStatus();
 }
@@ -121,33 +92,68 @@ void TrainerNode::Abort(const std::string& reason) {
   node_.Fail(absl::AbortedError(absl::StrCat("trainer ", rank_, " failed: ", reason)));
 }
 
-void TrainerNode::OnDialFailed(int pserver, const std::string& reason) {
-  node_.Fail(absl::UnavailableError(
-      absl::StrCat("cannot connect to ", wire::PserverName(map_, pserver), ": ", reason)));
+void TrainerNode::OnDialFailed(int line, const std::string& reason) {
+  const std::optional<int> pserver = joining_.calls().FindLine(line);
+  // Whatever has that port now is no pserver of this job.
+  if (!pserver || joining_.is_between_epochs()) return joining_.OnNobodyListens(line);
+  node_.Fail(
+      absl::UnavailableError(absl::StrCat("cannot connect to pserver ", *pserver, " at ",
+                                          joining_.calls()[*pserver].endpoint, ": ", reason)));
+}
+
+void TrainerNode::OnGone(Connection& pserver) {
+  parts_.links.OnGone(pserver);
+  joining_.OnGone(pserver);
+}
+
+bool TrainerNode::IsOfEpoch(const Connection& pserver) const {
+  const int index = pserver.peer()->index;
+  return joining_.has_joined() && index < joining_.epoch().is_present_size() &&
+         joining_.epoch().is_present(index);
+}
+
+bool TrainerNode::CanLose(const Connection& pserver) const {
+  return joining_.can_regroup() || switch_ == Switch::kExpected ||
+         (joining_.has_joined() && !IsOfEpoch(pserver));
+}
+
+void TrainerNode::OnLost(const Connection& pserver, const std::string& why) {
+  if (!IsOfEpoch(pserver)) return;
+  if (switch_ != Switch::kExpected) node_.reporter().Info(why + "; waiting for the next epoch");
+  joining_.calls()[pserver.peer()->index].is_suspect = pserver.heartbeat().has_missed_two_pings();
+  switch_ = Switch::kNone;
+  awaits_notice_ = false;
+  entry_.Break();
+  joining_.Break(why);
 }
 
 absl::StatusOr<int64_t> TrainerNode::AdmitAttachment(Connection& pserver,
                                                      const Envelope& envelope) {
-  if (envelope.message.has_state()) return has_started_ ? 0 : checkpoints_.max_state_bytes();
-  if (envelope.message.has_broadcast()) return broadcasts_.max_bytes();
+  if (!IsOfEpoch(pserver)) return 0;
+  if (envelope.message.has_state()) {
+    return entry_.has_started() ? 0 : checkpoints().max_state_bytes();
+  }
+  if (envelope.message.has_broadcast()) return broadcasts().max_bytes();
   const Requests::Request* const request =
-      requests_.Find(pserver.peer()->index, envelope.request, Requests::Answer::kReply);
+      parts_.requests.Find(pserver.peer()->index, envelope.request, Requests::Answer::kReply);
   return request != nullptr ? request->max_attachment_bytes : 0;
 }
 
 absl::StatusOr<wire::Destination> TrainerNode::PlaceData(Connection& pserver,
                                                          const wire::Header& header) {
   const int index = pserver.peer()->index;
-  if (header.epoch != links_[index].epoch) return wire::Unexpected(header);
-  if (header.kind == wire::Kind::kValues) return parameters_.Place(index, header);
-  if (header.kind == wire::Kind::kRows) return lookups_.Place(index, header);
-  if (header.kind == wire::Kind::kCombined) return previews_.Place(index, header);
+  if (!links().IsAttached(pserver) || header.epoch != links().roster().epoch) {
+    return wire::Unexpected(header);
+  }
+  if (header.kind == wire::Kind::kValues) return parts_.parameters.Place(index, header);
+  if (header.kind == wire::Kind::kRows) return lookups().Place(index, header);
+  if (header.kind == wire::Kind::kCombined) return previews().Place(index, header);
   return wire::Unexpected(header);
 }
 
 absl::Status TrainerNode::OnData(Connection& pserver, const wire::Header& header) {
   if (header.kind == wire::Kind::kRows) {
-    requests_.Complete(pserver.peer()->index, header.request, Requests::Answer::kRows);
+    parts_.requests.Complete(pserver.peer()->index, header.request, Requests::Answer::kRows);
   }
   return absl::OkStatus();
 }
@@ -155,37 +161,64 @@ absl::Status TrainerNode::OnData(Connection& pserver, const wire::Header& header
 absl::Status TrainerNode::OnControl(Connection& pserver, const Envelope& envelope) {
   const wire::Control& message = envelope.message;
   const int index = pserver.peer()->index;
-  if (message.has_done()) return OnDone(index, message);
-  if (message.has_previewed()) return previews_.OnPreviewed(index, envelope);
   if (message.has_ping()) return watchdog_.OnPing(index, message);
-  if (message.has_welcome()) return joining_.OnWelcome(pserver, message);
-  if (message.has_reply() &&
-      requests_.Complete(index, envelope.request, Requests::Answer::kReply)) {
-    reply_ = {envelope.attachment, message.reply().next_shard()};
+  // It begins with the coordinator, once all trainers are leaving and the last save is done.
+  if (message.has_bye() && is_leaving_ && facts().is_resilient) {
+    node_.Succeed();
     return absl::OkStatus();
   }
-  return index == 0 ? OnCoordinatorMessage(envelope) : wire::Unexpected(message);
+  if (!IsOfEpoch(pserver)) {
+    if (message.has_bye() && CanLose(pserver)) return absl::OkStatus();
+    if (joining_.has_joined() && (message.has_standing() || message.has_welcome())) {
+      return absl::OkStatus();
+    }
+    if (message.has_standing()) return joining_.OnStanding(pserver, message);
+    return message.has_welcome() ? joining_.OnWelcome(pserver, message) : wire::Unexpected(message);
+  }
+  if (message.has_done()) return OnDone(index, message);
+  if (message.has_previewed()) return previews().OnPreviewed(index, envelope);
+  if (message.has_reply()) return OnReply(index, envelope);
+  if (index != joining_.epoch().coordinator()) return wire::Unexpected(message);
+  return OnCoordinatorMessage(envelope);
+}
+
+absl::Status TrainerNode::OnReply(int pserver, const Envelope& envelope) {
+  using Answer = Requests::Answer;
+  for (const Answer answer : {Answer::kReply, Answer::kFinished, Answer::kLeaveToWrite}) {
+    if (!parts_.requests.Complete(pserver, envelope.request, answer)) continue;
+    if (answer == Answer::kReply) store().OnReply(envelope);
+    return absl::OkStatus();
+  }
+  return wire::Unexpected(envelope.message);
 }
 
 absl::Status TrainerNode::OnCoordinatorMessage(const Envelope& envelope) {
   const wire::Control& message = envelope.message;
-  if (message.has_all_reduce_result()) return OnAllReduceResult(envelope);
-  if (message.has_broadcast()) return broadcasts_.OnBroadcast(envelope);
-  if (message.has_state() && awaits_notice_ && !has_started_) {
-    return checkpoints_.OnRestoredState(envelope);
-  }
-  if (message.has_save_notice() && std::exchange(awaits_notice_, false)) {
-    checkpoints_.OnNotice(message.save_notice().save());
-    CompleteDone(0);
+  if (message.has_all_reduce_result()) {
+    RETURN_IF_ERROR(reductions().OnResult(envelope));
+    const wire::AllReduceResult& result = message.all_reduce_result();
+    if (!result.is_for_step()) checkpoints().OnNotice(result.save(), steps().step());
+  } else if (message.has_broadcast()) {
+    return broadcasts().OnBroadcast(envelope);
+  } else if (message.has_state() && !entry_.has_started()) {
+    if (message.state().has_point()) entry_.OnRestoredPoint(message.state().point());
+    return envelope.attachment ? checkpoints().OnRestoredState(envelope) : absl::OkStatus();
+  } else if (message.has_save_notice()) {
+    return OnSaveNotice(message);
   } else if (message.has_save_result() &&
-             requests_.Complete(0, envelope.request, Requests::Answer::kSaveResult)) {
-    checkpoints_.OnSaveResult(message.save_result());
+             parts_.requests.Complete(links().coordinator(), envelope.request,
+                                      Requests::Answer::kSaveResult)) {
+    checkpoints().OnSaveResult(message.save_result());
   } else if (message.has_preview_waits()) {
-    previews_.OnOtherWaits(message.preview_waits());
+    previews().OnOtherWaits(message.preview_waits());
   } else if (message.has_urge_save()) {
-    checkpoints_.OnUrge();
+    checkpoints().OnUrge();
   } else if (message.has_all_joined()) {
     watchdog_.OnAllJoined();
+  } else if (message.has_in_force()) {
+    entry_.OnInForce(message.in_force());
+  } else if (message.has_expect_epoch()) {
+    switch_ = Switch::kAnnounced;
   } else {
     return wire::Unexpected(message);
   }
@@ -193,12 +226,18 @@ absl::Status TrainerNode::OnCoordinatorMessage(const Envelope& envelope) {
 }
 
 absl::Status TrainerNode::OnDone(int pserver, const wire::Control& message) {
-  if (!joining_.is_done() || !requests_.AwaitsDone(pserver) || (pserver == 0 && awaits_notice_)) {
+  const wire::Done& done = message.done();
+  if (done.steps() < 0 || done.steps() > wire::kMaxSamples) return wire::Unexpected(message);
+  if (!links().is_open()) return entry_.OnDone(pserver, done);
+  const bool is_coordinator = pserver == links().coordinator();
+  if (!parts_.requests.AwaitsDone(pserver) || (is_coordinator && awaits_notice_) ||
+      (links()[pserver].takes_steps && done.steps() != steps().step())) {
     return wire::Unexpected(message);
   }
-  RETURN_IF_ERROR(parameters_.OnDone(pserver, message));
+  parts_.parameters.NoteFigures(done);
   watchdog_.OnDone(pserver);
-  if (pserver == 0 && facts().keeps_checkpoints) {
+  if (is_coordinator) switch_ = Switch::kNone;
+  if (is_coordinator && facts().keeps_checkpoints) {
     awaits_notice_ = true;
   } else {
     CompleteDone(pserver);
@@ -206,34 +245,43 @@ absl::Status TrainerNode::OnDone(int pserver, const wire::Control& message) {
   return absl::OkStatus();
 }
 
-void TrainerNode::CompleteDone(int pserver) {
-  requests_.CompleteDone(pserver);
-  if (requests_.awaits_any_done() || std::exchange(has_started_, true)) return;
-  const absl::StatusOr<int64_t> step = parameters_.FirstStep(rank_);
-  if (!step.ok()) return node_.Fail(step.status());
-  steps_.StartAt(*step);
-  checkpoints_.OnFirstValues();
+absl::Status TrainerNode::OnSaveNotice(const wire::Control& message) {
+  if (!links().is_open()) {
+    entry_.OnNotice(message.save_notice().save());
+    return absl::OkStatus();
+  }
+  if (!std::exchange(awaits_notice_, false)) return wire::Unexpected(message);
+  checkpoints().OnNotice(message.save_notice().save(), steps().step());
+  CompleteDone(links().coordinator());
+  return absl::OkStatus();
 }
 
-absl::Status TrainerNode::OnAllReduceResult(const Envelope& envelope) {
-  const wire::AllReduceResult& result = envelope.message.all_reduce_result();
-  if (result.values_size() != (result.is_complete() ? std::ssize(reduced_) : 0) ||
-      !requests_.Complete(0, envelope.request, Requests::Answer::kAllReduceResult)) {
-    return wire::Unexpected(envelope.message);
-  }
-  absl::c_copy(result.values(), reduced_.begin());
-  has_reduced_ = result.is_complete();
-  if (!result.is_for_step()) checkpoints_.OnNotice(result.save());
-  return absl::OkStatus();
+void TrainerNode::CompleteDone(int pserver) {
+  parts_.requests.CompleteDone(pserver);
+  if (!parts_.requests.awaits_any_done()) parts_.parameters.OnComplete();
 }
 
 void TrainerNode::OnTick() {
   const SaveRequest request =
-      take_save_request_ && has_started_ ? take_save_request_() : SaveRequest::kNone;
+      take_save_request_ && entry_.has_started() ? take_save_request_() : SaveRequest::kNone;
   if (request != SaveRequest::kNone) {
-    checkpoints_.AskForSave(request == SaveRequest::kSaveAndStop).IgnoreError();
+    checkpoints().AskForSave(request == SaveRequest::kSaveAndStop).IgnoreError();
   }
-  watchdog_.Tick();
+  joining_.Tick();
+  if (!node_.outcome()) watchdog_.Tick();
+}
+
+void TrainerNode::Advance() {
+  if (joining_.Advance()) entry_.Join();
+  if (!node_.outcome() && entry_.Advance()) watchdog_.OnNewEpoch();
+  // The other pservers' Dones have figures of the step that the next epoch's may lack.
+  if (switch_ == Switch::kAnnounced && links().is_open() &&
+      (steps().is_finished() || !parts_.requests.AwaitsDoneOfOtherThan(links().coordinator()))) {
+    switch_ = Switch::kExpected;
+    const wire::Message message;
+    message->mutable_expect_epoch();
+    links().Send(links().coordinator(), *message);
+  }
 }
 
 }  // namespace blockmap::client

@@ -3,15 +3,12 @@
 #pragma once
 
 #include <functional>
+#include <optional>
+#include <span>
 #include <string>
+#include <vector>
 
-#include "runtime/client/broadcasts.h"
-#include "runtime/client/checkpoints.h"
-#include "runtime/client/gradients.h"
-#include "runtime/client/lookups.h"
-#include "runtime/client/parameters.h"
-#include "runtime/client/previews.h"
-#include "runtime/client/store_requests.h"
+#include "runtime/client/epoch_entry.h"
 #include "runtime/client/watchdog.h"
 #include "runtime/job/save_signals.h"
 
@@ -26,40 +23,43 @@ class TrainerNode final : private connection::Handler {
     // It is asked at every tick, so a request gets through whatever the trainer is doing.
     std::function<SaveRequest()> take_save_request;
   };
-  struct Reply {
-    wire::SharedBuffer bytes;
-    int64_t next_shard = 0;
-  };
 
-  // The references must outlive it. `map` has the job's endpoints and trainer count.
-  TrainerNode(const Settings& settings, const BlockMap& map, Buffers& buffers, Reporter& reporter);
+  // The references must outlive it. `map` has the job's endpoints and trainer count, and changes
+  // only in TakeNewLayout.
+  TrainerNode(const Settings& settings, BlockMap& map, Buffers& buffers, Reporter& reporter);
 
   connection::Node& node() { return node_; }
+  void DialPservers() { joining_.DialAll(); }
   const JobFacts& facts() const { return joining_.facts(); }
-  const PserverLinks& links() const { return links_; }
-  Steps& steps() { return steps_; }
-  Gradients& gradients() { return gradients_; }
-  const Parameters& parameters() const { return parameters_; }
-  Lookups& lookups() { return lookups_; }
-  Previews& previews() { return previews_; }
-  Broadcasts& broadcasts() { return broadcasts_; }
-  Checkpoints& checkpoints() { return checkpoints_; }
+  const PserverLinks& links() const { return parts_.links; }
+  Steps& steps() { return parts_.steps; }
+  Gradients& gradients() { return parts_.gradients; }
+  const Parameters& parameters() const { return parts_.parameters; }
+  Lookups& lookups() { return parts_.lookups; }
+  Previews& previews() { return parts_.previews; }
+  Reductions& reductions() { return parts_.reductions; }
+  Broadcasts& broadcasts() { return parts_.broadcasts; }
+  Checkpoints& checkpoints() { return parts_.checkpoints; }
+  StoreExchange& store() { return parts_.store; }
 
-  bool is_waiting() const { return !node_.outcome() && requests_.is_waiting(); }
+  bool is_waiting() const { return !node_.outcome() && parts_.requests.is_waiting(); }
+  bool awaits_rows() const { return parts_.requests.Awaits(Requests::Answer::kRows); }
+  // The caller reads the map without the lock, so it changes the map itself, while it waits.
+  bool has_new_layout() const { return !node_.outcome() && entry_.has_new_layout(); }
+  void TakeNewLayout() { entry_.TakeNewLayout(); }
   // Once the answers are in, and without the lock: puts values and rows where the caller looks.
-  void Deliver();
+  absl::Status Deliver();
 
   // These concern several parts.
   absl::Status BeginStep(int64_t samples, bool is_counted = true);
   absl::Status BeginPreview(const PreviewRequest& request);
+  // No lookup may be unanswered, since a later epoch could not answer it as of before the step.
   absl::Status Pull();
   absl::Status Refresh();
-  void Ask(const StoreRequest& request);
-  // Of the last that was answered.
-  Reply TakeReply() { return std::exchange(reply_, {}); }
-  absl::Status AllReduce(const std::string& purpose, Reduction reduction, std::span<double> values);
-  absl::Status SumOverStep(std::span<double> values);
-  bool has_reduced() const { return has_reduced_; }
+  absl::Status AskToWrite();
+  void Ask(std::vector<StoreRequest> requests);
+  // Within a step, it is the state that the trainer will have once that step is applied.
+  void GiveResumePoint(StatePacker::Packed state);
   // A Bye may be lost with a link, so pservers first hear that there are no more steps, and answer.
   absl::Status PrepareToLeave();
   absl::Status Leave();
@@ -67,8 +67,11 @@ class TrainerNode final : private connection::Handler {
 
  private:
   void OnOpened(Connection& pserver) override { joining_.OnOpened(pserver); }
-  void OnDialFailed(int pserver, const std::string& reason) override;
-  void OnGone(Connection& pserver) override { links_.OnGone(pserver); }
+  void OnDialFailed(int line, const std::string& reason) override;
+  void OnNobodyListens(int line) override { joining_.OnNobodyListens(line); }
+  void OnGone(Connection& pserver) override;
+  bool CanLose(const Connection& pserver) const override;
+  void OnLost(const Connection& pserver, const std::string& why) override;
   absl::StatusOr<int64_t> AdmitAttachment(Connection& pserver, const Envelope& envelope) override;
   absl::Status OnControl(Connection& pserver, const Envelope& envelope) override;
   absl::StatusOr<wire::Destination> PlaceData(Connection& pserver,
@@ -78,36 +81,30 @@ class TrainerNode final : private connection::Handler {
     watchdog_.FillPing(ping);
   }
   void OnTick() override;
+  void Advance() override;
 
-  absl::Status SendAllReduce(const wire::Message& message, std::span<double> values);
+  bool IsOfEpoch(const Connection& pserver) const;
+  absl::Status OnReply(int pserver, const Envelope& envelope);
   absl::Status OnCoordinatorMessage(const Envelope& envelope);
   absl::Status OnDone(int pserver, const wire::Control& message);
+  absl::Status OnSaveNotice(const wire::Control& message);
   void CompleteDone(int pserver);
-  absl::Status OnAllReduceResult(const Envelope& envelope);
 
   const BlockMap& map_;
   const int rank_;
   Buffers& buffers_;
   const std::function<SaveRequest()> take_save_request_;
   connection::Node node_;
-  PserverLinks links_;
-  Requests requests_;
   Joining joining_;
-  Steps steps_;
-  Gradients gradients_;
-  Parameters parameters_;
-  Lookups lookups_;
-  Previews previews_;
-  Broadcasts broadcasts_;
-  Checkpoints checkpoints_;
+  TrainerParts parts_;
   Watchdog watchdog_;
-
-  bool has_started_ = false;  // It has its first values.
-  // Pserver 0's Done has come, and counts once the coordinator's notice has too.
+  EpochEntry entry_;
+  // The coordinator's Done has come, and counts once its notice has too.
   bool awaits_notice_ = false;
-  Reply reply_;
-  std::span<double> reduced_;
-  bool has_reduced_ = false;
+  bool is_leaving_ = false;
+  // The coordinator holds this step's Done back, and wants to end the epoch.
+  enum class Switch { kNone, kAnnounced, kExpected };
+  Switch switch_ = Switch::kNone;
 };
 
 }  // namespace blockmap::client

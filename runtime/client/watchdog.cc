@@ -9,6 +9,7 @@
 namespace blockmap::client {
 
 absl::Status Watchdog::OnPing(int pserver, const wire::Control& message) {
+  if (joining_.is_between_epochs()) return absl::OkStatus();  // It may speak of another map.
   if (!wire::IsValid(message.ping().wait(), map_)) return wire::Unexpected(message);
   pings_[pserver] = message.ping();
   if (message.ping().is_saving()) last_news_of_save_ = node_.now();
@@ -20,14 +21,20 @@ void Watchdog::OnAllJoined() {
   requests_.RestartWait();
 }
 
+void Watchdog::OnNewEpoch() {
+  pings_.clear();
+  requests_.RestartWait();
+}
+
 wire::Wait Watchdog::Awaited() const {
   const std::vector<bool> debtors = requests_.Debtors();
   wire::Wait late;
   late.set_reason(wire::Wait::PSERVERS);
   for (int pserver = 0; pserver < std::ssize(debtors); ++pserver) {
-    if (joining_.is_done() ? !debtors[pserver] : joining_.HasWelcomed(pserver)) continue;
+    if (links_.is_open() ? !debtors[pserver] : !joining_.Awaits(pserver)) continue;
     // A pserver that is itself kept waiting is not the one to name.
-    const wire::Ping& ping = pings_[pserver];
+    const auto found = pings_.find(pserver);
+    const wire::Ping& ping = found != pings_.end() ? found->second : wire::Ping::default_instance();
     if (ping.wait().reason() == wire::Wait::TRAINERS ||
         (ping.is_saving() && ping.wait().reason() != wire::Wait::NOTHING)) {
       return ping.wait();
@@ -38,15 +45,15 @@ wire::Wait Watchdog::Awaited() const {
 }
 
 void Watchdog::FillPing(wire::Ping& ping) const {
-  if (!joining_.is_done()) *ping.mutable_wait() = Awaited();
+  if (!joining_.has_joined() && !joining_.is_between_epochs()) *ping.mutable_wait() = Awaited();
 }
 
 void Watchdog::Tick() {
-  if (!requests_.is_waiting()) return;
+  if (!requests_.is_waiting() || joining_.is_between_epochs()) return;
   const JobOptions& options = node_.options();
   const Duration waited = requests_.waited();
   const bool is_unconnected =
-      !joining_.is_done() &&
+      !joining_.has_joined() &&
       std::min(waited, node_.now() - node_.last_busy_pserver()) >= options.connect_timeout;
   const bool is_timed_out =
       all_have_joined_ && steps_.has_stepped() && !steps_.is_finished() && options.step_timeout &&

@@ -2,6 +2,7 @@
 // over.
 #pragma once
 
+#include <map>
 #include <vector>
 
 #include "runtime/client/steps.h"
@@ -12,17 +13,18 @@ class Watchdog {
  public:
   // The references must outlive it.
   Watchdog(const BlockMap& map, int rank, connection::Node& node, const Joining& joining,
-           Requests& requests, const Steps& steps)
+           const PserverLinks& links, Requests& requests, const Steps& steps)
       : map_(map),
         rank_(rank),
         node_(node),
         joining_(joining),
+        links_(links),
         requests_(requests),
-        steps_(steps),
-        pings_(map.pservers.size()) {}
+        steps_(steps) {}
 
   absl::Status OnPing(int pserver, const wire::Control& message);
-  void OnDone(int pserver) { pings_[pserver].Clear(); }
+  void OnDone(int pserver) { pings_.erase(pserver); }
+  void OnNewEpoch();
   void OnAllJoined();
   // While it connects, it tells the pservers that have answered which have not.
   void FillPing(wire::Ping& ping) const;
@@ -35,9 +37,10 @@ class Watchdog {
   const int rank_;
   connection::Node& node_;
   const Joining& joining_;
+  const PserverLinks& links_;
   Requests& requests_;
   const Steps& steps_;
-  std::vector<wire::Ping> pings_;  // By pserver: its last since its last Done.
+  std::map<int, wire::Ping> pings_;  // By pserver: its last since its last Done.
   bool all_have_joined_ = false;
   Duration last_news_of_save_{};
   Duration last_report_{};

@@ -9,14 +9,13 @@ constexpr int64_t kMinAcknowledgedBytes = 4096;
 
 }  // namespace
 
-Connection::Connection(Link& link, std::optional<int> dialed, Heartbeat heartbeat,
+Connection::Connection(Link& link, std::optional<int> line, Heartbeat heartbeat,
                        std::vector<Connection*>& unflushed)
     : can_drop_(link.can_drop()),
-      is_dialed_(dialed.has_value()),
+      line_(line),
       name_(link.address()),
       heartbeat_(heartbeat),
       unflushed_(unflushed) {
-  if (dialed) peer_ = ProcessId::Pserver(*dialed);
   if (can_drop_) outbox_.KeepSent();
   Attach(link);
 }
@@ -28,7 +27,9 @@ void Connection::Identify(std::optional<ProcessId> peer, std::string name) {
 
 void Connection::set_state(State state) {
   state_ = state;
-  if (!is_open()) decoder_.DropPayload();
+  if (is_open()) return;
+  decoder_.DropPayload();
+  *handle_ = nullptr;
 }
 
 void Connection::Attach(Link& link) {

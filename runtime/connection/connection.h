@@ -1,6 +1,7 @@
 // A process's two streams with one peer, and what it knows of that peer.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -25,19 +26,21 @@ class Connection final : public wire::Channel {
   };
 
   // `unflushed` is the node's list of the connections to flush when the event is over.
-  Connection(Link& link, std::optional<int> dialed, Heartbeat heartbeat,
+  Connection(Link& link, std::optional<int> line, Heartbeat heartbeat,
              std::vector<Connection*>& unflushed);
 
   // "trainer 1", or its address while it is a stranger.
   const std::string& name() const { return name_; }
   const std::optional<ProcessId>& peer() const { return peer_; }
-  bool is_dialed() const { return is_dialed_; }
+  bool is_dialed() const { return line_.has_value(); }
+  // What this process has dialed it as.
+  std::optional<int> line() const { return line_; }
   State state() const { return state_; }
   bool is_open() const { return state_ < State::kClosing; }
   void Identify(std::optional<ProcessId> peer, std::string name);
   void set_state(State state);
 
-  // The caller's, from its Hello. It tells a process from an earlier or later one of the same rank.
+  // From the caller's Hello. It tells this connection from any other, when a link is made again.
   int64_t incarnation() const { return incarnation_; }
   void set_incarnation(int64_t incarnation) { incarnation_ = incarnation; }
 
@@ -54,6 +57,11 @@ class Connection final : public wire::Channel {
   // These are the limits on what the peer may send in one message, and leave unacknowledged.
   int64_t max_message_bytes = wire::kMaxStrangerMessageBytes;
   std::optional<int64_t> max_held_bytes;
+
+  // For work that may outlast it. What it points to is null once the connection is not open.
+  const std::shared_ptr<Connection*>& handle() const { return handle_; }
+  // It serves a task on the side, so a refusal goes to the handler and does not end the process.
+  bool is_errand = false;
 
   int peer_memory() const { return link_ != nullptr ? link_->peer_memory() : -1; }
   int64_t sent_bytes() const { return outbox_.added_bytes(); }
@@ -79,8 +87,9 @@ class Connection final : public wire::Channel {
  private:
   Link* link_ = nullptr;  // Null while it waits to be resumed.
   const bool can_drop_;
-  const bool is_dialed_;
+  const std::optional<int> line_;
   std::optional<ProcessId> peer_;
+  const std::shared_ptr<Connection*> handle_ = std::make_shared<Connection*>(this);
   std::string name_;
   State state_ = State::kStranger;
   int64_t incarnation_ = 0;

@@ -35,11 +35,15 @@ class Handler {
   virtual ~Handler() = default;
 
   virtual void OnOpened(Connection& /*connection*/) {}
-  virtual void OnDialFailed(int /*pserver*/, const std::string& /*reason*/) {}
+  virtual void OnDialFailed(int /*line*/, const std::string& /*reason*/) {}
+  // The host has answered that no process has the port. The dialing goes on.
+  virtual void OnNobodyListens(int /*line*/) {}
   // The connection may no longer be used. Its peer has left, or was never a member.
   virtual void OnGone(Connection& /*connection*/) {}
   // Whether the job goes on if this member dies or is cut off.
   virtual bool CanLose(const Connection& /*connection*/) const { return false; }
+  // Follows the OnGone of such a member.
+  virtual void OnLost(const Connection& /*connection*/, const std::string& /*why*/) {}
 
   // For a message with an attachment: the most bytes that it may have.
   virtual absl::StatusOr<int64_t> AdmitAttachment(Connection& /*connection*/,

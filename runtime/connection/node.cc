@@ -26,7 +26,7 @@ Node::Node(JobOptions options, Handler& handler, Reporter& reporter)
     : options_(std::move(options)),
       handler_(handler),
       reporter_(reporter),
-      incarnation_(RandomToken()),
+      process_token_(RandomToken()),
       resumer_(connections_, reporter) {}
 
 std::chrono::milliseconds Node::ping_period() const {
@@ -103,22 +103,69 @@ void Node::NoteObstacle(const std::string& obstacle) {
   obstacle_ = "; " + obstacle;
 }
 
-void Node::Opened(Link& link, std::optional<int> dialed) {
-  VLOG(1) << (dialed ? "connected to " : "called by ") << link.address();
+int Node::Dial(int pserver, const std::string& endpoint, bool is_patient) {
+  lines_[++last_line_] = pserver;
+  dial_(last_line_, pserver, endpoint, is_patient);
+  return last_line_;
+}
+
+void Node::MakeErrand(Connection& connection, int64_t ping_milliseconds) {
+  connection.is_errand = true;
+  connection.set_state(Connection::State::kGuest);
+  connection.max_message_bytes = wire::kMaxMemberMessageBytes;
+  connection.heartbeat().PingEvery(ping_milliseconds);
+}
+
+void Node::OpenErrand(Connection& connection) const {
+  MakeErrand(connection, ping_period().count());
+  const wire::Message message;
+  message->mutable_errand()->set_ping_milliseconds(ping_period().count());
+  connection.Send(*message);
+}
+
+void Node::HangUp(int line) {
+  if (lines_.erase(line) == 0) return;
+  for (const std::unique_ptr<Connection>& connection : connections_) {
+    if (connection->line() == line) Drop(*connection);
+  }
+}
+
+void Node::NobodyListens(int line) {
+  if (!WantsLine(line)) return;
+  Connection* const known = resumer_.FindSuspended(line);
+  if (known == nullptr) return handler_.OnNobodyListens(line);
+  // It may be a proxy that is down, so a job that depends on the peer waits on.
+  if (handler_.CanLose(*known)) GiveUpOn(*known, known->name() + " is gone: its port is closed");
+}
+
+bool Node::has_ending_links() const {
+  return std::ranges::any_of(connections_, [](const std::unique_ptr<Connection>& each) {
+    return each->state() == Connection::State::kClosed && each->link() != nullptr;
+  });
+}
+
+void Node::Opened(Link& link, std::optional<int> line) {
+  VLOG(1) << (line ? "connected to " : "called by ") << link.address();
   Connection& connection = *connections_.emplace_back(std::make_unique<Connection>(
-      link, dialed, Heartbeat(options_.failure_timeout, ping_period()), unflushed_));
+      link, line, Heartbeat(options_.failure_timeout, ping_period()), unflushed_));
   connection.patience = options_.failure_timeout;
   if (outcome_) return SendAbort(connection);
-  if (!dialed || resumer_.IsFirstLinkTo(*dialed)) return handler_.OnOpened(connection);
+  if (!line) return handler_.OnOpened(connection);
+  if (!WantsLine(*line)) return Drop(connection);
+  if (resumer_.IsFirstLinkOf(*line)) {
+    connection.Identify(ProcessId::Pserver(lines_.at(*line)), connection.name());
+    return handler_.OnOpened(connection);
+  }
   connection.patience /= 5;  // There must be time left for another attempt.
   if (!resumer_.Ask(connection)) Drop(connection);
 }
 
 void Node::SendHello(Connection& pserver, wire::Hello hello) const {
+  pserver.set_incarnation(RandomToken());
   hello.set_pserver(pserver.peer()->index);
-  hello.set_incarnation(incarnation_);
+  hello.set_incarnation(pserver.incarnation());
+  hello.set_process(process_token_);
   hello.set_ping_milliseconds(ping_period().count());
-  pserver.set_incarnation(incarnation_);
   const wire::Message message;
   *message->mutable_hello() = std::move(hello);
   pserver.Send(*message);
@@ -212,16 +259,20 @@ absl::Status Node::OnControl(Connection& connection, const Envelope& envelope) {
   const wire::Control& message = envelope.message;
   if (resumer_.has_asked(connection)) return OnAnswerToResume(connection, message);
   if (message.has_resume() && connection.state() == Connection::State::kStranger) {
-    return resumer_.OnResume(connection, message.resume());
+    // Callers try this whenever an epoch has ended, so a refusal is not worth a line of the log.
+    const absl::Status status = resumer_.OnResume(connection, message.resume());
+    if (!status.ok()) Refuse(connection, status);
+    return absl::OkStatus();
   }
   if (message.has_ack() && connection.can_resume()) {
     return connection.outbox().Acknowledge(message.ack().received_bytes())
                ? absl::OkStatus()
                : wire::Unexpected(message);
   }
+  if (message.has_ping() && connection.is_errand) return absl::OkStatus();
   if (message.has_abort()) {
     OnAbort(connection, message.abort());
-  } else if (message.has_refuse() && connection.is_dialed()) {
+  } else if (message.has_refuse() && connection.is_dialed() && !connection.is_errand) {
     Drop(connection);
     Fail(BadInput(connection.name(),
                   " refuses this process: ", wire::Printable(message.refuse().text())));
@@ -232,7 +283,7 @@ absl::Status Node::OnControl(Connection& connection, const Envelope& envelope) {
 }
 
 absl::Status Node::OnAnswerToResume(Connection& fresh, const wire::Control& message) {
-  Connection* const known = resumer_.FindSuspended(*fresh.peer());
+  Connection* const known = resumer_.FindSuspended(*fresh.line());
   if (known != nullptr && message.has_resumed()) {
     return resumer_.OnResumed(*known, fresh, message.resumed());
   }
@@ -253,7 +304,7 @@ void Node::OnAbort(Connection& connection, const wire::Abort& abort) {
     return GiveUpOn(connection,
                     absl::StrCat(connection.name(), " has left, since ", failure.message()));
   }
-  if (state == Connection::State::kGuest) {
+  if (state == Connection::State::kGuest && !connection.is_errand) {
     reporter_.Info(absl::StrCat(connection.name(), " left before joining: ", failure.message()));
   }
   Drop(connection);
@@ -268,6 +319,10 @@ void Node::Reject(Connection& connection, const absl::Status& fault) {
                                     connection.name(), " sent a bad message: ", fault.message()))));
   }
   reporter_.Info(absl::StrCat("refused ", connection.name(), ": ", fault.message()));
+  Refuse(connection, fault);
+}
+
+void Node::Refuse(Connection& connection, const absl::Status& fault) {
   const wire::Message message;
   message->mutable_refuse()->set_text(wire::Shortened(fault.message()));
   Close(connection, *message);
@@ -288,14 +343,17 @@ void Node::GiveUpOn(Connection& connection, const std::string& why) {
   const bool was_member = connection.state() == Connection::State::kMember;
   const bool goes_on = was_member && handler_.CanLose(connection);
   Drop(connection);
-  if (goes_on) return reporter_.Warning(why + "; the job goes on without it");
+  if (goes_on) return handler_.OnLost(connection, why);
   if (was_member) Fail(BlamingPeer(connection, absl::UnavailableError(why)));
 }
 
 void Node::Retire(Connection& connection, Connection::State state) {
   const bool was_open = connection.is_open();
   connection.set_state(state);
-  if (was_open) handler_.OnGone(connection);
+  // One that was dialed and has no peer was only to resume another.
+  if (!was_open || (connection.is_dialed() && !connection.peer())) return;
+  if (connection.is_dialed()) lines_.erase(*connection.line());
+  handler_.OnGone(connection);
 }
 
 void Node::Drop(Connection& connection) {
@@ -303,6 +361,10 @@ void Node::Drop(Connection& connection) {
   Retire(connection, Connection::State::kClosed);
   may_have_garbage_ = true;
   if (connection.link() != nullptr) connection.link()->Close();
+}
+
+void Node::DropAll() {
+  for (const std::unique_ptr<Connection>& connection : connections_) Drop(*connection);
 }
 
 void Node::Close(Connection& connection, const wire::Control& last_message) {

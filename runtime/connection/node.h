@@ -4,6 +4,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -31,23 +32,29 @@ class Node {
   // Null if none can start now.
   Task* TakeTask() { return outcome_ ? nullptr : handler_.TakeTask(); }
 
-  // `dialed` is the index of the pserver that we called, and absent if the peer called us.
-  void Opened(Link& link, std::optional<int> dialed);
+  // `line` is what we have dialed, and absent if the peer called us.
+  void Opened(Link& link, std::optional<int> line);
   // Takes what it can from the front of `bytes`. If it leaves `copies`, the link makes them after
   // the event, clears the list and calls again, even if no bytes are left.
   void Receive(Link& link, wire::Bytes& bytes, std::vector<wire::Copy>& copies);
   void Lost(Link& link, const std::string& reason);
-  void DialFailed(int pserver, const std::string& reason) {
-    if (!outcome_) handler_.OnDialFailed(pserver, reason);
+  void DialFailed(int line, const std::string& reason) {
+    if (WantsLine(line)) handler_.OnDialFailed(line, reason);
   }
+  void NobodyListens(int line);
+  // Whether dialing it should go on.
+  bool WantsLine(int line) const { return !outcome_ && lines_.contains(line); }
   // Something other than a late start seems to keep processes apart. It is told once, and is added
   // to the error if they never meet.
   void NoteObstacle(const std::string& obstacle);
   // It is still in the job before, whose last save may take any time.
   void NoteBusyPserver() { last_busy_pserver_ = now(); }
   Duration last_busy_pserver() const { return last_busy_pserver_; }
-  // It is called within an event, to dial a pserver again.
-  void set_redial(std::function<void(int pserver)> redial) {
+  // Both are called within an event. The second is to dial a line again.
+  using Dialing =
+      std::function<void(int line, int pserver, const std::string& endpoint, bool is_patient)>;
+  void set_dialing(Dialing dial, std::function<void(int line)> redial) {
+    dial_ = std::move(dial);
     resumer_.set_redial(std::move(redial));
   }
 
@@ -62,12 +69,24 @@ class Node {
   // Empty, or "; " and the last obstacle.
   const std::string& obstacle() const { return obstacle_; }
 
+  // Returns the line's number. A line leads to one connection, and ends with that. A patient dial
+  // goes on until the pserver is up.
+  int Dial(int pserver, const std::string& endpoint, bool is_patient = true);
+  // For a connection that serves a task on the side. Its peer may go away without ending the job.
+  // The caller uses the first, and the pserver the other.
+  void OpenErrand(Connection& connection) const;
+  static void MakeErrand(Connection& connection, int64_t ping_milliseconds);
+  // Drops the line's connection, or gives up dialing it.
+  void HangUp(int line);
+  // Whether a connection that was dropped still has its link, which may be in a payload.
+  bool has_ending_links() const;
   // Introduces this process to a pserver that it has dialed.
   void SendHello(Connection& pserver, wire::Hello hello) const;
   // Sends a last message, and waits a while for the peer to close the link.
   void Close(Connection& connection, const wire::Control& last_message);
   // Closes the link without a word.
   void Drop(Connection& connection);
+  void DropAll();
   // The peer is at fault. A member ends the job, and anyone else is refused.
   void Reject(Connection& connection, const absl::Status& fault);
   // Says goodbye to every peer.
@@ -88,6 +107,7 @@ class Node {
   absl::Status OnControl(Connection& connection, const Envelope& envelope);
   absl::Status OnAnswerToResume(Connection& fresh, const wire::Control& message);
   void OnAbort(Connection& connection, const wire::Abort& abort);
+  void Refuse(Connection& connection, const absl::Status& fault);
   void SendAbort(Connection& connection);
   void GiveUpOn(Connection& connection, const std::string& why);
   void Retire(Connection& connection, Connection::State state);
@@ -95,7 +115,10 @@ class Node {
   const JobOptions options_;
   Handler& handler_;
   Reporter& reporter_;
-  const int64_t incarnation_;
+  const int64_t process_token_;
+  Dialing dial_;
+  std::map<int, int> lines_;  // To the pservers' indexes.
+  int last_line_ = 0;
   // In a fixed order, so that a simulation replays.
   std::vector<std::unique_ptr<Connection>> connections_;
   std::vector<Connection*> unflushed_;

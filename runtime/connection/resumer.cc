@@ -28,8 +28,8 @@ absl::Status CheckCanResume(Connection& known, int64_t position) {
 
 void Resumer::Tick(Connection& connection) {
   if (!connection.can_resume()) return;
-  if (connection.is_dialed() && to_redial_.erase(connection.peer()->index) > 0 && redial_) {
-    redial_(connection.peer()->index);
+  if (connection.is_dialed() && to_redial_.erase(*connection.line()) > 0 && redial_) {
+    redial_(*connection.line());
   }
   // A firewall that has forgotten a connection says nothing, and may let a new one through. Either
   // side closes, since only one direction may be silent.
@@ -43,7 +43,7 @@ void Resumer::Tick(Connection& connection) {
 void Resumer::OnLost(Connection& connection) {
   queued_.erase(&connection);
   if (connection.is_dialed() && (connection.can_resume() || has_asked(connection))) {
-    to_redial_.insert(connection.peer()->index);
+    to_redial_.insert(*connection.line());
   }
   if (!connection.can_resume()) return;
   reporter_.Info(absl::StrCat("the connection with ", connection.name(), " has dropped"));
@@ -68,10 +68,9 @@ void Resumer::Forget(const Connection& connection) {
   queued_.erase(&connection);
 }
 
-Connection* Resumer::FindSuspended(ProcessId pserver) const {
+Connection* Resumer::FindSuspended(int line) const {
   const auto found = std::ranges::find_if(connections_, [&](const auto& each) {
-    return each->is_dialed() && each->peer() == pserver && each->link() == nullptr &&
-           each->is_open();
+    return each->line() == line && each->peer() && each->link() == nullptr && each->is_open();
   });
   return found == connections_.end() ? nullptr : found->get();
 }
@@ -84,7 +83,7 @@ Connection* Resumer::FindCaller(int64_t incarnation) const {
 }
 
 bool Resumer::Ask(Connection& fresh) {
-  const Connection* const known = FindSuspended(*fresh.peer());
+  const Connection* const known = FindSuspended(*fresh.line());
   if (known == nullptr) return false;
   asking_.insert(&fresh);
   const wire::Message message;

@@ -21,7 +21,7 @@ class Resumer {
   Resumer(const std::vector<std::unique_ptr<Connection>>& connections, Reporter& reporter)
       : connections_(connections), reporter_(reporter) {}
 
-  void set_redial(std::function<void(int pserver)> redial) { redial_ = std::move(redial); }
+  void set_redial(std::function<void(int line)> redial) { redial_ = std::move(redial); }
 
   void Tick(Connection& connection);
   // Follows the loss of any connection's link.
@@ -29,12 +29,12 @@ class Resumer {
   void Forget(const Connection& connection);
   bool was_closed_for_silence(const Connection& known) const { return silent_.contains(&known); }
 
-  // The caller's side. A process opens one connection to a pserver, and any later link resumes it.
-  bool IsFirstLinkTo(int pserver) { return dialed_.insert(pserver).second; }
+  // The caller's side. A line has one connection, and any later link resumes it.
+  bool IsFirstLinkOf(int line) { return dialed_.insert(line).second; }
   // Returns false if there is nothing to resume.
   bool Ask(Connection& fresh);
   bool has_asked(const Connection& fresh) const { return asking_.contains(&fresh); }
-  Connection* FindSuspended(ProcessId pserver) const;
+  Connection* FindSuspended(int line) const;
   absl::Status OnResumed(Connection& known, Connection& fresh, const wire::Resumed& answer);
 
   // The pserver's side.
@@ -49,7 +49,7 @@ class Resumer {
 
   const std::vector<std::unique_ptr<Connection>>& connections_;
   Reporter& reporter_;
-  std::function<void(int pserver)> redial_;
+  std::function<void(int line)> redial_;
   absl::flat_hash_set<int> dialed_;
   absl::flat_hash_set<int> to_redial_;
   absl::flat_hash_set<const Connection*> silent_;

@@ -5,14 +5,18 @@
 #include <vector>
 
 #include "base/status.h"
+#include "runtime/job/roster.h"
 
 namespace blockmap::coordinator {
 
 class AckCollector {
  public:
-  void Open(int servers) {
-    results_.assign(servers, std::nullopt);
-    missing_ = servers;
+  void Open(const Roster& roster) {
+    results_.assign(roster.size(), absl::OkStatus());
+    for (int server = 0; server < roster.size(); ++server) {
+      if (roster.is_present[server]) results_[server].reset();
+    }
+    missing_ = roster.count();
   }
   bool Awaits(int server) const { return missing_ > 0 && !results_[server]; }
   bool is_complete() const { return missing_ == 0; }

@@ -16,12 +16,12 @@ absl::StatusOr<std::unique_ptr<CheckpointFolder>> CheckpointFolder::Claim(Checkp
                                                                           const BlockMap& map,
                                                                           FileSystem& disk,
                                                                           Reporter& reporter) {
-  std::unique_ptr<CheckpointFolder> claimed(
-      new CheckpointFolder(std::move(options), map, disk, reporter));
+  auto claimed = std::make_unique<CheckpointFolder>(std::move(options), map, disk, reporter);
   const CheckpointOptions& kept = claimed->options_;
   const int64_t token = RandomToken();
   ASSIGN_OR_RETURN(claimed->folder_,
                    checkpoint::ClaimedFolder::Claim(disk, kept.folder, kept.resume, token));
+  claimed->can_save_ = claimed->folder_->can_save();
   if (claimed->can_save().ok()) claimed->job_token_ = token;
   claimed->DescribeFindings();
   for (const checkpoint::Label& label : claimed->folder_->found().checkpoints) {
@@ -32,6 +32,18 @@ absl::StatusOr<std::unique_ptr<CheckpointFolder>> CheckpointFolder::Claim(Checkp
         kept.continue_from.empty() ? wire::Load::STARTUP_PROGRAM : wire::Load::CONTINUE_FROM, {});
   }
   return claimed;
+}
+
+absl::Status CheckpointFolder::ClaimAgain() {
+  const int64_t token = RandomToken();
+  ASSIGN_OR_RETURN(std::unique_ptr<checkpoint::ClaimedFolder> folder,
+                   checkpoint::ClaimedFolder::Claim(disk_, options_.folder, true, token));
+  RETURN_IF_ERROR(folder->can_save());
+  folder->EndProbe();
+  folder->AvoidLeftovers();
+  folder_ = std::move(folder);
+  job_token_ = token;
+  return absl::OkStatus();
 }
 
 void CheckpointFolder::DescribeFindings() const {

@@ -29,13 +29,22 @@ class CheckpointFolder {
                                                                  FileSystem& disk,
                                                                  Reporter& reporter);
 
-  // These three are for any thread.
+  // For a pserver that may come to coordinate a job that is running.
+  CheckpointFolder(CheckpointOptions options, const BlockMap& map, FileSystem& disk,
+                   Reporter& reporter)
+      : options_(std::move(options)), map_(map), disk_(disk), reporter_(reporter) {}
+  // A coordinator holds the folder for one epoch, since the next may have another.
+  void Release() { folder_.reset(); }
+  absl::Status ClaimAgain();
+
+  // These four are for any thread.
   const CheckpointOptions& options() const { return options_; }
   // What to load, in the order in which to try.
   const std::vector<wire::Load>& sources() const { return sources_; }
   // A job that resumes from a folder in which it cannot save may read, and this is why it may take
   // no step.
-  const absl::Status& can_save() const { return folder_->can_save(); }
+  const absl::Status& can_save() const { return can_save_; }
+  int64_t job_token() const { return job_token_; }
 
   // Damage is kDataLoss, after which another source may be loaded.
   absl::StatusOr<LoadedJob> Load(const wire::Load& source);
@@ -53,10 +62,6 @@ class CheckpointFolder {
   void Amend(const std::filesystem::path& checkpoint, std::span<const TensorFile> states) const;
 
  private:
-  CheckpointFolder(CheckpointOptions options, const BlockMap& map, FileSystem& disk,
-                   Reporter& reporter)
-      : options_(std::move(options)), map_(map), disk_(disk), reporter_(reporter) {}
-
   void DescribeFindings() const;
   void AddSource(wire::Load::Source source, checkpoint::Label label);
   absl::StatusOr<LoadedJob> LoadFrom(const std::filesystem::path& path, bool is_new_data) const;
@@ -68,6 +73,7 @@ class CheckpointFolder {
   FileSystem& disk_;
   Reporter& reporter_;
   std::unique_ptr<checkpoint::ClaimedFolder> folder_;
+  absl::Status can_save_;
   int64_t job_token_ = 0;  // 0 if the job can only read.
   std::vector<wire::Load> sources_;
   std::vector<checkpoint::Label> passed_over_;  // Newer than the checkpoint that was resumed.

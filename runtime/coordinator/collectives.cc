@@ -17,12 +17,31 @@ double Reduce(wire::AllReduce::Operation operation, double x, double y) {
 
 }  // namespace
 
+bool Collectives::AnswerAgain(const Trainer& trainer, const Envelope& envelope) const {
+  const wire::AllReduce& call = envelope.message.all_reduce();
+  const bool is_for_step = call.step() != 0;
+  const int64_t earlier = call.earlier();
+  const bool is_known =
+      is_for_step ? call.step() == most_summed_.summed_step() && earlier < most_summed_.sums_size()
+                  : earlier < most_reduced_.reductions();
+  if (!is_known || earlier < 0) return false;
+  const wire::Message message;
+  wire::AllReduceResult& result = *message->mutable_all_reduce_result();
+  result.set_is_complete(true);
+  result.set_is_for_step(is_for_step);
+  *result.mutable_values() = is_for_step ? most_summed_.sums(static_cast<int>(earlier)).values()
+                                         : most_reduced_.last_reduction().values();
+  trainer.connection->Send(*message, envelope.request);
+  return true;
+}
+
 absl::Status Collectives::OnAllReduce(const Trainer& trainer, const Envelope& envelope) {
   const wire::AllReduce& call = envelope.message.all_reduce();
   if (IsWaiting(trainer.rank) || !wire::AllReduce::Operation_IsValid(call.operation()) ||
       call.values_size() > wire::kMaxReducedValues || (call.step() != 0 && mode_ != Mode::kSync)) {
     return wire::Unexpected(envelope.message);
   }
+  if (AnswerAgain(trainer, envelope)) return absl::OkStatus();
   (call.step() == 0 ? calls_ : step_calls_)[trainer.rank] = {
       envelope.request,
       call.operation(),

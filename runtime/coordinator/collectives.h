@@ -25,6 +25,11 @@ class Collectives {
 
   absl::Status OnAllReduce(const Trainer& trainer, const Envelope& envelope);
   absl::Status OnBroadcast(const Trainer& sender, const Envelope& envelope) const;
+  // In a later epoch: a trainer that lacks one of these results gets it when it calls again.
+  void Restore(const wire::Handover& most_reduced, const wire::Handover& most_summed) {
+    most_reduced_ = most_reduced;
+    most_summed_ = most_summed;
+  }
   void OnGone(int rank) {
     calls_.erase(rank);
     step_calls_.erase(rank);
@@ -48,6 +53,8 @@ class Collectives {
 
   static std::string Describe(int rank, const Call& call);
   static absl::StatusOr<std::vector<double>> Combine(const Calls& calls);
+  // Returns false unless the call was completed in an earlier epoch.
+  bool AnswerAgain(const Trainer& trainer, const Envelope& envelope) const;
   void AdvanceStepCalls();
   void End();
   // Returns false if the end has to wait for a save.
@@ -66,6 +73,8 @@ class Collectives {
   Calls calls_;
   Calls step_calls_;  // Sums over the trainers of one step. They may have begun it.
   Duration last_end_{};
+  wire::Handover most_reduced_;
+  wire::Handover most_summed_;
 };
 
 }  // namespace blockmap::coordinator

@@ -11,7 +11,9 @@ Commits::Commits(const BlockMap& map, const Members& members, const SaveSchedule
       schedule_(schedule),
       is_async_(map.mode == Mode::kAsync),
       takes_steps_(PserversThatTakeSteps(map)),
-      voters_(static_cast<int>(std::ranges::count(takes_steps_, true))),
+      voters_(std::min(static_cast<int>(std::ranges::count(takes_steps_, true)),
+                       members.roster().count())),
+      has_prepared_(map.pservers.size()),
       votes_(is_async_ ? map.trainers : 0, {std::vector<int64_t>(map.pservers.size())}) {}
 
 absl::Status Commits::OnVote(int server, const wire::Control& message) {
@@ -31,6 +33,20 @@ absl::Status Commits::OnVote(int server, const wire::Control& message) {
   const wire::Message answer;
   *answer->mutable_discard() = step;
   members_.TellServer(server, *answer);
+  return absl::OkStatus();
+}
+
+absl::Status Commits::OnStepPrepared(int server, const wire::Control& message) {
+  if (is_async_ || !takes_steps_[server] || has_prepared_[server]) return wire::Unexpected(message);
+  has_prepared_[server] = true;
+  if (++prepared_ < voters_) return absl::OkStatus();
+  prepared_ = 0;
+  const wire::Message commit;
+  commit->mutable_step_committed();
+  for (int each = 0; each < members_.server_count(); ++each) {
+    if (has_prepared_[each]) members_.TellServer(each, *commit);
+    has_prepared_[each] = false;
+  }
   return absl::OkStatus();
 }
 

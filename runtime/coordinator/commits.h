@@ -1,4 +1,4 @@
-// The coordinator's side of the two-phase commit of async steps. A step is committed once every
+// The coordinator's side of the two-phase commit of steps. A step is committed once every
 // server that takes steps has its whole part, and all then apply the steps in that order.
 #pragma once
 
@@ -15,6 +15,8 @@ class Commits {
 
   // For a prepared or a withdraw.
   absl::Status OnVote(int server, const wire::Control& message);
+  // For a sync step, of which there is one at a time.
+  absl::Status OnStepPrepared(int server, const wire::Control& message);
   void Advance();
 
  private:
@@ -30,6 +32,8 @@ class Commits {
   const bool is_async_;
   const std::vector<bool> takes_steps_;  // By server.
   const int voters_;
+  std::vector<bool> has_prepared_;  // By server.
+  int prepared_ = 0;
   std::vector<Votes> votes_;    // By rank.
   std::vector<int> unanimous_;  // Ranks, in the order in which they became so.
 };

@@ -2,7 +2,8 @@
 
 namespace blockmap::coordinator {
 
-Members::Members(const BlockMap& map) : servers_(map.pservers.size()) {
+Members::Members(const BlockMap& map, Roster roster)
+    : roster_(std::move(roster)), servers_(roster_.size()) {
   for (int rank = 0; rank < map.trainers; ++rank) trainers_.push_back({rank});
 }
 

@@ -5,6 +5,7 @@
 
 #include "blockmap/block_map.h"
 #include "runtime/connection/node.h"
+#include "runtime/job/roster.h"
 
 namespace blockmap::coordinator {
 
@@ -19,18 +20,22 @@ struct Trainer {
   wire::TrainerStatus status;        // As one server last reported it.
   Connection* connection = nullptr;  // From its Join until it is gone.
   bool has_ever_joined = false;
+  // What it is to be sent of the states that checkpoints hold. One that has trained has its own.
+  bool lacks_frozen = true;
+  bool lacks_own = true;
 };
 
 class Members {
  public:
-  explicit Members(const BlockMap& map);
+  Members(const BlockMap& map, Roster roster);
 
+  const Roster& roster() const { return roster_; }
   int server_count() const { return static_cast<int>(servers_.size()); }
   void AddServer(int index, wire::Channel& channel);
   void RemoveServer(int index) { servers_[index].channel = nullptr; }
   // At some time.
   bool HasServerJoined(int index) const { return servers_[index].has_joined; }
-  bool all_servers_have_joined() const { return joined_servers_ == server_count(); }
+  bool all_servers_have_joined() const { return joined_servers_ == roster_.count(); }
   // A server that is not connected is passed over.
   void TellServer(int index, const wire::Control& message) const;
   void TellServers(const wire::Control& message) const;
@@ -43,6 +48,10 @@ class Members {
   void Update(const wire::TrainerStatus& status);
   // For a job that resumes, until the server's reports come.
   void SetSteps(int rank, int64_t steps) { trainers_[rank].status.set_steps(steps); }
+  void SetLacks(int rank, bool frozen, bool own) {
+    trainers_[rank].lacks_frozen = frozen;
+    trainers_[rank].lacks_own = own;
+  }
   bool all_have_finished() const { return finished_ == std::ssize(trainers_); }
 
  private:
@@ -51,6 +60,7 @@ class Members {
     bool has_joined = false;
   };
 
+  const Roster roster_;
   std::vector<Server> servers_;
   int joined_servers_ = 0;
   std::vector<Trainer> trainers_;

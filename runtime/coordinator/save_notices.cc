@@ -16,8 +16,9 @@ void SaveNotices::Notify(const Trainer& trainer) {
     // A new process first learns of the last save that it is no part of. Its mark lets a server go
     // on that has seen it join before that save's order.
     const wire::Message message;
-    message->mutable_save_notice()->set_save(sent == 0 ? schedule_.ordered()
-                                                       : schedule_.SaveToTell(trainer));
+    const bool is_new = sent == 0 && trainer.lacks_frozen;
+    message->mutable_save_notice()->set_save(is_new ? schedule_.ordered()
+                                                    : schedule_.SaveToTell(trainer));
     trainer.connection->Send(*message);
   }
 }

@@ -36,7 +36,7 @@ void SaveSchedule::Cancel() {
 
 bool SaveSchedule::all_have_marked() const {
   return std::ranges::all_of(members_.trainers(), [&](const Trainer& trainer) {
-    return !trainer.is_present() || trainer.status.is_finished() ||
+    return (!trainer.is_present() && mode_ == Mode::kAsync) || trainer.status.is_finished() ||
            trainer.status.mark() >= announced_;
   });
 }

@@ -31,10 +31,16 @@ class SaveSchedule {
   // All trainers are between steps and hear of it together, so each may hear of it at once.
   void AnnounceToAll();
   void Cancel();
+  // In a later epoch: all saves up to `last` are over, and the next may be announced already.
+  void StartAfter(int64_t last, bool is_next_announced) {
+    ordered_ = cancelled_ = last;
+    announced_ = last + (is_next_announced ? 1 : 0);
+  }
   // Returns the save's number.
   int64_t Order() { return ordered_ = announced_; }
 
   int64_t announced() const { return announced_; }
+  int64_t cancelled() const { return cancelled_; }
   int64_t ordered() const { return ordered_; }
   // Whether a save is announced, and neither ordered nor cancelled.
   bool is_pending() const { return announced_ > std::max(ordered_, cancelled_); }

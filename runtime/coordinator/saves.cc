@@ -21,6 +21,85 @@ void Saves::Restore(const checkpoint::JobRecord& job, bool is_own_checkpoint) {
   are_values_saved_ = is_own_checkpoint;
 }
 
+SaveRecord Saves::Record() const {
+  return {.announced = schedule_.announced(),
+          .settled = settled_,
+          .cancelled = schedule_.cancelled(),
+          .failure = failure_,
+          .saved_step = is_writing() ? std::nullopt : saved_step_,
+          .step = steps_,
+          .rewrites = rewrites_ + (are_values_saved_ ? 1 : 0),
+          // A later save makes up for an amendment that is not written.
+          .is_wanted = schedule_.is_wanted() || (!amendable_.empty() && is_amended_),
+          .stop_is_wanted = stop_is_wanted_,
+          .stop_reason = stop_reason_};
+}
+
+// A script may be waiting for the last save, so that is taken again if the job is still there.
+int64_t Saves::TakeOver(const SaveRecord& record, const wire::Epoch& epoch,
+                        std::span<const wire::Handover> handovers) {
+  first_step_ = -1;
+  steps_ = epoch.step();
+  if (record.step == steps_) rewrites_ = record.rewrites;
+  stop_is_wanted_ = record.stop_is_wanted;
+  stop_reason_ = record.stop_reason;
+  int64_t last = record.announced;
+  int64_t settled = record.settled;
+  failure_ = record.failure;
+  for (const wire::Handover& each : handovers) {
+    last = std::max(last, each.announced_save());
+    if (each.last_result().save() <= settled) continue;
+    settled = each.last_result().save();
+    const std::string& failure = each.last_result().failure();
+    failure_ = failure.empty() ? absl::OkStatus() : absl::AbortedError(wire::Printable(failure));
+  }
+  bool goes_on = last > std::max(settled, record.cancelled) &&
+                 std::ranges::count(handovers, last, &wire::Handover::announced_save) > 0;
+  for (int rank = 0; rank < std::ssize(handovers); ++rank) {
+    const wire::Handover& each = handovers[rank];
+    const bool has_moved_on =
+        each.has_left_save() || each.announced_after() != epoch.trainer_steps(rank);
+    goes_on &= !each.is_new() && !(each.announced_save() == last && has_moved_on);
+  }
+  const bool is_broken_off = last > settled && !goes_on;
+  if (is_broken_off) failure_ = absl::AbortedError("the job has lost a process during the save");
+  settled_ = goes_on ? last - 1 : last;
+  schedule_.StartAfter(settled_, goes_on);
+  const std::optional<int64_t> every = folder_.options().every;
+  const bool is_due = every && steps_ > 0 && steps_ % *every == 0 && record.saved_step != steps_;
+  schedule_.set_wanted(record.is_wanted || stop_is_wanted_ || is_broken_off ||
+                       (is_due && !goes_on));
+  first_claim_ = node_.now();
+  ClaimFolder();
+  return settled_;
+}
+
+void Saves::ClaimFolder() {
+  claim_ = Claim::kTrying;
+  last_claim_ = node_.now();
+  background_.Run([this] {
+    background_.Post([this, result = Catching([this] { return folder_.ClaimAgain(); })] {
+      claim_ = result.ok() ? Claim::kHeld : Claim::kRefused;
+      claim_failure_ = result;
+    });
+  });
+}
+
+void Saves::OnTick() {
+  if (claim_ == Claim::kRefused && node_.now() - last_claim_ >= node_.ping_period() / 4) {
+    ClaimFolder();
+  }
+}
+
+void Saves::GiveUpSave() {
+  schedule_.Cancel();
+  schedule_.set_wanted(false);
+  failure_ = absl::AbortedError(absl::StrCat("the checkpoint of step ", steps_,
+                                             " was not saved: ", claim_failure_.message()));
+  node_.reporter().Warning(failure_.message());
+  if (stop_is_wanted_) node_.Fail(failure_);
+}
+
 absl::Status Saves::OnState(int rank, const Envelope& envelope) {
   ASSIGN_OR_RETURN(const bool differs, states_.Take(rank, envelope));
   if (differs) saved_step_.reset();
@@ -89,6 +168,7 @@ void Saves::Advance(bool can_announce) {
       !std::exchange(has_seen_end_, true)) {
     schedule_.set_wanted(saved_step_ != steps_ && folder_.can_save().ok() &&
                          (steps_ > 0 || !folder_.options().only_if_trained));
+    if (!schedule_.is_wanted() && saved_step_ != steps_) failure_ = absl::OkStatus();
   }
   // Sync trainers must all hear of a save after the same step.
   const bool is_after_step = std::exchange(has_step_just_ended_, false);
@@ -96,7 +176,10 @@ void Saves::Advance(bool can_announce) {
                        : mode_ == Mode::kSync ? is_after_step
                                               : can_announce;
   if (is_time && may_announce()) schedule_.Announce();
-  if (schedule_.is_pending() && !is_writing() && schedule_.all_have_marked()) Order();
+  if (!schedule_.is_pending() || is_writing() || !schedule_.all_have_marked()) return;
+  if (claim_ == Claim::kHeld) return Order();
+  const bool is_overdue = node_.now() - first_claim_ >= 2 * node_.options().failure_timeout;
+  if (claim_ == Claim::kRefused && is_overdue) GiveUpSave();
 }
 
 void Saves::Order() {
@@ -107,8 +190,10 @@ void Saves::Order() {
   order_.set_is_last(schedule_.is_final() || stop_is_wanted_);
   job_ = states_.RecordOf(steps_, members_);
   job_.rewrites = rewrites_;
+  job_.has_shard = members_.roster().is_present;
+  order_.set_job_token(folder_.job_token());
   are_values_saved_ = true;
-  acks_.Open(members_.server_count());
+  acks_.Open(members_.roster());
   ordered_at_ = node_.now();
   pause_ = {};
   saved_step_ = steps_;

@@ -4,12 +4,13 @@
 
 #include <filesystem>
 #include <optional>
+#include <span>
 #include <string>
 
 #include "runtime/coordinator/ack_collector.h"
 #include "runtime/coordinator/checkpoint_folder.h"
+#include "runtime/coordinator/records.h"
 #include "runtime/coordinator/save_schedule.h"
-#include "runtime/coordinator/trainer_states.h"
 #include "runtime/job/background.h"
 
 namespace blockmap::coordinator {
@@ -18,18 +19,23 @@ class Saves {
  public:
   // The references must outlive it.
   Saves(const BlockMap& map, connection::Node& node, const Members& members, SaveSchedule& schedule,
-        CheckpointFolder& folder, BackgroundExecutor& background)
+        CheckpointFolder& folder, BackgroundExecutor& background, TrainerStates& states)
       : node_(node),
         members_(members),
         schedule_(schedule),
         folder_(folder),
         background_(background),
         mode_(map.mode),
-        states_(map) {}
+        states_(states) {}
 
   const TrainerStates& states() const { return states_; }
   void Restore(const checkpoint::JobRecord& job, bool is_own_checkpoint);
 
+  // In place of that, in a later epoch. Returns the last save that is over.
+  int64_t TakeOver(const SaveRecord& record, const wire::Epoch& epoch,
+                   std::span<const wire::Handover> handovers);
+  SaveRecord Record() const;
+  void OnTick();
   absl::Status OnState(int rank, const Envelope& envelope);
   void OnAskSave(const wire::AskSave& request);
   void OnStepApplied(int64_t step);
@@ -49,6 +55,8 @@ class Saves {
   bool is_done() const;
 
  private:
+  void ClaimFolder();
+  void GiveUpSave();
   void Order();
   void OnSettled(const absl::StatusOr<std::filesystem::path>& saved);
   void EndStoppedJob();
@@ -60,7 +68,14 @@ class Saves {
   CheckpointFolder& folder_;
   BackgroundExecutor& background_;
   const Mode mode_;
-  TrainerStates states_;
+  TrainerStates& states_;
+
+  // The last coordinator may hold the folder for a while yet.
+  enum class Claim { kHeld, kTrying, kRefused };
+  Claim claim_ = Claim::kHeld;
+  Duration first_claim_{};
+  Duration last_claim_{};
+  absl::Status claim_failure_;
 
   int64_t first_step_ = 0;
   int64_t steps_ = 0;

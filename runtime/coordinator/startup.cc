@@ -13,7 +13,7 @@ void Startup::OnServerJoined(int index) const {
 
 void Startup::TrySource() {
   state_ = State::kLoading;
-  acks_.Open(members_.server_count());
+  acks_.Open(members_.roster());
   identities_.clear();
   own_part_.reset();
   for (int index = 0; index < members_.server_count(); ++index) OnServerJoined(index);

@@ -3,6 +3,8 @@
 #pragma once
 
 #include <map>
+#include <set>
+#include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -26,6 +28,7 @@ class Totals {
  private:
   struct Request {
     bool is_open = false;
+    bool is_repeated = false;
     std::vector<int64_t> ids;
   };
   // It is kept from step to step for its memory.
@@ -34,11 +37,13 @@ class Totals {
     int open_requests = 0;
     std::map<int, Request> requests;
     absl::flat_hash_map<int64_t, kernels::ExactSum> sums;
+    std::set<std::pair<int64_t, int64_t>> counted;  // With replicas: their ids and first blocks.
   };
 
   void Answer(Stage& stage) const;
 
   const Members& members_;
+  const bool has_replicas_;
   const int64_t max_totals_;
   int64_t totals_ = 0;  // In all stages.
   std::map<int64_t, Stage> stages_;

@@ -45,8 +45,8 @@ void TrainerStates::SendTo(const Trainer& trainer) const {
     message->mutable_state()->set_position(position);
     trainer.connection->Send(*message, 0, {file.bytes(), std::make_shared<TensorFile>(file)});
   };
-  send(frozen_, true, 0);
-  send(own_[trainer.rank].state, false, own_[trainer.rank].position);
+  if (trainer.lacks_frozen) send(frozen_, true, 0);
+  if (trainer.lacks_own) send(own_[trainer.rank].state, false, own_[trainer.rank].position);
 }
 
 checkpoint::JobRecord TrainerStates::RecordOf(int64_t step, const Members& members) const {

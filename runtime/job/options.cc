@@ -55,7 +55,7 @@ const Variable* FindPserverOnlyTable(const BlockMap& map) {
 }
 
 std::vector<bool> PserversThatTakeSteps(const BlockMap& map) {
-  std::vector<bool> takes_steps(map.pservers.size());
+  std::vector<bool> takes_steps(map.pservers.size(), map.replicas > 1);
   takes_steps[0] = true;
   for (const Variable& variable : map.variables) {
     for (const Block& block : variable.blocks) takes_steps[block.pserver] = true;

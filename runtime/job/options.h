@@ -17,7 +17,7 @@ absl::Status CheckRank(const BlockMap& map, int rank);
 const Variable* FindPserverOnlyTable(const BlockMap& map);
 
 // By pserver: whether trainers send it their steps. One without blocks only waits for the job's
-// end, except that pserver 0 always counts the steps.
+// end, except that a pserver which may coordinate always counts the steps.
 std::vector<bool> PserversThatTakeSteps(const BlockMap& map);
 
 // The most that a trainer may put in a checkpoint: what the plan has it keep, and some of its own.

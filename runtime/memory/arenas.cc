@@ -25,9 +25,7 @@ int BlockIndexAt(const Variable& variable, int64_t offset_elements) {
   return static_cast<int>(after - variable.blocks.begin()) - 1;
 }
 
-bool OwnedBlock::is_page_congruent() const {
-  return variable->blocks.size() > 1 && bytes() >= kMinMappedBytes;
-}
+bool OwnedBlock::is_page_congruent() const { return bytes() >= kMinMappedBytes; }
 
 std::optional<int> PserverArena::Find(int64_t id) const {
   const auto found = std::ranges::lower_bound(ids, id);
@@ -40,8 +38,7 @@ std::vector<PserverArena> PserverArenas(const BlockMap& map) {
   const int64_t page = PageBytes();
   for (int index = 0; index < std::ssize(map.variables); ++index) {
     const Variable& variable = map.variables[index];
-    for (const Block& block : variable.blocks) {
-      PserverArena& arena = arenas[block.pserver];
+    const auto add = [&](const Block& block, PserverArena& arena) {
       OwnedBlock owned{&variable, &block, index, variable.element_bytes(), variable.row_elements()};
       if (!variable.pull_rows) {
         owned.arena_offset = owned.is_page_congruent()
@@ -51,6 +48,10 @@ std::vector<PserverArena> PserverArenas(const BlockMap& map) {
       }
       arena.blocks.push_back(owned);
       arena.ids.push_back(block.id);
+    };
+    for (const Block& block : variable.blocks) {
+      add(block, arenas[block.pserver]);
+      for (const int replica : block.replicas) add(block, arenas[replica]);
     }
   }
   return arenas;

@@ -33,12 +33,12 @@ struct OwnedBlock {
   bool HasRow(int64_t row) const { return row >= first_row() && row < first_row() + rows(); }
   // That one pull or push may name.
   int64_t max_ids() const { return variable->hashing ? MaxKeys(*variable) : rows(); }
-  // A large part of a variable starts as far into a page as it does in the whole variable, so that
+  // A large block starts as far into a page as it does in the whole variable, so that
   // a trainer can map its pages into place.
   bool is_page_congruent() const;
 };
 
-// A pserver's blocks, in the order of the map.
+// A pserver's blocks, replicas included, in the order of the map.
 struct PserverArena {
   // The index of the block with that id, if it is one of these.
   std::optional<int> Find(int64_t id) const;

@@ -26,6 +26,11 @@ absl::Status CannotMap(int64_t bytes) {
 
 int64_t PageBytes() { return sysconf(_SC_PAGESIZE); }
 
+uint64_t IdentityOfMemory(int descriptor) {
+  struct stat facts {};
+  return fstat(descriptor, &facts) == 0 ? facts.st_ino : 0;
+}
+
 void ReleasePages(std::span<std::byte> memory) {
   const size_t page = PageBytes();
   void* start = memory.data();
@@ -78,6 +83,12 @@ absl::StatusOr<Mapping> Mapping::OfPeer(int descriptor, int64_t bytes, Access ac
     return BadInput("the shared memory is not a sealed file of ", BytesText(bytes));
   }
   return Map(bytes, access == Access::kWrite ? PROT_READ | PROT_WRITE : PROT_READ, descriptor, 0);
+}
+
+absl::Status Mapping::Share(int descriptor) const {
+  const void* pages = mmap(data(), std::max<size_t>(bytes().size(), 1), PROT_READ | PROT_WRITE,
+                           MAP_SHARED | MAP_FIXED, descriptor, 0);
+  return pages == MAP_FAILED ? CannotMap(std::ssize(bytes())) : absl::OkStatus();
 }
 
 absl::Status Mapping::Overlay(int64_t offset, int descriptor, int64_t file_offset, int64_t bytes,

@@ -16,6 +16,9 @@ int64_t PageBytes();
 // Gives back the whole pages of a part of a private mapping, whose values are no longer needed.
 void ReleasePages(std::span<std::byte> memory);
 
+// Tells one shareable memory from another, in every process. It is 0 for the descriptor -1.
+uint64_t IdentityOfMemory(int descriptor);
+
 // Whole pages that show a file from `offset` on.
 struct FilePages {
   std::span<std::byte> pages;
@@ -43,6 +46,8 @@ class Mapping {
   // Replaces whole pages by a view of a file's. A page that is written becomes this process's own.
   absl::Status Overlay(int64_t offset, int descriptor, int64_t file_offset, int64_t bytes,
                        Access access) const;
+  // Replaces all pages by those of a file that is as large, which writes then reach.
+  absl::Status Share(int descriptor) const;
 
  private:
   struct Unmap {

@@ -50,20 +50,37 @@ absl::StatusOr<PrivateView> PrivateView::Of(std::span<const std::byte> original,
     return view;
   }
   view.page_map_ = page_map;
-  const std::byte* const first = original.data() - head;
+  RETURN_IF_ERROR(view.Map(files));
+  return view;
+}
+
+absl::Status PrivateView::Map(std::span<const FilePages> files) const {
+  const std::byte* const first = OriginalOf(pages_.bytes());
+  const int64_t bytes = std::ssize(pages_.bytes());
   int64_t mapped = 0;
   for (const FilePages& file : files) {
     const std::byte* const begin = std::max<const std::byte*>(first, file.pages.data());
     const std::byte* const end =
         std::min<const std::byte*>(first + bytes, file.pages.data() + file.pages.size());
     if (begin >= end) continue;
-    RETURN_IF_ERROR(view.pages_.Overlay(begin - first, file.descriptor,
-                                        file.offset + (begin - file.pages.data()), end - begin,
-                                        Mapping::Access::kWrite));
+    RETURN_IF_ERROR(pages_.Overlay(begin - first, file.descriptor,
+                                   file.offset + (begin - file.pages.data()), end - begin,
+                                   Mapping::Access::kWrite));
     mapped += end - begin;
   }
   CHECK_EQ(mapped, bytes);
-  return view;
+  return absl::OkStatus();
+}
+
+absl::Status PrivateView::Follow(std::span<const FilePages> files) const {
+  if (page_map_ == nullptr) return absl::OkStatus();
+  std::vector<std::pair<std::byte*, std::vector<std::byte>>> written;
+  for (const std::span<std::byte> own : OwnPages()) {
+    written.emplace_back(own.data(), std::vector(own.begin(), own.end()));
+  }
+  RETURN_IF_ERROR(Map(files));
+  for (const auto& [start, bytes] : written) std::ranges::copy(bytes, start);
+  return absl::OkStatus();
 }
 
 std::vector<std::span<std::byte>> PrivateView::OwnPages() const {

@@ -29,8 +29,11 @@ class PrivateView {
   void Reset() const;
   // It keeps its values until the next Reset, whatever becomes of the original.
   void Snapshot() const;
+  // For when other files have come to lie behind the original. What was written stays.
+  absl::Status Follow(std::span<const FilePages> files) const;
 
  private:
+  absl::Status Map(std::span<const FilePages> files) const;
   // The runs of pages that do not follow the original by themselves.
   std::vector<std::span<std::byte>> OwnPages() const;
   std::span<std::byte> BytesIn(std::span<std::byte> pages) const;

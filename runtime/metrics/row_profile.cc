@@ -61,7 +61,7 @@ RowProfile::RowProfile(std::filesystem::path path, const BlockMap& map, int pser
   for (const OwnedBlock& owned : arena.blocks) {
     Counters& counters = counters_.emplace_back();
     const Variable& variable = *owned.variable;
-    if (!variable.push_rows && !variable.pull_rows) continue;
+    if ((!variable.push_rows && !variable.pull_rows) || owned.block->pserver != pserver) continue;
     const int64_t rows =
         variable.hashing
             ? 2 * owned.rows()
@@ -72,6 +72,7 @@ RowProfile::RowProfile(std::filesystem::path path, const BlockMap& map, int pser
 }
 
 void RowProfile::Count(int block, std::span<const int64_t> rows) {
+  if (!is_counting()) return;
   auto& [shift, touches] = counters_[block];
   // A hashed table's ids are not rows, and its blocks have one counter each.
   if (touches.size() == 1) std::atomic_ref(touches[0]) += std::ssize(rows);
@@ -80,7 +81,7 @@ void RowProfile::Count(int block, std::span<const int64_t> rows) {
 }
 
 void RowProfile::EndStep(int64_t trainers) {
-  trainer_steps_ += trainers;
+  if (is_counting()) trainer_steps_ += trainers;
   const bool writes = is_due();
   ++steps_;
   if (writes) Write();
@@ -116,13 +117,14 @@ ProfileEntry RowProfile::Entry() const {
   const std::vector<OwnedBlock>& blocks = arena_->blocks;
   for (size_t first = 0, end = 0; first < blocks.size(); first = end) {
     while (end < blocks.size() && blocks[end].variable == blocks[first].variable) ++end;
-    if (!counters_[first].touches.empty()) entry.tables.push_back(Summarize(first, end));
+    ProfileEntry::Table table = Summarize(first, end);
+    if (!table.ranges.empty()) entry.tables.push_back(std::move(table));
   }
   return entry;
 }
 
 void RowProfile::Write() const {
-  if (trainer_steps_ == 0) return;
+  if (trainer_steps_ == 0 || path_.empty()) return;
   if (const absl::Status status = Replace(path_, Entry()); !status.ok()) {
     LogWarning(absl::StrCat("pserver ", pserver_), status.message());
   }

@@ -1,31 +1,16 @@
 // Whether a caller belongs to this job, and what it is told if it does.
 #pragma once
 
-#include <string>
-
-#include "runtime/job/checkpoint_options.h"
-#include "runtime/update/shard.h"
+#include "runtime/pserver/share.h"
 #include "runtime/wire/message.h"
 
 namespace blockmap::pserver {
 
-class Admission {
- public:
-  // `start` is that of the job's terms. `checkpoints` is null without them.
-  Admission(int index, const update::Shard& shard, std::string start,
-            const CheckpointOptions* checkpoints)
-      : index_(index), shard_(shard), start_(std::move(start)), checkpoints_(checkpoints) {}
-
-  absl::Status Check(const wire::Hello& hello) const;
-  void Describe(wire::Welcome& welcome) const;
-  // What this pserver says to pserver 0.
-  wire::Hello OwnHello() const;
-
- private:
-  const int index_;
-  const update::Shard& shard_;
-  const std::string start_;
-  const CheckpointOptions* const checkpoints_;
-};
+// All three are for a pserver that has its charter.
+absl::Status CheckHello(const Context& context, const wire::Hello& hello);
+void SendWelcome(const Context& context, const Share& share, const wire::Epoch& epoch,
+                 const wire::Hello& hello, connection::Connection& caller);
+// What this pserver says to the coordinator.
+wire::Hello OwnHello(const Context& context, const wire::Epoch& epoch);
 
 }  // namespace blockmap::pserver

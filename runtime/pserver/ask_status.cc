@@ -24,7 +24,7 @@ class StatusAsker final : private connection::Handler {
     pserver.Send(*message);
   }
 
-  void OnDialFailed(int /*pserver*/, const std::string& reason) override {
+  void OnDialFailed(int /*line*/, const std::string& reason) override {
     node_.Fail(absl::UnavailableError(absl::StrCat("no answer: ", reason)));
   }
 

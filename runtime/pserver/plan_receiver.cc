@@ -19,6 +19,7 @@ absl::StatusOr<PserverPlan> ParseShare(wire::Bytes bytes) {
   ASSIGN_OR_RETURN(plan.map, ParseBlockMap(share.map()));
   ASSIGN_OR_RETURN(plan.programs.main, ParseProgram(share.main()));
   ASSIGN_OR_RETURN(plan.programs.startup, ParseProgram(share.startup()));
+  plan.source = std::move(*share.mutable_source());
   if (share.has_default_seed()) plan.default_seed = share.default_seed();
   return plan;
 }

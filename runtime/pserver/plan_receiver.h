@@ -17,6 +17,7 @@ struct PserverPlan {
   BlockMap map;  // With the sender's endpoints and trainer count.
   ProgramPair programs;
   std::optional<uint64_t> default_seed;
+  std::string source;
 };
 
 // Listens on `endpoint` until a plan for pserver `index` has come. For the first job it fails once

@@ -1,22 +1,24 @@
 #include "runtime/pserver/pserver.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
+#include <cerrno>
 
 #include "base/log.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "plan/folder.h"
 #include "plan/log_line.h"
-#include "runtime/checkpoint/initial_values.h"
+#include "plan/map_json.h"
 #include "runtime/job/dismissal.h"
-#include "runtime/job/job_folders.h"
 #include "runtime/job/options.h"
-#include "runtime/memory/cgroup.h"
 #include "runtime/pserver/background_thread.h"
-#include "runtime/pserver/job_seed.h"
 #include "runtime/pserver/plan_receiver.h"
 #include "runtime/pserver/pserver_node.h"
+#include "runtime/pserver/share_factory.h"
 #include "runtime/transport/access.h"
 #include "runtime/transport/network.h"
 
@@ -45,49 +47,83 @@ absl::StatusOr<pserver::PserverPlan> ReadOwnPlan(const PserverOptions& options) 
   ASSIGN_OR_RETURN(share.programs.main, ReadPlanProgram(job.plan, share.map, stem));
   ASSIGN_OR_RETURN(share.programs.startup,
                    ReadPlanProgram(job.plan, share.map, stem + kStartupSuffix));
+  ASSIGN_OR_RETURN(share.source, ReadPlanSource(job.plan, share.map));
   return share;
 }
 
-bool Saves(const CheckpointOptions& options, const BlockMap& map) {
-  return !options.folder.empty() &&
-         (!options.only_for_tables || FindPserverOnlyTable(map) != nullptr);
+std::string EndpointOf(const PserverOptions& options, const std::vector<std::string>& pservers) {
+  return options.listen.empty() ? pservers.at(options.index) : options.listen;
 }
 
-absl::Status Serve(const PserverOptions& options, const std::string& endpoint, int threads,
-                   pserver::PserverSettings settings, update::Shard& shard,
-                   transport::JobSequence* jobs, Reporter& reporter) {
-  const BlockMap& map = shard.map();
+// Callers of this host get whatever is behind this descriptor, which follows the pserver's share.
+absl::StatusOr<FileDescriptor> OfferedMemory(const PserverOptions& options,
+                                             const pserver::Share* share) {
+  if (options.job.transport != Transport::kAuto) return FileDescriptor(-1);
+  ASSIGN_OR_RETURN(const Mapping none, Mapping::Shareable(0));
+  const Mapping& memory = share != nullptr ? share->shard->arena_memory() : none;
+  FileDescriptor offered(fcntl(memory.descriptor(), F_DUPFD_CLOEXEC, 0));
+  if (offered.get() < 0) return FileError("share", "this pserver's memory", errno);
+  return offered;
+}
+
+// Without a share it joins a job that is running.
+absl::Status Serve(const PserverOptions& options, std::optional<pserver::Charter> charter,
+                   std::unique_ptr<pserver::Share> share, transport::JobSequence* jobs,
+                   Reporter& reporter) {
+  const std::vector<std::string> pservers = share ? share->map.pservers : options.job.pservers;
+  const std::string endpoint = EndpointOf(options, pservers);
+  const int trainers = share ? share->map.trainers : options.job.trainers.value_or(1);
+  const int threads = pserver::ThreadsOf(options);
   const std::string role = ProcessId::Pserver(options.index).Name();
   ASSIGN_OR_RETURN(const std::unique_ptr<PserverLog> step_log,
                    PserverLog::Open(role, options.log_every, options.metrics));
-  ASSIGN_OR_RETURN(Trace trace, Trace::Open(options.job.trace, role, map.trainers + options.index,
-                                            server::TrackNames(map.trainers)));
-  std::optional<RowProfile> profile;
-  if (!options.job.profile.empty()) {
-    ASSIGN_OR_RETURN(profile,
-                     RowProfile::Open(options.job.profile, map, options.index, shard.arena()));
-    settings.profile = &*profile;
-  }
+  ASSIGN_OR_RETURN(Trace trace, Trace::Open(options.job.trace, role, trainers + options.index,
+                                            server::TrackNames(trainers)));
+  ASSIGN_OR_RETURN(const FileDescriptor memory, OfferedMemory(options, share.get()));
   pserver::BackgroundThread background;
-  settings.background = &background;
-  pserver::PserverNode process(settings, shard, *step_log, trace, reporter);
+  pserver::PserverSettings settings = {
+      .job = options.job,
+      .index = options.index,
+      .staleness = options.staleness,
+      .slice_elements = options.gpu ? kSliceElementsOfAGpu : kSliceElementsOfAThread * threads,
+      .has_init_file = !options.init.empty(),
+      .memory_bytes = options.checkpoints.memory_bytes,
+      .background = &background,
+      .make_share =
+          [&](BlockMap map, const pserver::Charter& job) {
+            if (jobs != nullptr) jobs->JoinAt(job.job);
+            return pserver::MakeEmptyShare(options, std::move(map), job, reporter);
+          },
+      .offer_memory =
+          [&](int descriptor) {
+            if (descriptor >= 0) dup3(descriptor, memory.get(), O_CLOEXEC);
+          },
+      .watches_dismissal = options.watches_signals};
+  if (options.watches_signals) settings.take_save_request = TakeSaveRequest;
+  const bool may_coordinate = options.index == 0 || !share || share->map.replicas > 1;
+  const int64_t peers = trainers + (may_coordinate ? std::ssize(pservers) - 1 : 1);
+  pserver::PserverNode process(settings, std::move(charter), std::move(share), *step_log, trace,
+                               reporter);
   connection::Node& node = process.node();
-  const int64_t peers = map.trainers + (options.index == 0 ? std::ssize(map.pservers) - 1 : 1);
   const transport::NetworkOptions links = {
-      .memory = shard.arena_memory().descriptor(),
-      .io_threads = static_cast<int>(std::min<int64_t>({threads, peers, kMaxIoThreads})),
+      .memory = memory.get(),
+      .io_threads = static_cast<int>(
+          std::clamp<int64_t>(std::min<int64_t>(threads, peers), 1, kMaxIoThreads)),
       .is_pserver = true,
       .jobs = jobs};
   ASSIGN_OR_RETURN(std::unique_ptr<transport::Network> network,
                    transport::Network::Start(node, links));
   if (const absl::Status status = network->Listen(endpoint, peers); status.ok()) {
-    reporter.Info(
-        absl::StrCat("listening on ", endpoint, " for ", Counted(map.trainers, "trainer")));
+    reporter.Info(absl::StrCat("listening on ", endpoint, " for ",
+                               options.joins ? "a job to join" : Counted(trainers, "trainer")));
     reporter.Listening();
-    if (process.dials_coordinator()) network->Dial(0, map.pservers[0]);
+    if (process.share() != nullptr && options.index == 0) {
+      reporter.NewEpoch(wire::kFirstEpoch, BlockMapJson(process.share()->map), {});
+    }
+    network->Call([&] { process.Begin(); });
   } else {
     network->Call([&] { node.Fail(status); });
-    if (settings.files != nullptr) settings.files->Cancel();
+    if (process.share() != nullptr && process.share()->files) process.share()->files->Cancel();
   }
   background.PostTo(*network, node);
   if (options.status_board != nullptr) {
@@ -99,82 +135,46 @@ absl::Status Serve(const PserverOptions& options, const std::string& endpoint, i
   // any trainer that is gone: it completes the last save if that had finished, and else fails.
   if (const std::optional<pid_t> script = EndedScript()) network->HangUpOn(*script);
   network->WaitUntil([&] { return node.is_over(); });
-  if (settings.files != nullptr) settings.files->Cancel();
+  pserver::Share* const last = process.share();
+  if (last != nullptr && last->files) last->files->Cancel();
   background.Finish();
   if (options.status_board != nullptr) options.status_board->Post({});
   network.reset();
-
-  process.server().FlushLog();
-  trace.Write(map);
-  if (profile) profile->Write();
+  if (last == nullptr) return *node.outcome();
+  last->server->FlushLog();
+  trace.Write(last->map);
+  if (last->profile) last->profile->Write();
   RETURN_IF_ERROR(*node.outcome());
-  reporter.Info("every trainer has left after " + Counted(process.server().steps(), "step"));
+  if (!process.membership().has_exited()) {
+    reporter.Info("every trainer has left after " + Counted(last->server->steps(), "step"));
+  }
   return absl::OkStatus();
 }
 
 absl::Status RunJob(const PserverOptions& options, pserver::PserverPlan plan,
                     transport::JobSequence* jobs, Reporter& reporter) {
-  const bool saves = Saves(options.checkpoints, plan.map);
-  if (saves && options.watches_signals) WatchSaveSignals();
-  const BlockMap& map = plan.map;
-  const std::string& endpoint =
-      options.listen.empty() ? map.pservers[options.index] : options.listen;
-  RETURN_IF_ERROR(transport::CheckIsGuarded(options.job, endpoint));
-  const int threads = options.threads > 0 ? options.threads : UsableCores();
-  const std::unique_ptr<kernels::Device> device =
-      options.gpu ? kernels::MakeGpuDevice(*options.gpu) : kernels::MakeCpuDevice(threads);
-  std::optional<TensorFile> initial_values;
-  if (!options.init.empty()) {
-    ASSIGN_OR_RETURN(initial_values, OpenInitialValues(options.init, map));
-  }
-  pserver::PserverSettings settings = {
-      options.job, options.index, options.staleness,
-      options.gpu ? kSliceElementsOfAGpu : kSliceElementsOfAThread * threads,
-      DescribeStart(options.seed.value_or(0), initial_values)};
-  settings.has_init_file = initial_values.has_value();
-  settings.watches_dismissal = options.watches_signals;
-  uint64_t seed = options.seed.value_or(plan.default_seed.value_or(options.default_seed));
-  if (saves && !options.seed) seed = pserver::SavedSeed(options.checkpoints).value_or(seed);
-  ASSIGN_OR_RETURN(const std::unique_ptr<update::Shard> shard,
-                   update::Shard::Create(
-                       map, options.index, std::exchange(plan.programs.main, {}),
-                       {.seed = seed,
-                        .shareable = options.job.transport == Transport::kAuto,
-                        .startup = &plan.programs.startup,
-                        .max_resident_bytes = options.checkpoints.memory_bytes,
-                        .warn = [&](const std::string& message) { reporter.Warning(message); }},
-                       *device));
-  if (shard->arena().blocks.empty()) reporter.Info("idle: this pserver owns no block");
-  const auto initialize = [&]() -> absl::Status {
-    const std::optional<TensorFile> given = std::exchange(initial_values, {});
-    return shard->Initialize(plan.programs.startup, given ? &*given : nullptr);
-  };
-  std::optional<server::ShardFiles> files;
-  std::unique_ptr<coordinator::CheckpointFolder> folder;
-  if (saves) {
-    RETURN_IF_ERROR(checkpoint::CheckIsFolderForCheckpoints(options.checkpoints.folder));
-    if (options.index == 0) {
-      ASSIGN_OR_RETURN(folder, coordinator::CheckpointFolder::Claim(options.checkpoints, map,
-                                                                    FileSystem::Real(), reporter));
-    }
-    settings.folder = folder.get();
-    settings.files = &files.emplace(
-        server::ShardFiles::Settings{options.checkpoints, options.index, threads, initialize},
-        *shard, FileSystem::Real(), reporter);
-    if (options.watches_signals) settings.take_save_request = TakeSaveRequest;
-  } else {
-    RETURN_IF_ERROR(initialize());
-    RETURN_IF_ERROR(shard->MoveToDevice());
-  }
-  return Serve(options, endpoint, threads, settings, *shard, jobs, reporter);
+  if (pserver::Saves(options.checkpoints, plan.map) && options.watches_signals) WatchSaveSignals();
+  RETURN_IF_ERROR(transport::CheckIsGuarded(options.job, EndpointOf(options, plan.map.pservers)));
+  ASSIGN_OR_RETURN(auto first,
+                   pserver::MakeFirstShare(options, std::move(plan),
+                                           jobs != nullptr ? jobs->job() : 0, reporter));
+  return Serve(options, std::move(first.first), std::move(first.second), jobs, reporter);
 }
 
-// Trainer 0 sends the plan of each.
+// Trainer 0 sends the plan of each, but for one that this pserver joins while it is running.
 absl::Status RunJobsOfScript(const PserverOptions& options, Reporter& reporter) {
-  const std::string& endpoint =
-      options.listen.empty() ? options.job.pservers.at(options.index) : options.listen;
+  const std::string endpoint = EndpointOf(options, options.job.pservers);
   RETURN_IF_ERROR(transport::CheckIsGuarded(options.job, endpoint));
-  for (transport::JobSequence jobs;;) {
+  transport::JobSequence jobs;
+  if (options.joins) {
+    if (options.watches_signals) WatchDismissal();
+    if (options.watches_signals) WatchSaveSignals();
+    jobs.JoinAt(0);
+    RETURN_IF_ERROR(Serve(options, std::nullopt, nullptr, &jobs, reporter));
+    if (jobs.job() == 0 || !jobs.Advance()) return absl::OkStatus();
+    if (options.watches_signals) StopWatchingSaveSignals();
+  }
+  while (true) {
     ASSIGN_OR_RETURN(std::optional<pserver::PserverPlan> plan,
                      pserver::AwaitPlan(options.job, options.index, endpoint, jobs, reporter));
     if (!plan) {
@@ -183,10 +183,7 @@ absl::Status RunJobsOfScript(const PserverOptions& options, Reporter& reporter) 
     }
     ASSIGN_OR_RETURN(plan->map, MapOfJob(std::move(plan->map), options.job));
     RETURN_IF_ERROR(CheckAndLog(options, plan->map));
-    PserverOptions own = options;
-    std::filesystem::path& folder = own.checkpoints.folder;
-    if (!folder.empty()) folder = FolderOfJob(folder, jobs.job());
-    RETURN_IF_ERROR(RunJob(own, *std::move(plan), &jobs, reporter));
+    RETURN_IF_ERROR(RunJob(options, *std::move(plan), &jobs, reporter));
     if (!jobs.Advance()) return absl::OkStatus();
     if (options.watches_signals) StopWatchingSaveSignals();
   }
@@ -198,6 +195,15 @@ absl::Status CheckPserverOptions(const PserverOptions& options, const BlockMap& 
   if (options.index < 0 || options.index >= std::ssize(map.pservers)) {
     return BadInput("the plan has ", Counted(std::ssize(map.pservers), "pserver"),
                     ", so none has index ", options.index, "; indexes count from 0");
+  }
+  if (options.joins && map.mode != Mode::kSync) {
+    return BadInput("--join is for sync mode, and the job has --mode async");
+  }
+  // A launcher cannot know the mode of a plan that a script will send.
+  if (options.replaces_trainers && map.mode != Mode::kSync && !options.job.plan.empty()) {
+    return BadInput(
+        "--replace-trainers is for sync mode; with --mode async a trainer can always "
+        "be started again");
   }
   if (options.staleness && map.mode != Mode::kAsync) {
     return BadInput("--staleness needs a plan made with --mode async");
@@ -224,7 +230,7 @@ absl::Status RunPserver(const PserverOptions& options) {
   const std::unique_ptr<Reporter> reporter =
       MakeProcessReporter(ProcessId::Pserver(options.index).Name());
   // One that waits for its plan has nothing to save, and may just die of SIGTERM.
-  if (options.job.plan.empty()) return RunJobsOfScript(options, *reporter);
+  if (options.job.plan.empty() || options.joins) return RunJobsOfScript(options, *reporter);
   const CheckpointOptions& saving = options.checkpoints;
   if (!saving.folder.empty() && !saving.only_for_tables && options.watches_signals)
     WatchSaveSignals();

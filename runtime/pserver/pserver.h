@@ -3,12 +3,13 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 
 #include "absl/status/status.h"
 #include "blockmap/client.h"
-#include "plan/program/program.h"
+#include "plan/plan.h"
 #include "runtime/job/checkpoint_options.h"
 #include "runtime/job/status_board.h"
 #include "runtime/kernels/gpu.h"
@@ -34,7 +35,14 @@ struct PserverOptions {
   uint64_t default_seed = 0;
   // An engine starts it again if it fails, so it fails if its script vanishes between two jobs.
   bool is_restartable = false;
-  std::string prometheus;               // The flag of that name, for a launcher to pass on.
+  std::string prometheus;          // The flag of that name, for a launcher to pass on.
+  bool replaces_trainers = false;  // A new process may take the place of a lost sync trainer.
+  bool joins = false;  // It has no plan, and waits for a job that is running to give it blocks.
+  // Makes a pserver's programs for a map, from the source of a plan. Without it, this pserver
+  // cannot take part in a resize.
+  std::function<absl::StatusOr<ProgramPair>(const std::string& source, const BlockMap& map,
+                                            int pserver)>
+      make_programs;
   StatusBoard* status_board = nullptr;  // If set, it gets this pserver's status.
 };
 

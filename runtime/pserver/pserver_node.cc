@@ -1,142 +1,94 @@
 #include "runtime/pserver/pserver_node.h"
 
 #include <algorithm>
+#include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "base/status.h"
-#include "runtime/job/dismissal.h"
-#include "runtime/job/options.h"
+#include "plan/map_json.h"
+#include "runtime/pserver/admission.h"
 #include "runtime/pserver/status_report.h"
 #include "runtime/wire/text.h"
 
 namespace blockmap::pserver {
-namespace {
 
-bool IsPserver(const Connection& connection) {
-  return connection.peer()->role == ProcessId::Role::kPserver;
+PserverNode::PserverNode(const PserverSettings& settings, std::optional<Charter> charter,
+                         std::unique_ptr<Share> share, PserverLog& log, Trace& trace,
+                         Reporter& reporter)
+    : node_(settings.job, *this, reporter),
+      context_{settings, node_, std::move(charter)},
+      membership_(context_, std::move(share), staging_, leftovers_, log, trace) {}
+
+void PserverNode::Begin() {
+  if (service() != nullptr) service()->Begin();
 }
 
-bool SharesTotals(const update::Shard& shard) {
-  return std::ranges::any_of(shard.compiled().stages,
-                             [](const update::Stage& stage) { return stage.participants > 0; });
-}
-
-// A trainer has one request for each block at a time, and the answers before it may still await
-// their acknowledgement.
-int64_t MaxHeldBytes(const update::Shard& shard) {
-  int64_t bytes = 2 * StateLimitsOf(shard.map()).bytes + 4 * wire::kMaxRangeBytes;
-  for (const OwnedBlock& owned : shard.arena().blocks) {
-    bytes += 4 * (int64_t{sizeof(wire::Header)} +
-                  (owned.variable->hashing ? wire::kMaxKeyBytes : owned.bytes()));
-  }
-  return bytes;
-}
-
-}  // namespace
-
-PserverNode::PserverNode(const PserverSettings& settings, update::Shard& shard, PserverLog& log,
-                         Trace& trace, Reporter& reporter)
-    : settings_(settings),
-      shard_(shard),
-      map_(shard.map()),
-      all_join_coordinator_(settings.files != nullptr || map_.mode == Mode::kAsync),
-      dials_coordinator_(settings.index != 0 && (all_join_coordinator_ || SharesTotals(shard))),
-      max_held_bytes_(MaxHeldBytes(shard)),
-      max_broadcast_bytes_(StateLimitsOf(map_).bytes),
-      node_(settings.job, *this, reporter),
-      admission_(settings.index, shard, settings.start,
-                 settings.files != nullptr ? &settings.files->options() : nullptr),
-      server_({.index = settings.index,
-               .staleness = settings.staleness,
-               .slice_elements = settings.slice_elements,
-               .has_init_file = settings.has_init_file,
-               .awaits_start = all_join_coordinator_,
-               .reports_trainers = settings.index == 0,
-               .profile = settings.profile,
-               .files = settings.files,
-               .background = settings.background},
-              node_, shard, log, trace),
-      coordinator_(settings.index != 0 ? nullptr
-                                       : std::make_unique<coordinator::Coordinator>(
-                                             coordinator::CoordinatorSettings{
-                                                 settings.staleness, all_join_coordinator_,
-                                                 settings.folder, settings.background},
-                                             map_, node_)),
-      watchdog_(settings.index, map_, node_, server_, coordinator_.get()) {
-  if (coordinator_) coordinator_->AddServer(0, to_server_);
-  // The trainers may send a step before this pserver has met pserver 0. Its totals then wait here.
-  if (coordinator_ || dials_coordinator_) server_.set_coordinator(&to_coordinator_);
-  NoteAbsentPserver();
-}
-
-void PserverNode::NoteAbsentPserver() {
-  std::optional<int> absent;
-  if (dials_coordinator_ && !has_met_coordinator_) absent = 0;
-  for (int index = 1; coordinator_ && all_join_coordinator_ && !absent; ++index) {
-    if (index == std::ssize(map_.pservers)) break;
-    if (!coordinator_->members().HasServerJoined(index)) absent = index;
-  }
-  watchdog_.set_absent_pserver(absent);
+void PserverNode::FillStatus(wire::Status& status) const {
+  status.set_text(wire::Shortened(membership_.StatusLine()));
+  if (share() != nullptr) pserver::FillStatus(*share()->server, *share()->shard, status);
 }
 
 void PserverNode::OnOpened(Connection& connection) {
   if (!connection.is_dialed()) return;
-  connection.Identify(connection.peer(), wire::PserverName(map_, 0));
-  connection.set_state(Connection::State::kGuest);
-  connection.max_message_bytes = coordinator::Totals::MaxMessageBytes(map_);
-  node_.SendHello(connection, admission_.OwnHello());
+  const int line = *connection.line();
+  if (staging_.HasLine(line)) return staging_.OnOpened(connection);
+  if (migrations_.HasLine(line)) return migrations_.OnOpened(connection);
+  service()->OnOpened(connection);
 }
 
-// In a job of no steps pserver 0 may be done before this one reaches it, so this is no failure yet.
-void PserverNode::OnDialFailed(int pserver, const std::string& reason) {
-  node_.reporter().Info(
-      absl::StrCat("cannot reach ", wire::PserverName(map_, pserver), ": ", reason));
+void PserverNode::OnDialFailed(int line, const std::string& reason) {
+  if (staging_.HasLine(line)) return staging_.OnDialFailed(reason);
+  if (migrations_.HasLine(line)) return migrations_.OnDialFailed(line, reason);
+  // In a job of no steps pserver 0 may be done before this one reaches it, so this is no failure
+  // yet.
+  node_.reporter().Info(absl::StrCat(
+      "cannot reach ", wire::PserverName(service()->share().map, service()->epoch().coordinator()),
+      ": ", reason));
 }
 
 bool PserverNode::CanLose(const Connection& connection) const {
-  if (!IsPserver(connection)) {
-    return map_.mode == Mode::kAsync || server_.trainers()[connection.peer()->index].is_finished;
+  return membership_.can_regroup() || service()->CanLose(connection);
+}
+
+void PserverNode::OnLost(const Connection& /*connection*/, const std::string& why) {
+  if (!membership_.can_regroup()) {
+    node_.reporter().Warning(why + "; the job goes on without it");
+  } else {
+    node_.reporter().Info(why + "; waiting for the next epoch");
   }
-  // Once all trainers have finished and the last save is done, losing a pserver is harmless.
-  return server_.trainers().all_have_finished() &&
-         (coordinator_ ? coordinator_->has_saved_last() : !server_.saves().owes_shard());
 }
 
 void PserverNode::OnGone(Connection& connection) {
-  if (!connection.peer()) return;
-  const int index = connection.peer()->index;
-  if (!IsPserver(connection)) {
-    if (coordinator_ && coordinator_->members().trainers()[index].connection == &connection) {
-      coordinator_->RemoveTrainer(index);
-    }
-    return server_.OnTrainerGone(connection);
+  if (staging_.Has(connection)) return staging_.OnGone(connection);
+  if (connection.is_errand) {
+    if (connection.is_dialed()) migrations_.OnGone(connection);
+  } else if (connection.peer() &&
+             (!connection.is_dialed() ||
+              (service() != nullptr && service()->HasLine(*connection.line())))) {
+    membership_.OnGone(connection);
   }
-  const auto found = pservers_.find(index);
-  if (found == pservers_.end() || found->second != &connection) return;
-  pservers_.erase(found);
-  coordinator_ ? coordinator_->RemoveServer(index) : server_.set_coordinator(nullptr);
-}
-
-bool PserverNode::IsCurrentTrainer(const Connection& connection) const {
-  return connection.state() == Connection::State::kMember && !IsPserver(connection) &&
-         server_.trainers()[connection.peer()->index].connection == &connection;
 }
 
 absl::StatusOr<int64_t> PserverNode::AdmitAttachment(Connection& connection,
                                                      const Envelope& envelope) {
-  if (!IsCurrentTrainer(connection)) return 0;
-  if (envelope.message.has_state()) return coordinator_ ? coordinator_->MaxStateBytes() : 0;
-  if (envelope.message.has_broadcast()) return coordinator_ ? max_broadcast_bytes_ : 0;
-  return server::StoreRequests::MaxWrittenBytes(envelope.message);
+  const wire::Control& message = envelope.message;
+  if (connection.is_errand) {
+    const bool has_one = connection.is_dialed() ? message.has_fetched()
+                                                : message.has_stage() || message.has_resize();
+    return has_one ? 2 * wire::kMaxPlanBytes - 1 : 0;
+  }
+  if (service() == nullptr || connection.state() != Connection::State::kMember) return 0;
+  return service()->AdmitAttachment(connection, message);
 }
 
 absl::StatusOr<wire::Destination> PserverNode::PlaceData(Connection& connection,
                                                          const wire::Header& header) {
-  if (!IsCurrentTrainer(connection)) return wire::Unexpected(header);
-  return server_.frames().PlaceData(connection.peer()->index, header);
+  if (service() == nullptr) return wire::Unexpected(header);
+  return service()->PlaceData(connection, header);
 }
 
 absl::Status PserverNode::OnData(Connection& connection, const wire::Header& header) {
-  return server_.frames().OnData(connection.peer()->index, header);
+  return service()->server().frames().OnData(connection.peer()->index, header);
 }
 
 absl::Status PserverNode::OnControl(Connection& connection, const Envelope& envelope) {
@@ -144,20 +96,24 @@ absl::Status PserverNode::OnControl(Connection& connection, const Envelope& enve
   if (connection.state() == Connection::State::kStranger) {
     return OnStrangerMessage(connection, message);
   }
-  if (message.has_ping()) return watchdog_.OnPing(connection, message);
-  if (connection.state() == Connection::State::kGuest) return OnGuestMessage(connection, message);
-  if (IsPserver(connection)) return OnPserverMessage(connection, message);
-  if (!IsCurrentTrainer(connection)) return wire::Unexpected(message);
-  return OnTrainerMessage(connection.peer()->index, envelope);
-}
-
-void PserverNode::FillStatus(wire::Status& status) const {
-  status.set_text(wire::Shortened(watchdog_.StatusLine()));
-  pserver::FillStatus(server_, shard_, status);
+  if (connection.is_errand) return OnErrand(connection, envelope);
+  if (const std::optional<absl::Status> status = membership_.OnControl(connection, message)) {
+    return *status;
+  }
+  if (message.has_expect_epoch() && connection.peer()->role == ProcessId::Role::kTrainer &&
+      connection.state() == Connection::State::kMember) {
+    migrations_.OnTrainerExpects(connection.peer()->index);
+    return absl::OkStatus();
+  }
+  return service()->OnControl(connection, envelope);
 }
 
 absl::Status PserverNode::OnStrangerMessage(Connection& connection, const wire::Control& message) {
   if (message.has_hello()) return OnHello(connection, message.hello());
+  if (message.has_errand()) {
+    connection::Node::MakeErrand(connection, message.errand().ping_milliseconds());
+    return absl::OkStatus();
+  }
   if (!message.has_ask_status()) return wire::Unexpected(message);
   const wire::Message answer;
   FillStatus(*answer->mutable_status());
@@ -166,142 +122,138 @@ absl::Status PserverNode::OnStrangerMessage(Connection& connection, const wire::
 }
 
 absl::Status PserverNode::OnHello(Connection& connection, const wire::Hello& hello) {
-  RETURN_IF_ERROR(admission_.Check(hello));
-  const ProcessId sender = wire::Decode(hello.sender());
-  const bool is_pserver = hello.sender().is_pserver();
-  RETURN_IF_ERROR(is_pserver ? AdmitPserver(connection, sender.index)
-                             : server_.trainers().Admit(sender.index, connection, hello.batches()));
-  connection.Identify(sender, is_pserver ? wire::PserverName(map_, sender.index) : sender.Name());
+  if (!hello.sender().is_pserver()) {
+    RETURN_IF_ERROR(membership_.OnTrainerHello(connection, hello));
+  } else {
+    if (context_.charter) RETURN_IF_ERROR(CheckHello(context_, hello));
+    // One of the two has yet to hear of the other's epoch.
+    if (service() == nullptr ||
+        service()->epoch().number() != std::max(hello.epoch(), wire::kFirstEpoch)) {
+      node_.Drop(connection);
+      return absl::OkStatus();
+    }
+    RETURN_IF_ERROR(service()->OnPserverHello(connection, hello));
+  }
   connection.set_incarnation(hello.incarnation());
-  connection.set_state(Connection::State::kGuest);
   connection.heartbeat().PingEvery(hello.ping_milliseconds());
-  connection.max_message_bytes =
-      is_pserver ? coordinator::Totals::MaxMessageBytes(map_) : wire::kMaxMemberMessageBytes;
-  connection.max_held_bytes = max_held_bytes_;
-  const wire::Message message;
-  admission_.Describe(*message->mutable_welcome());
-  message->mutable_welcome()->set_ping_milliseconds(node_.ping_period().count());
-  message->mutable_welcome()->set_epoch(server_.epoch());
-  connection.Send(*message);
   return absl::OkStatus();
 }
 
-absl::Status PserverNode::AdmitPserver(Connection& connection, int index) {
-  const ProcessId sender = ProcessId::Pserver(index);
-  const bool has_joined = coordinator_->members().HasServerJoined(index);
-  const auto earlier = pservers_.find(index);
-  if (!has_joined && earlier == pservers_.end()) {
-    pservers_[index] = &connection;
+absl::Status PserverNode::OnErrand(Connection& connection, const Envelope& envelope) {
+  const wire::Control& message = envelope.message;
+  if (staging_.Has(connection)) return staging_.OnControl(connection, envelope);
+  if (connection.is_dialed()) {
+    migrations_.OnControl(connection, message);
     return absl::OkStatus();
   }
-  if (has_joined && earlier != pservers_.end() && earlier->second->is_faltering()) {
-    node_.Fail(Blaming(
-        sender, absl::AbortedError(sender.Name() + " was started again alone, and has lost the "
-                                                   "job's values; start all processes again")));
+  if (message.has_stage()) return OnStage(connection, envelope);
+  if (message.has_resize()) return migrations_.OnResize(connection, envelope);
+  if (message.has_fetch() && share() != nullptr) {
+    return share()->server->source().Take(connection, message);
   }
-  return BadInput("the job has a ", sender.Name(),
-                  " already; give each process an index of its own");
+  if (message.has_describe()) Describe(connection);
+  return message.has_describe() || message.has_bye() ? absl::OkStatus() : wire::Unexpected(message);
 }
 
-absl::Status PserverNode::OnGuestMessage(Connection& connection, const wire::Control& message) {
-  if (message.has_bye()) return absl::OkStatus();
-  if (connection.is_dialed()) return OnWelcome(connection, message);
-  if (!message.has_join()) return wire::Unexpected(message);
-  connection.set_state(Connection::State::kMember);
-  const int index = connection.peer()->index;
-  if (IsPserver(connection)) {
-    coordinator_->AddServer(index, connection);
-    NoteAbsentPserver();
+absl::Status PserverNode::OnStage(Connection& connection, const Envelope& envelope) {
+  const wire::Stage& stage = envelope.message.stage();
+  const wire::Epoch& epoch = stage.epoch();
+  const int index = context_.settings.index;
+  const bool is_member = index < epoch.is_present_size() && epoch.is_present(index);
+  const uint32_t own = service() != nullptr ? service()->epoch().number() : 0;
+  if (is_member) {
+    if (own != epoch.number() || !service()->has_started() || service()->server().is_suspended()) {
+      return BadInput("it is not in the coordinator's epoch");
+    }
+    return staging_.OnStage(connection, envelope, &service()->server());
+  }
+  if (share() != nullptr || service() != nullptr) {
+    if (context_.charter->first_layout != stage.first_layout() || stage.pserver() != index ||
+        epoch.number() <= std::max(own, membership_.started().number())) {
+      return BadInput("it serves a job already");
+    }
+    membership_.Resign();
+  } else if (staging_.filled() != nullptr && epoch.number() < staging_.epoch()) {
+    return BadInput("it is joining a later epoch");
+  }
+  return staging_.OnStage(connection, envelope, nullptr);
+}
+
+void PserverNode::Describe(const Connection& asker) {
+  wire::Control answer;
+  wire::Description& description = *answer.mutable_description();
+  const bool is_in_force = membership_.is_in_force() && share()->server->is_serving() &&
+                           share()->server->trainers().all_have_joined();
+  description.set_is_in_force(is_in_force);
+  description.set_is_migrating(migrations_.is_busy());
+  if (context_.settings.memory_bytes) description.set_memory_bytes(*context_.settings.memory_bytes);
+  if (!is_in_force) return (*asker.handle())->Send(answer);
+  *description.mutable_epoch() = service()->epoch();
+  const auto bytes = std::make_shared<std::string>();
+  const auto pack = [bytes, &share = *share(), map = BlockMapJson(share()->map),
+                     source = context_.charter->source] {
+    wire::Layouts layouts;
+    layouts.set_current(map);
+    layouts.set_source(*source);
+    if (share.profile) layouts.set_profile(share.profile->Text());
+    *bytes = layouts.SerializeAsString();
     return absl::OkStatus();
-  }
-  if (!std::exchange(has_any_trainer_joined_, true) && settings_.watches_dismissal) {
-    WatchDismissal();
-  }
-  server_.OnTrainerJoined(connection);
-  watchdog_.OnTrainerJoined();
-  if (coordinator_) coordinator_->AddTrainer(index, connection);
-  return absl::OkStatus();
-}
-
-absl::Status PserverNode::OnWelcome(Connection& connection, const wire::Control& message) {
-  if (!message.has_welcome()) return wire::Unexpected(message);
-  if (message.welcome().keeps_checkpoints() != server_.saves().is_enabled()) {
-    node_.Fail(BadInput("only one of pserver 0 and pserver ", settings_.index,
-                        " has --checkpoints; give it to every pserver"));
-    return absl::OkStatus();
-  }
-  connection.heartbeat().PingEvery(message.welcome().ping_milliseconds());
-  connection.set_state(Connection::State::kMember);
-  const wire::Message join;
-  join->mutable_join();
-  connection.Send(*join);
-  pservers_[0] = &connection;
-  has_met_coordinator_ = true;
-  to_coordinator_.Deliver([&](const wire::Control& early) { connection.Send(early); });
-  server_.set_coordinator(&connection);
-  NoteAbsentPserver();
-  return absl::OkStatus();
-}
-
-absl::Status PserverNode::OnPserverMessage(Connection& connection, const wire::Control& message) {
-  if (message.has_bye()) {
-    return coordinator_ && !HasSavedLast() ? wire::Unexpected(message) : absl::OkStatus();
-  }
-  return coordinator_ ? coordinator_->OnServerMessage(connection.peer()->index, message)
-                      : server_.OnCoordinatorMessage(message);
-}
-
-absl::Status PserverNode::OnTrainerMessage(int rank, const Envelope& envelope) {
-  if (!coordinator_ || !coordinator::Coordinator::IsFor(envelope.message)) {
-    return server_.frames().OnControl(rank, envelope);
-  }
-  server_.ReportTrainers();
-  DeliverToCoordinator();
-  return node_.outcome() ? absl::OkStatus() : coordinator_->OnTrainerMessage(rank, envelope);
-}
-
-// The server and the coordinator can disagree only if another process has misled one of them.
-void PserverNode::FailUnlessOk(const absl::Status& status) {
-  if (!status.ok()) node_.Fail(absl::InternalError(status.message()));
-}
-
-void PserverNode::DeliverToCoordinator() {
-  to_coordinator_.Deliver([this](const wire::Control& message) {
-    if (!node_.outcome()) FailUnlessOk(coordinator_->OnServerMessage(0, message));
+  };
+  share()->server->RunAlone(pack, [answer, bytes, handle = asker.handle()](const absl::Status&) {
+    if (*handle != nullptr) (*handle)->Send(answer, 0, {wire::BytesOf(*bytes), bytes});
   });
 }
 
-void PserverNode::OnTick() {
-  const SaveRequest request =
-      settings_.take_save_request ? settings_.take_save_request() : SaveRequest::kNone;
-  const bool and_stop = request == SaveRequest::kSaveAndStop;
-  if (and_stop && dials_coordinator_ && !has_met_coordinator_) {
-    return node_.Fail(absl::CancelledError("the job was told to stop before it had taken a step"));
-  }
-  if (request != SaveRequest::kNone) server_.saves().AskForSave(and_stop);
-  if (!node_.outcome()) watchdog_.Tick(IsDismissed());
+void PserverNode::FillPing(const Connection& connection, wire::Ping& ping) const {
+  if (!connection.is_errand && service() != nullptr) service()->FillPing(connection, ping);
 }
 
-bool PserverNode::HasSavedLast() const {
-  if (coordinator_) return coordinator_->has_saved_last();
-  return !server_.saves().is_enabled() || pservers_.empty();  // Pserver 0 says Bye when it has.
+// A request that comes between epochs waits for the next, and one to stop goes to each.
+void PserverNode::PassOnSaveRequests() {
+  const std::function<SaveRequest()>& take = context_.settings.take_save_request;
+  if (const SaveRequest request = take ? take() : SaveRequest::kNone;
+      request != SaveRequest::kNone) {
+    save_request_ = std::max(save_request_, request);
+    epoch_of_request_ = 0;
+  }
+  const bool and_stop = save_request_ == SaveRequest::kSaveAndStop;
+  if (share() == nullptr && service() == nullptr) {
+    if (and_stop) membership_.Exit("it was told to stop before it had joined a job");
+    return;
+  }
+  if (save_request_ == SaveRequest::kNone || service() == nullptr ||
+      service()->server().is_suspended() || !service()->server().saves().is_enabled() ||
+      std::exchange(epoch_of_request_, service()->epoch().number()) ==
+          service()->epoch().number()) {
+    return;
+  }
+  if (!and_stop) save_request_ = SaveRequest::kNone;
+  service()->OnSaveRequest(and_stop);
+}
+
+void PserverNode::OnTick() {
+  PassOnSaveRequests();
+  if (!node_.outcome()) membership_.OnTick();
+  if (!node_.outcome()) migrations_.OnTick();
 }
 
 void PserverNode::Advance() {
-  server_.Advance();
-  while (coordinator_ && !node_.outcome()) {
-    DeliverToCoordinator();
-    if (!node_.outcome()) coordinator_->Advance();
-    if (to_server_.empty()) break;
-    to_server_.Deliver([this](const wire::Control& message) {
-      if (!node_.outcome()) FailUnlessOk(server_.OnCoordinatorMessage(message));
-    });
-    if (!node_.outcome()) server_.Advance();
+  membership_.Advance();
+  if (node_.outcome()) return;
+  staging_.Advance();
+  migrations_.Advance();
+  leftovers_.Advance();
+}
+
+connection::Task* PserverNode::TakeTask() {
+  Share* const serving = service() != nullptr ? &service()->share() : nullptr;
+  for (const Share* each : {share(), serving}) {
+    if (connection::Task* const task = each != nullptr ? each->server->TakeTask() : nullptr) {
+      return task;
+    }
   }
-  if (!server_.is_serving() || !server_.trainers().all_have_left() || !HasSavedLast()) return;
-  absl::Status outcome = coordinator_ ? coordinator_->save_failure() : absl::OkStatus();
-  outcome.Update(server_.trainers().unfinished());
-  outcome.ok() ? node_.Succeed() : node_.Fail(outcome);
+  connection::Task* const task = staging_.TakeTask();
+  return task != nullptr ? task : leftovers_.TakeTask();
 }
 
 }  // namespace blockmap::pserver

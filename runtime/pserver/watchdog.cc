@@ -32,6 +32,7 @@ Watchdog::Watchdog(int index, const BlockMap& map, connection::Node& node, serve
 
 absl::Status Watchdog::OnPing(const Connection& connection, const wire::Control& message) {
   const wire::Ping& ping = message.ping();
+  if (server_.is_suspended()) return absl::OkStatus();
   if (!wire::IsValid(ping.wait(), map_)) return wire::Unexpected(message);
   if (connection.state() == Connection::State::kGuest) {
     if (ping.wait().reason() != wire::Wait::PSERVERS) return absl::OkStatus();

@@ -48,7 +48,8 @@ class AsyncSteps final : public StepPolicy {
 
   absl::Status OnDecision(const wire::Control& message) override {
     const wire::AsyncStep& step = message.has_commit() ? message.commit() : message.discard();
-    if (step.rank() < 0 || step.rank() >= trainers_.size()) return wire::Unexpected(message);
+    if (message.has_step_committed() || step.rank() < 0 || step.rank() >= trainers_.size())
+      return wire::Unexpected(message);
     TrainerSlot& slot = trainers_[step.rank()];
     const bool is_prepared =
         is_prepared_[slot.rank] && slot.inbox->contribution().step == step.step();

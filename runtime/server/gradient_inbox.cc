@@ -52,7 +52,7 @@ void GradientInbox::Open(const wire::BeginStep& begin) {
   changed_.clear();
   assigned_.clear();
   purpose_ = begin.purpose();
-  ++times_opened_;
+  preview_ = begin.preview();
   collectives_ = begin.has_collectives() ? std::optional(begin.collectives()) : std::nullopt;
   has_scalar_.assign(contribution_.scalars.size(), false);
   missing_scalars_ = has_scalar_.size();

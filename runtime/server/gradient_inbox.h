@@ -26,7 +26,8 @@ class GradientInbox {
 
   void Open(const wire::BeginStep& begin);
   wire::BeginStep::Purpose purpose() const { return purpose_; }
-  int64_t times_opened() const { return times_opened_; }
+  // Among the previews of its step.
+  int64_t preview() const { return preview_; }
   std::optional<int64_t> collectives() const { return collectives_; }
   absl::Status TakeScalar(const wire::Scalar& scalar);
   bool has_scalars() const { return missing_scalars_ == 0; }
@@ -75,7 +76,7 @@ class GradientInbox {
   std::vector<int> changed_;
   std::vector<int> assigned_;
   wire::BeginStep::Purpose purpose_ = wire::BeginStep::UPDATE;
-  int64_t times_opened_ = 0;
+  int64_t preview_ = 0;
   std::optional<int64_t> collectives_;
   wire::SharedBuffer ready_ids_;
   std::vector<bool> has_scalar_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "runtime/connection/node.h"
+#include "runtime/job/roster.h"
 #include "runtime/memory/arenas.h"
 #include "runtime/metrics/row_profile.h"
 #include "runtime/metrics/trace.h"
@@ -17,7 +18,12 @@ struct Host {
   const BlockMap& map() const { return shard.map(); }
   const std::vector<OwnedBlock>& blocks() const { return shard.arena().blocks; }
 
-  // It is dropped if the coordinator is not there, in which case the job is ending.
+  // The coordinator learns of trainers and steps from the server of its own process.
+  bool has_coordinator() const { return roster.coordinator == index; }
+  bool IsPrimaryOf(const OwnedBlock& owned) const {
+    return roster.PrimaryOf(*owned.block) == index;
+  }
+  // It is dropped if the coordinator is not there, in which case the job or its epoch is ending.
   void TellCoordinator(const wire::Control& message) const {
     if (coordinator != nullptr) coordinator->Send(message);
   }
@@ -31,8 +37,9 @@ struct Host {
   update::Shard& shard;
   Trace& trace;
   RowProfile* const profile;  // May be null.
+  const bool is_resilient;    // The job can get over the loss of a process.
   const TrainerArena trainer_layout{shard.map()};
-  const uint32_t epoch = wire::kFirstEpoch;
+  Roster roster{shard.map().pservers.size()};
   wire::Channel* coordinator = nullptr;
 };
 

@@ -15,11 +15,30 @@ constexpr int64_t kMaxShortPreviewBytes = int64_t{1} << 20;
 
 }  // namespace
 
+void Previews::Repeat() {
+  for (TrainerSlot& slot : trainers_.slots()) {
+    if (slot.phase != TrainerSlot::Phase::kClosed) continue;
+    const int64_t preview = slot.inbox->preview();
+    if (preview == 0 || preview > slot.previewed.preview ||
+        slot.inbox->contribution().step != slot.previewed.step) {
+      continue;
+    }
+    if (preview < slot.previewed.preview || slot.previewed.serial != serial_) {
+      return host_.node.Fail(RestartIsNeeded(
+          absl::StrCat("trainer ", slot.rank, " cannot take step ", slot.previewed.step,
+                       " again, since the script has looked at its gradients more than once")));
+    }
+    Answer(slot);
+  }
+}
+
 void Previews::StartIfDue() {
-  const int closed = trainers_.Count(TrainerSlot::Phase::kClosed);
   if (is_pending()) return;
+  if (may_repeat_) Repeat();
+  const int closed = trainers_.Count(TrainerSlot::Phase::kClosed);
   if (closed > 0 && closed + trainers_.finished() < trainers_.size()) {
-    if (host_.index == 0 && std::exchange(closed_when_announced_, closed) != closed) Announce();
+    if (host_.has_coordinator() && std::exchange(closed_when_announced_, closed) != closed)
+      Announce();
     return;
   }
   closed_when_announced_ = 0;
@@ -55,7 +74,7 @@ void Previews::Announce() {
   for (TrainerSlot& slot : trainers_.slots()) {
     if (slot.connection == nullptr || !slot.has_joined() || slot.is_stepping() || slot.is_finished)
       continue;
-    message->mutable_preview_waits()->set_begun(slot.inbox->times_opened());
+    message->mutable_preview_waits()->set_begun(slot.round);
     slot.connection->Send(*message);
   }
 }
@@ -123,10 +142,15 @@ absl::Status Previews::Combine(int block) {
   return absl::OkStatus();
 }
 
+// An answer that may have to be repeated is kept here, where no process that is left out can write.
+bool Previews::SharesAnswers(const TrainerMemory& memory) const {
+  return memory.is_shared() && !host_.is_resilient;
+}
+
 absl::Status Previews::CombineDense(const OwnedBlock& owned) {
   destinations_.clear();
   for (const std::shared_ptr<TrainerMemory>& memory : memories_) {
-    if (memory->is_shared()) destinations_.push_back(memory->AnswerFor(owned));
+    if (SharesAnswers(*memory)) destinations_.push_back(memory->AnswerFor(owned));
   }
   if (destinations_.size() < memories_.size()) {
     if (dense_.data() == nullptr) {
@@ -157,22 +181,28 @@ void Previews::OnFinish() {
   if (rank_at_fault_) return host_.Blame(*rank_at_fault_, failure_);
   if (!failure_.ok()) return host_.Fail(failure_);
   if (host_.node.outcome()) return;
+  ++serial_;
+  for (TrainerSlot* slot : askers_) {
+    slot->previewed = {slot->inbox->contribution().step, slot->inbox->preview(), serial_};
+    if (slot->connection != nullptr) Answer(*slot);
+  }
+}
+
+void Previews::Answer(TrainerSlot& slot) {
+  for (int block = 0; block < std::ssize(results_); ++block) SendBlock(slot, block);
   const wire::Message message;
   *message->mutable_previewed() = facts_;
-  for (TrainerSlot* slot : askers_) {
-    for (int block = 0; block < std::ssize(results_); ++block) SendBlock(*slot, block);
-    slot->connection->Send(*message, slot->open_request);
-    slot->free_since = host_.node.now();
-    trainers_.SetPhase(*slot, TrainerSlot::Phase::kIdle);
-  }
+  slot.connection->Send(*message, slot.open_request);
+  slot.free_since = host_.node.now();
+  trainers_.SetPhase(slot, TrainerSlot::Phase::kIdle);
 }
 
 void Previews::SendBlock(TrainerSlot& slot, int block) const {
   const OwnedBlock& owned = host_.blocks()[block];
   const Result& result = results_[block];
-  if (!result.is_present) return;
+  if (!result.is_present || !host_.IsPrimaryOf(owned)) return;
   wire::Header header = {.kind = wire::Kind::kCombined,
-                         .epoch = host_.epoch,
+                         .epoch = host_.roster.epoch,
                          .request = slot.open_request,
                          .block = owned.block->id,
                          .size = owned.block->size_elements};
@@ -180,7 +210,7 @@ void Previews::SendBlock(TrainerSlot& slot, int block) const {
   if (owned.variable->push_rows) {
     header.size = result.row_count;
     payload = wire::PayloadOf(result.rows);
-  } else if (slot.inbox->memory()->is_shared()) {
+  } else if (SharesAnswers(*slot.inbox->memory())) {
     header.encoding = wire::Encoding::kShared;
     slot.uncounted.bytes_out += owned.bytes();
   } else {

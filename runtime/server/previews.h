@@ -25,6 +25,10 @@ class Previews final : public StoreTask {
   // Until then, pserver 0 tells the others that one waits.
   void StartIfDue();
 
+  // A trainer may have had an answer and changed its gradients since, while another's was lost with
+  // an epoch. So one that asks again before the next step gets the same.
+  void set_may_repeat(bool may_repeat) { may_repeat_ = may_repeat && trainers_.size() > 1; }
+
   void Run() override;
   bool is_long() const override;
 
@@ -40,7 +44,10 @@ class Previews final : public StoreTask {
     wire::SharedBuffer rows;  // Ids, and then their values.
   };
 
+  void Repeat();
   void Announce();
+  void Answer(TrainerSlot& slot);
+  bool SharesAnswers(const TrainerMemory& memory) const;
   void ChooseParts();
   absl::Status Combine(int block);
   absl::Status CombineDense(const OwnedBlock& owned);
@@ -53,6 +60,8 @@ class Previews final : public StoreTask {
   StoreScheduler& scheduler_;
   std::vector<TrainerSlot*> askers_;
   wire::Previewed facts_;
+  int64_t serial_ = 0;  // Of the last that was worked out.
+  bool may_repeat_ = false;
   int closed_when_announced_ = 0;
   std::optional<int64_t> announced_collectives_;
 

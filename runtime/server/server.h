@@ -2,10 +2,14 @@
 // whole job is the coordinator's, with which it talks by messages wherever that runs.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
+#include <span>
+#include <utility>
 #include <vector>
 
+#include "runtime/server/block_source.h"
 #include "runtime/server/previews.h"
 #include "runtime/server/shard_loader.h"
 #include "runtime/server/step_log.h"
@@ -19,8 +23,9 @@ struct ServerSettings {
   std::optional<int64_t> staleness;
   int64_t slice_elements = 0;  // How much to update before answering and looking up rows again.
   bool has_init_file = false;
-  bool awaits_start = false;      // From the coordinator.
-  bool reports_trainers = false;  // The coordinator learns of trainers and steps from one server.
+  bool awaits_start = false;  // From the coordinator.
+  bool is_resilient = false;  // The job can get over the loss of a process.
+  bool is_filled = false;     // A migration has filled the shard, so it waits for an epoch.
   RowProfile* profile = nullptr;
   // With checkpoints, and else null. The files then give the shard its values.
   ShardFiles* files = nullptr;
@@ -40,7 +45,7 @@ class Server {
   TrainerTable& trainers() { return trainers_; }
   const TrainerTable& trainers() const { return trainers_; }
   TrainerFrames& frames() { return frames_; }
-  void OnTrainerJoined(Connection& trainer);
+  void OnTrainerJoined(Connection& trainer, const wire::Join& join);
   void OnTrainerGone(Connection& trainer);
 
   // Follows every event.
@@ -51,7 +56,26 @@ class Server {
   // Once the process's threads have stopped.
   void FlushLog() { log_.Flush(); }
 
-  uint32_t epoch() const { return host_.epoch; }
+  // The epoch is over, and so is every connection. A step that is committed is still applied. The
+  // coordinator's next Start settles any other, and trainers can join once that is done.
+  void Suspend();
+  bool is_suspended() const { return state_ != State::kInEpoch; }
+  void Describe(wire::Standing& standing) const;
+  bool is_idle() const { return scheduler_.is_idle() && !saves_.is_writing(); }
+
+  // For a migration: the Dones of the next step wait, and so every trainer does.
+  void HoldNextDones() { hold_ = Hold::kWanted; }
+  bool is_holding() const { return hold_ == Hold::kHolding; }
+  void ReleaseDones() { hold_ = Hold::kNone; }
+  // Whether it has applied that step, or takes none, and nothing is writing to the blocks.
+  bool HasSettled(int64_t step) const;
+  BlockSource& source() { return source_; }
+  // Runs `read` while no other task does, and then `then` within an event.
+  void RunAlone(std::function<absl::Status()> read, std::function<void(const absl::Status&)> then) {
+    scheduler_.Submit(StoreTask::Access::kWrite, std::move(read), std::move(then));
+  }
+
+  const Roster& roster() const { return host_.roster; }
   int64_t steps() const { return steps_; }
   bool is_serving() const { return loader_.is_serving(); }
   bool is_between_steps() const { return stepping_.empty(); }
@@ -62,7 +86,13 @@ class Server {
   Duration last_progress() const { return last_progress_; }
 
  private:
+  enum class State { kInEpoch, kSuspended, kResuming };
+  enum class Hold { kNone, kWanted, kHolding };
+
   absl::Status Start(const wire::Control& message);
+  absl::Status Resume(const wire::Control& message);
+  void TakeSteps();
+  std::span<TrainerSlot* const> CommittedSlots() const;
   void NoteProgress();
   // Returns whether the step has ended.
   bool EndStepIfApplied();
@@ -84,6 +114,11 @@ class Server {
   StoreRequests requests_{host_, scheduler_};
   TrainerFrames frames_;
   StepLog log_;
+  BlockSource source_{host_, scheduler_};
+  const bool takes_steps_;
+  State state_;
+  Hold hold_ = Hold::kNone;
+  bool has_counts_;  // Of steps. A shard that was filled learns them from its first epoch.
 
   int64_t steps_ = 0;
   std::vector<TrainerSlot*> stepping_;  // Whose step is being applied.

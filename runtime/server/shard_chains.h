@@ -30,6 +30,7 @@ class ShardChains {
   // unless the save has failed.
   void SetLoadedParent(const checkpoint::Source& loaded);
   void SetSavedParent(const std::filesystem::path& path, const checkpoint::Manifest& index);
+  void ForgetParent() { parent_.reset(); }
   // The one that TakeChanges has found. Fails if another has taken its place.
   absl::StatusOr<checkpoint::Source> OpenParent() const;
 

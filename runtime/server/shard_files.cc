@@ -148,24 +148,35 @@ bool ShardFiles::MayExtendChains() const {
 }
 
 absl::Status ShardFiles::Save(checkpoint::Label label, bool is_last,
-                              absl::FunctionRef<void()> release) {
+                              absl::FunctionRef<void()> release, const std::optional<Duty>& duty) {
+  if (duty) {
+    // Another pserver may have saved some of these blocks last.
+    if (duty->roster.is_present != roster_.is_present) chains_.ForgetParent();
+    job_token_ = duty->job_token;
+    roster_ = duty->roster;
+  }
   if (job_token_ == 0) return BadInput("this job can only read ", Quote(options().folder.string()));
   const auto tell_tables = [&](int64_t snapshot_bytes) {
     for (update::HashedBlock* table : shard_.hashed_blocks())
       table->set_snapshot_bytes(snapshot_bytes);
   };
   const absl::Cleanup reset = [&] { tell_tables(0); };
-  const std::vector<bool> is_large = chains_.FindLargeBlocks();
+  std::vector<bool> is_large = chains_.FindLargeBlocks();
+  std::vector<bool> is_left_out(is_large.size());
+  for (size_t block = 0; block < is_large.size(); ++block) {
+    if (roster_.PrimaryOf(*shard_.arena().blocks[block].block) == settings_.index) continue;
+    is_large[block] = false;
+    is_left_out[block] = true;
+  }
   const int64_t all_room = RoomForSnapshot();
   int64_t room = all_room;
   std::vector<checkpoint::ChangedBlock> changed;
   if (!is_last && MayExtendChains()) changed = chains_.TakeChanges(is_large, room);
   chains_.Restart(is_large);
   ++saves_;
-  std::vector<bool> is_changed(is_large.size());
   for (const checkpoint::ChangedBlock& block : changed)
-    is_changed[*shard_.arena().Find(block.id)] = true;
-  ShardSnapshot whole(shard_, settings_.index, is_changed);
+    is_left_out[*shard_.arena().Find(block.id)] = true;
+  ShardSnapshot whole(shard_, settings_.index, roster_, is_left_out);
   const bool is_copied = !is_last && whole.bytes() <= room && whole.Copy(settings_.threads);
   RETURN_IF_ERROR(shard_.CheckDevice());
   if (is_copied) {

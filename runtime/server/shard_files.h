@@ -47,12 +47,18 @@ class ShardFiles {
   // The first call also proves that this pserver can save where the coordinator does. Damage is
   // kDataLoss, after which another source may be loaded.
   absl::StatusOr<LoadedShard> Load(const wire::Load& order);
+  struct Duty {
+    int64_t job_token;
+    Roster roster;  // A block or a replicated persistable is saved by its primary.
+  };
   // Calls `release` once the shard may change again, if that is before it returns. The last save
   // is always whole, since no later one could make up for a parent that turns out to be damaged.
-  absl::Status Save(checkpoint::Label label, bool is_last, absl::FunctionRef<void()> release);
+  absl::Status Save(checkpoint::Label label, bool is_last, absl::FunctionRef<void()> release,
+                    const std::optional<Duty>& duty = {});
 
   // From any thread: makes a load or a save give up.
   void Cancel() { is_cancelled_ = true; }
+  void Uncancel() { is_cancelled_ = false; }
 
  private:
   absl::StatusOr<LoadedShard> LoadFrom(const std::filesystem::path& path, bool is_new_data);
@@ -72,6 +78,7 @@ class ShardFiles {
   ShardChains chains_;
   checkpoint::ChainWriter chain_writer_;
   int64_t job_token_ = 0;
+  Roster roster_{shard_.map().pservers.size()};
   int64_t saves_ = 0;
   bool has_explained_pause_ = false;
   std::atomic<bool> is_cancelled_ = false;

@@ -22,7 +22,7 @@ class ShardSaves {
   // Whether a save is reading the blocks.
   bool is_paused() const { return is_paused_; }
   bool is_writing() const { return is_writing_; }
-  bool owes_shard() const { return is_writing_ || order_.save() > taken_; }
+  bool owes_shard() const { return (is_writing_ && !is_abandoned_) || order_.save() > taken_; }
 
   // Whether the trainer has marked a save that is neither taken nor cancelled.
   bool IsAwaitedBy(const TrainerSlot& slot) const;
@@ -31,6 +31,10 @@ class ShardSaves {
 
   absl::Status TakeOrder(const wire::Control& message);
   absl::Status TakeCancellation(const wire::Control& message);
+  // At the end of an epoch, gives up the save that is ordered or under way.
+  void Abandon();
+  // In the next, saves go on from this number.
+  void StartAfter(int64_t save) { taken_ = cancelled_ = save; }
   // While nothing is writing to the blocks.
   void TakeShardIfDue();
   // `reason` says why the job must stop. It is empty if the job was told to.
@@ -48,6 +52,7 @@ class ShardSaves {
   int64_t cancelled_ = 0;
   bool is_paused_ = false;
   bool is_writing_ = false;
+  bool is_abandoned_ = false;  // What is being written.
   Duration taken_at_{};
   Duration pause_{};
 };

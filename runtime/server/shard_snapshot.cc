@@ -8,11 +8,12 @@
 
 namespace blockmap::server {
 
-ShardSnapshot::ShardSnapshot(const update::Shard& shard, int pserver,
+ShardSnapshot::ShardSnapshot(const update::Shard& shard, int pserver, const Roster& roster,
                              const std::vector<bool>& is_left_out)
     : shard_(shard) {
   for (const update::Holding& each : shard.Holdings()) {
-    if (each.block < 0 ? each.persistable->pserver != pserver : is_left_out[each.block]) continue;
+    if (each.block < 0 ? roster.PrimaryOf(*each.persistable) != pserver : is_left_out[each.block])
+      continue;
     holdings_.push_back(each);
     starts_.push_back(starts_.back() + std::ssize(each.values));
   }

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "runtime/checkpoint/piece_file.h"
+#include "runtime/job/roster.h"
 #include "runtime/update/shard.h"
 
 namespace blockmap::server {
@@ -13,7 +14,8 @@ class ShardSnapshot {
  public:
   // `shard` must outlive it. It leaves out the blocks that `is_left_out` marks, and the replicated
   // state that another pserver saves.
-  ShardSnapshot(const update::Shard& shard, int pserver, const std::vector<bool>& is_left_out);
+  ShardSnapshot(const update::Shard& shard, int pserver, const Roster& roster,
+                const std::vector<bool>& is_left_out);
 
   int64_t bytes() const;
   // False if there is no memory for it.

@@ -25,6 +25,13 @@ class StepPolicy {
   virtual absl::Status OnDecision(const wire::Control& message) {
     return wire::Unexpected(message);
   }
+  // Where sync steps are committed: the one that the coordinator has been told of, until it begins.
+  struct Prepared {
+    std::vector<TrainerSlot*> slots;
+    bool is_committed = false;
+  };
+  virtual Prepared* prepared() { return nullptr; }
+
   // If trainers are kept near each other: the steps of the slowest, and how far ahead one may be.
   struct Pace {
     int64_t slowest_steps;
@@ -33,8 +40,11 @@ class StepPolicy {
   virtual std::optional<Pace> pace() const { return std::nullopt; }
 };
 
-// A step has every trainer that has not finished. It begins once all have begun theirs.
-std::unique_ptr<StepPolicy> MakeSyncSteps(TrainerTable& trainers, const ShardSaves& saves);
+// A step has every trainer that has not finished. It begins once all have begun theirs. In a job
+// that can get over a loss it begins only once the coordinator has heard that every server has the
+// whole of it, so that it can be applied everywhere, or else taken again from the same values.
+std::unique_ptr<StepPolicy> MakeSyncSteps(const Host& host, TrainerTable& trainers,
+                                          const ShardSaves& saves);
 
 // A step is one trainer's. The job outlives a trainer that dies while it sends a step, so such a
 // step must be applied by all pservers or by none. The coordinator decides, in a two-phase commit.

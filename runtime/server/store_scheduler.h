@@ -47,6 +47,7 @@ class StoreScheduler {
 
   // Null if none can start now.
   StoreTask* Take();
+  bool is_idle() const { return next_ == queue_.size() && readers_ == 0 && !is_writing_; }
   bool has_writes() const { return pending_writes_ > 0; }
 
  private:

@@ -32,8 +32,9 @@ std::optional<int> TrainerFrames::FindBlock(int64_t id) {
 }
 
 absl::StatusOr<wire::Destination> TrainerFrames::PlaceData(int rank, const wire::Header& header) {
-  if (header.epoch != host_.epoch) {
-    return BadInput("its frame is for epoch ", header.epoch, " of the layout, not ", host_.epoch);
+  if (header.epoch != host_.roster.epoch) {
+    return BadInput("its frame is for epoch ", header.epoch, " of the layout, not ",
+                    host_.roster.epoch);
   }
   TrainerSlot& slot = trainers_[rank];
   const bool is_idle = slot.phase == TrainerSlot::Phase::kIdle;
@@ -145,6 +146,7 @@ absl::Status TrainerFrames::OnBeginStep(TrainerSlot& slot, const wire::Control& 
     return wire::Unexpected(message);
   }
   slot.inbox->Open(begin);
+  slot.round = begin.round();
   trainers_.SetPhase(slot, TrainerSlot::Phase::kOpen);
   host_.trace.Begin(TrackOfTrainer(slot.rank), "receive", begin.step());
   return absl::OkStatus();

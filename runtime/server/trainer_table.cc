@@ -91,15 +91,18 @@ absl::Status TrainerTable::Reserve(TrainerSlot& slot, Connection& connection) {
   return absl::OkStatus();
 }
 
-void TrainerTable::Join(Connection& connection) {
+void TrainerTable::Join(Connection& connection, const wire::Join& join) {
   TrainerSlot& slot = slots_[connection.peer()->index];
   if (slot.connection != &connection) return;  // A successor joins once the slot is vacant.
   SetPhase(slot, Phase::kAwaitsValues);
   slot.away_since.reset();
   slot.has_just_stepped = false;
   slot.mark = 0;
+  slot.wants_values = !join.wants_no_values();
+  slot.round = join.round();
   Reporter& reporter = host_.node.reporter();
   if (std::exchange(slot.has_ever_joined, true)) {
+    if (host_.map().mode == Mode::kSync) return;  // The log has the new epoch.
     reporter.Info(absl::StrCat(connection.name(), " is back, after ", Counted(slot.steps, "step")));
   } else if (++joined_ == size()) {
     reporter.Info("every trainer has joined");
@@ -151,6 +154,27 @@ void TrainerTable::Finish(TrainerSlot& slot) {
 void TrainerTable::Leave(TrainerSlot& slot) {
   SetPhase(slot, Phase::kLeft);
   Finish(slot);
+}
+
+void TrainerTable::Suspend(std::span<TrainerSlot* const> kept) {
+  for (TrainerSlot& slot : slots_) {
+    if (slot.has_joined()) slot.uncounted = slot.totals();
+    if (slot.phase == Phase::kOpen) host_.trace.End(TrackOfTrainer(slot.rank));
+    slot.connection = nullptr;
+    slot.dones = slot.mark = 0;
+    SetPhase(slot, Phase::kVacant);
+  }
+  for (TrainerSlot* slot : kept) SetPhase(*slot, Phase::kClosed);
+}
+
+void TrainerTable::Reopen() {
+  joined_ = size();
+  finished_ = 0;
+  for (TrainerSlot& slot : slots_) {
+    slot.has_ever_joined = true;
+    slot.is_finished = false;
+    NoteChange(slot);
+  }
 }
 
 std::vector<int> TrainerTable::NeverJoined() const {

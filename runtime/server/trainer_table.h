@@ -6,6 +6,7 @@
 #include <array>
 #include <deque>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -57,6 +58,14 @@ struct TrainerSlot {
   int64_t dones = 0;  // That this process has been sent.
   bool is_paced = false;
 
+  bool wants_values = true;  // With its next Done.
+  int64_t round = 0;         // As in its last BeginStep.
+  // The last preview that has been worked out for this rank, whether or not it has had it.
+  struct {
+    int64_t step = 0;
+    int64_t preview = 0;
+    int64_t serial = 0;
+  } previewed;
   bool has_just_stepped = false;     // Then the staleness may keep its values back.
   wire::RequestId open_request = 0;  // To write, or for a preview.
   int requests = 0;                  // For the store, and not yet answered.
@@ -88,13 +97,18 @@ class TrainerTable {
 
   // Gives the rank to a process that has said hello, or says why not.
   absl::Status Admit(int rank, Connection& connection, const std::string& batches);
-  void Join(Connection& connection);
+  void Join(Connection& connection, const wire::Join& join = {});
   // Returns the slot if its process has left a step behind, which must be settled before Vacate.
   TrainerSlot* OnGone(Connection& connection);
   void Vacate(TrainerSlot& slot);
   void Finish(TrainerSlot& slot);
   void Leave(TrainerSlot& slot);
   void SetPhase(TrainerSlot& slot, Phase phase);
+
+  // At the end of an epoch, lets go of every connection. The steps of `kept` stay where they are.
+  void Suspend(std::span<TrainerSlot* const> kept);
+  // For the next, once all slots are vacant. A trainer that has finished will say so again.
+  void Reopen();
 
   // The ranks that the job cannot start without. It is for when they are overdue.
   std::vector<int> NeverJoined() const;

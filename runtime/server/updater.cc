@@ -29,6 +29,7 @@ Updater::Updater(const Host& host, StoreScheduler& scheduler, int64_t slice_elem
 
 void Updater::Begin(int64_t step, std::span<TrainerSlot* const> slots) {
   step_ = step;
+  partials_.clear();
   inboxes_.clear();
   parts_.clear();
   for (TrainerSlot* slot : slots) {
@@ -134,7 +135,13 @@ absl::Status Updater::WriteAssignedBlocks() {
       const auto* const given = static_cast<const std::byte*>(source.values);
       const std::span<std::byte> values = host_.shard.values(block);
       const int64_t width = owned.row_bytes();
-      if (!owned.variable->push_rows) host_.shard.Write(values, given);
+      update::ChangedRows& changed = host_.shard.changed_rows(block);
+      if (owned.variable->push_rows) {
+        changed.Note({source.rows, static_cast<size_t>(source.row_count)});
+      } else {
+        changed.NoteAll();
+        host_.shard.Write(values, given);
+      }
       for (int64_t row = 0; row < source.row_count; ++row) {
         host_.shard.Write(values.subspan(source.rows[row] * width, width), given + row * width);
       }
@@ -175,13 +182,29 @@ void Updater::SendPartialTotals() {
   partial.set_stage(round_.stage().number);
   partial.set_participants(round_.stage().participants);
   for (const update::Total& total : round_.stage().totals) {
-    const kernels::ExactSum& exact = round_.sum(total);
-    wire::PartialTotals::Sum& sum = *partial.add_sums();
-    sum.set_id(total.id);
-    sum.mutable_limbs()->Add(std::begin(exact.limbs), std::end(exact.limbs));
-    sum.set_non_finite_terms(exact.non_finite_terms);
+    partial.add_wanted(total.id);
+    for (const update::Total::Part& part : total.parts) {
+      const kernels::ExactSum& exact = round_.sum(part);
+      wire::PartialTotals::Sum& sum = *partial.add_sums();
+      sum.set_id(total.id);
+      sum.set_first_block(part.first_block->id);
+      sum.mutable_limbs()->Add(std::begin(exact.limbs), std::end(exact.limbs));
+      sum.set_non_finite_terms(exact.non_finite_terms);
+    }
   }
+  if (host_.is_resilient) partials_.push_back(partial);
   host_.TellCoordinator(*message);
+}
+
+void Updater::RepeatPartialTotals(int64_t step) const {
+  if (step != step_) return;
+  const wire::Message message;
+  for (const wire::PartialTotals& partial : partials_) {
+    *message->mutable_partial_totals() = partial;
+    message->mutable_partial_totals()->set_is_repeated(!awaits_totals() ||
+                                                       &partial != &partials_.back());
+    host_.TellCoordinator(*message);
+  }
 }
 
 absl::Status Updater::TakeTotals(const wire::Control& message) {

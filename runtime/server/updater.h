@@ -25,6 +25,8 @@ class Updater final : public StoreTask {
   void NoteArrival(const TrainerSlot& slot);
   absl::Status TakeTotals(const wire::Control& message);
 
+  // Gives a new coordinator this server's sums of that step, since others may lack their totals.
+  void RepeatPartialTotals(int64_t step) const;
   // The slice has only what has arrived by now. Tasks start in order, so a lookup never sees a push
   // that was sent after it.
   void SubmitIfHasWork();
@@ -73,6 +75,7 @@ class Updater final : public StoreTask {
   bool has_backlog_ = false;
   bool is_long_ = false;
   absl::Status failure_;
+  std::vector<wire::PartialTotals> partials_;  // Of the step, in a job that can get over a loss.
 
   // While a slice runs, these are the slice's alone.
   update::Round round_;

@@ -19,7 +19,7 @@ ValueSender::ValueSender(const Host& host, TrainerTable& trainers, StoreSchedule
 
 void ValueSender::SendRange(TrainerSlot& slot, int block, int64_t begin, int64_t end) const {
   const OwnedBlock& owned = host_.blocks()[block];
-  if (owned.variable->pull_rows) return;
+  if (owned.variable->pull_rows || slot.connection == nullptr || !host_.IsPrimaryOf(owned)) return;
   const std::shared_ptr<TrainerMemory>& memory = slot.inbox->memory();
   const int64_t unit = owned.element_bytes;
   if (memory->is_shared()) {
@@ -28,8 +28,10 @@ void ValueSender::SendRange(TrainerSlot& slot, int block, int64_t begin, int64_t
   }
   const bool is_copy = host_.map().mode == Mode::kAsync;
   const std::byte* values = is_copy ? memory->AnswerFor(owned) : host_.shard.values(block).data();
-  wire::Header header = {
-      .kind = wire::Kind::kValues, .epoch = host_.epoch, .block = owned.block->id, .offset = begin};
+  wire::Header header = {.kind = wire::Kind::kValues,
+                         .epoch = host_.roster.epoch,
+                         .block = owned.block->id,
+                         .offset = begin};
   for (; header.offset < end; header.offset += header.size) {
     header.size = std::min(end - header.offset, wire::kChunkBytes / unit);
     const wire::Bytes bytes(values + header.offset * unit, header.size * unit);
@@ -52,7 +54,8 @@ void ValueSender::SendDone(TrainerSlot& slot) const {
 }
 
 void ValueSender::SendWholeBlocks(TrainerSlot& slot) const {
-  for (int block = 0; block < std::ssize(host_.blocks()); ++block) {
+  const bool wants_values = std::exchange(slot.wants_values, true);
+  for (int block = 0; wants_values && block < std::ssize(host_.blocks()); ++block) {
     SendRange(slot, block, 0, host_.blocks()[block].block->size_elements);
   }
   SendDone(slot);

@@ -21,6 +21,7 @@ class EvictionPolicy {
   // The number of steps that have ended. It may wrap, since only differences matter.
   uint32_t step() const { return step_; }
   void EndStep() { ++step_; }
+  void set_step(uint32_t step) { step_ = step; }
 
   // It is -1 for a key that the current step has touched.
   int32_t IdleSteps(const Entry& entry) const {

@@ -49,6 +49,7 @@ HashedBlock::HashedBlock(const OwnedBlock& owned, std::vector<KeyColumn> columns
 void HashedBlock::Clear() {
   indexes_.clear();
   for (int64_t i = 0; i < owned_.rows(); ++i) indexes_.emplace_back(first_shard_ + i);
+  dropped_at_.assign(indexes_.size(), std::nullopt);
   allocator_.Clear();
   temporary_rows_.clear();
   full_shards_.clear();
@@ -257,6 +258,9 @@ void HashedBlock::EndStep() {
   SweepExpired();
   shortage_.Update(EnforceCap());
   shortage_.Update(memory_guard_.CheckIfDue());
+  if (const std::string warning = memory_guard_.TakeWarning(); !warning.empty() && warn_) {
+    warn_(warning);
+  }
 }
 
 // Each step sweeps a different part of the shards, so that no step is much slower than the others.
@@ -308,6 +312,7 @@ absl::Status HashedBlock::EnforceCap() {
                      R"(; raise max_memory, or set "when_full": "evict" or evict_after)"));
   }
   for_each_full_shard(&EvictionPolicy::EvictLeastRecent);
+  for (const int64_t shard : full_shards_) dropped_at_[shard - first_shard_] = clock();
   full_shards_.clear();
   if (!std::exchange(has_evicted_at_cap_, true) && warn_) {
     warn_(absl::StrCat("the hashed table ", Quote(table.name), " has reached its max_memory of ",
@@ -350,6 +355,28 @@ void HashedBlock::Retain(int64_t shard, std::span<const int64_t> codes) {
       [&](const Entry& entry) { NoteRemoval(entry, changes); });
   counters_.keys -= changes.removed_keys;
   allocator_.Free(changes.freed_rows);
+  dropped_at_[shard - first_shard_] = clock();
+}
+
+CopiedKeys HashedBlock::Copy(int64_t shard, std::optional<uint32_t> since) const {
+  const std::optional<uint32_t> dropped_at = dropped_at_[shard - first_shard_];
+  if (since && dropped_at && static_cast<int32_t>(*dropped_at - *since) >= 0) since.reset();
+  return CopyKeys(IndexOf(shard), eviction_, columns_, since);
+}
+
+absl::Status HashedBlock::Merge(int64_t shard, const checkpoint::KeyShard& keys, bool is_whole,
+                                uint32_t clock) {
+  if (static_cast<int32_t>(clock - eviction_.step()) > 0 || counters_.keys == 0) {
+    eviction_.set_step(clock);
+  }
+  if (is_whole) Retain(shard, {});
+  RETURN_IF_ERROR(ReserveRows(keys.counts().rows));
+  const int64_t before = IndexOf(shard).size();
+  MergeKeys(keys, clock, columns_, allocator_, IndexOf(shard));
+  counters_.keys += IndexOf(shard).size() - before;
+  memory_guard_.AddKeys(IndexOf(shard).size() - before);
+  NoteIfFull(shard, full_shards_);
+  return memory_guard_.CheckIfDue();
 }
 
 std::span<const std::byte> HashedBlock::ValuesOf(int64_t code, size_t column) const {

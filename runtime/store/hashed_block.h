@@ -80,6 +80,15 @@ class HashedBlock {
   absl::Status Load(int64_t shard, const checkpoint::KeyShard& saved, size_t saved_columns);
   void Clear();
 
+  // For moving shards to another pserver while steps go on. The clock counts steps, and is the same
+  // for all blocks of a job.
+  uint32_t clock() const { return eviction_.step(); }
+  // The keys that may have changed since that clock, or all if some have been dropped meanwhile.
+  CopiedKeys Copy(int64_t shard, std::optional<uint32_t> since) const;
+  // `clock` is that of the block that they were copied from.
+  absl::Status Merge(int64_t shard, const checkpoint::KeyShard& keys, bool is_whole,
+                     uint32_t clock);
+
   // These two may run beside the const methods. Restart the first with each checkpoint.
   ChangedKeys& changed_keys() { return changed_keys_; }
   // By shard. It uses up the changed keys, which must be complete.
@@ -132,6 +141,8 @@ class HashedBlock {
 
   std::vector<KeyColumn> columns_;
   std::vector<KeyIndex> indexes_;
+  // By shard: the clock when keys were last dropped for another reason than their age.
+  std::vector<std::optional<uint32_t>> dropped_at_;
   RowAllocator allocator_;
   std::vector<int32_t> temporary_rows_;
   std::vector<int64_t> full_shards_;  // The shards that may be over the cap.

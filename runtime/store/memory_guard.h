@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 #include <optional>
+#include <string>
 
 #include "absl/status/status.h"
 #include "blockmap/block_map.h"
@@ -20,6 +21,8 @@ class MemoryGuard {
   // Fails if memory is short. Asking the system is slow, so this asks only after the table has
   // grown by some megabytes.
   absl::Status CheckIfDue();
+  // Empty, but once after a check has found that the table is filling up.
+  std::string TakeWarning();
 
   // Sets the memory of a checkpoint's snapshot, which does not count against the limit because it
   // is soon freed. Any thread may call this at any time.
@@ -30,6 +33,8 @@ class MemoryGuard {
   const std::optional<int64_t> max_resident_bytes_;
   int64_t added_keys_ = 0;
   int64_t added_at_next_check_ = 0;
+  bool is_filling_up_ = false;
+  bool has_warned_ = false;
   std::atomic<int64_t> snapshot_bytes_ = 0;
 };
 

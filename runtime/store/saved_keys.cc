@@ -88,6 +88,49 @@ SavedChange SaveChangedKeys(std::span<const ChangedKeys::Key> keys, const KeyInd
   return change;
 }
 
+CopiedKeys CopyKeys(const KeyIndex& index, const EvictionPolicy& eviction,
+                    std::span<const KeyColumn> columns, std::optional<uint32_t> since) {
+  CopiedKeys copy = {.is_whole = !since};
+  std::vector<const KeyIndex::Entry*> entries;
+  for (const KeyIndex::Entry& entry : index.entries()) {
+    if ((since && static_cast<int32_t>(entry.last_step - *since) < 0) || !eviction.IsLive(entry))
+      continue;
+    entries.push_back(&entry);
+    ++(entry.has_row() ? copy.counts.rows : copy.counts.waiting);
+  }
+  int64_t row_bytes = 0;
+  for (const KeyColumn& column : columns) row_bytes += column.row_bytes();
+  copy.memory.resize(checkpoint::KeyShard::Bytes(copy.counts, row_bytes) / sizeof(int64_t));
+  KeyWriter writer(eviction, {reinterpret_cast<std::byte*>(copy.memory.data()), copy.counts});
+  for (const KeyIndex::Entry* entry : entries) writer.Add(*entry);
+  writer.AddRows(columns);
+  return copy;
+}
+
+void MergeKeys(const checkpoint::KeyShard& keys, uint32_t step, std::span<const KeyColumn> columns,
+               RowAllocator& allocator, KeyIndex& index) {
+  const int64_t count = keys.counts().keys();
+  if (index.size() == 0 && count > 0) index.Reserve(count);
+  std::vector<int32_t> freed;
+  for (int64_t i = 0; i < count; ++i) {
+    KeyIndex::Entry& entry = index.FindOrAdd(CodeOfKey(keys.keys()[i]));
+    entry.last_step = step - keys.idle_steps()[i];
+    if (i >= keys.counts().rows) {
+      if (entry.has_row()) freed.push_back(entry.row());
+      entry.set_sightings(std::max(keys.sightings()[i], 1));
+      continue;
+    }
+    if (!entry.has_row()) entry.set_row(allocator.Allocate());
+    int64_t earlier_bytes = 0;
+    for (const KeyColumn& column : columns) {
+      const int64_t bytes = column.row_bytes();
+      std::memcpy(column.Row(entry.row()), keys.Column(earlier_bytes) + i * bytes, bytes);
+      earlier_bytes += bytes;
+    }
+  }
+  allocator.Free(freed);
+}
+
 void LoadKeys(const checkpoint::KeyShard& saved, size_t saved_columns,
               const EvictionPolicy& eviction, std::span<const KeyColumn> columns,
               RowAllocator& allocator, KeyIndex& index) {

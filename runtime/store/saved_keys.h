@@ -27,6 +27,18 @@ struct SavedChange {
 SavedChange SaveChangedKeys(std::span<const ChangedKeys::Key> keys, const KeyIndex& index,
                             const EvictionPolicy& eviction, std::span<const KeyColumn> columns);
 
+// The bytes of a KeyShard with the live keys, or with those that were touched at or after `since`.
+struct CopiedKeys {
+  checkpoint::KeyCounts counts;
+  bool is_whole = true;
+  std::vector<int64_t> memory;
+};
+CopiedKeys CopyKeys(const KeyIndex& index, const EvictionPolicy& eviction,
+                    std::span<const KeyColumn> columns, std::optional<uint32_t> since);
+// Adds or replaces them. Their idle steps count back from `step`, and `columns` must have room.
+void MergeKeys(const checkpoint::KeyShard& keys, uint32_t step, std::span<const KeyColumn> columns,
+               RowAllocator& allocator, KeyIndex& index);
+
 // `index` must be empty, and `columns` must have room for the saved rows. Those after the first
 // `saved_columns` get their initial values.
 void LoadKeys(const checkpoint::KeyShard& saved, size_t saved_columns,

@@ -83,6 +83,7 @@ absl::Status Replica::BindPrefetch(const BlockMap& map, const Program& program, 
 }
 
 absl::Status Replica::EndStep() {
+  if (before_pull_) RETURN_IF_ERROR(before_pull_());
   RETURN_IF_ERROR(client_->Pull());
   // A fault in the next batch is for its own step to report, and the job's failure for Wait.
   if (with_prefetch_) Run(prefetch_).IgnoreError();

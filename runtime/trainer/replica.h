@@ -1,7 +1,9 @@
 // A trainer's copy of the model: its tensors, and its programs bound to them.
 #pragma once
 
+#include <functional>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "runtime/executor/executor.h"
@@ -33,6 +35,9 @@ class Replica {
   // What the trainer keeps for itself. It points into the scope.
   TrainerState State() const;
 
+  // It is called in each step, once all gradients are pushed and before the step can be applied.
+  void set_before_pull(std::function<absl::Status()> call) { before_pull_ = std::move(call); }
+
   Scope& scope() { return scope_; }
   // It has a tensor for each input that ids come from. If those hold the next step's batch when a
   // step is taken `with_prefetch`, that batch's rows come with the step's result.
@@ -62,6 +67,7 @@ class Replica {
   Tensor wide_loss_;
   int64_t samples_ = 0;  // Of the step under way.
   Client* client_ = nullptr;
+  std::function<absl::Status()> before_pull_;
 };
 
 }  // namespace blockmap

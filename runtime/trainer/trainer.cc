@@ -13,7 +13,7 @@ absl::Status RunTrainer(const TrainerOptions& options) {
   if (options.rank != 0 && !options.weights.empty()) Log(role, "only trainer 0 writes --weights");
   ASSIGN_OR_RETURN(const std::unique_ptr<TrainerLog> log,
                    TrainerLog::Open(role, options.log_every, training.steps(), options.metrics));
-  ASSIGN_OR_RETURN(const std::unique_ptr<Client> client,
+  ASSIGN_OR_RETURN(const std::unique_ptr<InnerClient> client,
                    ConnectOnTerms(options.job, options.rank, training.terms()));
   if (options.rank == 0 && options.weights.empty() && !client->wants_state()) {
     LogWarning(role,

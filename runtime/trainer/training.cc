@@ -62,6 +62,19 @@ absl::Status NoSamples(const std::filesystem::path& path) {
   return BadInput("the data in ", Quote(path.string()), " has no samples");
 }
 
+// The name of something that the trainer keeps, and that an op after the step's pull writes.
+std::string FindLateWrite(const Program& step, const TrainerState& kept) {
+  std::string found;
+  bool has_pulled = false;
+  for (const Op& op : step.top().ops) {
+    has_pulled |= op.type == kPullOp;
+    ForEachArg(op.outputs, [&](const std::string& name) {
+      if (has_pulled && kept.tensors.contains(name)) found = name;
+    });
+  }
+  return found;
+}
+
 // The program's rate moves nothing if only tables with rates of their own are updated.
 double RateInUse(const Client& client) {
   double own_rate = 0;
@@ -128,13 +141,31 @@ absl::Status Training::FindPosition(const Client& client) {
   return absl::OkStatus();
 }
 
-absl::Status Training::GiveState(Client& client) {
-  position_.steps = client.steps();
-  position_.trainers = client.trainers();
+TrainerState Training::StateAt(Position position, const Client& client) const {
+  position.steps = client.steps();
+  position.trainers = client.trainers();
   TrainerState state = replica_->State();
-  state.position = position_.batches;
-  state.notes = PositionNotes(position_);
-  return client.GiveState(state);
+  state.position = position.batches;
+  state.notes = PositionNotes(position);
+  return state;
+}
+
+absl::Status Training::GiveState(Client& client) {
+  return client.GiveState(StateAt(position_, client));
+}
+
+// A step can be applied as soon as it is sent, so the state that follows it must be sent first.
+absl::Status Training::MakeReplaceable(InnerClient& client) {
+  if (const std::string late = FindLateWrite(programs_.step, replica_->State()); !late.empty()) {
+    client.NoteIrreplaceable(absl::StrCat("the program writes ", Quote(late), " after the update"));
+    return absl::OkStatus();
+  }
+  replica_->set_before_pull([this, &client] {
+    Position next = position_;
+    ++next.batches;
+    return client.GiveResumePoint(StateAt(std::move(next), client));
+  });
+  return client.GiveResumePoint(StateAt(position_, client));
 }
 
 absl::Status Training::OpenData() {
@@ -207,11 +238,12 @@ absl::Status Training::TakeSteps(Client& client, TrainerLog& log) {
   return absl::OkStatus();
 }
 
-absl::Status Training::RunToEnd(Client& client, TrainerLog& log) {
+absl::Status Training::RunToEnd(InnerClient& client, TrainerLog& log) {
   if (options_.watches_signals && client.wants_state()) WatchSaveSignals();
   RETURN_IF_ERROR(FindPosition(client));
   RETURN_IF_ERROR(replica_->Start(client, initial_values_ ? &*initial_values_ : nullptr));
   RETURN_IF_ERROR(GiveState(client));
+  if (client.flags().replaces_trainers) RETURN_IF_ERROR(MakeReplaceable(client));
   const absl::Status stepped = TakeSteps(client, log);
   log.Flush();
   RETURN_IF_ERROR(stepped);
@@ -228,7 +260,7 @@ absl::Status Training::RunToEnd(Client& client, TrainerLog& log) {
   return client.Close();
 }
 
-absl::Status Training::Run(Client& client, TrainerLog& log) {
+absl::Status Training::Run(InnerClient& client, TrainerLog& log) {
   absl::Status status;
   try {
     status = RunToEnd(client, log);

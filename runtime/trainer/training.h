@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 
+#include "runtime/client/connect.h"
 #include "runtime/job/terms.h"
 #include "runtime/metrics/trainer_log.h"
 #include "runtime/trainer/batches.h"
@@ -25,16 +26,18 @@ class Training {
   std::string Order() const;
 
   // Once only. Ends with the client closed, or aborted with the failure.
-  absl::Status Run(Client& client, TrainerLog& log);
+  absl::Status Run(InnerClient& client, TrainerLog& log);
 
  private:
   absl::Status OpenData();
   absl::Status OpenEvaluationData();
   absl::Status FindPosition(const Client& client);
+  TrainerState StateAt(Position position, const Client& client) const;
   absl::Status GiveState(Client& client);
+  absl::Status MakeReplaceable(InnerClient& client);
   absl::Status TakeSteps(Client& client, TrainerLog& log);
   absl::Status EvaluateAfter(int64_t steps_done, TrainerLog& log);
-  absl::Status RunToEnd(Client& client, TrainerLog& log);
+  absl::Status RunToEnd(InnerClient& client, TrainerLog& log);
 
   TrainerOptions options_;
   TrainerPrograms programs_;

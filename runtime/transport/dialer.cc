@@ -21,12 +21,12 @@ constexpr int kFilesToDial = 4;
 
 }  // namespace
 
-void Dialer::Dial(int pserver, const std::string& endpoint, bool is_patient) {
-  Try({pserver, endpoint, is_patient});
+void Dialer::Dial(int line, int pserver, const std::string& endpoint, bool is_patient) {
+  Try({line, pserver, endpoint, is_patient});
 }
 
-void Dialer::Redial(int pserver) {
-  Try({.pserver = pserver, .endpoint = addresses_.at(pserver), .is_redial = true});
+void Dialer::Redial(int line) {
+  Try({.line = line, .endpoint = addresses_.at(line), .is_redial = true});
 }
 
 void Dialer::Try(Dialing dialing) {
@@ -54,15 +54,15 @@ bool Dialer::CheckFiles(const Dialing& dialing, int64_t count) {
 void Dialer::OnResult(const Dialing& dialing, CallResult result) {
   if (!CheckFiles(dialing, kFilesToDial)) return;
   if (result.outcome != CallResult::Outcome::kAccepted) {
-    return OnFailure(dialing, result.outcome, result.text);
+    return OnFailure(dialing, result);
   }
   if (!dialing.is_redial && settings_.memory >= 0 && !result.text.empty()) {
     if (std::optional<FileDescriptor> socket = ConnectLocally(result.text)) {
       return OpenLocally(dialing, *std::move(socket));
     }
   }
-  dispatcher_.Call([&] { addresses_[dialing.pserver] = result.address; });
-  links_.Open(std::move(result.stream), {}, dialing.pserver);
+  dispatcher_.Call([&] { addresses_[dialing.line] = result.address; });
+  links_.Open(std::move(result.stream), {}, dialing.line);
 }
 
 void Dialer::OpenLocally(const Dialing& dialing, FileDescriptor socket) {
@@ -71,13 +71,15 @@ void Dialer::OpenLocally(const Dialing& dialing, FileDescriptor socket) {
     dispatcher_.Call([&] { links = links_.size(); });
     // A trainer goes on to keep a second descriptor of each pserver's memory.
     if (!CheckFiles(dialing, links + 1 + kFilesToDial)) return;
-    if (stream != nullptr) return links_.Open(std::move(stream), std::move(peer), dialing.pserver);
-    OnFailure(dialing, CallResult::Outcome::kObstructed, "its memory did not arrive");
+    if (stream != nullptr) return links_.Open(std::move(stream), std::move(peer), dialing.line);
+    OnFailure(dialing, {CallResult::Outcome::kObstructed, "its memory did not arrive"});
   };
   ExchangeMemory(threads_.NextIo(), std::move(socket), settings_.memory, open);
 }
 
-void Dialer::OnFailure(Dialing dialing, CallResult::Outcome outcome, const std::string& reason) {
+void Dialer::OnFailure(Dialing dialing, const CallResult& result) {
+  const CallResult::Outcome outcome = result.outcome;
+  const std::string& reason = result.text;
   VLOG(1) << "cannot connect to " << dialing.endpoint << ": " << reason;
   const bool is_obstructed = outcome == CallResult::Outcome::kObstructed;
   dialing.obstructed_attempts = is_obstructed ? dialing.obstructed_attempts + 1 : 0;
@@ -85,8 +87,9 @@ void Dialer::OnFailure(Dialing dialing, CallResult::Outcome outcome, const std::
       dialing.is_redial || (dialing.is_patient && outcome != CallResult::Outcome::kRefused);
   dispatcher_.Call([&] {
     connection::Node& node = dispatcher_.node();
-    if (!goes_on) return node.DialFailed(dialing.pserver, reason);
-    goes_on = !node.outcome();
+    if (!goes_on) return node.DialFailed(dialing.line, reason);
+    if (result.is_port_closed) node.NobodyListens(dialing.line);
+    goes_on = node.WantsLine(dialing.line);
     if (outcome == CallResult::Outcome::kHasNoPlan &&
         std::ranges::count(planless_, dialing.pserver) == 0) {
       planless_.push_back(dialing.pserver);

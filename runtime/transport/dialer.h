@@ -27,15 +27,16 @@ class Dialer {
       : settings_(std::move(settings)), dispatcher_(dispatcher), threads_(threads), links_(links) {}
 
   // These three are for use within an event. A patient dial goes on until the pserver is up.
-  void Dial(int pserver, const std::string& endpoint, bool is_patient);
-  // Over TCP, and until it succeeds or the node's job is over. It needs no name server, which the
-  // same outage may have cut off.
-  void Redial(int pserver);
+  void Dial(int line, int pserver, const std::string& endpoint, bool is_patient);
+  // Over TCP, and until it succeeds or the node no longer wants it. It needs no name server, which
+  // the same outage may have cut off.
+  void Redial(int line);
   // Those that have turned a call away for want of a plan, in the order in which they first did.
   const std::vector<int>& planless() const { return planless_; }
 
  private:
   struct Dialing {
+    int line = 0;
     int pserver = 0;
     std::string endpoint;
     bool is_patient = true;
@@ -47,7 +48,7 @@ class Dialer {
   void Try(Dialing dialing);
   void OnResult(const Dialing& dialing, CallResult result);
   void OpenLocally(const Dialing& dialing, FileDescriptor socket);
-  void OnFailure(Dialing dialing, CallResult::Outcome outcome, const std::string& reason);
+  void OnFailure(Dialing dialing, const CallResult& result);
   // Returns false if the process has failed for want of them.
   bool CheckFiles(const Dialing& dialing, int64_t count);
 
@@ -56,7 +57,7 @@ class Dialer {
   Threads& threads_;
   LinkTable& links_;
   // Guarded by the dispatcher's lock.
-  absl::flat_hash_map<int, std::string> addresses_;  // By pserver: where it was found.
+  absl::flat_hash_map<int, std::string> addresses_;  // By line: where it was found.
   std::vector<int> planless_;
 };
 

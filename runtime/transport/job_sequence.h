@@ -20,6 +20,8 @@ class JobSequence {
 
   // The job that the pserver serves or waits for, from 1.
   int job() const { return job_; }
+  // For a pserver that joins one that is running. With 0, that is not known, and any will do.
+  void JoinAt(int job) { job_ = job; }
   // Goes on to the next job if that is held for.
   bool Advance() {
     if (is_released_ || held_job_ <= job_) return false;

@@ -87,7 +87,8 @@ absl::StatusOr<std::unique_ptr<Network>> Network::Start(connection::Node& node,
   RETURN_IF_ERROR(
       CheckCanOpenFiles(options.io_threads * Threads::kFilesOfThread + kSpareFilesToStart));
   auto parts = std::make_unique<Parts>(node, options, access);
-  node.set_redial([dialer = &parts->dialer](int pserver) { dialer->Redial(pserver); });
+  node.set_dialing(std::bind_front(&Dialer::Dial, &parts->dialer),
+                   std::bind_front(&Dialer::Redial, &parts->dialer));
   asio::post(parts->threads.io(0), [parts = parts.get()] { parts->Tick(); });
   return std::unique_ptr<Network>(new Network(std::move(parts)));
 }
@@ -114,7 +115,7 @@ absl::Status Network::Listen(const std::string& endpoint, int64_t peers) {
 }
 
 void Network::Dial(int pserver, const std::string& endpoint, bool is_patient) {
-  Call([&] { parts_->dialer.Dial(pserver, endpoint, is_patient); });
+  Call([&] { parts_->dispatcher.node().Dial(pserver, endpoint, is_patient); });
 }
 
 void Network::HangUpOn(pid_t process) {

@@ -66,7 +66,9 @@ class CallerHandshake final : public Handshake {
       error = ECONNREFUSED;
     }
     if (error != 0) {
-      return EndWith(CallOutcome::kUnreachable, std::generic_category().message(error));
+      result_ = {.text = std::generic_category().message(error),
+                 .is_port_closed = error == ECONNREFUSED};
+      return Need::kNothing;
     }
     if (attempt_->call.access.tls == nullptr) return Open();
     stream_->StartTls(*attempt_->call.access.tls, /*is_caller=*/true);

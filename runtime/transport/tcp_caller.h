@@ -33,7 +33,8 @@ struct CallResult {
   Outcome outcome = Outcome::kUnreachable;
   std::string text;  // Why not, or else the name of the callee's local socket.
   std::unique_ptr<Stream> stream;
-  std::string address;  // The one of its host's that was called, as "10.0.0.2:6170".
+  std::string address;          // The one of its host's that was called, as "10.0.0.2:6170".
+  bool is_port_closed = false;  // For kUnreachable: the host is up, and has said so.
 };
 
 // Any thread may call it. `then` runs in the loop.

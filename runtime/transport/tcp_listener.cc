@@ -118,7 +118,8 @@ class CalleeHandshake final : public Handshake {
     int job = 0;
     if (!absl::SimpleAtoi(opening_.text(), &job)) job = 0;
     if (wanted == Service::kHold || wanted == Service::kRelease) return AnswerHold(wanted, job);
-    if (reception_.jobs != nullptr && job != 0 && job != reception_.jobs->job()) {
+    if (reception_.jobs != nullptr && job != 0 && reception_.jobs->job() != 0 &&
+        job != reception_.jobs->job()) {
       return AnswerOtherJob(job, reception_.jobs->job());
     }
     if (wanted == reception_.service) return Say(Answer::kAccepted, reception_.local_name);

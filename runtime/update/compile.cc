@@ -52,7 +52,7 @@ class Compiler final : public Lowering {
       }
     }
     RETURN_IF_ERROR(FinishBlocks(allocate));
-    result_.sum_count = static_cast<int>(sums_.size());
+    result_.sum_count = sum_count_;
     return std::move(result_);
   }
 
@@ -202,7 +202,15 @@ class Compiler final : public Lowering {
   }
 
   int SumNamed(const std::string& name) {
-    return sums_.try_emplace(name, static_cast<int>(sums_.size())).first->second;
+    std::vector<Total::Part>& parts = sums_[name];
+    const Block* const block = arena_.blocks[block_].block;
+    for (Total::Part& part : parts) {
+      const Block*& first = part.first_block;
+      if (first->pserver != block->pserver || first->replicas != block->replicas) continue;
+      if (block->id < first->id) first = block;
+      return part.sum;
+    }
+    return parts.emplace_back(block, sum_count_++).sum;
   }
 
   Tensor* NumberFromOutside(const std::string& name) {
@@ -223,7 +231,7 @@ class Compiler final : public Lowering {
       ended.number = op().GetInt("stage");
       ended.participants = static_cast<int>(op().GetInt("participants"));
       for (size_t i = 0; i < ids.size(); ++i) {
-        ended.totals.push_back({ids[i], SumNamed(names[i]), NumberFromOutside(names[i])});
+        ended.totals.push_back({ids[i], sums_[names[i]], NumberFromOutside(names[i])});
       }
       result_.stages.emplace_back();
     }
@@ -284,7 +292,8 @@ class Compiler final : public Lowering {
   absl::flat_hash_map<absl::string_view, const Var*> declared_;
   std::vector<BlockBuilder> builders_;
   absl::flat_hash_map<std::pair<int, std::string>, Value> values_;
-  absl::flat_hash_map<std::string, int> sums_;
+  absl::flat_hash_map<std::string, std::vector<Total::Part>> sums_;
+  int sum_count_ = 0;
   // Arrays that the executor writes and kernels read, which is after all of a stage's actions.
   absl::flat_hash_set<std::string> read_late_;
   std::vector<Pending> pending_;

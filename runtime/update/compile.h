@@ -22,7 +22,13 @@ struct Action {
 
 struct Total {
   int64_t id = 0;  // The same on every pserver.
-  int sum = 0;     // The index by which instructions name it.
+  // A block and its replicas are added up on several pservers, and must count once. So there is a
+  // sum for each set of owners, which all of them name by its first block.
+  struct Part {
+    const Block* first_block;
+    int sum;  // The index by which instructions name it.
+  };
+  std::vector<Part> parts;
   Tensor* value = nullptr;
 };
 

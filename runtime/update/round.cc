@@ -213,7 +213,11 @@ void Round::EndStage() {
     state_ = State::kNeedsTotals;
   } else {
     own_totals_.clear();
-    for (const Total& total : stage().totals) own_totals_.push_back(sum(total).Value());
+    for (const Total& total : stage().totals) {
+      kernels::ExactSum whole;
+      for (const Total::Part& part : total.parts) whole.Merge(sum(part));
+      own_totals_.push_back(whole.Value());
+    }
     GiveTotals(own_totals_);
   }
 }
@@ -222,7 +226,7 @@ void Round::GiveTotals(std::span<const double> values) {
   for (size_t i = 0; i < values.size(); ++i) {
     const Total& total = stage().totals[i];
     total.value->set_scalar(values[i]);
-    sums_[total.sum] = {};
+    for (const Total::Part& part : total.parts) sums_[part.sum] = {};
   }
   ++stage_;
   stage_entered_ = false;

@@ -49,7 +49,7 @@ class Round {
 
   // In state kNeedsTotals: the stage that has ended, and this pserver's part of a total.
   const Stage& stage() const { return shard_.compiled().stages[stage_]; }
-  const kernels::ExactSum& sum(const Total& total) const { return sums_[total.sum]; }
+  const kernels::ExactSum& sum(const Total::Part& part) const { return sums_[part.sum]; }
   // In the order of stage().totals.
   void GiveTotals(std::span<const double> values);
 

@@ -99,7 +99,10 @@ void Shard::NoteWrite(int64_t persistable, int64_t offset_elements, int64_t size
   const Piece& piece = *(
       std::ranges::upper_bound(pieces_[persistable], offset_elements, {}, &Piece::offset_elements) -
       1);
-  if (piece.block < 0 || !changed_rows_[piece.block].is_complete()) return;
+  if (piece.block < 0 || !changed_rows_[piece.block].takes_notes()) return;
+  if (piece.tensor->elements() != arena_.blocks[piece.block].block->size_elements) {
+    return changed_rows_[piece.block].NoteAll();
+  }
   const int64_t width = arena_.blocks[piece.block].row_elements;
   const int64_t start = offset_elements - piece.offset_elements;
   for (int64_t row = start / width; row * width < start + size_elements; ++row) {

@@ -11,9 +11,8 @@
 
 namespace blockmap::wire {
 
-inline constexpr uint32_t kVersion = 8;
+inline constexpr uint32_t kVersion = 9;
 
-// A job's layout never changes yet, so this is the only epoch.
 inline constexpr uint32_t kFirstEpoch = 1;
 
 enum class Kind : uint16_t {

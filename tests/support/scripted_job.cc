@@ -43,7 +43,7 @@ auto WriterOf(const Variable& variable) {
 
 ScriptedJob::ScriptedJob(const Plan& plan, std::vector<Script> scripts,
                          const SimulationOptions& options)
-    : simulation_(plan, options), store_(plan.map) {
+    : simulation_(plan, options) {
   CHECK_EQ(std::ssize(scripts), plan.map.trainers);
   for (int rank = 0; rank < plan.map.trainers; ++rank) {
     trainers_.push_back({std::move(scripts[rank])});
@@ -55,6 +55,7 @@ void ScriptedJob::Restart(int rank) {
   simulation_.AddTrainer(rank);
   trainers_[rank].calls.clear();
   trainers_[rank].wakes.reset();
+  trainers_[rank].is_new = true;
   AddScript(rank);
 }
 
@@ -64,6 +65,11 @@ void ScriptedJob::AddScript(int rank) {
     trainer.transcript.restored_notes =
         simulation_.client(rank).checkpoints().restored_state().notes;
     trainer.steps_done = simulation_.client(rank).steps().step();
+    if (simulation_.client(rank).facts().flags.replaces_trainers) {
+      // It may have taken steps without samples too.
+      const std::string& notes = trainer.transcript.restored_notes;
+      if (!notes.empty()) trainer.steps_done = std::stoi(notes.substr(notes.find(' ')));
+    }
     AddLook(rank);
     for (size_t step = trainer.steps_done; step < trainer.script.steps.size(); ++step) {
       AddStep(rank, trainer.script.steps[step]);
@@ -81,6 +87,17 @@ absl::Status ScriptedJob::GiveState(int rank) {
   return client.checkpoints().GiveState(std::move(packed));
 }
 
+absl::Status ScriptedJob::GiveResumePoint(int rank) {
+  client::TrainerNode& client = simulation_.client(rank);
+  if (!client.facts().flags.replaces_trainers || client.steps().is_previewing()) {
+    return absl::OkStatus();
+  }
+  ASSIGN_OR_RETURN(auto packed, client.checkpoints().PackOwn(
+                                    {absl::StrCat("after ", trainers_[rank].steps_done)}));
+  client.GiveResumePoint(std::move(packed));
+  return absl::OkStatus();
+}
+
 absl::Status ScriptedJob::AnswerCheckpoint(int rank) {
   const Trainer& trainer = trainers_[rank];
   if (!simulation_.client(rank).checkpoints().wants_state()) return absl::OkStatus();
@@ -93,7 +110,7 @@ absl::Status ScriptedJob::AllReduce(int rank) {
   Trainer& trainer = trainers_[rank];
   client::TrainerNode& client = simulation_.client(rank);
   const auto go_on = [this, rank, &trainer, &client] {
-    if (client.has_reduced()) {
+    if (client.reductions().is_complete()) {
       trainer.transcript.sums.push_back(trainer.sums);
       return absl::OkStatus();
     }
@@ -104,13 +121,13 @@ absl::Status ScriptedJob::AllReduce(int rank) {
   };
   trainer.calls.push_front({go_on, true});
   trainer.sums = {1, static_cast<double>(rank)};
-  return client.AllReduce("a test", Reduction::kSum, trainer.sums);
+  return client.reductions().AllReduce("a test", Reduction::kSum, trainer.sums);
 }
 
 absl::Status ScriptedJob::AskForRows(int rank, bool is_ahead) {
   client::Lookups& lookups = simulation_.client(rank).lookups();
   for (int index = 0; index < std::ssize(simulation_.map().variables); ++index) {
-    const Variable& table = simulation_.map().variables[index];
+    const Variable& table = simulation_.map_of(rank).variables[index];
     if (!table.pull_rows) continue;
     std::vector<int64_t> ids(table.shape[0]);
     std::iota(ids.begin(), ids.end(), 0);
@@ -146,6 +163,10 @@ void ScriptedJob::AddLook(int rank) {
           each.pull_rows ? trainer.fetched[each.name] : simulation_.buffers(rank).Parameter(index),
           each.dtype);
     }
+    // A process that replaces one that had finished sees what the others have done since.
+    if (!std::exchange(trainer.is_new, false) || trainer.steps_done < trainer.script.steps.size()) {
+      trainer.transcript.seen_after.emplace(simulation_.client(rank).steps().step(), seen);
+    }
     for (const TensorFile& due : simulation_.client(rank).broadcasts().TakeDue()) {
       trainer.transcript.broadcasts[simulation_.client(rank).steps().step()] += due.notes();
     }
@@ -158,7 +179,7 @@ void ScriptedJob::AddLook(int rank) {
 }
 
 absl::Status ScriptedJob::Push(int rank, int variable, const ScriptedStep& step) {
-  const Variable& pushed = simulation_.map().variables[variable];
+  const Variable& pushed = simulation_.map_of(rank).variables[variable];
   const auto found = step.gradients.find(pushed.name);
   const ScriptedGradient gradient =
       found == step.gradients.end() ? ScriptedGradient{} : found->second;
@@ -185,9 +206,9 @@ absl::Status ScriptedJob::Push(int rank, int variable, const ScriptedStep& step)
 absl::Status ScriptedJob::ReadRest(int rank, Range left, std::span<std::byte> values) {
   if (left.bytes == 0) return absl::OkStatus();
   const std::span<std::byte> rest = values.last(left.bytes);
-  simulation_.client(rank).Ask(store_.ReadSome(left));
+  simulation_.client(rank).Ask({StoreOf(rank).ReadSome(left)});
   const auto go_on = [this, rank, left, values, rest] {
-    const wire::SharedBuffer piece = simulation_.client(rank).TakeReply().bytes;
+    const wire::SharedBuffer piece = simulation_.client(rank).store().TakeReply().bytes;
     std::ranges::copy(wire::BytesOf(piece), rest.begin());
     return ReadRest(rank, left, values);
   };
@@ -197,9 +218,7 @@ absl::Status ScriptedJob::ReadRest(int rank, Range left, std::span<std::byte> va
 
 absl::Status ScriptedJob::WriteRest(int rank, Range left, wire::Bytes values) {
   if (left.bytes == 0) return absl::OkStatus();
-  for (const client::StoreRequest& request : store_.WriteSome(left, values)) {
-    simulation_.client(rank).Ask(request);
-  }
+  simulation_.client(rank).Ask({StoreOf(rank).WriteSome(left, values)});
   trainers_[rank].calls.push_front(
       {[this, rank, left, values] { return WriteRest(rank, left, values); }, true});
   return absl::OkStatus();
@@ -217,10 +236,10 @@ void ScriptedJob::AddWrites(int rank, const ScriptedStep& step) {
       std::vector<std::byte>& bytes = trainers_[rank].fetched[each.name];
       bytes.resize(each.elements() * each.element_bytes());
       WriterOf(each)({step.writes.at(each.name)}, bytes);
-      ASSIGN_OR_RETURN(const auto range, store_.FindRange(each.name, 0, std::ssize(bytes)));
+      ASSIGN_OR_RETURN(const auto range, StoreOf(rank).FindRange(each.name, 0, std::ssize(bytes)));
       return WriteRest(rank, range, bytes);
     };
-    calls.push_back({[&] { return client.checkpoints().AskToWrite(); }, true});
+    calls.push_back({[&] { return client.AskToWrite(); }, true});
     calls.push_back({write, true});
   }
   calls.push_back({[this, rank] { return AllReduce(rank); }, true});
@@ -239,7 +258,8 @@ void ScriptedJob::AddOffers(int rank, const ScriptedStep& step) {
       const auto fill = [this, rank, index, value, offers, &each, &client]() -> absl::Status {
         WriterOf(each)({value}, simulation_.buffers(rank).Gradient(index));
         if (!offers) return absl::OkStatus();
-        RETURN_IF_ERROR(client.gradients().CheckCanOffer(index));
+        ASSIGN_OR_RETURN(const bool is_wanted, client.gradients().WantsOffer(index));
+        if (!is_wanted) return absl::OkStatus();
         ASSIGN_OR_RETURN(const bool is_due, client.gradients().CopyForOffer(index));
         if (is_due) client.gradients().Offer(index);
         return absl::OkStatus();
@@ -259,7 +279,10 @@ void ScriptedJob::AddPushes(int rank, const ScriptedStep& step) {
     const int variable = static_cast<int>((first + i) % count);
     calls.push_back({[this, rank, variable, &step] { return Push(rank, variable, step); }});
   }
-  calls.push_back({[this, rank] { return simulation_.client(rank).Pull(); }});
+  calls.push_back({[this, rank] {
+    RETURN_IF_ERROR(GiveResumePoint(rank));
+    return simulation_.client(rank).Pull();
+  }});
 }
 
 void ScriptedJob::AddPreview(int rank, const ScriptedStep& step, bool is_final) {
@@ -306,7 +329,7 @@ void ScriptedJob::AddStep(int rank, const ScriptedStep& step) {
     const auto sum = [this, rank, &client, &step] {
       double& samples = trainers_[rank].transcript.summed_samples[trainers_[rank].steps_done];
       samples = static_cast<double>(step.samples);
-      return client.SumOverStep({&samples, 1});
+      return client.reductions().SumOverStep({&samples, 1});
     };
     calls.push_back({sum});
     calls.push_back({[] { return absl::OkStatus(); }, true});
@@ -350,7 +373,7 @@ void ScriptedJob::AddEnding(int rank) {
       return absl::OkStatus();
     };
     const auto read = [this, rank, &each, &bytes]() -> absl::Status {
-      ASSIGN_OR_RETURN(const auto range, store_.FindRange(each.name, 0, std::ssize(bytes)));
+      ASSIGN_OR_RETURN(const auto range, StoreOf(rank).FindRange(each.name, 0, std::ssize(bytes)));
       return ReadRest(rank, range, bytes);
     };
     trainer.calls.push_back({read, true});
@@ -366,11 +389,16 @@ bool ScriptedJob::TryCall(int rank) {
   client::TrainerNode& client = simulation_.client(rank);
   if (process.health != Health::kRunning || client.node().outcome() || trainer.calls.empty())
     return false;
+  if (trainer.calls.front().waits_first && client.has_new_layout()) {
+    client.TakeNewLayout();
+    simulation_.AfterCall(process);
+    return true;
+  }
   if (trainer.calls.front().waits_first && client.is_waiting()) return false;
   if (!trainer.wakes) trainer.wakes = simulation_.now() + trainer.calls.front().pause;
   if (simulation_.now() < *trainer.wakes) return false;
   const Call call = std::move(trainer.calls.front());
-  if (call.waits_first) client.Deliver();
+  if (call.waits_first) CHECK(client.Deliver().ok());
   trainer.calls.pop_front();
   if (const absl::Status status = call.run(); !status.ok()) {
     client.Abort(std::string(status.message()));

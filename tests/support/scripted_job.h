@@ -50,6 +50,7 @@ struct Script {
 
 struct Transcript {
   std::vector<Weights> seen;                        // On joining, and after each step.
+  std::multimap<int64_t, Weights> seen_after;       // The same, by the steps so far.
   std::vector<double> rates;                        // Of each step.
   std::vector<std::array<double, 2>> sums;          // Of each AllReduce.
   std::map<size_t, std::vector<Weights>> previews;  // By the script's step. Absent rows are zero.
@@ -87,6 +88,7 @@ class ScriptedJob {
   struct Trainer {
     Script script;
     size_t steps_done = 0;  // Of the script's, so less those that an AllReduce made it take.
+    bool is_new = true;     // Its process has seen no weights yet.
     std::array<double, 2> sums{};
     std::deque<Call> calls;
     std::optional<connection::Duration> wakes;
@@ -94,6 +96,10 @@ class ScriptedJob {
     Transcript transcript;
   };
 
+  client::StoreRequests StoreOf(int rank) {
+    return client::StoreRequests(simulation_.map_of(rank));
+  }
+  absl::Status GiveResumePoint(int rank);
   void AddScript(int rank);
   absl::Status GiveState(int rank);
   absl::Status AnswerCheckpoint(int rank);
@@ -114,7 +120,6 @@ class ScriptedJob {
   bool TryCall(int rank);
 
   Simulation simulation_;
-  const client::StoreRequests store_;
   std::deque<Trainer> trainers_;
   bool is_overtaken_ = false;
 };

@@ -1,5 +1,7 @@
 #include "tests/support/simulation.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <limits>
 
@@ -22,29 +24,65 @@ std::function<void()> TakeFirst(std::deque<std::function<void()>>& queue) {
 
 Simulation::Simulation(const Plan& plan, const SimulationOptions& options)
     : plan_(plan), options_(options), dice_(options.seed), current_(plan.map.trainers) {
-  for (int index = 0; index < std::ssize(plan.pservers); ++index) AddPserver(index);
+  for (int index = 0; index < std::ssize(plan.pservers); ++index) AddPserver(index, false);
   for (int rank = 0; rank < map().trainers; ++rank) AddTrainer(rank);
 }
 
-void Simulation::AddPserver(int index) {
+std::unique_ptr<pserver::Share> Simulation::MakeShare(const Plan& plan, Pserver& pserver,
+                                                      bool is_first) {
+  Process& process = *pserver.process;
+  const int index = process.id.index;
+  const ProgramPair& programs = plan.pservers[index];
+  auto share = std::make_unique<pserver::Share>(plan.map);
+  share->device =
+      options_.on_gpu ? kernels::MakeGpuDevice(pserver.gpu, 256 << 10) : kernels::MakeCpuDevice(1);
+  share->shard =
+      update::Shard::Create(share->map, index, programs.main,
+                            {.shareable = pserver.shares_memory, .startup = &programs.startup},
+                            *share->device)
+          .value();
+  const auto initialize = [&shard = *share->shard, &programs] {
+    return shard.Initialize(programs.startup, nullptr);
+  };
+  CheckpointOptions saving = options_.checkpoints;
+  if (saving.folder.empty()) {
+    CHECK(!is_first || (initialize().ok() && share->shard->MoveToDevice().ok()));
+    return share;
+  }
+  saving.memory_bytes = dice_.OneIn(2) ? 0 : int64_t{1} << 50;
+  share->folder =
+      is_first && index == 0
+          ? coordinator::CheckpointFolder::Claim(saving, share->map, disk_, process).value()
+          : std::make_unique<coordinator::CheckpointFolder>(saving, share->map, disk_, process);
+  pserver.folders.push_back(share->folder);
+  share->files = std::make_unique<server::ShardFiles>(
+      server::ShardFiles::Settings{saving, index, 1, initialize}, *share->shard, disk_, process);
+  return share;
+}
+
+void Simulation::AddPserver(int index, bool joins) {
   Process& process = processes_.emplace_back(ProcessId::Pserver(index));
   Pserver& pserver = pservers_.emplace_back();
-  const ProgramPair& programs = plan_.pservers[index];
-  pserver.device =
-      options_.on_gpu ? kernels::MakeGpuDevice(pserver.gpu, 256 << 10) : kernels::MakeCpuDevice(1);
-  pserver.shard = update::Shard::Create(map(), index, programs.main, {.shareable = !dice_.OneIn(3)},
-                                        *pserver.device)
-                      .value();
-  const auto initialize = [&] { return pserver.shard->Initialize(programs.startup, nullptr); };
-  if (CheckpointOptions saving = options_.checkpoints; !saving.folder.empty()) {
-    saving.memory_bytes = dice_.OneIn(2) ? 0 : int64_t{1} << 50;
-    if (index == 0) {
-      pserver.folder = coordinator::CheckpointFolder::Claim(saving, map(), disk_, process).value();
-    }
-    pserver.files = std::make_unique<server::ShardFiles>(
-        server::ShardFiles::Settings{saving, index, 1, initialize}, *pserver.shard, disk_, process);
+  pserver.process = &process;
+  pserver.shares_memory = !dice_.OneIn(3);
+  if (index >= std::ssize(latest_)) latest_.resize(index + 1);
+  latest_[index] = &pserver;
+  std::optional<pserver::Charter> charter;
+  std::unique_ptr<pserver::Share> share;
+  const auto offer = [&](int descriptor) {
+    if (descriptor < 0) return;
+    pserver.offered.emplace(dup(descriptor));
+    process.memory = pserver.offered->get();
+  };
+  if (joins) {
+    if (pserver.shares_memory) offer(Mapping::Shareable(0).value().descriptor());
   } else {
-    CHECK(initialize().ok() && pserver.shard->MoveToDevice().ok());
+    share = MakeShare(plan_, pserver, true);
+    offer(share->shard->arena_memory().descriptor());
+    charter = {.first_layout = map().fingerprint,
+               .trainers = map().trainers,
+               .keeps_checkpoints = share->files != nullptr,
+               .replaces_trainers = options_.replaces_trainers};
   }
   pserver.log = PserverLog::Open(process.name, std::numeric_limits<int64_t>::max(), {}).value();
   const pserver::PserverSettings settings = {
@@ -52,33 +90,45 @@ void Simulation::AddPserver(int index) {
       .index = index,
       .staleness = options_.staleness,
       .slice_elements = dice_.Size(16),
-      .files = pserver.files.get(),
-      .folder = pserver.folder.get(),
       .background = &pserver,
+      .make_share =
+          [&](const BlockMap& next, const pserver::Charter& /*charter*/) {
+            return MakeShare(options_.find_plan(next), pserver, false);
+          },
+      .offer_memory = offer,
       .take_save_request = [&] { return std::exchange(pserver.request, SaveRequest::kNone); }};
-  pserver.node = std::make_unique<pserver::PserverNode>(settings, *pserver.shard, *pserver.log,
-                                                        no_trace_, process);
+  pserver.node = std::make_unique<pserver::PserverNode>(
+      settings, std::move(charter), std::move(share), *pserver.log, no_trace_, process);
   process.node = &pserver.node->node();
-  process.memory = pserver.shard->arena_memory().descriptor();
-  LetRedial(process);
-  if (pserver.node->dials_coordinator()) dials_.push_back({&process, 0});
+  LetDial(process);
+  pserver.node->Begin();
 }
+
+void Simulation::AddJoiner(int index) { AddPserver(index, true); }
 
 void Simulation::AddTrainer(int rank) {
   Process& process = processes_.emplace_back(ProcessId::Trainer(rank));
   Trainer& trainer = *(current_[rank] = &trainers_.emplace_back());
   trainer.process = &process;
-  trainer.buffers = client::Buffers::Create(map(), !dice_.OneIn(3)).value();
+  trainer.map = map();
+  trainer.buffers = client::Buffers::Create(trainer.map, !dice_.OneIn(3)).value();
   trainer.node = std::make_unique<client::TrainerNode>(
-      client::TrainerNode::Settings{options_.job, rank}, map(), *trainer.buffers, process);
+      client::TrainerNode::Settings{options_.job, rank}, trainer.map, *trainer.buffers, process);
   process.node = &trainer.node->node();
   process.memory = trainer.buffers->descriptor();
-  LetRedial(process);
-  for (int index = 0; index < std::ssize(pservers_); ++index) dials_.push_back({&process, index});
+  LetDial(process);
+  trainer.node->DialPservers();
 }
 
-void Simulation::LetRedial(Process& process) {
-  process.node->set_redial([this, &process](int index) { dials_.push_back({&process, index}); });
+void Simulation::LetDial(Process& process) {
+  process.node->set_dialing(
+      [this, &process](int line, int pserver, const std::string& /*endpoint*/, bool is_patient) {
+        process.lines[line] = pserver;
+        dials_.push_back({&process, line, pserver, is_patient});
+      },
+      [this, &process](int line) {
+        dials_.push_back({&process, line, process.lines[line], true});
+      });
 }
 
 bool Simulation::DropALink(bool is_silent) {
@@ -105,8 +155,11 @@ void Simulation::ListEventsOfLink(size_t index) {
   if (!link.peeked.empty() || (link.is_sending && !link.is_closing)) {
     events_.push_back({&Simulation::Send, index});
   }
-  const bool has_hung_up = link.other->is_severed ? link.is_reset : link.other->is_closed;
-  if (!link.copies.empty() || (!link.incoming.empty() && !link.is_closing)) {
+  const bool is_cut =
+      link.other->owner != nullptr && link.other->owner->island != link.owner->island;
+  const bool has_hung_up =
+      !is_cut && (link.other->is_severed ? link.is_reset : link.other->is_closed);
+  if (!link.copies.empty() || (!link.incoming.empty() && !link.is_closing && !is_cut)) {
     events_.push_back({&Simulation::Receive, index});
   } else if ((link.is_closing || has_hung_up) && link.peeked.empty()) {
     events_.push_back({&Simulation::Lose, index});
@@ -118,8 +171,10 @@ void Simulation::ListEvents() {
   for (size_t index = 0; index < processes_.size(); ++index) {
     const Process& process = processes_[index];
     if (process.health == Process::Health::kUnborn) events_.push_back({&Simulation::Start, index});
-    if (!Runs(&process) || index >= pservers_.size()) continue;
+  }
+  for (size_t index = 0; index < pservers_.size(); ++index) {
     const Pserver& pserver = pservers_[index];
+    if (!Runs(pserver.process)) continue;
     if (!pserver.jobs.empty() && pserver.busy >= options_.disk_time) {
       events_.push_back({&Simulation::RunBackgroundJob, index});
     }
@@ -128,9 +183,15 @@ void Simulation::ListEvents() {
   for (size_t index = 0; index < tasks_.size(); ++index) {
     if (Runs(tasks_[index].process)) events_.push_back({&Simulation::AdvanceTask, index});
   }
-  std::erase_if(dials_, [](const Dial& dial) { return dial.is_done; });
+  std::erase_if(dials_, [](const Dial& dial) {
+    return dial.is_done || !dial.from->node->WantsLine(dial.line);
+  });
   for (size_t index = 0; index < dials_.size(); ++index) {
-    if (Runs(dials_[index].from) && Runs(&processes_[dials_[index].pserver])) {
+    const Dial& dial = dials_[index];
+    const Process* const to = pserver_process(dial.pserver);
+    const bool answers = to == nullptr || (to->island == dial.from->island &&
+                                           to->health != Process::Health::kStopped);
+    if (Runs(dial.from) && answers && (Runs(to) || now_ >= dial.not_before)) {
       events_.push_back({&Simulation::CompleteDial, index});
     }
   }
@@ -166,8 +227,8 @@ void Simulation::RunBackgroundJob(size_t pserver) {
 
 void Simulation::TakePosted(size_t pserver) {
   const std::function<void()> event = TakeFirst(pservers_[pserver].posted);
-  if (!processes_[pserver].node->outcome()) event();
-  AfterCall(processes_[pserver]);
+  if (!pservers_[pserver].process->node->outcome()) event();
+  AfterCall(*pservers_[pserver].process);
 }
 
 void Simulation::AdvanceTask(size_t task) {
@@ -182,8 +243,17 @@ void Simulation::AdvanceTask(size_t task) {
 }
 
 void Simulation::CompleteDial(size_t dial) {
-  dials_[dial].is_done = true;
-  Connect(dials_[dial].from, dials_[dial].pserver);
+  const Dial call = dials_[dial];
+  const bool listens = Runs(pserver_process(call.pserver));
+  dials_[dial].is_done = listens || !call.is_patient;
+  dials_[dial].not_before = now_ + call.from->node->tick_period();
+  if (listens) {
+    Connect(call.from, call.line, call.pserver);
+    return;
+  }
+  call.is_patient ? call.from->node->NobodyListens(call.line)
+                  : call.from->node->DialFailed(call.line, "nobody listens");
+  AfterCall(*call.from);
 }
 
 void Simulation::Send(size_t link) {
@@ -228,11 +298,12 @@ void Simulation::Lose(size_t link) {
   // A socket that is closed may lose what it had in flight.
   if (end.other->owner != nullptr && dice_.OneIn(2)) end.other->incoming.clear();
   end.owner->node->Lost(end, "its connection was closed");
+  end.memory.reset();
   AfterCall(*end.owner);
 }
 
-Simulation::Link& Simulation::Connect(Process* from, int pserver) {
-  Process& to = processes_[pserver];
+Simulation::Link& Simulation::Connect(Process* from, int line, int pserver) {
+  Process& to = *pserver_process(pserver);
   Link& caller = links_.emplace_back();
   Link& callee = links_.emplace_back();
   caller.owner = from;
@@ -240,25 +311,26 @@ Simulation::Link& Simulation::Connect(Process* from, int pserver) {
   callee.owner = &to;
   callee.other = &caller;
   if (from != nullptr && from->memory >= 0 && to.memory >= 0) {
-    caller.memory = to.memory;
-    callee.memory = from->memory;
+    caller.is_local = callee.is_local = true;
+    caller.memory.emplace(dup(to.memory));
+    callee.memory.emplace(dup(from->memory));
   }
   to.node->Opened(callee, std::nullopt);
   AfterCall(to);
   if (from != nullptr) {
-    from->node->Opened(caller, pserver);
+    from->node->Opened(caller, line);
     AfterCall(*from);
   }
   return caller;
 }
 
-Simulation::Link& Simulation::Intrude(int pserver) { return Connect(nullptr, pserver); }
+Simulation::Link& Simulation::Intrude(int pserver) { return Connect(nullptr, 0, pserver); }
 
 void Simulation::AfterCall(Process& process) {
   process.node->Settle();
   while (connection::Task* const task = process.node->TakeTask())
     tasks_.push_back({&process, task});
-  if (process.node->is_over()) process.health = Process::Health::kGone;
+  if (process.node->is_over()) Kill(process);
 }
 
 void Simulation::Tick() {
@@ -283,6 +355,13 @@ bool Simulation::IsOver() const {
 void Simulation::Kill(Process& process) {
   process.health = Process::Health::kGone;
   for (Link& link : links_) link.is_closed |= link.owner == &process;
+  // Its lock on the folder ends with it.
+  for (const Pserver& pserver : pservers_) {
+    if (pserver.process != &process) continue;
+    for (const std::weak_ptr<coordinator::CheckpointFolder>& folder : pserver.folders) {
+      if (const auto held = folder.lock()) held->Release();
+    }
+  }
 }
 
 }  // namespace blockmap::test

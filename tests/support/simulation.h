@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -23,6 +24,9 @@ struct SimulationOptions {
   JobOptions job = {.connect_timeout = std::chrono::seconds(8),
                     .failure_timeout = std::chrono::seconds(1)};
   CheckpointOptions checkpoints;
+  bool replaces_trainers = false;
+  // The plan of a map that a migration leads to. It must outlive the simulation.
+  std::function<const Plan&(const BlockMap& map)> find_plan;
   connection::Duration disk_time{};  // Of each job that works on the disk.
 };
 
@@ -37,6 +41,7 @@ class Simulation {
     explicit Process(ProcessId id) : id(id), name(id.Name()) {}
     void Info(absl::string_view message) override { absl::StrAppend(&log, message, "\n"); }
     void Warning(absl::string_view message) override { Info(absl::StrCat("warning: ", message)); }
+    void MapInForce(absl::string_view line) override { epochs.emplace_back(line); }
 
     const ProcessId id;
     const std::string name;
@@ -45,7 +50,10 @@ class Simulation {
     Health health = Health::kUnborn;
     connection::Duration born{};
     std::string log;
-    bool is_choked = false;  // Its TCP links carry a handshake, and lose all that follows.
+    std::vector<std::string> epochs;  // Its log's lines of those after the first.
+    std::map<int, int> lines;         // To the indexes of the pservers that it has dialed.
+    int island = 0;                   // Nothing passes between two, until they are one again.
+    bool is_choked = false;           // Its TCP links carry a handshake, and lose all that follows.
   };
 
   // One end of a connection.
@@ -54,12 +62,13 @@ class Simulation {
     void Flush() override { is_sending = true; }
     void Close() override { is_closing = true; }
     std::string address() const override { return "a caller"; }
-    int peer_memory() const override { return memory; }
-    bool can_drop() const override { return memory < 0; }
+    int peer_memory() const override { return memory ? memory->get() : -1; }
+    bool can_drop() const override { return !is_local; }
 
     Process* owner = nullptr;  // Null for a stranger.
     Link* other = nullptr;
-    int memory = -1;
+    bool is_local = false;
+    std::optional<FileDescriptor> memory;
     bool is_sending = false;
     bool is_closing = false;
     bool is_closed = false;
@@ -79,12 +88,19 @@ class Simulation {
   const BlockMap& map() const { return plan_.map; }
   Dice& dice() { return dice_; }
   connection::Duration now() const { return now_; }
-  // The pservers, and then the trainers.
+  // The pservers, then the trainers, and then all that were added.
   std::deque<Process>& processes() { return processes_; }
   Process& trainer_process(int rank) { return *current_[rank]->process; }
   client::TrainerNode& client(int rank) { return *current_[rank]->node; }
   client::Buffers& buffers(int rank) { return *current_[rank]->buffers; }
-  pserver::PserverNode& pserver(int index) { return *pservers_[index].node; }
+  const BlockMap& map_of(int rank) { return current_[rank]->map; }
+  // These three are of the latest process with that index.
+  pserver::PserverNode& pserver(int index) { return *latest_[index]->node; }
+  server::Server& server(int index) { return *pserver(index).share()->server; }
+  Process* pserver_process(int index) {
+    return index < std::ssize(latest_) && latest_[index] != nullptr ? latest_[index]->process
+                                                                    : nullptr;
+  }
   std::deque<Link>& links() { return links_; }
   FaultyDisk& disk() { return disk_; }
   EmulatedGpu& gpu(int pserver) { return pservers_[pserver].gpu; }
@@ -101,10 +117,12 @@ class Simulation {
   void Kill(Process& process);
   // Starts another process with that rank. The earlier one stays as it is.
   void AddTrainer(int rank);
+  // Starts a pserver that waits to join, at the endpoint that plans give its index.
+  void AddJoiner(int index);
   // Breaks one of the links over TCP, if there is any, and loses some of what is under way.
   bool DropALink(bool is_silent);
   // As a signal would.
-  void Request(int pserver, SaveRequest request) { pservers_[pserver].request = request; }
+  void Request(int pserver, SaveRequest request) { latest_[pserver]->request = request; }
   // A connection to a running pserver, whose bytes the test writes and reads itself.
   Link& Intrude(int pserver);
 
@@ -113,26 +131,30 @@ class Simulation {
     void Run(std::function<void()> job) override { jobs.push_back(std::move(job)); }
     void Post(std::function<void()> event) override { posted.push_back(std::move(event)); }
 
+    Process* process = nullptr;
     std::deque<std::function<void()>> jobs;
     std::deque<std::function<void()>> posted;
     connection::Duration busy{};  // With the first job.
     SaveRequest request = SaveRequest::kNone;
+    bool shares_memory = false;
+    std::optional<FileDescriptor> offered;
+    std::vector<std::weak_ptr<coordinator::CheckpointFolder>> folders;
     EmulatedGpu gpu;
-    std::unique_ptr<kernels::Device> device;
-    std::unique_ptr<update::Shard> shard;
-    std::unique_ptr<coordinator::CheckpointFolder> folder;
-    std::unique_ptr<server::ShardFiles> files;
     std::unique_ptr<PserverLog> log;
     std::unique_ptr<pserver::PserverNode> node;
   };
   struct Trainer {
     Process* process = nullptr;
+    BlockMap map;
     std::optional<client::Buffers> buffers;
     std::unique_ptr<client::TrainerNode> node;
   };
   struct Dial {
     Process* from;
+    int line;
     int pserver;
+    bool is_patient;
+    connection::Duration not_before{};
     bool is_done = false;
   };
   struct StartedTask {
@@ -145,9 +167,10 @@ class Simulation {
     size_t index;
   };
 
-  void AddPserver(int index);
-  void LetRedial(Process& process);
-  Link& Connect(Process* from, int pserver);
+  void AddPserver(int index, bool joins);
+  std::unique_ptr<pserver::Share> MakeShare(const Plan& plan, Pserver& pserver, bool is_first);
+  void LetDial(Process& process);
+  Link& Connect(Process* from, int line, int pserver);
   void ListEvents();
   void ListEventsOfLink(size_t index);
 
@@ -169,6 +192,7 @@ class Simulation {
   Trace no_trace_;
   std::deque<Process> processes_;
   std::deque<Pserver> pservers_;
+  std::vector<Pserver*> latest_;  // By index.
   std::deque<Trainer> trainers_;
   std::vector<Trainer*> current_;  // By rank: the latest.
   std::deque<Link> links_;

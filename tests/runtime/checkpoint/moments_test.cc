@@ -70,7 +70,7 @@ TEST_F(Moments, EveryShardHoldsJustThePushesThatTheManifestCounts) {
     job.Run();
     ExpectAllApplied(job, scripts);
     const std::vector<int64_t> steps = CheckAll(options.checkpoints.folder, scripts);
-    ASSERT_EQ(steps.at(0), job.simulation().pserver(0).server().steps());
+    ASSERT_EQ(steps.at(0), job.simulation().server(0).steps());
     for (int64_t step = every; is_sync && step <= steps[0]; step += every) {
       EXPECT_THAT(steps, ::testing::Contains(step));
     }
@@ -91,7 +91,7 @@ TEST_F(Moments, AJobThatIsStoppedGoesOnWithOtherPserversAndMissesNoPush) {
     SimulationOptions options = Options(seed, std::nullopt);
     {
       ScriptedJob job(plan, scripts, options);
-      while (job.simulation().pserver(0).server().steps() == 0 && job.Step()) {
+      while (job.simulation().server(0).steps() == 0 && job.Step()) {
       }
       job.simulation().Request(static_cast<int>(dice.Below(std::ssize(plan.pservers))),
                                SaveRequest::kSaveAndStop);
@@ -101,7 +101,7 @@ TEST_F(Moments, AJobThatIsStoppedGoesOnWithOtherPserversAndMissesNoPush) {
         EXPECT_THAT(job.Failures(), HasSubstr("was told to stop, and has saved step "));
       }
       ASSERT_EQ(CheckAll(options.checkpoints.folder, scripts).at(0),
-                job.simulation().pserver(0).server().steps());
+                job.simulation().server(0).steps());
     }
     options.checkpoints.resume = true;
     ScriptedJob job(plans.For(1 + dice.Below(4), plan.map.trainers), scripts, options);
@@ -144,7 +144,7 @@ TEST_F(Moments, AFailedSaveIsReportedAndOnlyTheLastOneFailsTheJob) {
       {std::vector<ScriptedStep>(3, {.gradients = {{"w", {{1}}}}})}};
   for (const bool for_good : {false, true}) {
     ScriptedJob job(sync_.For(2, 1), scripts, Options(for_good ? 1 : 2, 1));
-    while (job.simulation().pserver(0).server().steps() == 0) ASSERT_TRUE(job.Step());
+    while (job.simulation().server(0).steps() == 0) ASSERT_TRUE(job.Step());
     job.simulation().disk().FailAfter(2, for_good);
     job.Run();
     EXPECT_THAT(job.simulation().processes()[0].log,

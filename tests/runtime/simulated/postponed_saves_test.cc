@@ -72,10 +72,10 @@ TEST_F(PostponedSaves, ASyncJobSavesAtTheFirstStepThatSuitsAllAndWritesNothingBe
     // The fourth pserver has no block.
     ScriptedJob job(sync_.For(4, 3), {Epochs(6, 2, {}), Epochs(4, 3, {}), Epochs(12, 1, {})},
                     options);
-    while (job.simulation().pserver(0).server().steps() == 0) ASSERT_TRUE(job.Step());
+    while (job.simulation().server(0).steps() == 0) ASSERT_TRUE(job.Step());
     // It would fail any save until then, and that is logged.
     job.simulation().disk().FailAfter(0, true);
-    while (job.simulation().pserver(0).server().steps() < 6) ASSERT_TRUE(job.Step());
+    while (job.simulation().server(0).steps() < 6) ASSERT_TRUE(job.Step());
     job.simulation().disk().FailAfter(std::numeric_limits<int>::max(), false);
     job.Run();
     ASSERT_EQ(job.Failures(), "");

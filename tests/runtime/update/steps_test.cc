@@ -105,8 +105,7 @@ TEST(Steps, IdsOnOnePserverAndThenNoIdsEndTheStepOnAll) {
   ScriptedJob job(plan, {{{{.gradients = {{"t", {{1, 2, 4}, {1, 0, 1}}}}, .rate = 1}, {}}}});
   job.Run();
   EXPECT_THAT(job.transcript(0).last.at("t"), ElementsAre(-1, -4, 1, 1, 1, 1));
-  for (int index = 0; index < 3; ++index)
-    EXPECT_EQ(job.simulation().pserver(index).server().steps(), 2);
+  for (int index = 0; index < 3; ++index) EXPECT_EQ(job.simulation().server(index).steps(), 2);
 }
 
 TEST(Steps, AGradientThatIsNotFiniteIsNamedByEveryProcess) {
