@@ -57,6 +57,7 @@ Run ExportCommand(Flags& flags);
 [[gnu::weak]] Run TrainerCommand(Flags& flags);
 [[gnu::weak]] Run ServeCommand(Flags& flags);
 [[gnu::weak]] Run StatusCommand(Flags& flags);
+[[gnu::weak]] Run ResizeCommand(Flags& flags);
 [[gnu::weak]] Run CredentialsCommand(Flags& flags);
 [[gnu::weak]] Run BenchCommand(Flags& flags);
 [[gnu::weak]] Run BenchTrainerCommand(Flags& flags);

@@ -59,6 +59,8 @@ constexpr std::array kCommands = {
     Command{"trainer", "Run one built-in trainer of a plan", TrainerCommand,
             "plan --rank 0 --data train.safetensors --batch-size 64"},
     Command{"status", "Ask a running job for its step and whom it waits for", StatusCommand, "log"},
+    Command{"resize", "Give a running job more or fewer pservers", ResizeCommand,
+            "log --pservers 3"},
     Command{"export", "Write a checkpoint's variables whole", ExportCommand,
             "checkpoints --out weights.safetensors"},
     Command{"serve", "Start read-only pservers that follow a folder of checkpoints", ServeCommand,

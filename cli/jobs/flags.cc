@@ -229,8 +229,14 @@ absl::StatusOr<int> ProcessFlags::TakePlace(JobOptions& job) {
   if (job.plan.empty() && role == launcher::Role::kTrainer) {
     return BadInput("name the plan's folder, or give `blockmap launch` a --plan");
   }
-  if (!job.plan.empty()) plan_lock.emplace(PlanLock::ForJob(job.plan));
+  if (!job.plan.empty() && !joins) plan_lock.emplace(PlanLock::ForJob(job.plan));
   ASSIGN_OR_RETURN(const BlockMap map, job.plan.empty() ? BlockMap() : ReadJobMap(job));
+  if (joins) {
+    if (map.mode != Mode::kSync) {
+      return BadInput("--join is for sync mode, and the plan has --mode async");
+    }
+    job.plan.clear();
+  }
   ASSIGN_OR_RETURN(const launcher::Membership found,
                    launcher::FindMembership(role, membership, std::getenv, map));
   job.pservers = found.pservers;

@@ -88,6 +88,7 @@ struct ProcessFlags {
   std::string plan;
   launcher::MembershipFlags membership;
   std::string metrics;
+  bool joins = false;  // A plan then only supplies what the flags and variables leave open.
   std::optional<PlanLock> plan_lock;
 
   void Declare(Flags& flags);

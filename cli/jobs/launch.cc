@@ -63,6 +63,9 @@ void LaunchArguments::DeclareJob(Flags& flags) {
                "Else the plan's count", Flags::kOptional);
   flags.Text("--plan", plan, "Its folder. Without one, trainer 0 sends the pservers its own",
              Flags::kOptional);
+  flags.Number("--replicas", options.replicas, 1,
+               "The owners of each block; with 2 or more, a job outlives a pserver",
+               Flags::kOptional);
   flags.Group("Your commands");
   flags.Repeated("--params", options.params, "KEY:VALUE,... for your commands, as --KEY VALUE");
   flags.Repeated("--trainer-params", options.trainer_params, "Override those for the trainers");
@@ -141,7 +144,7 @@ absl::Status CheckCombination(const LaunchArguments& arguments) {
          "--checkpoints --checkpoint-every --resume --continue-from --stop-on-usr1"},
         {"--pserver-command",
          "--checkpoints --checkpoint-every --keep --resume --continue-from --pserver-memory "
-         "--write-profile --prometheus "
+         "--write-profile --prometheus --replicas "
          "--staleness --threads --device --transport --seed --init --log-every --trace"}}) {
     const std::string other = arguments.FirstGiven(excludes.second);
     if (other.empty() || arguments.FirstGiven(excludes.first).empty()) continue;

@@ -8,6 +8,7 @@
 #include "launcher/job/engine.h"
 #include "runtime/job/dismissal.h"
 #include "runtime/kernels/cuda/cuda_gpu.h"
+#include "transpiler/replan.h"
 
 namespace blockmap::cli {
 namespace {
@@ -24,6 +25,12 @@ absl::Status TakeOwnGpu(PserverOptions& options) {
   return options.gpu ? absl::OkStatus() : BadInput("--device cuda: ", why_not);
 }
 
+absl::StatusOr<ProgramPair> MakePrograms(const std::string& source, const BlockMap& map,
+                                         int pserver) {
+  ASSIGN_OR_RETURN(Plan plan, RebuildPlan(source, map));
+  return std::move(plan.pservers.at(pserver));
+}
+
 }  // namespace
 
 Run PserverCommand(Flags& flags) {
@@ -33,6 +40,7 @@ Run PserverCommand(Flags& flags) {
     JobFlags job;
     std::string listen;
     SavingFlags saving;
+    bool replaces_trainers = false;
     bool ends_with_script = false;
     std::optional<int64_t> default_seed = 0;
   };
@@ -40,6 +48,10 @@ Run PserverCommand(Flags& flags) {
   arguments->process.Declare(flags);
   flags.Text("--listen", arguments->listen, "HOST:PORT to bind, if not this pserver's endpoint",
              Flags::kOptional);
+  flags.Switch("--join", arguments->process.joins,
+               "Wait for a running job to give it blocks, after a loss or for a resize");
+  flags.Switch("--replace-trainers", arguments->replaces_trainers,
+               "When a trainer is lost, wait for a new process with its rank");
   arguments->saving.Declare(flags);
   arguments->pserver.Declare(flags);
   arguments->job.Declare(flags);
@@ -61,6 +73,9 @@ Run PserverCommand(Flags& flags) {
     options.listen = arguments->listen;
     options.metrics = arguments->process.metrics;
     options.watches_signals = true;
+    options.joins = arguments->process.joins;
+    options.replaces_trainers = arguments->replaces_trainers;
+    options.make_programs = MakePrograms;
     options.default_seed = *arguments->default_seed;
     options.is_restartable = !arguments->saving.resume_job.empty();
     RETURN_IF_ERROR(arguments->saving.AddTo(options.checkpoints));

@@ -7,40 +7,19 @@
 #include <memory>
 #include <thread>
 
-#include "absl/strings/match.h"
 #include "base/text.h"
 #include "cli/jobs/flags.h"
 #include "cli/jobs/job_status.h"
-#include "launcher/job/job_credentials.h"
+#include "cli/jobs/running_job.h"
 #include "launcher/launch/job_record.h"
-#include "plan/endpoints.h"
 #include "runtime/serving/serving_client.h"
 
 namespace blockmap::cli {
 namespace {
 
-constexpr const char* kSuccess = "the job is over, and has succeeded";
-
-absl::StatusOr<std::vector<std::string>> EndpointsOf(const std::string& job) {
-  std::error_code absent;
-  if (absl::StrContains(job, ':') && !std::filesystem::exists(job, absent)) {
-    return ParseEndpoints(job);
-  }
-  if (const std::filesystem::path record = launcher::JobRecordPath(job);
-      std::filesystem::exists(record, absent)) {
-    ASSIGN_OR_RETURN(const launcher::JobRecord launched, launcher::ReadJobRecord(record));
-    if (!launched.end) return launched.pservers;
-    return absl::UnavailableError(
-        launched.end->exit_status == 0 ? kSuccess : "the job is over: " + launched.end->cause);
-  }
-  ASSIGN_OR_RETURN(const BlockMap map, ReadBlockMap(job));
-  return map.pservers;
-}
-
 struct StatusArguments {
-  std::string job;
+  RunningJob job;
   std::string timeout = "5s";
-  std::string credentials;
   bool watch = false;
   std::string interval = "2s";
   bool json = false;
@@ -59,15 +38,10 @@ absl::StatusOr<wire::Status> AskPserver(const std::string& endpoint,
   return asked;
 }
 
-// A job that restarts may have other ports and credentials, so each call looks them up.
 absl::StatusOr<JobStatus> AskJob(const StatusArguments& arguments,
                                  std::chrono::milliseconds timeout) {
-  JobOptions options = {.credentials = arguments.credentials};
-  const std::filesystem::path own = launcher::CredentialsOfRun(arguments.job);
-  if (std::error_code absent; options.credentials.empty() && std::filesystem::exists(own, absent)) {
-    options.credentials = own;
-  }
-  ASSIGN_OR_RETURN(const std::vector<std::string> endpoints, EndpointsOf(arguments.job));
+  const JobOptions options = arguments.job.Options();
+  ASSIGN_OR_RETURN(const std::vector<std::string> endpoints, arguments.job.Endpoints());
   // All at once, so that the timeouts of silent pservers do not add up.
   std::vector<std::future<absl::StatusOr<wire::Status>>> answers;
   answers.reserve(endpoints.size());
@@ -96,8 +70,8 @@ absl::Status WatchStatus(const StatusArguments& arguments, std::chrono::millisec
   for (auto last_answer = std::chrono::steady_clock::now(); std::cout;
        std::this_thread::sleep_for(interval)) {
     absl::StatusOr<JobStatus> now = AskJob(arguments, timeout);
-    if (earlier && now.status().message() == kSuccess) {
-      std::cerr << kSuccess << '\n';
+    if (earlier && now.status().message() == kJobHasSucceeded) {
+      std::cerr << kJobHasSucceeded << '\n';
       break;
     }
     RETURN_IF_ERROR(now.status());
@@ -105,7 +79,7 @@ absl::Status WatchStatus(const StatusArguments& arguments, std::chrono::millisec
       // The pservers of a launched script answer only once it has sent its plan.
       std::error_code absent;
       const bool is_starting =
-          !earlier && std::filesystem::exists(launcher::JobRecordPath(arguments.job), absent);
+          !earlier && std::filesystem::exists(launcher::JobRecordPath(arguments.job.job), absent);
       if (now->time - last_answer < (is_starting ? JobOptions().connect_timeout : timeout))
         continue;
       std::cerr << (earlier ? "no pserver answers any more\n" : StatusLines(*now));
@@ -133,12 +107,8 @@ absl::Status ShowStatus(const StatusArguments& arguments) {
 
 Run StatusCommand(Flags& flags) {
   const auto arguments = std::make_shared<StatusArguments>();
-  flags.Text("JOB", arguments->job,
-             "The folder of a run, a plan or the logs of `launch`, or HOST:PORT,HOST:PORT,...",
-             Flags::kRequired);
+  arguments->job.Declare(flags);
   flags.Text("--timeout", arguments->timeout, "How long to wait for an answer", Flags::kOptional);
-  flags.Text("--credentials", arguments->credentials,
-             "The job's; else the run's own, else $BLOCKMAP_CREDENTIALS", Flags::kOptional);
   flags.Switch("--watch", arguments->watch, "Show a table of the job, and keep it up to date");
   flags.Text("--interval", arguments->interval, "How often --watch asks", Flags::kOptional);
   flags.Switch("--json", arguments->json, "Write the same figures as JSON, a line each time");

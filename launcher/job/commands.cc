@@ -41,7 +41,11 @@ Words JobWords(const std::filesystem::path& executable, const char* role, const 
 
 std::vector<std::string> PserverArguments(const std::filesystem::path& executable,
                                           const PserverOptions& options) {
-  Words line = JobWords(executable, "pserver", options.job);
+  JobOptions job = options.job;
+  if (options.joins) job.plan.clear();
+  Words line = JobWords(executable, "pserver", job);
+  if (options.joins) line.words.emplace_back("--join");
+  if (options.replaces_trainers) line.words.emplace_back("--replace-trainers");
   line.Add("--index", options.index);
   line.Add("--listen", options.listen);
   if (options.seed) line.Add("--seed", *options.seed);

@@ -44,6 +44,11 @@ absl::Status Reserve(const std::string& endpoint, std::vector<FileDescriptor>& s
 
 }  // namespace
 
+void ReservedPorts::Add(ReservedPorts more) {
+  endpoints.insert(endpoints.end(), more.endpoints.begin(), more.endpoints.end());
+  for (FileDescriptor& socket : more.sockets) sockets.push_back(std::move(socket));
+}
+
 absl::StatusOr<ReservedPorts> ReserveFreePorts(int count, const std::string& address) {
   ReservedPorts reserved;
   for (int j = 0; j < count; ++j) {

@@ -15,6 +15,8 @@ namespace blockmap::launcher {
 struct ReservedPorts {
   std::vector<std::string> endpoints;
   std::vector<FileDescriptor> sockets;
+
+  void Add(ReservedPorts more);
 };
 
 absl::StatusOr<ReservedPorts> ReserveFreePorts(int count, const std::string& address = kLoopback);

@@ -45,10 +45,13 @@ proto::Request::Preflight::Pserver PserverPreflight(const LaunchJob& job, bool r
 
 std::string SavedPoint::Text() const { return FolderOfJob({}, job) / label.Text(); }
 
-Deployment::Deployment(const LaunchJob& job, const Cluster& cluster)
-    : job_(job), cluster_(cluster), node_states_(cluster.size()), listens_(job.pservers) {
+Deployment::Deployment(const LaunchJob& job, Cluster& cluster)
+    : job_(job), cluster_(cluster), node_states_(cluster.size()) {
   start_.endpoints = job.endpoints;
   start_.endpoints.resize(job.pservers);
+  // Pservers that get their plan from a script ignore this if that turns out to be async.
+  start_.replaces_trainers =
+      job.options.max_restarts > 0 && (!job.plan || job.plan->map.mode == Mode::kSync);
 }
 
 // All work on their requests at the same time.
@@ -159,9 +162,9 @@ absl::Status Deployment::ReserveFreePorts() {
   for (size_t node = 0; node < cluster_.size(); ++node) {
     int taken = 0;
     for (const int j : cluster_[node].share.pservers) {
-      listens_[j] = answers[node].endpoints(taken++);
-      start_.endpoints[j] =
-          JoinEndpoint({node_states_[node].address, SplitEndpoint(listens_[j]).port});
+      const std::string& listen = answers[node].endpoints(taken++);
+      start_.endpoints[j] = JoinEndpoint({node_states_[node].address, SplitEndpoint(listen).port});
+      ports_[start_.endpoints[j]] = {node, listen};
     }
   }
   return absl::OkStatus();
@@ -181,10 +184,67 @@ absl::Status Deployment::ReserveGivenPorts() {
       if (!IsOnOneMachine() && !is_local && !IsNumeric(listen.host)) {
         listen.host = ListeningAddress(node);
       }
-      reserve.add_endpoints(listens_[j] = JoinEndpoint(listen));
+      reserve.add_endpoints(JoinEndpoint(listen));
+      ports_[job_.endpoints[j]] = {node, JoinEndpoint(listen)};
     }
   }
   return AskAll([&](size_t node) { return requests[node]; }).status();
+}
+
+absl::Status Deployment::ProvideEndpoint(int index, std::vector<std::string>& endpoints) {
+  const auto own = ports_.find(endpoints[index]);
+  if (own != ports_.end() && !cluster_[own->second.node].is_lost()) return absl::OkStatus();
+  std::vector<int> loads(cluster_.size());
+  for (const std::string& endpoint : endpoints) {
+    if (const auto port = ports_.find(endpoint); port != ports_.end()) ++loads[port->second.node];
+  }
+  // Hosts that were given no pserver are for trainers.
+  std::optional<size_t> best;
+  for (const auto& [endpoint, port] : ports_) {
+    if (cluster_[port.node].is_lost()) continue;
+    if (!best || std::pair(loads[port.node], port.node) < std::pair(loads[*best], *best)) {
+      best = port.node;
+    }
+  }
+  if (!best) return absl::UnavailableError("every host that had pservers is lost");
+  if (loads[*best] + std::ssize(cluster_[*best].share.trainers) >= kMaxLocalProcesses) {
+    return BadInput("one machine runs at most ", kMaxLocalProcesses, " processes");
+  }
+  proto::Request request;
+  request.mutable_reserve()->set_count(1);
+  request.mutable_reserve()->set_address(ListeningAddress(*best));
+  ASSIGN_OR_RETURN(const proto::Report::Done answer, Ask(cluster_[*best], request));
+  const std::string& listen = answer.endpoints(0);
+  endpoints[index] = JoinEndpoint({node_states_[*best].address, SplitEndpoint(listen).port});
+  ports_[endpoints[index]] = {*best, listen};
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Command> Deployment::JoinerCommand(int index, std::vector<std::string> endpoints) {
+  RETURN_IF_ERROR(ProvideEndpoint(index, endpoints));
+  const size_t node = ports_.at(endpoints[index]).node;
+  const auto neighbours =
+      std::count_if(endpoints.begin(), endpoints.begin() + index, [&](const std::string& each) {
+        return ports_.contains(each) && ports_.at(each).node == node;
+      });
+  JobStart start = start_;
+  start.endpoints = std::move(endpoints);
+  return CommandAt(node, start,
+                   {.role = Role::kPserver, .local_rank = absl::StrCat(neighbours), .joins = true},
+                   index);
+}
+
+absl::Status Deployment::Adopt(std::vector<std::string> endpoints) {
+  for (int index = 0; index < std::ssize(endpoints); ++index) {
+    // A lost host is called again before the job starts.
+    if (!ports_.contains(endpoints[index])) RETURN_IF_ERROR(ProvideEndpoint(index, endpoints));
+  }
+  for (Node& node : cluster_) node.share.pservers.clear();
+  for (int index = 0; index < std::ssize(endpoints); ++index) {
+    cluster_[ports_.at(endpoints[index]).node].share.pservers.push_back(index);
+  }
+  start_.endpoints = std::move(endpoints);
+  return absl::OkStatus();
 }
 
 // Nothing if other launchers have trainers too, since those could not be told its port.
@@ -253,20 +313,24 @@ absl::Status Deployment::Distribute(const JobFiles& files) {
   bool needs_copies = false;
   for (size_t node = 0; node < cluster_.size(); ++node) {
     NodeState& node_state = node_states_[node];
+    const fs::path credentials = node_state.files.credentials;
     node_state.files = files;
+    if (!credentials.empty()) node_state.files.credentials = credentials;
     node_state.files.executable = node_state.facts.executable();
     if (cluster_[node].shares_files) continue;
     node_state.files.log_dir.clear();
     needs_copies |= cluster_[node].remote != nullptr;
   }
   if (!needs_copies) return absl::OkStatus();
-  if (!files.credentials.empty()) {
+  // After a resize the job starts again with another plan, and the same credentials.
+  const fs::path plan = plans_sent_++ == 0 ? "plan" : absl::StrCat("plan-", plans_sent_);
+  if (!files.credentials.empty() && plans_sent_ == 1) {
     RETURN_IF_ERROR(SendFile(files.credentials, "credentials.pem", &JobFiles::credentials));
   }
   if (files.plan.empty()) return absl::OkStatus();
   for (const fs::directory_entry& entry : fs::directory_iterator(files.plan)) {
     if (!entry.is_regular_file()) continue;
-    RETURN_IF_ERROR(SendFile(entry.path(), "plan" / entry.path().filename(), &JobFiles::plan));
+    RETURN_IF_ERROR(SendFile(entry.path(), plan / entry.path().filename(), &JobFiles::plan));
   }
   return absl::OkStatus();
 }
@@ -278,13 +342,18 @@ void Deployment::KillStrays() {
   AskAll([&](size_t /*node*/) { return request; }).IgnoreError();
 }
 
+absl::StatusOr<proto::Report::Done> Deployment::Ask(const Node& node,
+                                                    const proto::Request& request) {
+  if (node.remote == nullptr) return here_.Execute(request);
+  node.remote->Send(request);
+  return node.remote->AwaitAnswers();
+}
+
 absl::StatusOr<proto::Report::Done> Deployment::AskFirstPserversNode(
     const proto::Request& request) {
   const Node* const node = FirstPserversNode(cluster_);
   if (node == nullptr) return proto::Report::Done();
-  if (node->remote == nullptr) return here_.Execute(request);
-  node->remote->Send(request);
-  return node->remote->AwaitAnswers();
+  return Ask(*node, request);
 }
 
 absl::StatusOr<proto::Report::Done> Deployment::FindCheckpoint() {
@@ -324,7 +393,7 @@ int Deployment::ThreadsAt(size_t node, std::vector<int> Share::*role) const {
       processes += (cluster_[other].share.*role).size();
     }
   }
-  return std::max(1, facts.cores() / static_cast<int>(processes));
+  return std::max(1, facts.cores() / std::max(1, static_cast<int>(processes)));
 }
 
 // Fills in `job`, and returns what the trainers of each node share.
@@ -361,43 +430,56 @@ std::vector<TorchrunWorker> Deployment::LayOutTrainers(TorchrunJob& job) const {
   return workers;
 }
 
+// `slot` has the role, and what depends on the machine's other processes.
+Command Deployment::CommandAt(size_t node, const JobStart& start, ProcessSlot slot,
+                              int index) const {
+  const bool is_pserver = slot.role == Role::kPserver;
+  slot.index = absl::StrCat(index);
+  slot.address = node_states_[node].address;
+  slot.files = node_states_[node].files;
+  if (is_pserver) {
+    const std::string& endpoint = start.endpoints[index];
+    slot.address = SplitEndpoint(endpoint).host;
+    slot.port = SplitEndpoint(endpoint).port;
+    const auto port = ports_.find(endpoint);
+    if (port != ports_.end() && port->second.listen != endpoint) slot.listen = port->second.listen;
+    slot.threads = ThreadsAt(node, &Share::pservers);
+  }
+  Command command = RoleCommand(job_, start, slot);
+  command.log = job_.options.log_dir / LogName(slot.role, index);
+  command.host = cluster_[node].remote.get();
+  if (!is_pserver) {
+    command.can_return =
+        job_.has_our_pservers() && job_.plan && job_.plan->map.mode == Mode::kAsync;
+    return command;
+  }
+  command.is_dismissible =
+      job_.options.only.empty() || std::ssize(cluster_[0].share.trainers) == job_.trainers;
+  command.pserver = index;
+  command.endpoint = start.endpoints[index];
+  return command;
+}
+
 std::vector<Command> Deployment::Commands(bool resumes, int64_t restarts) const {
   JobStart start = start_;
   start.resumes = resumes;
   start.torchrun.restarts = restarts;
   const std::vector<TorchrunWorker> workers = LayOutTrainers(start.torchrun);
-  const bool has_all_trainers =
-      job_.options.only.empty() || std::ssize(cluster_[0].share.trainers) == job_.trainers;
-  const bool is_async = job_.has_our_pservers() && job_.plan && job_.plan->map.mode == Mode::kAsync;
   std::vector<Command> commands;
   for (const Role role : {Role::kPserver, Role::kTrainer}) {
-    const bool is_pserver = role == Role::kPserver;
     std::map<std::string, int> count_on_machine;
     for (size_t node = 0; node < cluster_.size(); ++node) {
-      const NodeState& node_state = node_states_[node];
-      for (const int index :
-           is_pserver ? cluster_[node].share.pservers : cluster_[node].share.trainers) {
-        ProcessSlot slot = {
-            .role = role,
-            .index = absl::StrCat(index),
-            .local_rank = absl::StrCat(count_on_machine[node_state.facts.identity()]++),
-            .address = node_state.address,
-            .files = node_state.files,
-            .torchrun = workers[node]};
-        if (is_pserver) {
-          const HostAndPort endpoint = SplitEndpoint(start.endpoints[index]);
-          slot.address = endpoint.host;
-          slot.port = endpoint.port;
-          if (listens_[index] != start.endpoints[index]) slot.listen = listens_[index];
-          slot.threads = ThreadsAt(node, &Share::pservers);
-        }
-        Command& command = commands.emplace_back(RoleCommand(job_, start, slot));
-        command.log = job_.options.log_dir / LogName(role, index);
-        command.can_return = !is_pserver && is_async;
-        command.is_dismissible = is_pserver && has_all_trainers;
-        command.host = cluster_[node].remote.get();
+      const Share& share = cluster_[node].share;
+      for (const int index : role == Role::kPserver ? share.pservers : share.trainers) {
+        const int local_rank = count_on_machine[node_states_[node].facts.identity()]++;
+        commands.push_back(CommandAt(
+            node, start,
+            {.role = role, .local_rank = absl::StrCat(local_rank), .torchrun = workers[node]},
+            index));
       }
     }
+    // After a resize the hosts' pservers are no longer in the order of the hosts.
+    if (role == Role::kPserver) std::ranges::sort(commands, {}, &Command::pserver);
   }
   return commands;
 }

@@ -1,6 +1,7 @@
 // Gets a cluster's machines ready for a job: addresses, ports and files.
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -25,7 +26,7 @@ struct SavedPoint {
 // The job and the cluster must outlive it. It holds this machine's ports, and kills its strays.
 class Deployment {
  public:
-  Deployment(const LaunchJob& job, const Cluster& cluster);
+  Deployment(const LaunchJob& job, Cluster& cluster);
 
   // Learns about the machines, and reserves the ports of the pservers and of trainer 0.
   absl::Status Reserve(const std::string& job_id);
@@ -41,6 +42,13 @@ class Deployment {
 
   // The pservers in order, and then the trainers.
   std::vector<Command> Commands(bool resumes, int64_t restarts = 0) const;
+
+  // For a pserver that joins the running job. It keeps `endpoints[index]` if that is a port of
+  // this job's on a host that is not lost, and else goes to the host with the fewest pservers.
+  absl::StatusOr<Command> JoinerCommand(int index, std::vector<std::string> endpoints);
+  // Between two starts: takes over the pservers of a job that was resized, placed in the same way.
+  // This changes the cluster's shares.
+  absl::Status Adopt(std::vector<std::string> endpoints);
 
   // Between two starts of the job: kills the daemons that its commands have left.
   void KillStrays();
@@ -58,9 +66,14 @@ class Deployment {
     std::string address;
     JobFiles files;
   };
+  struct Port {
+    size_t node = 0;
+    std::string listen;
+  };
   using RequestOfNode = std::function<std::optional<proto::Request>(size_t node)>;
 
   absl::StatusOr<std::vector<proto::Report::Done>> AskAll(const RequestOfNode& request_of);
+  absl::StatusOr<proto::Report::Done> Ask(const Node& node, const proto::Request& request);
   absl::StatusOr<proto::Report::Done> AskFirstPserversNode(const proto::Request& request);
   absl::StatusOr<proto::Report::Done> FindCheckpoint();
   bool IsOnOneMachine() const;
@@ -68,19 +81,22 @@ class Deployment {
   std::string ListeningAddress(size_t node) const;
   absl::Status ReserveFreePorts();
   absl::Status ReserveGivenPorts();
+  absl::Status ProvideEndpoint(int index, std::vector<std::string>& endpoints);
   absl::Status SendFile(const std::filesystem::path& file, const std::filesystem::path& name,
                         std::filesystem::path JobFiles::*known_as);
   absl::Status ReserveMasterPort();
   std::optional<size_t> MasterNode() const;
   int ThreadsAt(size_t node, std::vector<int> Share::*role) const;
   std::vector<TorchrunWorker> LayOutTrainers(TorchrunJob& job) const;
+  Command CommandAt(size_t node, const JobStart& start, ProcessSlot slot, int index) const;
 
   const LaunchJob& job_;
-  const Cluster& cluster_;
+  Cluster& cluster_;
   NodeResources here_;
   std::vector<NodeState> node_states_;  // By node.
   JobStart start_;
-  std::vector<std::string> listens_;  // By pserver.
+  std::map<std::string, Port> ports_;  // By endpoint, for every pserver that there has been.
+  int plans_sent_ = 0;
 };
 
 }  // namespace blockmap::launcher

@@ -10,6 +10,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "launcher/launch/params.h"
+#include "launcher/launch/replicas.h"
 #include "launcher/launch/role_command.h"
 #include "launcher/process/shell.h"
 #include "plan/bind.h"
@@ -83,6 +84,21 @@ absl::Status TakeCounts(LaunchJob& job) {
   return job.plan ? BindCounts(job.plan->map, job.pservers, job.trainers) : absl::OkStatus();
 }
 
+absl::Status TakeReplicas(LaunchJob& job) {
+  const std::optional<int64_t> replicas = job.options.replicas;
+  if (!replicas) return absl::OkStatus();
+  if (*replicas > job.pservers) {
+    return BadInput("--replicas ", *replicas, " needs as many pservers, and the job has ",
+                    job.pservers);
+  }
+  if (!job.plan) return absl::OkStatus();
+  if (*replicas != job.plan->map.replicas && job.command_names_plan()) {
+    return BadInput("--replicas changes the plan, and the trainers' command names the old one; ",
+                    "leave it out there, since launch sets ", kPlanVariable);
+  }
+  return SetReplicas(*job.plan, *replicas);
+}
+
 absl::Status CheckPservers(const LaunchJob& job) {
   const LaunchOptions& options = job.options;
   if (options.stops_on_usr1 && !job.saves()) return BadInput("--stop-on-usr1 needs --checkpoints");
@@ -134,6 +150,14 @@ bool LaunchJob::has_our_trainers() const {
          trainer_words[1] == "trainer";
 }
 
+bool LaunchJob::command_names_plan() const {
+  return plan && std::ranges::any_of(trainer_words, [&](const std::string& word) {
+           std::error_code absent;
+           return std::filesystem::equivalent(word.substr(word.find('=') + 1), options.plan,
+                                              absent);
+         });
+}
+
 std::filesystem::path LaunchJob::weights_file() const {
   if (!has_our_trainers()) return {};
   for (size_t i = 1; i < trainer_words.size(); ++i) {
@@ -156,6 +180,7 @@ absl::StatusOr<LaunchJob> CheckLaunch(LaunchOptions options) {
     job.variables.push_back(std::move(variable));
   }
   RETURN_IF_ERROR(TakeCounts(job));
+  RETURN_IF_ERROR(TakeReplicas(job));
   RETURN_IF_ERROR(CheckPservers(job));
   RETURN_IF_ERROR(CheckPart(job));
   return job;

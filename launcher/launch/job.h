@@ -17,6 +17,7 @@ namespace blockmap::launcher {
 struct LaunchOptions {
   std::string pservers;
   std::optional<int64_t> trainers;
+  std::optional<int64_t> replicas;
   std::filesystem::path plan;
   std::vector<std::string> command;
   std::string pserver_command;
@@ -62,6 +63,8 @@ struct LaunchJob {
   bool has_our_trainers() const;
   // The --weights of our own trainers. Empty if they have none, or are not ours.
   std::filesystem::path weights_file() const;
+  // Whether the trainers' command has the folder of --plan, and so ignores the bound plan.
+  bool command_names_plan() const;
   bool saves() const { return !options.pserver.checkpoints.folder.empty(); }
 };
 

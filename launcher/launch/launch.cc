@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <csignal>
 #include <cstdlib>
+#include <functional>
 #include <iostream>
 #include <random>
 
@@ -26,6 +27,7 @@
 #include "launcher/supervise/log_files.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/metrics/trace_file.h"
+#include "transpiler/replan.h"
 
 namespace blockmap::launcher {
 namespace {
@@ -114,7 +116,11 @@ class Launcher {
   absl::StatusOr<JobEnd> RunAndReconnect(LogFolder& folder, ConsoleThread& console) {
     for (int64_t restarts = 0;;) {
       if (hosts_) {
-        ASSIGN_OR_RETURN(cluster_, hosts_->Connect(/*is_patient=*/restarts > 0));
+        ASSIGN_OR_RETURN(const Cluster called, hosts_->Connect(/*is_patient=*/restarts > 0));
+        // The shares stay, since a resize may have changed them.
+        for (size_t node = 0; node < called.size(); ++node) {
+          cluster_[node].remote = called[node].remote;
+        }
       }
       ASSIGN_OR_RETURN(const JobEnd end, RunOnCluster(folder, console, restarts));
       if (!hosts_ || !end.has_lost_a_host || end.interruption != 0 ||
@@ -139,32 +145,11 @@ class Launcher {
     if (restarts == 0 && !trace.empty()) RETURN_IF_ERROR(StartTraceFile(trace));
     RETURN_IF_ERROR(deployment.Distribute(folder.files()));
     const std::vector<Command> commands = deployment.Commands(resumes, restarts);
-    std::vector<Command> restart_commands = commands;
-    const auto prepare_restart = [&, count = restarts]() mutable {
-      deployment.KillStrays();
-      std::ranges::copy(deployment.Commands(true, ++count), restart_commands.begin());
-    };
-    const auto is_pserver = [](const Command& each) { return each.name.starts_with("pserver"); };
-    const auto trainer = std::ranges::find_if_not(commands, is_pserver);
-    const std::filesystem::path shown_log = options.log_dir / ShownLog(cluster_);
-    const Supervision supervision = {
-        .rules = {.stop_timeout = options.pserver.job.failure_timeout,
-                  .grace = options.grace,
-                  .stops_on_usr1 = options.stops_on_usr1,
-                  .max_bytes = options.max_bytes,
-                  .max_restarts = options.max_restarts},
-        .saves = [&] { return is_pserver(commands.front()) && deployment.Saves(); },
-        .earlier_restarts = restarts,
-        .restart_commands = restart_commands,
-        .before_job_restart = prepare_restart,
-        .log = [&](const std::string& message) { Say(console, message); },
-        .on_event =
-            [&](const Command& command, const Event& event) {
-              if (event.kind == Event::Kind::kWarning && is_pserver(command) &&
-                  command.log != shown_log) {
-                console.Add(event);
-              }
-            }};
+    const auto trainer =
+        std::ranges::find_if(commands, [](const Command& each) { return !each.pserver; });
+    Supervision supervision = SupervisionOf(deployment, folder, console);
+    supervision.saves = [&] { return commands.front().pserver && deployment.Saves(); };
+    supervision.earlier_restarts = restarts;
     Say(console, absl::StrCat("starting ", Counted(trainer - commands.begin(), "pserver"), " and ",
                               Counted(commands.end() - trainer, "trainer"), ", with logs in ",
                               Quote(options.log_dir.string())));
@@ -174,6 +159,7 @@ class Launcher {
                                 "share, and --no-checkpoints saves nothing"));
     }
     ASSIGN_OR_RETURN(JobEnd end, SuperviseJob(commands, options.pserver.job, supervision));
+    if (end.has_lost_a_host) RETURN_IF_ERROR(AdoptLayout(deployment, console).status());
     ExplainStop(deployment, end);
     if (!job_.saved_by_default.empty()) {
       if (const std::optional<SavedPoint> newest = deployment.NewestCheckpoint()) {
@@ -182,6 +168,64 @@ class Launcher {
       deployment.RemoveUnusedFolder();
     }
     return end;
+  }
+
+  Supervision SupervisionOf(Deployment& deployment, LogFolder& folder, ConsoleThread& console) {
+    const LaunchOptions& options = job_.options;
+    Supervision supervision = {.rules = {.stop_timeout = options.pserver.job.failure_timeout,
+                                         .grace = options.grace,
+                                         .stops_on_usr1 = options.stops_on_usr1,
+                                         .max_bytes = options.max_bytes,
+                                         .max_restarts = options.max_restarts}};
+    // A launcher with a part of the job hears only of the epochs that its own pservers coordinate.
+    if (options.only.empty()) supervision.folder = options.log_dir;
+    supervision.restart_commands = [&](int64_t restarts) -> absl::StatusOr<std::vector<Command>> {
+      deployment.KillStrays();
+      ASSIGN_OR_RETURN(const bool has_changed, AdoptLayout(deployment, console));
+      if (has_changed) {
+        RETURN_IF_ERROR(folder.Begin(job_, deployment.endpoints()));
+        RETURN_IF_ERROR(deployment.Distribute(folder.files()));
+      }
+      return deployment.Commands(true, restarts);
+    };
+    if (job_.has_our_pservers()) {
+      supervision.joiner = std::bind_front(&Deployment::JoinerCommand, &deployment);
+    }
+    supervision.log = [&](const std::string& message) { Say(console, message); };
+    supervision.on_event = [&, shown_log = options.log_dir / ShownLog(cluster_)](
+                               const Command& command, const Event& event) {
+      const bool is_news =
+          event.kind == Event::Kind::kWarning || event.kind == Event::Kind::kNotice;
+      if (is_news && command.pserver && command.log != shown_log) console.Add(event);
+    };
+    supervision.on_epoch = [&](const JobEpoch& epoch) {
+      if (!job_.has_our_pservers()) return;
+      if (epoch.number > 1) layout_ = epoch.map;
+      if (const absl::Status status = folder.Follow(epoch.map.pservers); !status.ok()) {
+        console.Add(MakeEvent(Event::Kind::kWarning, "launch", status.message()));
+      }
+    };
+    return supervision;
+  }
+
+  // The job starts again with the pservers that a resize has given it. Returns whether it has
+  // others now, or another plan.
+  absl::StatusOr<bool> AdoptLayout(Deployment& deployment, ConsoleThread& console) {
+    const std::optional<BlockMap> layout = std::exchange(layout_, std::nullopt);
+    if (!layout || !job_.options.only.empty()) return false;
+    const bool has_new_plan = job_.plan && job_.plan->map.fingerprint != layout->fingerprint;
+    if (!has_new_plan && layout->pservers == deployment.endpoints()) return false;
+    if (job_.command_names_plan()) {
+      Say(console, "the trainers' command names the plan, so a restart goes back to that layout");
+      return false;
+    }
+    RETURN_IF_ERROR(deployment.Adopt(layout->pservers));
+    job_.pservers = static_cast<int>(layout->pservers.size());
+    if (!job_.endpoints.empty()) job_.endpoints = deployment.endpoints();
+    if (has_new_plan) {
+      ASSIGN_OR_RETURN(job_.plan, RebuildPlan(job_.plan->source, *layout));
+    }
+    return true;
   }
 
   // The last of the refusals that come before any file is changed.
@@ -244,6 +288,7 @@ class Launcher {
   Cluster& cluster_;
   std::optional<SshHosts> hosts_;
   std::optional<SavedPoint> earlier_checkpoint_;
+  std::optional<BlockMap> layout_;  // Of this start's last epoch, unless that is its first.
 };
 
 // Only rank 0 checks the job, so that one task speaks of a fault.

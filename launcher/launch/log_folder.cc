@@ -2,6 +2,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "launcher/launch/replicas.h"
 #include "plan/bind.h"
 #include "plan/folder.h"
 #include "runtime/transport/credentials.h"
@@ -52,6 +53,7 @@ absl::StatusOr<LogFolder> LogFolder::Claim(const LaunchJob& job, const Share& fi
 absl::Status LogFolder::Begin(LaunchJob& job, const std::vector<std::string>& endpoints) {
   if (job.plan) {
     RETURN_IF_ERROR(BindPlan(*job.plan, endpoints, job.trainers));
+    if (!job.command_names_plan()) RETURN_IF_ERROR(SeparateReplicas(*job.plan));
     plan_locks_.clear();  // After a host is lost, the job begins again with new addresses.
     ASSIGN_OR_RETURN(PlanLock bound, WritePlanForJob(*job.plan, files_.plan));
     plan_locks_.push_back(std::move(bound));
@@ -63,7 +65,11 @@ absl::Status LogFolder::Begin(LaunchJob& job, const std::vector<std::string>& en
     ASSIGN_OR_RETURN(JobCredentials credentials, JobCredentials::Provide(files_.log_dir, options));
     credentials_.emplace(std::move(credentials));
   }
-  if (!record_) return absl::OkStatus();
+  return Follow(endpoints);
+}
+
+absl::Status LogFolder::Follow(const std::vector<std::string>& endpoints) {
+  if (!record_ || record_->pservers == endpoints) return absl::OkStatus();
   record_->pservers = endpoints;
   return WriteJobRecord(*record_, JobRecordPath(files_.log_dir));
 }

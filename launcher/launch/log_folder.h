@@ -31,6 +31,8 @@ class LogFolder {
   // Writes the bound plan, the credentials and job.json. From then on nothing can replace that
   // plan, or the one that it was copied from.
   absl::Status Begin(LaunchJob& job, const std::vector<std::string>& endpoints);
+  // Keeps job.json up to date with a running job's pservers.
+  absl::Status Follow(const std::vector<std::string>& endpoints);
   // A job that was refused before it began leaves the record of the job before it.
   absl::Status End(const JobEnd& end);
 

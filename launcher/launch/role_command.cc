@@ -45,6 +45,8 @@ std::vector<std::string> OurPserverWords(const LaunchJob& job, const JobStart& s
   options.job.pservers = start.endpoints;
   options.job.trainers = job.trainers;
   options.listen = slot.listen;
+  options.joins = slot.joins;
+  options.replaces_trainers = start.replaces_trainers;
   options.checkpoints.resume |= start.resumes && job.saves();
   if (options.threads == 0) options.threads = slot.threads;
   std::vector<std::string> words = PserverArguments(slot.files.executable, options);
@@ -75,6 +77,9 @@ Command RoleCommand(const LaunchJob& job, const JobStart& start, const ProcessSl
                       std::back_inserter(command.variables));
     // Paddle takes its GPU from this one, and never reads LOCAL_RANK.
     command.variables.push_back("FLAGS_selected_gpus=" + slot.local_rank);
+    if (const std::optional<int64_t> replicas = job.options.replicas) {
+      command.variables.push_back(absl::StrCat("BLOCKMAP_REPLICAS=", *replicas));
+    }
     const std::filesystem::path& trace = job.options.pserver.job.trace;
     command.variables.push_back(trace.empty() ? "BLOCKMAP_TRACE"
                                               : "BLOCKMAP_TRACE=" +

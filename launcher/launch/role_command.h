@@ -30,6 +30,7 @@ struct ProcessSlot {
   std::string port = "0";
   std::string listen;  // A pserver's, if not its endpoint.
   int threads = 0;
+  bool joins = false;  // A pserver's.
   JobFiles files;
   TorchrunWorker torchrun;  // A trainer's.
 };
@@ -39,6 +40,7 @@ struct JobStart {
   std::string id;
   std::vector<std::string> endpoints;
   bool resumes = false;
+  bool replaces_trainers = false;
   TorchrunJob torchrun;
 };
 

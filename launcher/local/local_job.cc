@@ -45,18 +45,25 @@ absl::StatusOr<JobEnd> SuperviseJob(std::span<const Command> commands, const Job
   return end;
 }
 
-std::vector<Command> PserverCommands(const std::filesystem::path& executable,
-                                     PserverOptions pserver, const RunFolder& run) {
+Command PserverCommand(const std::filesystem::path& executable, PserverOptions pserver,
+                       const RunFolder& run) {
   const int count = static_cast<int>(pserver.job.pservers.size());
   if (pserver.threads == 0) pserver.threads = std::max(1, UsableCores() / count);
+  pserver.metrics = run.metrics(Role::kPserver, pserver.index);
+  return {.name = absl::StrCat("pserver ", pserver.index),
+          .arguments = PserverArguments(executable, pserver),
+          .log = run.log(Role::kPserver, pserver.index),
+          // It chooses the GPU, and an inherited one would be the same for all.
+          .variables = {absl::StrCat("LOCAL_RANK=", pserver.index)},
+          .pserver = pserver.index,
+          .endpoint = pserver.job.pservers[pserver.index]};
+}
+
+std::vector<Command> PserverCommands(const std::filesystem::path& executable,
+                                     PserverOptions pserver, const RunFolder& run) {
   std::vector<Command> commands;
-  for (pserver.index = 0; pserver.index < count; ++pserver.index) {
-    pserver.metrics = run.metrics(Role::kPserver, pserver.index);
-    commands.push_back({absl::StrCat("pserver ", pserver.index),
-                        PserverArguments(executable, pserver),
-                        run.log(Role::kPserver, pserver.index)});
-    // It chooses the GPU, and an inherited one would be the same for all.
-    commands.back().variables.push_back(absl::StrCat("LOCAL_RANK=", pserver.index));
+  for (pserver.index = 0; pserver.index < std::ssize(pserver.job.pservers); ++pserver.index) {
+    commands.push_back(PserverCommand(executable, pserver, run));
   }
   return commands;
 }

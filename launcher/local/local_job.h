@@ -34,6 +34,8 @@ absl::StatusOr<JobEnd> SuperviseJob(std::span<const Command> commands, const Job
                                     Supervision supervision);
 
 // Unless `pserver` says how many threads each has, they divide the cores among them.
+Command PserverCommand(const std::filesystem::path& executable, PserverOptions pserver,
+                       const RunFolder& run);
 std::vector<Command> PserverCommands(const std::filesystem::path& executable,
                                      PserverOptions pserver, const RunFolder& run);
 

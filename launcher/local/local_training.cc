@@ -21,6 +21,7 @@
 #include "runtime/checkpoint/reader.h"
 #include "runtime/checkpoint/report.h"
 #include "runtime/transport/credentials.h"
+#include "transpiler/replan.h"
 #include "transpiler/staged_dumps.h"
 
 namespace blockmap::launcher {
@@ -199,19 +200,66 @@ std::vector<Command> JobCommands(const LocalTraining& training, const RunFolder&
   return commands;
 }
 
+// Gives pserver `index` a port of this job's, unless it has one.
+absl::Status ProvideEndpoint(int index, std::vector<std::string>& endpoints, ReservedPorts& ports) {
+  if (std::ranges::count(ports.endpoints, endpoints[index]) > 0) return absl::OkStatus();
+  const std::string host = SplitEndpoint(ports.endpoints[0]).host;
+  ASSIGN_OR_RETURN(ReservedPorts more, ReserveFreePorts(1, host));
+  endpoints[index] = more.endpoints[0] =
+      JoinEndpoint({host, SplitEndpoint(more.endpoints[0]).port});
+  ports.Add(std::move(more));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Command> JoinerCommand(const LocalTraining& training, const RunFolder& run,
+                                      int index, std::vector<std::string> endpoints,
+                                      ReservedPorts& ports) {
+  if (index + training.transpile.trainers >= kMaxLocalProcesses) {
+    return BadInput("a job on one machine has at most ", kMaxLocalProcesses, " processes");
+  }
+  RETURN_IF_ERROR(ProvideEndpoint(index, endpoints, ports));
+  PserverOptions pserver = training.pserver;
+  pserver.job.pservers = std::move(endpoints);
+  pserver.index = index;
+  pserver.joins = true;
+  return PserverCommand(training.executable, pserver, run);
+}
+
+// The job starts again with the layout that a resize has given it.
+absl::Status AdoptLayout(BlockMap map, LocalTraining& training, RunFolder& run,
+                         ReservedPorts& ports) {
+  for (int index = 0; index < std::ssize(map.pservers); ++index) {
+    RETURN_IF_ERROR(ProvideEndpoint(index, map.pservers, ports));
+  }
+  training.pserver.job.pservers = map.pservers;
+  ASSIGN_OR_RETURN(const BlockMap installed, ReadBlockMap(run.path()));
+  if (installed.fingerprint == map.fingerprint && installed.pservers == map.pservers) {
+    return absl::OkStatus();
+  }
+  ASSIGN_OR_RETURN(const std::string source, ReadPlanSource(run.path(), installed));
+  ASSIGN_OR_RETURN(Plan plan, RebuildPlan(source, map));
+  return run.InstallPlan(plan);
+}
+
 }  // namespace
 
 absl::StatusOr<LocalResult> TrainLocally(LocalTraining training) {
   RETURN_IF_ERROR(CheckOptions(training));
-  ASSIGN_OR_RETURN(const ReservedPorts ports, ReservePservers(training.transpile));
-  ASSIGN_OR_RETURN(const RunFolder run, PrepareRun(training, ports));
+  ASSIGN_OR_RETURN(ReservedPorts ports, ReservePservers(training.transpile));
+  ASSIGN_OR_RETURN(RunFolder run, PrepareRun(training, ports));
   const SignalWatch signals;  // So that no signal leaves the credentials behind.
   ASSIGN_OR_RETURN(const JobCredentials credentials,
                    JobCredentials::Provide(run.path(), training.pserver.job));
   const bool resumes = checkpoint::Locate(run.checkpoints()).ok();
+  training.pserver.replaces_trainers =
+      training.max_restarts > 0 && training.transpile.mode == Mode::kSync;
   const std::vector<Command> commands = JobCommands(training, run);
-  training.pserver.checkpoints.resume = training.saves;
-  const std::vector<Command> restart_commands = JobCommands(training, run);
+  std::optional<BlockMap> layout;  // Of the last epoch after a first.
+  const auto restart_commands = [&](int64_t /*restarts*/) -> absl::StatusOr<std::vector<Command>> {
+    training.pserver.checkpoints.resume = training.saves;
+    if (layout) RETURN_IF_ERROR(AdoptLayout(*layout, training, run, ports));
+    return JobCommands(training, run);
+  };
 
   Progress progress(run, std::cerr);
   std::optional<ConsoleThread> console;
@@ -222,7 +270,12 @@ absl::StatusOr<LocalResult> TrainLocally(LocalTraining training) {
       .rules = {.stop_timeout = training.pserver.job.failure_timeout,
                 .max_restarts = training.max_restarts},
       .saves = [&] { return training.saves; },
+      .folder = run.path(),
       .restart_commands = restart_commands,
+      .joiner =
+          [&](int index, std::vector<std::string> endpoints) {
+            return JoinerCommand(training, run, index, std::move(endpoints), ports);
+          },
       .log =
           [&](const std::string& message) {
             console->Add(MakeEvent(Event::Kind::kInfo, "train", message));
@@ -230,6 +283,11 @@ absl::StatusOr<LocalResult> TrainLocally(LocalTraining training) {
       .on_event =
           [&](const Command& /*command*/, const Event& event) {
             if (Progress::Shows(event)) console->Add(event);
+          },
+      .on_epoch =
+          [&](const JobEpoch& epoch) {
+            progress.set_coordinator(epoch.coordinator);
+            if (epoch.number > 1) layout = epoch.map;
           }};
   const auto start = std::chrono::steady_clock::now();
   LocalResult result;
@@ -239,9 +297,9 @@ absl::StatusOr<LocalResult> TrainLocally(LocalTraining training) {
   progress.Finish();
   run.RemovePartialWeights();
   if (result.end.exit_status == 0) {
-    result.summary =
-        RunSummary(run, static_cast<int>(ports.endpoints.size()), training.transpile.trainers,
-                   elapsed.count(), !resumes && result.end.restarts == 0);
+    const size_t pservers = (layout ? layout->pservers : training.pserver.job.pservers).size();
+    result.summary = RunSummary(run, static_cast<int>(pservers), training.transpile.trainers,
+                                elapsed.count(), !resumes && result.end.restarts == 0);
   } else if (result.end.interruption != 0 && training.saves) {
     const absl::StatusOr<fs::path> newest = checkpoint::Locate(run.checkpoints());
     absl::StrAppend(&result.end.cause, newest.ok()

@@ -86,7 +86,8 @@ const Latest& MetricsFollower::Update() {
 }
 
 Progress::Progress(const RunFolder& run, std::ostream& out)
-    : out_(out),
+    : run_(run),
+      out_(out),
       trainer_(run.metrics(Role::kTrainer, 0)),
       pserver_(run.metrics(Role::kPserver, 0)) {}
 
@@ -101,7 +102,7 @@ bool Progress::Shows(const Event& event) {
     case Event::Kind::kWaiting:  // Trainer 0 says nothing while it is the slow one.
     case Event::Kind::kWarning:
     case Event::Kind::kSaved:
-      return is_first_trainer || event.role == ProcessId::Pserver(0).Name();
+      return is_first_trainer || event.role.starts_with("pserver ");
     default:
       return false;
   }
@@ -109,7 +110,15 @@ bool Progress::Shows(const Event& event) {
 
 void Progress::Refresh(std::span<const Event> events, std::optional<int> columns) {
   std::string text;
+  if (const int coordinator = coordinator_; std::exchange(followed_, coordinator) != coordinator) {
+    pserver_ = MetricsFollower(run_.metrics(Role::kPserver, followed_));
+  }
   for (const Event& event : events) {
+    // All pservers wait for the same trainer.
+    if (event.kind == Event::Kind::kWaiting && event.role != ProcessId::Trainer(0).Name() &&
+        event.role != ProcessId::Pserver(followed_).Name()) {
+      continue;
+    }
     if (!columns || event.kind != Event::Kind::kProgress) text += LogLineOf(event);
   }
   if (columns) {

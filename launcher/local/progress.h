@@ -1,6 +1,7 @@
 // What the user sees of a running job, and of a finished one.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <optional>
 #include <ostream>
@@ -38,8 +39,8 @@ class MetricsFollower {
   Latest latest_;
 };
 
-// Passes on trainer 0's log, and what pserver 0 says of waiting and of checkpoints. On a terminal
-// one line that is redrawn takes the place of the lines of steps and evaluations.
+// Passes on trainer 0's log, and what the pservers say of waiting, epochs and checkpoints. On a
+// terminal one line that is redrawn takes the place of the lines of steps and evaluations.
 class Progress {
  public:
   Progress(const RunFolder& run, std::ostream& out);
@@ -47,13 +48,19 @@ class Progress {
   // Whether a process's event is one to give to Refresh.
   static bool Shows(const Event& event);
 
+  // Any thread may call it. That pserver then speaks for the job's speed, and of its waits.
+  void set_coordinator(int pserver) { coordinator_ = pserver; }
+
   // `columns` is the terminal's width, and absent if `out` is no terminal.
   void Refresh(std::span<const Event> events, std::optional<int> columns);
   // Leaves the cursor at the start of a line.
   void Finish();
 
  private:
+  const RunFolder& run_;
   std::ostream& out_;
+  std::atomic<int> coordinator_ = 0;
+  int followed_ = 0;  // The pserver of `pserver_`.
   MetricsFollower trainer_;
   MetricsFollower pserver_;
   std::string drawn_;

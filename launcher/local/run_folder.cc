@@ -7,6 +7,7 @@
 #include "absl/strings/strip.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "launcher/job/epoch_folder.h"
 #include "plan/folder.h"
 #include "runtime/checkpoint/folder.h"
 
@@ -36,6 +37,10 @@ bool IsNumbered(absl::string_view name, absl::string_view prefix, absl::string_v
 absl::StatusOr<std::vector<fs::path>> ListResults(const fs::path& run) {
   std::vector<fs::path> results;
   if (Exists(run / kWeights)) results.emplace_back(kWeights);
+  for (const fs::path& map : EpochFiles(run)) results.push_back(kEpochsFolder / map.filename());
+  if (const fs::path starts = fs::path(kEpochsFolder) / kEarlier; Exists(run / starts)) {
+    results.push_back(starts);
+  }
   for (const fs::path folder : {kLogs, kMetrics}) {
     std::error_code error;
     for (const fs::directory_entry& entry : fs::directory_iterator(run / folder, error)) {
@@ -72,6 +77,7 @@ absl::Status RunFolder::CreateSubfolders(NewFolders& folders) const {
 }
 
 absl::Status RunFolder::InstallPlan(Plan& plan) {
+  plan_lock_.reset();
   ASSIGN_OR_RETURN(PlanLock lock, WritePlanForJob(plan, path_));
   plan_lock_.emplace(std::move(lock));
   return absl::OkStatus();

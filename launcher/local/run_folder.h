@@ -24,11 +24,11 @@ class RunFolder {
 
   // Creates the folders that a run writes in, so that what cannot be written is known beforehand.
   absl::Status CreateSubfolders(NewFolders& folders) const;
-  // Nothing can replace the plan for as long as this lives.
+  // Nothing else can replace the plan for as long as this lives.
   absl::Status InstallPlan(Plan& plan);
 
-  // Makes room for a new run. An earlier one's weights, logs and metrics move to earlier/<n>, which
-  // is returned; the path is empty if there were none. Nothing is deleted.
+  // Makes room for a new run. An earlier one's weights, logs, metrics and epochs move to
+  // earlier/<n>, which is returned; the path is empty if there were none. Nothing is deleted.
   absl::StatusOr<std::filesystem::path> SetEarlierRunAside(bool with_checkpoints = false) const;
   // Where the checkpoints of the run in that folder have moved to.
   std::filesystem::path CheckpointsOf(const std::filesystem::path& earlier) const;

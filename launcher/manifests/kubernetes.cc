@@ -87,6 +87,9 @@ class Manifests {
       return BadInput("the profile ", Quote(file.string()), " would go with its pod; give a ",
                       "--volume CLAIM:/PATH, and a file that starts with that /PATH");
     }
+    if (job_.plan && job_.options.replicas) {
+      return BadInput("pods read the plan as it is; leave out --replicas, and transpile with it");
+    }
     if (!job_.plan || job_.plan->map.target == Target::kNative ||
         job_.plan->map.pservers == start_.endpoints) {
       return absl::OkStatus();
@@ -273,15 +276,19 @@ class Manifests {
     const int pods = role == Role::kPserver ? job_.pservers : job_.trainers;
     // A restart of the job fails each of its pods once.
     const int64_t failures = std::min<int64_t>(job_.options.max_restarts, 10'000) * pods;
+    // With replicas the job outlives a pserver whose restarts are used up.
+    const int64_t replicas =
+        job_.plan ? job_.plan->map.replicas : job_.options.replicas.value_or(1);
+    const int64_t spared = role == Role::kPserver ? replicas - 1 : 0;
     Json job = Object("batch/v1", "Job", NameOf(role));
     job["spec"] = {{"completionMode", "Indexed"},
                    {"completions", pods},
                    {"parallelism", pods},
-                   {"backoffLimit", failures},
+                   {"backoffLimit", failures + spared},
                    // Only with this does a pod's delay depend on its own failures. Else it doubles
                    // with each failed pod of the Job, and the other role times out meanwhile.
                    {"backoffLimitPerIndex", failures},
-                   {"maxFailedIndexes", 0},
+                   {"maxFailedIndexes", spared},
                    // Or two pods could hold one index.
                    {"podReplacementPolicy", "Failed"},
                    {"template", {{"metadata", {{"labels", Labels()}}}, {"spec", pod}}}};

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -23,6 +24,8 @@ struct Command {
   bool is_ours = true;          // Its statuses and signals mean what they mean to blockmap.
   bool is_dismissible = false;  // It is not needed once those that are not have succeeded.
   Host* host = nullptr;         // Null for this machine.
+  std::optional<int> pserver;   // Its index, if it is one.
+  std::string endpoint;         // Likewise.
 };
 
 struct ProcessState {

@@ -8,7 +8,7 @@
 
 namespace blockmap::launcher {
 
-inline constexpr int kAgentVersion = 4;
+inline constexpr int kAgentVersion = 5;
 
 struct AgentOptions {
   int rank = 0;

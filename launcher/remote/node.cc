@@ -3,10 +3,13 @@
 namespace blockmap::launcher {
 
 const Node* FirstPserversNode(const Cluster& cluster) {
+  const Node* first = nullptr;
   for (const Node& node : cluster) {
-    if (!node.share.pservers.empty()) return &node;
+    if (node.share.pservers.empty()) continue;
+    if (!node.is_lost()) return &node;
+    if (first == nullptr) first = &node;
   }
-  return nullptr;
+  return first;
 }
 
 void DismissAgents(const Cluster& cluster, int exit_status) {

@@ -26,11 +26,13 @@ struct Node {
   std::string address;                 // If the user gave one.
   std::filesystem::path folder;        // To work in, if not where the agent is.
   bool shares_files = true;            // It sees the log folder under the same path.
+
+  bool is_lost() const { return remote != nullptr && !remote->loss().empty(); }
 };
 
 using Cluster = std::vector<Node>;
 
-// Null if the cluster has no pserver.
+// The first that has a pserver, passing over lost ones if it can. Null if there is none.
 const Node* FirstPserversNode(const Cluster& cluster);
 
 // Tells every agent that the job is over, and gives them a moment to clean up.

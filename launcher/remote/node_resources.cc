@@ -75,10 +75,14 @@ absl::StatusOr<proto::Report::Done> NodeResources::Execute(const proto::Request&
     RETURN_IF_ERROR(SetUp(request.setup(), *done.mutable_facts()));
   } else if (request.has_reserve()) {
     const proto::Request::Reserve& wanted = request.reserve();
-    ASSIGN_OR_RETURN(ports_, wanted.has_count() ? ReserveFreePorts(wanted.count(), wanted.address())
-                                                : ReserveEndpoints({wanted.endpoints().begin(),
-                                                                    wanted.endpoints().end()}));
-    done.mutable_endpoints()->Add(ports_.endpoints.begin(), ports_.endpoints.end());
+    // Free ports come on top of those that it has, as a resize needs. A list replaces them.
+    if (!wanted.has_count()) ports_ = {};
+    ASSIGN_OR_RETURN(ReservedPorts more, wanted.has_count()
+                                             ? ReserveFreePorts(wanted.count(), wanted.address())
+                                             : ReserveEndpoints({wanted.endpoints().begin(),
+                                                                 wanted.endpoints().end()}));
+    done.mutable_endpoints()->Add(more.endpoints.begin(), more.endpoints.end());
+    ports_.Add(std::move(more));
   } else if (request.has_reserve_master_port()) {
     // PyTorch listens on every interface, so the port must be free on all.
     ASSIGN_OR_RETURN(master_port_, ReserveFreePorts(1, kEveryInterface));

@@ -33,17 +33,62 @@ SupervisionPolicy::SupervisionPolicy(std::span<const Command> commands,
                                      const SupervisionRules& rules, const JobEnd& earlier)
     : rules_(rules), restarts_(earlier.restarts), peak_bytes_(earlier.peak_bytes) {
   for (const Command& command : commands) {
-    members_.push_back({.index = static_cast<int>(members_.size()),
-                        .name = command.name,
-                        .can_return = command.can_return,
-                        .is_ours = command.is_ours,
-                        .is_dismissible = command.is_dismissible});
+    members_.push_back(MemberOf(static_cast<int>(members_.size()), command));
   }
 }
 
+SupervisionPolicy::Member SupervisionPolicy::MemberOf(int index, const Command& command) {
+  return {.index = index,
+          .name = command.name,
+          .can_return = command.can_return,
+          .is_ours = command.is_ours,
+          .is_dismissible = command.is_dismissible,
+          .pserver = command.pserver};
+}
+
+bool SupervisionPolicy::IsSpare(const Member& member) const {
+  return member.pserver && !recovery_.IsPresent(*member.pserver);
+}
+
+bool SupervisionPolicy::HasServingPserver() const {
+  return std::ranges::any_of(
+      members_, [&](const Member& m) { return m.pserver && m.alive() && !IsSpare(m); });
+}
+
 void SupervisionPolicy::OnEvent(int process, const Event& event) {
+  const Member& member = members_[process];
   // Other commands that a script runs inherit its descriptor, but are no part of the job.
-  if (event.role == members_[process].name) reports_.Add(event);
+  if (event.role != member.name) return;
+  reports_.Add(event);
+  recovery_.OnEvent(process, event);
+  // A pserver that is cut off gives up too, while the job goes on without it.
+  if (event.kind == Event::Kind::kNeedsRestart && !IsSpare(member) && !plea_) {
+    plea_ = {Severity::kGaveUp, process, 1, event.message};
+  }
+}
+
+void SupervisionPolicy::OnEpoch(const JobEpoch& epoch) {
+  recovery_.OnEpoch(epoch);
+  for (Member& member : members_) {
+    if (!member.died_as_surplus || !recovery_.HasPlaceFor(*member.pserver)) continue;
+    member.died_as_surplus = false;
+    member.state = {};  // So that its death is observed again, and now counts.
+  }
+}
+
+void SupervisionPolicy::OnJoinerStarted(int process, const Command& command) {
+  if (process == std::ssize(members_)) members_.emplace_back();
+  members_[process] = MemberOf(process, command);
+  members_[process].is_joiner = true;
+  reports_.Forget(command.name);
+}
+
+SupervisionPolicy::Actions SupervisionPolicy::DismissSurplus(Time now) {
+  for (Member& member : members_) {
+    if (!member.pserver || recovery_.HasPlaceFor(*member.pserver)) continue;
+    DismissSpare(member, now);
+  }
+  return std::exchange(actions_, {});
 }
 
 SupervisionPolicy::Actions SupervisionPolicy::OnSignal(int signal, bool saves, Time now) {
@@ -54,7 +99,11 @@ SupervisionPolicy::Actions SupervisionPolicy::OnSignal(int signal, bool saves, T
   } else if (rules_.stops_on_usr1) {
     if (is_running()) Interrupt(signal, saves, now);
   } else if (saves) {
-    Signal(members_.front(), SIGUSR1);
+    // Any pserver passes the request on to the coordinator.
+    const auto first = std::ranges::find_if(
+        members_, [&](const Member& m) { return !IsSpare(m) && !m.stopped(); });
+    Signal(recovery_.has_replicas() && first != members_.end() ? *first : members_.front(),
+           SIGUSR1);
   } else {
     if (std::ranges::all_of(members_, &Member::is_ours)) {
       Say("SIGUSR1 is ignored, since the job has no checkpoints");
@@ -74,6 +123,7 @@ SupervisionPolicy::Actions SupervisionPolicy::OnStates(std::span<const ProcessSt
   }
   std::ranges::stable_sort(watched, {}, [](const Member* m) { return m->state.end_microseconds; });
   for (Member* member : watched) Observe(*member, now);
+  if (phase_ != Phase::kEnding) CheckRecovery();
   if (has_failed() && !failed_at_) failed_at_ = now;
   Advance(now);
   return std::exchange(actions_, {});
@@ -96,7 +146,8 @@ SupervisionPolicy::Outcome SupervisionPolicy::Conclude() const {
   end.restarts = restarts_;
   end.peak_bytes = peak_bytes_;
   end.is_out_of_memory = failure_.severity == Severity::kOutOfMemory;
-  end.has_lost_a_host = failure_.severity == Severity::kHostLost;
+  end.has_lost_a_host =
+      failure_.severity == Severity::kHostLost || (has_lost_a_host_ && outcome.wants_restart);
   for (const Member& member : members_) {
     if (member.was_asked_to_end) outcome.ended_by_supervisor.push_back(member.index);
   }
@@ -108,15 +159,15 @@ void SupervisionPolicy::Observe(Member& member, Time now) {
   int64_t& peak = peak_bytes_[member.name];
   peak = std::max(peak, state.peak_bytes);
   // Peers may well miss a host before its connection is given up.
-  if (!state.host_loss.empty() && interruption_ == 0) {
-    return Blame(member, Severity::kHostLost, 1, "was lost: " + state.host_loss);
-  }
+  if (!state.host_loss.empty() && interruption_ == 0) return ObserveHostLoss(member);
   if (phase_ == Phase::kEnding) return;  // From here on, the failures are our own doing.
   member.stopped_since =
       member.stopped() ? member.stopped_since.value_or(now) : std::optional<Time>();
   if (rules_.max_bytes && peak > *rules_.max_bytes) {
     Blame(member, Severity::kOutOfMemory, 1,
           absl::StrCat("used ", BytesText(peak), ", more than --max-memory allows"));
+  } else if (IsSpare(member)) {
+    ObserveSpare(member, now);
   } else if (member.stopped_since && now - *member.stopped_since >= rules_.stop_timeout) {
     RestartOrBlame(member, Severity::kStopped, 1, "was stopped by a signal");
   } else if (dismissed_at_ && state.fatal_signal == kDismissalSignal) {
@@ -128,6 +179,24 @@ void SupervisionPolicy::Observe(Member& member, Time now) {
   } else if (state.exit_status != 0) {
     ObserveExit(member);
   }
+}
+
+void SupervisionPolicy::ObserveHostLoss(Member& member) {
+  has_lost_a_host_ = true;
+  const std::string what = "was lost: " + member.state.host_loss;
+  if (!IsSpare(member) && !CanOutlive(member)) return Blame(member, Severity::kHostLost, 1, what);
+  if (is_running()) GoOnWithout(member, 1, what);
+}
+
+void SupervisionPolicy::ObserveSpare(Member& member, Time now) {
+  const ProcessState& state = member.state;
+  const bool is_stuck = member.stopped_since && now - *member.stopped_since >= rules_.stop_timeout;
+  const bool has_died = !member.alive() && (state.fatal_signal != 0 || state.exit_status != 0);
+  if ((!is_stuck && !has_died) || member.dismissed_at || dismissed_at_ || has_failed()) return;
+  const std::string what = is_stuck                  ? "was stopped by a signal"
+                           : state.fatal_signal != 0 ? DeathText(state.fatal_signal)
+                                                     : ExitText(state.exit_status);
+  GoOnWithout(member, 1, what);
 }
 
 void SupervisionPolicy::ObserveDeath(Member& member) {
@@ -152,15 +221,63 @@ void SupervisionPolicy::ObserveExit(Member& member) {
 
 void SupervisionPolicy::RestartOrBlame(Member& member, Severity severity, int exit_status,
                                        const std::string& what) {
-  if (!member.can_return || has_failed() || restarts_ >= rules_.max_restarts) {
-    return Blame(member, severity, exit_status, what);
+  if (CanOutlive(member)) return GoOnWithout(member, exit_status, what);
+  recovery_.Close(member.index);  // The restart that its predecessor has used stays used.
+  const bool may_restart = !has_failed() && restarts_ < rules_.max_restarts;
+  if (may_restart && member.can_return) {
+    member.was_restarted = true;
+    return Restart(member, what);
   }
+  if (may_restart && CanReplace(member)) {
+    recovery_.Open({member.index, std::nullopt, exit_status, what, /*has_used_restart=*/true});
+    return Restart(member, what);
+  }
+  if (const std::string obstacle = recovery_.ObstacleOf(member.index).value_or("");
+      may_restart && !obstacle.empty()) {
+    Say(absl::StrCat(member.name, " cannot be started again alone, since ", obstacle));
+  }
+  Blame(member, severity, exit_status, what);
+}
+
+// A launcher that has only pservers has nothing to go on with.
+bool SupervisionPolicy::CanOutlive(const Member& pserver) const {
+  return pserver.pserver && is_running() && !has_failed() &&
+         recovery_.MayOutlive(*pserver.pserver) &&
+         std::ranges::any_of(members_, [](const Member& m) { return !m.pserver; });
+}
+
+void SupervisionPolicy::GoOnWithout(Member& pserver, int exit_status, const std::string& what) {
+  const ProcessState& state = pserver.state;
+  const bool has_place = recovery_.HasPlaceFor(*pserver.pserver);
+  // A joiner that has failed by itself would only fail again.
+  const bool is_worth_it =
+      state.host_loss.empty() && (!pserver.is_joiner || pserver.alive() || IsKilled(state)) &&
+      std::ranges::any_of(members_, [](const Member& m) { return !m.pserver && m.alive(); });
+  const bool rejoins =
+      has_place && is_worth_it && rules_.can_start_joiners && restarts_ < rules_.max_restarts;
+  if (!IsSpare(pserver))
+    recovery_.Open({pserver.index, pserver.pserver, exit_status, what, rejoins});
+  if (rejoins) return Restart(pserver, what);
+  Say(absl::StrCat(pserver.name, " ", what, "; the job goes on without it"));
+  pserver.died_as_surplus = !has_place && !pserver.alive();
+  if (!pserver.alive()) return;
+  Signal(pserver, SIGKILL);
+  pserver.dismissed_at = pserver.stopped_since;
+}
+
+bool SupervisionPolicy::CanReplace(const Member& trainer) const {
+  return recovery_.ObstacleOf(trainer.index) == "" && HasServingPserver();
+}
+
+void SupervisionPolicy::Restart(Member& member, const std::string& what) {
+  using Kind = SupervisorAction::Kind;
   ++restarts_;
   Say(absl::StrCat(member.name, " ", what, "; starting it again"));
-  actions_.push_back({.kind = SupervisorAction::Kind::kRestart, .process = member.index});
+  actions_.push_back(
+      {.kind = member.pserver ? Kind::kRejoin : Kind::kRestart, .process = member.index});
   member.state = {};
   member.stopped_since.reset();
-  member.was_restarted = true;
+  member.is_joiner = member.pserver.has_value();
   reports_.Forget(member.name);
 }
 
@@ -212,8 +329,7 @@ void SupervisionPolicy::Interrupt(int signal, bool saves, Time now) {
 }
 
 void SupervisionPolicy::Advance(Time now) {
-  // Only the first process can complete a save.
-  if (is_saving_ && !members_.front().alive()) {
+  if (is_saving_ && !CanStillSave()) {
     is_saving_ = false;
     deadline_ = now + rules_.grace;
     for (Member& member : members_) {
@@ -235,6 +351,35 @@ void SupervisionPolicy::Advance(Time now) {
   const bool nobody_can_speak =
       std::ranges::all_of(members_, [](const Member& m) { return !m.alive() || m.stopped(); });
   if (now >= deadline_ || (phase_ == Phase::kGrace && nobody_can_speak)) Escalate(now);
+}
+
+// Without replicas only the first process can complete a save. Pservers would also wait long for a
+// trainer's replacement, and none is started now.
+bool SupervisionPolicy::CanStillSave() const {
+  const auto is_missed = [&](const Member& m) {
+    return !m.alive() && IsKilled(m.state) && recovery_.ObstacleOf(m.index) == "";
+  };
+  if (std::ranges::any_of(members_, is_missed)) return false;
+  return recovery_.has_replicas() ? HasServingPserver() : members_.front().alive();
+}
+
+// Whatever fails before the job has got over a loss is put down to that loss. The restarts of
+// single processes have then come to nothing, so the one of the whole job counts in their place.
+void SupervisionPolicy::CheckRecovery() {
+  const std::optional<Failure> plea = std::exchange(plea_, std::nullopt);
+  const std::vector<Recovery::Loss> losses = recovery_.open_losses();
+  const auto is_trainers = [](const Recovery::Loss& loss) { return !loss.pserver; };
+  const bool is_too_late = std::ranges::any_of(losses, is_trainers) && !HasServingPserver();
+  if (!plea && !has_failed() && !is_too_late) return;
+  if (losses.empty()) {
+    if (plea) Blame(members_[plea->process], Severity::kGaveUp, 1, "cannot go on: " + plea->what);
+    return;
+  }
+  if (std::exchange(has_given_up_, true)) return;
+  restarts_ -= std::ranges::count(losses, true, &Recovery::Loss::has_used_restart);
+  const Recovery::Loss& loss = losses.back();
+  Blame(members_[loss.process], Severity::kKilled, loss.exit_status,
+        plea ? absl::StrCat(loss.what, " (", plea->what, ")") : loss.what);
 }
 
 // One that was lost after its last step comes back to a job that has succeeded without it.
@@ -269,17 +414,32 @@ void SupervisionPolicy::NoteEarlyExit(Time now) {
 
 // Ours end by themselves, however long their last save takes. Others may serve for ever.
 void SupervisionPolicy::DismissUnneeded(Time now) {
-  const auto is_needed = [](const Member& m) { return m.alive() && !m.is_dismissible; };
+  const auto is_needed = [&](const Member& m) {
+    return m.alive() && !m.is_dismissible && !IsSpare(m);
+  };
   if (std::ranges::any_of(members_, is_needed)) return;
-  for (const Member& member : members_) {
+  for (Member& member : members_) {
     if (!member.alive()) continue;
-    if (member.is_ours) {
+    if (IsSpare(member)) {
+      DismissSpare(member, now);
+    } else if (member.is_ours) {
       if (!dismissed_at_) Signal(member, kDismissalSignal);
     } else if (dismissed_at_ && now - *dismissed_at_ >= rules_.grace) {
       return Escalate(now);
     }
   }
   if (!dismissed_at_) dismissed_at_ = now;
+}
+
+// It has nothing to save.
+void SupervisionPolicy::DismissSpare(Member& member, Time now) {
+  if (!member.dismissed_at) {
+    member.dismissed_at = now;
+    Signal(member, kDismissalSignal);
+  } else if (now - *member.dismissed_at >= rules_.grace) {
+    member.dismissed_at = now;
+    Signal(member, SIGKILL);
+  }
 }
 
 // The other pservers have nothing to finish either, and may have taken this one's end amiss.
@@ -294,7 +454,7 @@ void SupervisionPolicy::Escalate(Time now) {
   for (Member& member : members_) {
     if (!member.alive()) continue;
     // Its peers give up on a stopped process somewhat before we would.
-    if (phase_ == Phase::kGrace && member.stopped()) {
+    if (phase_ == Phase::kGrace && member.stopped() && !IsSpare(member)) {
       Blame(member, Severity::kStopped, 1, "was stopped by a signal");
     }
     if (phase_ == Phase::kEnding) {
@@ -319,7 +479,7 @@ bool SupervisionPolicy::WantsRestart() const {
   const Severity severity = failure_.severity;
   return interruption_ == 0 && restarts_ < rules_.max_restarts &&
          (severity == Severity::kKilled || severity == Severity::kStopped ||
-          severity == Severity::kHostLost);
+          severity == Severity::kHostLost || severity == Severity::kGaveUp);
 }
 
 void SupervisionPolicy::Signal(const Member& member, int signal) {

@@ -16,6 +16,7 @@
 #include "launcher/process/process.h"
 #include "launcher/supervise/failure_reports.h"
 #include "launcher/supervise/job_end.h"
+#include "launcher/supervise/recovery.h"
 
 namespace blockmap::launcher {
 
@@ -28,12 +29,14 @@ struct SupervisionRules {
   std::optional<int64_t> max_bytes;  // Of one process's peak.
   // How often in all processes that are killed or stay stopped are started again.
   int64_t max_restarts = 0;
+  bool can_start_joiners = false;  // Whether the supervisor can carry out kRejoin.
 };
 
 struct SupervisorAction {
   enum class Kind {
     kSignal,   // Send `signal` to the process's group.
     kRestart,  // Kill the process if it is still there, and start it again.
+    kRejoin,   // The same for a pserver, with a command that joins the running job.
     kLog,      // Show `message` to the user.
   };
 
@@ -62,7 +65,14 @@ class SupervisionPolicy {
                     const JobEnd& earlier = {});
 
   void OnEvent(int process, const Event& event);
-  // A signal to the supervisor. `saves` says that the first process saves a checkpoint on SIGUSR1,
+  // Due before the states that were polled with its event.
+  void OnEpoch(const JobEpoch& epoch);
+  // A pserver has been started for a resize. `process` is the next index, or that of its
+  // predecessor.
+  void OnJoinerStarted(int process, const Command& command);
+  // Asks the pservers to end for which the job's map has no place.
+  Actions DismissSurplus(Time now);
+  // A signal to the supervisor. `saves` says that a pserver saves a checkpoint on SIGUSR1,
   // and that ours stop by themselves on SIGTERM once it has.
   Actions OnSignal(int signal, bool saves, Time now);
   // The state of every process. It is also due when nothing has changed, since deadlines pass.
@@ -83,6 +93,7 @@ class SupervisionPolicy {
     kNone,
     kOursFailed,
     kFailed,
+    kGaveUp,  // The job has tried to get over a loss.
     kStopped,
     kKilled,
     kHostLost,
@@ -103,20 +114,35 @@ class SupervisionPolicy {
     bool can_return;
     bool is_ours;
     bool is_dismissible;
+    std::optional<int> pserver;
     ProcessState state;
     std::optional<Time> stopped_since;
     bool was_asked_to_end = false;
     bool was_restarted = false;
+    bool is_joiner = false;            // It was started without blocks.
+    bool died_as_surplus = false;      // An epoch may yet show that the job had taken it in.
+    std::optional<Time> dismissed_at;  // As a spare pserver.
 
     bool alive() const { return state.is_alive; }
     bool stopped() const { return state.is_alive && state.is_stopped; }
   };
 
+  static Member MemberOf(int index, const Command& command);
+  // A pserver whose blocks the job does not count on: it is absent, removed or yet to join.
+  bool IsSpare(const Member& member) const;
+  bool HasServingPserver() const;
+
   // What has become of one process.
   void Observe(Member& member, Time now);
+  void ObserveHostLoss(Member& member);
+  void ObserveSpare(Member& member, Time now);
   void ObserveDeath(Member& member);
   void ObserveExit(Member& member);
   void RestartOrBlame(Member& member, Severity severity, int exit_status, const std::string& what);
+  bool CanOutlive(const Member& pserver) const;
+  void GoOnWithout(Member& pserver, int exit_status, const std::string& what);
+  bool CanReplace(const Member& trainer) const;
+  void Restart(Member& member, const std::string& what);
   void Blame(const Member& member, Severity severity, int exit_status, const std::string& what);
   void BlameLateReturn(const Member& member);
   Failure TracedFailure() const;
@@ -124,9 +150,12 @@ class SupervisionPolicy {
   // What follows for the job.
   void Interrupt(int signal, bool saves, Time now);
   void Advance(Time now);
+  bool CanStillSave() const;
+  void CheckRecovery();
   void CheckRestarted(Time now);
   void NoteEarlyExit(Time now);
   void DismissUnneeded(Time now);
+  void DismissSpare(Member& member, Time now);
   void EndUnusedPservers(Time now);
   void Escalate(Time now);
   void AskToEnd(Member& member);
@@ -151,6 +180,11 @@ class SupervisionPolicy {
   Failure failure_;
   FailureReports reports_;
   std::optional<Time> failed_at_;
+
+  Recovery recovery_;
+  std::optional<Failure> plea_;  // A process's word that only a checkpoint can help.
+  bool has_given_up_ = false;
+  bool has_lost_a_host_ = false;
 
   bool has_checked_joins_ = false;
   std::optional<Time> first_exit_at_;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/algorithm/container.h"
+#include "base/status.h"
 
 namespace blockmap::server {
 namespace {
