@@ -172,8 +172,12 @@ class Client:
         assigned: list[int],
         /,
         next_ids: Sequence[tuple[int, Sequence[NDArray[Any]]]] = (),
+        resume_point: dict[str, _Raw] = {},
     ) -> None:
-        """From BeginStep to Wait. A push that is refused ends the job."""
+        """From BeginStep to Wait. A push that is refused ends the job.
+
+        A `resume_point` is the one for after this step.
+        """
     def take_preview(
         self,
         samples: int | None,
@@ -207,11 +211,17 @@ class Client:
     def restored_state(self) -> dict[str, _Raw]: ...
     def wants_state(self) -> bool: ...
     def give_state(self, position: int, tensors: dict[str, _Raw], is_final: bool, /) -> None: ...
+    def give_resume_point(self, tensors: dict[str, _Raw], /) -> None:
+        """A process that takes this one's place finds them in its `restored_state`."""
+    def note_irreplaceable(self, reason: str, /) -> None: ...
+    def abort_for_restart(self, reason: str, /) -> None: ...
+    def map_unless(self, fingerprint: str, /) -> tuple[str, str] | None:
+        """The block map in force, as JSON and as a table, if it has another fingerprint."""
     def ask_for_checkpoint(self, and_stop: bool, /) -> None: ...
     def postpone_checkpoint(self) -> None: ...
     def is_checkpoint_urgent(self) -> bool: ...
-    def flags(self) -> tuple[int, bool, bool]:
-        """The job's seed, whether it saves by default, and whether it has --continue-from."""
+    def flags(self) -> tuple[int, bool, bool, bool]:
+        """The fields of client::JobFlags, in their order."""
     def await_checkpoint(self) -> None: ...
     def close(self) -> None:
         """Finish, which waits for the other trainers, and Close."""

@@ -12,6 +12,8 @@
 #include <mutex>
 
 #include "base/status.h"
+#include "plan/map_json.h"
+#include "plan/map_text.h"
 #include "python/native/conversions.h"
 #include "python/native/exit.h"
 #include "python/native/lookups.h"
@@ -38,6 +40,7 @@ class PythonClient {
       ASSIGN_OR_RETURN(client_,
                        ConnectOnTerms(options, rank, terms, [this] { return IsInterrupted(); }));
       views_.emplace(*client_);
+      pages_version_ = client_->pages_version();
       return absl::OkStatus();
     });
     is_hopeless_.reset();
@@ -63,11 +66,17 @@ class PythonClient {
   void Call(absl::FunctionRef<absl::Status()> call) {
     GetUnlessForked();
     absl::Status status;
+    std::optional<std::vector<FilePages>> new_pages;
     {
       const nb::gil_scoped_release unlocked;
       const std::lock_guard lock(mutex_);
       status = call();
+      if (client_ && pages_version_ != client_->pages_version()) {
+        pages_version_ = client_->pages_version();
+        new_pages = client_->Pages();
+      }
     }
+    if (new_pages) status.Update(views_->Follow(*std::move(new_pages)));
     if (interruption_) throw *std::exchange(interruption_, std::nullopt);
     Check(status);
   }
@@ -103,6 +112,7 @@ class PythonClient {
   bool outlives_interpreter_ = false;
   std::unique_ptr<InnerClient> client_;
   std::optional<ParameterViews> views_;
+  int64_t pages_version_ = 0;  // That the views follow.
 };
 
 // Binds a method that returns a status, and whose arguments need no conversion.
@@ -110,6 +120,16 @@ template <typename... Arguments>
 auto Plain(absl::Status (Client::*method)(Arguments...)) {
   return [method](PythonClient& self, Arguments... arguments) {
     self.Call([&] { return (self.get().*method)(arguments...); });
+  };
+}
+
+template <typename Class>
+auto WithReason(void (Class::*method)(const std::string&)) {
+  return [method](PythonClient& self, const std::string& reason) {
+    self.Call([&] {
+      (self.get().*method)(reason);
+      return absl::OkStatus();
+    });
   };
 }
 
@@ -172,12 +192,22 @@ absl::Status PushAll(InnerClient& client, const std::vector<int>& dense,
   return status;
 }
 
+TrainerState StateOf(const RawTensors& tensors, int64_t position = 0) {
+  TrainerState state = {.position = position};
+  for (const auto& [name, tensor] : tensors) {
+    state.tensors[name] = {std::get<0>(tensor), std::get<1>(tensor), BytesOf(std::get<2>(tensor))};
+  }
+  return state;
+}
+
 // One call, so that Ctrl-C cannot come between its parts and leave a step half taken.
 void TakeStep(PythonClient& self, std::optional<int64_t> samples,
               const std::map<std::string, double>& scalars, const std::vector<int>& dense,
               const std::vector<RowGradient>& by_rows, const std::vector<int>& absent,
-              const std::vector<int>& assigned, const GivenIds& next_ids) {
+              const std::vector<int>& assigned, const GivenIds& next_ids,
+              const RawTensors& resume_point) {
   const std::vector<client::TableIds> ahead = TableIdsOf(next_ids);
+  const TrainerState after_step = StateOf(resume_point);
   self.Call([&]() -> absl::Status {
     InnerClient& client = self.get();
     RETURN_IF_ERROR(samples ? client.BeginStep(*samples) : client.BeginUncountedStep());
@@ -185,6 +215,7 @@ void TakeStep(PythonClient& self, std::optional<int64_t> samples,
     for (const auto& [name, value] : scalars) status.Update(client.PushScalar(name, value));
     for (const int variable : assigned) status.Update(client.Assign(variable));
     status.Update(PushAll(client, dense, by_rows, absent));
+    if (!resume_point.empty()) status.Update(client.GiveResumePoint(after_step));
     status.Update(client.Pull());
     if (status.ok() && !ahead.empty()) status = client.PrefetchTables(ahead);
     if (status.ok()) return client.Wait();
@@ -251,14 +282,6 @@ bool AllReduce(PythonClient& self, const std::string& purpose, Reduction reducti
   return *is_done;
 }
 
-TrainerState StateOf(const RawTensors& tensors, int64_t position = 0) {
-  TrainerState state = {.position = position};
-  for (const auto& [name, tensor] : tensors) {
-    state.tensors[name] = {std::get<0>(tensor), std::get<1>(tensor), BytesOf(std::get<2>(tensor))};
-  }
-  return state;
-}
-
 void Broadcast(PythonClient& self, const RawTensors& tensors, client::BroadcastTime time) {
   const TrainerState state = StateOf(tensors);
   self.Call([&] { return self.get().Broadcast(state, time); });
@@ -275,6 +298,23 @@ void GiveState(PythonClient& self, int64_t position, const RawTensors& tensors, 
   const TrainerState state = StateOf(tensors, position);
   self.Call(
       [&] { return is_final ? self.get().GiveState(state) : self.get().GiveStateForNow(state); });
+}
+
+void GiveResumePoint(PythonClient& self, const RawTensors& tensors) {
+  const TrainerState state = StateOf(tensors);
+  self.Call([&] { return self.get().GiveResumePoint(state); });
+}
+
+// The map changes only within a call, so it is read within one.
+std::optional<std::pair<std::string, std::string>> MapUnless(PythonClient& self,
+                                                             const std::string& fingerprint) {
+  std::optional<std::pair<std::string, std::string>> texts;
+  self.Call([&] {
+    const BlockMap& map = self.get().map();
+    if (map.fingerprint != fingerprint) texts.emplace(BlockMapJson(map), BlockMapTable(map));
+    return absl::OkStatus();
+  });
+  return texts;
 }
 
 nb::dict RestoredState(PythonClient& self) {
@@ -353,7 +393,7 @@ void AddClient(nb::module_& module) {
       .def("set_learning_rate", Plain(&Client::SetLearningRate))
       .def("offer", Plain(&Client::Offer))
       .def("take_step", TakeStep, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-           nb::arg(), nb::arg("next_ids") = GivenIds())
+           nb::arg(), nb::arg("next_ids") = GivenIds(), nb::arg("resume_point") = RawTensors())
       .def("take_preview", TakePreview, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(),
            nb::arg(), nb::arg("collectives") = nb::none())
       .def("awaited_after_collectives",
@@ -394,6 +434,10 @@ void AddClient(nb::module_& module) {
       .def("restored_state", RestoredState)
       .def("wants_state", [](Self self) { return self.GetUnlessForked().wants_state(); })
       .def("give_state", GiveState)
+      .def("give_resume_point", GiveResumePoint)
+      .def("note_irreplaceable", WithReason(&InnerClient::NoteIrreplaceable))
+      .def("abort_for_restart", WithReason(&InnerClient::AbortForRestart))
+      .def("map_unless", MapUnless)
       .def("ask_for_checkpoint", Plain(&Client::AskForCheckpoint))
       .def("postpone_checkpoint",
            [](Self self) { self.Call([&] { return self.get().PostponeCheckpoint(); }); })
@@ -402,18 +446,14 @@ void AddClient(nb::module_& module) {
       .def("flags",
            [](Self self) {
              const client::JobFlags& flags = self.get().flags();
-             return std::tuple(flags.seed, flags.saves_by_default, flags.is_continued);
+             return std::tuple(flags.seed, flags.saves_by_default, flags.is_continued,
+                               flags.replaces_trainers);
            })
       .def("await_checkpoint",
            [](Self self) { self.Call([&] { return self.get().AwaitCheckpoint(); }); })
       .def("close", Close)
       .def("close_at_exit", CloseAtExit)
-      .def("abort", [](Self self, const std::string& reason) {
-        self.Call([&] {
-          self.get().Abort(reason);
-          return absl::OkStatus();
-        });
-      });
+      .def("abort", WithReason(&Client::Abort));
 }
 
 }  // namespace blockmap::python

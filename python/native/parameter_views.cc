@@ -1,6 +1,7 @@
 #include "python/native/parameter_views.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/status.h"
 
@@ -13,6 +14,12 @@ absl::StatusOr<std::shared_ptr<PrivateView>> ParameterViews::Get(int variable) {
   ASSIGN_OR_RETURN(PrivateView view,
                    PrivateView::Of(values, files_, page_map_ ? &*page_map_ : nullptr));
   return views_[variable] = std::make_shared<PrivateView>(std::move(view));
+}
+
+absl::Status ParameterViews::Follow(std::vector<FilePages> files) {
+  files_ = std::move(files);
+  for (const auto& [variable, view] : views_) RETURN_IF_ERROR(view->Follow(files_));
+  return absl::OkStatus();
 }
 
 bool ParameterViews::IsEdited(int variable) const {

@@ -20,6 +20,9 @@ class ParameterViews {
   // `client` must outlive it.
   explicit ParameterViews(const InnerClient& client) : client_(client), files_(client.Pages()) {}
 
+  // After a change of epoch, other files may lie behind the client's parameters.
+  absl::Status Follow(std::vector<FilePages> files);
+
   // Makes the view if there is none. The result keeps its memory alive.
   absl::StatusOr<std::shared_ptr<PrivateView>> Get(int variable);
   // These do nothing, or give false, for a variable that has no view.
@@ -31,7 +34,7 @@ class ParameterViews {
 
  private:
   const InnerClient& client_;
-  const std::vector<FilePages> files_;
+  std::vector<FilePages> files_;
   const std::optional<PageMap> page_map_ = PageMap::Open();
   std::map<int, std::shared_ptr<PrivateView>> views_;
 };

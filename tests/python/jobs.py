@@ -5,6 +5,7 @@ import inspect
 import os
 import pickle
 import runpy
+import signal
 import subprocess
 import sys
 import time
@@ -94,6 +95,29 @@ def fail_on_trainer_one(folder):
     with contextlib.suppress(blockmap.JobFailed):
         Session.current.client.all_reduce("nothing", Reduction.sum, np.empty(0))
         raise AssertionError("the job has not failed")
+
+
+def once(key):
+    """True for the first of a job's processes that asks with this key."""
+    path = Path(f"once {key}")
+    is_first = not path.exists()
+    path.touch()
+    return is_first
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def kill_pserver(index):
+    """One of this job's, whose processes all work in a folder of their own."""
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            words = (process / "cmdline").read_text().replace("=", "\0")
+            if f"\0--index\0{index}\0" in words and (process / "cwd").samefile("."):
+                os.kill(int(process.name), signal.SIGKILL)
+                return
+    raise AssertionError(f"the job has no pserver {index}")
 
 
 def assert_close(got, want):

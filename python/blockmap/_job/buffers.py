@@ -50,6 +50,14 @@ class Buffers(ABC):
     @abstractmethod
     def _overwrite(self, tensors: Sequence[Any], parts: Sequence[NDArray[Any]]) -> None: ...
 
+    @property
+    def has_last(self) -> bool:
+        return self._last is not None
+
+    def take_over(self) -> None:
+        """In place of a lost trainer, of which it is not known what it has sent."""
+        self._small = None
+
     def __bool__(self) -> bool:
         return bool(self._places)
 

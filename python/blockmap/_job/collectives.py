@@ -14,7 +14,7 @@ from .session import Session
 
 def _meet(purpose: str, reduction: str, values: Any) -> None:
     if Session.current is not None:
-        Session.current.all_reduce(purpose, reduction, values)
+        Session.current.meet(purpose, reduction, values)
     elif find_place().trainers > 1:
         raise BadInput(
             f"{purpose} goes through the pservers, so it comes after the optimizer is wrapped and "

@@ -14,7 +14,26 @@ from .._errors import BadInput
 from .place import Place, Settings
 
 _closed_jobs: Counter[tuple[str, ...]] = Counter()  # By their pservers.
+_resized: dict[tuple[str, ...], tuple[str, ...]] = {}  # The pservers that have taken their place.
 _holds: list[_native.PserverHold] = []  # Trainer 0 has one between two jobs.
+
+
+def endpoints(place: Place) -> tuple[str, ...]:
+    return _resized.get(place.pservers, place.pservers)
+
+
+def replicas(settings: Settings) -> int:
+    """The launcher's --replicas."""
+    text = os.environ.get("BLOCKMAP_REPLICAS", "").strip() or "1"
+    if not text.isdecimal():
+        raise BadInput(f"BLOCKMAP_REPLICAS must be a count, not {text!r}")
+    if int(text) > 1 and settings.mode == "async":
+        raise BadInput("--replicas is for sync mode, and the script configures mode='async'")
+    return int(text)
+
+
+def is_first_job(place: Place) -> bool:
+    return _closed_jobs[place.pservers] == 0
 
 
 def connect(plan: Path, place: Place, settings: Settings, seed: int | None) -> _native.Client:
@@ -32,13 +51,14 @@ def connect(plan: Path, place: Place, settings: Settings, seed: int | None) -> _
     return client
 
 
-def keep_for_next_job(place: Place) -> None:
-    """Call it before leaving a job that may not be the last."""
+def keep_for_next_job(place: Place, pservers: tuple[str, ...]) -> None:
+    """Call it before leaving a job that may not be the last. `pservers` are those in force."""
+    _resized[place.pservers] = pservers
     _closed_jobs[place.pservers] += 1
     if place.rank == 0:
         # That a pserver does not stay matters only if another job comes, which then says so.
         with contextlib.suppress(BadInput):
-            _holds.append(_native.PserverHold(place.pservers, _closed_jobs[place.pservers] + 1))
+            _holds.append(_native.PserverHold(pservers, _closed_jobs[place.pservers] + 1))
 
 
 @atexit.register

@@ -13,8 +13,8 @@ class Member:
 
     @property
     def plan(self) -> Plan:
-        """The job's, with its block map."""
-        return self._replica.plan
+        """The job's. Its block map follows a resize, while its files are those of the start."""
+        return self._replica.plan_in_force()
 
     @property
     def steps(self) -> int:

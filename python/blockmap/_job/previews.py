@@ -10,8 +10,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from types import FrameType
-from typing import TYPE_CHECKING
+from types import FrameType, SimpleNamespace
+from typing import TYPE_CHECKING, cast
 
 from .._errors import BadInput
 from .._native import Preview
@@ -122,6 +122,9 @@ class Previews(ABC):
         self, pushed: Mapping[Served, Pushed], samples: int | None, *, is_final: bool
     ) -> tuple[Preview, dict[int, Pushed]]:
         replica, client = self._replica, self._replica.client
+        if replica.saving.steps_to_replay:  # The others are past this step, which is not sent.
+            alone = SimpleNamespace(trainers=1, askers=1, has_equal_samples=True)
+            return cast("Preview", alone), {each.index: own for each, own in pushed.items()}
         pushes = sort_pushes({each: pushed.get(each) for each in replica.served if samples != 0})
         collectives = None if is_final else self.count_collectives()
         preview = client.take_preview(samples, is_final, *pushes, collectives=collectives)

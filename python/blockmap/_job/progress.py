@@ -66,8 +66,8 @@ class Progress:
         self._point: dict[str, Any] = saved.get("point", {})
         self._has_own_share = self._point.get("trainers", place.trainers) == place.trainers
         self._next: dict[str, Any] = self._point.get("next", {}) if self._has_own_share else {}
-        self._generators = Generators(framework.generator())
-        self._trail = RandomTrail(self._generators)
+        self.generators = Generators(framework.generator())
+        self._trail = RandomTrail(self.generators)
         self._position = Position(self._note_use)
         self._loaders: dict[str, TrackedLoader] = {}
         self._first_settings = self._last_settings = framework.optimizer_settings()
@@ -75,7 +75,7 @@ class Progress:
         self._restored_settings: dict[str, float] | None = None  # Until the state is first used.
         self._has_own_rates = False
         self._objections: list[str] = []
-        self._has_resumed = False
+        self.has_resumed = False
         self._steps = 0
         self._steps_with_writes: set[int] = set()
         self.loads_at_start = bool(self._point.get("loads_at_start"))
@@ -102,17 +102,17 @@ class Progress:
                 self._restore_loader(name)
             self._restore_loop()
             self.is_starting = True
-        self._has_resumed = True
+        self.has_resumed = True
         return self._position.state
 
     def _take_care_of(self, name: str, value: Any) -> bool:
         if self._framework.is_loader(value):
             if name in self._loaders:
                 self._loaders[name].release()
-            self._loaders[name] = TrackedLoader(name, value, self._generators, self._position)
+            self._loaders[name] = TrackedLoader(name, value, self.generators, self._position)
             return True
         if (generator := as_generator(value)) is not None:
-            self._generators.add(f"state.{name}", generator)
+            self.generators.add(f"state.{name}", generator)
         return generator is not None
 
     def _restore_loader(self, name: str) -> None:
@@ -136,11 +136,11 @@ class Progress:
         self._restored_settings = self._framework.optimizer_settings()
         states = self._saved["random"][0]
         if self._has_own_share:
-            self._generators.restore(states)
+            self.generators.restore(states)
             self._trail.follow(self._saved["random"], ends_at_pass=bool(self._next))
             # One that cannot be restored would repeat the draws that the job began with.
             states = {name: state for name, state in states.items() if state is None}
-        self._generators.branch(states, self._first_steps)
+        self.generators.branch(states, self._first_steps)
 
     def object(self, reason: str, **facts: Any) -> None:
         if self._first_steps > 0:
@@ -165,13 +165,13 @@ class Progress:
             self.on_use()
 
     def note_read_of_steps(self) -> None:
-        if self._has_resumed:
+        if self.has_resumed:
             self._position.note_read_of_steps()
 
     def note_write_to_weights(self) -> None:
         if self._steps < 2:
             self._steps_with_writes.add(self._steps)
-        if self._steps == 0 and (self._next or not self._has_resumed):
+        if self._steps == 0 and (self._next or not self.has_resumed):
             self.object(objections.OVERWRITTEN)
         if self._steps == 0 and self.loads_at_start:
             self._objections.append(objections.OVERWRITTEN)
@@ -180,7 +180,7 @@ class Progress:
         self._note_own_rates()
         self.is_starting = False
         self._position.note_first_pass()
-        if not self._has_resumed:
+        if not self.has_resumed:
             return
         if not self._point.get("is_exact", True):
             self.object(objections.NO_PLACE)
@@ -197,7 +197,7 @@ class Progress:
         marks = self._position.marks()
         if any(marks.get(name, mark) != mark for name, mark in self._next["marks"].items()):
             self.object(objections.OTHER_PLACE)
-        self._generators.restore(self._next["random"])
+        self.generators.restore(self._next["random"])
         if self._has_own_rates:
             return
         before = self._framework.optimizer_settings()
@@ -216,26 +216,29 @@ class Progress:
             )
 
     @property
+    def repeats_its_draws(self) -> bool:
+        """Whether the first step can have the random numbers of the one that it stands for."""
+        return self._next["random"]["framework"] is not None and all(
+            loader.repeats_its_draws for loader in self._loaders.values()
+        )
+
+    @property
     def checks_step(self) -> bool:
         return not self._steps
 
     def check_step(self, gradients: Gradients) -> None:
         if not self.checks_step:
             return
-        if not self._has_resumed:
+        if not self.has_resumed:
             if self._first_steps:  # A library's load of its own checkpoint is not the fault.
                 self._objections.clear()
             self.object(objections.NO_RESUME)
-        elif self._next:
+        elif "step" in self._next:  # A resume point is from before the step's gradients.
             settings = self._framework.optimizer_settings()
             if not self._has_own_rates and settings != self._next["step_settings"]:
                 self.object(objections.OTHER_RATE)
             # An async step's gradient also depends on when the other trainers' steps arrive.
-            can_repeat = (
-                self._is_sync
-                and self._next["random"]["framework"] is not None
-                and all(loader.repeats_its_draws for loader in self._loaders.values())
-            )
+            can_repeat = self._is_sync and self.repeats_its_draws
             summary = step_summary.summarize(gradients)
             if can_repeat and not step_summary.is_same_step(self._next["step"], summary):
                 self.object(objections.OTHER_STEP)
@@ -255,10 +258,10 @@ class Progress:
         for loader in self._loaders.values():
             loader.note_step(marks)
 
-    def note_checkpoint_is_due(self) -> None:
+    def note_state_is_due(self) -> None:
         self._trail.begin()
 
-    def _tells_position(self, moment: Moment) -> bool:
+    def tells_position(self, moment: Moment) -> bool:
         """Whether a script that is restarted with the state of now comes back to this place."""
         if not self._steps:
             return bool(self._point.get("is_exact", True))
@@ -279,7 +282,7 @@ class Progress:
         return self._is_exact and bool(self._position.names or self._loaders)
 
     def should_wait(self, moment: Moment) -> bool:
-        return self.has_position and not self._tells_position(moment)
+        return self.has_position and not self.tells_position(moment)
 
     def to_save(self, moment: Moment, steps: int) -> dict[str, Any]:
         """If the moment leads to a step, `add_step` must follow."""
@@ -287,17 +290,17 @@ class Progress:
         user = {k: v for k, v in inherited.items() if k not in self._position.state}
         user |= self._position.to_save(is_in_pass=moment.leads_to_step)
         has_moved = self._steps or (
-            self._has_resumed
+            self.has_resumed
             and not moment.leads_to_step
             and self._position.has_moved(is_in_pass=False)
         )
         if self._saved and not has_moved:  # A script that only evaluates leaves the loop as it is.
             return self._saved | {"user": inherited | user}
-        loop, random = self._framework.loop_state(), [self._generators.states()]
+        loop, random = self._framework.loop_state(), [self.generators.states()]
         point = {
             "steps": steps,
             "trainers": self._place.trainers,
-            "is_exact": self._tells_position(moment),
+            "is_exact": self.tells_position(moment),
             "settings": [self._first_settings, self._framework.optimizer_settings()],
             "loads_at_start": self.loads_at_start,
         }
@@ -312,6 +315,9 @@ class Progress:
             random = self._trail.to_save()
         loaders = {name: each.to_save() for name, each in self._loaders.items()}
         return {"user": user, "loop": loop, "random": random, "loaders": loaders, "point": point}
+
+    def user_state(self) -> dict[str, Any]:
+        return self._position.to_save()
 
     def add_step(self, state: dict[str, Any], gradients: Gradients) -> None:
         if self._steps:

@@ -89,14 +89,14 @@ class Replica(Session):
         A job that continues from another model takes only what the checkpoint lacks.
         """
         try:
-            origin = self.client.origin()
+            origin = ValueOrigin.training if self.is_replacement else self.client.origin()
             if origin == ValueOrigin.init_file:
                 raise BadInput("--init is not for a live model; load the values in the script")
             if origin == ValueOrigin.changed_model:
                 self._kept_at_start = self.saving.continuation
                 self._check_may_be_changed()
             if origin in _UNFINISHED_ORIGINS:
-                self._overwrite("the start", lambda: self._write_first_values(optimizer_state()))
+                self._take_turns("the start", lambda: self._write_first_values(optimizer_state()))
             self._kept_at_start = None
             for each in self.served:
                 each.index, each.exported_state = self.client.find(each.value.name), {}
@@ -124,7 +124,12 @@ class Replica(Session):
     @property
     def is_shared_at_start(self) -> bool:
         """Whether `take_first_trainers` is due for what trainers keep."""
-        return self.place.trainers > 1 and self.client.origin() in _UNFINISHED_ORIGINS
+        return self.starts_in_company and self.client.origin() in _UNFINISHED_ORIGINS
+
+    @property
+    def starts_in_company(self) -> bool:
+        """Whether other trainers take part in collectives of the start."""
+        return self.place.trainers > 1 and not self.is_replacement
 
     @property
     def has_sync_company(self) -> bool:
@@ -191,6 +196,10 @@ class Replica(Session):
             self._write(value, values)
 
     def _overwrite(self, purpose: str, write: Callable[[], None]) -> None:
+        self.before_unrepeatable(purpose)
+        self._take_turns(purpose, write)
+
+    def _take_turns(self, purpose: str, write: Callable[[], None]) -> None:
         """The lowest rank writes, while the others wait."""
         lowest = np.array([float(self.place.rank)])
         while not self.client.all_reduce(purpose, Reduction.min, lowest):
@@ -225,6 +234,7 @@ class Replica(Session):
 
     def is_so_on_any_trainer(self, purpose: str, is_so: bool) -> bool:
         """If the others cannot come, the change that follows says so."""
+        self.before_unrepeatable(purpose)
         answer = np.array([float(is_so)])
         return not self.client.all_reduce(purpose, Reduction.max, answer) or bool(answer[0])
 
@@ -357,8 +367,8 @@ class Replica(Session):
             self.settle_edits(is_for_step=True)
         super()._step_without_samples()
 
-    def all_reduce(self, purpose: str, reduction: str, values: NDArray[Any]) -> None:
-        super().all_reduce(purpose, reduction, values)
+    def _reduce(self, purpose: str, reduction: str, values: NDArray[Any]) -> None:
+        super()._reduce(purpose, reduction, values)
         self._is_stale = False
 
     def _note_unchanged(self, absent: Collection[int]) -> None:
@@ -383,6 +393,8 @@ class Replica(Session):
         self._unchanged, self._steps_noted = (), self.client.steps()
         if self._buffers is not None:
             self._buffers.take(next(reversed(self.client.take_broadcasts()), None))
+            if self._buffers.has_last:
+                self.points.give_up("its buffers follow those of trainer 0, which has finished")
 
     def release(self) -> None:
         if self.previews is not None:
@@ -392,8 +404,9 @@ class Replica(Session):
 
     def offer(self, index: int) -> None:
         """From within a backward pass. A job's failure lasts, and the step raises it."""
-        with contextlib.suppress(JobFailed):
-            self.client.offer(index)
+        if not self.saving.steps_to_replay:
+            with contextlib.suppress(JobFailed):
+                self.client.offer(index)
 
     def computed_scalars(self) -> Mapping[str, float]:
         """What a step pushes beside the description's settings."""
@@ -437,7 +450,7 @@ class Replica(Session):
 
         `used_gradients` have led to those values, and serve to check a resumed job.
         """
-        if self._buffers is not None:
+        if self._buffers is not None and not self.saving.steps_to_replay:
             self._buffers.before_step(is_idle=samples == 0)
         pushed = {
             each: each.gradient() if samples != 0 and each in chosen else new_values.get(each)
@@ -461,10 +474,18 @@ class Replica(Session):
                 self.saving.steps_to_replay -= 1
             elif samples != 0:
                 indexes = [each.index for each in assigned]
+                gets_buffers = self._buffers is not None and self.place.rank != 0
+                point = self.points.before_step(is_model_final=not gets_buffers)
+                # After that, since taking a batch may draw numbers, and a repeated step takes none.
                 ahead = [(k.index, v) for k, v in prefetch.next_ids().items() if k.replica is self]
-                self.client.take_step(samples, scalars, dense, by_rows, absent, indexes, ahead)
+                pushes = dense, by_rows, absent, indexes
+                self.client.take_step(samples, scalars, *pushes, ahead, point)
             else:
+                self.points.forget()
                 self.client.take_step(0, {}, [], [], [], [])
+        except BaseException:
+            self.points.forget()
+            raise
         finally:
             self.end_step()
 

@@ -89,6 +89,20 @@ def pack(state: Mapping[str, Any], framework: Tensors) -> dict[str, Raw]:
     return {**tensors, _DOCUMENT: raw_of(np.frombuffer(json.dumps(document).encode(), "u1"))}
 
 
+def can_hold(value: Any, framework: Tensors, depth: int = 1) -> bool:
+    """Whether `pack` takes it. It is asked in every step, so plain values are not packed."""
+    if value is None or isinstance(value, bool | int | float | str):
+        return True
+    if type(value) in (list, tuple, dict) and depth < _MOST_NESTING:
+        items = (*value, *value.values()) if isinstance(value, dict) else value
+        return all(can_hold(each, framework, depth + 1) for each in items)
+    try:
+        pack({"": value}, framework)
+    except BadInput:
+        return False
+    return depth < _MOST_NESTING
+
+
 def _from_version_1(state: dict[str, Any], steps: int) -> dict[str, Any]:
     """It has only the framework's generator, and does not say whether it can be resumed."""
     loop = state.get("loop") or {}

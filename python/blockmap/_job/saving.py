@@ -11,6 +11,7 @@ from .._native import Client
 from . import objections, saved_state, signals
 from .continuation import Continuation
 from .place import Place, Settings
+from .predecessor import Predecessor, ResumePoint
 from .progress import Framework, Moment, Progress
 from .saved_state import Raw
 from .step_summary import Gradients
@@ -26,10 +27,17 @@ class Model(Framework, Protocol):
 
 
 class Saving:
-    """In a job without checkpoints, its calls do nothing."""
+    """In a job without checkpoints, it at most follows the loop for the resume points."""
 
     def __init__(
-        self, client: Client, model: Model, place: Place, settings: Settings, *, only_reads: bool
+        self,
+        client: Client,
+        model: Model,
+        place: Place,
+        settings: Settings,
+        *,
+        only_reads: bool,
+        has_resume_points: bool,
     ) -> None:
         """With `only_reads`, the job has loaded another's checkpoint and is not going to train."""
         self._client, self._model, self._rank = client, model, place.rank
@@ -42,19 +50,27 @@ class Saving:
         self._has_missed_pass = self._sees_passes = self._may_have_moved = False
         self._owes_amendment = False
         self.is_on = client.wants_state()
+        self.follows_loop = self.is_on or has_resume_points
         self.restored_tensors = client.restored_state()
         self.continuation = Continuation.of(self.restored_tensors)
         steps = client.steps()
-        saved = saved_state.unpack(self.restored_tensors, model, steps)
+        point = ResumePoint.among(self.restored_tensors)
+        self.predecessor = None if point is None else Predecessor(point, model)
+        """Set if this process takes the place of a lost sync trainer."""
+        if self.predecessor is None:
+            saved = saved_state.unpack(self.restored_tensors, model, steps)
+        else:
+            saved, self.restored_tensors = self.predecessor.saved, self.predecessor.kept
         self.restored_loop: dict[str, Any] = saved.get("loop", {})
         # A job that continues from another's checkpoint counts from 0, and has a loop of its own.
         loads_at_start = bool(saved.get("point", {}).get("loads_at_start"))
         if steps == 0 and saved and saved["point"]["steps"] != 0 and not only_reads:
             saved = {}
         behind = 0 if only_reads or not steps else steps - saved.get("point", {}).get("steps", 0)
-        self.steps_to_replay = max(behind, 0) if settings.mode == "async" else 0
-        """An async trainer that replaces a lost one has an older state than the pservers have
-        steps. It goes through those batches again, and sends nothing for them."""
+        may_replay = settings.mode == "async" or self.predecessor is not None
+        self.steps_to_replay = max(behind, 0) if may_replay else 0
+        """A trainer that replaces a lost one may have an older state than the pservers have steps.
+        It goes through those batches again, and sends nothing for them."""
         self.progress = Progress(model, saved, self.steps, place, settings)
         if behind != self.steps_to_replay:
             self.progress.object(objections.NO_STATE)
@@ -68,7 +84,13 @@ class Saving:
 
     @property
     def _is_due(self) -> bool:
-        return self.is_on and self._client.wants_state()
+        # A sync checkpoint is of the step that the other trainers are at.
+        is_behind = self._is_sync and self.steps_to_replay > 0
+        return self.is_on and not is_behind and self._client.wants_state()
+
+    @property
+    def owes_amendment(self) -> bool:
+        return self._owes_amendment
 
     @property
     def _may_postpone(self) -> bool:
@@ -78,7 +100,7 @@ class Saving:
     def awaits_forward(self) -> bool:
         """Whether `before_pass` is to be called at the next training pass."""
         is_wanted = self._is_watching and self._may_have_moved and self._held is None
-        return self.is_on and (self.progress.is_starting or is_wanted)
+        return self.follows_loop and (self.progress.is_starting or is_wanted)
 
     def _note_use(self) -> None:
         if self._is_watching and not self._may_have_moved:
@@ -86,7 +108,7 @@ class Saving:
             self._model.watch_forward()
 
     def resume(self, defaults: dict[str, Any]) -> dict[str, Any]:
-        state = self.progress.resume(defaults, has_checkpoints=self.is_on)
+        state = self.progress.resume(defaults, has_checkpoints=self.follows_loop)
         if self.is_on:  # What cannot be saved is better known now than in an hour.
             saved_state.pack(self.progress.to_save(Moment.BETWEEN_STEPS, self.steps), self._model)
         return state
@@ -158,7 +180,7 @@ class Saving:
         return self.is_on and (self._is_due or self._owes_amendment or self.progress.checks_step)
 
     def before_update(self) -> None:
-        if not self.is_on:
+        if not self.follows_loop:
             return
         if self.progress.is_starting:
             self.progress.note_first_pass(Moment.STEP)
@@ -169,7 +191,7 @@ class Saving:
             self._has_missed_pass = self._held is None
 
     def before_step(self, gradients: Gradients) -> None:
-        if not self.is_on:
+        if not self.follows_loop:
             return
         self.before_update()
         self.progress.check_step(gradients)
@@ -182,7 +204,7 @@ class Saving:
 
     def _watch(self) -> None:
         self._is_watching = self._may_have_moved = True
-        self.progress.note_checkpoint_is_due()
+        self.progress.note_state_is_due()
         self._model.watch_forward()
 
     def after_step(self) -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import dataclasses
+import json
 import os
 import sys
 import threading
@@ -17,15 +19,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
+from .._block_map import parse_block_map
 from .._errors import BadInput, Error, JobFailed
-from .._plan import transpile
+from .._plan import Plan, transpile
 from .._temporary_folder import temporary_folder
 from . import launched_pservers
 from .client_log import ClientLog
 from .generators import Generator
 from .own_pservers import OwnPservers
 from .place import find_place, settings
+from .predecessor import Astray
 from .progress import Moment
+from .resume_points import ResumePoints
 from .saved_state import Raw
 from .saving import Saving
 from .step_summary import Gradients
@@ -67,12 +72,13 @@ class Session(ABC):
             if not self.place.pservers:
                 self._own = OwnPservers(self.settings, self.place, folder, seed)
             self._only_reads = self._own is not None and self._own.only_reads
-            self._log = ClientLog()
+            self._log, own = ClientLog(), self._own
             try:
                 self.plan = transpile(
                     main,
                     startup,
-                    pservers=self._own.endpoints if self._own else self.place.pservers,
+                    pservers=own.endpoints if own else launched_pservers.endpoints(self.place),
+                    replicas=1 if own else launched_pservers.replicas(self.settings),
                     trainers=self.place.trainers,
                     out=folder / "plan",
                     mode=self.settings.mode,
@@ -85,9 +91,7 @@ class Session(ABC):
                 )
                 self.client = self._connect(folder / "plan", seed)
                 self._log.flush()
-                self.saving = Saving(
-                    self.client, self, self.place, self.settings, only_reads=self._only_reads
-                )
+                self._prepare_for_losses()
             except BaseException:
                 self._kill_own_pservers()
                 self._log.stop()
@@ -99,8 +103,25 @@ class Session(ABC):
             with self._ending_the_job_on_refusal():
                 self._check_launched_as_configured()
 
+    def _prepare_for_losses(self) -> None:
+        client, place = self.client, self.place
+        is_replaced = client.flags()[3] and self.settings.mode == "sync"
+        self.saving = saving = Saving(
+            client,
+            self,
+            place,
+            self.settings,
+            only_reads=self._only_reads,
+            has_resume_points=is_replaced,
+        )
+        self.points = ResumePoints(
+            client, self, saving.progress, saving.predecessor, is_on=is_replaced
+        )
+        if not launched_pservers.is_first_job(place):
+            self.points.give_up("a new process would start with the script's first job")
+
     def _check_launched_as_configured(self) -> None:
-        seed, saves_by_default, is_continued = self.client.flags()
+        seed, saves_by_default, is_continued, _ = self.client.flags()
         wanted = self.settings
         for flag, is_missing in {
             "--checkpoints": wanted.checkpoints and (saves_by_default or not self.saving.is_on),
@@ -151,6 +172,10 @@ class Session(ABC):
         """Whether a backward pass has left some since the last step."""
         return False
 
+    def find_tie(self) -> str:
+        """Why this process cannot be lost alone, whatever its state. Empty if it can."""
+        return ""
+
     def settle_edits(self) -> None:  # noqa: B027
         """Gives the pservers what the script has written to parameters."""
 
@@ -189,13 +214,24 @@ class Session(ABC):
     def is_open(self) -> bool:
         return Session.current is self
 
+    @property
+    def is_replacement(self) -> bool:
+        """Whether the other trainers have started long ago, with another process of this rank."""
+        return self.saving.predecessor is not None
+
+    def plan_in_force(self) -> Plan:
+        if self.is_open and (texts := self.client.map_unless(self.plan.block_map.fingerprint)):
+            block_map = parse_block_map(json.loads(texts[0]), texts[1])
+            self.plan = dataclasses.replace(self.plan, block_map=block_map)
+        return self.plan
+
     def check_is_open(self, what: str) -> None:
         if not self.is_open:
             raise BadInput(f"{what} needs the pservers, and the job is over; do it before close()")
 
     def resume(self, defaults: dict[str, Any]) -> dict[str, Any]:
         self.check_is_open("resume()")
-        if self.saving.is_on and self.saving.progress.is_starting and self.saving.steps:
+        if self.saving.follows_loop and self.saving.progress.is_starting and self.saving.steps:
             self.settle_edits()  # So that a load is known to have come before this.
         state = self.saving.resume(defaults)
         self.watch_forward()
@@ -217,16 +253,50 @@ class Session(ABC):
     @contextlib.contextmanager
     def _ending_the_job_on_refusal(self) -> Iterator[None]:
         try:
-            yield
+            with self.following_predecessor():
+                yield
         except BadInput as error:
             self.abort(describe(error))
             raise
+
+    @contextlib.contextmanager
+    def following_predecessor(self) -> Iterator[None]:
+        """If that fails the job ends, and is started again from its checkpoint."""
+        try:
+            yield
+        except (Astray, BadInput) as error:
+            if isinstance(error, BadInput) and not self.points.is_behind:
+                raise
+            reason = f"trainer {self.place.rank} cannot go on in place of the lost one: {error}"
+            self.client.abort_for_restart(reason)
+            self.abort(reason)
+            raise JobFailed(reason) from None
 
     def before_pass(self) -> None:
         """Call it when a training pass begins, at least while `saving.awaits_forward`."""
         self.settle_edits()
         with self._ending_the_job_on_refusal():
             self.saving.before_pass()
+
+    def give_resume_point(self, inputs: Any) -> None:
+        """Call it when a training pass begins, at least while `points.awaits_pass`."""
+        if self.points.is_due(Moment.PASS):
+            self.before_pass()
+            self._take_resume_point(Moment.PASS, inputs)
+
+    def _take_resume_point(self, moment: Moment, inputs: Any) -> None:
+        if not self.points.awaits_pass:
+            return
+        if self.points.is_due(moment):
+            with self.following_predecessor():
+                self.points.take_state(moment, inputs, is_withheld=self.saving.owes_amendment)
+        else:
+            self.points.note_lack_of_position()
+
+    def before_unrepeatable(self, purpose: str) -> None:
+        """Call it before any collective that is not the script's own, once the job has started."""
+        with self.following_predecessor():
+            self.points.before_unrepeatable(purpose)
 
     def _check_may_train(self) -> None:
         if self._only_reads:
@@ -240,27 +310,47 @@ class Session(ABC):
         self._check_may_train()
         with self._ending_the_job_on_refusal():
             self.saving.before_update()
+        self._take_resume_point(Moment.STEP, None)
 
     def begin_step(self, gradients: Gradients) -> None:
         self._check_may_train()
         self._threads.note_step()
+        if self.points.awaits_pass:
+            self.before_update()
         with self._ending_the_job_on_refusal():
+            if self.points.is_behind:
+                self.points.repeat_step()
             self.saving.before_step(gradients)
 
     def end_step(self) -> None:
         self.note_new_values()
         self.saving.after_step()
+        self.points.after_step()
 
     def _step_without_samples(self) -> None:
         self.saving.before_idle_step()
+        self.points.forget()
         try:
             self.client.take_step(0, {}, [], [], [], [])
         finally:
             self.note_new_values()
 
-    def all_reduce(self, purpose: str, reduction: str, values: NDArray[Any]) -> None:
-        """Meanwhile it takes steps without samples, if others have more data."""
+    def meet(self, purpose: str, reduction: str, values: NDArray[Any]) -> None:
+        """A collective that the script calls, and that a process in its place can repeat."""
         self.check_is_open(purpose)
+        with self.following_predecessor():
+            if self.points.repeats_collective(purpose, values):
+                return
+        self._reduce(purpose, reduction, values)
+        self.points.after_collective(purpose, values)
+
+    def all_reduce(self, purpose: str, reduction: str, values: NDArray[Any]) -> None:
+        self.check_is_open(purpose)
+        self.before_unrepeatable(purpose)
+        self._reduce(purpose, reduction, values)
+
+    def _reduce(self, purpose: str, reduction: str, values: NDArray[Any]) -> None:
+        """Meanwhile it takes steps without samples, if others have more data."""
         is_async = self.settings.mode == "async"
         if is_async:
             self.settle_edits()
@@ -281,6 +371,7 @@ class Session(ABC):
             )
         values[:] = combined[:-4]
         if combined[-4:-2].any() and not is_async:
+            self.points.forget()
             self.catch_up()
         if is_async:
             self.client.refresh()
@@ -306,6 +397,8 @@ class Session(ABC):
     def _hand_over(self, moment: Moment) -> BadInput | None:
         """Returns what is wrong with the script's state, which is no reason to lose the weights."""
         refusal = None
+        if self.points.is_behind:
+            self.before_unrepeatable("the end of the job")
         for prepare in (self.settle_edits, lambda: self.saving.give_state(moment)):
             try:
                 prepare()
@@ -337,7 +430,9 @@ class Session(ABC):
                 self._check_others_have_ended(raised)
             refusal = self._hand_over(Moment.END if is_orderly else Moment.INTERRUPTION)
             if self._own is None:
-                launched_pservers.keep_for_next_job(self.place)
+                launched_pservers.keep_for_next_job(
+                    self.place, self.plan_in_force().block_map.pservers
+                )
             self.client.close()
             self.note_new_values()
             if self._own is not None:
@@ -358,6 +453,7 @@ class Session(ABC):
         Session.current = None
         atexit.unregister(self._at_exit)
         self.saving.stop()
+        self.points.stop()
         self._threads.stop()
         self._kill_own_pservers()
         self._log.stop()

@@ -6,6 +6,8 @@ numbers, and whatever was accumulated.
 
 from __future__ import annotations
 
+import contextlib
+import math
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -20,6 +22,7 @@ Summary = dict[str, list[Any]]
 """For some parameters: a checksum of a sparse gradient's ids, and some of the gradient's values."""
 
 _MAX_PARAMETERS = _MAX_VALUES = 32
+_MAX_INPUTS, _VALUES_OF_INPUT = 4, 16
 # A GPU adds in any order, and another machine may compute in another precision.
 _TOLERANCE = 0.02
 
@@ -36,6 +39,23 @@ def summarize(gradients: Gradients) -> Summary:
         sample = values.reshape(-1)[_spread(values.size, _MAX_VALUES)]
         summary[name] = [zlib.crc32(ids.astype("int64").data), sample.tolist()]
     return summary
+
+
+def sample_inputs(inputs: Any) -> list[Any]:
+    """Some values of a forward pass's first tensors, for a step that has no gradients yet."""
+    found: list[Any] = []
+
+    def visit(value: Any) -> None:
+        if isinstance(value, Mapping | list | tuple):
+            for each in list(value.values() if isinstance(value, Mapping) else value)[:_MAX_INPUTS]:
+                visit(each)
+        elif hasattr(value, "reshape") and len(found) < _MAX_INPUTS:
+            with contextlib.suppress(RuntimeError, TypeError, ValueError):  # As for a sparse one.
+                stride = math.prod(value.shape) // _VALUES_OF_INPUT | 1
+                found.append(value.reshape([-1])[::stride].tolist())
+
+    visit(inputs)
+    return found
 
 
 def is_same_step(saved: Summary, now: Summary) -> bool:

@@ -37,6 +37,13 @@ def can_stop_reducing(wrapper: Any) -> bool:
     return not any(each._sparse and not _is_table(each) for each in layers)
 
 
+def find_tie() -> str:
+    """Why a trainer cannot be replaced alone, or nothing."""
+    if paddle.distributed.is_initialized():
+        return "the script uses paddle.distributed, whose group a new process cannot join"
+    return ""
+
+
 def _choose_backend() -> None:
     """As Paddle's launcher does. Its "auto" finds none on a CPU, and `blockmap launch` cannot tell
     which build of Paddle a script has."""

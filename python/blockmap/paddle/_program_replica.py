@@ -20,6 +20,7 @@ from .._job.saved_state import Raw
 from .._job.served import AllRows, Rows, Served
 from .._job.session import describe
 from . import _random, _tensors
+from ._data_parallel import find_tie
 from ._desc_program import DescProgram
 from ._given_programs import GivenPrograms
 from ._loans import Loans
@@ -192,6 +193,9 @@ class ProgramReplica(Replica):
     def generator(self) -> Generator:
         return _random.GENERATOR
 
+    def find_tie(self) -> str:
+        return find_tie()
+
     def is_loader(self, value: Any) -> bool:
         return isinstance(value, paddle.io.DataLoader)
 
@@ -326,6 +330,7 @@ class ProgramReplica(Replica):
         feed = self._with_rate(feed)
         self._check_fetches(names, self._runner.computed | feed.keys())
         self.before_pass()
+        self.give_resume_point(feed)
 
         def exchange(scalars: Mapping[str, float]) -> None:
             self._scalars = scalars

@@ -24,7 +24,7 @@ from .._native import ValueOrigin
 from . import _loop_state, _random, _tensors
 from ._adam_powers import AdamPowers
 from ._buffers import Buffers
-from ._data_parallel import can_stop_reducing, reduced_by
+from ._data_parallel import can_stop_reducing, find_tie, reduced_by
 from ._keyed_state import named_tensors
 from ._local_optimizer import minds_sparsity
 from ._optimizer_state import ServedState, writes_of
@@ -86,11 +86,14 @@ class LayerReplica(Replica):
         self._restore_local_state(saved)
         self._steps_of_local_state = saved.get("optimizers_at", 0)
         self._watch_gradients()
-        if self.has_sync_company and self.client.origin() != ValueOrigin.startup_program:
+        has_trained = self.client.origin() != ValueOrigin.startup_program
+        if self.has_sync_company and self.starts_in_company and has_trained:
             self.catch_up()
         if broadcast_buffers and self.has_sync_company:
             self._buffers = Buffers(model, self.client, self.place.rank) or None
-        if self.saving.is_on:
+        if self._buffers is not None and self.is_replacement:
+            self._buffers.take_over()
+        if self.saving.follows_loop:
             layers, hook = model.sublayers(include_self=True), _BeforeForward(self)
             self._hooks = [layer.register_forward_pre_hook(hook) for layer in layers]
 
@@ -301,6 +304,9 @@ class LayerReplica(Replica):
                 self._shift_powers(name, powers)
             powers.are_behind = is_dense
 
+    def find_tie(self) -> str:
+        return find_tie()
+
     def served_as(self, parameter: Any) -> Served | None:
         return self._by_tensor.get(id(parameter))
 
@@ -394,13 +400,14 @@ class _BeforeForward:
         self._replica = replica
 
     @paddle.jit.not_to_static
-    def __call__(self, layer: Any, *_: Any) -> None:
+    def __call__(self, layer: Any, inputs: Any) -> None:
         replica = self._replica
         is_training = paddle.in_dynamic_mode() and paddle.is_grad_enabled() and layer.training
         if replica is None or not is_training or not replica.is_on_training_thread:
             return
         if replica.saving.awaits_forward:
             replica.before_pass()
+        replica.give_resume_point(inputs)
 
     def __reduce__(self) -> Any:
         """A copy of the model is in no job."""

@@ -54,9 +54,13 @@ class KeptTensors:
             if name in saved:
                 _restore(tensor, from_raw(saved[name]))
 
-    def take_first_trainers(self, replica: Replica, *, are_persistent: bool) -> None:
+    def take_first_trainers(self, replica: Replica, *, are_persistent: bool) -> bool:
+        """Returns whether any differed."""
+        has_differed = False
         for name, tensor in self._by_name(are_persistent=are_persistent).items():
             if tensor.layout == torch.strided and not tensor.is_meta:
                 own = to_raw(as_storable(tensor))
                 if replica.take_first_trainers(name, own[2]):
                     _restore(tensor, from_raw(own))
+                    has_differed = True
+        return has_differed

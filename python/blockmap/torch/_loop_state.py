@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from .._errors import BadInput
 from .._job import saved_state
 from .._job.continuation import Continuation
 from ._routing import Routing
@@ -29,13 +27,14 @@ class LoopState:
 
     def _options_of(self, group: Mapping[str, Any]) -> dict[str, Any]:
         """One that a checkpoint cannot hold, such as a function, is taken to be a constant."""
-        options = {}
-        for key, value in group.items():
-            if key not in ("params", "param_names"):
-                with contextlib.suppress(BadInput):
-                    saved_state.pack({key: value}, self._framework)
-                    options[key] = value
-        return options
+        return {
+            key: value
+            for key, value in group.items()
+            if key not in ("params", "param_names") and saved_state.can_hold(value, self._framework)
+        }
+
+    def extra_states(self) -> dict[str, Any]:
+        return {name: each.get_extra_state() for name, each in self._with_extra_state.items()}
 
     def local_state(self) -> list[dict[str, Any]]:
         return [each.local.to_save() for each in self._routings]
@@ -65,7 +64,7 @@ class LoopState:
                 for each in routings
             ],
             "optimizers": self.local_state(),
-            "extra": {name: m.get_extra_state() for name, m in self._with_extra_state.items()},
+            "extra": self.extra_states(),
             "schedulers": self._schedulers.states(self._framework),
         }
 

@@ -29,6 +29,7 @@ from ._optimizer_state import OptimizerState
 from ._own_parameters import OwnParameters
 from ._parameter import Parameter
 from ._previews import TorchPreviews
+from ._recorder import Recorder
 from ._routing import Routing
 from ._served import find_served
 from ._served_state import ServedState
@@ -69,7 +70,7 @@ class TorchReplica(Replica):
             for each, first in zip(optimizers, counts, strict=False)
         }
         self._own_parameters = OwnParameters(self.by_tensor, has_company=find_place().trainers > 1)
-        self._kept = KeptTensors(model, self.by_tensor)
+        self.kept = KeptTensors(model, self.by_tensor)
         self.loop = LoopState(model, list(self.routings.values()), self)
         self.grad_norm: float | None = None
         self.steps_of_local_state = 0
@@ -104,7 +105,7 @@ class TorchReplica(Replica):
             program.parameter(each.value, each.travel, each.initializer)
             if each not in on_pservers:
                 program.hold_still(each.value, reasons.get(each, ""))
-        for value in self._kept.values():
+        for value in self.kept.values():
             program.keep(value)
         gradients = {each.value: program.gradient(each.value) for each in planned}
         if self.max_grad_norm is not None and gradients:
@@ -117,11 +118,11 @@ class TorchReplica(Replica):
         return program
 
     def _take_part(self, broadcast_buffers: bool) -> None:
-        self._kept.restore(self.saving.restored_tensors)
-        if self.is_shared_at_start or self.has_sync_company:
+        self.kept.restore(self.saving.restored_tensors)
+        if self.is_shared_at_start or (self.has_sync_company and self.starts_in_company):
             self._own_parameters.compare(self.client)
         if self.is_shared_at_start:
-            self._kept.take_first_trainers(self, are_persistent=True)
+            self.kept.take_first_trainers(self, are_persistent=True)
         for routing in self.routings.values():
             routing.take_state_over(self)
         self.loop.restore_model(self.saving.restored_loop, self.saving.continuation)
@@ -132,15 +133,39 @@ class TorchReplica(Replica):
             for gradient in gradients:
                 gradient.previews = self.previews
             if broadcast_buffers:
-                self._kept.take_first_trainers(self, are_persistent=False)
-                self._buffers = Buffers(self.model, self.client, self.place.rank) or None
-            if self.client.origin() != ValueOrigin.startup_program:
+                self._share_buffers()
+            if self.starts_in_company and self.client.origin() != ValueOrigin.startup_program:
                 self.catch_up()
         self.note_routes()
         for wrapper in _ddp.find_wrappers():
             self._share_with_ddp(wrapper)
         _ddp.listeners.append(self._share_with_ddp)
         self.watch_forward()
+        if self.points.is_on:
+            self.points.recorder = Recorder(self)
+
+    def _share_buffers(self) -> None:
+        if self.starts_in_company and self.kept.take_first_trainers(self, are_persistent=False):
+            self.points.give_up(
+                "a buffer that is not persistent starts with other values on each trainer, and a "
+                "new process could not get trainer 0's; seed the model alike on all"
+            )
+        self._buffers = Buffers(self.model, self.client, self.place.rank) or None
+        if self._buffers is not None and self.is_replacement:
+            self._buffers.take_over()
+
+    def find_tie(self) -> str:
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return "the script uses torch.distributed, whose group a new process cannot join"
+        return ""
+
+    def owns(self, module: torch.nn.Module) -> bool:
+        """Whether it is part of the model, or torch.compile's wrapper of a part."""
+        return id(module._modules.get("_orig_mod", module)) in self._modules
+
+    @property
+    def has_local_optimizer(self) -> bool:
+        return any(each.local.served for each in self.routings.values())
 
     def note_routes(self) -> None:
         """Call it when parameters have joined an optimizer, or moved to the trainers."""
@@ -197,7 +222,7 @@ class TorchReplica(Replica):
         return _tensors.from_raw(raw)
 
     def kept_tensors(self) -> dict[str, Raw]:
-        return self._kept.to_save()
+        return self.kept.to_save()
 
     def generator(self) -> Generator:
         held = [each.tensor for each in self.by_tensor.values() if isinstance(each, Parameter)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 from collections import Counter
 from collections.abc import Sequence
@@ -11,21 +10,20 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from .._errors import BadInput
 from .._job import saved_state
-from ._instances import find_instances
+from ._instances import Instances
 
 
 class Schedulers:
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
-        self._optimizers = optimizers
+        self._optimizers, self._instances = optimizers, Instances(LRScheduler)
 
     def _find(self) -> dict[str, Any]:
         """An optimizer does not know its schedulers."""
         numbers = {id(g): n for n, each in enumerate(self._optimizers) for g in each.param_groups}
         found = [
             each
-            for each in find_instances(LRScheduler)
+            for each in self._instances.find()
             if hasattr(each, "optimizer") and id(each.optimizer.param_groups[0]) in numbers
         ]
         parts = {id(part) for each in found for part in getattr(each, "_schedulers", ())}
@@ -40,12 +38,10 @@ class Schedulers:
 
     def states(self, framework: saved_state.Tensors) -> dict[str, Any]:
         """A resumed job whose scheduler is left out is refused if its rate is then another."""
-        states = {}
-        for name, scheduler in self._find().items():
-            with contextlib.suppress(BadInput):
-                saved_state.pack(state := scheduler.state_dict(), framework)
-                states[name] = state
-        return states
+        states = {name: scheduler.state_dict() for name, scheduler in self._find().items()}
+        return {
+            name: each for name, each in states.items() if saved_state.can_hold(each, framework)
+        }
 
     def restore(self, states: dict[str, Any]) -> None:
         for name, scheduler in self._find().items() if states else ():

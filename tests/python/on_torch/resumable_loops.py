@@ -35,20 +35,22 @@ class Stream(IterableDataset):
 
 
 class Model(nn.Module):
-    def __init__(self):
+    def __init__(self, wide=0):
+        """A `wide` one has weights that are cut into blocks, and that trainers map."""
         super().__init__()
         self.table = blockmap.torch.Embedding(None, 4, optimizer="adagrad", learning_rate=0.1)
-        self.layers = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(0.3), nn.Linear(4, 1))
+        hidden = [nn.Linear(4, wide), nn.Linear(wide, wide), nn.Linear(wide, 4)] if wide else []
+        self.layers = nn.Sequential(*hidden, nn.BatchNorm1d(4), nn.Dropout(0.3), nn.Linear(4, 1))
 
     def forward(self, ids):
         return self.layers(self.table(ids).mean(1)).squeeze(1)
 
 
 class Training:
-    def __init__(self, after_step=lambda _: None, rate=0.1):
+    def __init__(self, after_step=lambda _: None, rate=0.1, wide=0):
         random.seed(0)
         np.random.seed(0)
-        self.model = seeded(Model)
+        self.model = seeded(Model, wide)
         self.optimizer = wrapped(optim.Adam(self.model.layers.parameters(), rate), self.model)
         self.scheduler = optim.lr_scheduler.ExponentialLR(self.optimizer, 0.9)
         self._after_step = after_step

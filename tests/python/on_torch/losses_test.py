@@ -1,0 +1,153 @@
+"""A job that loses a process, or is resized, ends with the bits of one that is left alone."""
+
+import contextlib
+import subprocess
+
+import numpy as np
+import pytest
+import torch
+from jobs import Launcher, assert_same_bits, die, kill_pserver, once
+from resumable_loops import BATCHES, EPOCHS, Samples, Training, drawn_batch
+from torch import nn
+from torch.utils.data import DataLoader
+from torch_cases import loss_of, values_of
+
+import blockmap
+from blockmap._command import executable
+
+RESTARTS = "--max-restarts=9"
+SAVES = ("--checkpoints=saved", "--checkpoint-every=4", "--resume")
+
+
+RESIZES = []
+
+
+def resize(pservers):
+    RESIZES.append(subprocess.Popen([executable(), "resize", "log", f"--pservers={pservers}"]))
+
+
+def give_resizes_time():
+    """One ends only with a step, so the loop cannot just wait for it."""
+    for each in RESIZES:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            assert each.wait(2) == 0
+
+
+ACTIONS = {"die": die, "kill pserver": kill_pserver, "resize": resize}
+
+
+def train(events):
+    """`events` has an action for some places: a rank, the steps before the batch, and a word."""
+
+    def come_to(place):
+        if (action := events.get(key := (blockmap.rank(), step, place))) and once(key):
+            ACTIONS[action[0]](*action[1:])
+
+    blockmap.configure(min_block_size=1024)
+    job = Training(wide=600)
+    model, optimizer = job.model, job.optimizer
+    torch.manual_seed(blockmap.rank())
+    loader = DataLoader(Samples(), 4, shuffle=True)
+    state = job.resume(epoch=0, loader=loader, total=0.0)
+    blockmap.barrier()
+    first_step = optimizer.steps
+    while state["epoch"] < EPOCHS:
+        for index, (ids, target) in enumerate(loader):
+            step = state["epoch"] * BATCHES + index
+            come_to("batch")
+            give_resizes_time()
+            optimizer.zero_grad()
+            loss = loss_of(model, ids, target)
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.layers.parameters(), 1.0)
+            come_to("gradient")
+            optimizer.step()
+            come_to("update")
+            job.scheduler.step()
+            state["total"] += loss.item()
+        job.evaluate()
+        # So the weights depend on every loss that any trainer has seen.
+        state["total"] = blockmap.all_reduce(state["total"], "mean")
+        optimizer.param_groups[0]["lr"] /= 1 + state["total"] / 100
+        state["epoch"] += 1
+    values = values_of(model) | {"total": np.array(state["total"])}
+    return values, first_step, len(optimizer.plan.block_map.pservers)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return [each[0] for each in Launcher(tmp_path_factory.mktemp("unbroken")).results(train, {})]
+
+
+def assert_ends_as(want, job):
+    assert job.returncode == 0, job.stdout + job.stderr
+    for (got, *_), wanted in zip(job.results, want, strict=True):
+        assert_same_bits(got, wanted)
+
+
+def test_pservers_with_replicas_are_killed_and_no_trainer_starts_again(launcher, unbroken):
+    events = {(0, 3, "gradient"): ("kill pserver", 0)}
+    job = launcher.run(train, events, pservers=3, flags=["--replicas=2"])
+    assert_ends_as(unbroken, job)
+    assert [each[1] for each in job.results] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("events", "flags", "first_steps"),
+    [
+        ([(1, 7, "gradient")], (), [0, 7]),
+        # From the update to the next pass, the new process goes through the last step again.
+        ([(0, 3, "update"), (0, 4, "gradient")], SAVES, [4, 0]),
+        ([(1, 5, "batch"), (1, 14, "update")], SAVES, [0, 14]),
+    ],
+)
+def test_a_trainer_is_replaced_alone(launcher, unbroken, events, flags, first_steps):
+    job = launcher.run(train, dict.fromkeys(events, ("die",)), pservers=2, flags=[RESTARTS, *flags])
+    assert_ends_as(unbroken, job)
+    assert [each[1] for each in job.results] == first_steps
+
+
+def test_a_job_grows_and_shrinks(launcher, unbroken):
+    events = {(0, 1, "batch"): ("resize", 3), (0, 8, "batch"): ("resize", 1)}
+    job = launcher.run(train, events, pservers=2)
+    assert_ends_as(unbroken, job)
+    assert [each[1:] for each in job.results] == [(0, 1), (0, 1)]
+
+
+def count_only_epochs(is_killed):
+    job = Training()
+    state = job.resume(epoch=0)
+    while state["epoch"] < EPOCHS:
+        for _ in range(BATCHES):
+            job.step(*drawn_batch())
+        state["epoch"] += 1
+        if is_killed and state["epoch"] == 2 and once("death"):
+            die()
+    return [job.end()]
+
+
+def scale_loss_by_weights(is_killed):
+    job = Training()
+    state = job.resume(step=0)
+    while state["step"] < EPOCHS * BATCHES:
+        job.optimizer.zero_grad()
+        norm = job.model.layers[-1].weight.detach().norm()
+        (loss_of(job.model, *drawn_batch()) / norm).backward()
+        job.optimizer.step()
+        state["step"] += 1
+        if is_killed and state["step"] == 7 and once("death"):
+            die()
+    return [job.end()]
+
+
+@pytest.mark.parametrize(
+    ("loop", "reason"),
+    [
+        (count_only_epochs, "does not tell each step from the one before"),
+        (scale_loss_by_weights, "its loss is another when it repeats the last step"),
+    ],
+)
+def test_another_script_goes_back_to_its_checkpoint_and_says_why(launcher, loop, reason):
+    job = launcher.run(loop, True, trainers=1, flags=[RESTARTS, *SAVES])
+    assert_ends_as(loop(False), job)
+    assert reason in job.stdout + job.stderr
