@@ -32,10 +32,11 @@ void Broadcasts::Resend() const {
   }
 }
 
-void Broadcasts::ForgetPast() {
+void Broadcasts::ForgetPast(const wire::ResumePoint& point) {
+  const int64_t ended = steps_.step() - (point.is_in_step() ? 1 : 0);
   std::erase_if(received_, [&](const Received& each) {
     const wire::ResumePoint& sent = each.broadcast.after();
-    return each.broadcast.step() > sent.steps() ? each.broadcast.step() <= steps_.step()
+    return each.broadcast.step() > sent.steps() ? each.broadcast.step() <= ended
                                                 : sent.reductions() < reductions_.count();
   });
 }

@@ -40,7 +40,7 @@ class Broadcasts {
   // To a new coordinator.
   void Resend() const;
   // For a process that takes another's place: drops those that its state already has.
-  void ForgetPast();
+  void ForgetPast(const wire::ResumePoint& point);
   int64_t max_bytes() const { return packer_.max_bytes(); }
   absl::Status OnBroadcast(const Envelope& envelope);
   // Those whose time has come, in the order in which they were sent.

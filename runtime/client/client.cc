@@ -2,6 +2,7 @@
 // lock, since the pings that prove this process alive need it.
 #include "blockmap/client.h"
 
+#include "base/blame.h"
 #include "base/log.h"
 #include "base/status.h"
 #include "base/text.h"
@@ -193,7 +194,6 @@ class ConnectedClient final : public InnerClient {
   }
   absl::Status Close() override {
     if (has_pulled_) RETURN_IF_ERROR(Wait());
-    if (std::exchange(is_replaceable_, false)) reporter_->Replaceable("it has left the job");
     RETURN_IF_ERROR(session_->Close());
     // A script may run on, and a new process would find no job to go back to.
     if (std::exchange(is_replaceable_, false)) reporter_->Replaceable("it has left the job");
@@ -252,6 +252,14 @@ class ConnectedClient final : public InnerClient {
     is_replaceable_ = false;
     reporter_->Info("if this trainer is lost, the job goes back to its last checkpoint: " + reason);
     reporter_->Replaceable(reason);
+  }
+  void AbortForRestart(const std::string& reason) override {
+    const auto fail = [&] {
+      trainer().node().Fail(RestartIsNeeded(reason));
+      return absl::OkStatus();
+    };
+    session_->Call(fail).IgnoreError();
+    End(reason);
   }
   absl::Status PostponeCheckpoint() override {
     return session_->Call([&] { return checkpoints().Postpone(); });

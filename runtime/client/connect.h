@@ -73,6 +73,8 @@ class InnerClient : public Client {
   virtual absl::Status GiveResumePoint(const TrainerState& state) = 0;
   // Says why this trainer gives none, or no more.
   virtual void NoteIrreplaceable(const std::string& reason) = 0;
+  // Like Abort, for a process that cannot go on from its resume point, while a checkpoint may do.
+  virtual void AbortForRestart(const std::string& reason) = 0;
 
   virtual const client::JobFlags& flags() const = 0;
 };

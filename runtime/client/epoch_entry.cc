@@ -1,5 +1,6 @@
 #include "runtime/client/epoch_entry.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -33,6 +34,13 @@ absl::Status TakeLayoutOf(BlockMap from, BlockMap& map) {
   map.lower_bound_traffic_bytes = from.lower_bound_traffic_bytes;
   map.programs.clear();
   return absl::OkStatus();
+}
+
+bool HaveCommonPserver(const wire::Epoch& one, const wire::Epoch& other) {
+  for (int index = 0; index < std::min(one.is_present_size(), other.is_present_size()); ++index) {
+    if (one.is_present(index) && other.is_present(index)) return true;
+  }
+  return false;
 }
 
 }  // namespace
@@ -70,6 +78,9 @@ void EpochEntry::Join() {
   wire::Handover& handover = *message->mutable_handover();
   handover.set_is_new(!has_started_);
   handover.set_is_finished(parts_.steps.is_finished());
+  handover.set_is_torn(std::ranges::any_of(
+      joined_, [&](const wire::Epoch& earlier) { return !HaveCommonPserver(earlier, epoch); }));
+  joined_.push_back(epoch);
   if (has_started_) {
     parts_.checkpoints.HandOver(handover);
     parts_.points.Resend();
@@ -110,6 +121,7 @@ bool EpochEntry::Advance() {
     return false;
   }
   state_ = State::kInside;
+  joined_.clear();
   wire::Epoch epoch = joining_.epoch();
   epoch.set_reason(reason_);
   joining_.OnInForce(epoch);
@@ -167,8 +179,8 @@ void EpochEntry::GoOn() {
   parts_.checkpoints.OnNotice(notice_, steps_);
   if (!std::exchange(has_started_, true)) {
     steps.StartAt(steps_);
-    parts_.reductions.StartAt(first_reductions_);
-    parts_.broadcasts.ForgetPast();
+    parts_.reductions.StartAt(first_point_.reductions());
+    parts_.broadcasts.ForgetPast(first_point_);
     parts_.checkpoints.OnFirstValues();
   }
   if (steps.is_in_step() || steps_ < steps.step() || open.Awaits(Answer::kPreviewed)) {

@@ -26,7 +26,7 @@ class EpochEntry {
   // A pserver's first Done in the epoch. With checkpoints the coordinator's needs a notice too.
   absl::Status OnDone(int pserver, const wire::Done& done);
   void OnNotice(int64_t save);
-  void OnRestoredPoint(const wire::ResumePoint& point) { first_reductions_ = point.reductions(); }
+  void OnRestoredPoint(const wire::ResumePoint& point) { first_point_ = point; }
   void OnInForce(const wire::Epoch& epoch) { reason_ = epoch.reason(); }
   // Returns true when the trainer has just begun to train in the epoch.
   bool Advance();
@@ -48,7 +48,8 @@ class EpochEntry {
   Buffers& buffers_;
   State state_ = State::kOutside;
   bool has_started_ = false;
-  int64_t first_reductions_ = 0;
+  wire::ResumePoint first_point_;
+  std::vector<wire::Epoch> joined_;  // Since the last that it has seen come into force.
   // Of the epoch that is being entered.
   bool gets_values_ = false;
   bool awaits_notice_ = false;

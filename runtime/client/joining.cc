@@ -56,7 +56,10 @@ void Joining::OnNobodyListens(int line) {
   if (pserver && is_between_epochs()) calls_[*pserver].is_port_closed = true;
 }
 
-absl::Status Joining::OnStanding(const Connection& pserver, const wire::Control& message) {
+absl::Status Joining::OnStanding(Connection& pserver, const wire::Control& message) {
+  // The next epoch may be long in coming, and the pserver must hear from this trainer meanwhile.
+  pserver.heartbeat().PingEvery(first_welcome_ ? first_welcome_->ping_milliseconds()
+                                               : node_.ping_period().count());
   return regrouping_.OnStanding(pserver.peer()->index, message);
 }
 

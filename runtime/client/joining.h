@@ -35,7 +35,7 @@ class Joining {
   void OnOpened(Connection& pserver);
   void OnGone(const Connection& pserver) { calls_.OnGone(pserver); }
   void OnNobodyListens(int line);
-  absl::Status OnStanding(const Connection& pserver, const wire::Control& message);
+  absl::Status OnStanding(Connection& pserver, const wire::Control& message);
   absl::Status OnWelcome(Connection& pserver, const wire::Control& message);
   void Break(const std::string& why);
   // Returns true once for each epoch, when all its pservers have welcomed this trainer. The caller

@@ -39,6 +39,9 @@ absl::Status Regrouping::OnWelcome(int pserver, const wire::Control& message) {
     return wire::Unexpected(message);
   }
   calls_[pserver].welcome = message.welcome();
+  // A pserver asks for five pings in its failure timeout, and its patience goes by that timeout.
+  const std::chrono::milliseconds period(message.welcome().ping_milliseconds());
+  if (period.count() > 0 && period < node_.ping_period()) pservers_timeout_ = 5 * period;
   replaces_trainers_ |= message.welcome().replaces_trainers();
   if (epoch.number() <= broken_) return absl::OkStatus();
   if (!forming_ || epoch.number() > forming_->number()) {
@@ -80,7 +83,7 @@ void Regrouping::Break(const std::string& why) {
 
 // A suspect has had its time to answer before the epoch ended.
 bool Regrouping::IsGivenUp(const Call& call) const {
-  const Duration timeout = node_.options().failure_timeout;
+  const Duration timeout = pservers_timeout_.value_or(node_.options().failure_timeout);
   return call.is_port_closed ||
          node_.now() - call.since >= (call.is_suspect ? timeout / 10 : timeout * 4 / 5);
 }
@@ -117,12 +120,14 @@ void Regrouping::Propose() {
     is_complete &= calls_[pserver].standing || IsGivenUp(calls_[pserver]);
   }
   if (!is_complete) return;
-  const std::optional<wire::Epoch> next =
+  std::optional<wire::Epoch> next =
       ChooseNextEpoch(calls_.all(), last, std::max(broken_, last.number()) + 1);
   if (!next) {
     return node_.Fail(RestartIsNeeded(
         absl::StrCat("no pserver of the job is left", cause_.empty() ? "" : ": ", cause_)));
   }
+  // There are none if no pserver with blocks is left of the first epoch. They then refuse it.
+  next->mutable_trainer_steps()->Resize(trainers_, 0);
   Follow(*next);
   const wire::Message message;
   *message->mutable_propose() = *next;

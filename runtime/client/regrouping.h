@@ -46,6 +46,7 @@ class Regrouping {
   std::optional<wire::Epoch> forming_;
   uint32_t broken_ = 0;
   std::optional<Duration> broken_at_;
+  std::optional<Duration> pservers_timeout_;  // If it is shorter than this trainer's.
   std::string cause_;
   bool replaces_trainers_ = false;
 };

@@ -17,12 +17,9 @@ class ResumePoints {
   explicit ResumePoints(const PserverLinks& links) : links_(links) {}
 
   // A step that is under way may or may not be applied, so the point before this one stays.
-  void Give(StatePacker::Packed state, int64_t steps, int64_t reductions) {
-    std::erase_if(kept_, [&](const Kept& each) { return each.point.steps() != steps - 1; });
-    Kept& given = kept_.emplace_back(std::move(state));
-    given.point.set_steps(steps);
-    given.point.set_reductions(reductions);
-    Send(given);
+  void Give(StatePacker::Packed state, const wire::ResumePoint& point) {
+    std::erase_if(kept_, [&](const Kept& each) { return each.point.steps() != point.steps() - 1; });
+    Send(kept_.emplace_back(std::move(state), point));
   }
   // A write to the blocks cannot be taken back.
   void Forget() { kept_.clear(); }

@@ -71,7 +71,11 @@ void TrainerNode::Ask(std::vector<StoreRequest> requests) {
 
 void TrainerNode::GiveResumePoint(StatePacker::Packed state) {
   checkpoints().EndWriting();
-  parts_.points.Give(std::move(state), steps().step(), reductions().count());
+  wire::ResumePoint point;
+  point.set_steps(steps().step());
+  point.set_reductions(reductions().count());
+  point.set_is_in_step(steps().is_in_step());
+  parts_.points.Give(std::move(state), point);
 }
 
 absl::Status TrainerNode::PrepareToLeave() {

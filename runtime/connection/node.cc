@@ -297,6 +297,7 @@ absl::Status Node::OnAnswerToResume(Connection& fresh, const wire::Control& mess
 }
 
 void Node::OnAbort(Connection& connection, const wire::Abort& abort) {
+  if (abort.is_left_out()) return Drop(connection);
   const absl::Status failure = FailureIn(abort, connection);
   const Connection::State state = connection.state();
   if (state == Connection::State::kMember && abort.is_cut_off() &&
@@ -363,10 +364,6 @@ void Node::Drop(Connection& connection) {
   if (connection.link() != nullptr) connection.link()->Close();
 }
 
-void Node::DropAll() {
-  for (const std::unique_ptr<Connection>& connection : connections_) Drop(*connection);
-}
-
 void Node::Close(Connection& connection, const wire::Control& last_message) {
   if (!connection.is_open()) return;
   if (connection.link() == nullptr) return Drop(connection);
@@ -380,6 +377,7 @@ void Node::SendAbort(Connection& connection) {
   const wire::Message message;
   wire::Abort& abort = *message->mutable_abort();
   abort.set_reason(outcome_->ok() ? "the job is over" : wire::Shortened(outcome_->message()));
+  abort.set_is_left_out(has_withdrawn_);
   abort.set_is_cut_off(absl::IsUnavailable(*outcome_));
   if (const std::optional<ProcessId> culprit = CulpritOf(*outcome_)) {
     wire::Encode(*culprit, *abort.mutable_culprit());
@@ -391,6 +389,13 @@ void Node::Fail(const absl::Status& failure) {
   if (outcome_) return;
   outcome_ = failure;
   reporter_.Failed(failure);
+  for (const std::unique_ptr<Connection>& connection : connections_) SendAbort(*connection);
+}
+
+void Node::Withdraw() {
+  if (outcome_) return;
+  outcome_ = absl::OkStatus();
+  has_withdrawn_ = true;
   for (const std::unique_ptr<Connection>& connection : connections_) SendAbort(*connection);
 }
 

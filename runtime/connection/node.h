@@ -86,11 +86,12 @@ class Node {
   void Close(Connection& connection, const wire::Control& last_message);
   // Closes the link without a word.
   void Drop(Connection& connection);
-  void DropAll();
   // The peer is at fault. A member ends the job, and anyone else is refused.
   void Reject(Connection& connection, const absl::Status& fault);
   // Says goodbye to every peer.
   void Succeed();
+  // Succeeds too, but no peer takes that for the end of the job.
+  void Withdraw();
   // Ends the job, and tells every peer why.
   void Fail(const absl::Status& failure);
 
@@ -129,6 +130,7 @@ class Node {
   std::string obstacle_;
   Duration last_busy_pserver_{};
   std::optional<absl::Status> outcome_;
+  bool has_withdrawn_ = false;
 };
 
 }  // namespace blockmap::connection

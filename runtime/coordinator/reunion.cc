@@ -29,16 +29,19 @@ const wire::Handover& Reunion::MostSummed() const {
 
 // Pservers that were left out alive could form an epoch of their own, with the trainers that were
 // replaced here and new ones for the rest. Only one side can have most of the earlier processes.
+// One that is torn may have been counted on the other side already.
 absl::Status Reunion::CheckHasNoRival() const {
-  const auto fresh = std::ranges::count(handovers_, true, &wire::Handover::is_new);
-  const int64_t twice_kept = 2 * (std::ssize(handovers_) - fresh);
-  if (!epoch_.drops_living() || twice_kept > std::ssize(handovers_) ||
-      (twice_kept == std::ssize(handovers_) && !handovers_[0].is_new())) {
+  const auto is_kept = [](const wire::Handover& each) { return !each.is_new() && !each.is_torn(); };
+  const int64_t twice_kept = 2 * std::ranges::count_if(handovers_, is_kept);
+  const bool may_have_rival =
+      epoch_.drops_living() || std::ranges::any_of(handovers_, &wire::Handover::is_torn);
+  if (!may_have_rival || twice_kept > std::ssize(handovers_) ||
+      (twice_kept == std::ssize(handovers_) && is_kept(handovers_[0]))) {
     return absl::OkStatus();
   }
   return RestartIsNeeded(
-      "a pserver does not answer and half of the trainers are new, so the job may be going on "
-      "elsewhere too");
+      "a pserver does not answer and half of the trainers are new or were cut off, so the job "
+      "may be going on elsewhere too");
 }
 
 absl::StatusOr<const ResumePoints::Point*> Reunion::FindPoint(int rank) const {

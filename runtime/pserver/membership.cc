@@ -280,13 +280,11 @@ void Membership::OnLeftOut(Connection& connection, const wire::Epoch& epoch) {
   if (!epoch.is_present(context_.settings.index)) Resign();
 }
 
-// No trainer may take a Bye from here for the end of the job.
 void Membership::Exit(const std::string& reason) {
   node_.reporter().Info(reason);
   has_exited_ = true;
   Break();
-  node_.DropAll();
-  node_.Succeed();
+  node_.Withdraw();
 }
 
 void Membership::OnGone(Connection& connection) {

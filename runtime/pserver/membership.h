@@ -28,6 +28,7 @@ class Membership {
   const wire::Epoch& started() const { return started_; }
   // Whether that is still in force, and every trainer is in it.
   bool is_in_force() const { return service_ && service_->has_started() && !broken_at_; }
+  bool is_between_epochs() const { return broken_at_.has_value(); }
   // Whether the loss of a peer leads to another epoch.
   bool can_regroup() const;
   bool has_exited() const { return has_exited_; }

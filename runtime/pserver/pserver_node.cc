@@ -187,6 +187,7 @@ void PserverNode::Describe(const Connection& asker) {
   description.set_is_in_force(is_in_force);
   description.set_is_migrating(migrations_.is_busy());
   if (context_.settings.memory_bytes) description.set_memory_bytes(*context_.settings.memory_bytes);
+  if (membership_.is_between_epochs()) *description.mutable_epoch() = membership_.started();
   if (!is_in_force) return (*asker.handle())->Send(answer);
   *description.mutable_epoch() = service()->epoch();
   const auto bytes = std::make_shared<std::string>();

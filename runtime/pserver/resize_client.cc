@@ -77,7 +77,7 @@ absl::StatusOr<JobDescription> DescribeJob(const std::string& endpoint, const Jo
   RETURN_IF_ERROR(errand.Run(endpoint));
   if (!errand.answer().has_description()) return absl::UnavailableError("no answer: it hangs up");
   const wire::Description& given = errand.answer().description();
-  JobDescription description = {given.is_in_force(), given.is_migrating()};
+  JobDescription description = {given.is_in_force(), given.is_migrating(), given.has_epoch()};
   if (given.has_memory_bytes()) description.memory_bytes = given.memory_bytes();
   if (!given.is_in_force()) return description;
   wire::Layouts layouts;

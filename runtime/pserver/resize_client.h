@@ -14,6 +14,7 @@ struct JobDescription {
   // Or else the pserver is starting, between epochs or in no job, and the rest is empty.
   bool is_in_force = false;
   bool is_migrating = false;  // Only the coordinator knows.
+  bool has_started = false;   // Its job has, though no epoch need be in force.
   std::optional<int64_t> memory_bytes;
   Roster roster{0};
   BlockMap map;  // The plan's, with the epoch's endpoints.

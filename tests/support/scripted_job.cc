@@ -167,9 +167,12 @@ void ScriptedJob::AddLook(int rank) {
     if (!std::exchange(trainer.is_new, false) || trainer.steps_done < trainer.script.steps.size()) {
       trainer.transcript.seen_after.emplace(simulation_.client(rank).steps().step(), seen);
     }
+    std::string notes;
     for (const TensorFile& due : simulation_.client(rank).broadcasts().TakeDue()) {
-      trainer.transcript.broadcasts[simulation_.client(rank).steps().step()] += due.notes();
+      notes += due.notes();
     }
+    if (!notes.empty())
+      trainer.transcript.broadcasts[simulation_.client(rank).steps().step()] = notes;
     if (trainer.transcript.seen.size() > 1) {
       trainer.transcript.rates.push_back(simulation_.client(rank).parameters().learning_rate());
     }

@@ -195,7 +195,8 @@ void Simulation::ListEvents() {
       events_.push_back({&Simulation::CompleteDial, index});
     }
   }
-  for (size_t index = 0; index < links_.size(); ++index) ListEventsOfLink(index);
+  std::erase_if(open_links_, [&](size_t index) { return links_[index].is_closed; });
+  for (const size_t index : open_links_) ListEventsOfLink(index);
 }
 
 bool Simulation::Step() {
@@ -304,6 +305,7 @@ void Simulation::Lose(size_t link) {
 
 Simulation::Link& Simulation::Connect(Process* from, int line, int pserver) {
   Process& to = *pserver_process(pserver);
+  open_links_.insert(open_links_.end(), {links_.size(), links_.size() + 1});
   Link& caller = links_.emplace_back();
   Link& callee = links_.emplace_back();
   caller.owner = from;

@@ -196,6 +196,7 @@ class Simulation {
   std::deque<Trainer> trainers_;
   std::vector<Trainer*> current_;  // By rank: the latest.
   std::deque<Link> links_;
+  std::vector<size_t> open_links_;
   std::vector<Dial> dials_;
   std::vector<StartedTask> tasks_;
   std::vector<Event> events_;

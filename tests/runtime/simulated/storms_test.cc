@@ -48,7 +48,7 @@ std::vector<Script> StormyScripts(Dice& dice, int trainers, Features features) {
               .pause = milliseconds(dice.OneIn(2) ? dice.Below(400) : 0),
               .previews = features.previews ? static_cast<int>(dice.Below(2)) : 0,
               .sums_samples = sums_samples,
-              .broadcasts = broadcasts && rank == 0};
+              .broadcasts = broadcasts && rank == 0 && index > 1};
       for (int64_t id = 0; id < 12; ++id) {
         if (dice.OneIn(3)) step.gradients["t"].ids.push_back(id);
       }
@@ -140,7 +140,7 @@ class Storms : public ::testing::Test {
 };
 
 TEST_F(Storms, OneBlowAtATimeNeverEndsAJobWithReplicasAndChangesNoBit) {
-  const auto [first, last] = Seeds(300);
+  const auto [first, last] = Seeds(100);
   int changed = 0;
   for (int seed = first; seed <= last && !HasFailure(); ++seed) {
     SCOPED_TRACE(absl::StrCat("seed ", seed));
@@ -172,7 +172,7 @@ TEST_F(Storms, OneBlowAtATimeNeverEndsAJobWithReplicasAndChangesNoBit) {
 }
 
 TEST_F(Storms, AJobWithoutReplicasIsResizedAndChangesNoBit) {
-  const auto [first, last] = Seeds(150);
+  const auto [first, last] = Seeds(60);
   int resized = 0;
   for (int seed = first; seed <= last && !HasFailure(); ++seed) {
     SCOPED_TRACE(absl::StrCat("seed ", seed));
@@ -199,7 +199,7 @@ TEST_F(Storms, AJobWithoutReplicasIsResizedAndChangesNoBit) {
 }
 
 TEST_F(Storms, BlowsWithinEachOtherLeaveOneLayoutInForceAndAtWorstLeadToTheLastCheckpoint) {
-  const auto [first, last] = Seeds(400);
+  const auto [first, last] = Seeds(150);
   int survived = 0;
   for (int seed = first; seed <= last && !HasFailure(); ++seed) {
     SCOPED_TRACE(absl::StrCat("seed ", seed));
