@@ -6,6 +6,7 @@
 #include "cli/jobs/flags.h"
 #include "cli/jobs/prometheus.h"
 #include "launcher/job/engine.h"
+#include "launcher/job/rejoin.h"
 #include "runtime/job/dismissal.h"
 #include "runtime/kernels/cuda/cuda_gpu.h"
 #include "transpiler/replan.h"
@@ -41,6 +42,7 @@ Run PserverCommand(Flags& flags) {
     std::string listen;
     SavingFlags saving;
     bool replaces_trainers = false;
+    bool joins_if_running = false;
     bool ends_with_script = false;
     std::optional<int64_t> default_seed = 0;
   };
@@ -50,6 +52,8 @@ Run PserverCommand(Flags& flags) {
              Flags::kOptional);
   flags.Switch("--join", arguments->process.joins,
                "Wait for a running job to give it blocks, after a loss or for a resize");
+  flags.Switch("--join-if-running", arguments->joins_if_running,
+               "The same if the job has gone on without it, and else start as usual");
   flags.Switch("--replace-trainers", arguments->replaces_trainers,
                "When a trainer is lost, wait for a new process with its rank");
   arguments->saving.Declare(flags);
@@ -73,7 +77,9 @@ Run PserverCommand(Flags& flags) {
     options.listen = arguments->listen;
     options.metrics = arguments->process.metrics;
     options.watches_signals = true;
-    options.joins = arguments->process.joins;
+    options.joins =
+        arguments->process.joins ||
+        (arguments->joins_if_running && launcher::HasJobGoneOnWithout(options.index, options.job));
     options.replaces_trainers = arguments->replaces_trainers;
     options.make_programs = MakePrograms;
     options.default_seed = *arguments->default_seed;

@@ -6,6 +6,7 @@
 #include "base/exists.h"
 #include "base/files.h"
 #include "base/status.h"
+#include "base/text.h"
 #include "plan/map_json.h"
 #include "runtime/tensors/file_system.h"
 
@@ -13,6 +14,11 @@ namespace blockmap::launcher {
 namespace {
 
 namespace fs = std::filesystem;
+
+// The folder may be the user's working folder, whose own epochs are those of training.
+bool HoldsAMap(const fs::path& file) {
+  return ReadFileStart(file, 64).value_or("").starts_with(R"({"format": "blockmap",)");
+}
 
 absl::Status SetEpochsAside(const fs::path& folder) {
   const std::vector<fs::path> files = EpochFiles(folder);
@@ -41,7 +47,7 @@ std::vector<fs::path> EpochFiles(const fs::path& folder) {
   for (const fs::directory_entry& entry : fs::directory_iterator(folder / kEpochsFolder, absent)) {
     int64_t number = 0;
     if (absl::SimpleAtoi(entry.path().stem().string(), &number) &&
-        entry.path().filename() == absl::StrCat(number, ".json")) {
+        entry.path().filename() == absl::StrCat(number, ".json") && HoldsAMap(entry.path())) {
       by_number[number] = entry.path();
     }
   }
@@ -54,8 +60,11 @@ std::vector<fs::path> EpochFiles(const fs::path& folder) {
 absl::Status WriteEpoch(const fs::path& folder, int64_t number, const BlockMap& map) {
   if (number == 1) RETURN_IF_ERROR(SetEpochsAside(folder));
   RETURN_IF_ERROR(FileSystem::Real().CreateFolder(folder / kEpochsFolder));
-  return WriteWhole(folder / kEpochsFolder / absl::StrCat(number, ".json"),
-                    [&](const fs::path& part) { return WriteFile(part, BlockMapJson(map)); });
+  const fs::path file = folder / kEpochsFolder / absl::StrCat(number, ".json");
+  if (Exists(file) && !HoldsAMap(file)) {
+    return BadInput(Quote(file.string()), " is not a block map, so that epoch's is not kept");
+  }
+  return WriteWhole(file, [&](const fs::path& part) { return WriteFile(part, BlockMapJson(map)); });
 }
 
 }  // namespace blockmap::launcher

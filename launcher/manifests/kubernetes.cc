@@ -138,6 +138,9 @@ class Manifests {
       return !inner.empty() && *inner.begin() != "..";
     });
   }
+  int64_t Replicas() const {
+    return job_.plan ? job_.plan->map.replicas : job_.options.replicas.value_or(1);
+  }
   bool HasCredentials() const {
     const JobOptions& given = job_.options.pserver.job;
     return !given.insecure || !given.credentials.empty();
@@ -211,6 +214,9 @@ class Manifests {
       container["env"].push_back({{"name", "JOB_UID"}, {"valueFrom", {{"fieldRef", uid}}}});
       container["command"].push_back("--resume-job=$(JOB_UID)");
     }
+    if (role == Role::kPserver && Replicas() > 1 && job_.options.max_restarts > 0) {
+      container["command"].push_back("--join-if-running");
+    }
     if (resources.cpus) container["resources"]["requests"]["cpu"] = absl::StrCat(*resources.cpus);
     if (resources.memory_mib) {
       container["resources"]["requests"]["memory"] = absl::StrCat(*resources.memory_mib, "Mi");
@@ -277,9 +283,7 @@ class Manifests {
     // A restart of the job fails each of its pods once.
     const int64_t failures = std::min<int64_t>(job_.options.max_restarts, 10'000) * pods;
     // With replicas the job outlives a pserver whose restarts are used up.
-    const int64_t replicas =
-        job_.plan ? job_.plan->map.replicas : job_.options.replicas.value_or(1);
-    const int64_t spared = role == Role::kPserver ? replicas - 1 : 0;
+    const int64_t spared = role == Role::kPserver ? Replicas() - 1 : 0;
     Json job = Object("batch/v1", "Job", NameOf(role));
     job["spec"] = {{"completionMode", "Indexed"},
                    {"completions", pods},

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "launcher/job/job_epoch.h"
 #include "launcher/resize/mailbox.h"
-#include "launcher/supervise/job_epoch.h"
 
 namespace blockmap::launcher {
 

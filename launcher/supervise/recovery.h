@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/event.h"
-#include "launcher/supervise/job_epoch.h"
+#include "launcher/job/job_epoch.h"
 
 namespace blockmap::launcher {
 

@@ -211,7 +211,8 @@ TEST_F(Checkpoints, TrainGoesOnByItselfAfterKillsUntilItsRestartsAreUsedUp) {
   const Outcome outcome = train->Wait();
   EXPECT_EQ(outcome.status, 1);
   EXPECT_THAT(outcome.err,
-              AllOf(HasSubstr("trainer 1 was killed by SIGKILL; starting the job again"),
+              AllOf(HasSubstr("pserver 0 was killed by SIGKILL; starting the job again"),
+                    HasSubstr("trainer 1 was killed by SIGKILL; starting it again"),
                     HasSubstr("pserver 1 was killed by SIGKILL, after 2 restarts")));
   const int64_t last = SavedSteps("run")[0] + 1;
   Train("run", {{"--resume", kOn}, {"--steps", absl::StrCat(last)}});

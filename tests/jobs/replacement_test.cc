@@ -322,6 +322,36 @@ TEST_F(ChangingJob, APserverThatIsStartedByHandJoinsAndLeaves) {
   ExpectSavedBitsAreUnbroken();
 }
 
+// Kubernetes does so.
+TEST_F(ChangingJob, APserverThatIsStartedAgainWithItsFirstCommandIsFilled) {
+  const launcher::ReservedPorts ports = launcher::ReserveFreePorts(2).value();
+  Transpile({{"--pservers", absl::StrJoin(ports.endpoints, ",")}, {"--replicas", "2"}});
+  std::array<std::optional<Process>, 2> pservers;
+  const auto start = [&](int index) {
+    pservers[index].emplace(CommandLine({"pserver", plan_}, {{"--index", absl::StrCat(index)},
+                                                             {"--checkpoints", saved_},
+                                                             {"--checkpoint-every", "40"},
+                                                             {"--resume", kOn},
+                                                             {"--join-if-running", kOn}}));
+  };
+  for (const int index : {0, 1}) start(index);
+  const Process trainer_0(CommandLine({"trainer", plan_}, WithData({{"--rank", "0"}})));
+  const Process trainer_1(CommandLine({"trainer", plan_}, WithData({{"--rank", "1"}})));
+  ASSERT_TRUE(Logs(*pservers[0], "saved the checkpoint"));
+  for (const int index : {0, 1}) {
+    const Process& other = *pservers[1 - index];
+    pservers[index].reset();
+    ASSERT_TRUE(Logs(other, absl::StrCat("pserver ", index, " was lost; epoch ")));
+    ASSERT_TRUE(Logs(other, "saved the checkpoint"));
+    start(index);
+    ASSERT_TRUE(Logs(other, absl::StrCat("pserver ", index, " is back; epoch ")))
+        << pservers[index]->ErrSoFar() << other.ErrSoFar();
+  }
+  pservers[0]->Signal(SIGTERM);
+  EXPECT_THAT(pservers[0]->Wait().err, HasSubstr("has saved step"));
+  ExpectSavedBitsAreUnbroken();
+}
+
 TEST_F(ChangingJob, AsyncModeRefusesEachNewFlagByName) {
   Transpile({{"--mode", "async"}});
   const auto expect_refusal = [](const Words& words, const std::string& name) {
@@ -346,6 +376,16 @@ TEST_F(ChangingJob, AScriptIsToldOfTheReplicasAndItsPserversOfTheRestarts) {
   EXPECT_THAT(commands("2").out,
               AllOf(HasSubstr("BLOCKMAP_REPLICAS=2"), HasSubstr("--replace-trainers")));
   EXPECT_THAT(commands("3").err, HasSubstr("--replicas 3 needs as many pservers"));
+}
+
+TEST_F(ChangingJob, AUsersOwnFilesAmongTheEpochsStay) {
+  fs::create_directories(run_ / "epochs");
+  ASSERT_EQ(WriteFile(run_ / "epochs/1.json", "{}"), absl::OkStatus());
+  const Outcome outcome =
+      RunBlockmap(Model("train", WithData({{"--out", run_}, {"--steps", "3"}})));
+  EXPECT_EQ(outcome.status, 0);
+  EXPECT_THAT(outcome.err, HasSubstr("1.json' is not a block map"));
+  EXPECT_EQ(ReadFile(run_ / "epochs/1.json").value(), "{}");
 }
 
 TEST_F(ChangingJob, AJobThatIsOverCannotBeResized) {

@@ -1,4 +1,4 @@
-#include "launcher/supervise/job_epoch.h"
+#include "launcher/job/job_epoch.h"
 
 #include <utility>
 
