@@ -61,6 +61,7 @@ def main():
             out, trainers = scratch / str(seed), dice.randint(1, 3)
             log, succeeded = run_job(out, trainers, dice, tally)
             tally["resumptions from a checkpoint"] += log.count("resuming from")
+            tally["trainers replaced alone"] += log.count(" replaced; epoch")
             verify = [BLOCKMAP, "verify", out / "checkpoints"]
             if (
                 succeeded
@@ -73,7 +74,8 @@ def main():
                 print(f"seed {seed} failed:\n{log[-3000:]}", flush=True)
     print(f"{args.jobs} jobs: " + ", ".join(f"{count} {what}" for what, count in tally.items()))
     holds = tally["jobs with the unbroken run's bits"] == args.jobs
-    return 0 if holds and tally["resumptions from a checkpoint"] > 0 else 1
+    recoveries = tally["resumptions from a checkpoint"] + tally["trainers replaced alone"]
+    return 0 if holds and recoveries > 0 else 1
 
 
 if __name__ == "__main__":

@@ -94,13 +94,15 @@ def main():
             log, succeeded = run_job(args.python, out, style, trainers, dice, tally)
             logs = (out / "log/serverlog.0").read_text()
             tally["resumptions from a checkpoint"] += logs.count("resuming from")
+            tally["trainers replaced alone"] += logs.count(" replaced; epoch")
             if succeeded and exported(out) == unbroken(args.python, scratch, style, trainers):
                 tally["jobs with the unbroken run's bits"] += 1
             else:
                 print(f"seed {seed} ({style}) failed:\n{log[-3000:]}", flush=True)
     print(f"{args.jobs} jobs: " + ", ".join(f"{count} {what}" for what, count in tally.items()))
     holds = tally["jobs with the unbroken run's bits"] == args.jobs
-    return 0 if holds and tally["resumptions from a checkpoint"] > 0 else 1
+    recoveries = tally["resumptions from a checkpoint"] + tally["trainers replaced alone"]
+    return 0 if holds and recoveries > 0 else 1
 
 
 if __name__ == "__main__":

@@ -89,6 +89,40 @@ class Kubernetes(EveryBackEnd, ClusterCase):
         pods = job.kubelet.pods.values()
         return "".join(pod.process.output() for pod in pods if pod.host.name.endswith("pserver-0"))
 
+    def test_with_replicas_a_pod_is_replaced_and_filled_while_the_job_goes_on(self):
+        self.transpile("--pservers", PSERVERS, "--trainers", TRAINERS, "--replicas", 2)
+        job = self.launch_and_hold("--max-restarts", 1)
+        self.find_process("pserver", "--index=0").kill()
+        is_back = self.brake.creep_until(lambda: "pserver 0 is back" in job.output())
+        job.wait_for(is_back, "the new pod to be filled")
+        self.brake.release()
+        self.assertNotIn("resuming from", self.finish(job))
+        self.assertEqual(len(job.kubelet.pods), PSERVERS + TRAINERS + 1)
+        self.assert_local_bits()
+
+    def test_a_pserver_joins_the_pods_and_a_resize_lets_pods_go(self):
+        secret = self.shared / "job.pem"
+        self.at_home("blockmap", "credentials", secret)
+        job = self.launch_and_hold("--credentials", secret)
+        extra = self.network.add_host("extra", published=False)
+        pods = [f"{self.address_of(name)}:6170" for name in self.pserver_hosts]
+        endpoints = ",".join([*pods, f"{extra.address}:6170"])
+        user = [f"--reuid={IMAGE_USER}", f"--regid={IMAGE_USER}", "--clear-groups"]
+        joiner = extra.start(
+            *("setpriv", *user, "blockmap", "pserver", "--join", "--index", PSERVERS),
+            *("--pservers", endpoints, "--credentials", secret, *self.saving),
+        )
+        for pservers in (endpoints, 1):
+            flags = ["--pservers", pservers, "--credentials", secret]
+            resize = self.head.start("blockmap", "resize", pods[0], *flags)
+            has_ended = self.brake.advance_until(lambda r=resize: r.status() is not None, pause=1)
+            job.wait_for(has_ended, "the resize")
+            self.assertEqual(resize.status(), 0, resize.output())
+        self.assertEqual(joiner.wait().status, 0, joiner.output())
+        self.brake.release()
+        self.assertIn("resized from 3 to 1 pserver", self.finish(job))
+        self.assert_local_bits()
+
     def test_a_variable_of_this_shell_travels_in_the_secret_alone(self):
         pservers, trainers = self.record("--env", "TOKEN")
         self.assertEqual({record.variables["TOKEN"] for record in pservers + trainers}, {SECRET})

@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
 """`launch --hosts` on hosts that run OpenSSH, and see nothing of the user's folder."""
 
+import json
 import signal
 
 from cluster_case import JOB, ClusterCase
@@ -13,6 +14,10 @@ ps1        pservers=2 trainers=0
 root@gpu1  pservers=0 slots=2 port=2222
 gpu2       pservers=0
 """
+TWO_PSERVER_HOSTS = """ps1 trainers=0
+root@gpu1 pservers=0 port=2222
+gpu2 trainers=0
+"""
 
 
 class Ssh(EverySupervisedBackEnd, ClusterCase):
@@ -22,8 +27,8 @@ class Ssh(EverySupervisedBackEnd, ClusterCase):
 
     @classmethod
     def start_cluster(cls, network):
-        head, ps1, gpu1, cls.gpu2 = map(network.add_host, ("head", "ps1", "gpu1", "gpu2"))
-        cls.servers = {ps1: 22, gpu1: 2222, cls.gpu2: 22}
+        head, cls.ps1, gpu1, cls.gpu2 = map(network.add_host, ("head", "ps1", "gpu1", "gpu2"))
+        cls.servers = {cls.ps1: 22, gpu1: 2222, cls.gpu2: 22}
         cls.ssh = start_sshd(head, cls.servers)
         return head
 
@@ -103,6 +108,60 @@ class Ssh(EverySupervisedBackEnd, ClusterCase):
         job.wait_for(lambda: "restart 1 of 1" in job.output(), "the restart")
         self.gpu2.check("ip", "link", "set", "eth0", "up")
         self.assert_resumes_to_local_bits(job)
+
+    def pserver_hosts_in_the_record(self):
+        names = {address: name for name, address in self.network.names.items()}
+        endpoints = json.loads(self.at_home("cat", "log/job.json"))["pservers"]
+        return [names[endpoint.split(":")[0]] for endpoint in endpoints]
+
+    def resize(self, job, count):
+        resize = self.head.start("blockmap", "resize", "log", "--pservers", count, folder=self.home)
+        has_ended = self.brake.advance_until(lambda: resize.status() is not None, pause=1)
+        job.wait_for(has_ended, "the resize")
+        self.assertEqual(resize.status(), 0, resize.output())
+
+    def await_output(self, job, text):
+        job.wait_for(self.brake.advance_until(lambda: text in job.output(), pause=1), repr(text))
+
+    def test_a_job_is_resized_and_loses_single_processes(self):
+        (self.head.disk / "hosts.txt").write_text(TWO_PSERVER_HOSTS)
+        job = self.launch_and_hold("--replicas", 2, "--max-restarts", 2)
+        self.resize(job, 4)
+        self.assertEqual(self.pserver_hosts_in_the_record(), ["ps1", "gpu2", "ps1", "gpu2"])
+        self.find_process("pserver", "--index=0").kill()
+        self.await_output(job, "pserver 0 is back")
+        next(p for p in self.network.leftovers() if p.arguments[1:2] == ["trainer"]).kill()
+        self.await_output(job, "was replaced")
+        self.resize(job, 3)
+        self.brake.release()
+        self.assertNotIn("starting the job again", self.finish(job))
+        self.assert_local_bits()
+
+    def test_a_restart_keeps_the_size_that_a_resize_has_given(self):
+        job = self.launch_and_hold("--max-restarts", 1)
+        self.resize(job, 3)
+        self.find_process("pserver", "--index=1").kill()
+        self.assert_resumes_to_local_bits(job)
+        self.assertIn("pserver 2: step: 200,", self.at_home("cat", "log/serverlog.2"))
+
+    def test_with_replicas_a_host_may_be_cut_off_for_good(self):
+        (self.head.disk / "hosts.txt").write_text(TWO_PSERVER_HOSTS)
+        # The plan knows one host, and pservers 0 and 1 are now both on the one that is lost.
+        self.transpile("--pservers", 4, "--trainers", 3, "--replicas", 2)
+        trainer = [*self.trainer, *self.brake.flags]
+        job = self.launch("--plan", "plan", *self.saving, "--failure-timeout", "5s", "--", *trainer)
+        job.wait_for(self.brake.advance_until(self.saved_steps), "a checkpoint")
+        self.ps1.check("ip", "link", "set", "eth0", "down")
+        self.addCleanup(self.ps1.check, "ip", "link", "set", "eth0", "up")
+        job.wait_for(lambda: "the job goes on without it" in job.output(), "the loss")
+        self.await_output(job, "lost; epoch")
+        self.resize(job, 3)
+        self.assertEqual(self.pserver_hosts_in_the_record(), ["gpu2"] * 3)
+        self.brake.release()
+        status, output = job.wait()
+        self.assertEqual(status, 0, output)
+        self.assertIn(200, self.saved_steps())
+        self.assert_local_bits()
 
     def test_a_host_that_refuses_is_named(self):
         (self.head.disk / "hosts.txt").write_text(HOST_FILE.replace("port=2222", "port=2223"))
