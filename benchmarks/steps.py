@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from hashed_tables import hashed, sizing
 from lifecycle import lifecycle
+from losses import recovery, replacing, replicas, resizing
 from measure import (
     BENCHMARKS,
     BUILD,
@@ -160,7 +161,7 @@ def checkpoint(args: argparse.Namespace) -> None:
 def main() -> None:
     makers = [dlrm, prefetch, dlrm_growth, peers, pytorch, hashed, sizing, update, memory]
     tables = {table.__name__: table for table in [*makers, growth, floor, locks, checkpoint]}
-    tables["lifecycle"] = lifecycle
+    tables |= {each.__name__: each for each in (lifecycle, recovery, resizing, replacing, replicas)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", help=f"some of {', '.join(tables)}; by default all")
     parser.add_argument("--rounds", type=int, default=5)
