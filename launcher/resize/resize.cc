@@ -102,7 +102,7 @@ class Resizer {
     for (Clock::time_point since = Clock::now();; Pause()) {
       absl::StatusOr<std::optional<JobDescription>> job = DescribeFromCoordinator();
       if (job.ok() && job->has_value()) {
-        job_ = **std::move(job);
+        job_ = std::move(**job);
         if (!job_.is_migrating) return absl::OkStatus();
         since = Clock::now();
       }

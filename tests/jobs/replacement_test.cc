@@ -378,6 +378,19 @@ TEST_F(ChangingJob, AScriptIsToldOfTheReplicasAndItsPserversOfTheRestarts) {
   EXPECT_THAT(commands("3").err, HasSubstr("--replicas 3 needs as many pservers"));
 }
 
+TEST_F(ChangingJob, ItFailsIfAWrapperHidesTheDeathOfItsLastTrainer) {
+  Transpile({{"--trainers", "1"}});
+  Words words = {"launch", "--plan",           plan_,    "--log-dir", logs_, "--max-restarts",
+                 "1",      "--no-checkpoints", "--",     "sh",        "-c",  R"("$@"; exit 0)",
+                 "sh",     BlockmapBinary(),   "trainer"};
+  job_.emplace(CommandLine(std::move(words), WithData({})));
+  AwaitSteps();
+  kill(ChildrenOf(Find("PADDLE_TRAINER_ID=0")).at(0), SIGKILL);
+  const Outcome outcome = job_->Wait();
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_THAT(outcome.err, HasSubstr("the trainers have ended without finishing the job"));
+}
+
 TEST_F(ChangingJob, AUsersOwnFilesAmongTheEpochsStay) {
   fs::create_directories(run_ / "epochs");
   ASSERT_EQ(WriteFile(run_ / "epochs/1.json", "{}"), absl::OkStatus());
