@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import random
 import sys
@@ -9,6 +10,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+
+_MT19937_BYTES = 4 * 625  # Its words, and its position among them.
 
 States = dict[str, Any]
 """The state of each generator, by its name."""
@@ -27,12 +30,34 @@ def _has_numpy_random() -> bool:
     return "numpy.random" in sys.modules
 
 
-def _numpy_state() -> Any:
-    return np.random.get_state() if _has_numpy_random() else None
+class _GlobalStates:
+    """Resume points ask several times in each step, and most scripts do not draw in between. A
+    state that is unchanged is the same object, and so is pickled once."""
 
+    def __init__(self) -> None:
+        self._python: Any = None
+        self._numpy: Any = None
+        self._numpy_bytes = b""
 
-def _set_numpy_state(state: Any) -> None:
-    np.random.set_state(state)
+    def of_python(self) -> Any:
+        if (state := random.getstate()) != self._python:
+            self._python = state
+        return self._python
+
+    def of_numpy(self) -> Any:
+        """NumPy's own call is slow. A spare normal number is drawn without a change of the bits."""
+        if not _has_numpy_random():
+            return None
+        bits: Any = np.random.mtrand._rand._bit_generator
+        is_plain = type(bits) is np.random.MT19937
+        now = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES) if is_plain else b""
+        if not now or now != self._numpy_bytes or self._numpy[3]:
+            self._numpy, self._numpy_bytes = np.random.get_state(), now
+        return self._numpy
+
+    def set_numpy(self, state: Any) -> None:
+        np.random.set_state(state)
+        self._numpy_bytes = b""
 
 
 def _seed_numpy(number: int) -> None:
@@ -76,10 +101,11 @@ def digest(states: Any) -> int:
 
 class Generators:
     def __init__(self, framework: Generator) -> None:
+        states = _GlobalStates()
         self._named = {
             "framework": framework,
-            "python": Generator(random.getstate, random.setstate, random.seed),
-            "numpy": Generator(_numpy_state, _set_numpy_state, _seed_numpy),
+            "python": Generator(states.of_python, random.setstate, random.seed),
+            "numpy": Generator(states.of_numpy, states.set_numpy, _seed_numpy),
         }
 
     def add(self, name: str, generator: Generator) -> None:

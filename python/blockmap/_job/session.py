@@ -285,13 +285,9 @@ class Session(ABC):
             self._take_resume_point(Moment.PASS, inputs)
 
     def _take_resume_point(self, moment: Moment, inputs: Any) -> None:
-        if not self.points.awaits_pass:
-            return
-        if self.points.is_due(moment):
+        if self.points.is_on:
             with self.following_predecessor():
                 self.points.take_state(moment, inputs, is_withheld=self.saving.owes_amendment)
-        else:
-            self.points.note_lack_of_position()
 
     def before_unrepeatable(self, purpose: str) -> None:
         """Call it before any collective that is not the script's own, once the job has started."""
@@ -310,7 +306,10 @@ class Session(ABC):
         self._check_may_train()
         with self._ending_the_job_on_refusal():
             self.saving.before_update()
-        self._take_resume_point(Moment.STEP, None)
+        if self.points.is_due(Moment.STEP):
+            self._take_resume_point(Moment.STEP, None)
+        elif self.points.awaits_pass:
+            self.points.note_lack_of_position()
 
     def begin_step(self, gradients: Gradients) -> None:
         self._check_may_train()

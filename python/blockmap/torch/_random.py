@@ -22,10 +22,16 @@ def generator(devices: Callable[[], Iterable[torch.device]]) -> Generator:
     States go by order and not by a GPU's index, since a resumed trainer may be given another GPU.
     """
 
+    last_of_cpu = torch.get_rng_state()
+
     def get_state() -> dict[str, Any]:
+        nonlocal last_of_cpu
+        # A state that is unchanged is the same object, and so is once in a resume point.
+        if (now := torch.get_rng_state()).numpy().tobytes() != last_of_cpu.numpy().tobytes():
+            last_of_cpu = now
         gpus = _gpus_in_use(devices()) if torch.cuda.is_initialized() else []
         first, *others = [torch.cuda.get_rng_state(each) for each in gpus] or [None]
-        state = {"cpu": torch.get_rng_state(), "gpu": first}
+        state = {"cpu": last_of_cpu, "gpu": first}
         return (state | {"other_gpus": others}) if others else state
 
     def set_state(state: dict[str, Any]) -> None:

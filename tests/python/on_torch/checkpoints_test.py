@@ -1,6 +1,5 @@
 """Saving, resuming and exporting a live model."""
 
-import os
 import signal
 import subprocess
 import time
@@ -8,7 +7,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from jobs import assert_close, assert_same_bits
+from jobs import assert_close, assert_same_bits, kill_pserver
 from torch import nn, optim
 from torch_cases import Net, loss_of, own_batch, seeded, train, values_of, wrapped
 
@@ -68,7 +67,7 @@ def killed_once(folder):
             (folder / "killed").touch()
             while not has_checkpoint(folder / "checkpoints"):
                 time.sleep(0.01)
-            os.kill(os.getpid(), signal.SIGKILL)
+            kill_pserver(0)
 
     return resumable(7, after_step)
 

@@ -151,3 +151,13 @@ def test_another_script_goes_back_to_its_checkpoint_and_says_why(launcher, loop,
     job = launcher.run(loop, True, trainers=1, flags=[RESTARTS, *SAVES])
     assert_ends_as(loop(False), job)
     assert reason in job.stdout + job.stderr
+
+
+def test_replicas_are_refused_in_async_mode(monkeypatch):
+    monkeypatch.setenv("PADDLE_PSERVERS_IP_PORT_LIST", "127.0.0.1:1,127.0.0.1:2")
+    monkeypatch.setenv("PADDLE_TRAINERS_NUM", "1")
+    monkeypatch.setenv("PADDLE_TRAINER_ID", "0")
+    monkeypatch.setenv("BLOCKMAP_REPLICAS", "2")
+    blockmap.configure(mode="async")
+    with pytest.raises(blockmap.BadInput, match="--replicas is for sync mode"):
+        Training()

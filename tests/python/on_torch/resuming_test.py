@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from jobs import assert_same_bits
+from jobs import assert_same_bits, die, kill_pserver
 from resumable_loops import (
     BATCHES,
     EPOCHS,
@@ -369,12 +369,12 @@ def test_more_trainers_keep_apart_what_was_seeded_apart(launcher, tmp_path):
     assert earlier[1] != first[1] == second[1]
 
 
-def die_once_after(folder, name):
+def kill_once_after(folder, name, kill):
     if not (folder / "killed").exists():
         (folder / "killed").touch()
         while not list(folder.glob(f"saved/{name}/manifest.json")):
             time.sleep(0.01)
-        os.kill(os.getpid(), signal.SIGKILL)
+        kill()
 
 
 def uneven_epochs(folder):
@@ -386,7 +386,7 @@ def uneven_epochs(folder):
             step(2**index)
             state["batch"] += 1
             if (blockmap.rank(), optimizer.steps) == (1, 7):
-                die_once_after(folder, "step-6")
+                kill_once_after(folder, "step-6", lambda: kill_pserver(0))
         state.update(epoch=state["epoch"] + 1, batch=0)
         blockmap.barrier()
     return first, model.weight.item()
@@ -406,7 +406,7 @@ def async_steps(folder):
         step(2 ** state["step"] * (1 + Session.current.saving.steps_to_replay))
         state["step"] += 1
         if state["step"] == 7:
-            die_once_after(folder, "step-[45]")
+            kill_once_after(folder, "step-[45]", die)
     assert Session.current.client.steps() == 10
     return model.weight.item()
 
