@@ -62,6 +62,7 @@ class Connection final : public wire::Channel {
   const std::shared_ptr<Connection*>& handle() const { return handle_; }
   // It serves a task on the side, so a refusal goes to the handler and does not end the process.
   bool is_errand = false;
+  bool is_owed_answer = false;  // Such a caller may have one open request.
 
   int peer_memory() const { return link_ != nullptr ? link_->peer_memory() : -1; }
   int64_t sent_bytes() const { return outbox_.added_bytes(); }

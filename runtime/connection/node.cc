@@ -111,6 +111,7 @@ int Node::Dial(int pserver, const std::string& endpoint, bool is_patient) {
 
 void Node::MakeErrand(Connection& connection, int64_t ping_milliseconds) {
   connection.is_errand = true;
+  connection.max_held_bytes = 2 * wire::kMaxPlanBytes;
   connection.set_state(Connection::State::kGuest);
   connection.max_message_bytes = wire::kMaxMemberMessageBytes;
   connection.heartbeat().PingEvery(ping_milliseconds);

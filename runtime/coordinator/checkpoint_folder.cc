@@ -43,6 +43,7 @@ absl::Status CheckpointFolder::ClaimAgain() {
   folder->AvoidLeftovers();
   folder_ = std::move(folder);
   job_token_ = token;
+  is_claimed_again_ = true;
   return absl::OkStatus();
 }
 
@@ -120,7 +121,7 @@ absl::StatusOr<std::filesystem::path> CheckpointFolder::Settle(checkpoint::Label
   const int64_t keep = prunes ? options_.keep : std::numeric_limits<int64_t>::max();
   const std::filesystem::path path = options_.folder / label.Text();
   absl::Status status = shards;
-  if (status.ok()) SetPassedOverAside();
+  if (status.ok()) SetPassedOverAside(label);
   if (status.ok()) status = checkpoint::Commit(disk_, path, job_token_, map_, job);
   WarnIfUntidy(status.ok() ? folder_->KeepSaved(label, keep) : folder_->DiscardFailed(label));
   RETURN_IF_ERROR(status);
@@ -134,7 +135,13 @@ void CheckpointFolder::Amend(const std::filesystem::path& checkpoint,
 }
 
 // They would count as newer than all that follows, and push whole ones out.
-void CheckpointFolder::SetPassedOverAside() {
+void CheckpointFolder::SetPassedOverAside(checkpoint::Label saved) {
+  // The coordinator that resumed the job may have been lost before its first save.
+  if (std::exchange(is_claimed_again_, false) && passed_over_.empty()) {
+    passed_over_ = checkpoint::List(options_.folder).value_or(passed_over_);
+    std::erase_if(passed_over_,
+                  [&](const checkpoint::Label& each) { return each.step <= saved.step; });
+  }
   for (const checkpoint::Label& label : std::exchange(passed_over_, {})) {
     const absl::Status status = folder_->SetDamagedAside(label);
     reporter_.Notice(absl::StrCat("the damaged checkpoint ",

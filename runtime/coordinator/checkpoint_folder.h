@@ -65,7 +65,7 @@ class CheckpointFolder {
   void DescribeFindings() const;
   void AddSource(wire::Load::Source source, checkpoint::Label label);
   absl::StatusOr<LoadedJob> LoadFrom(const std::filesystem::path& path, bool is_new_data) const;
-  void SetPassedOverAside();
+  void SetPassedOverAside(checkpoint::Label saved);
   void WarnIfUntidy(const absl::Status& status) const;
 
   const CheckpointOptions options_;
@@ -76,6 +76,7 @@ class CheckpointFolder {
   absl::Status can_save_;
   int64_t job_token_ = 0;  // 0 if the job can only read.
   std::vector<wire::Load> sources_;
+  bool is_claimed_again_ = false;
   std::vector<checkpoint::Label> passed_over_;  // Newer than the checkpoint that was resumed.
 };
 

@@ -2,7 +2,6 @@
 
 #include "base/status.h"
 #include "base/text.h"
-#include "plan/map_json.h"
 #include "runtime/wire/text.h"
 
 namespace blockmap::pserver {
@@ -54,7 +53,7 @@ void SendWelcome(const Context& context, const Share& share, const wire::Epoch& 
   welcome.set_memory(IdentityOfMemory(shard.arena_memory().descriptor()));
   if (!hello.sender().is_pserver() && epoch.number() > wire::kFirstEpoch &&
       epoch.coordinator() == context.settings.index && hello.layout() != epoch.layout()) {
-    welcome.set_map(BlockMapJson(share.map));
+    welcome.set_map(share.map_json);
   }
   caller.Send(*message);
 }

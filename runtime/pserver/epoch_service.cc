@@ -18,6 +18,11 @@ bool IsPserver(const Connection& connection) {
   return connection.peer()->role == ProcessId::Role::kPserver;
 }
 
+// A pserver that has yet to join a job cannot check the ranks of its callers.
+bool IsStray(const Connection& connection, const BlockMap& map) {
+  return !IsPserver(connection) && !CheckRank(map, connection.peer()->index).ok();
+}
+
 bool SharesTotals(const update::Shard& shard) {
   return std::ranges::any_of(shard.compiled().stages,
                              [](const update::Stage& stage) { return stage.participants > 0; });
@@ -159,6 +164,7 @@ bool EpochService::CanLose(const Connection& connection) const {
 
 void EpochService::OnGone(Connection& connection) {
   const int index = connection.peer()->index;
+  if (IsStray(connection, share_.map)) return;
   if (!IsPserver(connection)) {
     if (IsCoordinatorsTrainer(connection)) coordinator_->RemoveTrainer(index);
     const server::TrainerSlot& slot = server().trainers()[index];
@@ -281,7 +287,8 @@ absl::Status EpochService::OnTrainerMessage(Connection& connection, const Envelo
 }
 
 void EpochService::FillPing(const Connection& connection, wire::Ping& ping) const {
-  if (!server().is_suspended()) watchdog_.FillPing(connection, ping);
+  if (!server().is_suspended() && !IsStray(connection, share_.map))
+    watchdog_.FillPing(connection, ping);
 }
 
 // The server and the coordinator can disagree only if another process has misled one of them.

@@ -25,8 +25,12 @@ void Leftovers::Advance() {
       return;
     }
     // Giving back gigabytes takes too long for an event.
-    context_.settings.background->Run(
-        [thing = std::move(first.thing)]() mutable { thing.reset(); });
+    ++freeing_;
+    BackgroundExecutor& background = *context_.settings.background;
+    background.Run([this, &background, thing = std::move(first.thing)]() mutable {
+      thing.reset();
+      background.Post([this] { --freeing_; });
+    });
     kept_.pop_front();
   }
 }

@@ -26,6 +26,7 @@ class Leftovers {
     Keep({std::move(filler), nullptr, kept});
   }
 
+  bool empty() const { return kept_.empty() && freeing_ == 0; }
   connection::Task* TakeTask() const;
   void Advance();
 
@@ -40,6 +41,7 @@ class Leftovers {
 
   const Context& context_;
   std::deque<Leftover> kept_;
+  int freeing_ = 0;
   size_t passed_ = 0;  // So many of them have seen the end of all earlier background jobs.
 };
 

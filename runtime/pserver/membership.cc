@@ -323,6 +323,11 @@ void Membership::Resign() {
   Break();
   if (share_ != nullptr) {
     node_.reporter().Notice("the job has gone on without this pserver, which waits to be filled");
+    // The offer to callers would keep the old blocks in memory.
+    const absl::StatusOr<Mapping> nothing = Mapping::Shareable(0);
+    if (nothing.ok() && share_->shard->arena_memory().descriptor() >= 0) {
+      context_.settings.offer_memory(nothing->descriptor());
+    }
     leftovers_.Add(std::move(share_));
   }
   staging_.Discard();
@@ -412,7 +417,12 @@ void Membership::OnTick() {
   if (service_) service_->OnTick();
   if (node_.outcome() || (service_ && !broken_at_)) return;
   if (staging_.is_busy()) idle_since_ = node_.now();
-  if (IsDismissed()) return Exit("no trainer is left");
+  if (IsDismissed()) {
+    if (share_ == nullptr || share_->server->trainers().all_have_finished()) {
+      return Exit("no trainer is left");
+    }
+    return node_.Fail(absl::UnavailableError("the trainers have ended without finishing the job"));
+  }
   if (share_ == nullptr && !service_) {
     if (node_.now() - idle_since_ >= options.connect_timeout) {
       Exit("no job has taken this pserver within " + wire::SecondsText(options.connect_timeout));

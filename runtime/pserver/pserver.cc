@@ -90,9 +90,9 @@ absl::Status Serve(const PserverOptions& options, std::optional<pserver::Charter
       .memory_bytes = options.checkpoints.memory_bytes,
       .background = &background,
       .make_share =
-          [&](BlockMap map, const pserver::Charter& job) {
+          [&](BlockMap map, const pserver::Charter& job, bool is_resize) {
             if (jobs != nullptr) jobs->JoinAt(job.job);
-            return pserver::MakeEmptyShare(options, std::move(map), job, reporter);
+            return pserver::MakeEmptyShare(options, std::move(map), job, is_resize, reporter);
           },
       .offer_memory =
           [&](int descriptor) {

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "plan/map_json.h"
+#include "runtime/connection/epochs.h"
 #include "runtime/pserver/admission.h"
 #include "runtime/pserver/status_report.h"
 #include "runtime/wire/text.h"
@@ -146,6 +147,10 @@ absl::Status PserverNode::OnErrand(Connection& connection, const Envelope& envel
     migrations_.OnControl(connection, message);
     return absl::OkStatus();
   }
+  if ((message.has_fetch() || message.has_describe()) &&
+      std::exchange(connection.is_owed_answer, true)) {
+    return wire::Unexpected(message);
+  }
   if (message.has_stage()) return OnStage(connection, envelope);
   if (message.has_resize()) return migrations_.OnResize(connection, envelope);
   if (message.has_fetch() && share() != nullptr) {
@@ -158,6 +163,10 @@ absl::Status PserverNode::OnErrand(Connection& connection, const Envelope& envel
 absl::Status PserverNode::OnStage(Connection& connection, const Envelope& envelope) {
   const wire::Stage& stage = envelope.message.stage();
   const wire::Epoch& epoch = stage.epoch();
+  if (envelope.attachment == nullptr ||
+      !connection::IsWellFormed(epoch, epoch.trainer_steps_size())) {
+    return wire::Unexpected(envelope.message);
+  }
   const int index = context_.settings.index;
   const bool is_member = index < epoch.is_present_size() && epoch.is_present(index);
   const uint32_t own = service() != nullptr ? service()->epoch().number() : 0;
@@ -233,6 +242,7 @@ void PserverNode::PassOnSaveRequests() {
 }
 
 void PserverNode::OnTick() {
+  if (share() != nullptr) share()->SetSharesMemory(staging_.has_share() || !leftovers_.empty());
   PassOnSaveRequests();
   if (!node_.outcome()) membership_.OnTick();
   if (!node_.outcome()) migrations_.OnTick();

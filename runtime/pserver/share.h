@@ -15,7 +15,13 @@
 namespace blockmap::pserver {
 
 struct Share {
-  BlockMap map;  // With the job's endpoints and trainer count.
+  // While the process has another share too, a lack of memory ends the migration and not the job.
+  void SetSharesMemory(bool shares) const {
+    for (update::HashedBlock* table : shard->hashed_blocks()) table->set_shares_memory(shares);
+  }
+
+  BlockMap map;          // With the job's endpoints and trainer count.
+  std::string map_json;  // If a migration has made it, since trainers must then be told the map.
   std::unique_ptr<kernels::Device> device;
   std::unique_ptr<update::Shard> shard;
   std::optional<RowProfile> profile;
@@ -38,8 +44,8 @@ struct Charter {
 };
 
 // Makes this pserver's share of `map`, without values. It blocks, and runs outside any event.
-using ShareMaker =
-    std::function<absl::StatusOr<std::unique_ptr<Share>>(BlockMap map, const Charter& charter)>;
+using ShareMaker = std::function<absl::StatusOr<std::unique_ptr<Share>>(
+    BlockMap map, const Charter& charter, bool is_resize)>;
 
 struct PserverSettings {
   JobOptions job;

@@ -6,6 +6,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "plan/endpoints.h"
 #include "runtime/checkpoint/initial_values.h"
 #include "runtime/job/job_folders.h"
 #include "runtime/job/options.h"
@@ -47,21 +48,39 @@ absl::StatusOr<std::unique_ptr<Share>> Allocate(const PserverOptions& options, B
 }
 
 // A hashed table takes only what its keys need, and checks that while it is filled.
-absl::Status CheckFits(const PserverOptions& options, const BlockMap& map) {
-  int64_t bytes = map.pserver_memory_bytes.at(options.index);
-  const std::vector<PserverArena> arenas = PserverArenas(map);
-  for (const OwnedBlock& owned : arenas[options.index].blocks) {
+int64_t FixedBytes(const BlockMap& map, const PserverArena& arena, int pserver) {
+  int64_t bytes = map.pserver_memory_bytes.at(pserver);
+  for (const OwnedBlock& owned : arena.blocks) {
     if (owned.variable->hashing) {
       bytes -= owned.rows() * (owned.variable->hashing->max_bytes / Hashing::kShards);
     }
   }
-  const std::optional<int64_t> limit = options.checkpoints.memory_bytes;
-  const int64_t room = limit ? *limit - ResidentBytes() : AvailableBytes();
+  return bytes;
+}
+
+// In a resize all pservers of a host check at once, before any has touched its new memory.
+absl::Status CheckFits(const PserverOptions& options, const BlockMap& map, bool is_resize) {
+  const std::vector<PserverArena> arenas = PserverArenas(map);
+  const int64_t own = FixedBytes(map, arenas[options.index], options.index);
+  if (const std::optional<int64_t> limit = options.checkpoints.memory_bytes) {
+    if (const int64_t room = std::max<int64_t>(*limit - ResidentBytes(), 0); own > room) {
+      return absl::ResourceExhaustedError(
+          absl::StrCat("its new blocks need ", BytesText(own),
+                       " beside those that it has, and --pserver-memory leaves ", BytesText(room)));
+    }
+  }
+  const std::vector<int> hosts = NumberHosts(map.pservers);
+  int64_t bytes = own;
+  for (int other = 0; is_resize && other < std::ssize(hosts); ++other) {
+    if (other != options.index && hosts[other] == hosts[options.index]) {
+      bytes += FixedBytes(map, arenas[other], other);
+    }
+  }
+  const int64_t room = AvailableBytes();
   if (bytes <= room) return absl::OkStatus();
   return absl::ResourceExhaustedError(
-      absl::StrCat("its new blocks need ", BytesText(bytes), " beside those that it has, and ",
-                   limit ? "--pserver-memory leaves " : "its machine has ",
-                   BytesText(std::max<int64_t>(room, 0)), limit ? "" : " free"));
+      absl::StrCat("the new blocks on its machine need ", BytesText(bytes),
+                   " beside those that are there, and it has ", BytesText(room), " free"));
 }
 
 }  // namespace
@@ -121,14 +140,15 @@ absl::StatusOr<std::pair<Charter, std::unique_ptr<Share>>> MakeFirstShare(
 }
 
 absl::StatusOr<std::unique_ptr<Share>> MakeEmptyShare(const PserverOptions& options, BlockMap map,
-                                                      const Charter& charter, Reporter& reporter) {
+                                                      const Charter& charter, bool is_resize,
+                                                      Reporter& reporter) {
   const CheckpointOptions saving = SavingOfJob(options.checkpoints, charter.job);
   if (charter.keeps_checkpoints && saving.folder.empty()) {
     return BadInput("the job saves checkpoints; give this pserver the same --checkpoints");
   }
   if (!options.make_programs) return BadInput("it cannot make programs for other blocks");
   RETURN_IF_ERROR(CheckPserverOptions(options, map));
-  RETURN_IF_ERROR(CheckFits(options, map));
+  RETURN_IF_ERROR(CheckFits(options, map, is_resize));
   ASSIGN_OR_RETURN(const ProgramPair programs,
                    options.make_programs(*charter.source, map, options.index));
   ASSIGN_OR_RETURN(std::unique_ptr<Share> share,

@@ -20,6 +20,7 @@ absl::StatusOr<std::pair<Charter, std::unique_ptr<Share>>> MakeFirstShare(
 
 // A ShareMaker. It refuses a share that does not fit beside what the process has now.
 absl::StatusOr<std::unique_ptr<Share>> MakeEmptyShare(const PserverOptions& options, BlockMap map,
-                                                      const Charter& charter, Reporter& reporter);
+                                                      const Charter& charter, bool is_resize,
+                                                      Reporter& reporter);
 
 }  // namespace blockmap::pserver

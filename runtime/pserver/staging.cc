@@ -19,7 +19,6 @@ absl::Status Staging::OnStage(Connection& coordinator, const Envelope& envelope,
   if (context_.charter && context_.charter->first_layout != stage.first_layout()) {
     return BadInput("it belongs to another job");
   }
-  if (envelope.attachment == nullptr) return wire::Unexpected(envelope.message);
   Discard();
   coordinator_ = &coordinator;
   epoch_ = stage.epoch();
@@ -58,11 +57,12 @@ absl::StatusOr<Staging::Made> Staging::Make(const wire::Stage& stage, wire::Byte
       charter.value_or(Charter{stage.first_layout(), target.trainers, stage.start(), stage.seed(),
                                stage.keeps_checkpoints(), stage.replaces_trainers(), stage.job(),
                                std::make_shared<std::string>(std::move(*given.mutable_source()))});
-  if (context_.settings.index >= std::ssize(target.pservers) ||
-      (is_member && target.fingerprint == made.current.fingerprint)) {
+  const bool is_resize = target.fingerprint != made.current.fingerprint;
+  if (context_.settings.index >= std::ssize(target.pservers) || (is_member && !is_resize))
     return made;
-  }
-  ASSIGN_OR_RETURN(made.share, context_.settings.make_share(std::move(target), made.charter));
+  ASSIGN_OR_RETURN(made.share,
+                   context_.settings.make_share(std::move(target), made.charter, is_resize));
+  made.share->map_json = std::move(*given.mutable_target());
   return made;
 }
 
@@ -71,6 +71,7 @@ void Staging::OnMade(absl::StatusOr<Made> made) {
   if (!context_.charter) context_.charter = std::move(made->charter);
   share_ = std::move(made->share);
   if (share_ != nullptr) {
+    share_->SetSharesMemory(true);
     filler_ =
         std::make_unique<server::ShardFiller>(context_.node, *share_->shard, made->current, epoch_);
   }

@@ -22,6 +22,7 @@ class Staging {
   absl::Status OnStage(Connection& coordinator, const Envelope& envelope, server::Server* serving);
 
   bool is_busy() const { return coordinator_ != nullptr; }
+  bool has_share() const { return share_ != nullptr; }
   // The one in which the last migration began.
   uint32_t epoch() const { return epoch_.number(); }
   // The job waits, and the coordinator is about to end the epoch.

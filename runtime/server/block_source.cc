@@ -134,6 +134,7 @@ absl::Status BlockSource::Take(const Connection& reader, const wire::Control& me
   const auto reply = [this, answer, handle = reader.handle()](const absl::Status& result) {
     if (*handle == nullptr) return;
     if (!result.ok()) return host_.node.Reject(**handle, result);
+    (*handle)->is_owed_answer = false;
     const wire::Message fetched;
     *fetched->mutable_fetched() = answer->fetched;
     (*handle)->Send(*fetched, 0, wire::PayloadOf(answer->bytes));

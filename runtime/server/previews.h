@@ -29,6 +29,12 @@ class Previews final : public StoreTask {
   // an epoch. So one that asks again before the next step gets the same.
   void set_may_repeat(bool may_repeat) { may_repeat_ = may_repeat && trainers_.size() > 1; }
 
+  // Whether the trainer has had an answer in this step that the others may yet have to ask for.
+  bool IsAhead(const TrainerSlot& slot) const {
+    return may_repeat_ && slot.inbox && slot.previewed.step == slot.steps + 1 &&
+           slot.inbox->contribution().step == slot.previewed.step;
+  }
+
   void Run() override;
   bool is_long() const override;
 

@@ -298,7 +298,8 @@ void Server::ReportTrainers() {
     status.set_mark(slot.mark);
     status.set_dones(slot.dones);
     status.set_is_finished(slot.is_finished);
-    status.set_has_no_samples(slot.is_stepping() && slot.inbox->contribution().samples == 0);
+    status.set_has_no_samples((slot.is_stepping() || previews_.IsAhead(slot)) &&
+                              slot.inbox->contribution().samples == 0);
     status.set_is_away(slot.away_since.has_value());
     host_.TellCoordinator(*message);
   });

@@ -257,7 +257,7 @@ void HashedBlock::EndStep() {
   temporary_rows_.clear();
   SweepExpired();
   shortage_.Update(EnforceCap());
-  shortage_.Update(memory_guard_.CheckIfDue());
+  if (!shares_memory_) shortage_.Update(memory_guard_.CheckIfDue());
   if (const std::string warning = memory_guard_.TakeWarning(); !warning.empty() && warn_) {
     warn_(warning);
   }

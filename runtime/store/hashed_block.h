@@ -1,6 +1,7 @@
 // A pserver's range of a hashed table's virtual shards: their keys, rows and optimizer state.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <optional>
 #include <span>
@@ -60,6 +61,8 @@ class HashedBlock {
   const absl::Status& shortage() const { return shortage_; }
   // Sets the memory that a checkpoint's snapshot takes for now. It may be called at any time.
   void set_snapshot_bytes(int64_t bytes) { memory_guard_.set_snapshot_bytes(bytes); }
+  // While it is set, steps do not check the memory. Any thread may call this.
+  void set_shares_memory(bool shares) { shares_memory_ = shares; }
 
   // Gives a key these values, one for each column. Where a value is null or missing, an existing
   // key keeps what it has and a new key gets its initial values.
@@ -136,6 +139,7 @@ class HashedBlock {
   const AdmissionPolicy admission_;
   EvictionPolicy eviction_;
   MemoryGuard memory_guard_;
+  std::atomic<bool> shares_memory_ = false;
   ChangedKeys changed_keys_;
   mutable TableCounters counters_;
 

@@ -141,8 +141,11 @@ bool Round::AddTask(int block, int64_t& budget) {
   }
   if (kernel.domain != Domain::kTouchedRows) {
     shard_.changed_rows(block).NoteAll();
-  } else if (progress.position == 0) {
-    shard_.changed_rows(block).Note(progress.touched_rows);
+  } else if (end > progress.position) {
+    // Only this slice's, since a pserver that copies the block may read it between two slices.
+    const auto rows = progress.touched_rows.begin();
+    shard_.changed_rows(block).Note({rows + progress.position / kernel.row_elements,
+                                     rows + (end - 1) / kernel.row_elements + 1});
   }
   const bool publishes = IsInLastPass(block) && !shard_.arena().blocks[block].variable->pull_rows;
   tasks_.push_back({&kernel, progress.sources.data(), static_cast<int>(progress.sources.size()),

@@ -1,6 +1,7 @@
 // A plan whose pservers run on threads of the test, on free loopback ports.
 #pragma once
 
+#include <functional>
 #include <future>
 #include <memory>
 #include <vector>
@@ -22,6 +23,8 @@ class ServedPlan {
 
   const JobOptions& job() const { return job_; }
   std::unique_ptr<Client> Connect(int rank = 0) const;
+  // Starts the pservers that `plan` has more, and moves the job to it while `train` is called.
+  absl::Status Resize(Plan plan, const std::function<void()>& train);
   // Waits for the pservers, and returns the first failure.
   absl::Status Outcome();
 
@@ -29,6 +32,9 @@ class ServedPlan {
   ScratchFolder folder_;
   launcher::ReservedPorts ports_;
   JobOptions job_;
+  PserverOptions pserver_;
+  std::vector<launcher::ReservedPorts> later_ports_;
+  Plan next_;
   std::vector<std::future<absl::Status>> pservers_;
 };
 

@@ -92,7 +92,7 @@ void Simulation::AddPserver(int index, bool joins) {
       .slice_elements = dice_.Size(16),
       .background = &pserver,
       .make_share =
-          [&](const BlockMap& next, const pserver::Charter& /*charter*/) {
+          [&](const BlockMap& next, const pserver::Charter& /*charter*/, bool /*is_resize*/) {
             return MakeShare(options_.find_plan(next), pserver, false);
           },
       .offer_memory = offer,

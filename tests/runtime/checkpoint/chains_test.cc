@@ -5,6 +5,7 @@
 #include "runtime/checkpoint/export.h"
 #include "runtime/checkpoint/reader.h"
 #include "runtime/checkpoint/report.h"
+#include "runtime/client/connect.h"
 #include "tests/runtime/client/large_table.h"
 
 namespace blockmap::test {
@@ -58,6 +59,19 @@ TEST_P(Chains, ResumeOnAnyLayoutWithEveryBit) {
     EXPECT_GE(LengthOfChain(job.Checkpoint()), 3U) << pservers;
   }
   EXPECT_TRUE(ExportWithState(saved_.path()) == UnbrokenUpTo(16));
+}
+
+// Rows change, and keys are admitted and expire, between the passes of the copy.
+TEST_P(Chains, GoOnAfterAResizeThatHasCopiedEveryRowAndKey) {
+  LargeTable job(GetParam(), 1, {.folder = saved_.path(), .every = 3});
+  job.StepUpTo(1);
+  ASSERT_OK(job.Resize(3));
+  job.StepUpTo(39);
+  ASSERT_OK(job.Resize(2));
+  const int64_t last = job.client().steps() + 8;
+  job.StepUpTo(last);
+  job.End();
+  EXPECT_TRUE(ExportWithState(saved_.path()) == UnbrokenUpTo(last));
 }
 
 // Most hashed keys expire at step 42, when the chain has been compacted.
@@ -147,6 +161,25 @@ TEST_P(Chains, HaveWhatATrainerWrites) {
   }
   const LargeTable job(GetParam(), 1, LargeTable::SavingEachStep(saved_.path(), 1));
   EXPECT_EQ(Rows(job.client(), 0, id), row);
+}
+
+TEST(AChain, HasTheRowsThatATrainerHasUpdatedItself) {
+  const ScratchFolder saved;
+  std::vector<float> rows;
+  {
+    LargeTable job(LargeTable::kBounded, 1, LargeTable::SavingEachStep(saved.path(), 2));
+    job.StepUpTo(3);
+    ASSERT_OK(job.client().BeginStep(1));
+    ASSERT_OK(dynamic_cast<InnerClient&>(job.client()).Assign(0));
+    ASSERT_OK(PushRows(job.client(), 0, {5, 7000}, 123));
+    EndStep(job.client());
+    rows = job.AllRows();
+    job.End();
+  }
+  ASSERT_EQ(rows[5 * LargeTable::kWidth], 123);
+  const LargeTable job(LargeTable::kBounded, 1, LargeTable::SavingEachStep(saved.path(), 2));
+  EXPECT_GT(LengthOfChain(job.Checkpoint()), 0U);
+  EXPECT_TRUE(job.AllRows() == rows);
 }
 
 INSTANTIATE_TEST_SUITE_P(Tables, Chains,

@@ -8,6 +8,7 @@
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/row_reader.h"
 #include "tests/runtime/client/calls.h"
+#include "tests/support/plans.h"
 #include "tests/support/served_plan.h"
 #include "tests/support/table_options.h"
 
@@ -24,7 +25,8 @@ class LargeTable {
   static constexpr const char* kBounded = R"("optimizer": "adam", "learning_rate": 0.5)";
 
   LargeTable(const std::string& settings, int pservers, const CheckpointOptions& checkpoints)
-      : folder_(checkpoints.folder),
+      : settings_(settings),
+        folder_(checkpoints.folder),
         saves_each_step_(checkpoints.every == 1),
         plan_(Table({kRows, kWidth}),
               TableOptions(settings, {.pservers = absl::StrCat(pservers)}).get(), Transport::kAuto,
@@ -66,6 +68,12 @@ class LargeTable {
   void StepUpTo(int64_t step) const {
     while (client_->steps() < step && !::testing::Test::HasFatalFailure()) Step();
   }
+  // Steps go on meanwhile.
+  absl::Status Resize(int pservers) {
+    const TableOptions options(settings_, {.pservers = absl::StrCat(pservers)});
+    return plan_.Resize(VerifiedPlan(Table({kRows, kWidth}), options.get()).value(),
+                        [this] { Step(); });
+  }
   void End() {
     ASSERT_OK(client_->Close());
     ASSERT_OK(plan_.Outcome());
@@ -77,6 +85,7 @@ class LargeTable {
     return newest.ok() && newest->manifest.step == client_->steps();
   }
 
+  const std::string settings_;
   const std::filesystem::path folder_;
   const bool saves_each_step_;
   ServedPlan plan_;

@@ -6,6 +6,7 @@
 #include <iostream>
 
 #include "absl/strings/match.h"
+#include "runtime/kernels/exact_sum.h"
 #include "tests/support/locations.h"
 #include "tests/support/marked_scripts.h"
 #include "tests/support/storm.h"
@@ -58,6 +59,13 @@ std::vector<Script> StormyScripts(Dice& dice, int trainers, Features features) {
   return scripts;
 }
 
+// An update of its table takes several slices, between which its rows can be copied.
+ModelSpec ModelWithWideRows() {
+  ModelSpec model = MarkedModel();
+  model.parameters.back().shape.back() = kernels::kPieceElements;
+  return model;
+}
+
 class Storms : public ::testing::Test {
  protected:
   static std::pair<int, int> Seeds(int count) {
@@ -67,7 +75,9 @@ class Storms : public ::testing::Test {
     return {first, first + (more == nullptr ? count : std::stoi(more)) - 1};
   }
 
-  ResizablePlans& PlansFor(int seed) { return seed % 3 == 0 ? clipped_ : plain_; }
+  ResizablePlans& PlansFor(int seed) {
+    return seed % 3 == 0 ? clipped_ : seed % 6 == 1 ? wide_ : plain_;
+  }
 
   SimulationOptions Options(int seed, Dice& dice, bool replaces_trainers) {
     SimulationOptions options = {
@@ -135,6 +145,7 @@ class Storms : public ::testing::Test {
   }
 
   ScratchFolder scratch_;
+  ResizablePlans wide_{ModelWithWideRows()};
   ResizablePlans plain_{MarkedModel("adam")};
   ResizablePlans clipped_{MarkedModel("lamb", Clip::kByGlobalNorm)};
 };
