@@ -199,7 +199,7 @@ def test_old_rows_keep_any_optimizers_state_and_new_rows_get_its_first(tmp_path,
         new.data[:2] = old.data
         for key, value in first.state[old].items():
             rest = {"step_size": 0.25, "total": 2.0}.get(key, 0.0)
-            has_rows = value.shape[:1] == (2,)
+            has_rows = torch.as_tensor(value).shape[:1] == (2,)
             second.state[new][key] = torch.cat([value, value[:1] * 0 + rest]) if has_rows else value
     assert_close(results[1], steps(later, second))
 
