@@ -154,7 +154,7 @@ absl::Status Buffers::Follow(Owners owners) {
   views_.clear();
   followed_ = owners.roster.is_present;
   for (int pserver = 0; pserver < owners.roster.size(); ++pserver) {
-    View& view = views_.emplace_back(Mapping(), std::move(owners.memories[pserver]));
+    View& view = views_.emplace_back(View{Mapping(), std::move(owners.memories[pserver])});
     const auto map = [&] {
       return Mapping::OfPeer(view.file->get(), arenas_[pserver].bytes, Mapping::Access::kRead);
     };
@@ -162,7 +162,7 @@ absl::Status Buffers::Follow(Owners owners) {
       ASSIGN_OR_RETURN(view.memory, map());
     }
     if (view.file && is_first) {
-      Home& home = homes_.emplace_back(View(), pserver, followed_);
+      Home& home = homes_.emplace_back(Home{View(), pserver, followed_});
       ASSIGN_OR_RETURN(home.view.memory, map());
       home.view.file.emplace(fcntl(view.file->get(), F_DUPFD_CLOEXEC, 0));
       if (home.view.file->get() < 0) return FileError("keep", "a pserver's memory", errno);

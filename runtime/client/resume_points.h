@@ -19,7 +19,8 @@ class ResumePoints {
   // A step that is under way may or may not be applied, so the point before this one stays.
   void Give(StatePacker::Packed state, const wire::ResumePoint& point) {
     std::erase_if(kept_, [&](const Kept& each) { return each.point.steps() != point.steps() - 1; });
-    Send(kept_.emplace_back(std::move(state), point));
+    kept_.push_back({std::move(state), point});
+    Send(kept_.back());
   }
   // A write to the blocks cannot be taken back.
   void Forget() { kept_.clear(); }

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
+#include "runtime/connection/epochs.h"
 
 namespace blockmap::client {
 
@@ -123,7 +124,7 @@ bool TrainerNode::CanLose(const Connection& pserver) const {
 
 void TrainerNode::OnLost(const Connection& pserver, const std::string& why) {
   if (!IsOfEpoch(pserver)) return;
-  if (switch_ != Switch::kExpected) node_.reporter().Info(why + "; waiting for the next epoch");
+  if (switch_ != Switch::kExpected) connection::ReportEnd(pserver, why, node_.reporter());
   joining_.calls()[pserver.peer()->index].is_suspect = pserver.heartbeat().has_missed_two_pings();
   switch_ = Switch::kNone;
   awaits_notice_ = false;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/str_cat.h"
 #include "plan/endpoints.h"
 #include "plan/epoch.h"
 #include "plan/log_line.h"
@@ -43,6 +44,13 @@ void ReportEpoch(const wire::Epoch& epoch, BlockMap map, Reporter& reporter) {
   map.pservers.assign(epoch.endpoints().begin(), epoch.endpoints().end());
   const EpochNote note = {epoch.number(), epoch.step(), wire::Printable(epoch.reason())};
   reporter.MapInForce(BlockMapLogLine(MapInForce(map, RosterOf(epoch).is_present), note));
+}
+
+// A peer hangs up when it has lost another, so a closed connection does not say who is lost.
+void ReportEnd(const Connection& lost, const std::string& why, Reporter& reporter) {
+  const bool is_silent = lost.heartbeat().has_missed_two_pings();
+  reporter.Info(absl::StrCat(is_silent ? why : "the job has lost a process or a connection",
+                             "; waiting for the next epoch"));
 }
 
 // Trainer 0 may wait one failure timeout for a silent pserver before it proposes anything.

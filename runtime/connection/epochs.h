@@ -3,6 +3,7 @@
 
 #include "base/reporter.h"
 #include "blockmap/client.h"
+#include "runtime/connection/connection.h"
 #include "runtime/connection/heartbeat.h"
 #include "runtime/job/roster.h"
 #include "runtime/wire/message.h"
@@ -13,6 +14,7 @@ wire::Epoch FirstEpochOf(const BlockMap& map);
 // Whether its lists fit each other and a job of so many trainers. Check that before the rest.
 bool IsWellFormed(const wire::Epoch& epoch, int trainers);
 Roster RosterOf(const wire::Epoch& epoch);
+void ReportEnd(const Connection& lost, const std::string& why, Reporter& reporter);
 // Tells the log and the supervisor. `map` is the plan's.
 void ReportEpoch(const wire::Epoch& epoch, BlockMap map, Reporter& reporter);
 // How long a process waits for the next epoch to come into force.

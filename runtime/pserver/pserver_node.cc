@@ -51,11 +51,11 @@ bool PserverNode::CanLose(const Connection& connection) const {
   return membership_.can_regroup() || service()->CanLose(connection);
 }
 
-void PserverNode::OnLost(const Connection& /*connection*/, const std::string& why) {
+void PserverNode::OnLost(const Connection& connection, const std::string& why) {
   if (!membership_.can_regroup()) {
     node_.reporter().Warning(why + "; the job goes on without it");
   } else {
-    node_.reporter().Info(why + "; waiting for the next epoch");
+    connection::ReportEnd(connection, why, node_.reporter());
   }
 }
 

@@ -25,7 +25,8 @@ CheckpointOptions SavingOfJob(CheckpointOptions options, int job) {
 absl::StatusOr<std::unique_ptr<Share>> Allocate(const PserverOptions& options, BlockMap map,
                                                 const ProgramPair& programs, uint64_t seed,
                                                 Reporter& reporter) {
-  auto share = std::make_unique<Share>(std::move(map));
+  auto share = std::make_unique<Share>();
+  share->map = std::move(map);
   share->device = options.gpu ? kernels::MakeGpuDevice(*options.gpu)
                               : kernels::MakeCpuDevice(ThreadsOf(options));
   const update::ShardOptions shard_options = {

@@ -210,7 +210,8 @@ class Compiler final : public Lowering {
       if (block->id < first->id) first = block;
       return part.sum;
     }
-    return parts.emplace_back(block, sum_count_++).sum;
+    parts.push_back({block, sum_count_});
+    return sum_count_++;
   }
 
   Tensor* NumberFromOutside(const std::string& name) {

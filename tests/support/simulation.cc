@@ -33,7 +33,8 @@ std::unique_ptr<pserver::Share> Simulation::MakeShare(const Plan& plan, Pserver&
   Process& process = *pserver.process;
   const int index = process.id.index;
   const ProgramPair& programs = plan.pservers[index];
-  auto share = std::make_unique<pserver::Share>(plan.map);
+  auto share = std::make_unique<pserver::Share>();
+  share->map = plan.map;
   share->device =
       options_.on_gpu ? kernels::MakeGpuDevice(pserver.gpu, 256 << 10) : kernels::MakeCpuDevice(1);
   share->shard =
