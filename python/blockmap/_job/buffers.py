@@ -56,7 +56,7 @@ class Buffers(ABC):
 
     def take_over(self) -> None:
         """In place of a lost trainer, of which it is not known what it has sent."""
-        self._small = None
+        self._small = np.empty((0, 0), "uint8")  # It equals nothing that is joined.
 
     def __bool__(self) -> bool:
         return bool(self._places)

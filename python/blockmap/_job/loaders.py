@@ -49,6 +49,8 @@ class _Epoch:
 
     first_random: States
     """When its iterator was made."""
+    lead_up: list[States] = field(default_factory=list)
+    """At the uses of the script's state that came just before that."""
     fetch_random: States | None = None
     """Before its first batch, when a sampler draws its order."""
     indexes: list[int] = field(default_factory=list)
@@ -108,8 +110,16 @@ class _Batches:
 class TrackedLoader:
     """The script goes on using its own object, whose class becomes a subclass meanwhile."""
 
-    def __init__(self, name: str, loader: Any, generators: Generators, position: Position) -> None:
+    def __init__(
+        self,
+        name: str,
+        loader: Any,
+        generators: Generators,
+        position: Position,
+        find_lead_up: Callable[[int], list[States]],
+    ) -> None:
         self._loader, self._generators, self._position = loader, generators, position
+        self._find_lead_up, self._uses_before_epoch = find_lead_up, 0
         self._is_stateful = hasattr(loader, "state_dict")
         self._epoch: _Epoch | None = None
         self._earlier_marks: Marks | None = None
@@ -178,6 +188,8 @@ class TrackedLoader:
         epoch = (
             _Epoch(self._generators.states()) if self._saved is None else self._enter(self._saved)
         )
+        epoch.lead_up = self._find_lead_up(self._uses_before_epoch)
+        self._uses_before_epoch = max(self._uses_before_epoch, len(epoch.lead_up))
         self._epoch = epoch
         batches = _Batches(self._start(), epoch, self._note_next)
         epoch.iterator = weakref.ref(batches)
@@ -244,6 +256,12 @@ class TrackedLoader:
         marks = self._position.marks() if epoch.first_marks is None else epoch.first_marks
         # If the script does not count epochs, this one cannot be told from the one before.
         return marks != self._earlier_marks and (not is_in_pass or epoch.taken > epoch.trained)
+
+    @property
+    def lead_up(self) -> list[States]:
+        """Empty unless a restarted script would go on in the middle of an epoch."""
+        epoch = self._unfinished()
+        return epoch.lead_up if epoch is not None and epoch.trained else []
 
     def to_save(self) -> dict[str, Any]:
         epoch = self._unfinished()

@@ -27,7 +27,8 @@ OTHER_RATE = (
 OTHER_STEP = (
     "its first step is not the one that followed step {steps}. Keep the data and seed its "
     "split, and give resume() the DataLoader and all that the loop carries from step to step, such "
-    "as a hidden state, a scaler or a random generator"
+    "as a hidden state, a scaler or a random generator. If the script shuffles by itself, seed "
+    "that with the epoch's number"
 )
 OTHER_SHARES = (
     "it was saved in the middle of an epoch of {trainers} trainers, whose shares of the data were "

@@ -97,5 +97,5 @@ class Predecessor:
             raise Astray("it leaves out a collective that the lost process had called")
         now = point_format.load(point_format.dump(user, self._framework), self._framework)
         if digest(now) != digest(step["user"]):
-            raise Astray("the state of resume() is another when it repeats the last step")
+            raise Astray("the state of resume() has other values when it repeats the last step")
         return step

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from . import objections, step_summary
-from .generators import Generator, Generators, as_generator
+from .generators import Generator, Generators, States, as_generator
 from .loaders import TrackedLoader
 from .place import Place, Settings
 from .position import Position, fill, load_into
@@ -109,11 +109,16 @@ class Progress:
         if self._framework.is_loader(value):
             if name in self._loaders:
                 self._loaders[name].release()
-            self._loaders[name] = TrackedLoader(name, value, self.generators, self._position)
+            self._loaders[name] = TrackedLoader(
+                name, value, self.generators, self._position, self._find_lead_up
+            )
             return True
         if (generator := as_generator(value)) is not None:
             self.generators.add(f"state.{name}", generator)
         return generator is not None
+
+    def _find_lead_up(self, uses: int) -> list[States]:
+        return self._trail.so_far_at_start() if self.is_starting else self._trail.last_uses(uses)
 
     def _restore_loader(self, name: str) -> None:
         if (saved := self._saved.get("loaders", {}).get(name)) is None:
@@ -247,6 +252,8 @@ class Progress:
     def note_step(self) -> None:
         self._steps += 1
         self._trail.end()
+        if self._loaders:  # The next step may begin an epoch.
+            self._trail.begin()
         # A write before every step, such as a clipping, is part of the loop.
         if not self._first_steps and self._steps <= 2:
             self.loads_at_start = self._steps_with_writes == {0}
@@ -313,6 +320,8 @@ class Progress:
                 "computes_rates": self._steps_with_new_rates > 1 and not has_scheduler,
             }
             random = self._trail.to_save()
+            lead_up = max((each.lead_up for each in self._loaders.values()), key=len, default=[])
+            random[: len(lead_up)] = lead_up
         loaders = {name: each.to_save() for name, each in self._loaders.items()}
         return {"user": user, "loop": loop, "random": random, "loaders": loaders, "point": point}
 

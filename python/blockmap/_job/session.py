@@ -267,7 +267,7 @@ class Session(ABC):
         except (Astray, BadInput) as error:
             if isinstance(error, BadInput) and not self.points.is_behind:
                 raise
-            reason = f"trainer {self.place.rank} cannot go on in place of the lost one: {error}"
+            reason = f"the new trainer {self.place.rank} cannot replace the lost one: {error}"
             self.client.abort_for_restart(reason)
             self.abort(reason)
             raise JobFailed(reason) from None

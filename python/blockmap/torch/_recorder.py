@@ -13,12 +13,14 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from .._job.deadlock import call_for_script
 from .._job.point_format import MAX_BYTES
 from .._job.predecessor import Astray
 from ._previews import is_in_backward_pass
+from ._read_watch import ReadWatch
 
 if TYPE_CHECKING:
     from ._replica import TorchReplica
@@ -36,6 +38,13 @@ def _dense_tensors(value: Any) -> Iterator[torch.Tensor]:
             yield from _dense_tensors(each)
 
 
+def _has_numbers(value: Any) -> bool:
+    """Outside tensors, where a hook cannot put the recorded ones back."""
+    if isinstance(value, Mapping | list | tuple):
+        return any(map(_has_numbers, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, int | float | np.generic | np.ndarray)
+
+
 class Recorder:
     """It also tells the job of each training pass. Only the outermost module of a call is hooked,
     so the cost does not grow with the model."""
@@ -47,18 +56,35 @@ class Recorder:
         self._seen: list[torch.Tensor] | None = None  # From a step's first pass to the step.
         self._bytes, self._has_loss, self._has_gap = 0, False, False
         self._to_repeat: deque[torch.Tensor] | None = None
+        self._open_loss: torch.Tensor | None = None
         self._plain_backward = plain = torch.Tensor.backward
 
         @functools.wraps(plain)
         def backward(loss: torch.Tensor, *arguments: Any, **options: Any) -> Any:
+            # Under a function mode, PyTorch's own method calls this one again.
+            if loss is self._open_loss:
+                return plain(loss, *arguments, **options)
             self._note_loss(loss)
-            return call_for_script(plain, loss, *arguments, **options)
+            self._open_loss = loss
+            try:
+                return call_for_script(plain, loss, *arguments, **options)
+            finally:
+                self._open_loss = None
 
         torch.Tensor.backward = backward
         self._is_stopped = False
         self._await_call()
+        self._watch = ReadWatch(self._is_unrecorded_weight) if replica.points.is_behind else None
+
+    def _is_unrecorded_weight(self, tensor: torch.Tensor) -> bool:
+        return self._entered is None and self._replica.served_as(tensor) is not None
+
+    def _end_watch(self) -> bool:
+        watch, self._watch = self._watch, None
+        return watch is not None and watch.end()
 
     def stop(self) -> None:
+        self._end_watch()
         if not self._is_stopped:
             torch.Tensor.backward = self._plain_backward
         self._is_stopped, self._seen, self._to_repeat = True, None, None
@@ -99,6 +125,7 @@ class Recorder:
                 for tensor in _dense_tensors(result):
                     self._put_back(tensor, self._next_like(tensor))
         elif self._seen is not None:
+            self._has_gap |= _has_numbers(result)
             for tensor in _dense_tensors(result):
                 self._keep(tensor)
                 if tensor.grad_fn is not None:
@@ -153,11 +180,15 @@ class Recorder:
     def begin(self, repeated: Any) -> None:
         self._bytes, self._has_loss, self._has_gap = 0, False, False
         self._seen, self._to_repeat = ([], None) if repeated is None else (None, deque(repeated))
+        if repeated is None:
+            self._end_watch()
 
     def end(self) -> Any:
         seen, left = self._seen, self._to_repeat
         self._seen = self._to_repeat = None
         self._await_call()
+        if self._end_watch():
+            raise Astray("it reads weights or gradients in the last step, which are others by now")
         if left:
             raise Astray("it calls the model less often when it repeats the last step")
         # An optimizer on the trainers would have to repeat its update too.

@@ -140,17 +140,66 @@ def scale_loss_by_weights(is_killed):
     return [job.end()]
 
 
+def set_rate_after_step(is_killed, measure):
+    job = Training()
+    state = job.resume(step=0)
+    while state["step"] < EPOCHS * BATCHES:
+        job.optimizer.zero_grad()
+        loss_of(job.model, *drawn_batch()).backward()
+        norm = float(measure(job.model.layers[-1].weight))
+        job.optimizer.step()
+        if is_killed and state["step"] == 6 and once("death"):
+            die()
+        job.optimizer.param_groups[0]["lr"] = 0.1 / (1 + norm)
+        state["step"] += 1
+    return [job.end()]
+
+
+def set_rate_by_gradient(is_killed):
+    return set_rate_after_step(is_killed, lambda weight: nn.utils.clip_grad_norm_(weight, 1.0))
+
+
+def set_rate_by_weight(is_killed):
+    return set_rate_after_step(is_killed, lambda weight: weight.detach().norm())
+
+
 @pytest.mark.parametrize(
     ("loop", "reason"),
     [
         (count_only_epochs, "does not tell each step from the one before"),
         (scale_loss_by_weights, "its loss is another when it repeats the last step"),
+        (set_rate_by_gradient, "it reads weights or gradients in the last step"),
+        (set_rate_by_weight, "it reads weights or gradients in the last step"),
     ],
 )
 def test_another_script_goes_back_to_its_checkpoint_and_says_why(launcher, loop, reason):
     job = launcher.run(loop, True, trainers=1, flags=[RESTARTS, *SAVES])
     assert_ends_as(loop(False), job)
     assert reason in job.stdout + job.stderr
+
+
+def draw_targets_for_each_epoch(victim):
+    job = Training()
+    loader = DataLoader(Samples(), 4)
+    state = job.resume(epoch=0, loader=loader)
+    for epoch in range(state["epoch"], EPOCHS):
+        # Only the last batch depends on it, so no check of the first step would notice.
+        shift = np.random.rand()
+        for index, (ids, target) in enumerate(loader):
+            job.optimizer.zero_grad()
+            loss_of(job.model, ids, target + shift * (index == BATCHES - 1)).backward()
+            if victim and (epoch, index) == (1, 3) and once("death"):
+                die() if victim == "trainer" else kill_pserver(0)
+            job.optimizer.step()
+        state["epoch"] = epoch + 1
+    return [job.end()]
+
+
+@pytest.mark.parametrize("victim", ["trainer", "pserver"])
+def test_what_an_epoch_draws_at_its_top_is_drawn_again(launcher, victim):
+    flags = [RESTARTS, "--checkpoints=saved", "--checkpoint-every=7"]
+    job = launcher.run(draw_targets_for_each_epoch, victim, trainers=1, flags=flags)
+    assert_ends_as(draw_targets_for_each_epoch(None), job)
 
 
 def test_replicas_are_refused_in_async_mode(monkeypatch):
