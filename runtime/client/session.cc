@@ -85,7 +85,7 @@ absl::Status Session::Wait() {
     });
   }
   if (outcome) return *outcome;
-  const absl::Status delivered = trainer_.Deliver();
+  absl::Status delivered = trainer_.Deliver();
   if (!delivered.ok()) network_->Call([&] { trainer_.node().Fail(delivered); });
   return delivered;
 }

@@ -100,7 +100,7 @@ void EpochService::NoteAbsentPserver() {
   watchdog_.set_absent_pserver(absent);
 }
 
-absl::Status EpochService::AdmitTrainer(Connection& trainer, const wire::Hello& hello) {
+absl::Status EpochService::AdmitTrainer(Connection& trainer, const wire::Hello& hello) const {
   RETURN_IF_ERROR(server().trainers().Admit(hello.sender().index(), trainer, hello.batches()));
   trainer.max_held_bytes = MaxHeldBytes(*share_.shard) + (is_first() ? 0 : 4 * max_state_bytes_);
   return absl::OkStatus();

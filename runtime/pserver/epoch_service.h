@@ -39,7 +39,7 @@ class EpochService {
   // In the first epoch the server admits a trainer at its hello. In a later one it does so when it
   // has settled the last, which may be after the trainer's Join.
   void OnTrainerJoined(Connection& trainer);
-  absl::Status AdmitTrainer(Connection& trainer, const wire::Hello& hello);
+  absl::Status AdmitTrainer(Connection& trainer, const wire::Hello& hello) const;
   void ServeTrainer(Connection& trainer, const wire::Join& join);
 
   absl::Status OnPserverHello(Connection& connection, const wire::Hello& hello);

@@ -38,7 +38,8 @@ absl::Status Staging::OnStage(Connection& coordinator, const Envelope& envelope,
 }
 
 absl::StatusOr<Staging::Made> Staging::Make(const wire::Stage& stage, wire::Bytes layouts,
-                                            bool is_member, std::optional<Charter> charter) const {
+                                            bool is_member,
+                                            const std::optional<Charter>& charter) const {
   wire::Layouts given;
   if (!given.ParseFromArray(layouts.data(), static_cast<int>(layouts.size()))) {
     return BadInput("the maps are malformed");

@@ -50,7 +50,7 @@ class Staging {
   };
 
   absl::StatusOr<Made> Make(const wire::Stage& stage, wire::Bytes layouts, bool is_member,
-                            std::optional<Charter> charter) const;
+                            const std::optional<Charter>& charter) const;
   void OnMade(absl::StatusOr<Made> made);
   void Answer(const absl::StatusOr<int64_t>& bytes);
   void StopFilling();

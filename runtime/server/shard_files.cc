@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/cleanup/cleanup.h"
+#include "base/exists.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "runtime/checkpoint/job_reader.h"

@@ -23,7 +23,7 @@ bool IsRunning(const Simulation::Process* process) {
 
 }  // namespace
 
-const Plan& ResizablePlans::Keep(Plan plan) {
+const Plan& ResizablePlans::Keep(Plan&& plan) {
   const std::pair key(plan.map.fingerprint, plan.map.trainers);
   return plans_.try_emplace(key, std::move(plan)).first->second;
 }

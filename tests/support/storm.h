@@ -24,7 +24,7 @@ class ResizablePlans {
   const Plan& Of(const BlockMap& map) const { return plans_.at({map.fingerprint, map.trainers}); }
 
  private:
-  const Plan& Keep(Plan plan);
+  const Plan& Keep(Plan&& plan);
 
   const ProgramPair programs_;
   std::map<std::pair<std::string, int>, Plan> plans_;  // By fingerprint and trainers.
