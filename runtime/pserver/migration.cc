@@ -124,10 +124,12 @@ void Migration::Settle() {
 }
 
 // A trainer takes up a new map while it waits for a step, and one that has finished takes none.
+// Unless the job can get over a loss, it does not even stay for another epoch.
 absl::Status Migration::CheckTrainingGoesOn() const {
   const server::TrainerTable& trainers = service_.server().trainers();
   const bool has_new_map = target_.layout() != service_.epoch().layout();
-  if (has_new_map ? trainers.finished() == 0 : !trainers.all_have_finished()) {
+  const bool needs_all = has_new_map || !IsResilient(*context_.charter, service_.share().map);
+  if (needs_all ? trainers.finished() == 0 : !trainers.all_have_finished()) {
     return absl::OkStatus();
   }
   return absl::CancelledError("a trainer has finished, so the job is about to end");
