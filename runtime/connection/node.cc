@@ -309,8 +309,9 @@ void Node::OnAbort(Connection& connection, const wire::Abort& abort) {
   if (state == Connection::State::kGuest && !connection.is_errand) {
     reporter_.Info(absl::StrCat(connection.name(), " left before joining: ", failure.message()));
   }
-  Drop(connection);
+  // First, or the handler would take this for a loss, and hang up on the others without a word.
   if (state == Connection::State::kMember) Fail(failure);
+  Drop(connection);
 }
 
 void Node::Reject(Connection& connection, const absl::Status& fault) {

@@ -182,6 +182,28 @@ TEST_F(Storms, OneBlowAtATimeNeverEndsAJobWithReplicasAndChangesNoBit) {
   EXPECT_GT(changed, (last - first) / 2 - 1);
 }
 
+TEST_F(Storms, NoProcessTakesAStopForALoss) {
+  const auto [first, last] = Seeds(40);
+  for (int seed = first; seed <= last && !HasFailure(); ++seed) {
+    SCOPED_TRACE(absl::StrCat("seed ", seed));
+    Dice dice(seed);
+    SimulationOptions options = Options(seed, dice, true);
+    options.checkpoints = {.folder = scratch_ / "saves"};
+    const std::vector<ScriptedStep> steps(1000,
+                                          {.gradients = {{"w", {{1}}}}, .pause = milliseconds(20)});
+    ScriptedJob job(plain_.For(3, 2, 2), {{steps}, {steps}}, options);
+    Storm storm(job, plain_, dice, true);
+    ASSERT_TRUE(storm.AwaitCalm());
+    job.simulation().Request(0, SaveRequest::kSaveAndStop);
+    job.Run(std::chrono::seconds(5));
+    for (const Simulation::Process& process : job.simulation().processes()) {
+      EXPECT_THAT(std::string(process.node->outcome()->message()),
+                  ::testing::HasSubstr("was told to stop"))
+          << storm.Story();
+    }
+  }
+}
+
 TEST_F(Storms, AJobWithoutReplicasIsResizedAndChangesNoBit) {
   const auto [first, last] = Seeds(60);
   int resized = 0;
