@@ -79,6 +79,11 @@ def unbroken(tmp_path_factory):
     return [each[0] for each in Launcher(tmp_path_factory.mktemp("unbroken")).results(train, {})]
 
 
+def left_alone(launcher, loop):
+    """Launched too, since PyTorch's last bits depend on its number of threads."""
+    return [each[0] for each in launcher.results(loop, None, trainers=1)]
+
+
 def assert_ends_as(want, job):
     assert job.returncode == 0, job.stdout + job.stderr
     for (got, *_), wanted in zip(job.results, want, strict=True):
@@ -174,7 +179,7 @@ def set_rate_by_weight(is_killed):
 )
 def test_another_script_goes_back_to_its_checkpoint_and_says_why(launcher, loop, reason):
     job = launcher.run(loop, True, trainers=1, flags=[RESTARTS, *SAVES])
-    assert_ends_as(loop(False), job)
+    assert_ends_as(left_alone(launcher, loop), job)
     assert reason in job.stdout + job.stderr
 
 
@@ -199,7 +204,7 @@ def draw_targets_for_each_epoch(victim):
 def test_what_an_epoch_draws_at_its_top_is_drawn_again(launcher, victim):
     flags = [RESTARTS, "--checkpoints=saved", "--checkpoint-every=7"]
     job = launcher.run(draw_targets_for_each_epoch, victim, trainers=1, flags=flags)
-    assert_ends_as(draw_targets_for_each_epoch(None), job)
+    assert_ends_as(left_alone(launcher, draw_targets_for_each_epoch), job)
 
 
 def test_replicas_are_refused_in_async_mode(monkeypatch):
