@@ -153,6 +153,73 @@ TEST(EpochsInLogs, AJobMayGrowFailToGrowAndStartAgainOnItsLastMap) {
             1);
 }
 
+// A script plans anew when it starts again, so its map is not that of the resize.
+class RestartsInLogs : public ::testing::Test {
+ protected:
+  static BlockMap Larger(char fingerprint) {
+    BlockMap map = SampleMapWithReplicas();
+    map.fingerprint = std::string(16, fingerprint);
+    map.pservers.emplace_back("d:4");
+    map.variables[1].blocks[0].pserver = 3;
+    return map;
+  }
+  void ExpectAgreement() const {
+    const Outcome outcome = InspectFolderOf(logs_);
+    EXPECT_EQ(outcome.status, 0) << outcome.out;
+  }
+  void ExpectDisagreement(const std::string& log, const std::vector<std::string>& lines) const {
+    auto logs = logs_;
+    logs[log] = lines;
+    const Outcome outcome = InspectFolderOf(logs);
+    EXPECT_EQ(outcome.status, 1);
+    EXPECT_THAT(outcome.out, EndsWith("the maps disagree.\n"));
+  }
+
+  const std::string first_ = Started();
+  const std::string resized_ = BlockMapLogLine(Larger('a'), {2, 9, "resized from 3 to 4 pservers"});
+  const std::string second_ = BlockMapLogLine(Larger('b'));
+  std::map<std::string, std::vector<std::string>> logs_ = {
+      {"serverlog.0", {first_, first_, resized_, second_}},
+      {"serverlog.1", {first_, first_, resized_, second_}},
+      {"serverlog.3", {resized_, second_}},
+      {"workerlog.0", {first_, first_, resized_, first_, second_}},
+      {"workerlog.1", {first_, first_, resized_, second_}}};
+};
+
+TEST_F(RestartsInLogs, AJobMayStartAgainWithAMapOfNoEpoch) {
+  const Outcome outcome = InspectFolderOf(logs_, {"--variable", "b"});
+  EXPECT_EQ(outcome.status, 0) << outcome.out;
+  EXPECT_THAT(outcome.out, HasSubstr("started again with another map\n  map 2 after map 1\n"));
+  EXPECT_THAT(outcome.out, Not(HasSubstr("differs")));
+  EXPECT_THAT(outcome.out, HasSubstr("In map 2, b: 1 block"));
+}
+
+TEST_F(RestartsInLogs, APserverHasNoPartInAStartWithoutIt) {
+  for (auto& [name, lines] : logs_) {
+    if (name != "serverlog.3") lines.push_back(first_);
+  }
+  ExpectAgreement();
+}
+
+TEST_F(RestartsInLogs, ALogMayEndOrBeginAtTheRestart) {
+  logs_["workerlog.0"] = {second_};
+  logs_["workerlog.1"].pop_back();
+  ExpectAgreement();
+}
+
+TEST_F(RestartsInLogs, OneProcessThatStartsWithAnotherMapDisagrees) {
+  const std::string other = BlockMapLogLine(Larger('c'));
+  for (const char* log : {"serverlog.0", "serverlog.1", "workerlog.1"}) {
+    SCOPED_TRACE(log);
+    ExpectDisagreement(log, {first_, first_, resized_, other});
+    ExpectDisagreement(log, {first_, first_, resized_, first_});
+    ExpectDisagreement(log, {first_, first_, resized_, BlockMapLogLine(Larger('a'))});
+    ExpectDisagreement(log, {first_, other, resized_, second_});
+    ExpectDisagreement(log, {first_, first_, resized_, second_, first_});
+  }
+  ExpectDisagreement("serverlog.3", {resized_, other});
+}
+
 TEST(ReplicasInReports, TheTableAndLookupsShowThem) {
   const BlockMap map = SampleMapWithReplicas();
   EXPECT_THAT(BlockMapTable(map), HasSubstr("2 owners for each block\n"));

@@ -6,12 +6,16 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
 #include "base/hash.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "plan/map_layout.h"
 #include "transpiler/report/epoch_changes.h"
+#include "transpiler/report/log_restarts.h"
 #include "transpiler/report/log_scan.h"
 
 namespace blockmap {
@@ -175,6 +179,19 @@ std::vector<size_t> References(const Groups& ranked) {
   return references;
 }
 
+// Once the processes agree on the job's starts, every whole map is that of one.
+bool IsOfAStart(const LoggedMap& logged, const std::vector<size_t>& starts) {
+  return !starts.empty() && logged.form == LoggedMap::kWhole;
+}
+
+RoleLines RoleNamed(absl::string_view name) {
+  RoleLines role = {.is_trainer = absl::StartsWith(name, "trainer ")};
+  int64_t index = 0;
+  if (absl::ConsumePrefix(&name, "pserver ") && absl::SimpleAtoi(name, &index))
+    role.pserver = index;
+  return role;
+}
+
 }  // namespace
 
 void LogComparison::Listing::Add(std::string line) {
@@ -198,14 +215,9 @@ absl::Status LogComparison::AddLog(Input& input, bool needs_line) {
     if (!sighting.map) return;
     const size_t group = GroupOf(*std::move(sighting.map));
     const auto [place, is_new] = roles.try_emplace(sighting.role, roles_.size());
-    if (is_new) roles_.push_back({.is_pserver = sighting.role.starts_with("pserver ")});
-    std::vector<EpochLine>& lines = roles_[place->second].lines;
-    if (!sighting.epoch) {
-      groups_[group].sources.Add(std::exchange(source, {}));
-    } else if (!lines.empty() && !lines.front().note) {
-      successions_.emplace(lines.front().map, group);
-    }
-    lines.push_back({std::move(sighting.epoch), group, std::move(source)});
+    if (is_new) roles_.push_back(RoleNamed(sighting.role));
+    if (!sighting.epoch) groups_[group].sources.Add(std::exchange(source, {}));
+    roles_[place->second].lines.push_back({std::move(sighting.epoch), group, std::move(source)});
   });
   int64_t idle_bytes = 0;
   while (true) {
@@ -254,10 +266,19 @@ std::vector<const LogComparison::Group*> LogComparison::RankedGroups() const {
   return ranked;
 }
 
-bool LogComparison::AreEpochsOfOneJob(const Group* one, const Group* other) const {
-  const size_t a = one - groups_.data();
-  const size_t b = other - groups_.data();
-  return successions_.contains({a, b}) || successions_.contains({b, a});
+std::vector<size_t> LogComparison::Starts() const {
+  std::vector<int64_t> pserver_counts;
+  pserver_counts.reserve(groups_.size());
+  for (const Group& group : groups_) {
+    const bool is_whole = group.logged.form == LoggedMap::kWhole;
+    pserver_counts.push_back(is_whole ? std::ssize(group.logged.map.pservers) : 0);
+  }
+  return MapsOfStarts(roles_, pserver_counts);
+}
+
+std::string LogComparison::NameOf(size_t group) const {
+  const std::vector<const Group*> ranked = RankedGroups();
+  return absl::StrCat("map ", std::ranges::find(ranked, &groups_[group]) - ranked.begin() + 1);
 }
 
 bool LogComparison::Disagree() const {
@@ -268,8 +289,9 @@ bool LogComparison::Disagree() const {
   }
   const std::vector<const Group*> ranked = RankedGroups();
   const std::vector<size_t> references = References(ranked);
+  const std::vector<size_t> starts = Starts();
   for (size_t i = 1; i < ranked.size(); ++i) {
-    if (references[i] == i || AreEpochsOfOneJob(ranked[references[i]], ranked[i])) continue;
+    if (references[i] == i || IsOfAStart(ranked[i]->logged, starts)) continue;
     const LoggedMap& usual = ranked[references[i]]->logged;
     const LoggedMap& other = ranked[i]->logged;
     // The counts come first, so that a large map is not walked for each of many small ones.
@@ -293,6 +315,9 @@ LogComparison::LatestMap LogComparison::Latest() const {
   if (!runs.empty() && !runs.back().epochs.empty()) {
     const EpochAccount& last = runs.back().epochs.rbegin()->second.front();
     return {&groups_[last.map].logged.map, absl::StrCat("epoch ", last.note.number)};
+  }
+  if (const std::vector<size_t> starts = Starts(); !starts.empty()) {
+    return {&groups_[starts.back()].logged.map, NameOf(starts.back())};
   }
   const std::vector<const Group*> ranked = RankedGroups();
   if (ranked.empty() || ranked[0]->logged.form != LoggedMap::kWhole) return {};
@@ -335,18 +360,26 @@ std::string LogComparison::Report() const {
   std::string text;
   const std::vector<const Group*> ranked = RankedGroups();
   const std::vector<size_t> references = References(ranked);
+  const std::vector<size_t> starts = Starts();
   for (size_t i = 0; i < std::min(ranked.size(), kMaxListed); ++i) {
     const Group& group = *ranked[i];
     text += Section(absl::StrCat("Map ", i + 1, ": ", Description(group.logged)),
                     group.sources.lines, group.sources.count);
     const size_t reference = references[i];
-    if (reference == i || AreEpochsOfOneJob(ranked[reference], &group)) continue;
+    if (reference == i || IsOfAStart(group.logged, starts)) continue;
     text += Section(absl::StrCat("Map ", i + 1, " differs from map ", reference + 1),
                     Differences(ranked[reference]->logged, group.logged));
   }
   if (ranked.size() > kMaxListed) {
     absl::StrAppend(&text, "And ", Counted(std::ssize(ranked) - int64_t{kMaxListed}, "more map"),
                     "\n\n");
+  }
+  if (starts.size() > 1) {
+    Listing restarts;
+    for (size_t i = 1; i < starts.size(); ++i) {
+      restarts.Add(absl::StrCat(NameOf(starts[i]), " after ", NameOf(starts[i - 1])));
+    }
+    text += Section("The job was started again with another map", restarts.lines, restarts.count);
   }
   text += EpochsReport();
   text += Section("Cut lines", cut_lines_.lines, cut_lines_.count);

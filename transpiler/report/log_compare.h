@@ -2,10 +2,8 @@
 #pragma once
 
 #include <cstdint>
-#include <set>
 #include <string>
 #include <unordered_map>
-#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -34,7 +32,7 @@ class LogComparison {
     const BlockMap* map = nullptr;  // Null if no line is whole.
     std::string name;               // As the report has it: "map 1" or "epoch 3".
   };
-  // That of the last run's last epoch, or else the one that most whole lines give.
+  // That of the last run's last epoch, or else of its start, or else the commonest whole one.
   LatestMap Latest() const;
 
  private:
@@ -53,16 +51,17 @@ class LogComparison {
   size_t GroupOf(LoggedMap logged);
   // The maps that processes started with: whole lines first, and among them the commonest.
   std::vector<const Group*> RankedGroups() const;
-  // Whether a process that started with one of the two went on to an epoch with the other. A job
-  // that was resized may start again on either.
-  bool AreEpochsOfOneJob(const Group* one, const Group* other) const;
+  // Indexes into `groups_` of the maps that the job was started with in turn. Empty if its
+  // processes do not agree on them.
+  std::vector<size_t> Starts() const;
+  // How the report names a group that processes started with: "map 2".
+  std::string NameOf(size_t group) const;
   bool Disagree() const;
   std::string EpochsReport() const;
 
   std::vector<Group> groups_;
   std::unordered_multimap<uint64_t, size_t> groups_by_hash_;
   std::vector<RoleLines> roles_;
-  std::set<std::pair<size_t, size_t>> successions_;  // A process's first map and a later epoch's.
   Listing cut_lines_;
   std::vector<std::string> logs_without_line_;
   std::vector<std::string> logs_of_several_runs_;

@@ -13,7 +13,7 @@ namespace {
 // A pserver logs its plan once in each run, and never when it joins a running job. A trainer logs
 // it whenever it is started, so its lines do not count runs.
 size_t RunsBegun(const RoleLines& role) {
-  if (!role.is_pserver) return 0;
+  if (!role.pserver) return 0;
   return std::ranges::count_if(role.lines, [](const EpochLine& line) { return !line.note; });
 }
 

@@ -21,7 +21,8 @@ struct EpochLine {
 
 // What one role logged in one file, in order.
 struct RoleLines {
-  bool is_pserver = false;
+  std::optional<int64_t> pserver;  // Its index, if it is one.
+  bool is_trainer = false;
   std::vector<EpochLine> lines;
 };
 
