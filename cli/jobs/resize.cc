@@ -7,6 +7,7 @@
 #include "cli/jobs/flags.h"
 #include "cli/jobs/running_job.h"
 #include "plan/endpoints.h"
+#include "runtime/transport/credentials.h"
 
 namespace blockmap::cli {
 
@@ -29,6 +30,10 @@ Run ResizeCommand(Flags& flags) {
     launcher::Resizing resizing = {.folder = arguments->job.Folder(),
                                    .pservers = arguments->pservers,
                                    .job = arguments->job.Options()};
+    // A job that does not answer is waited for, but no wait mends this file.
+    if (const std::string& given = arguments->job.credentials; !given.empty()) {
+      RETURN_IF_ERROR(InContext("--credentials", transport::ReadCredentials(given).status()));
+    }
     ASSIGN_OR_RETURN(resizing.timeout, DurationFlag("--timeout", arguments->timeout));
     ASSIGN_OR_RETURN(resizing.contacts, arguments->job.Endpoints());
     ASSIGN_OR_RETURN(const std::string report, launcher::Resize(resizing));

@@ -1,9 +1,11 @@
 #include "cli/jobs/running_job.h"
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "base/exists.h"
 #include "base/files.h"
 #include "base/status.h"
+#include "base/text.h"
 #include "launcher/job/epoch_folder.h"
 #include "launcher/job/job_credentials.h"
 #include "launcher/launch/job_record.h"
@@ -12,6 +14,20 @@
 #include "plan/map_json.h"
 
 namespace blockmap::cli {
+namespace {
+
+absl::Status NoJobIn(const std::filesystem::path& folder) {
+  const std::string fault = absl::StrCat(
+      Quote(folder.string()), Exists(folder) ? " is not the folder of a job" : " does not exist");
+  // That is where `launch` keeps its job unless it is told otherwise.
+  if (const std::filesystem::path logs = folder / "log"; Exists(launcher::JobRecordPath(logs))) {
+    return BadInput(fault, "; give ", Quote(logs.string()), ", the --log-dir of `launch`");
+  }
+  return BadInput(fault, "; give the --out of `train`, the --log-dir of `launch`, the plan of a ",
+                  "job that was started by hand, or HOST:PORT of a pserver");
+}
+
+}  // namespace
 
 void RunningJob::Declare(Flags& flags) {
   flags.Text("JOB", job,
@@ -40,8 +56,9 @@ absl::StatusOr<std::vector<std::string>> RunningJob::Endpoints() const {
     const absl::StatusOr<BlockMap> map = ParseBlockMap(ReadFile(epochs.back()).value_or(""));
     if (map.ok()) return map->pservers;
   }
-  ASSIGN_OR_RETURN(const BlockMap map, ReadBlockMap(job));
-  return map.pservers;
+  const absl::StatusOr<BlockMap> map = ReadBlockMap(job);
+  if (map.ok()) return map->pservers;
+  return Exists(std::filesystem::path(job) / "block_map.json") ? map.status() : NoJobIn(job);
 }
 
 JobOptions RunningJob::Options() const {

@@ -56,9 +56,10 @@ absl::StatusOr<JobStatus> AskJob(const StatusArguments& arguments,
 
 absl::Status CheckAllAnswered(const JobStatus& status) {
   if (status.CountSilent() == 0) return absl::OkStatus();
-  return absl::UnavailableError(
-      absl::StrCat(status.CountSilent(), " of ", Counted(std::ssize(status.pservers), "pserver"),
-                   " did not answer; the job may be over, or not started"));
+  const bool are_all_silent = status.CountSilent() == std::ssize(status.pservers);
+  return absl::UnavailableError(absl::StrCat(
+      status.CountSilent(), " of ", Counted(std::ssize(status.pservers), "pserver"),
+      " did not answer", are_all_silent ? "; the job may be over, or not started" : ""));
 }
 
 // It ends once the job is over, or no pserver has answered for the timeout.

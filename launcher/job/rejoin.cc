@@ -21,8 +21,9 @@ bool HasJobGoneOnWithout(int index, const JobOptions& job) {
        Clock::now() < deadline; std::this_thread::sleep_for(std::chrono::milliseconds(200))) {
     std::vector<std::future<absl::StatusOr<JobDescription>>> answers;
     for (int step = 1; step <= std::min(count - 1, kMaxAsked); ++step) {
-      answers.push_back(
-          std::async(std::launch::async, DescribeJob, job.pservers[(index + step) % count], brief));
+      answers.push_back(std::async(std::launch::async, DescribeJob,
+                                   job.pservers[(index + step) % count], brief,
+                                   DescriptionExtras()));
     }
     bool has_started = false;
     for (auto& answer : answers) {

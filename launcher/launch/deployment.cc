@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "absl/strings/match.h"
 #include "base/status.h"
@@ -54,7 +55,7 @@ Deployment::Deployment(const LaunchJob& job, Cluster& cluster)
       job.options.max_restarts > 0 && (!job.plan || job.plan->map.mode == Mode::kSync);
 }
 
-// All work on their requests at the same time.
+// All work on their requests at the same time. A host that has left gives an empty answer.
 absl::StatusOr<Answers> Deployment::AskAll(const RequestOfNode& request_of) {
   std::vector<absl::StatusOr<proto::Report::Done>> results(cluster_.size(), proto::Report::Done());
   for (size_t node = 0; node < cluster_.size(); ++node) {
@@ -72,6 +73,7 @@ absl::StatusOr<Answers> Deployment::AskAll(const RequestOfNode& request_of) {
       RETURN_IF_ERROR(results[node].status());
     } else {
       results[node] = cluster_[node].remote->AwaitAnswers();
+      if (cluster_[node].has_left()) results[node] = proto::Report::Done();
       RETURN_IF_ERROR(InContext(cluster_[node].name, results[node].status()));
     }
     answers.push_back(*results[node]);
@@ -123,9 +125,13 @@ void Deployment::UsePlaceholders() {
 }
 
 bool Deployment::IsOnOneMachine() const {
-  return job_.options.only.empty() && std::ranges::all_of(node_states_, [&](const NodeState& each) {
-           return each.facts.identity() == node_states_[0].facts.identity();
-         });
+  std::set<std::string> machines;
+  for (size_t node = 0; node < cluster_.size(); ++node) {
+    // A host that had left before this start has told nothing of itself.
+    const std::string& identity = node_states_[node].facts.identity();
+    if (!identity.empty() || !cluster_[node].has_left()) machines.insert(identity);
+  }
+  return job_.options.only.empty() && machines.size() == 1;
 }
 
 std::string Deployment::AddressOf(size_t node) const {

@@ -116,11 +116,7 @@ class Launcher {
   absl::StatusOr<JobEnd> RunAndReconnect(LogFolder& folder, ConsoleThread& console) {
     for (int64_t restarts = 0;;) {
       if (hosts_) {
-        ASSIGN_OR_RETURN(const Cluster called, hosts_->Connect(/*is_patient=*/restarts > 0));
-        // The shares stay, since a resize may have changed them.
-        for (size_t node = 0; node < called.size(); ++node) {
-          cluster_[node].remote = called[node].remote;
-        }
+        ASSIGN_OR_RETURN(cluster_, hosts_->Connect(cluster_, /*is_patient=*/restarts > 0));
       }
       ASSIGN_OR_RETURN(const JobEnd end, RunOnCluster(folder, console, restarts));
       if (!hosts_ || !end.has_lost_a_host || end.interruption != 0 ||
@@ -159,6 +155,16 @@ class Launcher {
                                 "share, and --no-checkpoints saves nothing"));
     }
     ASSIGN_OR_RETURN(JobEnd end, SuperviseJob(commands, options.pserver.job, supervision));
+    while (HasRefusedLayout(end)) {
+      Say(console, absl::StrCat(end.cause, "; the trainers may bring a plan of their own, so the ",
+                                "job goes back to its first layout"));
+      layout_ = first_layout_;
+      is_layout_untried_ = false;
+      supervision.earlier_restarts = end.restarts;
+      ASSIGN_OR_RETURN(const std::vector<Command> again,
+                       supervision.restart_commands(end.restarts));
+      ASSIGN_OR_RETURN(end, SuperviseJob(again, options.pserver.job, supervision));
+    }
     if (end.has_lost_a_host) RETURN_IF_ERROR(AdoptLayout(deployment, console).status());
     ExplainStop(deployment, end);
     if (!job_.saved_by_default.empty()) {
@@ -168,6 +174,13 @@ class Launcher {
       deployment.RemoveUnusedFolder();
     }
     return end;
+  }
+
+  // A command can name a plan in ways that no launcher sees, so only a start shows whether the
+  // trainers can follow a resize.
+  bool HasRefusedLayout(const JobEnd& end) const {
+    return is_layout_untried_ && end.exit_status > 0 && end.exit_status < kSignalStatus &&
+           end.interruption == 0 && !end.has_lost_a_host;
   }
 
   Supervision SupervisionOf(Deployment& deployment, LogFolder& folder, ConsoleThread& console) {
@@ -194,12 +207,14 @@ class Launcher {
     supervision.log = [&](const std::string& message) { Say(console, message); };
     supervision.on_event = [&, shown_log = options.log_dir / ShownLog(cluster_)](
                                const Command& command, const Event& event) {
+      if (event.kind == Event::Kind::kAllTrainersJoined) is_layout_untried_ = false;
       const bool is_news =
           event.kind == Event::Kind::kWarning || event.kind == Event::Kind::kNotice;
       if (is_news && command.pserver && command.log != shown_log) console.Add(event);
     };
     supervision.on_epoch = [&](const JobEpoch& epoch) {
       if (!job_.has_our_pservers()) return;
+      if (!first_layout_) first_layout_ = epoch.map;
       if (epoch.number > 1) layout_ = epoch.map;
       if (const absl::Status status = folder.Follow(epoch.map.pservers); !status.ok()) {
         console.Add(MakeEvent(Event::Kind::kWarning, "launch", status.message()));
@@ -220,6 +235,7 @@ class Launcher {
       return false;
     }
     RETURN_IF_ERROR(deployment.Adopt(layout->pservers));
+    is_layout_untried_ = layout->fingerprint != first_layout_->fingerprint;
     job_.pservers = static_cast<int>(layout->pservers.size());
     if (!job_.endpoints.empty()) job_.endpoints = deployment.endpoints();
     if (has_new_plan) {
@@ -289,6 +305,8 @@ class Launcher {
   std::optional<SshHosts> hosts_;
   std::optional<SavedPoint> earlier_checkpoint_;
   std::optional<BlockMap> layout_;  // Of this start's last epoch, unless that is its first.
+  std::optional<BlockMap> first_layout_;
+  bool is_layout_untried_ = false;  // It is a resize's, and the trainers have yet to start on it.
 };
 
 // Only rank 0 checks the job, so that one task speaks of a fault.

@@ -28,6 +28,8 @@ struct Node {
   bool shares_files = true;            // It sees the log folder under the same path.
 
   bool is_lost() const { return remote != nullptr && !remote->loss().empty(); }
+  // A resize has taken its last process, so the job does not miss it.
+  bool has_left() const { return share.empty() && is_lost(); }
 };
 
 using Cluster = std::vector<Node>;

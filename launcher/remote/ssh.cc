@@ -108,14 +108,15 @@ absl::StatusOr<std::shared_ptr<RemoteHost>> SshHosts::Call(const HostEntry& host
                                       [ssh] { return ssh->WhyItEnded(); });
 }
 
-absl::StatusOr<Cluster> SshHosts::Connect(bool is_patient) const {
+absl::StatusOr<Cluster> SshHosts::Connect(Cluster cluster, bool is_patient) const {
   AllowFilesForAJob();
   const Clock::time_point deadline = Clock::now() + options_.connect_timeout;
-  Cluster cluster = nodes_;
   for (size_t index = 0; index < cluster.size(); ++index) {
+    if (cluster[index].share.empty()) continue;
     ASSIGN_OR_RETURN(cluster[index].remote, Call(entries_[index]));
   }
   for (size_t index = 0; index < cluster.size(); ++index) {
+    if (cluster[index].share.empty()) continue;
     std::shared_ptr<RemoteHost>& remote = cluster[index].remote;
     for (remote->ReceiveReports(); !remote->rank(); remote->ReceiveReports()) {
       if (SignalWatch::Interruption() != 0) return absl::CancelledError("interrupted");

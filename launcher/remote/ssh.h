@@ -25,8 +25,9 @@ class SshHosts {
 
   // Those that have processes to run, with no agents.
   const Cluster& nodes() const { return nodes_; }
+  // Returns `cluster`, which has those nodes, with a new agent on each that still has a share.
   // A patient call keeps trying hosts that are down, for the connect timeout.
-  absl::StatusOr<Cluster> Connect(bool is_patient) const;
+  absl::StatusOr<Cluster> Connect(Cluster cluster, bool is_patient) const;
 
  private:
   absl::StatusOr<std::shared_ptr<RemoteHost>> Call(const HostEntry& host) const;

@@ -25,6 +25,8 @@ namespace {
 // Each loss of a process breaks a resize off, and it is then planned anew.
 constexpr int kMaxResizeAttempts = 3;
 
+absl::Status BrokenOff() { return absl::AbortedError("a process was lost during the resize"); }
+
 class Resizer {
  public:
   explicit Resizer(const Resizing& resizing) : given_(resizing), contacts_(resizing.contacts) {}
@@ -61,11 +63,12 @@ class Resizer {
 
   static void Pause() { std::this_thread::sleep_for(std::chrono::milliseconds(20)); }
 
-  absl::StatusOr<JobDescription> Describe(const std::string& endpoint) const {
+  absl::StatusOr<JobDescription> Describe(const std::string& endpoint,
+                                          DescriptionExtras extras = {}) const {
     JobOptions options = given_.job;
     // There are others to ask if this one is cut off.
     options.failure_timeout = std::chrono::seconds(5);
-    return DescribeJob(endpoint, options);
+    return DescribeJob(endpoint, options, extras);
   }
 
   void AskFirst(const std::string& endpoint) {
@@ -125,7 +128,7 @@ class Resizer {
 
   absl::Status CheckCanResize() const {
     if (job_.map.mode != Mode::kSync) return BadInput("a job with --mode async cannot be resized");
-    if (job_.source.empty()) {
+    if (!job_.keeps_source) {
       return BadInput("the job's plan does not keep its source, so no other can be made from it; ",
                       "transpile it again before the job's next start");
     }
@@ -173,10 +176,18 @@ class Resizer {
     std::string text;
     for (int index = 0; index < job_.roster.size(); ++index) {
       if (!job_.roster.is_present[index]) continue;
-      const absl::StatusOr<JobDescription> each = Describe(job_.map.pservers[index]);
+      const absl::StatusOr<JobDescription> each =
+          Describe(job_.map.pservers[index], {.profile = true});
       if (each.ok()) text += each->profile;
     }
     return ParseProfile(text).ok() ? text : "";
+  }
+
+  absl::StatusOr<std::string> FetchSource() const {
+    absl::StatusOr<JobDescription> job =
+        Describe(job_.map.pservers[job_.roster.coordinator], {.source = true});
+    if (!job.ok() || !job->is_in_force) return BrokenOff();
+    return std::move(job->source);
   }
 
   absl::StatusOr<BlockMap> PlanFor(const Endpoints& endpoints) const {
@@ -191,7 +202,8 @@ class Resizer {
         RETURN_IF_ERROR(WriteFile(wanted.profile, profile));
       }
     }
-    ASSIGN_OR_RETURN(Plan plan, Replan(job_.source, job_.map, wanted));
+    ASSIGN_OR_RETURN(const std::string source, FetchSource());
+    ASSIGN_OR_RETURN(Plan plan, Replan(source, job_.map, wanted));
     return std::move(plan.map);
   }
 
@@ -215,9 +227,7 @@ class Resizer {
       if (std::ranges::count(contacts_, endpoint) == 0) contacts_.push_back(endpoint);
     }
     RETURN_IF_ERROR(AwaitSteadyJob());
-    if (!IsInForce(target) || job_.roster.epoch == epoch) {
-      return absl::AbortedError("a process was lost during the resize");
-    }
+    if (!IsInForce(target) || job_.roster.epoch == epoch) return BrokenOff();
     AwaitEndOfRemoved(before.pservers);
     return absl::StrCat(DiffText(before, target), "\nThe job goes on with ",
                         Counted(job_.roster.size(), "pserver"), ", in epoch ", job_.roster.epoch,

@@ -4,6 +4,8 @@
 #include <csignal>
 #include <fstream>
 
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "base/log.h"
 #include "base/status.h"
 #include "base/text.h"
@@ -13,6 +15,7 @@
 #include "launcher/resize/service.h"
 #include "launcher/supervise/log_files.h"
 #include "plan/epoch.h"
+#include "runtime/job/current_pservers.h"
 
 namespace blockmap::launcher {
 namespace {
@@ -177,6 +180,19 @@ class SupervisionLoop final : private PserverPool {
     supervision_.on_epoch(*epoch_);
   }
 
+  absl::Status Restart(int process) {
+    running_[process].process.reset();
+    supervision_.before_restart();
+    const std::string start = absl::StrCat(kCurrentPserversVariable, "=");
+    std::vector<std::string>& variables = commands_[process].variables;
+    std::erase_if(variables, [&](const std::string& each) { return each.starts_with(start); });
+    // By now none of the pservers that its command knows of may be left.
+    if (epoch_ && epoch_->number > 1) {
+      variables.push_back(start + absl::StrJoin(epoch_->map.pservers, ","));
+    }
+    return Start(process);
+  }
+
   absl::Status Rejoin(int process) {
     running_[process].process.reset();
     supervision_.before_restart();
@@ -193,9 +209,7 @@ class SupervisionLoop final : private PserverPool {
           running_[action.process].process->Signal(action.signal);
           break;
         case SupervisorAction::Kind::kRestart:
-          running_[action.process].process.reset();
-          supervision_.before_restart();
-          RETURN_IF_ERROR(Start(action.process));
+          RETURN_IF_ERROR(Restart(action.process));
           break;
         case SupervisorAction::Kind::kRejoin:
           RETURN_IF_ERROR(Rejoin(action.process));

@@ -1,5 +1,6 @@
 #include "runtime/client/joining.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -24,9 +25,10 @@ Joining::Joining(const BlockMap& map, int rank, Terms terms, connection::Node& n
       calls_(node),
       regrouping_(rank, map.trainers, node, calls_) {}
 
-void Joining::DialAll() {
-  for (int pserver = 0; pserver < std::ssize(map_.pservers); ++pserver) {
-    calls_.Aim(pserver, map_.pservers[pserver]);
+void Joining::DialAll(std::span<const std::string> current) {
+  for (int pserver = 0; pserver < std::max(std::ssize(current), std::ssize(map_.pservers));
+       ++pserver) {
+    calls_.Aim(pserver, pserver < std::ssize(current) ? current[pserver] : map_.pservers[pserver]);
   }
 }
 

@@ -2,6 +2,7 @@
 // every pserver has welcomed it, it can go away without ending the job.
 #pragma once
 
+#include <span>
 #include <string>
 #include <vector>
 
@@ -31,7 +32,8 @@ class Joining {
   // The references must outlive it.
   Joining(const BlockMap& map, int rank, Terms terms, connection::Node& node);
 
-  void DialAll();
+  // `current` has the endpoints of a later epoch than the map's, if any are known.
+  void DialAll(std::span<const std::string> current);
   void OnOpened(Connection& pserver);
   void OnGone(const Connection& pserver) { calls_.OnGone(pserver); }
   void OnNobodyListens(int line);

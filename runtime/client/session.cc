@@ -4,6 +4,7 @@
 
 #include "base/status.h"
 #include "runtime/client/plan_sender.h"
+#include "runtime/job/current_pservers.h"
 #include "runtime/memory/cgroup.h"
 
 namespace blockmap::client {
@@ -30,10 +31,11 @@ Session::Session(const TrainerNode::Settings& settings, BlockMap& map, Buffers& 
       trainer_(settings, map, buffers, reporter) {}
 
 absl::Status Session::Connect() {
+  ASSIGN_OR_RETURN(const std::vector<std::string> current, ReadCurrentPservers());
   const transport::NetworkOptions options = {
       .memory = memory_, .io_threads = IoThreadsOfTrainer(map_), .job = terms_.job};
   ASSIGN_OR_RETURN(network_, transport::Network::Start(trainer_.node(), options));
-  network_->Call([&] { trainer_.DialPservers(); });
+  network_->Call([&] { trainer_.DialPservers(current); });
   return rank_ == 0 ? SendPlanToThoseWithout() : absl::OkStatus();
 }
 

@@ -125,11 +125,13 @@ bool TrainerNode::CanLose(const Connection& pserver) const {
 void TrainerNode::OnLost(const Connection& pserver, const std::string& why) {
   if (!IsOfEpoch(pserver)) return;
   if (switch_ != Switch::kExpected) connection::ReportEnd(pserver, why, node_.reporter());
-  joining_.calls()[pserver.peer()->index].is_suspect = pserver.heartbeat().has_missed_two_pings();
+  const bool is_silent = pserver.heartbeat().has_missed_two_pings();
+  joining_.calls()[pserver.peer()->index].is_suspect = is_silent;
   switch_ = Switch::kNone;
   awaits_notice_ = false;
   entry_.Break();
-  joining_.Break(why);
+  // A healthy pserver hangs up too when it has lost a peer, so only a silent one is blamed.
+  joining_.Break(is_silent ? why : "");
 }
 
 absl::StatusOr<int64_t> TrainerNode::AdmitAttachment(Connection& pserver,

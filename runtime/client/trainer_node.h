@@ -29,7 +29,7 @@ class TrainerNode final : private connection::Handler {
   TrainerNode(const Settings& settings, BlockMap& map, Buffers& buffers, Reporter& reporter);
 
   connection::Node& node() { return node_; }
-  void DialPservers() { joining_.DialAll(); }
+  void DialPservers(std::span<const std::string> current = {}) { joining_.DialAll(current); }
   const JobFacts& facts() const { return joining_.facts(); }
   const PserverLinks& links() const { return parts_.links; }
   Steps& steps() { return parts_.steps; }

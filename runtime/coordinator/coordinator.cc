@@ -56,7 +56,7 @@ absl::Status Coordinator::OnServerMessage(int index, const wire::Control& messag
       return absl::OkStatus();
     case wire::Control::kValuesWritten:
       if (!members_.IsRank(message.values_written().rank())) return wire::Unexpected(message);
-      records_.points.Forget(message.values_written().rank());
+      records_.points[message.values_written().rank()].Forget();
       if (saves_) saves_->OnValuesWritten();
       return absl::OkStatus();
     case wire::Control::kPrepared:
@@ -110,7 +110,7 @@ absl::Status Coordinator::OnState(int rank, const Envelope& envelope) {
     return saves_ ? saves_->OnState(rank, envelope) : wire::Unexpected(envelope.message);
   }
   if (envelope.attachment == nullptr) return wire::Unexpected(envelope.message);
-  records_.points.Add(rank, {state.point(), envelope.attachment});
+  records_.points[rank].Add({state.point(), envelope.attachment});
   return absl::OkStatus();
 }
 
@@ -172,7 +172,7 @@ bool Coordinator::StartServers() {
   for (const Trainer& trainer : members_.trainers()) {
     ResumePoints::Point start;
     start.where.set_steps(trainer.status.steps());
-    records_.points.Add(trainer.rank, std::move(start));
+    records_.points[trainer.rank].Add(std::move(start));
   }
   const wire::Message message;
   message->mutable_start();

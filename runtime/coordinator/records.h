@@ -5,41 +5,16 @@
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "runtime/connection/recent_broadcasts.h"
+#include "runtime/connection/recent_points.h"
 #include "runtime/coordinator/trainer_states.h"
 
 namespace blockmap::coordinator {
 
-// The states from which another process could take a trainer's place.
-class ResumePoints {
- public:
-  struct Point {
-    wire::ResumePoint where;
-    wire::SharedBuffer state;  // Null for the job's start, which has that of its checkpoint if any.
-  };
-
-  explicit ResumePoints(int trainers) : points_(trainers) {}
-
-  // A step that is under way may or may not be applied, so the point before this one stays.
-  void Add(int rank, Point point) {
-    std::erase_if(points_[rank],
-                  [&](const Point& each) { return each.where.steps() != point.where.steps() - 1; });
-    points_[rank].push_back(std::move(point));
-  }
-  void Forget(int rank) { points_[rank].clear(); }
-  const Point* Find(int rank, int64_t steps) const {
-    for (const Point& point : points_[rank]) {
-      if (point.where.steps() == steps) return &point;
-    }
-    return nullptr;
-  }
-
- private:
-  std::vector<std::vector<Point>> points_;  // By rank.
-};
+// A null state stands for the job's start, which has that of its checkpoint if any.
+using ResumePoints = connection::RecentPoints<wire::SharedBuffer>;
 
 struct SaveRecord {
   int64_t announced = 0;
@@ -58,7 +33,7 @@ struct Records {
   explicit Records(const BlockMap& map) : states(map), points(map.trainers) {}
 
   TrainerStates states;
-  ResumePoints points;
+  std::vector<ResumePoints> points;  // By rank.
   connection::RecentBroadcasts broadcasts;
   SaveRecord saves;
 };

@@ -46,7 +46,7 @@ absl::Status Reunion::CheckHasNoRival() const {
 
 absl::StatusOr<const ResumePoints::Point*> Reunion::FindPoint(int rank) const {
   const int64_t steps = epoch_.trainer_steps(rank);
-  const ResumePoints::Point* const point = records_.points.Find(rank, steps);
+  const ResumePoints::Point* const point = records_.points[rank].Find(steps);
   const std::string start = absl::StrCat("trainer ", rank, " cannot be replaced alone, since ");
   if (point == nullptr) {
     return RestartIsNeeded(

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/round_up.h"
+#include "plan/plan.h"
 #include "runtime/memory/mapping.h"
 
 namespace blockmap {
@@ -50,8 +51,7 @@ std::vector<PserverArena> PserverArenas(const BlockMap& map) {
       arena.ids.push_back(block.id);
     };
     for (const Block& block : variable.blocks) {
-      add(block, arenas[block.pserver]);
-      for (const int replica : block.replicas) add(block, arenas[replica]);
+      ForEachOwner(block, [&](int owner) { add(block, arenas[owner]); });
     }
   }
   return arenas;

@@ -156,7 +156,7 @@ absl::Status PserverNode::OnErrand(Connection& connection, const Envelope& envel
   if (message.has_fetch() && share() != nullptr) {
     return share()->server->source().Take(connection, message);
   }
-  if (message.has_describe()) Describe(connection);
+  if (message.has_describe()) Describe(connection, message.describe());
   return message.has_describe() || message.has_bye() ? absl::OkStatus() : wire::Unexpected(message);
 }
 
@@ -188,7 +188,7 @@ absl::Status PserverNode::OnStage(Connection& connection, const Envelope& envelo
   return staging_.OnStage(connection, envelope, nullptr);
 }
 
-void PserverNode::Describe(const Connection& asker) {
+void PserverNode::Describe(const Connection& asker, const wire::AskDescription& wanted) {
   wire::Control answer;
   wire::Description& description = *answer.mutable_description();
   const bool is_in_force = membership_.is_in_force() && share()->server->is_serving() &&
@@ -199,19 +199,23 @@ void PserverNode::Describe(const Connection& asker) {
   if (membership_.is_between_epochs()) *description.mutable_epoch() = membership_.started();
   if (!is_in_force) return (*asker.handle())->Send(answer);
   *description.mutable_epoch() = service()->epoch();
+  description.set_keeps_source(!context_.charter->source->empty());
   const auto bytes = std::make_shared<std::string>();
-  const auto pack = [bytes, &share = *share(), map = BlockMapJson(share()->map),
+  const auto pack = [bytes, wanted, &share = *share(), map = BlockMapJson(share()->map),
                      source = context_.charter->source] {
     wire::Layouts layouts;
     layouts.set_current(map);
-    layouts.set_source(*source);
-    if (share.profile) layouts.set_profile(share.profile->Text());
+    if (wanted.wants_source()) layouts.set_source(*source);
+    if (wanted.wants_profile() && share.profile) layouts.set_profile(share.profile->Text());
     *bytes = layouts.SerializeAsString();
     return absl::OkStatus();
   };
-  share()->server->RunAlone(pack, [answer, bytes, handle = asker.handle()](const absl::Status&) {
+  const auto send = [answer, bytes, handle = asker.handle()](const absl::Status& /*packed*/) {
     if (*handle != nullptr) (*handle)->Send(answer, 0, {wire::BytesOf(*bytes), bytes});
-  });
+  };
+  // Updates write the profile, and a source may be too large to copy while connections wait.
+  if (wanted.wants_source() || wanted.wants_profile()) return share()->server->RunAlone(pack, send);
+  send(pack());
 }
 
 void PserverNode::FillPing(const Connection& connection, wire::Ping& ping) const {

@@ -47,7 +47,7 @@ class PserverNode final : private connection::Handler {
   absl::Status OnHello(Connection& connection, const wire::Hello& hello);
   absl::Status OnErrand(Connection& connection, const Envelope& envelope);
   absl::Status OnStage(Connection& connection, const Envelope& envelope);
-  void Describe(const Connection& asker);
+  void Describe(const Connection& asker, const wire::AskDescription& wanted);
   void PassOnSaveRequests();
 
   connection::Node node_;

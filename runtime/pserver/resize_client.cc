@@ -70,9 +70,11 @@ class Errand final : private connection::Handler {
 
 }  // namespace
 
-absl::StatusOr<JobDescription> DescribeJob(const std::string& endpoint, const JobOptions& job) {
+absl::StatusOr<JobDescription> DescribeJob(const std::string& endpoint, const JobOptions& job,
+                                           DescriptionExtras extras) {
   wire::Control question;
-  question.mutable_describe();
+  question.mutable_describe()->set_wants_source(extras.source);
+  question.mutable_describe()->set_wants_profile(extras.profile);
   Errand errand(job, std::move(question), "");
   RETURN_IF_ERROR(errand.Run(endpoint));
   if (!errand.answer().has_description()) return absl::UnavailableError("no answer: it hangs up");
@@ -91,6 +93,7 @@ absl::StatusOr<JobDescription> DescribeJob(const std::string& endpoint, const Jo
     return wire::Unexpected(errand.answer());
   }
   description.roster = connection::RosterOf(given.epoch());
+  description.keeps_source = given.keeps_source();
   description.source = std::move(*layouts.mutable_source());
   description.profile = std::move(*layouts.mutable_profile());
   return description;

@@ -18,13 +18,22 @@ struct JobDescription {
   std::optional<int64_t> memory_bytes;
   Roster roster{0};
   BlockMap map;  // The plan's, with the epoch's endpoints.
+  bool keeps_source = false;
+  // These two are empty unless they were asked for.
   std::string source;
   std::string profile;  // This pserver's line of one.
 };
 
+// The pserver holds its updates up while it packs these.
+struct DescriptionExtras {
+  bool source = false;
+  bool profile = false;
+};
+
 // `job` gives the credentials and the failure timeout. A pserver that does not answer is
 // kUnavailable.
-absl::StatusOr<JobDescription> DescribeJob(const std::string& endpoint, const JobOptions& job);
+absl::StatusOr<JobDescription> DescribeJob(const std::string& endpoint, const JobOptions& job,
+                                           DescriptionExtras extras = {});
 
 // Asks the coordinator to move to `map`, and waits until it refuses or hangs up. The latter is OK,
 // and a description then tells which layout the job goes on with.

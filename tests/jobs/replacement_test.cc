@@ -5,10 +5,13 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "base/exists.h"
+#include "base/log.h"
 #include "launcher/job/epoch_folder.h"
+#include "launcher/job/job_credentials.h"
 #include "launcher/launch/job_record.h"
 #include "plan/map_json.h"
 #include "runtime/checkpoint/folder.h"
+#include "runtime/pserver/resize_client.h"
 #include "tests/support/launched_job.h"
 #include "tests/support/plans.h"
 
@@ -73,12 +76,14 @@ class ChangingJob : public ::testing::Test {
   }
 
   // By a word of its command or its environment, such as "--index=1".
-  pid_t Find(const std::string& word) const {
-    for (const pid_t child : ChildrenOf(job_->pid())) {
+  pid_t Find(const std::string& word) const { return FindBelow(job_->pid(), word); }
+  static pid_t FindBelow(pid_t parent, const std::string& word) {
+    for (const pid_t child : ChildrenOf(parent)) {
       for (const char* part : {"/cmdline", "/environ"}) {
         const std::string text = ReadFile(absl::StrCat("/proc/", child, part)).value_or("");
         if (absl::StrContains(text, '\0' + word + '\0')) return child;
       }
+      if (const pid_t found = FindBelow(child, word)) return found;
     }
     return 0;
   }
@@ -101,6 +106,8 @@ class ChangingJob : public ::testing::Test {
     AwaitSteps();
   }
   BlockMap LastMap() const {
+    // The first steps may be logged before the launcher has heard of the first epoch.
+    CHECK(Eventually([&] { return !launcher::EpochFiles(folder_).empty(); }));
     return ParseBlockMap(ReadFile(launcher::EpochFiles(folder_).back()).value()).value();
   }
 
@@ -143,6 +150,7 @@ TEST_F(ChangingJob, WithReplicasItOutlivesAPserverAndThenTheCoordinator) {
   Kill("--index=2");
   Await("pserver 2 was killed by SIGKILL; the job goes on without it");
   Await("pserver 0: pserver 2 was lost; epoch ");
+  EXPECT_EQ(RunBlockmap({"status", run_}).err, "blockmap: 1 of 3 pservers did not answer\n");
   Kill("--index=0");
   Await("pserver 1: pserver 0 was lost; epoch ");
   job_->Signal(SIGUSR1);
@@ -200,6 +208,21 @@ TEST_F(ChangingJob, ItGrowsAndShrinks) {
   ExpectUnbrokenBits();
 }
 
+TEST_F(ChangingJob, ADescriptionHasTheSourceAndTheProfileOnlyOnRequest) {
+  Train({});
+  const JobOptions options = {.credentials = launcher::CredentialsOfRun(run_)};
+  for (const bool source : {false, true}) {
+    for (const bool profile : {false, true}) {
+      const JobDescription job =
+          DescribeJob(LastMap().pservers[0], options, {source, profile}).value();
+      EXPECT_EQ(job.map.fingerprint, LastMap().fingerprint);
+      EXPECT_TRUE(job.keeps_source);
+      EXPECT_EQ(!job.source.empty(), source);
+      EXPECT_EQ(!job.profile.empty(), profile);
+    }
+  }
+}
+
 TEST_F(ChangingJob, TheSameCountBalancesARoundRobinPlan) {
   Train({{"--policy", "round-robin"}, {"--pservers", "3"}, {"--min-block-size", "8"}});
   const BlockMap before = LastMap();
@@ -246,13 +269,18 @@ TEST_F(ChangingJob, AResizeThatFailsLeavesTheJobAsItWasAndNoSparePserver) {
   ExpectUnbrokenBits();
 }
 
-TEST_F(ChangingJob, AResizeThatDoesNotFitIsRefused) {
+TEST_F(ChangingJob, AResizeThatDoesNotFitIsRefusedAndChangesNothing) {
   // The plan's estimate fits, but no process can keep two layouts in so little.
   Train({{"--pserver-memory", "1MiB"}});
+  const BlockMap before = LastMap();
   const Outcome outcome = Resize("3");
   EXPECT_EQ(outcome.status, 1);
-  EXPECT_THAT(outcome.err, HasSubstr("--pserver-memory leaves"));
+  EXPECT_THAT(outcome.err,
+              AllOf(HasSubstr("--pserver-memory leaves"), HasSubstr("goes on with 2 pservers")));
   EXPECT_EQ(ChildrenOf(job_->pid()).size(), 4);
+  EXPECT_EQ(launcher::EpochFiles(run_).size(), 1);
+  EXPECT_EQ(LastMap().fingerprint, before.fingerprint);
+  EXPECT_EQ(ReadBlockMap(run_)->pservers, before.pservers);
   ExpectUnbrokenBits();
 }
 
@@ -267,6 +295,17 @@ TEST_F(ChangingJob, LaunchAddsReplicasToAPlanAndFollowsTheJob) {
   Kill("PADDLE_TRAINER_ID=0");
   Await("trainer 0 was replaced; epoch ");
   ExpectUnbrokenBits();
+}
+
+TEST_F(ChangingJob, AFolderThatIsNoJobsIsRefusedWithTheRightOne) {
+  Transpile();
+  Launch({});
+  folder_ = run_;
+  const Outcome above = Resize("3");
+  EXPECT_EQ(above.status, 2);
+  EXPECT_THAT(above.err, HasSubstr("give '" + logs_.string() + "', the --log-dir of `launch`"));
+  folder_ = scratch_.path();
+  EXPECT_THAT(Resize("3").err, HasSubstr("give the --out of `train`, the --log-dir of `launch`"));
 }
 
 TEST_F(ChangingJob, ALaunchedJobRestartsWithItsNewPlan) {
@@ -288,6 +327,31 @@ TEST_F(ChangingJob, ACommandThatNamesThePlanRestartsWithThatPlan) {
   Await("a restart goes back to that layout");
   Await("resuming from");
   ExpectUnbrokenBits();
+}
+
+TEST_F(ChangingJob, TrainersThatBringTheirOwnPlanRestartWithIt) {
+  Transpile();
+  Launch({{"--plan", ""},
+          {"--pservers", "2"},
+          {"--trainers", "2"},
+          {"--max-restarts", "1"},
+          {"--checkpoint-every", "40"}},
+         {plan_});
+  ExpectResize(3);
+  Kill("--index=0");
+  Await("goes back to its first layout");
+  Await("resuming from");
+  AwaitSteps();
+  EXPECT_EQ(Find("--index=2"), 0);
+  ExpectUnbrokenBits();
+}
+
+TEST_F(ChangingJob, AResizeRefusesCredentialsThatCannotBeRead) {
+  Train({});
+  const Outcome outcome =
+      RunBlockmap({"resize", run_, "--pservers", "3", "--credentials", scratch_ / "none.pem"});
+  EXPECT_EQ(outcome.status, 2);
+  EXPECT_THAT(outcome.err, HasSubstr("--credentials: cannot read"));
 }
 
 TEST_F(ChangingJob, APserverThatIsStartedByHandJoinsAndLeaves) {
@@ -406,6 +470,86 @@ TEST_F(ChangingJob, AJobThatIsOverCannotBeResized) {
   const Outcome outcome = Resize("3");
   EXPECT_EQ(outcome.status, 1);
   EXPECT_THAT(outcome.err, HasSubstr("the job may be over"));
+}
+
+// Each host is an agent on this machine. Host "t" has the trainers, and "a" to "c" a pserver each.
+class JobOnHosts : public ChangingJob {
+ protected:
+  void LaunchOverSsh(const std::string& replicas) {
+    const fs::path ssh = scratch_ / "ssh";
+    ASSERT_TRUE(WriteFile(ssh, R"(#!/bin/sh
+        while [ "$1" != -- ]; do shift; done
+        if [ -e "$0.$2.down" ]; then echo no route to host >&2; exit 255; fi
+        echo $$ >"$0.$2"
+        exec sh -c "$3")")
+                    .ok());
+    fs::permissions(ssh, fs::perms::owner_all);
+    ASSERT_TRUE(
+        WriteFile(scratch_ / "hosts", "a trainers=0\nb trainers=0\nc trainers=0\nt pservers=0\n")
+            .ok());
+    Transpile({{"--pservers", "3"}, {"--replicas", replicas}});
+    Launch({{"--hosts", scratch_ / "hosts"},
+            {"--ssh", ssh},
+            {"--max-restarts", "5"},
+            {"--checkpoint-every", "40"}});
+    Await("saved the checkpoint");
+  }
+  void KillAgent(const std::string& host) const {
+    const pid_t agent = std::stoi(ReadFile(scratch_ / ("ssh." + host)).value());
+    kill(agent, SIGKILL);
+    ASSERT_TRUE(Eventually([&] { return IsGone(agent); }));
+  }
+  void LoseForGood(const std::string& host) const {
+    ASSERT_TRUE(WriteFile(scratch_ / ("ssh." + host + ".down"), "").ok());
+    KillAgent(host);
+  }
+  void ResizeTo(const std::string& count) const {
+    const Outcome outcome = Resize(count);
+    ASSERT_EQ(outcome.status, 0) << outcome.err << Said();
+  }
+  void ExpectRestart() {
+    Await("starting the job again");
+    Await("resuming from");
+    AwaitSteps();
+    job_->Signal(SIGTERM);
+    ASSERT_EQ(job_->Wait().status, 128 + SIGTERM);
+    ExpectSavedBitsAreUnbroken();
+  }
+};
+
+TEST_F(JobOnHosts, ARestartDoesWithoutAHostThatWasGivenBack) {
+  LaunchOverSsh("1");
+  ResizeTo("2");
+  LoseForGood("c");
+  Kill("--index=1");
+  ExpectRestart();
+}
+
+TEST_F(JobOnHosts, ARestartDoesNotCallALostHostWhosePserverHasMoved) {
+  LaunchOverSsh("2");
+  LoseForGood("a");
+  Await("pserver 0 was lost; epoch ");
+  ResizeTo("3");
+  KillAgent("t");
+  ExpectRestart();
+}
+
+TEST_F(JobOnHosts, ANewTrainerFindsAJobThatHasNoneOfItsFirstEndpoints) {
+  LaunchOverSsh("2");
+  const Words first = LastMap().pservers;
+  ResizeTo("2");
+  for (const int index : {0, 1}) {
+    LoseForGood(index == 0 ? "a" : "b");
+    Await(absl::StrCat("pserver ", index, " was lost; epoch "));
+    ResizeTo("2");
+  }
+  ASSERT_THAT(LastMap().pservers, ::testing::Each(Not(::testing::AnyOfArray(first))));
+  for (const int rank : {1, 0}) {
+    Kill(absl::StrCat("PADDLE_TRAINER_ID=", rank));
+    Await(absl::StrCat("trainer ", rank, " was replaced; epoch "));
+    AwaitSteps();
+  }
+  ExpectUnbrokenBits();
 }
 
 }  // namespace

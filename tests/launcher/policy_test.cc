@@ -6,13 +6,13 @@
 #include <csignal>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
+#include "tests/launcher/policy_driver.h"
 
 namespace blockmap::launcher {
 namespace {
 
-// Each call returns the policy's actions as text. Processes are indexes: pserver 0, then trainers.
-class PolicyJob {
+// Process 0 is the pserver, and 1 and 2 are trainers.
+class PolicyJob : public PolicyDriver {
  public:
   struct Layout {
     bool has_our_pserver = true;
@@ -23,41 +23,16 @@ class PolicyJob {
 
   explicit PolicyJob(const SupervisionRules& rules) : PolicyJob(rules, Layout()) {}
   PolicyJob(const SupervisionRules& rules, Layout layout, const JobEnd& earlier = {})
-      : commands_(Commands(layout)), policy_(commands_, rules, earlier) {}
-
-  std::string After(int milliseconds) {
-    now_ += std::chrono::milliseconds(milliseconds);
-    return Text(policy_.OnStates(states_, now_));
-  }
-  std::string Becomes(int process, const ProcessState& state) {
-    states_[process] = state;
-    return After(0);
-  }
-  std::string Exits(int process, int status) {
-    return Becomes(process, {.is_alive = false, .exit_status = status});
-  }
-  std::string Dies(int process, int signal) {
-    return Becomes(process, {.is_alive = false, .fatal_signal = signal});
-  }
-  std::string Gets(int signal, bool saves = false) {
-    return Text(policy_.OnSignal(signal, saves, now_));
-  }
-  void Sends(int process, Event::Kind kind) { policy_.OnEvent(process, {kind, Name(process)}); }
-  void Reports(int process, const std::string& culprit, const std::string& message = "why") {
-    policy_.OnEvent(process, {Event::Kind::kFailed, Name(process), message, culprit});
-  }
+      : PolicyDriver(Commands(layout), rules, earlier) {}
 
   // "<exit status>: <cause>", once all that are left have exited with `status`.
   std::string End(int status = 1) {
     for (int process = 0; process < 3; ++process) {
-      if (states_[process].is_alive) Exits(process, status);
+      if (states()[process].is_alive) Exits(process, status);
     }
-    EXPECT_TRUE(policy_.IsOver());
+    EXPECT_TRUE(policy().IsOver());
     return absl::StrCat(outcome().end.exit_status, ": ", outcome().end.cause);
   }
-  SupervisionPolicy::Outcome outcome() const { return policy_.Conclude(); }
-  SupervisionPolicy& policy() { return policy_; }
-  std::vector<ProcessState>& states() { return states_; }
 
  private:
   static std::vector<Command> Commands(Layout layout) {
@@ -70,26 +45,6 @@ class PolicyJob {
   static std::string Name(int process) {
     return process == 0 ? "pserver 0" : absl::StrCat("trainer ", process - 1);
   }
-
-  std::string Text(const SupervisionPolicy::Actions& actions) {
-    std::vector<std::string> parts;
-    for (const SupervisorAction& action : actions) {
-      if (action.kind == SupervisorAction::Kind::kSignal) {
-        parts.push_back(absl::StrCat(SignalName(action.signal), " ", action.process));
-      } else if (action.kind == SupervisorAction::Kind::kRestart) {
-        parts.push_back(absl::StrCat("restart ", action.process));
-        states_[action.process] = {};
-      } else {
-        parts.push_back("'" + action.message + "'");
-      }
-    }
-    return absl::StrJoin(parts, ", ");
-  }
-
-  const std::vector<Command> commands_;
-  SupervisionPolicy policy_;
-  std::vector<ProcessState> states_ = std::vector<ProcessState>(3);
-  SupervisionPolicy::Time now_;
 };
 
 const SupervisionRules kNoRestarts;  // With a grace of 2 s, and a stop timeout of 20 s.

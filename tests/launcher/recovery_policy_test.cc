@@ -4,8 +4,7 @@
 #include <csignal>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
-#include "launcher/supervise/policy.h"
+#include "tests/launcher/policy_driver.h"
 
 namespace blockmap::launcher {
 namespace {
@@ -13,54 +12,35 @@ namespace {
 using ::testing::HasSubstr;
 using ::testing::Not;
 
-// Processes 0 to 2 are pservers, and 3 and 4 trainers. Calls return the policy's actions as text.
-class ResilientJob {
+// Processes 0 to 2 are pservers, and 3 and 4 trainers.
+class ResilientJob : public PolicyDriver {
  public:
   ResilientJob(int replicas, int max_restarts, bool has_started = true)
-      : replicas_(replicas),
-        policy_(commands_, {.max_restarts = max_restarts, .can_start_joiners = true}) {
+      : PolicyDriver(
+            {Pserver(0), Pserver(1), Pserver(2), {.name = "trainer 0"}, {.name = "trainer 1"}},
+            {.max_restarts = max_restarts, .can_start_joiners = true}),
+        replicas_(replicas) {
     Enters(1, {true, true, true});
     if (has_started) Sends(0, Event::Kind::kAllTrainersJoined);
   }
 
   void Enters(int64_t epoch, std::vector<bool> is_present) {
-    policy_.OnEpoch({epoch, {.replicas = replicas_}, std::move(is_present)});
-  }
-  void Sends(int process, Event::Kind kind, const std::string& message = "") {
-    policy_.OnEvent(process, {kind, commands_[process].name, message});
+    policy().OnEpoch({epoch, {.replicas = replicas_}, std::move(is_present)});
   }
   // It becomes process 5.
-  void AddsPserver() {
-    policy_.OnJoinerStarted(5, commands_.emplace_back(Pserver(3)));
-    states_.emplace_back();
-  }
-  std::string After(int milliseconds) {
-    now_ += std::chrono::milliseconds(milliseconds);
-    return Text(policy_.OnStates(states_, now_));
-  }
-  std::string Becomes(int process, const ProcessState& state) {
-    states_[process] = state;
-    return After(0);
-  }
-  std::string IsKilled(int process) {
-    return Becomes(process, {.is_alive = false, .fatal_signal = SIGKILL});
-  }
-  std::string Exits(int process, int status) {
-    return Becomes(process, {.is_alive = false, .exit_status = status});
-  }
+  void AddsPserver() { StartsJoiner(Pserver(3)); }
+  std::string IsKilled(int process) { return Dies(process, SIGKILL); }
   std::string LosesHost(int process) {
     return Becomes(process, {.is_alive = false, .host_loss = "timeout"});
   }
-  std::string Gets(int signal) { return Text(policy_.OnSignal(signal, /*saves=*/true, now_)); }
-  std::string DismissSurplus() { return Text(policy_.DismissSurplus(now_)); }
 
   // Once all that are left have exited with `status`, the trainers first.
   SupervisionPolicy::Outcome End(int status) {
-    for (int process = static_cast<int>(states_.size()) - 1; process >= 0; --process) {
-      if (states_[process].is_alive) Exits(process, status);
+    for (int process = static_cast<int>(states().size()) - 1; process >= 0; --process) {
+      if (states()[process].is_alive) Exits(process, status);
     }
-    EXPECT_TRUE(policy_.IsOver());
-    return policy_.Conclude();
+    EXPECT_TRUE(policy().IsOver());
+    return outcome();
   }
 
  private:
@@ -68,29 +48,7 @@ class ResilientJob {
     return {.name = absl::StrCat("pserver ", index), .pserver = index};
   }
 
-  std::string Text(const SupervisionPolicy::Actions& actions) {
-    using enum SupervisorAction::Kind;
-    std::vector<std::string> parts;
-    for (const SupervisorAction& action : actions) {
-      if (action.kind == kSignal) {
-        parts.push_back(absl::StrCat(SignalName(action.signal), " ", action.process));
-      } else if (action.kind == kLog) {
-        parts.push_back("'" + action.message + "'");
-      } else {
-        parts.push_back(
-            absl::StrCat(action.kind == kRejoin ? "rejoin " : "restart ", action.process));
-        states_[action.process] = {};
-      }
-    }
-    return absl::StrJoin(parts, ", ");
-  }
-
   const int replicas_;
-  std::vector<Command> commands_ = {
-      Pserver(0), Pserver(1), Pserver(2), {.name = "trainer 0"}, {.name = "trainer 1"}};
-  SupervisionPolicy policy_;
-  std::vector<ProcessState> states_ = std::vector<ProcessState>(5);
-  SupervisionPolicy::Time now_;
 };
 
 TEST(PolicyOfReplicas, APserverRejoinsWhileRestartsLastAndIsThenDoneWithout) {
@@ -177,8 +135,8 @@ TEST(PolicyOfReplicas, ASaveGoesToAPserverThatServesAndIsWaitedFor) {
   ResilientJob job(2, 1);
   job.IsKilled(0);
   job.Enters(2, {false, true, true});
-  EXPECT_EQ(job.Gets(SIGUSR1), "SIGUSR1 1");
-  EXPECT_THAT(job.Gets(SIGTERM), HasSubstr("SIGTERM 1"));
+  EXPECT_EQ(job.Gets(SIGUSR1, /*saves=*/true), "SIGUSR1 1");
+  EXPECT_THAT(job.Gets(SIGTERM, /*saves=*/true), HasSubstr("SIGTERM 1"));
   job.Exits(0, 0);
   EXPECT_EQ(job.After(3'600'000), "");
 }

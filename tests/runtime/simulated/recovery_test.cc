@@ -7,7 +7,9 @@
 namespace blockmap::test {
 namespace {
 
+using ::testing::ContainsRegex;
 using ::testing::HasSubstr;
+using ::testing::Not;
 using Health = Simulation::Process::Health;
 
 void RunUntilAllHaveJoined(ScriptedJob& job) {
@@ -54,6 +56,23 @@ TEST(Recovery, DroppedLinksLoseNoGradientAndRepeatNone) {
     mended += CountLogs(job, " is back");
   }
   EXPECT_GT(mended, 600);
+}
+
+// The pservers hang up on trainer 0 when they lose trainer 1.
+TEST(Recovery, NobodyBlamesAHealthyPserverForALostTrainer) {
+  MarkedPlans plans(MarkedModel(), Mode::kSync);
+  for (int seed = 0; seed < 20 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(absl::StrCat("seed ", seed));
+    const Script script = {{{}, {.pause = std::chrono::milliseconds(100)}}};
+    ScriptedJob job(plans.For(2, 2), {script, script}, {.seed = seed, .replaces_trainers = true});
+    while (job.transcript(1).seen.size() < 2) ASSERT_TRUE(job.Step());
+    job.simulation().Kill(job.simulation().trainer_process(1));
+    job.Run();
+    const std::string said = job.simulation().trainer_process(0).log + job.Failures();
+    EXPECT_THAT(said, HasSubstr("waiting for the next epoch"));
+    EXPECT_THAT(said, HasSubstr("did not come together again"));
+    EXPECT_THAT(said, Not(ContainsRegex("pserver [01] at [^ ]* (is gone|does not take)")));
+  }
 }
 
 TEST(Recovery, DroppedLinksBetweenPserversChangeNoBit) {
