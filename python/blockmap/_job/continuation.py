@@ -5,17 +5,16 @@ from __future__ import annotations
 import json
 import math
 import time
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from .._errors import BadInput
 from .._events import Event
 from .._log import log
 from .description import Value
+from .place import Settings, settings
+from .reordering import CannotCarryError
 from .saved_state import Raw
-
-if TYPE_CHECKING:
-    from .place import Settings
 
 _ORIGINS = "blockmap.origins"
 
@@ -55,9 +54,9 @@ class Continuation:
                 renamed[new + saved.removeprefix(rule)] = value
         return stayed | renamed
 
-    def check_follows(self, settings: Settings) -> None:
+    def check_follows(self, wanted: Settings) -> None:
         """A launcher's flags count, and must not leave out what the script has asked for."""
-        for old, new in (*settings.rename, *((each, None) for each in settings.leave_out)):
+        for old, new in (*wanted.rename, *((each, None) for each in wanted.leave_out)):
             if self._rules.get(old, "") != new:
                 flag = f"--leave-out {old}" if new is None else f"--rename {old}={new}"
                 raise BadInput(f"the script wants {flag[2:]}; give `blockmap launch` {flag} too")
@@ -66,3 +65,17 @@ class Continuation:
         """Pserver 0 logs them too, but `launch` shows only trainer 0's output."""
         for line in self._lines:
             log(Event("notice", "trainer 0", line, time.time_ns() // 1000))
+
+
+def carried_or_refused(optimizer: object, carry: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """The state for an optimizer on the trainers. Empty if the script wants it to start afresh."""
+    kind = type(optimizer).__name__
+    if kind in settings().fresh_optimizers:
+        return {}
+    try:
+        return carry()
+    except CannotCarryError as error:
+        raise BadInput(
+            f"the state of {kind} cannot follow the changes of the model: {error}; to keep the "
+            f"weights and start {kind} afresh, call blockmap.configure(fresh_optimizers=[{kind!r}])"
+        ) from error.__cause__

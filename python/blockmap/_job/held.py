@@ -34,6 +34,8 @@ class Held(Served):
         self.is_optimized = True
         self.is_trained_elsewhere = False
         """As by DistributedDataParallel. Its values then go to the job only to be saved."""
+        self.is_left_out = False
+        """Of the step under way, which is another optimizer's."""
         self._is_view = False
         self._job_values: NDArray[Any] = np.empty(0)
         self._buffer: NDArray[Any] | None = None

@@ -33,6 +33,7 @@ class Settings:
     rename: tuple[tuple[str, str], ...] = ()
     leave_out: tuple[str, ...] = ()
     prometheus: int | str | None = None
+    fresh_optimizers: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,7 @@ def configure(
     rename: Mapping[str, str] | None = None,
     leave_out: str | Iterable[str] = (),
     prometheus: int | str | None = None,
+    fresh_optimizers: str | Iterable[str] = (),
 ) -> None:
     """Sets up the job that the next optimizer starts or joins. Calling it is optional.
 
@@ -96,7 +98,8 @@ def configure(
     same names count. A table that only the pservers hold is saved at the end, unless `checkpoints`
     is False. Without `exact_resume`, a job resumes even where it may repeat batches or leave some
     out. Times are seconds. With a `transit_dtype`, tables' rows and their gradients are rounded to
-    it on their way.
+    it on their way. `fresh_optimizers` names the classes of optimizers on the trainers that start
+    afresh when the job continues from a changed model, also under `blockmap launch`.
     """
     if mode not in ("sync", "async"):
         raise BadInput(f"mode must be 'sync' or 'async', not {mode!r}")
@@ -114,6 +117,10 @@ def configure(
         raise BadInput(f"rename must be a dict from old names to new ones, not {rename!r}")
     if (rename or left_out) and continue_from is None:
         raise BadInput("rename and leave_out need continue_from")
+    is_one = isinstance(fresh_optimizers, str) or not isinstance(fresh_optimizers, Iterable)
+    fresh = (fresh_optimizers,) if is_one else tuple(fresh_optimizers)
+    if not all(isinstance(each, str) for each in fresh):
+        raise BadInput(f"fresh_optimizers must be names such as 'LBFGS', not {fresh_optimizers!r}")
     _settings[0] = Settings(
         mode,
         False if checkpoints is False else _absolute(checkpoints),
@@ -131,6 +138,7 @@ def configure(
         tuple((rename or {}).items()),
         left_out,
         prometheus,
+        tuple(map(str, fresh)),
     )
 
 

@@ -115,7 +115,7 @@ class Session(ABC):
             has_resume_points=is_replaced,
         )
         self.points = ResumePoints(
-            client, self, saving.progress, saving.predecessor, is_on=is_replaced
+            client, self, saving.progress, saving.predecessor, rank=place.rank, is_on=is_replaced
         )
         if not launched_pservers.is_first_job(place):
             self.points.give_up("a new process would start with the script's first job")

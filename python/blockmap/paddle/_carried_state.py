@@ -2,130 +2,149 @@
 
 from __future__ import annotations
 
-import collections
-import contextlib
-import copy
-import math
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import paddle
-from paddle.base.layer_helper import LayerHelper
+from paddle.incubate import LookAhead, ModelAverage
 
-from .._job.continuation import Continuation
-from ._rules import nested_in
-
-
-def _fresh_accumulators(optimizer: Any, tensor: Any) -> dict[str, Any]:
-    """By their kinds, as the optimizer would make them for the parameter. Empty if it cannot."""
-    trial = copy.copy(optimizer)
-    trial._accumulators, trial._accumulators_holder = collections.defaultdict(dict), {}
-    trial._master_weights, trial._opti_name_list = {}, []
-    trial._already_create_accumulator = trial._already_create_accumulater = set()
-    trial.helper = LayerHelper(type(optimizer).__name__)
-    with paddle.no_grad(), paddle.utils.unique_name.guard(), contextlib.suppress(Exception):
-        stand_in = paddle.create_parameter(
-            tensor.shape, tensor.dtype, default_initializer=paddle.nn.initializer.Constant()
-        )
-        trial._create_accumulators(paddle.base.default_main_program().global_block(), [stand_in])
-    return {kind: each for kind, held in trial._accumulators.items() for each in held.values()}
+from .._job.continuation import Continuation, carried_or_refused
+from .._job.first_state import fitted_to_first_state
+from .._job.reordering import CannotCarryError
+from .._job.state_carrier import is_equal
+from ._fresh_state import ValuesOf, fresh_accumulators, trial_states
+from ._local_optimizer import LocalOptimizer
+from ._local_state import LocalState
+from ._own_form import PaddleCarrier
+from ._rules import nested_in, parameters_of
 
 
-def _merged(saved: Any, fresh: Any) -> Any:
-    """`saved` as the first part of `fresh`. None if it is no such part."""
-    if math.prod(saved.shape) == 1 and (fresh is None or math.prod(fresh.shape) == 1):
-        return saved
-    if fresh is None or len(fresh.shape) != len(saved.shape):
-        return None
-    if any(old > new for old, new in zip(saved.shape, fresh.shape, strict=True)):
-        return None
-    merged = fresh.detach().astype(saved.dtype).clone()
-    merged[tuple(slice(0, size) for size in saved.shape)] = saved
-    return merged
+def _first_accumulators(optimizer: Any, tensor: Any, values_of: ValuesOf, saved: Any) -> Any:
+    """By their kinds, as the `saved` ones of this parameter are.
+
+    LookAhead and ModelAverage start with zeros, which would pull the new rows to zero. So those
+    count as having had their first values all along.
+    """
+    first = fresh_accumulators(optimizer, tensor)
+    if isinstance(optimizer, LookAhead):
+        first["slow"] = values_of(tensor)
+    elif isinstance(optimizer, ModelAverage):
+        values = values_of(tensor)
+        first["sum_1"] = values * int(saved["num_accumulates"].item())
+        first["sum_3"] = values * int(saved["old_num_accumulates"].item())
+    return first
 
 
-def _grown_accumulators(optimizer: Any, name: str, tensor: Any, saved: list[Any]) -> list[Any]:
-    """`saved` are those of the parameter, each with its values last."""
-    fresh = _fresh_accumulators(optimizer, tensor) if saved else {}
-    grown = [(*each[:-1], _merged(each[-1], fresh.get(each[0]))) for each in saved]
-    if all(each[-1] is not None for each in grown):
-        return grown
-    message = f"the state that {type(optimizer).__name__} has for {name!r} cannot grow with it"
-    warnings.warn(f"{message}, so it starts afresh", stacklevel=1)
-    return []
-
-
-def _grown_among(tensors: Mapping[str, Any], changed: Continuation) -> list[str]:
-    return [k for k, v in tensors.items() if 0 < changed.kept_elements(k) < math.prod(v.shape)]
-
-
-def _carried_state(
-    optimizer: Any,
-    state: Mapping[str, Any],
-    changed: Continuation,
-    tensors: Mapping[str, Any],
-    *,
-    is_same: bool,
-) -> dict[str, Any]:
-    names = {old: new for old, new in changed.new_names.items() if new in tensors}
-    grown, nested = _grown_among(tensors, changed), nested_in(optimizer)
-    renamed = [
-        (kind, names[old], *rest) for kind, old, *rest in state["accumulators"] if old in names
-    ]
-    accumulators = [each for each in renamed if each[1] not in grown]
-    for name in grown:
-        own = [each for each in renamed if each[1] == name]
-        accumulators += _grown_accumulators(optimizer, name, tensors[name], own)
-    carried = {
-        "master_weights": {
-            names[old]: _merged(values, tensors[names[old]]) if names[old] in grown else values
-            for old, values in state["master_weights"].items()
-            if old in names
-        },
-        "accumulators": accumulators,
-        "nested": {
-            name: _carried_state(nested[name], each, changed, tensors, is_same=is_same)
-            for name, each in state["nested"].items()
-            if name in nested
-        },
-    }
-    if is_same:
-        return {**state, **carried}
-    if state["attributes"] or state["state_dict"] is not None:
-        warnings.warn(
-            "an optimizer keeps state in attributes of its own, which cannot follow the changes of "
-            "the model, so those start afresh",
-            stacklevel=1,
-        )
-    return carried | {"loaded": {}, "attributes": {}, "state_dict": None}
-
-
-def _joined(states: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Each has some of the parameters. What belongs to none comes from the first."""
+def _joined(kind: str, states: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Each has some of the parameters. They must agree on what belongs to none."""
+    for each in states[1:]:
+        if not all(is_equal(states[0][key], each[key]) for key in ("attributes", "state_dict")):
+            raise CannotCarryError(f"{each['kept'][0]!r} was in another {kind}, with its own state")
     return {
         **states[0],
+        "nested": {},
         "master_weights": {k: v for each in states for k, v in each["master_weights"].items()},
         "accumulators": [entry for each in states for entry in each["accumulators"]],
     }
 
 
+class _CarriedState:
+    def __init__(
+        self,
+        optimizer: Any,
+        parameters: Mapping[str, Any],
+        new_names: Mapping[str, str],
+        values_of: ValuesOf,
+    ) -> None:
+        self._optimizer, self._parameters = optimizer, parameters
+        self._new_names, self._values_of = new_names, values_of
+
+    def of(self, saved: Sequence[Mapping[str, Any]]) -> dict[str, Any] | None:
+        """`saved` are of earlier optimizers of its class. None if they had other parameters."""
+        optimizer = self._optimizer
+        if any("layout" not in each for each in saved):
+            raise CannotCarryError("the checkpoint lacks the order of its parameters")
+        fresh = LocalState(optimizer, self._parameters).to_save()
+        carriers = [(each, PaddleCarrier(each, fresh, self._new_names)) for each in saved]
+        states = [self._of_one(each, fresh, it) for each, it in carriers if it.order.moves]
+        if not states:
+            return None
+        state = _joined(type(optimizer).__name__, states)
+        if isinstance(optimizer, LookAhead):
+            state["accumulators"] += self._new_slow_weights(state["accumulators"])
+        for place, inner in nested_in(optimizer).items():
+            earlier = [each["nested"][place] for each in saved if place in each["nested"]]
+            carried = _CarriedState(inner, self._parameters, self._new_names, self._values_of)
+            if (nested := carried.of(earlier)) is not None:
+                state["nested"][place] = nested
+        return state
+
+    def _new_slow_weights(self, accumulators: Sequence[Any]) -> list[Any]:
+        """LookAhead takes them from the parameters only in its first step, which is past."""
+        own, having = set(map(id, parameters_of(self._optimizer))), {x[1] for x in accumulators}
+        return [
+            ("slow", name, False, values)
+            for name, tensor in self._parameters.items()
+            if id(tensor) in own and name not in having and not tensor.stop_gradient
+            if (values := self._values_of(tensor)) is not None
+        ]
+
+    def _of_one(
+        self, saved: Mapping[str, Any], fresh: Mapping[str, Any], carrier: PaddleCarrier
+    ) -> dict[str, Any]:
+        optimizer, order = self._optimizer, carrier.order
+        kept = {
+            order.old_names[old]: (old, order.new_names[new]) for old, new in order.moves.items()
+        }
+        masters, accumulators = {}, [each for each in saved["accumulators"] if each[1] in kept]
+        first: dict[int, Any] = {}
+        for old in order.grown:
+            tensor = self._parameters[order.new_names[order.moves[old]] or ""]
+            if own := {x[0]: x[-1] for x in accumulators if x[1] == order.old_names[old]}:
+                first[old] = _first_accumulators(optimizer, tensor, self._values_of, own)
+        for old_name in saved["master_weights"].keys() & kept.keys():
+            (old, name), values = kept[old_name], saved["master_weights"][old_name]
+            masters[name] = carrier.of_parameter(old, values, self._parameters[name or ""])
+        for n, (kind, old_name, is_of_master, values) in enumerate(accumulators):
+            old, name = kept[old_name]
+            has_grown = old in first and (values.shape != [1] or kind in first[old])
+            carried = carrier.grown(old, values, first[old].get(kind)) if has_grown else values
+            accumulators[n] = kind, name, is_of_master, carried
+        is_lbfgs = isinstance(optimizer, paddle.optimizer.LBFGS)
+        attributes, state_dict = fitted_to_first_state(
+            lambda it: (carrier.attributes(it, is_lbfgs=is_lbfgs), carrier.state_dict(it)),
+            fresh,
+            [trial_states(optimizer, self._parameters, self._values_of)],
+        )
+        return {
+            "kept": [name for _, name in kept.values()],
+            "master_weights": masters,
+            "accumulators": accumulators,
+            "attributes": attributes,
+            "state_dict": state_dict,
+            "loaded": carrier.loaded(),
+        }
+
+
 def carried_over(
-    optimizer: Any,
+    local: LocalOptimizer,
     saved: Sequence[Mapping[str, Any]],
     changed: Continuation,
-    tensors: Mapping[str, Any],
+    parameters: Mapping[str, Any],
 ) -> dict[str, Any]:
-    """`saved` is of all the earlier routings, and `tensors` are this optimizer's parameters now."""
-    kind, grown = type(optimizer).__name__, _grown_among(tensors, changed)
-    names, states = [], []
+    """`saved` is of all the earlier routings, and `parameters` are the model's now."""
+    kind, own = type(local.optimizer).__name__, set(map(id, parameters_of(local.optimizer)))
+    new_names = {old: new for old, new in changed.new_names.items() if new in parameters}
+    earlier, names = [], []
     for each in (each for each in saved if each.get("class") == kind):
-        new_names = [changed.new_names.get(old) for old in each["parameters"]]
-        if now := [name for name in new_names if name in tensors]:
-            is_same = now == each["parameters"] and not grown
-            is_same &= all(changed.new_names.get(name) == name for name in tensors)
-            names += now
-            states.append(
-                _carried_state(optimizer, each["state"], changed, tensors, is_same=is_same)
-            )
-    return {"class": kind, "parameters": names, "state": _joined(states)} if states else {}
+        kept = [new_names[old] for old in each["parameters"] if old in new_names]
+        if kept := [name for name in kept if id(parameters[name]) in own]:
+            earlier.append(each["state"])
+            names += kept
+
+    def carry() -> dict[str, Any]:
+        with local.as_unwrapped() as optimizer:
+            state = _CarriedState(optimizer, parameters, new_names, local.values_of).of(earlier)
+        return {} if state is None else {"class": kind, "parameters": names, "state": state}
+
+    return carried_or_refused(local.optimizer, carry) if earlier else {}

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import paddle
+from paddle.base.framework import EagerParamBase
 
 from .._job.served import Pushed, Served
 from ._rules import groups_of, with_nested
@@ -94,6 +95,12 @@ class LocalOptimizer:
         for key, each in self.served.items():
             if isinstance(each, PaddleTable):
                 yield self.tensors[key], each
+
+    def values_of(self, tensor: Any) -> Any | None:
+        """A table's come from the pservers. None for a table that updates itself."""
+        if isinstance(served := self.served.get(id(tensor)), PaddleTable):
+            return paddle.to_tensor(served.read())
+        return tensor.detach() if type(tensor) is EagerParamBase else None
 
     def lend_tables(self, steps: int) -> None:
         for weight, table in self._tables():

@@ -111,6 +111,12 @@ def _dicts_of(optimizer: Any, parameters: Mapping[str, Any]) -> dict[str, dict[s
     return dicts | {k: vars(each) for k, each in helpers.items() if hasattr(each, "__dict__")}
 
 
+def parameter_in(value: Any) -> str | None:
+    """The name of the parameter that a saved value stands for, if it stands for one."""
+    is_marked = type(value) is tuple and len(value) == 3 and isinstance(value[0], str)
+    return value[2] if is_marked and value[0] == _PARAMETER else None
+
+
 class _Codec:
     """Scripts keep state by a parameter, its id or its name. Another process has others."""
 
@@ -180,6 +186,12 @@ class LocalState:
                 "and dicts, or give the optimizer's class state_dict() and set_state_dict()"
             )
         return {
+            "layout": [
+                [(names.get(each.name), list(each.shape)) for each in group["params"]]
+                for group in groups_of(optimizer)
+            ],
+            "tensor_names": {name: key for key, name in names.items()},
+            "accumulator_names": sorted(made) if saves_itself else [],
             "master_weights": masters,
             "accumulators": [
                 (kind, *owners[key], tensor)

@@ -158,9 +158,7 @@ class Routing:
     def carried_over(
         self, saved: Sequence[Mapping[str, Any]], changed: Continuation
     ) -> dict[str, Any]:
-        own = set(map(id, parameters_of(self.optimizer)))
-        tensors = {k: v for k, v in self._parameters.items() if id(v) in own}
-        return carried_over(self.optimizer, saved, changed, tensors)
+        return carried_over(self.local, saved, changed, self._parameters)
 
     def restore_state(self, saved: Mapping[str, Any]) -> None:
         """Another optimizer's state means nothing to this one, which then starts afresh."""

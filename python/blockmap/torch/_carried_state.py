@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,13 @@ from torch import optim
 
 from .._job.continuation import Continuation
 from .._job.description import Value
-from ._tensors import list_tensors, map_tensors
+from .._job.reordering import CannotCarryError, Reordering
+from .._job.state_carrier import is_equal, part_of, state_of_group
+from ._fresh_state import FirstStates
+from ._nested import layouts_of
+from ._optimizer_state import OptimizerState
+from ._own_form import TorchCarrier, load_own_state
+from ._tensors import map_tensors
 
 # Each element's state starts as zero, but for Adagrad's sum. Another must show its own.
 _MAY_GROW = (
@@ -31,61 +37,138 @@ def _grown(value: Value, kept_elements: int, first: float, state: torch.Tensor) 
     )
 
 
-def _merged(saved: Any, fresh: Any) -> Any:
-    """Each saved tensor becomes the first part of the fresh one, or else it raises ValueError."""
-    if isinstance(saved, Mapping) and isinstance(fresh, Mapping):
-        return {key: _merged(each, fresh.get(key)) for key, each in saved.items()}
-    if isinstance(saved, list | tuple) and isinstance(fresh, list | tuple):
-        return type(saved)(_merged(*pair) for pair in zip(saved, fresh, strict=True))
-    if not any(each.dim() for each in list_tensors(saved)):
-        return saved
-    if not (isinstance(saved, torch.Tensor) and isinstance(fresh, torch.Tensor)):
-        raise ValueError
-    if any(old > new for old, new in zip(saved.shape, fresh.shape, strict=True)):
-        raise ValueError
-    merged = fresh.detach().to_dense().to(saved.device, saved.dtype, copy=True)
-    merged[tuple(map(slice, saved.shape))] = saved.to_dense()
-    return merged
+def _carried_history(history: Mapping[str, Any], order: Reordering) -> Any:
+    """Of LBFGS, whose vectors join all parameters."""
+
+    def spread(vector: torch.Tensor) -> torch.Tensor:
+        if vector.dim() == 0:
+            return vector
+        result = vector.new_zeros(sum(map(math.prod, order.new_shapes)))
+        for old, new in order.joined_parts():
+            result[new] = vector[old]
+        return result
+
+    return map_tensors(spread, history)
 
 
-def _warn(text: str) -> None:
-    warnings.warn(f"{text}, so it starts afresh", stacklevel=1)
+def _entries_of(optimizer: optim.Optimizer) -> dict[Any, Any]:
+    """By the positions of parameters, beside those with a name for a key."""
+    state = optimizer.state
+    entries = state.local_entries() if isinstance(state, OptimizerState) else state
+    tensors = (each for group in optimizer.param_groups for each in group["params"])
+    by_position = {n: entries[each] for n, each in enumerate(tensors) if each in entries}
+    return by_position | {key: each for key, each in entries.items() if isinstance(key, str)}
 
 
-def carried_over(
-    optimizer: optim.Optimizer,
-    values: Sequence[Value],
-    saved: Sequence[Mapping[str, Any]],
-    changed: Continuation,
-    fresh_state: Callable[[Value], Any],
-) -> dict[str, Any]:
-    """`values` are the optimizer's parameters now, and `saved` is of all the earlier optimizers."""
-    kind, by_name = type(optimizer).__name__, {each.name: each for each in values}
-    first = optimizer.defaults.get("initial_accumulator_value", 0)
-    state: dict[str, Any] = {"parameters": {}}
-    for each in (each for each in saved if each and each.get("class", kind) == kind):
-        # These number their parameters, or join them in one vector, so all must be the same.
-        if "state_dict" in each or isinstance(optimizer, optim.LBFGS):
-            names = [
-                changed.new_names.get(n) for n in each.get("names", each.get("parameters", ()))
-            ]
-            if names != list(by_name) or not all(map(changed.is_kept_whole, values)):
-                _warn(f"the state of {kind} cannot follow the changes of the model")
-                continue
-            if "state_dict" in each:
-                return dict(each)
-        state.setdefault("others", each.get("others", {}))
-        for old, entry in each.get("parameters", {}).items():
-            if (value := by_name.get(changed.new_names.get(old, ""))) is None:
-                continue
-            if changed.is_kept_whole(value):
-                state["parameters"][value.name] = entry
-            elif type(optimizer) in _MAY_GROW:
-                grow = functools.partial(_grown, value, changed.kept_elements(value.name), first)
-                state["parameters"][value.name] = map_tensors(grow, entry)
-            elif entry:
-                try:
-                    state["parameters"][value.name] = _merged(entry, fresh_state(value))
-                except ValueError:
-                    _warn(f"the state that {kind} has for {value.name!r} cannot grow with it")
-    return state
+def _groups_of(optimizer: optim.Optimizer) -> dict[int, Any]:
+    return {n: group | {"params": None} for n, group in enumerate(optimizer.param_groups)}
+
+
+class CarriedState:
+    def __init__(
+        self,
+        optimizer: optim.Optimizer,
+        values: Mapping[torch.Tensor, Value],
+        changed: Continuation,
+        first_states: FirstStates,
+        *,
+        has_own_form: bool,
+    ) -> None:
+        """`values` are those of the parameters that it trains."""
+        self._optimizer, self._changed, self._first_states = optimizer, changed, first_states
+        self._values = {each.name: each for each in values.values()}
+        self._layouts, self._has_own_form = layouts_of(optimizer, values), has_own_form
+
+    def of(self, saved: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        """`saved` is of all the earlier optimizers. One of another class means nothing to this."""
+        kind = type(self._optimizer).__name__
+        found = [(each, self._orders(each)) for each in saved if each.get("class") == kind]
+        state: dict[str, Any] = {"parameters": {}}
+        if not (earlier := [(each, orders) for each, orders in found if orders[""].moves]):
+            return state
+        for each, orders in earlier:
+            state["parameters"] |= self._entries(each.get("parameters", {}), orders[""])
+        (one, orders), shared = earlier[0], ("state_dict", "history", "others")
+        for other, its in earlier[1:]:
+            if not all(is_equal(one.get(key), other.get(key)) for key in shared):
+                name = its[""].new_names[next(iter(its[""].moves.values()))]
+                raise CannotCarryError(f"{name!r} was in another {kind}, with a state of its own")
+        if "state_dict" in one and self._has_own_form:
+            state["state_dict"] = self._own_state(one["state_dict"], orders)
+        if "history" in one:
+            state["history"] = _carried_history(one["history"], orders[""])
+        carrier = TorchCarrier(orders[""], [])
+        state["others"] = self._first_states.fitted(
+            _entries_of,
+            lambda first: carrier.carried(one.get("others", {}), None, first, "its state"),
+        )
+        return state | {"groups": {place: self._groups(place, earlier) for place in orders}}
+
+    def _orders(self, saved: Mapping[str, Any]) -> dict[str, Reordering]:
+        if "layouts" not in saved:
+            raise CannotCarryError("the checkpoint lacks the order of its parameters")
+        return {
+            place: Reordering(before, self._layouts[place], self._changed.new_names)
+            for place, before in saved["layouts"].items()
+            if place in self._layouts
+        }
+
+    def _entries(self, saved: Mapping[str, Any], order: Reordering) -> dict[str, Any]:
+        carrier = TorchCarrier(order, [])
+        kept = {
+            old: (self._values[self._changed.new_names[name]], saved[name])
+            for old, name in enumerate(order.old_names)
+            if name is not None and name in saved and old in order.moves
+        }
+        if type(self._optimizer) in _MAY_GROW:
+            return {value.name: self._stock_entry(value, entry) for value, entry in kept.values()}
+        entries: dict[str, Any] = self._first_states.fitted(
+            _entries_of,
+            lambda first: {
+                value.name: carrier.of_parameter(old, entry, first.get(order.moves[old]))
+                for old, (value, entry) in kept.items()
+            },
+        )
+        return entries
+
+    def _stock_entry(self, value: Value, entry: Any) -> Any:
+        if self._changed.is_kept_whole(value):
+            return entry
+        first = self._optimizer.defaults.get("initial_accumulator_value", 0)
+        kept_elements = self._changed.kept_elements(value.name)
+        return map_tensors(functools.partial(_grown, value, kept_elements, first), entry)
+
+    def _own_state(self, saved: Mapping[str, Any], orders: Mapping[str, Reordering]) -> Any:
+        optimizer, read = self._optimizer, type(self._optimizer).state_dict
+        carrier, fresh = TorchCarrier(orders[""], list(orders.values())), read(optimizer)
+        state = self._first_states.fitted(
+            read, lambda first: carrier.carried(saved, fresh, first, "state_dict()")
+        )
+        try:
+            load_own_state(optimizer, copy.deepcopy(state))
+        except Exception as error:  # The script's own code may fail in any way.
+            raise CannotCarryError(
+                f"{orders[''].first_change()}, and its load_state_dict() raises {error!r}"
+            ) from error
+        return state
+
+    def _groups(
+        self, place: str, earlier: Sequence[tuple[Mapping[str, Any], Mapping[str, Reordering]]]
+    ) -> list[Any]:
+        """The earlier optimizers' groups count as those of one."""
+        having = [each for each, orders in earlier if place in orders]
+        before = [group for each in having for group in each["layouts"][place]]
+        saved = [group for each in having for group in each["groups"].get(place, ())]
+        order = Reordering(before, self._layouts[place], self._changed.new_names)
+        if len(saved) != len(before):  # It made this nested optimizer after it was wrapped.
+            return []
+        states = [state_of_group(order, n, saved) or {} for n in range(len(order.now))]
+        carrier = TorchCarrier(order, [])
+        groups: list[Any] = self._first_states.fitted(
+            _groups_of,
+            lambda first: [
+                carrier.carried(each, None, part_of(first, n), f"param_groups[{n}]")
+                for n, each in enumerate(states)
+            ],
+        )
+        return groups

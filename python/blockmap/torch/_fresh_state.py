@@ -1,50 +1,74 @@
-"""The state with which any optimizer begins a parameter, for the new rows of one that has grown."""
+"""The state with which any optimizer begins, for the new rows of a parameter that has grown."""
 
 from __future__ import annotations
 
 import collections
 import copy
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from ._tensors import list_tensors
+from .._job.first_state import fitted_to_first_state
+from ._nested import with_nested
+from ._optimizer_state import OptimizerState
+
+Read = Callable[[Optimizer], Any]
+"""Gives an optimizer's state in lists and dicts."""
 
 
-def _trial_of(optimizer: Optimizer, tensor: torch.Tensor, stand_in: torch.Tensor) -> Optimizer:
-    """A copy that has only `stand_in`, and none of the hooks or of the patched methods."""
-    kind, groups = type(optimizer), optimizer.param_groups
-    group = next(each for each in groups if any(tensor is p for p in each["params"]))
-    memo: dict[int, Any] = {id(p): p for each in groups for p in each["params"]}
-    trial = object.__new__(kind)
-    memo |= {id(tensor): stand_in, id(optimizer): trial}
-    for name, value in vars(optimizer).items():
-        if name.endswith("_hooks"):
-            vars(trial)[name] = collections.OrderedDict()
-        elif name not in ("state", "param_groups") and not callable(getattr(kind, name, None)):
-            vars(trial)[name] = copy.deepcopy(value, memo)
-    options = {key: each for key, each in group.items() if key not in ("params", "param_names")}
-    trial.param_groups = [copy.deepcopy(options, memo) | {"params": [stand_in]}]
-    trial.state = collections.defaultdict(dict)
+def _trial_of(optimizer: Optimizer, stand_ins: Mapping[torch.Tensor, torch.Tensor]) -> Optimizer:
+    """A copy with other parameters, and with none of the hooks or of the patched methods."""
+    originals = with_nested(optimizer).values()
+    memo: dict[int, Any] = {id(tensor): each for tensor, each in stand_ins.items()}
+    # A plain copy of an optimizer would lack its own attributes.
+    memo |= {id(each): object.__new__(type(each)) for each in originals}
+    for each in originals:
+        attributes = vars(memo[id(each)])
+        for name, value in vars(each).items():
+            if name.endswith("_hooks"):
+                attributes[name] = collections.OrderedDict()
+            elif isinstance(value, OptimizerState):
+                attributes[name] = collections.defaultdict(dict)
+            elif not callable(getattr(type(each), name, None)):
+                attributes[name] = copy.deepcopy(value, memo)
+    trial: Optimizer = memo[id(optimizer)]
     return trial
 
 
-def fresh_state(optimizer: Optimizer, tensor: torch.Tensor, values: torch.Tensor) -> Any:
-    """Optimizers make it in their first step, so a copy takes one with a gradient of zero.
+class FirstStates:
+    """Optimizers make state in their steps, so a copy takes some with gradients of zero."""
 
-    `values` are those of `tensor`. None if the optimizer cannot do that.
-    """
-    for is_sparse in (False, True):
-        stand_in = values.clone().requires_grad_()
-        zeros = torch.zeros_like(values)
-        stand_in.grad = zeros.to_sparse(1) if is_sparse else zeros
-        try:
-            trial = _trial_of(optimizer, tensor, stand_in)
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        trained: Collection[torch.Tensor],
+        values_of: Callable[[torch.Tensor], torch.Tensor],
+    ) -> None:
+        self._optimizer, self._trained, self._values_of = optimizer, trained, values_of
+
+    def fitted(self, read: Read, fit: Callable[[Any], Any]) -> Any:
+        """What `fit` makes of the first state, as `read` gives it."""
+        trials = (map(read, self._trial_steps(is_sparse=each)) for each in (False, True))
+        return fitted_to_first_state(fit, read(self._optimizer), trials)
+
+    def _trial_steps(self, *, is_sparse: bool) -> Iterator[Optimizer]:
+        values = {tensor: self._values_of(tensor) for tensor in self._trained}
+        stand_ins = {tensor: each.clone().requires_grad_() for tensor, each in values.items()}
+        for group in self._optimizer.param_groups:
+            for tensor in (each for each in group["params"] if each not in stand_ins):
+                # The weight of a table with an optimizer of its own has no values here.
+                is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+                stand_ins[tensor] = tensor.detach().clone() if is_plain else torch.empty(0)
+        trial = _trial_of(self._optimizer, stand_ins)
+        if callable(train := getattr(trial, "train", None)):
+            train()  # A schedule-free optimizer does not step without it.
+        while True:
+            for tensor, each in values.items():
+                zeros = torch.zeros_like(each)
+                stand_ins[tensor].detach().copy_(each)
+                stand_ins[tensor].grad = zeros.to_sparse(1) if is_sparse else zeros
             with torch.random.fork_rng(devices=[]):
                 type(trial).step(trial)
-        except Exception:  # The script's own code may fail in any way.
-            continue
-        state = trial.state[stand_in]
-        return None if any(each.isnan().any() for each in list_tensors(state)) else state
-    return None
+            yield trial

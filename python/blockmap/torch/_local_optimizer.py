@@ -11,12 +11,15 @@ import torch
 from torch.optim import Optimizer
 
 from .._errors import BadInput
-from .._job.continuation import Continuation
-from .._job.description import Value
+from .._job.continuation import Continuation, carried_or_refused
+from .._job.reordering import Layout
 from .._job.served import Pushed, Served
-from ._carried_state import carried_over
-from ._fresh_state import fresh_state
+from ._carried_state import CarriedState
+from ._fresh_state import FirstStates
+from ._group_state import GroupState
+from ._nested import layouts_of
 from ._optimizer_state import OptimizerState
+from ._own_form import load_own_state
 from ._rules import gets_sparse_gradient, is_lazy
 from ._served import TorchServed
 from ._table import TorchTable
@@ -26,12 +29,19 @@ from ._tensors import map_tensors
 _HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 
 
+def _values_of(tensor: torch.Tensor, served: TorchServed) -> torch.Tensor:
+    if not isinstance(served, TorchTable):
+        return tensor.detach()
+    return torch.tensor(served.read()).to(served.device_for_all_rows(tensor.device), tensor.dtype)
+
+
 class LocalOptimizer:
     def __init__(self, optimizer: Optimizer, *, is_whole: bool) -> None:
         """Unless it `is_whole`, the pservers update some of the optimizer's parameters."""
         self.optimizer, self.is_whole = optimizer, is_whole
         self.served: dict[torch.Tensor, TorchServed] = {}
         self._saved: dict[str, Any] = {}  # By name: of parameters that are yet to be added.
+        self._group_state = GroupState(optimizer)
 
     def add(self, tensor: torch.Tensor, served: TorchServed) -> None:
         self.served[tensor] = served
@@ -84,7 +94,7 @@ class LocalOptimizer:
         if closure is not None and any(self._tables()) and self.changes_values_between_closures:
             raise BadInput("LBFGS cannot train a table on pservers; leave it a torch.nn.Embedding")
         try:
-            with self._narrowed():
+            with self._group_state.watching(), self._narrowed():
                 step = type(self.optimizer).step
                 return step(self.optimizer) if closure is None else step(self.optimizer, closure)
         finally:
@@ -130,44 +140,60 @@ class LocalOptimizer:
         }
 
     def to_save(self) -> dict[str, Any]:
+        if not (self.served or self._has_own_state_dict):
+            return {}
+        state = {
+            "class": type(self.optimizer).__name__,
+            "layouts": self._layouts(),
+            "groups": self._group_state.to_save(),
+        }
         if self._has_own_state_dict:
             saved = type(self.optimizer).state_dict(self.optimizer)
-            state = {k: v for k, v in saved.items() if k != "param_groups"}
-            return {"class": self._class_name, "names": self._names(), "state_dict": state}
+            return state | {"state_dict": {k: v for k, v in saved.items() if k != "param_groups"}}
         entries = self._entries()
+        if isinstance(self.optimizer, torch.optim.LBFGS):
+            # It keeps all under its first parameter, which may be a frozen one.
+            return state | {"history": dict(entries.get(self._first_parameter, {}))}
         by_name = {each.value.name: dict(entries.get(p, {})) for p, each in self.served.items()}
         others = {key: each for key, each in entries.items() if isinstance(key, str)}
-        state = {"class": self._class_name, "parameters": self._saved | by_name, "others": others}
-        return state if by_name else {}
+        return state | {"parameters": self._saved | by_name, "others": others}
 
     @property
-    def _class_name(self) -> str:
-        return type(self.optimizer).__name__
+    def _first_parameter(self) -> torch.Tensor:
+        first: torch.Tensor = self.optimizer.param_groups[0]["params"][0]
+        return first
 
-    def _names(self) -> list[str]:
-        return [each.value.name for each in self.served.values()]
+    def _layouts(self) -> dict[str, Layout]:
+        return layouts_of(self.optimizer, {k: v.value for k, v in self.served.items()})
 
     def carried_over(
-        self, saved: Sequence[Mapping[str, Any]], changed: Continuation
+        self,
+        saved: Sequence[Mapping[str, Any]],
+        changed: Continuation,
+        on_pservers: Mapping[torch.Tensor, TorchServed],
     ) -> dict[str, Any]:
-        """From what the optimizers of another model have saved. The result is for `restore`."""
-        values = [each.value for each in self.served.values()]
-        return carried_over(self.optimizer, values, saved, changed, self._fresh_state)
+        """From what the optimizers of another model have saved. The result is for `restore`.
 
-    def _fresh_state(self, value: Value) -> Any:
-        tensor, served = next(each for each in self.served.items() if each[1].value is value)
-        if made := self._entries().get(tensor):  # Some optimizers make it in their constructor.
-            return made
-        values = torch.tensor(served.read()) if isinstance(served, TorchTable) else tensor.detach()
-        return fresh_state(self.optimizer, tensor, values.to(self._device_of(tensor), tensor.dtype))
+        The earlier job's trainers may have had the state of those that are now `on_pservers`.
+        """
+        served = {**self.served, **on_pservers}
+        values = {tensor: each.value for tensor, each in served.items()}
+        first = FirstStates(self.optimizer, served, lambda each: _values_of(each, served[each]))
+        carried = CarriedState(
+            self.optimizer, values, changed, first, has_own_form=self._has_own_state_dict
+        )
+        return carried_or_refused(self.optimizer, lambda: carried.of(saved))
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         saved = copy.deepcopy(saved)
         if "state_dict" in saved and self._has_own_state_dict:
-            kind = type(self.optimizer)
-            kind.load_state_dict(
-                self.optimizer, kind.state_dict(self.optimizer) | saved["state_dict"]
+            load_own_state(self.optimizer, saved["state_dict"])
+        if "history" in saved and isinstance(self.optimizer, torch.optim.LBFGS):
+            first = self._first_parameter
+            self.optimizer.state[first] = map_tensors(
+                lambda x: x.to(first.device), saved["history"]
             )
+        self._group_state.restore(saved.get("groups", {}))
         self._saved = saved.get("parameters", {})
         for key, each in saved.get("others", {}).items():
             self.optimizer.state[key] = each

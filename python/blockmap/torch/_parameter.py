@@ -93,7 +93,7 @@ class Parameter(Held):
             self._on_device.forget()
         super().note_new_values()
         # So that autograd refuses a graph of the old values, as after PyTorch's own step.
-        if self.is_optimized and gradient_of(self.tensor) is not None:
+        if self.is_optimized and not self.is_left_out and gradient_of(self.tensor) is not None:
             torch.autograd.graph.increment_version(self.tensor)
 
     def check_may_be_edited(self) -> None:

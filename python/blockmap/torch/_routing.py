@@ -6,13 +6,14 @@ trainers with its state. That is a group that it adds, or an option such as `eps
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from .._errors import BadInput
+from .._job.continuation import Continuation
 from .._job.description import Description, Value
 from .._job.replica import Replica, Writes
 from .._job.trainer_updates import check_trainers_may_update
@@ -169,6 +170,12 @@ class Routing:
             for group in self.optimizer.param_groups[len(self.groups) :]
             if all(id(p) in self._served for p in group["params"])
         ]
+
+    def carried_over(
+        self, saved: Sequence[Mapping[str, Any]], changed: Continuation
+    ) -> dict[str, Any]:
+        on_pservers = {tensor: self._served[id(tensor)] for tensor in self.on_pservers}
+        return self.local.carried_over(saved, changed, on_pservers)
 
     def restore_local_state(self, saved: Mapping[str, Any]) -> None:
         self.local.restore(saved)
