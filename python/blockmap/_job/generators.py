@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_MT19937_BYTES = 4 * 625  # Its words, and its position among them.
+_MT19937_WORDS = 625  # With its position among them.
+_MT19937_BYTES = 4 * _MT19937_WORDS
 
 States = dict[str, Any]
 """The state of each generator, by its name."""
@@ -97,6 +98,24 @@ def digest(states: Any) -> int:
     """63 bits that are equal for equal states, in any process."""
     text = repr(_plain(states)).encode()
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little") >> 1
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
+    if type(first) is not type(second):
+        return False
+    if isinstance(first, dict):
+        return first.keys() == second.keys() and all(_is_same(first[k], second[k]) for k in first)
+    # A longer one has only the words of Python's generator.
+    if isinstance(first, list | tuple) and len(first) == len(second) < _MT19937_WORDS:
+        return all(map(_is_same, first, second))
+    return bool(np.array_equal(first, second) if hasattr(first, "shape") else first == second)
+
+
+def drawn_from(before: States, after: States) -> States:
+    """Those of `before` whose generators have moved since."""
+    return {k: v for k, v in before.items() if v is not None and not _is_same(v, after[k])}
 
 
 class Generators:

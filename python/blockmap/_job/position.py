@@ -142,6 +142,8 @@ class Position:
         self._early_values: dict[str, Any] = {}  # At the last step.
         self._uncounted_values: dict[str, Any] = {}  # Before they became that.
         self._before_step: set[str] = set()  # Counted between the pass and the step.
+        self.has_moved_slow_counter = False
+        """For the last step: one that stood still for the step before, as an epoch's does."""
 
     def _note_read(self, name: str) -> None:
         self._reads[name] += 1
@@ -212,7 +214,10 @@ class Position:
             if isinstance(dict.get(self.state, name), int | str):
                 self._names.add(name)
         now = self._marks_of(self._names | self._early)
-        self._just_changed = _differing(now, now, self._last)
+        changed_before, self._just_changed = self._just_changed, _differing(now, now, self._last)
+        # The first step had no chance to show which counter moves at every step.
+        newly_moved = len(self._just_changed - changed_before) - (self._steps == 1)
+        self.has_moved_slow_counter = self._steps > 0 and newly_moved > 0
         self._steps, self._last = self._steps + 1, now
         if self._steps == 1:
             self._before_step = set(self._just_changed)
@@ -229,6 +234,11 @@ class Position:
         return (_STEPS in names and self._steps > 0) or bool(
             _differing(names, self.marks(), self._last) or names & counted & self._just_changed
         )
+
+    @property
+    def has_moved_all(self) -> bool:
+        """Whether each of its counters moved for the last step."""
+        return self._names - {_STEPS} <= self._just_changed
 
     @property
     def counts_early(self) -> bool:

@@ -118,7 +118,8 @@ class Progress:
         return generator is not None
 
     def _find_lead_up(self, uses: int) -> list[States]:
-        return self._trail.so_far_at_start() if self.is_starting else self._trail.last_uses(uses)
+        trail = self._trail
+        return trail.note_loader_at_start() if self.is_starting else trail.last_uses(uses)
 
     def _restore_loader(self, name: str) -> None:
         if (saved := self._saved.get("loaders", {}).get(name)) is None:
@@ -134,18 +135,19 @@ class Progress:
         loader.restore(saved, has_own_share=is_alike)
 
     def _restore_loop(self) -> None:
-        self._trail.follow([])
         if not self._saved:
+            self._trail.follow([])
             return
         self._framework.restore_loop_state(self._saved["loop"])
         self._restored_settings = self._framework.optimizer_settings()
         states = self._saved["random"][0]
         if self._has_own_share:
-            self.generators.restore(states)
-            self._trail.follow(self._saved["random"], ends_at_pass=bool(self._next))
+            self.generators.restore(states | self._saved.get("random_before_loop", {}))
             # One that cannot be restored would repeat the draws that the job began with.
             states = {name: state for name, state in states.items() if state is None}
         self.generators.branch(states, self._first_steps)
+        trail = self._saved["random"] if self._has_own_share else []
+        self._trail.follow(trail, ends_at_pass=bool(self._next))
 
     def object(self, reason: str, **facts: Any) -> None:
         if self._first_steps > 0:
@@ -185,6 +187,7 @@ class Progress:
         self._note_own_rates()
         self.is_starting = False
         self._position.note_first_pass()
+        self._trail.note_first_pass()
         if not self.has_resumed:
             return
         if not self._point.get("is_exact", True):
@@ -251,9 +254,6 @@ class Progress:
 
     def note_step(self) -> None:
         self._steps += 1
-        self._trail.end()
-        if self._loaders:  # The next step may begin an epoch.
-            self._trail.begin()
         # A write before every step, such as a clipping, is part of the loop.
         if not self._first_steps and self._steps <= 2:
             self.loads_at_start = self._steps_with_writes == {0}
@@ -264,9 +264,17 @@ class Progress:
         marks = self._position.note_step()
         for loader in self._loaders.values():
             loader.note_step(marks)
+        # A loader tells where an epoch begins. Without one, the counters do or the draws must.
+        has_new_epoch = self._position.has_moved_slow_counter
+        if has_new_epoch or (self._position.has_moved_all and not self._loaders):
+            self._trail.keep_draws(only_as_at_start=not has_new_epoch)
+        self._trail.end()
+        if self._loaders:
+            self._trail.begin()
 
-    def note_state_is_due(self) -> None:
-        self._trail.begin()
+    def note_end_of_step(self) -> None:
+        if self.has_resumed:
+            self._trail.begin()
 
     def tells_position(self, moment: Moment) -> bool:
         """Whether a script that is restarted with the state of now comes back to this place."""
@@ -323,7 +331,14 @@ class Progress:
             lead_up = max((each.lead_up for each in self._loaders.values()), key=len, default=[])
             random[: len(lead_up)] = lead_up
         loaders = {name: each.to_save() for name, each in self._loaders.items()}
-        return {"user": user, "loop": loop, "random": random, "loaders": loaders, "point": point}
+        return {
+            "user": user,
+            "loop": loop,
+            "random": random,
+            "random_before_loop": self._trail.before_loop,
+            "loaders": loaders,
+            "point": point,
+        }
 
     def user_state(self) -> dict[str, Any]:
         return self._position.to_save()

@@ -3,15 +3,18 @@
 A restarted script runs the top of its loop again, and may draw numbers there, as for a batch. It
 may also draw where the saved run did not, as in a first validation. So the generators are noted at
 each use of the script's state after a step, and set again at the uses that lead to the first one.
-In the middle of an epoch it runs the top of that epoch too, as to draw negative samples. Those uses
-get the states that they had when the epoch began.
+
+In the middle of an epoch it runs the top of that epoch too, as to shuffle or to draw negative
+samples. The saved step drew nothing after those uses, so they get the states that they had when the
+epoch began.
 """
 
 from __future__ import annotations
 
 import collections
+import itertools
 
-from .generators import Generators, States
+from .generators import Generators, States, drawn_from
 
 _MAX_USES = 8
 
@@ -23,14 +26,27 @@ class RandomTrail:
         self._noted: collections.deque[States] | None = None
         self._to_follow: list[States] = []
         self._ends_at_pass = False
+        self._at_resume: States = {}
         self._at_start: list[States] = []
+        # These two have an entry for each use, with the generators that were drawn from after it.
+        self._drawn_at_start: list[States] = []
+        self._drawn_earlier: list[States] = []
+        self.before_loop: States = {}
+        """At `resume()`, those that the script drew from before it first used its state."""
 
     def follow(self, saved: list[States], *, ends_at_pass: bool = False) -> None:
         """From `resume()` to the first pass. With none, it only counts the uses."""
         self._to_follow, self._uses_at_start, self._ends_at_pass = saved, 0, ends_at_pass
-        self._at_start = []
+        self._at_resume, self._at_start, self._drawn_at_start = self._generators.states(), [], []
+
+    def _note_draws_at_start(self) -> None:
+        if len(self._drawn_at_start) < len(self._at_start):
+            self._drawn_at_start.append(drawn_from(self._at_start[-1], self._generators.states()))
 
     def note_use_at_start(self) -> None:
+        if not self._uses_at_start:
+            self.before_loop = drawn_from(self._at_resume, self._generators.states())
+        self._note_draws_at_start()
         if self._uses_at_start < len(self._to_follow) or self._ends_at_pass:
             index = min(self._uses_at_start, len(self._to_follow) - 1)
             self._generators.restore(self._to_follow[index])
@@ -38,14 +54,20 @@ class RandomTrail:
         if self._uses_at_start <= _MAX_USES:
             self._at_start.append(self._generators.states())
 
-    def so_far_at_start(self) -> list[States]:
+    def note_loader_at_start(self) -> list[States]:
+        """Returns the states at the uses so far. What a loader draws belongs to the loop."""
+        self._at_resume = {}
         return list(self._at_start)
+
+    def note_first_pass(self) -> None:
+        self._note_draws_at_start()
+        self._drawn_earlier = [dict(each) for each in self._drawn_at_start]
 
     def last_uses(self, count: int) -> list[States]:
         return list(self._noted)[-count:] if self._noted and count else []
 
     def begin(self) -> None:
-        """Right after a step that a checkpoint may follow."""
+        """Right after a step."""
         if self._noted is None:
             length = min(max(self._uses_at_start, 1), _MAX_USES)
             self._noted = collections.deque([self._generators.states()] * length, length)
@@ -54,8 +76,30 @@ class RandomTrail:
         if self._noted is not None:
             self._noted.append(self._generators.states())
 
+    def _stretches(self) -> list[tuple[States, States]]:
+        """The states at each use that is noted, and at the next one or now."""
+        return list(itertools.pairwise([*(self._noted or ()), self._generators.states()]))
+
+    def keep_draws(self, *, only_as_at_start: bool) -> None:
+        """At a step that may be the first of an epoch."""
+        if only_as_at_start and not any(self._drawn_at_start):
+            return
+        kept = zip(self._drawn_earlier, self._drawn_at_start, self._stretches(), strict=False)
+        for earlier, at_start, (before, after) in kept:
+            names = at_start if only_as_at_start else before
+            earlier.update(drawn_from({name: before[name] for name in names}, after))
+
     def end(self) -> None:
         self._noted = None
 
     def to_save(self) -> list[States]:
-        return list(self._noted or [self._generators.states()])
+        if not self._noted:
+            return [self._generators.states()]
+        trail = list(self._noted)
+        if any(self._drawn_earlier):
+            for index, (earlier, (before, after)) in enumerate(
+                zip(self._drawn_earlier, self._stretches(), strict=False)
+            ):
+                now = drawn_from({name: before[name] for name in earlier}, after)
+                trail[index] = before | earlier | now
+        return trail

@@ -371,8 +371,10 @@ class Replica(Session):
         super()._reduce(purpose, reduction, values)
         self._is_stale = False
 
-    def _note_unchanged(self, absent: Collection[int]) -> None:
+    def _note_unchanged(self, absent: Collection[int], stepped: Collection[Served]) -> None:
         """These get no new values, and so keep what another thread writes during the step."""
+        for held in self._held:
+            held.is_left_out = held not in stepped
         self._unchanged = {held.index for held in self._held if not held.is_optimized}
         # Another trainer may have a gradient, and new values also free a fork's snapshot.
         if self.place.trainers == 1 and not self._has_forked:
@@ -390,6 +392,7 @@ class Replica(Session):
         for held in self._held:
             if held.index not in self._unchanged:
                 held.note_new_values()
+            held.is_left_out = False
         self._unchanged, self._steps_noted = (), self.client.steps()
         if self._buffers is not None:
             self._buffers.take(next(reversed(self.client.take_broadcasts()), None))
@@ -468,7 +471,7 @@ class Replica(Session):
         self.begin_step({**gradients, **(used_gradients or {})})
         dense, by_rows, absent = sort_pushes(pushed)
         self._is_stale = self.settings.mode == "async" and self.place.trainers > 1
-        self._note_unchanged(absent)
+        self._note_unchanged(absent, {*chosen, *new_values})
         try:
             if self.saving.steps_to_replay:
                 self.saving.steps_to_replay -= 1

@@ -8,11 +8,14 @@ predecessor.py has that side, and docs/resuming.md the rules as a user sees them
 
 from __future__ import annotations
 
+import time
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
 from .._errors import BadInput
+from .._events import Event
+from .._log import log
 from .._native import Client
 from . import point_format
 from .predecessor import Astray, Predecessor, ResumePoint
@@ -20,9 +23,14 @@ from .progress import Moment, Progress
 from .saved_state import Raw, Tensors
 from .step_summary import sample_inputs
 
+_NO_RECORDER = "only a PyTorch script can repeat a step"
+
 
 class Recorder(Protocol):
     """A repeated step meets weights that are updated already. This hides that from the script."""
+
+    gap: str
+    """Why the last step has no record, if the script is the cause."""
 
     def begin(self, repeated: Any) -> None:
         """At a step's first pass, with what `end` gave the lost process, or else None."""
@@ -55,8 +63,10 @@ class ResumePoints:
         progress: Progress,
         predecessor: Predecessor | None,
         *,
+        rank: int,
         is_on: bool,
     ) -> None:
+        self._name = f"trainer {rank}"
         self._client, self._model, self._progress = client, model, progress
         self._predecessor, self.is_on = predecessor, is_on
         self.recorder: Recorder | None = None
@@ -65,7 +75,7 @@ class ResumePoints:
         self._is_first_step = True  # Of this process.
         self._point: ResumePoint | None = None  # While it leads to where this trainer is.
         self._collectives: list[tuple[str, NDArray[Any]]] = []
-        self._is_withheld = False
+        self._is_withheld = self._has_told_of_gap = False
         if predecessor is not None:
             self._point, self._collectives = predecessor.point, predecessor.collectives
             self._give()
@@ -140,7 +150,7 @@ class ResumePoints:
         """A step is beginning, and `is_due` has never been true for it."""
         self.give_up(
             "the state of resume() does not tell each step from the one before; give resume() the "
-            "DataLoader or a counter of steps"
+            "DataLoader or a counter of steps, and take one step for each batch"
             if self._progress.has_resumed
             else "the script does not call resume(), so a new process would start its loop again"
         )
@@ -196,7 +206,10 @@ class ResumePoints:
             return {}
         point, self._point = self._point, None
         seen = None if self.recorder is None else self.recorder.end()
-        if point is None or seen is None:
+        if point is None:
+            return {}
+        if seen is None:
+            self._tell_of_gap(_NO_RECORDER if self.recorder is None else self.recorder.gap)
             return {}
         progress = self._progress
         step = {"seen": seen, "user": progress.user_state(), "random": progress.generators.states()}
@@ -208,6 +221,15 @@ class ResumePoints:
             self._add_model()
         return self._point.tensors() if self._point is not None and is_model_final else {}
 
+    def _tell_of_gap(self, cause: str) -> None:
+        if cause and not self._has_told_of_gap:
+            self._has_told_of_gap = True
+            text = (
+                "if this trainer is lost between an update and its next forward pass, the job goes "
+                f"back to its last checkpoint, since {cause}"
+            )
+            log(Event("notice", self._name, text, time.time_ns() // 1000))
+
     def _add_model(self) -> None:
         if self._point is not None and self.recorder is not None:
             model = self._point.step and self._dump(self.recorder.model_state())
@@ -218,5 +240,3 @@ class ResumePoints:
         if self._point is not None and not self._point.model:
             self._add_model()
             self._give()
-        if self.is_on:
-            self._progress.note_state_is_due()

@@ -204,10 +204,11 @@ class Saving:
 
     def _watch(self) -> None:
         self._is_watching = self._may_have_moved = True
-        self.progress.note_state_is_due()
         self._model.watch_forward()
 
     def after_step(self) -> None:
+        if self.follows_loop:
+            self.progress.note_end_of_step()
         if self._is_due:
             self._watch()
 

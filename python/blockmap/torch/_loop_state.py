@@ -76,7 +76,7 @@ class LoopState:
                 self._with_extra_state[name].set_extra_state(extra)
         states = saved.get("optimizers", ())
         if changed is not None:
-            states = [each.local.carried_over(states, changed) for each in self._routings]
+            states = [each.carried_over(states, changed) for each in self._routings]
         self.restore_local_state(states)
 
     def restore_loop(self, saved: Mapping[str, Any]) -> None:

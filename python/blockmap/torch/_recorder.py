@@ -54,7 +54,7 @@ class Recorder:
         self._entry_hook: Any = None
         self._entered: torch.nn.Module | None = None
         self._seen: list[torch.Tensor] | None = None  # From a step's first pass to the step.
-        self._bytes, self._has_loss, self._has_gap = 0, False, False
+        self._bytes, self._has_loss, self.gap = 0, False, ""
         self._to_repeat: deque[torch.Tensor] | None = None
         self._open_loss: torch.Tensor | None = None
         self._plain_backward = plain = torch.Tensor.backward
@@ -73,15 +73,20 @@ class Recorder:
 
         torch.Tensor.backward = backward
         self._is_stopped = False
+        self._watch: ReadWatch | None = None  # Until a step is repeated, or turns out not to be.
         self._await_call()
-        self._watch = ReadWatch(self._is_unrecorded_weight) if replica.points.is_behind else None
+        if replica.points.is_behind:
+            self._watch = ReadWatch(replica.model, lambda each: replica.served_as(each) is not None)
 
-    def _is_unrecorded_weight(self, tensor: torch.Tensor) -> bool:
-        return self._entered is None and self._replica.served_as(tensor) is not None
+    def _end_watch(self) -> None:
+        if self._watch is not None:
+            self._watch.stop()
+        self._watch = None
 
-    def _end_watch(self) -> bool:
-        watch, self._watch = self._watch, None
-        return watch is not None and watch.end()
+    def _set_entered(self, module: torch.nn.Module | None) -> None:
+        self._entered = module
+        if self._watch is not None:
+            self._watch.is_in_model = module is not None
 
     def stop(self) -> None:
         self._end_watch()
@@ -96,7 +101,8 @@ class Recorder:
         if self._entered is not None:
             self._entered._forward_hooks.pop(_HOOK_KEY, None)
             self._entered._forward_hooks_always_called.pop(_HOOK_KEY, None)
-        self._entry_hook = self._entered = None
+        self._entry_hook = None
+        self._set_entered(None)
 
     def _await_call(self) -> None:
         if self._entry_hook is None and not self._is_stopped:
@@ -115,17 +121,18 @@ class Recorder:
             # Not by register_forward_hook, which a ScriptModule refuses.
             module._forward_hooks[_HOOK_KEY] = self._leave
             module._forward_hooks_always_called[_HOOK_KEY] = True
-            self._entered = module
+            self._set_entered(module)
 
     @torch.compiler.disable
     def _leave(self, module: torch.nn.Module, inputs: Any, result: Any) -> None:
         self._await_call()
-        if self._to_repeat is not None:
+        if self._to_repeat is not None and self._watch is not None:
             with self._replica.following_predecessor():
                 for tensor in _dense_tensors(result):
-                    self._put_back(tensor, self._next_like(tensor))
+                    self._watch.put_back(tensor, self._next_like(tensor))
         elif self._seen is not None:
-            self._has_gap |= _has_numbers(result)
+            if _has_numbers(result):
+                self.gap = "the model returns plain numbers"
             for tensor in _dense_tensors(result):
                 self._keep(tensor)
                 if tensor.grad_fn is not None:
@@ -142,12 +149,6 @@ class Recorder:
             raise Astray("it calls the model in another way when it repeats the last step")
         return was.to(tensor.device)
 
-    @staticmethod
-    def _put_back(tensor: torch.Tensor, recorded: torch.Tensor) -> None:
-        # Not in place, since the result may be a view of a weight, or be expanded.
-        with torch.inference_mode(tensor.is_inference()):
-            tensor.data = recorded.clone()
-
     @torch.compiler.disable
     def _note_loss(self, loss: torch.Tensor) -> None:
         if not self._replica.is_on_training_thread or type(loss) is not torch.Tensor:
@@ -156,7 +157,8 @@ class Recorder:
         if self._to_repeat is None:
             if self._seen is not None:
                 self._keep(loss)
-                self._has_gap |= self._bytes > MAX_BYTES or self._reaches_weights(loss)
+                if self._bytes <= MAX_BYTES and self._reaches_weights(loss):
+                    self.gap = "the loss uses weights other than through the model's tensors"
             return
         with self._replica.following_predecessor():
             if not torch.equal(self._next_like(loss), loss.detach()):
@@ -178,22 +180,29 @@ class Recorder:
         return False
 
     def begin(self, repeated: Any) -> None:
-        self._bytes, self._has_loss, self._has_gap = 0, False, False
+        self._bytes, self._has_loss, self.gap = 0, False, ""
         self._seen, self._to_repeat = ([], None) if repeated is None else (None, deque(repeated))
         if repeated is None:
             self._end_watch()
+        elif self._watch is not None:
+            self._watch.is_in_step = True
 
     def end(self) -> Any:
-        seen, left = self._seen, self._to_repeat
+        seen, left, watch = self._seen, self._to_repeat, self._watch
         self._seen = self._to_repeat = None
         self._await_call()
-        if self._end_watch():
-            raise Astray("it reads weights or gradients in the last step, which are others by now")
+        self._end_watch()
+        if watch is not None and (leak := watch.find_leak()):
+            raise Astray(f"{leak}, and those are others by now")
         if left:
             raise Astray("it calls the model less often when it repeats the last step")
-        # An optimizer on the trainers would have to repeat its update too.
-        is_enough = self._has_loss and not (self._has_gap or self._replica.has_local_optimizer)
-        return seen if is_enough and self._bytes <= MAX_BYTES else None
+        if self._replica.has_local_optimizer:  # It would have to repeat its update too.
+            self.gap = "an optimizer runs on the trainers"
+        elif self._bytes > MAX_BYTES:
+            self.gap = f"the model's results in a step have more than {MAX_BYTES >> 20} MiB"
+        elif seen is not None and not self._has_loss:
+            self.gap = "the script does not call backward() on its loss"
+        return None if self.gap else seen
 
     def model_state(self) -> Any:
         return self._replica.kept_tensors(), self._replica.loop.extra_states()

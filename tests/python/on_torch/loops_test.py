@@ -51,6 +51,24 @@ def a_scheduler_made_before_wrapping(wrap):
 
 
 @loop
+def a_gan_whose_graph_outlives_the_other_step(wrap):
+    maker = nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.Linear(4, 3))
+    judge = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))
+    model = nn.ModuleList([maker, judge])
+    of_maker, of_judge = (optim.Adam(each.parameters(), 0.01) for each in model)
+    wrap([of_maker, of_judge], model)
+    for _ in range(STEPS):
+        judge.zero_grad()
+        fake = maker(torch.randn(8, 2))
+        (judge(fake.detach()) - judge(torch.rand(8, 3))).sigmoid().mean().backward()
+        of_judge.step()
+        maker.zero_grad()
+        (-judge(fake)).sigmoid().mean().backward()
+        of_maker.step()
+    return values_of(model)
+
+
+@loop
 def the_inner_optimizer_is_kept(wrap):
     model = Net()
     inner = optim.Adam(model.parameters(), lr=0.01)

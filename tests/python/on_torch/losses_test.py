@@ -145,27 +145,57 @@ def scale_loss_by_weights(is_killed):
     return [job.end()]
 
 
-def set_rate_after_step(is_killed, measure):
+def set_rate_after_step(is_killed, measure, prepare=lambda _: None):
     job = Training()
+    prepare(job.model)
     state = job.resume(step=0)
     while state["step"] < EPOCHS * BATCHES:
         job.optimizer.zero_grad()
         loss_of(job.model, *drawn_batch()).backward()
-        norm = float(measure(job.model.layers[-1].weight))
+        measured = measure(job.model.layers[-1].weight)
         job.optimizer.step()
         if is_killed and state["step"] == 6 and once("death"):
             die()
-        job.optimizer.param_groups[0]["lr"] = 0.1 / (1 + norm)
+        job.optimizer.param_groups[0]["lr"] = 0.1 / (
+            1 + float(torch.as_tensor(measured[-1]).norm())
+        )
         state["step"] += 1
     return [job.end()]
 
 
 def set_rate_by_gradient(is_killed):
-    return set_rate_after_step(is_killed, lambda weight: nn.utils.clip_grad_norm_(weight, 1.0))
+    return set_rate_after_step(is_killed, lambda weight: [nn.utils.clip_grad_norm_(weight, 1.0)])
 
 
 def set_rate_by_weight(is_killed):
-    return set_rate_after_step(is_killed, lambda weight: weight.detach().norm())
+    return set_rate_after_step(is_killed, lambda weight: [weight.detach().norm()])
+
+
+def set_rate_by_forward_hook(is_killed):
+    def keep(_layer, _inputs, rows):
+        kept[:] = [rows.detach()]
+
+    kept = []
+    return set_rate_after_step(
+        is_killed, lambda _: kept, lambda model: model.table.register_forward_hook(keep)
+    )
+
+
+def set_rate_by_number_from_hook(is_killed):
+    def add_hook(model):
+        model.layers[0].register_forward_hook(
+            lambda *given: kept.append(given[2].abs().max().item())
+        )
+
+    kept = []
+    return set_rate_after_step(is_killed, lambda _: kept, add_hook)
+
+
+def set_rate_by_gradient_hook(is_killed):
+    kept = []
+    return set_rate_after_step(
+        is_killed, lambda _: kept, lambda model: model.layers[-1].weight.register_hook(kept.append)
+    )
 
 
 @pytest.mark.parametrize(
@@ -175,6 +205,9 @@ def set_rate_by_weight(is_killed):
         (scale_loss_by_weights, "its loss is another when it repeats the last step"),
         (set_rate_by_gradient, "it reads weights or gradients in the last step"),
         (set_rate_by_weight, "it reads weights or gradients in the last step"),
+        (set_rate_by_forward_hook, "it keeps values from inside the model"),
+        (set_rate_by_number_from_hook, "it reads weights or gradients in the last step"),
+        (set_rate_by_gradient_hook, "it reads weights or gradients in the last step"),
     ],
 )
 def test_another_script_goes_back_to_its_checkpoint_and_says_why(launcher, loop, reason):

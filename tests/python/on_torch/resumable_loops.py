@@ -141,6 +141,42 @@ def two_phases(job):
             state[name] += 1
 
 
+def shuffled_by_hand(job):
+    ids, targets = batch(0, 4 * BATCHES)
+    state = job.resume(epoch=0, index=0)
+    weights = torch.rand(len(ids))
+    while state["epoch"] < EPOCHS:
+        order = torch.randperm(len(ids)).view(BATCHES, 4)
+        while state["index"] < BATCHES:
+            chosen = order[state["index"]]
+            job.step(ids[chosen], (targets * weights)[chosen] + torch.rand(()))
+            state["index"] += 1
+        state.update(epoch=state["epoch"] + 1, index=0)
+        job.evaluate()
+
+
+def drawn_for_last_batch(job):
+    """No check of the first step would notice other numbers."""
+    state = job.resume(epoch=0, index=0)
+    first = state["index"]
+    for epoch in range(state["epoch"], EPOCHS):
+        shift = np.random.rand() + torch.rand(())
+        for index in range(first, BATCHES):
+            ids, target = batch(index)
+            job.step(ids, target + shift * (index == BATCHES - 1))
+            state["index"] = index + 1
+        state["epoch"], state["index"], first = epoch + 1, 0, 0
+
+
+def epochs_from_one_counter(job):
+    state = job.resume(step=0)
+    while state["step"] < EPOCHS * BATCHES:
+        order = random.sample(range(BATCHES), BATCHES)
+        for index in order[state["step"] % BATCHES :]:
+            job.step(*batch(index))
+            state["step"] += 1
+
+
 def over(make_loader, *, saves=False, limit=None):
     def loop(job):
         loader = make_loader()
@@ -228,6 +264,9 @@ LOOPS = {
     "weighted by index": (weighted_by_index, EVERY),
     "sliced": (sliced, EPOCH_ENDS),
     "two phases": (two_phases, EVERY),
+    "shuffled by hand": (shuffled_by_hand, EVERY),
+    "drawn for the last batch": (drawn_for_last_batch, EVERY),
+    "epochs from one counter": (epochs_from_one_counter, EVERY),
     "loader until a step": (loader_until_a_step, EVERY),
     "loader": (over(shuffling()), EVERY),
     "workers": (over(shuffling(num_workers=2)), EVERY),
