@@ -37,12 +37,16 @@ class _GlobalStates:
 
     def __init__(self) -> None:
         self._python: Any = None
+        self._python_bytes = b""
         self._numpy: Any = None
         self._numpy_bytes = b""
 
     def of_python(self) -> Any:
-        if (state := random.getstate()) != self._python:
-            self._python = state
+        """Its own call makes 625 numbers, so the generator's memory tells whether that is due."""
+        own = vars(random)["_inst"]
+        now = ctypes.string_at(id(own) + object.__basicsize__, _MT19937_BYTES)
+        if now != self._python_bytes or own.gauss_next != self._python[2]:
+            self._python, self._python_bytes = own.getstate(), now
         return self._python
 
     def of_numpy(self) -> Any:
@@ -100,22 +104,24 @@ def digest(states: Any) -> int:
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little") >> 1
 
 
-def _is_same(first: Any, second: Any) -> bool:
+def is_same_state(first: Any, second: Any) -> bool:
     if first is second:
         return True
     if type(first) is not type(second):
         return False
     if isinstance(first, dict):
-        return first.keys() == second.keys() and all(_is_same(first[k], second[k]) for k in first)
+        pairs = ((first[key], second[key]) for key in first)
+        return first.keys() == second.keys() and all(is_same_state(*each) for each in pairs)
     # A longer one has only the words of Python's generator.
     if isinstance(first, list | tuple) and len(first) == len(second) < _MT19937_WORDS:
-        return all(map(_is_same, first, second))
+        return all(map(is_same_state, first, second))
     return bool(np.array_equal(first, second) if hasattr(first, "shape") else first == second)
 
 
 def drawn_from(before: States, after: States) -> States:
     """Those of `before` whose generators have moved since."""
-    return {k: v for k, v in before.items() if v is not None and not _is_same(v, after[k])}
+    known = ((name, state) for name, state in before.items() if state is not None)
+    return {name: state for name, state in known if not is_same_state(state, after[name])}
 
 
 class Generators:

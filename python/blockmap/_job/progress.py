@@ -276,6 +276,9 @@ class Progress:
         if self.has_resumed:
             self._trail.begin()
 
+    def note_own_save(self) -> None:
+        self._trail.note_own_save()
+
     def tells_position(self, moment: Moment) -> bool:
         """Whether a script that is restarted with the state of now comes back to this place."""
         if not self._steps:
@@ -311,7 +314,8 @@ class Progress:
         )
         if self._saved and not has_moved:  # A script that only evaluates leaves the loop as it is.
             return self._saved | {"user": inherited | user}
-        loop, random = self._framework.loop_state(), [self.generators.states()]
+        loop, now = self._framework.loop_state(), self.generators.states()
+        random = [now]
         point = {
             "steps": steps,
             "trainers": self._place.trainers,
@@ -324,10 +328,10 @@ class Progress:
             point["next"] = {
                 "moment": moment.name,
                 "marks": self._position.marks(),
-                "random": random[0],
+                "random": now,
                 "computes_rates": self._steps_with_new_rates > 1 and not has_scheduler,
             }
-            random = self._trail.to_save()
+            random = self._trail.to_save(now)
             lead_up = max((each.lead_up for each in self._loaders.values()), key=len, default=[])
             random[: len(lead_up)] = lead_up
         loaders = {name: each.to_save() for name, each in self._loaders.items()}
@@ -335,7 +339,7 @@ class Progress:
             "user": user,
             "loop": loop,
             "random": random,
-            "random_before_loop": self._trail.before_loop,
+            "random_before_loop": self._trail.before_loop(now if moment.leads_to_step else None),
             "loaders": loaders,
             "point": point,
         }

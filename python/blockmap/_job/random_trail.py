@@ -31,8 +31,7 @@ class RandomTrail:
         # These two have an entry for each use, with the generators that were drawn from after it.
         self._drawn_at_start: list[States] = []
         self._drawn_earlier: list[States] = []
-        self.before_loop: States = {}
-        """At `resume()`, those that the script drew from before it first used its state."""
+        self._before_loop: States = {}
 
     def follow(self, saved: list[States], *, ends_at_pass: bool = False) -> None:
         """From `resume()` to the first pass. With none, it only counts the uses."""
@@ -45,7 +44,7 @@ class RandomTrail:
 
     def note_use_at_start(self) -> None:
         if not self._uses_at_start:
-            self.before_loop = drawn_from(self._at_resume, self._generators.states())
+            self._before_loop = drawn_from(self._at_resume, self._generators.states())
         self._note_draws_at_start()
         if self._uses_at_start < len(self._to_follow) or self._ends_at_pass:
             index = min(self._uses_at_start, len(self._to_follow) - 1)
@@ -76,15 +75,21 @@ class RandomTrail:
         if self._noted is not None:
             self._noted.append(self._generators.states())
 
-    def _stretches(self) -> list[tuple[States, States]]:
+    def note_own_save(self) -> None:
+        """A restarted script will not repeat what was drawn on the way here, as by a validation."""
+        if self._noted:
+            self._noted[-1] = self._generators.states()
+
+    def _stretches(self, now: States) -> list[tuple[States, States]]:
         """The states at each use that is noted, and at the next one or now."""
-        return list(itertools.pairwise([*(self._noted or ()), self._generators.states()]))
+        return list(itertools.pairwise([*(self._noted or ()), now]))
 
     def keep_draws(self, *, only_as_at_start: bool) -> None:
         """At a step that may be the first of an epoch."""
         if only_as_at_start and not any(self._drawn_at_start):
             return
-        kept = zip(self._drawn_earlier, self._drawn_at_start, self._stretches(), strict=False)
+        stretches = self._stretches(self._generators.states())
+        kept = zip(self._drawn_earlier, self._drawn_at_start, stretches, strict=False)
         for earlier, at_start, (before, after) in kept:
             names = at_start if only_as_at_start else before
             earlier.update(drawn_from({name: before[name] for name in names}, after))
@@ -92,14 +97,24 @@ class RandomTrail:
     def end(self) -> None:
         self._noted = None
 
-    def to_save(self) -> list[States]:
+    def before_loop(self, at_pass: States | None) -> States:
+        """At `resume()`, those that the script drew from before it first used its state.
+
+        That is a one-time draw such as a split, unless the loop draws its batches ahead. Then it
+        draws after its last use, where its first turn did not.
+        """
+        if at_pass is None or not (self._before_loop and self._noted and self._drawn_at_start):
+            return self._before_loop
+        ahead = drawn_from(self._noted[-1], at_pass).keys() - self._drawn_at_start[-1].keys()
+        return {name: state for name, state in self._before_loop.items() if name not in ahead}
+
+    def to_save(self, now: States) -> list[States]:
         if not self._noted:
-            return [self._generators.states()]
+            return [now]
         trail = list(self._noted)
         if any(self._drawn_earlier):
-            for index, (earlier, (before, after)) in enumerate(
-                zip(self._drawn_earlier, self._stretches(), strict=False)
-            ):
-                now = drawn_from({name: before[name] for name in earlier}, after)
-                trail[index] = before | earlier | now
+            kept = zip(self._drawn_earlier, self._stretches(now), strict=False)
+            for index, (earlier, (before, after)) in enumerate(kept):
+                drawn = drawn_from({name: before[name] for name in earlier}, after)
+                trail[index] = before | earlier | drawn
         return trail

@@ -18,6 +18,7 @@ from .._events import Event
 from .._log import log
 from .._native import Client
 from . import point_format
+from .generators import States, is_same_state
 from .predecessor import Astray, Predecessor, ResumePoint
 from .progress import Moment, Progress
 from .saved_state import Raw, Tensors
@@ -53,6 +54,11 @@ class Model(Tensors, Protocol):
         """Why the process cannot be lost alone, whatever its state. Empty if it can."""
 
 
+def _random_at_pass(saved: dict[str, Any]) -> States:
+    states: States = saved["point"].get("next", {}).get("random", {})
+    return states
+
+
 class ResumePoints:
     """Unless `is_on`, its calls do nothing."""
 
@@ -75,6 +81,7 @@ class ResumePoints:
         self._is_first_step = True  # Of this process.
         self._point: ResumePoint | None = None  # While it leads to where this trainer is.
         self._collectives: list[tuple[str, NDArray[Any]]] = []
+        self._random_at_pass: States = {}
         self._is_withheld = self._has_told_of_gap = False
         if predecessor is not None:
             self._point, self._collectives = predecessor.point, predecessor.collectives
@@ -127,8 +134,10 @@ class ResumePoints:
             self.recorder.begin(None if step is None else step["seen"])
 
     def _begin_point(self, moment: Moment, inputs: Any) -> None:
+        saved = self._progress.to_save(moment, self._client.steps())
+        self._random_at_pass = _random_at_pass(saved)
         state = {
-            "saved": self._progress.to_save(moment, self._client.steps()),
+            "saved": saved,
             "kept": self._model.kept_tensors(),
             "inputs": sample_inputs(inputs),
         }
@@ -195,7 +204,7 @@ class ResumePoints:
         assert self.recorder is not None
         self.recorder.end()
         self.recorder.restore_model_state(self._predecessor.model)
-        self._progress.generators.restore(step["random"])
+        self._progress.generators.restore(_random_at_pass(self._predecessor.saved) | step["random"])
 
     def before_step(self, *, is_model_final: bool) -> dict[str, Raw]:
         """Returns the point for after the step, if there is one and `is_model_final`.
@@ -211,8 +220,10 @@ class ResumePoints:
         if seen is None:
             self._tell_of_gap(_NO_RECORDER if self.recorder is None else self.recorder.gap)
             return {}
-        progress = self._progress
-        step = {"seen": seen, "user": progress.user_state(), "random": progress.generators.states()}
+        # The point has those that have not moved since the pass, and each takes long to write.
+        states, earlier = self._progress.generators.states(), self._random_at_pass
+        random = {k: v for k, v in states.items() if not is_same_state(v, earlier.get(k))}
+        step = {"seen": seen, "user": self._progress.user_state(), "random": random}
         try:
             self._point = point._replace(step=self._dump(step))
         except BadInput as error:

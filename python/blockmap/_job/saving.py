@@ -231,6 +231,7 @@ class Saving:
             self._client.postpone_checkpoint()
 
     def complete_own_save(self) -> None:
+        self.progress.note_own_save()
         self.give_state(Moment.BETWEEN_STEPS)
         # What the script does until its next step is added to the checkpoint then.
         self._held, self._has_missed_pass, self._owes_amendment = None, False, self._is_sync

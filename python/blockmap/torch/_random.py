@@ -22,13 +22,14 @@ def generator(devices: Callable[[], Iterable[torch.device]]) -> Generator:
     States go by order and not by a GPU's index, since a resumed trainer may be given another GPU.
     """
 
-    last_of_cpu = torch.get_rng_state()
+    last_of_cpu, last_bytes = None, b""
 
     def get_state() -> dict[str, Any]:
-        nonlocal last_of_cpu
+        nonlocal last_of_cpu, last_bytes
         # A state that is unchanged is the same object, and so is once in a resume point.
-        if (now := torch.get_rng_state()).numpy().tobytes() != last_of_cpu.numpy().tobytes():
-            last_of_cpu = now
+        now = torch.get_rng_state()
+        if (data := now.numpy().tobytes()) != last_bytes:
+            last_of_cpu, last_bytes = now, data
         gpus = _gpus_in_use(devices()) if torch.cuda.is_initialized() else []
         first, *others = [torch.cuda.get_rng_state(each) for each in gpus] or [None]
         state = {"cpu": last_of_cpu, "gpu": first}

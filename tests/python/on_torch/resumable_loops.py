@@ -177,6 +177,25 @@ def epochs_from_one_counter(job):
             state["step"] += 1
 
 
+def drawn_ahead(job):
+    state = job.resume(step=0)
+    ahead = drawn_batch()
+    for step in range(state["step"], EPOCHS * BATCHES):
+        job.step(*ahead)
+        state["step"] = step + 1
+        ahead = drawn_batch()
+
+
+def saving_after_validation(job):
+    state, loader = job.resume(epoch=0), DataLoader(Samples(), 4, shuffle=True)
+    for epoch in range(state["epoch"], EPOCHS):
+        for each in loader:
+            job.step(*each)
+        state["epoch"] = epoch + 1
+        job.evaluate()
+        job.optimizer.save_checkpoint()
+
+
 def over(make_loader, *, saves=False, limit=None):
     def loop(job):
         loader = make_loader()
@@ -267,6 +286,7 @@ LOOPS = {
     "shuffled by hand": (shuffled_by_hand, EVERY),
     "drawn for the last batch": (drawn_for_last_batch, EVERY),
     "epochs from one counter": (epochs_from_one_counter, EVERY),
+    "drawn ahead": (drawn_ahead, EVERY),
     "loader until a step": (loader_until_a_step, EVERY),
     "loader": (over(shuffling()), EVERY),
     "workers": (over(shuffling(num_workers=2)), EVERY),

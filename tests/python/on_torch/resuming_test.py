@@ -20,6 +20,7 @@ from resumable_loops import (
     drawn_batch,
     epochs_only,
     over,
+    saving_after_validation,
     saving_before_its_bookkeeping,
     shuffling,
     step_counted_after,
@@ -74,6 +75,12 @@ def test_it_resumes_from_every_save_that_the_script_asks_for(tmp_path, kind, lim
     assert len(folders) >= 6
     for folder in folders.values():
         assert_same_bits(run(loop, folder), want)
+
+
+def test_it_resumes_from_a_save_that_follows_a_validation(tmp_path):
+    want, folders = collect(saving_after_validation, tmp_path)
+    for step in ("5", "10"):
+        assert_same_bits(run(saving_after_validation, folders[step]), want)
 
 
 def test_what_follows_a_save_is_added_to_it_unless_that_is_torn(tmp_path):
