@@ -28,7 +28,7 @@ _GIVE_VALUES = {"item", "tolist", "numpy", "equal", "allclose", "__array__", "__
 _GIVE_VALUES |= {"__float__", "__int__", "__index__", "__format__", "__repr__"}
 _GIVE_GRADIENTS = {"register_hook", "retain_grad", "grad"}
 _READS = "it reads weights or gradients in the last step"
-_KEEPS = "it keeps values from inside the model, as by a hook"
+_KEEPS = "it keeps values from inside the model, as by a hook or in a module's attribute"
 
 
 def _drops_result(frame: FrameType) -> bool:
@@ -72,8 +72,14 @@ def _has_gradient_hooks(model: torch.nn.Module) -> bool:
         tables += module._backward_hooks, module._backward_pre_hooks
     for parameter in model.parameters():
         tables += parameter._backward_hooks, parameter._post_accumulate_grad_hooks
-    modules = (getattr(hook, "__module__", "") for each in tables if each for hook in each.values())
-    return not all(each.startswith("blockmap.") for each in modules)
+    hooks = (hook for each in tables if each for hook in each.values())
+    return not all(str(getattr(each, "__module__", "")).startswith("blockmap.") for each in hooks)
+
+
+def _memory_in_containers() -> set[StorageWeakRef | None]:
+    """What a script can get at. Only PyTorch holds a view's base, or what a graph has saved."""
+    held = gc.get_referents(*gc.get_objects())
+    return {_memory_of(each) for each in held if issubclass(type(each), torch.Tensor)}
 
 
 class ReadWatch(TorchFunctionMode):
@@ -98,8 +104,9 @@ class ReadWatch(TorchFunctionMode):
             return _READS
         gc.collect()
         # The record restores the buffers, and a view of a weight has the right values by now.
-        kept = self._derived - self._memory_of_model()
-        return "" if all(each is None or each.expired() for each in kept) else _KEEPS
+        others = self._derived - self._memory_of_model()
+        alive = {each for each in others if each is not None and not each.expired()}
+        return _KEEPS if alive and alive & _memory_in_containers() else ""
 
     def _memory_of_model(self) -> set[StorageWeakRef | None]:
         return set(map(_memory_of, [*self._model.parameters(), *self._model.buffers()]))

@@ -1,6 +1,7 @@
 """A job that loses a process, or is resized, ends with the bits of one that is left alone."""
 
 import contextlib
+import random
 import subprocess
 
 import numpy as np
@@ -10,7 +11,7 @@ from jobs import Launcher, assert_same_bits, die, kill_pserver, once
 from resumable_loops import BATCHES, EPOCHS, Samples, Training, drawn_batch
 from torch import nn
 from torch.utils.data import DataLoader
-from torch_cases import loss_of, values_of
+from torch_cases import loss_of, seeded, values_of, wrapped
 
 import blockmap
 from blockmap._command import executable
@@ -112,6 +113,42 @@ def test_a_trainer_is_replaced_alone(launcher, unbroken, events, flags, first_st
     assert [each[1] for each in job.results] == first_steps
 
 
+class Halves(nn.Module):
+    """Its results are views, and the graph of the last one outlives the step."""
+
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.out, self.unused = nn.Linear(4, 6), nn.Linear(6, 2), nn.Linear(6, 1)
+
+    def forward(self, values):
+        hidden = self.hidden(values).tanh()
+        return *self.out(hidden).chunk(2, -1), self.unused(hidden.exp())
+
+
+def train_halves(is_killed, prepare=lambda _: None):
+    random.seed(0)
+    model = seeded(Halves)
+    prepare(model)
+    optimizer = wrapped(torch.optim.SGD(model.parameters(), 0.05), model)
+    state = optimizer.resume(step=0)
+    first_step = optimizer.steps
+    while state["step"] < 10:
+        optimizer.zero_grad()
+        results = model(torch.randn(8, 4) * random.gauss(1, 0.1))
+        (results[0] - results[1]).square().mean().backward()
+        optimizer.step()
+        if is_killed and state["step"] == 6 and once("death"):
+            die()
+        state["step"] += 1
+    return values_of(model), first_step
+
+
+def test_a_step_is_repeated_whose_results_keep_other_values_alive(launcher):
+    job = launcher.run(train_halves, True, trainers=1, flags=[RESTARTS])
+    assert_ends_as(left_alone(launcher, train_halves), job)
+    assert job.results[0][1] == 6
+
+
 def test_a_job_grows_and_shrinks(launcher, unbroken):
     events = {(0, 1, "batch"): ("resize", 3), (0, 8, "batch"): ("resize", 1)}
     job = launcher.run(train, events, pservers=2)
@@ -191,6 +228,10 @@ def set_rate_by_number_from_hook(is_killed):
     return set_rate_after_step(is_killed, lambda _: kept, add_hook)
 
 
+def hook_gradient_before_wrapping(is_killed):
+    return train_halves(is_killed, lambda model: model.out.weight.register_hook([].append))
+
+
 def set_rate_by_gradient_hook(is_killed):
     kept = []
     return set_rate_after_step(
@@ -208,6 +249,7 @@ def set_rate_by_gradient_hook(is_killed):
         (set_rate_by_forward_hook, "it keeps values from inside the model"),
         (set_rate_by_number_from_hook, "it reads weights or gradients in the last step"),
         (set_rate_by_gradient_hook, "it reads weights or gradients in the last step"),
+        (hook_gradient_before_wrapping, "it reads weights or gradients in the last step"),
     ],
 )
 def test_another_script_goes_back_to_its_checkpoint_and_says_why(launcher, loop, reason):
