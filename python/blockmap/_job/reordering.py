@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 Layout = Sequence[Sequence[tuple[str | None, Sequence[int]]]]
@@ -39,6 +40,14 @@ class Reordering:
         self.keeps_positions = not (self.lost or self.gained or self._moved)
         self.is_same = self.keeps_positions and self.old_shapes == self.new_shapes
 
+    def has_tensors_outside(self, outer: Reordering) -> bool:
+        """Whether this nested optimizer had parameters of its own, such as master weights."""
+        own, frozen = (
+            Counter(tuple(shape) for group in each.before for name, shape in group if name is None)
+            for each in (self, outer)
+        )
+        return bool(own - frozen)
+
     def first_change(self) -> str:
         changes = itertools.chain(
             (f"{name!r} is gone or left out" for name in self.lost),
@@ -51,6 +60,7 @@ class Reordering:
     def joined_sizes(self) -> set[int]:
         """Of a vector that joins several of the old parameters: all of them, or a group's."""
         groups = [*self.before, [each for group in self.before for each in group]]
+        groups += [[each for each in group if each[0]] for group in groups]
         return {sum(math.prod(shape) for _, shape in each) for each in groups if len(each) > 1}
 
     def joined_parts(self) -> list[tuple[slice, slice]]:

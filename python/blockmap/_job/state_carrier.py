@@ -22,10 +22,10 @@ def part_of(state: Any, key: Any) -> Any:
     return state[key] if is_in_list else None
 
 
-def _leaves(state: Any) -> Iterator[Any]:
+def leaves_of(state: Any) -> Iterator[Any]:
     if isinstance(state, Mapping | list | tuple):
         for each in state.values() if isinstance(state, Mapping) else state:
-            yield from _leaves(each)
+            yield from leaves_of(each)
     else:
         yield state
 
@@ -43,7 +43,7 @@ def is_equal(one: Any, other: Any) -> bool:
 
 def _shapes_in(state: Any) -> list[tuple[int, ...]]:
     """Of its tensors and arrays, but for scalars."""
-    shapes = (tuple(getattr(each, "shape", ())) for each in _leaves(state))
+    shapes = (tuple(getattr(each, "shape", ())) for each in leaves_of(state))
     return [each for each in shapes if each]
 
 
@@ -87,12 +87,17 @@ class StateCarrier(ABC):
     def of_parameter(self, old: int, saved: Any, first: Any) -> Any:
         """`saved` belongs to the kept parameter that had this position."""
         order = self.order
-        name = order.new_names[order.moves[old]]
-        if not order.is_same:
-            joined = order.joined_sizes() - {math.prod(order.old_shapes[old])}
-            if any((size,) in _shapes_in(saved) for size in joined - set(order.old_shapes[old])):
-                raise self._unknown_form(f"its state for {name!r}")
+        self._check_is_not_joined(
+            old, saved, f"its state for {order.new_names[order.moves[old]]!r}"
+        )
         return self.grown(old, saved, first) if old in order.grown else saved
+
+    def _check_is_not_joined(self, old: int, saved: Any, path: str) -> None:
+        """What is kept under one parameter may be a vector for several."""
+        shape = self.order.old_shapes[old]
+        joined = set() if self.order.is_same else self.order.joined_sizes()
+        if any((size,) in _shapes_in(saved) for size in joined - {math.prod(shape), *shape}):
+            raise self._unknown_form(path)
 
     def grown(self, old: int, saved: Any, first: Any) -> Any:
         """Each saved tensor becomes the first part of the one that the optimizer begins with."""
@@ -151,6 +156,10 @@ class StateCarrier(ABC):
             elif old in self.order.moves:
                 new_key = self._new_key(key, old, self.order.moves[old])
                 result[new_key] = self.of_parameter(old, each, part_of(first, new_key))
+            elif self.order.is_same:  # The parameter has no name.
+                result[key] = each
+            else:
+                self._check_is_not_joined(old, each, path)
         return result
 
     def _is_by_position(self, saved: Sequence[Any], first: Any) -> bool:

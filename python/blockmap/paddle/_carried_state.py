@@ -14,7 +14,7 @@ from .._job.reordering import CannotCarryError
 from .._job.state_carrier import is_equal
 from ._fresh_state import ValuesOf, fresh_accumulators, trial_states
 from ._local_optimizer import LocalOptimizer
-from ._local_state import LocalState
+from ._local_state import LocalState, own_parameters
 from ._own_form import PaddleCarrier
 from ._rules import nested_in, parameters_of
 
@@ -65,7 +65,12 @@ class _CarriedState:
         if any("layout" not in each for each in saved):
             raise CannotCarryError("the checkpoint lacks the order of its parameters")
         fresh = LocalState(optimizer, self._parameters).to_save()
-        carriers = [(each, PaddleCarrier(each, fresh, self._new_names)) for each in saved]
+        own = own_parameters(optimizer, self._parameters)
+        parameters, new_names = (
+            {**self._parameters, **own},
+            {**self._new_names, **{k: k for k in own}},
+        )
+        carriers = [(each, PaddleCarrier(each, fresh, new_names)) for each in saved]
         states = [self._of_one(each, fresh, it) for each, it in carriers if it.order.moves]
         if not states:
             return None
@@ -74,7 +79,7 @@ class _CarriedState:
             state["accumulators"] += self._new_slow_weights(state["accumulators"])
         for place, inner in nested_in(optimizer).items():
             earlier = [each["nested"][place] for each in saved if place in each["nested"]]
-            carried = _CarriedState(inner, self._parameters, self._new_names, self._values_of)
+            carried = _CarriedState(inner, parameters, new_names, self._values_of)
             if (nested := carried.of(earlier)) is not None:
                 state["nested"][place] = nested
         return state
@@ -119,6 +124,7 @@ class _CarriedState:
         return {
             "kept": [name for _, name in kept.values()],
             "master_weights": masters,
+            "own_parameters": carrier.own_parameters(),
             "accumulators": accumulators,
             "attributes": attributes,
             "state_dict": state_dict,

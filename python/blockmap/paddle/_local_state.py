@@ -17,7 +17,7 @@ from paddle.base.framework import EagerParamBase
 from paddle.optimizer import Optimizer
 
 from .._errors import BadInput
-from ._rules import groups_of, has_own_method, nested_in, parameters_of
+from ._rules import groups_of, has_own_method, nested_in, parameters_of, with_nested
 
 # What Paddle's own classes set up, or make again in each step.
 _NOT_STATE = frozenset(
@@ -29,6 +29,8 @@ _NOT_STATE = frozenset(
     params _need_refuse _params_name _numel_cache _master_grads _used_master_weights _dtype
     """.split()  # noqa: SIM905
 )
+# Rprop turns these options into tensors in its first step, and notes that in `_sign`.
+_OPTIONS_OF_RPROP = frozenset({"_learning_rate_range", "_etas", "_sign"})
 _PARAMETER, _DEQUE = "blockmap.parameter", "blockmap.deque"
 _Plain = bool | int | float | str | np.generic | None
 
@@ -66,16 +68,17 @@ def _is_fixed(value: Any) -> bool:
 class _Attributes:
     """An object's, or the entries of a dict of options."""
 
-    def __init__(self, entries: dict[str, Any], codec: _Codec) -> None:
-        self._entries, self._codec = entries, codec
+    def __init__(self, entries: dict[str, Any], codec: _Codec, not_state: frozenset[str]) -> None:
+        self._entries, self._codec, self._not_state = entries, codec, not_state
         # Only those that change are state. The rest are options, which a later run may alter.
-        self._first = {k: v for k, v in entries.items() if k not in _NOT_STATE and _is_fixed(v)}
+        self._first = {k: v for k, v in entries.items() if k not in not_state and _is_fixed(v)}
 
     def to_save(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """And those that may have state in a form of their own."""
         saved, unsavable = {}, {}
         for name, value in self._entries.items():
-            if name in _NOT_STATE or (_is_fixed(value) and self._first.get(name, ...) == value):
+            is_as_first = _is_fixed(value) and self._first.get(name, ...) == value
+            if name in self._not_state or is_as_first:
                 continue
             try:
                 saved[name] = self._codec.encode(value)
@@ -156,14 +159,26 @@ class _Codec:
         return paddle.to_tensor(value) if isinstance(value, paddle.Tensor) else value
 
 
+def own_parameters(optimizer: Any, parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of its nested optimizers that are not the model's, such as master weights."""
+    known = set(map(id, [*parameters_of(optimizer), *parameters.values()]))
+    nested = {id(x): x for each in with_nested(optimizer)[1:] for x in parameters_of(each)}
+    own = (each for key, each in nested.items() if key not in known)
+    return {f"blockmap.own.{number}": each for number, each in enumerate(own)}
+
+
 class LocalState:
     def __init__(self, optimizer: Any, parameters: Mapping[str, Any]) -> None:
         """`parameters` go by their names in the model."""
+        self._own = own_parameters(optimizer, parameters)
+        parameters = {**parameters, **self._own}
         self._optimizer, self._parameters = optimizer, parameters
         self._names = {tensor.name: name for name, tensor in parameters.items()}
         codec = _Codec(parameters)
+        is_rprop = any(each.__name__ == "Rprop" for each in type(optimizer).__mro__)
+        not_state = _NOT_STATE | _OPTIONS_OF_RPROP if is_rprop else _NOT_STATE
         self._attributes = {
-            owner: _Attributes(entries, codec)
+            owner: _Attributes(entries, codec, not_state)
             for owner, entries in _dicts_of(optimizer, parameters).items()
         }
         self._nested = {
@@ -193,6 +208,7 @@ class LocalState:
             "tensor_names": {name: key for key, name in names.items()},
             "accumulator_names": sorted(made) if saves_itself else [],
             "master_weights": masters,
+            "own_parameters": {name: each.detach() for name, each in self._own.items()},
             "accumulators": [
                 (kind, *owners[key], tensor)
                 for kind, held in optimizer._accumulators.items()
@@ -210,6 +226,8 @@ class LocalState:
         if saved["state_dict"] is not None:
             optimizer.set_state_dict(saved["state_dict"])
         optimizer._accumulators_holder = dict(saved["loaded"])
+        for name, values in saved.get("own_parameters", {}).items():
+            self._own[name].set_value(values)
         masters = optimizer._master_weights
         for name, values in saved["master_weights"].items():
             key = self._parameters[name].name

@@ -130,6 +130,14 @@ class PaddleCarrier(StateCarrier):
         rest = {key: each for key, each in saved.items() if key not in known}
         return self.carried(rest, self._fresh["state_dict"], first["state_dict"], "state_dict()")
 
+    def own_parameters(self) -> Any:
+        """Nothing says how a nested optimizer's own tensors come from the model's parameters."""
+        saved, fresh = self._saved.get("own_parameters", {}), self._fresh["own_parameters"]
+        fits = [each.shape for each in saved.values()] == [each.shape for each in fresh.values()]
+        if saved and not (self.order.is_same and fits):
+            raise self._unknown_form("the state of its nested optimizer")
+        return saved
+
     def loaded(self) -> Any:
         """What the script had loaded for accumulators that Paddle was yet to make.
 

@@ -35,6 +35,7 @@ from ._rules import groups_of, parameters_of
 from ._served import PaddleServed, find_served
 from ._table import PaddleTable
 from ._traps import Traps
+from ._weight_copies import PaddleWeightCopies
 
 
 class LayerReplica(Replica):
@@ -68,6 +69,11 @@ class LayerReplica(Replica):
         seed = next((each.seed for each in served if isinstance(each, PaddleTable)), None)
         super().__init__(description, served, loss_reduction, seed=seed)
         self._note_members()
+        self._weight_copies = {
+            number: PaddleWeightCopies(each.optimizer, model, self._by_tensor)
+            for number, each in enumerate(self.routings)
+            if each.is_whole and not type(each.optimizer).__module__.startswith("paddle.optimizer.")
+        }
         self.start(lambda: {**first_state, **self._first_state_of_tables()})
         with self._ending_the_job_on_refusal():
             self._take_part(broadcast_buffers)
@@ -78,6 +84,8 @@ class LayerReplica(Replica):
         self._restore_powers()
         for routing in self.routings:
             routing.take_state_over()
+        for copies in self._weight_copies.values():
+            copies.update()
         if (changed := self.saving.continuation) is not None:
             earlier = saved.get("optimizers", ())
             saved = saved | {
@@ -87,6 +95,8 @@ class LayerReplica(Replica):
         self._steps_of_local_state = saved.get("optimizers_at", 0)
         self._watch_gradients()
         has_trained = self.client.origin() != ValueOrigin.startup_program
+        if has_trained and not (self._only_reads or self.is_replacement):
+            self._check_fresh_optimizers(saved.get("optimizers", ()))
         if self.has_sync_company and self.starts_in_company and has_trained:
             self.catch_up()
         if broadcast_buffers and self.has_sync_company:
@@ -96,6 +106,12 @@ class LayerReplica(Replica):
         if self.saving.follows_loop:
             layers, hook = model.sublayers(include_self=True), _BeforeForward(self)
             self._hooks = [layer.register_forward_pre_hook(hook) for layer in layers]
+
+    def _check_fresh_optimizers(self, saved: Sequence[Mapping[str, Any]]) -> None:
+        classes = {number: each.get("class") for number, each in enumerate(saved)}
+        for number, copies in self._weight_copies.items():
+            if classes.get(number) != type(self.routings[number].optimizer).__name__:
+                copies.check_may_start_afresh()
 
     def _find_powers(self) -> dict[str, AdamPowers]:
         found = {}

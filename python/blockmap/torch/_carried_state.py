@@ -15,6 +15,8 @@ from .._job.continuation import Continuation
 from .._job.description import Value
 from .._job.reordering import CannotCarryError, Reordering
 from .._job.state_carrier import is_equal, part_of, state_of_group
+from ._attribute_state import attributes_of
+from ._carried_attributes import AttributeCarrier
 from ._fresh_state import FirstStates
 from ._nested import layouts_of
 from ._optimizer_state import OptimizerState
@@ -88,7 +90,7 @@ class CarriedState:
             return state
         for each, orders in earlier:
             state["parameters"] |= self._entries(each.get("parameters", {}), orders[""])
-        (one, orders), shared = earlier[0], ("state_dict", "history", "others")
+        (one, orders), shared = earlier[0], ("state_dict", "history", "others", "attributes")
         for other, its in earlier[1:]:
             if not all(is_equal(one.get(key), other.get(key)) for key in shared):
                 name = its[""].new_names[next(iter(its[""].moves.values()))]
@@ -97,6 +99,12 @@ class CarriedState:
             state["state_dict"] = self._own_state(one["state_dict"], orders)
         if "history" in one:
             state["history"] = _carried_history(one["history"], orders[""])
+        if attributes := one.get("attributes"):
+            fresh, fit = attributes_of(self._optimizer), AttributeCarrier(orders[""], []).attributes
+            state["attributes"] = self._first_states.fitted(
+                attributes_of, functools.partial(fit, attributes, fresh)
+            )
+        state |= {"class": kind, "unsaved": one.get("unsaved", [])}
         carrier = TorchCarrier(orders[""], [])
         state["others"] = self._first_states.fitted(
             _entries_of,
@@ -163,6 +171,8 @@ class CarriedState:
         if len(saved) != len(before):  # It made this nested optimizer after it was wrapped.
             return []
         states = [state_of_group(order, n, saved) or {} for n in range(len(order.now))]
+        if not any(order.old_names) and len(saved) == len(states):
+            states = saved  # Its parameters are tensors of its own.
         carrier = TorchCarrier(order, [])
         groups: list[Any] = self._first_states.fitted(
             _groups_of,

@@ -12,8 +12,10 @@ from torch.optim import Optimizer
 
 from .._errors import BadInput
 from .._job.continuation import Continuation, carried_or_refused
+from .._job.place import settings
 from .._job.reordering import Layout
 from .._job.served import Pushed, Served
+from ._attribute_state import AttributeState
 from ._carried_state import CarriedState
 from ._fresh_state import FirstStates
 from ._group_state import GroupState
@@ -25,6 +27,7 @@ from ._served import TorchServed
 from ._table import TorchTable
 from ._table_copy import TableCopy
 from ._tensors import map_tensors
+from ._weight_copies import TorchWeightCopies
 
 _HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 
@@ -42,11 +45,43 @@ class LocalOptimizer:
         self.served: dict[torch.Tensor, TorchServed] = {}
         self._saved: dict[str, Any] = {}  # By name: of parameters that are yet to be added.
         self._group_state = GroupState(optimizer)
+        self._copies: TorchWeightCopies | None = None
+        self._attributes: AttributeState | None = None
+        self._waiting_attributes: dict[str, Any] = {}  # For parameters that are yet to be added.
+        self._unsaved: Sequence[str] | None = None  # Of the restored state, if there is any.
+
+    def note_first_state(self, model: torch.nn.Module, served: Mapping[int, TorchServed]) -> None:
+        """Call it while the model has the script's weights."""
+        if self.is_whole and not type(self.optimizer).__module__.startswith("torch.optim."):
+            self._copies = TorchWeightCopies(self.optimizer, model, served)
+            self._attributes = AttributeState(
+                self.optimizer, self._copies.tensors(), has_own_form=self._has_own_state_dict
+            )
+
+    def follow_weights(self) -> None:
+        """Call it once the model has the job's weights, and before `restore`."""
+        if self._copies is not None:
+            self._copies.update()
+
+    def check_fits_checkpoint(self, *, will_catch_up: bool) -> None:
+        """Call it after `restore`, if the weights are not those of a first run."""
+        kind = type(self.optimizer).__name__
+        if self._unsaved and kind not in settings().fresh_optimizers:
+            raise BadInput(
+                f"the checkpoint lacks the tensors that {kind} keeps in {self._unsaved[0]!r}; keep "
+                "them in lists and dicts, or give the class state_dict() and load_state_dict(); to "
+                f"go on without them, call blockmap.configure(fresh_optimizers=[{kind!r}])"
+            )
+        is_restored = self._unsaved is not None and not self._unsaved
+        if self._copies is not None and not (is_restored or will_catch_up):
+            self._copies.check_may_start_afresh()
 
     def add(self, tensor: torch.Tensor, served: TorchServed) -> None:
         self.served[tensor] = served
         if (entry := self._saved.pop(served.value.name, None)) is not None:
             self._set_entry(tensor, entry)
+        if self._attributes is not None and self._waiting_attributes:
+            self._waiting_attributes = self._attributes.restore(self._waiting_attributes)
 
     @contextlib.contextmanager
     def _narrowed(self) -> Iterator[None]:
@@ -142,13 +177,16 @@ class LocalOptimizer:
     def to_save(self) -> dict[str, Any]:
         if not (self.served or self._has_own_state_dict):
             return {}
-        state = {
+        state: dict[str, Any] = {
             "class": type(self.optimizer).__name__,
             "layouts": self._layouts(),
             "groups": self._group_state.to_save(),
         }
+        saved = type(self.optimizer).state_dict(self.optimizer) if self._has_own_state_dict else {}
+        if self._attributes is not None:
+            state |= self._attributes.to_save(saved)
+            state["attributes"] |= self._waiting_attributes
         if self._has_own_state_dict:
-            saved = type(self.optimizer).state_dict(self.optimizer)
             return state | {"state_dict": {k: v for k, v in saved.items() if k != "param_groups"}}
         entries = self._entries()
         if isinstance(self.optimizer, torch.optim.LBFGS):
@@ -186,8 +224,12 @@ class LocalOptimizer:
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         saved = copy.deepcopy(saved)
+        is_own = saved.get("class") == type(self.optimizer).__name__
+        self._unsaved = saved.get("unsaved", ()) if is_own else None
         if "state_dict" in saved and self._has_own_state_dict:
             load_own_state(self.optimizer, saved["state_dict"])
+        if self._attributes is not None and is_own:
+            self._waiting_attributes = self._attributes.restore(saved.get("attributes", {}))
         if "history" in saved and isinstance(self.optimizer, torch.optim.LBFGS):
             first = self._first_parameter
             self.optimizer.state[first] = map_tensors(

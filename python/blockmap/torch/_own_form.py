@@ -34,7 +34,10 @@ class TorchCarrier(StateCarrier):
     """A key stands for a parameter by its position, by its group and place there, or by name."""
 
     def __init__(self, order: Reordering, nested: list[Reordering]) -> None:
-        """`nested` are of the optimizers whose `state_dict()` may be a part of this one's."""
+        """`nested` are of the optimizers whose `state_dict()` may be a part of this one's.
+
+        The first is of the outermost.
+        """
         super().__init__(order)
         self._nested, self._new_pairs = nested, _pairs_in(order.now)
         self._positions: dict[Any, int] = {
@@ -78,8 +81,13 @@ class TorchCarrier(StateCarrier):
             for each in self._nested
             if _has_sizes(saved["param_groups"], each.before) and _has_sizes(groups, each.now)
         ]
+        rest = {key: each for key, each in saved.items() if key != "param_groups"}
+        if saved.get("state") and any(x.has_tensors_outside(self._nested[0]) for x in fitting):
+            # Nothing says how its tensors come from the model's parameters.
+            if not (self._nested[0].is_same and all(each.is_same for each in fitting)):
+                raise TorchCarrier(self._nested[0], [])._unknown_form(path)
+            return rest | {"param_groups": groups}
         if len({(tuple(each.moves.items()), tuple(each.grown)) for each in fitting}) == 1:
-            rest = {key: each for key, each in saved.items() if key != "param_groups"}
             return TorchCarrier(fitting[0], self._nested).carried(rest, fresh, first, path)
         # One that has no state may only be there to drive a schedule.
         is_idle = not (fitting or saved.get("state")) and len(saved["param_groups"]) == len(

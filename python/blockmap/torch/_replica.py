@@ -84,6 +84,8 @@ class TorchReplica(Replica):
         self._tables = [each for each in served if isinstance(each, TorchTable)]
         seed = self._tables[0].seed if self._tables else None
         super().__init__(self._describe(), served, loss_reduction, seed=seed)
+        for routing in self.routings.values():
+            routing.local.note_first_state(model, self.by_tensor)
         self.start(
             lambda: {k: v for r in self.routings.values() for k, v in r.first_state(self).items()}
         )
@@ -125,7 +127,11 @@ class TorchReplica(Replica):
             self.kept.take_first_trainers(self, are_persistent=True)
         for routing in self.routings.values():
             routing.take_state_over(self)
+            routing.local.follow_weights()
         self.loop.restore_model(self.saving.restored_loop, self.saving.continuation)
+        if self.client.origin() != ValueOrigin.startup_program and not self._only_reads:
+            for routing in self.routings.values():
+                routing.local.check_fits_checkpoint(will_catch_up=self.is_replacement)
         self.steps_of_local_state = self.saving.restored_loop.get("optimizers_at", 0)
         if self.has_sync_company:
             gradients = [each.script_gradient for each in self.by_tensor.values()]

@@ -84,7 +84,7 @@ def count_aliases(tensor: torch.Tensor) -> int:
 
 def to_raw(tensor: torch.Tensor) -> Raw:
     # A copy, here and below, since a tensor that NumPy has seen can no longer be resized.
-    flat = tensor.detach().to("cpu", copy=True).contiguous().reshape(-1)
+    flat = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format).reshape(-1)
     return type_name(tensor.dtype), list(tensor.shape), flat.view(torch.uint8).numpy()
 
 

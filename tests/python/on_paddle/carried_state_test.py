@@ -12,7 +12,7 @@ import pytest
 from jobs import assert_close
 from paddle import nn
 from paddle.incubate import LookAhead, ModelAverage
-from paddle.optimizer import LBFGS, SGD, Momentum, Optimizer
+from paddle.optimizer import LBFGS, SGD, Adam, Momentum, Optimizer
 from paddle_cases import arrays
 
 import blockmap
@@ -28,12 +28,13 @@ CHANGES = {
 }
 
 
-def model_of(rows):
-    """A row's first values depend only on its number."""
+def model_of(rows, make=None):
+    """A row's first values depend only on its number. LBFGS would magnify float32's rounding."""
+    dtype = "float64" if make is lbfgs else "float32"
     model = nn.Layer()
     for name, n in rows.items():
-        model.add_parameter(name, model.create_parameter([n, 2]))
-        getattr(model, name).set_value(np.cos(np.arange(2 * n, dtype="float32")).reshape(n, 2))
+        model.add_parameter(name, model.create_parameter([n, 2], dtype=dtype))
+        getattr(model, name).set_value(np.cos(np.arange(2 * n, dtype=dtype)).reshape(n, 2))
     return model
 
 
@@ -57,7 +58,7 @@ def train(model, optimizer, steps, rows, make):
 
 def job(make, rows, steps, **settings):
     blockmap.configure(**settings)
-    model = model_of(rows)
+    model = model_of(rows, make)
     optimizer = DistributedOptimizer(make(model.parameters()), model)
     values = train(model, optimizer, steps, rows, make)
     optimizer.close()
@@ -104,12 +105,31 @@ class InStateDict(SGD):
         self.held.totals = dict(state)
 
 
+class FlatMaster(Optimizer):
+    def __init__(self, parameters):
+        super().__init__(0.1, parameters)
+        values = paddle.concat([each.detach().flatten() for each in parameters])
+        self.master = paddle.create_parameter(values.shape, values.dtype)
+        self.master.set_value(values)
+        self.inner = Adam(0.1, parameters=[self.master])
+
+    @paddle.no_grad()
+    def step(self):
+        tensors = self._parameter_list
+        self.master._copy_gradient_from(paddle.concat([each.grad.flatten() for each in tensors]))
+        self.inner.step()
+        parts = self.master.split([2 * len(each) for each in tensors])
+        for each, part in zip(tensors, parts, strict=True):
+            each.set_value(part.reshape(each.shape))
+
+
 def look_ahead(parameters):
     return LookAhead(Momentum(0.1, parameters=parameters), k=2)
 
 
 def lbfgs(parameters):
-    return LBFGS(0.3, max_iter=2, parameters=parameters)
+    """At a higher rate it diverges, and its result then depends on the order of parameters."""
+    return LBFGS(0.1, max_iter=2, parameters=parameters)
 
 
 def continued(tmp_path, make, change, **settings):
@@ -122,7 +142,7 @@ def continued(tmp_path, make, change, **settings):
 
 def in_one_process(make, change, *, starts_afresh=False):
     rows = {"a" if name == "e" else name: n for name, n in CHANGES[change][0].items()}
-    model = model_of(FIRST | rows)
+    model = model_of(FIRST | rows, make)
     optimizer = make(model.parameters())
     train(model, optimizer, range(3), FIRST, make)
     if starts_afresh:
@@ -136,6 +156,34 @@ def test_it_equals_one_process_that_had_all_parameters(tmp_path, make):
     for change in CHANGES:
         if (make, change) != (lbfgs, "lost"):
             assert_close(continued(tmp_path, make, change), in_one_process(make, change))
+
+
+@pytest.mark.skipif(not hasattr(paddle.optimizer, "Rprop"), reason="this Paddle lacks Rprop")
+def test_rprop_goes_on_although_its_options_turn_into_tensors(tmp_path):
+    def make(parameters):
+        return paddle.optimizer.Rprop(0.1, parameters=parameters)
+
+    for change in CHANGES:
+        assert_close(continued(tmp_path, make, change), in_one_process(make, change))
+
+
+def test_a_nested_optimizer_of_master_weights_survives_only_a_resume_and_a_rename(tmp_path):
+    model = model_of(FIRST)
+    want = train(model, FlatMaster(model.parameters()), range(6), FIRST, FlatMaster)
+    with pytest.raises(BadInput, match=r"FlatMaster .* nested optimizer .* 'e' has another"):
+        continued(tmp_path, FlatMaster, "renamed")
+    folders = {"continue_from": tmp_path / "first", "checkpoints": tmp_path / "second"}
+    got = job(FlatMaster, {"a": 4, "b": 3, "e": 2}, range(3, 6), rename={"c": "e"}, **folders)
+    assert_close(got, {"a": want["a"], "b": want["b"], "e": want["c"]})
+    got = job(FlatMaster, FIRST, range(3, 6), checkpoints=tmp_path / "first", exact_resume=False)
+    assert_close(got, want)
+
+
+@pytest.mark.parametrize("make", [InAttributes, FlatMaster, look_ahead])
+def test_copies_of_weights_follow_the_checkpoint_when_the_optimizer_starts_afresh(tmp_path, make):
+    name = type(make(model_of(FIRST).parameters())).__name__
+    got = continued(tmp_path, make, "renamed", fresh_optimizers=name)
+    assert_close(got, in_one_process(make, "renamed", starts_afresh=True))
 
 
 def test_a_model_average_of_new_rows_is_their_first_values(tmp_path):
