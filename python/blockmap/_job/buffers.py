@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._native import BroadcastTime, Client
+from .point_format import MAX_BYTES
 from .saved_state import Raw, raw_of, view_of
 
 # A larger one is watched by its version and by a sample of its values, and sent only if it changes.
@@ -57,6 +58,8 @@ class Buffers(ABC):
     def take_over(self) -> None:
         """In place of a lost trainer, of which it is not known what it has sent."""
         self._small = np.empty((0, 0), "uint8")  # It equals nothing that is joined.
+        # Any that its resume point can hold may have changed before that.
+        self._large_in_flux = {i for i, (_, size) in self._tensors().items() if size <= MAX_BYTES}
 
     def __bool__(self) -> bool:
         return bool(self._places)

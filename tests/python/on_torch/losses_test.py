@@ -149,6 +149,30 @@ def test_a_step_is_repeated_whose_results_keep_other_values_alive(launcher):
     assert job.results[0][1] == 6
 
 
+def change_large_buffer_once(is_killed):
+    model = seeded(nn.Linear, 4, 1)
+    model.register_buffer("centres", torch.zeros(100_000))
+    optimizer = wrapped(torch.optim.SGD(model.parameters(), 0.05), model)
+    state = optimizer.resume(step=0)
+    first_step = optimizer.steps
+    while state["step"] < 8:
+        optimizer.zero_grad()
+        (model(torch.ones(4)) - model.centres[0]).square().backward()
+        if is_killed and (blockmap.rank(), state["step"]) == (0, 4) and once("death"):
+            die()
+        optimizer.step()
+        state["step"] += 1
+        if state["step"] == 4:
+            model.centres += 1 + blockmap.rank()
+    return values_of(model), first_step
+
+
+def test_a_new_trainer_0_sends_the_large_buffer_that_the_lost_one_had_changed(launcher):
+    job = launcher.run(change_large_buffer_once, True, flags=[RESTARTS])
+    assert_ends_as([each[0] for each in launcher.results(change_large_buffer_once, False)], job)
+    assert [each[1] for each in job.results] == [4, 0]
+
+
 def test_a_job_grows_and_shrinks(launcher, unbroken):
     events = {(0, 1, "batch"): ("resize", 3), (0, 8, "batch"): ("resize", 1)}
     job = launcher.run(train, events, pservers=2)
