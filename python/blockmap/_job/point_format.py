@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import BadInput
-from .saved_state import Tensors
+from .saved_state import Tensors, in_memory_order, memory_order
 
 MAX_BYTES = 1 << 20
 _PLAIN_TYPES: tuple[Any, ...] = (int, float, str, list, tuple, set)
@@ -42,7 +42,11 @@ def _tensor(raw: Any) -> Any:
     raise NotImplementedError("a reader has its framework's function in place of this one")
 
 
-_FUNCTIONS = {each.__name__: each for each in (_same, _counter, _array, _tensor)}
+def _permuted(tensor: Any, order: list[int]) -> Any:
+    return in_memory_order(tensor, order)
+
+
+_FUNCTIONS = {each.__name__: each for each in (_same, _counter, _array, _tensor, _permuted)}
 
 
 class _Writer(pickle.Pickler):
@@ -60,7 +64,8 @@ class _Writer(pickle.Pickler):
         if _FUNCTIONS.get(getattr(value, "__name__", "")) is value:
             return NotImplemented
         if (raw := self._framework.to_raw(value)) is not None:
-            return _tensor, (raw,)
+            order = memory_order(value)
+            return (_permuted, (value.contiguous(), order)) if order else (_tensor, (raw,))
         if isinstance(value, np.generic):
             return _same, (value.item(),)
         if isinstance(value, Mapping):

@@ -46,6 +46,21 @@ def array_of(raw: Raw) -> NDArray[Any]:
     return view_of(raw).copy()
 
 
+def memory_order(tensor: Any) -> list[int]:
+    """The dimensions of a PyTorch tensor from the outermost, or none if they are as usual.
+
+    A product's last bits depend on that order, and optimizers such as SOAP magnify them.
+    """
+    if not hasattr(tensor, "dim_order") or tensor.is_contiguous() or 0 in tensor.stride():
+        return []
+    return list(tensor.dim_order())
+
+
+def in_memory_order(tensor: Any, order: list[int]) -> Any:
+    back = sorted(range(len(order)), key=order.__getitem__)
+    return tensor.permute(order).contiguous().permute(back)
+
+
 def pack(state: Mapping[str, Any], framework: Tensors) -> dict[str, Raw]:
     tensors: dict[str, Raw] = {}
 
@@ -78,7 +93,8 @@ def pack(state: Mapping[str, Any], framework: Tensors) -> dict[str, Raw]:
             if value.dtype.kind == "u":  # As in the state of NumPy's generators.
                 return {"bytes": [value.dtype.name, value.shape, store(raw_of(raw_of(value)[2]))]}
         elif (raw := framework.to_raw(value)) is not None:
-            return {"tensor": store(raw)}
+            order = memory_order(value)
+            return {"permuted": [store(raw), order]} if order else {"tensor": store(raw)}
         raise BadInput(
             f"{path} is a {type(value).__name__}, which a checkpoint cannot hold; use numbers, "
             "text, tensors, arrays, and lists and dicts of those, or give it state_dict() and "
@@ -133,6 +149,8 @@ def unpack(tensors: Mapping[str, Raw], framework: Tensors, steps: int) -> dict[s
             return float(content)
         if tag == "bytes":
             return array_of((content[0], content[1], tensors[content[2]][2]))
+        if tag == "permuted":
+            return in_memory_order(framework.from_raw(tensors[content[0]]), content[1])
         return (array_of if tag == "array" else framework.from_raw)(tensors[content])
 
     state = dict(decode(document["state"]))

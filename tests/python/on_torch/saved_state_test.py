@@ -11,6 +11,8 @@ from torch import nn, optim
 from torch_cases import seeded, wrapped
 
 import blockmap
+from blockmap._job import point_format
+from blockmap._job.session import Session
 
 SAMPLES = Path(__file__).parents[2] / "fixtures/formats"
 STATE = {
@@ -65,6 +67,20 @@ def test_a_state_of_version_1_trains_on_and_is_saved_again(tmp_path):
     optimizer.close()
     _, optimizer = start(tmp_path)
     assert (optimizer.steps, repr(optimizer.resume())) == (2, repr(STATE))
+
+
+def test_a_tensor_keeps_its_order_in_memory(tmp_path):
+    turned = torch.arange(24.0).view(2, 3, 4).permute(1, 2, 0)
+    _, optimizer = start(tmp_path)
+    optimizer.resume(turned=turned)
+    optimizer.step()
+    job = Session.current
+    of_point = point_format.load(point_format.dump(turned, job), job)
+    optimizer.close()
+    _, optimizer = start(tmp_path)
+    for each in (of_point, optimizer.resume(turned=None)["turned"]):
+        assert torch.equal(each, turned)
+        assert each.stride() == turned.stride()
 
 
 def test_a_state_that_holds_itself_is_refused(tmp_path):
