@@ -181,10 +181,10 @@ class TrackedLoader:
 
     def _iterate(self) -> _Batches:
         if self._epoch is not None and self._epoch.first_marks is not None:
-            self._earlier_marks = self._epoch.first_marks
             if self._epoch.is_exhausted:
                 self._saved = None
-            self._has_run |= self._saved is None
+            if self._saved is None:  # Otherwise the script has only looked at a batch.
+                self._earlier_marks, self._has_run = self._epoch.first_marks, True
         epoch = (
             _Epoch(self._generators.states()) if self._saved is None else self._enter(self._saved)
         )

@@ -186,6 +186,16 @@ def drawn_ahead(job):
         ahead = drawn_batch()
 
 
+def looking_at_a_batch_first(job):
+    loader = shuffling()()
+    state = job.resume(epoch=0, loader=loader)
+    while state["epoch"] < EPOCHS:
+        next(iter(loader))
+        for each in loader:
+            job.step(*each)
+        state["epoch"] += 1
+
+
 def saving_after_validation(job):
     state, loader = job.resume(epoch=0), DataLoader(Samples(), 4, shuffle=True)
     for epoch in range(state["epoch"], EPOCHS):

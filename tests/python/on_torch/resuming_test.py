@@ -19,6 +19,7 @@ from resumable_loops import (
     Training,
     drawn_batch,
     epochs_only,
+    looking_at_a_batch_first,
     over,
     saving_after_validation,
     saving_before_its_bookkeeping,
@@ -81,6 +82,15 @@ def test_it_resumes_from_a_save_that_follows_a_validation(tmp_path):
     want, folders = collect(saving_after_validation, tmp_path)
     for step in ("5", "10"):
         assert_same_bits(run(saving_after_validation, folders[step]), want)
+
+
+def test_a_resumed_loop_that_looks_at_a_batch_first_goes_on_saving_within_the_epoch(tmp_path):
+    want, folders = collect(looking_at_a_batch_first, tmp_path / "first", checkpoint_every=1)
+    shutil.copytree(folders["6"], tmp_path / "second/job")
+    got, later = collect(looking_at_a_batch_first, tmp_path / "second", checkpoint_every=1)
+    assert_same_bits(got, want)
+    assert sorted(map(int, later)) == [*range(6, LAST + 1)]
+    assert_same_bits(run(looking_at_a_batch_first, later["8"]), want)
 
 
 def test_what_follows_a_save_is_added_to_it_unless_that_is_torn(tmp_path):
