@@ -39,6 +39,9 @@ class Resizer {
     }
     RETURN_IF_ERROR(AwaitSteadyJob());
     RETURN_IF_ERROR(CheckCanResize());
+    if (job_.roster.count() < job_.roster.size()) {
+      before_refill_ = MapInForce(job_.map, job_.roster.is_present);
+    }
     for (int attempt = 1;; ++attempt) {
       const uint32_t epoch = job_.roster.epoch;
       absl::StatusOr<std::string> report = Attempt();
@@ -216,6 +219,7 @@ class Resizer {
     RETURN_IF_ERROR(AwaitNewPservers(endpoints));
     ASSIGN_OR_RETURN(const BlockMap target, PlanFor(endpoints));
     if (IsInForce(target) && job_.roster.count() == job_.roster.size()) {
+      if (before_refill_) return Report(*before_refill_, target);
       return absl::StrCat("The job has ", Counted(job_.roster.size(), "pserver"),
                           " and is balanced, so nothing has moved.\n");
     }
@@ -229,7 +233,11 @@ class Resizer {
     RETURN_IF_ERROR(AwaitSteadyJob());
     if (!IsInForce(target) || job_.roster.epoch == epoch) return BrokenOff();
     AwaitEndOfRemoved(before.pservers);
-    return absl::StrCat(DiffText(before, target), "\nThe job goes on with ",
+    return Report(before, target);
+  }
+
+  std::string Report(const BlockMap& before, const BlockMap& after) const {
+    return absl::StrCat(DiffText(before, after), "\nThe job goes on with ",
                         Counted(job_.roster.size(), "pserver"), ", in epoch ", job_.roster.epoch,
                         ".\n");
   }
@@ -255,6 +263,8 @@ class Resizer {
   Endpoints contacts_;
   std::optional<LauncherClient> launcher_;
   JobDescription job_;
+  // The job fills a pserver that is started for a lost one by itself, without being asked.
+  std::optional<BlockMap> before_refill_;
 };
 
 }  // namespace

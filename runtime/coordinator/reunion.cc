@@ -50,7 +50,8 @@ absl::StatusOr<const ResumePoints::Point*> Reunion::FindPoint(int rank) const {
   const std::string start = absl::StrCat("trainer ", rank, " cannot be replaced alone, since ");
   if (point == nullptr) {
     return RestartIsNeeded(
-        absl::StrCat(start, "no state is left that it had after ", Counted(steps, "step")));
+        absl::StrCat(start, "there is no resume point of it after ", Counted(steps, "step"),
+                     "; it had left none, or the pserver that kept it was lost too"));
   }
   if (point->where.reductions() >= MostReduced().reductions()) return point;
   return RestartIsNeeded(start + "it has combined values with the others after its last state");

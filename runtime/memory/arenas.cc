@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/round_up.h"
-#include "plan/plan.h"
 #include "runtime/memory/mapping.h"
 
 namespace blockmap {
@@ -51,7 +50,8 @@ std::vector<PserverArena> PserverArenas(const BlockMap& map) {
       arena.ids.push_back(block.id);
     };
     for (const Block& block : variable.blocks) {
-      ForEachOwner(block, [&](int owner) { add(block, arenas[owner]); });
+      add(block, arenas[block.pserver]);
+      for (const int replica : block.replicas) add(block, arenas[replica]);
     }
   }
   return arenas;

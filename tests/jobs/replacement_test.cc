@@ -99,6 +99,7 @@ class ChangingJob : public ::testing::Test {
   void ExpectResize(int count) const {
     const Outcome outcome = Resize(absl::StrCat(count));
     EXPECT_EQ(outcome.status, 0) << outcome.err << Said();
+    EXPECT_THAT(outcome.out, HasSubstr(absl::StrCat("The job goes on with ", count, " pserver")));
     EXPECT_EQ(ChildrenOf(job_->pid()).size(), count + 2);
     const Outcome status = RunBlockmap({"status", folder_});
     EXPECT_EQ(status.status, 0) << status.out;
@@ -492,7 +493,10 @@ class JobOnHosts : public ChangingJob {
             {"--ssh", ssh},
             {"--max-restarts", "5"},
             {"--checkpoint-every", "40"}});
-    Await("saved the checkpoint");
+    ASSERT_TRUE(Eventually([&] {
+      const auto saved = checkpoint::List(saved_);
+      return saved.ok() && !saved->empty();
+    })) << Said();
   }
   void KillAgent(const std::string& host) const {
     const pid_t agent = std::stoi(ReadFile(scratch_ / ("ssh." + host)).value());

@@ -176,7 +176,9 @@ class ResumePoints:
     def _check_is_in_loop(self, purpose: str) -> None:
         if self._is_first_step and self.awaits_pass:
             self.give_up(
-                f"{purpose} comes before its first step, and a new process would be alone in it"
+                self._model.find_tie()
+                or f"the script or a library comes to {purpose} before the first step, and a new "
+                "process would be alone in it"
             )
 
     def after_collective(self, purpose: str, result: NDArray[Any]) -> None:
