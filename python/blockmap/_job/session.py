@@ -26,6 +26,7 @@ from .._temporary_folder import temporary_folder
 from . import launched_pservers
 from .client_log import ClientLog
 from .generators import Generator
+from .heap import keep_freed_memory
 from .own_pservers import OwnPservers
 from .place import find_place, settings
 from .predecessor import Astray
@@ -97,6 +98,7 @@ class Session(ABC):
                 self._log.stop()
                 raise
         Session.current = self
+        keep_freed_memory()
         atexit.register(self._at_exit)
         self._threads = ThreadWatch(lambda error: self.client.abort(describe(error)))
         if self._own is None:

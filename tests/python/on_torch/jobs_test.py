@@ -1,5 +1,7 @@
 """What takes several trainers, or a process of its own."""
 
+import resource
+
 import numpy as np
 import pytest
 import torch
@@ -130,3 +132,20 @@ def test_another_launchers_processes_do_not_each_train_alone(monkeypatch):
     model = Net()
     with pytest.raises(blockmap.BadInput, match="blockmap launch"):
         wrapped(optim.SGD(model.parameters()), model)
+
+
+def count_faults_of_large_blocks():
+    model = Net()
+    wrapped(optim.SGD(model.parameters(), 0.5), model)
+    counts = []
+    for _ in range(6):
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        blocks = [b"x" * (7 << 20) for _ in range(5)]
+        del blocks
+        counts.append(resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before)
+    return counts
+
+
+def test_memory_that_a_step_frees_serves_the_next_one(launcher):
+    (counts,) = launcher.results(count_faults_of_large_blocks, trainers=1)
+    assert min(counts) < 10
