@@ -51,11 +51,13 @@ std::vector<Start> StartsOfJob(const std::vector<RoleLines>& roles,
 // Otherwise one process that is started again with a wrong plan would pass for the whole job.
 bool Follows(const RoleLines& role, const std::vector<Start>& own,
              const std::vector<Start>& expected) {
-  const auto found = std::ranges::search(expected, own, {}, &Start::map, &Start::map);
-  if (found.empty()) return false;
-  if (found.begin() != expected.begin() && found.front().after == nullptr) return false;
-  if (found.end() == expected.end()) return true;
-  const EpochNote* const last_epoch = found.end()->after;
+  const auto is_same = [](const Start& one, const Start& other) { return one.map == other.map; };
+  const auto first = std::search(expected.begin(), expected.end(), own.begin(), own.end(), is_same);
+  if (own.empty() || first == expected.end()) return false;
+  if (first != expected.begin() && first->after == nullptr) return false;
+  const auto next = first + std::ssize(own);
+  if (next == expected.end()) return true;
+  const EpochNote* const last_epoch = next->after;
   return last_epoch != nullptr && role.lines.back().note == *last_epoch;
 }
 
