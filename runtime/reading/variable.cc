@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <mutex>
 #include <numeric>
 
 #include "base/status.h"
@@ -54,7 +55,7 @@ Variable Variable::Next(Description description) const {
   next.description_ = std::move(description);
   next.has_own_layer_ = false;
   const ForkGuard guard;
-  const absl::ReaderMutexLock lock(&base_->mutex);
+  const std::shared_lock lock(base_->mutex);
   std::erase_if(next.layers_, [](const auto& layer) { return layer->empty(); });
   return next;
 }
@@ -103,7 +104,7 @@ absl::StatusOr<int64_t> Variable::Gather(std::span<const int64_t> ids, std::byte
   int64_t misses = 0;
   Batch batch;
   ForEachBatch(ids, [&](size_t first, std::span<const int64_t> some) {
-    const absl::ReaderMutexLock lock(&base_->mutex);
+    const std::shared_lock lock(base_->mutex);
     Find(some, batch);
     kernels::WithRowBytes(row_bytes(), [&](auto bytes) {
       for (size_t i = 0; i < some.size(); ++i) {
@@ -150,7 +151,7 @@ std::vector<int64_t> Variable::KeysOf(std::vector<int64_t> ids) const {
 std::vector<int64_t> Variable::CodesIn(int64_t shard) const {
   std::vector<int64_t> codes;
   const ForkGuard guard;
-  const absl::ReaderMutexLock lock(&base_->mutex);
+  const std::shared_lock lock(base_->mutex);
   base_->array.AddCodes(shard, codes);
   const auto add = [&](const RowLayer& layer) {
     for (const int64_t code : layer.CodesIn(shard)) codes.push_back(code);
@@ -198,7 +199,7 @@ int64_t Variable::CountPresent(std::span<const int64_t> ids) const {
   int64_t count = 0;
   Batch batch;
   ForEachBatch(ids, [&](size_t /*first*/, std::span<const int64_t> some) {
-    const absl::ReaderMutexLock lock(&base_->mutex);
+    const std::shared_lock lock(base_->mutex);
     Find(some, batch);
     for (size_t i = 0; i < some.size(); ++i) count += batch.has_row(i) ? 1 : 0;
   });
@@ -226,7 +227,7 @@ absl::Status Variable::Change(const checkpoint::RowSet& rows) {
 // No lookup can tell, since each step that is read has this layer next above the base.
 void Variable::FoldShard(RowLayer& layer, int64_t shard) const {
   const RowArray& array = base_->array;
-  const absl::WriterMutexLock lock(&base_->mutex);
+  const std::lock_guard lock(base_->mutex);
   for (const int64_t code : layer.CodesIn(shard)) {
     const std::byte* const row = layer.Find(code);
     const int64_t key = KeyOfCode(code);

@@ -5,11 +5,11 @@
 #include <memory>
 #include <optional>
 
-#include "absl/synchronization/mutex.h"
 #include "runtime/checkpoint/export_notes.h"
 #include "runtime/checkpoint/row_set.h"
 #include "runtime/reading/row_array.h"
 #include "runtime/reading/row_layer.h"
+#include "runtime/reading/rows_mutex.h"
 
 namespace blockmap::reading {
 
@@ -52,7 +52,7 @@ class Variable {
   struct Base {
     Base(RowArray rows, int64_t row_bytes) : array(std::move(rows)), folded(row_bytes) {}
 
-    absl::Mutex mutex;  // Also for the layers above it.
+    RowsMutex mutex;  // Also for the layers above it.
     const RowArray array;
     RowLayer folded;  // Hides the array's rows.
     Counters counters;
