@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "absl/strings/match.h"
+#include "base/blame.h"
 #include "base/log.h"
 #include "base/status.h"
 #include "base/text.h"
