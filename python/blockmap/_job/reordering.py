@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections import Counter
@@ -57,6 +58,7 @@ class Reordering:
         )
         return next(changes, "its frozen parameters have changed")
 
+    @functools.cached_property
     def joined_sizes(self) -> set[int]:
         """Of a vector that joins several of the old parameters: all of them, or a group's."""
         groups = [*self.before, [each for group in self.before for each in group]]

@@ -95,7 +95,7 @@ class StateCarrier(ABC):
     def _check_is_not_joined(self, old: int, saved: Any, path: str) -> None:
         """What is kept under one parameter may be a vector for several."""
         shape = self.order.old_shapes[old]
-        joined = set() if self.order.is_same else self.order.joined_sizes()
+        joined = set() if self.order.is_same else self.order.joined_sizes
         if any((size,) in _shapes_in(saved) for size in joined - {math.prod(shape), *shape}):
             raise self._unknown_form(path)
 
@@ -138,7 +138,7 @@ class StateCarrier(ABC):
     def _check_is_shared(self, shape: tuple[int, ...], first: Any, path: str) -> None:
         """A tensor that no parameter owns must have a shape that owes nothing to the model."""
         order = self.order
-        sizes = {*order.joined_sizes(), len(order.old_shapes)}
+        sizes = {*order.joined_sizes, len(order.old_shapes)}
         is_of_model = shape in order.old_shapes or not sizes.isdisjoint(shape)
         if math.prod(shape) > 1 and (is_of_model or [shape] != _shapes_in(first)):
             raise self._unknown_form(path)

@@ -21,6 +21,7 @@ from ._fresh_state import FirstStates
 from ._nested import layouts_of
 from ._optimizer_state import OptimizerState
 from ._own_form import TorchCarrier, load_own_state
+from ._served import parameters_of
 from ._tensors import map_tensors
 
 # Each element's state starts as zero, but for Adagrad's sum. Another must show its own.
@@ -57,7 +58,7 @@ def _entries_of(optimizer: optim.Optimizer) -> dict[Any, Any]:
     """By the positions of parameters, beside those with a name for a key."""
     state = optimizer.state
     entries = state.local_entries() if isinstance(state, OptimizerState) else state
-    tensors = (each for group in optimizer.param_groups for each in group["params"])
+    tensors = parameters_of(optimizer)
     by_position = {n: entries[each] for n, each in enumerate(tensors) if each in entries}
     return by_position | {key: each for key, each in entries.items() if isinstance(key, str)}
 

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from .._job.first_state import fitted_to_first_state
 from ._nested import with_nested
 from ._optimizer_state import OptimizerState
+from ._served import parameters_of
 
 Read = Callable[[Optimizer], Any]
 """Gives an optimizer's state in lists and dicts."""
@@ -56,8 +57,8 @@ class FirstStates:
     def _trial_steps(self, *, is_sparse: bool) -> Iterator[Optimizer]:
         values = {tensor: self._values_of(tensor) for tensor in self._trained}
         stand_ins = {tensor: each.clone().requires_grad_() for tensor, each in values.items()}
-        for group in self._optimizer.param_groups:
-            for tensor in (each for each in group["params"] if each not in stand_ins):
+        for tensor in parameters_of(self._optimizer):
+            if tensor not in stand_ins:
                 # The weight of a table with an optimizer of its own has no values here.
                 is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
                 stand_ins[tensor] = tensor.detach().clone() if is_plain else torch.empty(0)
