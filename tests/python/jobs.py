@@ -53,7 +53,8 @@ class Launcher:
                 processes.append(subprocess.Popen(command, cwd=folder, env=os.environ | own))
                 stack.callback(processes[-1].wait)
                 stack.callback(processes[-1].terminate)
-            assert [process.wait(_SECONDS) for process in processes] == [0] * len(processes)
+            statuses = [process.wait(_SECONDS) for process in processes]
+        assert not any(statuses), f"the launchers ended with {statuses}"
         assert list(folder.rglob("blockmap-script-*")) == []
         return _results_in(folder)
 

@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import torch
+from process_group import end_process_group
 
 
 def count_passes(last):
@@ -31,3 +32,4 @@ if __name__ == "__main__":
         count_passes(int(sys.argv[1]))
     sys.argv = sys.argv[2:]
     runpy.run_path(sys.argv[0], run_name="__main__")
+    end_process_group()

@@ -8,6 +8,7 @@ import pytest
 import torch
 from jobs import assert_close
 from lightning.pytorch.tuner import Tuner
+from process_group import end_process_group
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -81,6 +82,7 @@ def use_every_entry_point(is_wrapped):
     make_trainer(3, enable_checkpointing=False).fit(other, loader, ckpt_path="first.ckpt")
     evaluate("of another model", make_trainer(1), other)
     evaluate("after that of another model", first, model)
+    end_process_group()
     return {name: np.array(each, "float32") for name, each in seen.items()}
 
 
