@@ -40,7 +40,18 @@ def parts_of(value: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _digest(values: NDArray[Any]) -> bytes:
-    return hashlib.sha1(values.reshape(-1).view("u1").data, usedforsecurity=False).digest()
+    flat = np.ascontiguousarray(values, "f4").reshape(-1)
+    return hashlib.sha1(flat.view("u1").data, usedforsecurity=False).digest()
+
+
+def _layers_in(tensors: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The tensors of a layer and of each of its parts, by their names there. Outer ones first."""
+    layers: dict[str, dict[str, Any]] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        words = name.split(".")
+        for count in range(len(words)):
+            layers[".".join(words[:count])][".".join(words[count:])] = tensor
+    return list(layers.values())
 
 
 @dataclass
@@ -68,14 +79,16 @@ class WeightCopies(ABC):
         """`groups` have the optimizer's parameters, and `model` has all the model's tensors."""
         self._optimizer, self._served = optimizer, served
         self._parameters = {id(each): each for group in groups for each in group}
-        self._visited = set(map(id, model.values())) | self._parameters.keys()
+        self._model = model
+        self._tensors = {id(each): each for each in model.values()} | self._parameters
+        self._visited = set(self._tensors)
         self._names = {*model, *filter(None, (getattr(x, "name", None) for x in model.values()))}
         self._by_shape: dict[tuple[int, ...], list[Source]] = defaultdict(list)
         for source in self._sources([list(map(id, group)) for group in groups]):
             shapes = [tuple(self._parameters[key].shape) for key in source]
             for shape in {(sum(map(math.prod, shapes)),), *(shapes if len(source) == 1 else ())}:
                 self._by_shape[shape].append(source)
-        self._digests: dict[Source, bytes | None] = {}
+        self._digests: dict[tuple[Source, str], bytes | None] = {}
         self._copies: list[tuple[Any, Source]] = []
         self._doubtful: list[tuple[str, _Candidate]] = []
         kinds: dict[str, list[_Candidate]] = defaultdict(list)
@@ -94,6 +107,14 @@ class WeightCopies(ABC):
     @abstractmethod
     def _write(self, tensor: Any, values: NDArray[Any]) -> None: ...
 
+    @abstractmethod
+    def _rounded(self, values: NDArray[Any], like: Any) -> NDArray[Any]:
+        """As `_read` would give them from a tensor of that one's type."""
+
+    @abstractmethod
+    def _tensors_of(self, value: Any) -> Mapping[str, Any] | None:
+        """A layer's parameters and buffers. None for anything else."""
+
     def _sources(self, groups: list[list[int]]) -> list[Source]:
         joined = [*groups, list(self._parameters)]
         joined += [[key for key in group if key in self._served] for group in joined]
@@ -109,33 +130,64 @@ class WeightCopies(ABC):
         if self._is_tensor(value):
             yield kind, _Candidate(value, owner)
             return
+        if (tensors := self._tensors_of(value)) is not None:
+            self._pair_layer(kind.lstrip("."), tensors)
         for key, each in parts_of(value):
             is_field = isinstance(key, str) and "." not in key and key not in self._names
             number = key if type(key) is int else id(key)
             its_owner = number if number in self._parameters else owner
             yield from self._find(each, f"{kind}.{key}" if is_field else kind, its_owner, depth - 1)
 
+    def _pair_layer(self, kind: str, tensors: Mapping[str, Any]) -> None:
+        """Finds the parts of a layer that have the names and the values of a part of the model."""
+        if self._visited.issuperset(map(id, tensors.values())):
+            return
+        twins: dict[frozenset[str], list[dict[str, Any]]] = defaultdict(list)
+        for part in _layers_in(self._model):
+            twins[frozenset(part)].append(part)
+        for part in _layers_in(tensors):
+            own = {name: each for name, each in part.items() if id(each) not in self._visited}
+            read = {k: v for k, each in own.items() if (v := self._read(each)) is not None}
+            equal = [
+                twin
+                for twin in (twins[frozenset(part)] if read else ())
+                if all(self._equals(read[k], own[k], (id(twin[k]),)) for k in read)
+            ]
+            # Any two norms start alike.
+            is_sure = len(equal) == 1 and any(x.size and x.min() < x.max() for x in read.values())
+            for name in read if equal else ():
+                self._visited.add(id(own[name]))
+                sources = [(id(twin[name]),) for twin in equal]
+                if is_sure:
+                    self._copies.append((own[name], sources[0]))
+                else:
+                    self._doubtful.append((kind, _Candidate(own[name], None, sources)))
+
     def _values(self, source: Source, of_table: Callable[[Table], Any]) -> NDArray[Any] | None:
         parts = []
         for key in source:
-            tensor, served = self._parameters[key], self._served.get(key)
+            tensor, served = self._tensors[key], self._served.get(key)
             values = of_table(served) if isinstance(served, Table) else self._read(tensor)
             if not isinstance(values, np.ndarray) or values.shape != tuple(tensor.shape):
                 return None
             parts.append(values.reshape(-1))
         return np.concatenate(parts)
 
-    def _first_digest(self, source: Source) -> bytes | None:
-        if source not in self._digests:
+    def _first_digest(self, source: Source, copy: Any) -> bytes | None:
+        """A copy may have fewer bits than the weights."""
+        if (key := (source, str(copy.dtype))) not in self._digests:
             values = self._values(source, lambda table: (table.first_values() or (0, None))[1])
-            self._digests[source] = None if values is None else _digest(values.astype("f4"))
-        return self._digests[source]
+            self._digests[key] = None if values is None else _digest(self._rounded(values, copy))
+        return self._digests[key]
+
+    def _equals(self, values: NDArray[Any], copy: Any, source: Source) -> bool:
+        return _digest(values) == self._first_digest(source, copy)
 
     def _compare(self, candidate: _Candidate) -> None:
         sources = self._by_shape.get(tuple(candidate.tensor.shape), ())
         if sources and (values := self._read(candidate.tensor)) is not None and values.size:
-            digest = _digest(np.ascontiguousarray(values, "f4"))
-            candidate.sources = [each for each in sources if self._first_digest(each) == digest]
+            digest, copy = _digest(values), candidate.tensor
+            candidate.sources = [x for x in sources if self._first_digest(x, copy) == digest]
             candidate.constant = float(values.min()) if values.min() == values.max() else None
 
     def _judge(self, kind: str, candidates: list[_Candidate]) -> None:
@@ -172,20 +224,20 @@ class WeightCopies(ABC):
         """With those that may be copies."""
         return [tensor for tensor, _ in self._copies] + [x.tensor for _, x in self._doubtful]
 
-    def _changed_values(self, source: Source) -> NDArray[Any] | None:
+    def _changed_values(self, source: Source, copy: Any) -> NDArray[Any] | None:
         values = self._values(source, lambda table: table.read())
-        is_changed = values is not None and _digest(values.astype("f4")) != self._digests[source]
-        return values if is_changed else None
+        is_same = values is None or self._equals(self._rounded(values, copy), copy, source)
+        return None if is_same else values
 
     def update(self) -> None:
         for tensor, source in self._copies:
-            if (values := self._changed_values(source)) is not None:
+            if (values := self._changed_values(source, tensor)) is not None:
                 self._write(tensor, values.reshape(tuple(tensor.shape)))
 
     def check_may_start_afresh(self) -> None:
         """For an optimizer that gets a checkpoint's weights, and none of its state."""
         for kind, each in self._doubtful:
-            if any(self._changed_values(source) is not None for source in each.sources):
+            if any(self._changed_values(x, each.tensor) is not None for x in each.sources):
                 raise BadInput(
                     f"{type(self._optimizer).__name__} starts afresh, and its {kind!r} may be a "
                     "copy of weights that the checkpoint replaces; that cannot be told while they "

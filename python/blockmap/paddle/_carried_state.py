@@ -10,6 +10,7 @@ from paddle.incubate import LookAhead, ModelAverage
 
 from .._job.continuation import Continuation, carried_or_refused
 from .._job.first_state import fitted_to_first_state
+from .._job.helper_state import carried_helpers
 from .._job.reordering import CannotCarryError
 from .._job.state_carrier import is_equal
 from ._fresh_state import ValuesOf, fresh_accumulators, trial_states
@@ -38,7 +39,8 @@ def _first_accumulators(optimizer: Any, tensor: Any, values_of: ValuesOf, saved:
 def _joined(kind: str, states: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """Each has some of the parameters. They must agree on what belongs to none."""
     for each in states[1:]:
-        if not all(is_equal(states[0][key], each[key]) for key in ("attributes", "state_dict")):
+        shared = ("attributes", "state_dict", "helpers")
+        if not all(is_equal(states[0][key], each[key]) for key in shared):
             raise CannotCarryError(f"{each['kept'][0]!r} was in another {kind}, with its own state")
     return {
         **states[0],
@@ -128,6 +130,7 @@ class _CarriedState:
             "accumulators": accumulators,
             "attributes": attributes,
             "state_dict": state_dict,
+            "helpers": carried_helpers(saved.get("helpers", {}), order),
             "loaded": carrier.loaded(),
         }
 

@@ -9,6 +9,7 @@ from typing import Any
 import paddle
 from paddle.base.framework import EagerParamBase
 
+from .._job.helper_state import HelperState
 from .._job.served import Pushed, Served
 from ._rules import groups_of, with_nested
 from ._served import PaddleServed
@@ -49,6 +50,8 @@ class LocalOptimizer:
         self.served: dict[int, PaddleServed] = {}
         """By the id of the parameter, as `tensors` are."""
         self.tensors: dict[int, Any] = {}
+        self.helpers: HelperState | None = None
+        """None for Paddle's own classes, which have no such state."""
         self._patches = {k: v for k, v in vars(optimizer).items() if k in REDIRECTED}
 
     def add(self, tensor: Any, served: PaddleServed) -> None:
@@ -116,9 +119,10 @@ class LocalOptimizer:
 
     def run(self, call: Callable[[Any], Any], hidden: Collection[int], steps: int) -> Any:
         """`call` gets the optimizer, without the `hidden` parameters and with whole tables."""
+        helpers = contextlib.nullcontext() if self.helpers is None else self.helpers.watching()
         try:
             self.lend_tables(steps)
-            with self.as_unwrapped() as optimizer, self._narrowed(hidden):
+            with self.as_unwrapped() as optimizer, helpers, self._narrowed(hidden):
                 return call(optimizer)
         finally:
             self.take_tables_back()

@@ -20,7 +20,7 @@ from .._errors import BadInput
 from ._rules import groups_of, has_own_method, nested_in, parameters_of, with_nested
 
 # What Paddle's own classes set up, or make again in each step.
-_NOT_STATE = frozenset(
+NOT_STATE = frozenset(
     """_parameter_list _param_groups _params _default_dict _learning_rate _learning_rate_map helper
     _accumulators _accumulators_holder _master_weights _already_create_accumulator _auxiliary_vars
     _already_create_accumulater _opti_name_list _param_device_map _param_dict _master_weight_dict
@@ -176,7 +176,7 @@ class LocalState:
         self._names = {tensor.name: name for name, tensor in parameters.items()}
         codec = _Codec(parameters)
         is_rprop = any(each.__name__ == "Rprop" for each in type(optimizer).__mro__)
-        not_state = _NOT_STATE | _OPTIONS_OF_RPROP if is_rprop else _NOT_STATE
+        not_state = NOT_STATE | _OPTIONS_OF_RPROP if is_rprop else NOT_STATE
         self._attributes = {
             owner: _Attributes(entries, codec, not_state)
             for owner, entries in _dicts_of(optimizer, parameters).items()

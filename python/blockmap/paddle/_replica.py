@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from .._errors import BadInput
 from .._job.description import Description, Travel, Value
 from .._job.generators import Generator
+from .._job.helper_state import HelperState
 from .._job.place import settings
 from .._job.replica import Replica, Writes
 from .._job.saved_state import Raw
@@ -25,6 +26,7 @@ from . import _loop_state, _random, _tensors
 from ._adam_powers import AdamPowers
 from ._buffers import Buffers
 from ._data_parallel import can_stop_reducing, find_tie, reduced_by
+from ._helpers import PaddleHelpers
 from ._keyed_state import named_tensors
 from ._local_optimizer import minds_sparsity
 from ._optimizer_state import ServedState, writes_of
@@ -74,6 +76,10 @@ class LayerReplica(Replica):
             for number, each in enumerate(self.routings)
             if each.is_whole and not type(each.optimizer).__module__.startswith("paddle.optimizer.")
         }
+        for number, copies in self._weight_copies.items():
+            local = self.routings[number].local
+            kind, helpers = type(local.optimizer).__name__, PaddleHelpers(local.optimizer, model)
+            local.helpers = HelperState(kind, helpers, copies.tensors())
         self.start(lambda: {**first_state, **self._first_state_of_tables()})
         with self._ending_the_job_on_refusal():
             self._take_part(broadcast_buffers)

@@ -152,6 +152,8 @@ class Routing:
             return {}
         with self.local.as_unwrapped():
             state = self._local_state.to_save()
+        if self.local.helpers is not None:
+            state["helpers"] = self.local.helpers.to_save(state["state_dict"])
         names = self._names_of(list(self.local.tensors.values()))
         return {"class": type(self.optimizer).__name__, "parameters": names, "state": state}
 
@@ -169,6 +171,8 @@ class Routing:
                 self._move_to_trainers(tensor, "the checkpoint has its state from trainers", None)
         with self.local.as_unwrapped():
             self._local_state.restore(saved["state"])
+        if self.local.helpers is not None:
+            self.local.helpers.restore(saved["state"].get("helpers", {}))
 
     def groups_to_save(self) -> dict[str, Any]:
         """What the script has added. A group with an object of its own cannot be made again."""

@@ -13,7 +13,18 @@ from .._job.served import Served
 from .._job.weight_copies import WeightCopies
 from ._keyed_state import named_tensors
 from ._rules import groups_of
-from ._tensors import narrowed, to_array, type_name, widened
+from ._tensors import to_array, type_name, widened
+
+
+def is_plain_tensor(value: Any) -> bool:
+    """Not a table's weight, and with all its elements."""
+    is_plain = type(value) in (paddle.Tensor, EagerParamBase)
+    return bool(is_plain and value._is_initialized() and value.is_dense())
+
+
+def _cast(values: NDArray[Any], like: Any) -> Any:
+    """As the script would. Some releases of Paddle cut bits off, where NumPy rounds."""
+    return paddle.to_tensor(values, place=like.place).astype(like.dtype)
 
 
 class PaddleWeightCopies(WeightCopies):
@@ -25,10 +36,15 @@ class PaddleWeightCopies(WeightCopies):
         return isinstance(value, paddle.Tensor)
 
     def _read(self, tensor: Any) -> NDArray[Any] | None:
-        is_own = type(tensor) in (paddle.Tensor, EagerParamBase) and tensor._is_initialized()
-        if not (is_own and tensor.is_dense() and "float" in type_name(tensor.dtype)):
+        if not (is_plain_tensor(tensor) and "float" in type_name(tensor.dtype)):
             return None
         return widened(to_array(tensor))
 
     def _write(self, tensor: Any, values: NDArray[Any]) -> None:
-        tensor.set_value(narrowed(values, type_name(tensor.dtype)))
+        tensor.set_value(_cast(values, tensor))
+
+    def _rounded(self, values: NDArray[Any], like: Any) -> NDArray[Any]:
+        return widened(to_array(_cast(values, like)))
+
+    def _tensors_of(self, value: Any) -> Mapping[str, Any] | None:
+        return named_tensors(value) if isinstance(value, paddle.nn.Layer) else None

@@ -13,6 +13,7 @@ from torch import optim
 
 from .._job.continuation import Continuation
 from .._job.description import Value
+from .._job.helper_state import carried_helpers
 from .._job.reordering import CannotCarryError, Reordering
 from .._job.state_carrier import is_equal, part_of, state_of_group
 from ._attribute_state import attributes_of
@@ -91,7 +92,8 @@ class CarriedState:
             return state
         for each, orders in earlier:
             state["parameters"] |= self._entries(each.get("parameters", {}), orders[""])
-        (one, orders), shared = earlier[0], ("state_dict", "history", "others", "attributes")
+        one, orders = earlier[0]
+        shared = ("state_dict", "history", "others", "attributes", "helpers")
         for other, its in earlier[1:]:
             if not all(is_equal(one.get(key), other.get(key)) for key in shared):
                 name = its[""].new_names[next(iter(its[""].moves.values()))]
@@ -105,6 +107,7 @@ class CarriedState:
             state["attributes"] = self._first_states.fitted(
                 attributes_of, functools.partial(fit, attributes, fresh)
             )
+        state["helpers"] = carried_helpers(one.get("helpers", {}), orders[""])
         state |= {"class": kind, "unsaved": one.get("unsaved", [])}
         carrier = TorchCarrier(orders[""], [])
         state["others"] = self._first_states.fitted(

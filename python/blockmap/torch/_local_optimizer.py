@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from .._errors import BadInput
 from .._job.continuation import Continuation, carried_or_refused
+from .._job.helper_state import HelperState
 from .._job.place import settings
 from .._job.reordering import Layout
 from .._job.served import Pushed, Served
@@ -19,6 +20,7 @@ from ._attribute_state import AttributeState
 from ._carried_state import CarriedState
 from ._fresh_state import FirstStates
 from ._group_state import GroupState
+from ._helpers import TorchHelpers
 from ._nested import layouts_of
 from ._optimizer_state import OptimizerState
 from ._own_form import load_own_state
@@ -47,6 +49,7 @@ class LocalOptimizer:
         self._group_state = GroupState(optimizer)
         self._copies: TorchWeightCopies | None = None
         self._attributes: AttributeState | None = None
+        self._helpers: HelperState | None = None
         self._waiting_attributes: dict[str, Any] = {}  # For parameters that are yet to be added.
         self._unsaved: Sequence[str] | None = None  # Of the restored state, if there is any.
 
@@ -57,6 +60,8 @@ class LocalOptimizer:
             self._attributes = AttributeState(
                 self.optimizer, self._copies.tensors(), has_own_form=self._has_own_state_dict
             )
+            kind, helpers = type(self.optimizer).__name__, TorchHelpers(self.optimizer, model)
+            self._helpers = HelperState(kind, helpers, self._copies.tensors())
 
     def follow_weights(self) -> None:
         """Call it once the model has the job's weights, and before `restore`."""
@@ -128,8 +133,9 @@ class LocalOptimizer:
     def step(self, closure: Callable[[], Any] | None) -> Any:
         if closure is not None and any(self._tables()) and self.changes_values_between_closures:
             raise BadInput("LBFGS cannot train a table on pservers; leave it a torch.nn.Embedding")
+        helpers = contextlib.nullcontext() if self._helpers is None else self._helpers.watching()
         try:
-            with self._group_state.watching(), self._narrowed():
+            with self._group_state.watching(), helpers, self._narrowed():
                 step = type(self.optimizer).step
                 return step(self.optimizer) if closure is None else step(self.optimizer, closure)
         finally:
@@ -186,6 +192,8 @@ class LocalOptimizer:
         if self._attributes is not None:
             state |= self._attributes.to_save(saved)
             state["attributes"] |= self._waiting_attributes
+        if self._helpers is not None:
+            state["helpers"] = self._helpers.to_save(saved)
         if self._has_own_state_dict:
             return state | {"state_dict": {k: v for k, v in saved.items() if k != "param_groups"}}
         entries = self._entries()
@@ -230,6 +238,8 @@ class LocalOptimizer:
             load_own_state(self.optimizer, saved["state_dict"])
         if self._attributes is not None and is_own:
             self._waiting_attributes = self._attributes.restore(saved.get("attributes", {}))
+        if self._helpers is not None and is_own:
+            self._helpers.restore(saved.get("helpers", {}))
         if "history" in saved and isinstance(self.optimizer, torch.optim.LBFGS):
             first = self._first_parameter
             self.optimizer.state[first] = map_tensors(

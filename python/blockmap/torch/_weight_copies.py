@@ -25,12 +25,16 @@ def is_expanded(tensor: torch.Tensor) -> bool:
     return any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
+def named_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return dict([*module.named_parameters(), *module.named_buffers()])
+
+
 class TorchWeightCopies(WeightCopies):
     def __init__(
         self, optimizer: Optimizer, model: torch.nn.Module, served: Mapping[int, Served]
     ) -> None:
-        tensors = dict([*model.named_parameters(), *model.named_buffers()])
-        super().__init__(optimizer, [g["params"] for g in optimizer.param_groups], tensors, served)
+        groups = [group["params"] for group in optimizer.param_groups]
+        super().__init__(optimizer, groups, named_tensors(model), served)
 
     def _is_tensor(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor)
@@ -45,3 +49,9 @@ class TorchWeightCopies(WeightCopies):
     def _write(self, tensor: Any, values: NDArray[Any]) -> None:
         with torch.inference_mode():
             tensor.copy_(torch.from_numpy(values))
+
+    def _rounded(self, values: NDArray[Any], like: Any) -> NDArray[Any]:
+        return to_array(torch.from_numpy(values).to(like.dtype))
+
+    def _tensors_of(self, value: Any) -> Mapping[str, Any] | None:
+        return named_tensors(value) if isinstance(value, torch.nn.Module) else None

@@ -1,0 +1,55 @@
+"""The layers and other objects that a Paddle optimizer holds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import paddle
+from paddle.base.framework import EagerParamBase
+
+from .._job.helper_objects import Helpers
+from .._job.saved_state import Raw
+from ._keyed_state import named_tensors
+from ._local_state import NOT_STATE
+from ._rules import with_nested
+from ._tensors import to_raw
+from ._weight_copies import is_plain_tensor
+
+_NOT_HELPERS = NOT_STATE | {"_grad_clip", "regularization"}  # `LocalState` has those two.
+
+
+class PaddleHelpers(Helpers):
+    def __init__(self, optimizer: Any, model: Any) -> None:
+        super().__init__(model.sublayers(include_self=True), named_tensors(model))
+        self._optimizer = optimizer
+
+    def attributes(self) -> Mapping[str, Any]:
+        return {
+            f"{f'inner{number}' if number else 'self'}.{name}": value
+            for number, each in enumerate(with_nested(self._optimizer))
+            for name, value in vars(each).items()
+            if name not in _NOT_HELPERS
+        }
+
+    def is_optimizer(self, value: Any) -> bool:
+        return isinstance(value, paddle.optimizer.Optimizer)
+
+    def is_layer(self, value: Any) -> bool:
+        return isinstance(value, paddle.nn.Layer)
+
+    def is_tensor(self, value: Any) -> bool:
+        return isinstance(value, paddle.Tensor)
+
+    def memory_of(self, tensor: Any) -> int | None:
+        return int(tensor.data_ptr()) if is_plain_tensor(tensor) and tensor.size else None
+
+    def to_raw(self, tensor: Any) -> Raw:
+        return to_raw(tensor)
+
+    def assigned(self, saved: Any, held: Any) -> Any:
+        fits = is_plain_tensor(held) and held.shape == saved.shape
+        if not (fits and (held.dtype == saved.dtype or isinstance(held, EagerParamBase))):
+            return paddle.to_tensor(saved)
+        held.set_value(saved.astype(held.dtype))
+        return held

@@ -1,0 +1,59 @@
+"""The layers and other objects that a PyTorch optimizer holds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from .._job.description import is_known_type
+from .._job.helper_objects import Helpers
+from .._job.saved_state import Raw
+from ._nested import with_nested
+from ._served import parameters_of
+from ._tensors import to_raw, type_name
+from ._weight_copies import is_expanded, is_plain_tensor, named_tensors
+
+
+class TorchHelpers(Helpers):
+    def __init__(self, optimizer: Optimizer, model: torch.nn.Module) -> None:
+        super().__init__(list(model.modules()), named_tensors(model))
+        self._optimizer = optimizer
+
+    def attributes(self) -> Mapping[str, Any]:
+        return {
+            f"self{place}.{name}": value
+            for place, each in with_nested(self._optimizer).items()
+            for name, value in vars(each).items()
+            if name not in ("state", "param_groups") and not name.endswith("_hooks")
+        }
+
+    def is_optimizer(self, value: Any) -> bool:
+        return isinstance(value, Optimizer)
+
+    def is_layer(self, value: Any) -> bool:
+        return isinstance(value, torch.nn.Module)
+
+    def is_tensor(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def memory_of(self, tensor: Any) -> int | None:
+        is_own = is_plain_tensor(tensor) and tensor.numel() and not is_expanded(tensor)
+        can_be_held = is_own and is_known_type(type_name(tensor.dtype))
+        return int(tensor.untyped_storage().data_ptr()) if can_be_held else None
+
+    def to_raw(self, tensor: Any) -> Raw:
+        return to_raw(tensor)
+
+    def assigned(self, saved: Any, held: Any) -> Any:
+        if not is_plain_tensor(held):
+            return saved.to(next(iter(parameters_of(self._optimizer))).device, copy=True)
+        if held.shape != saved.shape or is_expanded(held):
+            return saved.to(held.device, copy=True)
+        if held.dtype != saved.dtype and not isinstance(held, torch.nn.Parameter):
+            return saved.to(held.device, copy=True)
+        with torch.inference_mode():
+            held.copy_(saved)
+        return held
