@@ -26,6 +26,7 @@ from ._optimizer_state import OptimizerState
 from ._own_form import load_own_state
 from ._rules import gets_sparse_gradient, is_lazy
 from ._served import TorchServed
+from ._state_objects import StateObjects
 from ._table import TorchTable
 from ._table_copy import TableCopy
 from ._tensors import map_tensors
@@ -168,7 +169,8 @@ class LocalOptimizer:
         return served.device_for_all_rows(device) if isinstance(served, TorchTable) else device
 
     def _set_entry(self, tensor: torch.Tensor, entry: Mapping[str, Any]) -> None:
-        self.optimizer.state[tensor] = self._placed(tensor, entry)
+        placed = self._placed(tensor, entry)
+        self.optimizer.state[tensor] = StateObjects(self.optimizer).rebuilt(placed)
 
     def _placed(self, tensor: torch.Tensor, entry: Mapping[str, Any]) -> dict[str, Any]:
         device = self._device_of(tensor)
@@ -189,6 +191,7 @@ class LocalOptimizer:
             "groups": self._group_state.to_save(),
         }
         saved = type(self.optimizer).state_dict(self.optimizer) if self._has_own_state_dict else {}
+        saved = StateObjects(self.optimizer).flattened(saved)
         if self._attributes is not None:
             state |= self._attributes.to_save(saved)
             state["attributes"] |= self._waiting_attributes
@@ -196,7 +199,7 @@ class LocalOptimizer:
             state["helpers"] = self._helpers.to_save(saved)
         if self._has_own_state_dict:
             return state | {"state_dict": {k: v for k, v in saved.items() if k != "param_groups"}}
-        entries = self._entries()
+        entries = StateObjects(self.optimizer).flattened(self._entries())
         if isinstance(self.optimizer, torch.optim.LBFGS):
             # It keeps all under its first parameter, which may be a frozen one.
             return state | {"history": dict(entries.get(self._first_parameter, {}))}
@@ -248,7 +251,7 @@ class LocalOptimizer:
         self._group_state.restore(saved.get("groups", {}))
         self._saved = saved.get("parameters", {})
         for key, each in saved.get("others", {}).items():
-            self.optimizer.state[key] = each
+            self.optimizer.state[key] = StateObjects(self.optimizer).rebuilt(each)
         for tensor, served in self.served.items():
             if (entry := self._saved.pop(served.value.name, None)) is not None:
                 self._set_entry(tensor, entry)

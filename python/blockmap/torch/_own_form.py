@@ -10,13 +10,15 @@ from torch.optim import Optimizer
 
 from .._job.reordering import Layout, Reordering
 from .._job.state_carrier import StateCarrier, part_of
+from ._state_objects import StateObjects
 from ._tensors import list_tensors
 
 
 def load_own_state(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
     """Its groups stay as they are, although `state` may have them as a nested optimizer's."""
     kind, options = type(optimizer), list(map(dict, optimizer.param_groups))
-    kind.load_state_dict(optimizer, kind.state_dict(optimizer) | dict(state))
+    rebuilt = StateObjects(optimizer).rebuilt(dict(state))
+    kind.load_state_dict(optimizer, kind.state_dict(optimizer) | rebuilt)
     for group, own in zip(optimizer.param_groups, options, strict=False):
         group.update(own)
 
