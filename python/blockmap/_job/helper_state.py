@@ -1,226 +1,216 @@
-"""The state that an optimizer keeps in the objects which it holds."""
+"""The state that an optimizer keeps in the layers and other objects which it holds."""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
-import itertools
-from collections import deque
-from collections.abc import Collection, Iterator, Mapping
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
 from .._errors import BadInput
-from .helper_objects import MOST_ITEMS, Helper, Helpers, items_of
+from .helper_codec import WEIGHT, HelperCodec, MisfitError, is_array, leaves_in
+from .helper_objects import Box, Helpers, Role, is_within, items_of
+from .helper_watch import WHOLE, HelperWatch, Place
 from .place import settings
 from .reordering import CannotCarryError, Reordering
-from .state_carrier import part_of
 
-_Scalar = int | float | str | np.floating | np.integer | np.bool_ | None
-_AS_HELD = "blockmap.as_held"  # In place of what the script makes again, such as a function.
-_WEIGHT = "blockmap.weight:"
-_MAX_DEPTH = 8
-
-Saved = dict[tuple[str, str], Any]
-"""Attributes by their object's path and their name."""
+_ABSENT = object()
 
 
-class _MisfitError(Exception):
-    pass
+def _is_single(entry: Mapping[str, Any]) -> bool:
+    """Only one number under a name is sure to owe nothing to the model."""
+    key, value = entry.get("key"), entry.get("value")
+    is_named = "[" not in entry["path"] and isinstance(key, str) and not key.startswith(WEIGHT)
+    is_number = items_of(value) is None and not len(getattr(value, "shape", ()))
+    return is_named and is_number and not (isinstance(value, str) and value.startswith(WEIGHT))
 
 
-def _leaves(value: Any, depth: int = _MAX_DEPTH) -> Iterator[Any]:
-    """With the keys of dicts."""
-    if depth == 0 or (items := items_of(value)) is None:
-        yield value
-        return
-    for key, each in items:
-        if isinstance(value, dict):
-            yield key
-        yield from _leaves(each, depth - 1)
+def carried_helpers(
+    saved: Mapping[str, Any], order: Reordering, *, has_own_form: bool
+) -> Mapping[str, Any]:
+    """What `HelperState` has saved, for a changed model. An own `state_dict()` has the rest."""
+    if not saved or (order.is_same and order.old_names == order.new_names):
+        return saved
+    others = [x for x in saved["entries"] if x["is_optimizers"] and not _is_single(x)]
+    if others and not has_own_form:
+        change = "a name has changed" if order.is_same else order.first_change()
+        raise CannotCarryError(
+            f"{others[0]['path']} is not kept by parameter in a known form, and {change}"
+        )
+    return {**saved, "entries": list(filter(_is_single, saved["entries"]))}
 
 
-def _is_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind in "bif" and value.itemsize <= 8
-
-
-def _shapes_in(parameters: Any) -> dict[str, Any]:
-    return {name: getattr(each, "shape", None) for name, each in (parameters or {}).items()}
-
-
-def carried_helpers(saved: Saved, order: Reordering) -> Saved:
-    """Only a single number in a single object is sure to owe nothing to the model."""
-    if not (order.is_same and order.old_names == order.new_names):
-        for (path, name), value in saved.items():
-            is_single = items_of(value) is None and not len(getattr(value, "shape", ()))
-            if "[" in path or not is_single or str(value).startswith(_WEIGHT):
-                change = "a name has changed" if order.is_same else order.first_change()
-                raise CannotCarryError(
-                    f"{path}.{name} is not kept by parameter in a known form, and {change}"
-                )
-    return saved
+def _value_at(box: Box, key: Any) -> Any:
+    return box.items if key is WHOLE else box.items.get(key, _ABSENT)
 
 
 class HelperState:
-    """Tensors are state once they have changed, and numbers once a step has changed them.
+    """An optimizer may hold the script's objects too, such as its options or a second model.
 
-    Other numbers are the script's, which sets them again. An optimizer may well hold its arguments.
+    So only what a step assigns is the optimizer's, with the tensors that its first step writes to
+    and the copies of weights that move. Other tensors of layers and of objects with a
+    `state_dict()` are saved once they have changed, but a job on new data leaves those to its
+    script.
     """
 
-    def __init__(self, kind: str, helpers: Helpers, copies: Collection[Any]) -> None:
-        """`kind` is the optimizer's class. `copies` of weights are state from the start."""
-        self._kind, self._helpers = kind, helpers
-        self._names = {id(each): name for name, each in helpers.weights.items()}
-        found, copied = helpers.find(), set(map(id, copies))
-        self._first_paths = set(found)
-        self._first = {
-            key: self._fingerprint(tensors)
-            for key, tensors in self._with_tensors(found, ())
-            if copied.isdisjoint(map(id, tensors))
-        }
-        self._stepped: set[tuple[str, str]] = set()
+    def __init__(
+        self, kind: str, helpers: Helpers, copies: Collection[Any], *, is_continued: bool
+    ) -> None:
+        """`kind` is the optimizer's class. The `copies` of weights have the job's values."""
+        self._kind, self._helpers, self._is_continued = kind, helpers, is_continued
+        self._watch, copied = HelperWatch(helpers), set(map(id, copies))
+        tensors = self._tensors()
+        self._fingerprints = {place: self._fingerprint(each) for place, each in tensors.items()}
+        self._copies = {k for k, v in tensors.items() if not copied.isdisjoint(map(id, v))}
+        self._changed: set[Place] = set()
+        self._written: set[Place] = set()  # Those of them that are the optimizer's.
+        self._has_stepped = False
+        self._ever_made: set[str] = set()
+        self._newest: set[str] = set()  # Only the next step shows whether they have state.
 
-    def _memory_in(self, value: Any) -> set[int | None]:
-        return set(map(self._helpers.memory_of, filter(self._helpers.is_tensor, _leaves(value))))
-
-    def _is_own(self, value: Any, others: Collection[int | None]) -> bool:
-        if not self._helpers.is_tensor(value):
-            return _is_array(value)
-        return (memory := self._helpers.memory_of(value)) is not None and memory not in others
-
-    def _with_tensors(
-        self, found: Mapping[str, Helper], known: Any
-    ) -> Iterator[tuple[tuple[str, str], list[Any]]]:
-        """The attributes that have tensors besides the weights and those in `known`."""
-        keeping = {path: each.attributes for path, each in found.items() if each.keeps_tensors}
-        others = self._memory_in([self._helpers.weights, known]) if keeping else set()
-        for path, attributes in keeping.items():
-            for name, value in attributes.items():
-                if tensors := [each for each in _leaves(value) if self._is_own(each, others)]:
-                    yield (path, name), tensors
+    def _tensors(self) -> dict[Place, list[Any]]:
+        """A tensor that is larger than the model is the script's data."""
+        boxes = {k: v for k, v in self._watch.boxes.items() if v.role in (Role.SAVABLE, Role.LAYER)}
+        if not boxes:
+            return {}
+        codec, found = HelperCodec(self._helpers), {}
+        most = sum(math.prod(each.shape) for each in self._helpers.weights.values())
+        for path, (items, role) in boxes.items():
+            for key, value in list(items.items()) if isinstance(items, dict) else [(WHOLE, items)]:
+                if key is WHOLE or isinstance(value, tuple) or items_of(value) is None:
+                    tensors = list(filter(codec.is_own, leaves_in(value)))
+                    if role is not Role.LAYER:
+                        tensors = [each for each in tensors if math.prod(each.shape) <= most]
+                    if tensors:
+                        found[path, key] = tensors
+        return found
 
     def _fingerprint(self, tensors: list[Any]) -> bytes:
+        """Of the values, since not every write changes a tensor's version."""
         digest = hashlib.sha1(usedforsecurity=False)
         for each in tensors:
-            digest.update(each.tobytes() if _is_array(each) else self._helpers.to_raw(each)[2].data)
+            digest.update(each.tobytes() if is_array(each) else self._helpers.to_raw(each)[2].data)
         return digest.digest()
 
-    def _mark(self, value: Any) -> list[Any] | None:
-        """It differs once the value has changed. None unless that is made of a few numbers."""
-        marks: list[Any] = []
-        for each in itertools.islice(_leaves(value), MOST_ITEMS + 1):
-            if isinstance(each, _Scalar):
-                marks.append(repr(each))
-            elif _is_array(each) and each.size <= MOST_ITEMS:
-                marks.append(each.tobytes())
-            elif id(each) not in self._names:
-                return None
-        return marks if len(marks) <= MOST_ITEMS else None
+    def _note_changes(self) -> set[Place]:
+        """Returns those since the last call."""
+        known, changed = self._written | self._watch.assigned, set()
+        for place, tensors in self._tensors().items():
+            if place in known:
+                continue
+            if (now := self._fingerprint(tensors)) != self._fingerprints.get(place):
+                self._fingerprints[place] = now
+                changed.add(place)
+        self._changed |= changed
+        self._written |= changed & self._copies
+        return changed
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Around a step."""
-        before = {
-            path: (each.attributes, {k: self._mark(v) for k, v in each.attributes.items()})
-            for path, each in self._helpers.find().items()
-        }
+        if not self._has_stepped:
+            self._note_changes()
+        self._watch.start()
         yield
-        for path, (attributes, _) in self._helpers.find().items() if before else ():
-            earlier, marks = before.get(path, (None, {}))
-            # An object that each step makes anew is a result, unless the optimizer began with one.
-            if attributes is earlier or path in self._first_paths:
-                for name, value in attributes.items():
-                    if (mark := self._mark(value)) is not None and mark != marks.get(name):
-                        self._stepped.add((path, name))
+        self._watch.stop()
+        made = {path for path in self._watch.made if self._watch.boxes[path].role is Role.OBJECT}
+        self._newest = made - self._ever_made
+        self._ever_made |= made
+        if not self._has_stepped:
+            self._written |= self._note_changes()
+            self._has_stepped = True
 
-    def to_save(self, state_dict: Any) -> Saved:
-        """Without the tensors that the optimizer's own `state_dict` has."""
-        found = self._helpers.find()
-        values = {(p, k): v for p, each in found.items() for k, v in each.attributes.items()}
-        keys = self._stepped & values.keys()
-        for key, tensors in self._with_tensors(found, state_dict):
-            if key not in self._first or self._first[key] != self._fingerprint(tensors):
-                self._first.pop(key, None)
-                keys.add(key)
-        weights = self._memory_in(self._helpers.weights) if keys else set()
-        return {key: self._encoded(values[key], weights) for key in sorted(keys)}
+    def unwatched(self, closure: Callable[[], Any]) -> Any:
+        """Calls it within a step. What it changes is the script's."""
+        self._watch.stop()
+        try:
+            return closure()
+        finally:
+            self._watch.start()
 
-    def _encoded(self, value: Any, weights: set[int | None], depth: int = _MAX_DEPTH) -> Any:
-        if id(value) in self._names:
-            return f"{_WEIGHT}tensor:{self._names[id(value)]}"
-        if type(value) is int and value in self._names:
-            return f"{_WEIGHT}id:{self._names[value]}"
-        if isinstance(value, _Scalar) or self._is_own(value, weights):
-            return value
-        if depth == 0 or (items := items_of(value)) is None:
-            return _AS_HELD
-        pairs = [(key, self._encoded(each, weights, depth - 1)) for key, each in items]
-        if isinstance(value, dict):
-            return {self._encoded(key, weights, depth - 1): each for key, each in pairs}
-        return (tuple if isinstance(value, tuple) else list)(each for _, each in pairs)
-
-    def restore(self, saved: Saved) -> None:
-        found = self._helpers.find() if saved else {}
-        for (path, name), value in saved.items():
+    def to_save(self, own_state: Any) -> dict[str, Any]:
+        """`own_state` is what the optimizer's own `state_dict()` gives, or None."""
+        self._note_changes()
+        watch, helpers = self._watch, self._helpers
+        places = self._changed | self._copies | watch.assigned
+        if not (places or self._newest):
+            return {}
+        codec, entries = HelperCodec(helpers), []
+        lost = [path for path in self._newest if not self._is_in_assigned(path, codec)]
+        known = set(map(helpers.memory_of, filter(helpers.is_tensor, leaves_in(own_state))))
+        for path, key in (each for each in places if each[0] in watch.boxes):
+            value = _value_at(watch.boxes[path], key)
+            tensors = [x for x in leaves_in(value) if helpers.is_tensor(x) and codec.is_own(x)]
+            if tensors and known.issuperset(map(helpers.memory_of, tensors)):
+                continue
+            if path in watch.made:
+                lost += [] if self._is_in_assigned(path, codec) else [path]
+                continue
             try:
-                self._restore_one(found.get(path), name, value)
-            except _MisfitError:
-                if self._kind not in settings().fresh_optimizers:
-                    raise self._refusal(path) from None
-            else:
-                self._first.pop((path, name), None)
-                self._stepped.add((path, name))
+                entries.append(self._entry((path, key), value, codec))
+            except MisfitError:  # Such as a closure, which the next step sets again.
+                lost += [path] if tensors else []
+        entries.sort(key=lambda each: (each["path"], repr(each.get("key"))))
+        return {"entries": entries, "lost": sorted(set(lost)) if own_state is None else []}
 
-    def _refusal(self, path: str) -> BadInput:
-        return BadInput(
-            f"the checkpoint has state for {path} of {self._kind}, which is missing or has another "
-            "form; make that object before wrapping the optimizer, or to go on without its state, "
-            f"call blockmap.configure(fresh_optimizers=[{self._kind!r}])"
-        )
+    def _is_in_assigned(self, path: str, codec: HelperCodec) -> bool:
+        """Whether the box is a part of a value that is saved whole."""
+        for outer, key in self._watch.assigned:
+            start = outer if key is WHOLE else self._helpers.path_of(outer, key)
+            if outer not in self._watch.made and is_within(path, start):
+                with contextlib.suppress(MisfitError):
+                    self._entry((outer, key), _value_at(self._watch.boxes[outer], key), codec)
+                    return True
+        return False
 
-    def _restore_one(self, helper: Helper | None, name: str, saved: Any) -> None:
-        if helper is None:
-            raise _MisfitError
-        held = helper.attributes.get(name)
-        if name == "_parameters":  # A layer's, in both frameworks. They cannot be replaced.
-            shapes, wanted = _shapes_in(held), _shapes_in(saved)
-            if shapes.keys() != wanted.keys() or any(
-                shape not in (None, shapes[key]) for key, shape in wanted.items()
-            ):
-                raise _MisfitError
-        helper.attributes[name] = self._restored(saved, held)
+    def _entry(self, place: Place, value: Any, codec: HelperCodec) -> dict[str, Any]:
+        is_assigned, is_swapped = place in self._watch.assigned, place in self._watch.swapped
+        return {
+            "path": place[0],
+            **({} if place[1] is WHOLE else {"key": codec.encoded_key(place[1])}),
+            **({} if value is _ABSENT else {"value": codec.encoded(value, has_objects=is_swapped)}),
+            "is_assigned": is_assigned,
+            "is_optimizers": is_assigned or place in self._written,
+        }
 
-    def _restored(self, saved: Any, held: Any) -> Any:
-        """It writes in place where it can, since the script may refer to what is `held`."""
-        if isinstance(saved, str):
-            return self._of_text(saved, held)
-        if self._helpers.is_tensor(saved):
-            return self._helpers.assigned(saved, held)
-        if isinstance(saved, dict):
-            held = held if isinstance(held, dict) else {}
-            pairs = [(self._restored(key, None), each) for key, each in saved.items()]
-            entries = {key: self._restored(each, held.get(key)) for key, each in pairs}
-            held.clear()
-            for key, each in entries.items():  # A Counter's `update` would add.
-                held[key] = each
-            return held
-        if not isinstance(saved, list | tuple):
-            return saved.copy() if _is_array(saved) else saved
-        earlier = list(held) if isinstance(held, deque) else held
-        items = [self._restored(each, part_of(earlier, n)) for n, each in enumerate(saved)]
-        if not isinstance(held, list | deque):
-            return getattr(held, "_make", type(saved))(items)
-        held.clear()
-        held.extend(items)
-        return held
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        """An object that the script no longer makes needs no state."""
+        is_continued, self._is_continued = self._is_continued, False
+        if not saved:
+            return
+        codec, lost = HelperCodec(self._helpers), list(saved["lost"])
+        for entry in saved["entries"]:
+            if entry["path"] in self._watch.boxes and (entry["is_optimizers"] or not is_continued):
+                try:
+                    self._restore_entry(entry, codec)
+                except MisfitError:
+                    lost.append(entry["path"])
+        if lost and self._kind not in settings().fresh_optimizers:
+            raise BadInput(
+                f"the state that {self._kind} keeps in {lost[0]} cannot be restored, since a step "
+                "has made that object or it has another form now; make it before wrapping the "
+                "optimizer, or give the class methods that save and load it; to go on without it, "
+                f"call blockmap.configure(fresh_optimizers=[{self._kind!r}])"
+            )
+        self._fingerprints = {k: self._fingerprint(v) for k, v in self._tensors().items()}
 
-    def _of_text(self, saved: str, held: Any) -> Any:
-        if saved.startswith(_WEIGHT):
-            form, _, name = saved.removeprefix(_WEIGHT).partition(":")
-            if (tensor := self._helpers.weights.get(name)) is None:
-                raise _MisfitError
-            return tensor if form == "tensor" else id(tensor)
-        if saved == _AS_HELD and held is None:
-            raise _MisfitError
-        return held if saved == _AS_HELD else saved
+    def _restore_entry(self, entry: Mapping[str, Any], codec: HelperCodec) -> None:
+        box = self._watch.boxes[entry["path"]]
+        if isinstance(box.items, dict) != ("key" in entry):
+            raise MisfitError
+        key = codec.restored(entry["key"], None, is_in_place=False) if "key" in entry else WHOLE
+        held, is_assigned = _value_at(box, key), entry["is_assigned"]
+        value = codec.restored(entry.get("value"), held, is_in_place=not is_assigned)
+        if key is WHOLE:
+            box.items.clear()
+            (box.items.update if isinstance(box.items, set) else box.items.extend)(value)
+        elif "value" in entry:
+            box.items[key] = value
+        else:
+            box.items.pop(key, None)
+        if is_assigned:
+            self._watch.note_restored(entry["path"], key)
+        else:
+            self._changed.add((entry["path"], key))
+            self._written.update([(entry["path"], key)] if entry["is_optimizers"] else [])

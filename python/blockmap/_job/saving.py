@@ -64,7 +64,8 @@ class Saving:
         self.restored_loop: dict[str, Any] = saved.get("loop", {})
         # A job that continues from another's checkpoint counts from 0, and has a loop of its own.
         loads_at_start = bool(saved.get("point", {}).get("loads_at_start"))
-        if steps == 0 and saved and saved["point"]["steps"] != 0 and not only_reads:
+        self.is_continued = steps == 0 and bool(saved) and saved["point"]["steps"] != 0
+        if self.is_continued and not only_reads:
             saved = {}
         behind = 0 if only_reads or not steps else steps - saved.get("point", {}).get("steps", 0)
         may_replay = settings.mode == "async" or self.predecessor is not None

@@ -130,7 +130,9 @@ class _CarriedState:
             "accumulators": accumulators,
             "attributes": attributes,
             "state_dict": state_dict,
-            "helpers": carried_helpers(saved.get("helpers", {}), order),
+            "helpers": carried_helpers(
+                saved.get("helpers", {}), order, has_own_form=saved["state_dict"] is not None
+            ),
             "loaded": carrier.loaded(),
         }
 

@@ -24,16 +24,15 @@ class PaddleHelpers(Helpers):
         super().__init__(model.sublayers(include_self=True), named_tensors(model))
         self._optimizer = optimizer
 
-    def attributes(self) -> Mapping[str, Any]:
-        return {
-            f"{f'inner{number}' if number else 'self'}.{name}": value
-            for number, each in enumerate(with_nested(self._optimizer))
-            for name, value in vars(each).items()
-            if name not in _NOT_HELPERS
-        }
+    def optimizers(self) -> Mapping[str, Any]:
+        nested = enumerate(with_nested(self._optimizer))
+        return {f"inner{number}" if number else "self": each for number, each in nested}
 
-    def is_optimizer(self, value: Any) -> bool:
-        return isinstance(value, paddle.optimizer.Optimizer)
+    def is_frameworks(self, name: str) -> bool:
+        return name in _NOT_HELPERS
+
+    def is_saved_elsewhere(self, value: Any) -> bool:
+        return any(value is each._learning_rate for each in with_nested(self._optimizer))
 
     def is_layer(self, value: Any) -> bool:
         return isinstance(value, paddle.nn.Layer)
@@ -47,9 +46,11 @@ class PaddleHelpers(Helpers):
     def to_raw(self, tensor: Any) -> Raw:
         return to_raw(tensor)
 
-    def assigned(self, saved: Any, held: Any) -> Any:
-        fits = is_plain_tensor(held) and held.shape == saved.shape
-        if not (fits and (held.dtype == saved.dtype or isinstance(held, EagerParamBase))):
-            return paddle.to_tensor(saved)
+    def is_parameter(self, value: Any) -> bool:
+        return isinstance(value, EagerParamBase)
+
+    def write(self, saved: Any, held: Any) -> None:
         held.set_value(saved.astype(held.dtype))
-        return held
+
+    def copied(self, saved: Any, held: Any) -> Any:
+        return paddle.to_tensor(saved)

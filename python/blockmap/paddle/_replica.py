@@ -76,10 +76,6 @@ class LayerReplica(Replica):
             for number, each in enumerate(self.routings)
             if each.is_whole and not type(each.optimizer).__module__.startswith("paddle.optimizer.")
         }
-        for number, copies in self._weight_copies.items():
-            local = self.routings[number].local
-            kind, helpers = type(local.optimizer).__name__, PaddleHelpers(local.optimizer, model)
-            local.helpers = HelperState(kind, helpers, copies.tensors())
         self.start(lambda: {**first_state, **self._first_state_of_tables()})
         with self._ending_the_job_on_refusal():
             self._take_part(broadcast_buffers)
@@ -90,8 +86,11 @@ class LayerReplica(Replica):
         self._restore_powers()
         for routing in self.routings:
             routing.take_state_over()
-        for copies in self._weight_copies.values():
+        for number, copies in self._weight_copies.items():
             copies.update()
+            local, is_continued = self.routings[number].local, self.saving.is_continued
+            kind, helpers = type(local.optimizer).__name__, PaddleHelpers(local.optimizer, model)
+            local.helpers = HelperState(kind, helpers, copies.tensors(), is_continued=is_continued)
         if (changed := self.saving.continuation) is not None:
             earlier = saved.get("optimizers", ())
             saved = saved | {

@@ -107,7 +107,9 @@ class CarriedState:
             state["attributes"] = self._first_states.fitted(
                 attributes_of, functools.partial(fit, attributes, fresh)
             )
-        state["helpers"] = carried_helpers(one.get("helpers", {}), orders[""])
+        state["helpers"] = carried_helpers(
+            one.get("helpers", {}), orders[""], has_own_form=self._has_own_form
+        )
         state |= {"class": kind, "unsaved": one.get("unsaved", [])}
         carrier = TorchCarrier(orders[""], [])
         state["others"] = self._first_states.fitted(

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from .._job.description import is_known_type
 from .._job.helper_objects import Helpers
@@ -22,16 +23,16 @@ class TorchHelpers(Helpers):
         super().__init__(list(model.modules()), named_tensors(model))
         self._optimizer = optimizer
 
-    def attributes(self) -> Mapping[str, Any]:
-        return {
-            f"self{place}.{name}": value
-            for place, each in with_nested(self._optimizer).items()
-            for name, value in vars(each).items()
-            if name not in ("state", "param_groups") and not name.endswith("_hooks")
-        }
+    def optimizers(self) -> Mapping[str, Any]:
+        return {f"self{place}": each for place, each in with_nested(self._optimizer).items()}
 
-    def is_optimizer(self, value: Any) -> bool:
-        return isinstance(value, Optimizer)
+    def is_frameworks(self, name: str) -> bool:
+        return name in ("state", "param_groups", "defaults") or name.endswith("_hooks")
+
+    def is_saved_elsewhere(self, value: Any) -> bool:
+        if not (isinstance(value, LRScheduler) and hasattr(value, "optimizer")):
+            return False
+        return value.optimizer.param_groups[0] is self._optimizer.param_groups[0]
 
     def is_layer(self, value: Any) -> bool:
         return isinstance(value, torch.nn.Module)
@@ -47,13 +48,13 @@ class TorchHelpers(Helpers):
     def to_raw(self, tensor: Any) -> Raw:
         return to_raw(tensor)
 
-    def assigned(self, saved: Any, held: Any) -> Any:
-        if not is_plain_tensor(held):
-            return saved.to(next(iter(parameters_of(self._optimizer))).device, copy=True)
-        if held.shape != saved.shape or is_expanded(held):
-            return saved.to(held.device, copy=True)
-        if held.dtype != saved.dtype and not isinstance(held, torch.nn.Parameter):
-            return saved.to(held.device, copy=True)
+    def is_parameter(self, value: Any) -> bool:
+        return isinstance(value, torch.nn.Parameter)
+
+    def write(self, saved: Any, held: Any) -> None:
         with torch.inference_mode():
             held.copy_(saved)
-        return held
+
+    def copied(self, saved: Any, held: Any) -> Any:
+        like = held if is_plain_tensor(held) else next(iter(parameters_of(self._optimizer)))
+        return saved.to(like.device, copy=True)

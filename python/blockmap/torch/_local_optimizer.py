@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -61,13 +62,14 @@ class LocalOptimizer:
             self._attributes = AttributeState(
                 self.optimizer, self._copies.tensors(), has_own_form=self._has_own_state_dict
             )
-            kind, helpers = type(self.optimizer).__name__, TorchHelpers(self.optimizer, model)
-            self._helpers = HelperState(kind, helpers, self._copies.tensors())
 
-    def follow_weights(self) -> None:
+    def follow_weights(self, model: torch.nn.Module, *, is_continued: bool) -> None:
         """Call it once the model has the job's weights, and before `restore`."""
         if self._copies is not None:
             self._copies.update()
+            kind, helpers = type(self.optimizer).__name__, TorchHelpers(self.optimizer, model)
+            copies = self._copies.tensors()
+            self._helpers = HelperState(kind, helpers, copies, is_continued=is_continued)
 
     def check_fits_checkpoint(self, *, will_catch_up: bool) -> None:
         """Call it after `restore`, if the weights are not those of a first run."""
@@ -135,6 +137,8 @@ class LocalOptimizer:
         if closure is not None and any(self._tables()) and self.changes_values_between_closures:
             raise BadInput("LBFGS cannot train a table on pservers; leave it a torch.nn.Embedding")
         helpers = contextlib.nullcontext() if self._helpers is None else self._helpers.watching()
+        if closure is not None and self._helpers is not None:
+            closure = functools.partial(self._helpers.unwatched, closure)
         try:
             with self._group_state.watching(), helpers, self._narrowed():
                 step = type(self.optimizer).step
@@ -191,15 +195,16 @@ class LocalOptimizer:
             "groups": self._group_state.to_save(),
         }
         saved = type(self.optimizer).state_dict(self.optimizer) if self._has_own_state_dict else {}
-        saved = StateObjects(self.optimizer).flattened(saved)
+        objects = StateObjects(self.optimizer)
+        saved = objects.flattened(saved)
         if self._attributes is not None:
             state |= self._attributes.to_save(saved)
             state["attributes"] |= self._waiting_attributes
         if self._helpers is not None:
-            state["helpers"] = self._helpers.to_save(saved)
+            state["helpers"] = self._helpers.to_save(saved if self._has_own_state_dict else None)
         if self._has_own_state_dict:
             return state | {"state_dict": {k: v for k, v in saved.items() if k != "param_groups"}}
-        entries = StateObjects(self.optimizer).flattened(self._entries())
+        entries = objects.flattened(self._entries())
         if isinstance(self.optimizer, torch.optim.LBFGS):
             # It keeps all under its first parameter, which may be a frozen one.
             return state | {"history": dict(entries.get(self._first_parameter, {}))}

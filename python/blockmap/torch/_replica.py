@@ -127,7 +127,7 @@ class TorchReplica(Replica):
             self.kept.take_first_trainers(self, are_persistent=True)
         for routing in self.routings.values():
             routing.take_state_over(self)
-            routing.local.follow_weights()
+            routing.local.follow_weights(self.model, is_continued=self.saving.is_continued)
         self.loop.restore_model(self.saving.restored_loop, self.saving.continuation)
         if self.client.origin() != ValueOrigin.startup_program and not self._only_reads:
             for routing in self.routings.values():

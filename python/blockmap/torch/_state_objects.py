@@ -9,14 +9,17 @@ from __future__ import annotations
 import enum
 import sys
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from .._errors import BadInput
+from .._job.helper_codec import class_name, class_named, leaves_in
 from ._nested import with_nested
+from ._served import parameters_of
+from ._weight_copies import is_plain_tensor
 
 _KIND, _CONTENT = "blockmap.kind", "content"
 _MAX_DEPTH = 16
@@ -31,6 +34,21 @@ def _tagged(kind: str, content: Any) -> dict[str, Any]:
     return {_KIND: kind, _CONTENT: content}
 
 
+def _held_in_attributes(optimizer: Optimizer) -> Iterator[Any]:
+    for name, value in vars(optimizer).items():
+        if name not in ("state", "param_groups"):
+            yield from leaves_in(value)
+
+
+def _must_stay(value: Any, weights: Collection[int]) -> bool:
+    """A copy of a weight's view would not train it, and a defaultdict would lose its factory."""
+    if isinstance(value, torch.Tensor):
+        is_view = is_plain_tensor(value) and value.untyped_storage().data_ptr() in weights
+        return isinstance(value, torch.nn.Parameter) or (is_view and value.numel() > 0)
+    is_container = isinstance(value, dict | list | tuple)
+    return is_container and type(value) not in (dict, list, tuple, torch.Size)
+
+
 class _MustStayError(Exception):
     """An object has a part that must not be copied."""
 
@@ -42,11 +60,8 @@ class StateObjects:
         self._packages = set(map(_package_of, kinds)) - {"torch", *sys.stdlib_module_names}
 
     def _class_named(self, name: str) -> type | None:
-        module, _, path = name.partition(":")
-        kind: Any = sys.modules.get(module)
-        for word in path.split("."):
-            kind = getattr(kind, "__dict__", {}).get(word)
-        if not (isinstance(kind, type) and _package_of(kind) in self._packages):
+        kind = class_named(name)
+        if kind is None or _package_of(kind) not in self._packages:
             return None
         is_plain = all(
             _package_of(base) not in ("builtins", "torch")
@@ -57,13 +72,19 @@ class StateObjects:
 
     def flattened(self, state: Any) -> Any:
         """What it cannot make again stays as it is, and a save then refuses that by name."""
-        seen: set[int] = set()
+        if not self._packages:
+            return state
+        optimizers = with_nested(self._optimizer).values()
+        tensors = (each for optimizer in optimizers for each in parameters_of(optimizer))
+        weights = {each.untyped_storage().data_ptr() for each in filter(is_plain_tensor, tensors)}
+        # Two copies of an object would go their own ways.
+        seen = {id(x) for each in optimizers for x in _held_in_attributes(each)}
 
         def flatten(value: Any, depth: int, *, is_in_object: bool) -> Any:
             def parts(items: Any) -> list[Any]:
                 return [flatten(each, depth - 1, is_in_object=is_in_object) for each in items]
 
-            if is_in_object and isinstance(value, torch.nn.Parameter):
+            if is_in_object and _must_stay(value, weights):
                 raise _MustStayError
             if depth == 0 or isinstance(value, torch.Tensor | None):
                 return value
@@ -80,12 +101,12 @@ class StateObjects:
             return flatten_object(value, depth)
 
         def flatten_object(value: Any, depth: int) -> Any:
-            name = f"{type(value).__module__}:{type(value).__qualname__}"
+            name = class_name(type(value))
             if self._class_named(name) is not type(value):
                 return value
             if isinstance(value, enum.Enum):
                 return _tagged(name, value.name) if value.name in type(value).__members__ else value
-            if id(value) in seen:  # Two copies would go their own ways.
+            if id(value) in seen:
                 return value
             seen.add(id(value))
             try:
@@ -93,7 +114,7 @@ class StateObjects:
             except _MustStayError:
                 return value
 
-        return flatten(state, _MAX_DEPTH, is_in_object=False) if self._packages else state
+        return flatten(state, _MAX_DEPTH, is_in_object=False)
 
     def rebuilt(self, state: Any) -> Any:
         if type(state) in (list, tuple):

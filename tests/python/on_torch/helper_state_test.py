@@ -3,12 +3,14 @@
 import argparse
 import collections
 import copy
+import dataclasses
+import enum
 
 import pytest
 import torch
 from jobs import assert_close, assert_same_bits, die, once
 from torch import nn, optim
-from torch_cases import own_batch, seeded, train, values_of, wrapped
+from torch_cases import loss_of, own_batch, seeded, train, values_of, wrapped
 
 import blockmap
 from blockmap import BadInput
@@ -120,6 +122,77 @@ class WithHistory(WithNumbers):
         return last[-1]
 
 
+class Phase(enum.Enum):
+    EARLY = 0.5
+    LATE = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    scale: float
+
+
+FIRST_STAGE = Stage(0.2)
+
+
+class WithSwaps(WithNumbers):
+    def __init__(self, model):
+        super().__init__(model)
+        self.phase, self.stage = Phase.EARLY, FIRST_STAGE
+
+    def factor(self):
+        if self.warmup.count == 2:
+            self.phase, self.stage = Phase.LATE, Stage(self.stage.scale * 2)
+        assert (Phase.EARLY.value, FIRST_STAGE.scale) == (0.5, 0.2)
+        return self.phase.value * self.stage.scale
+
+
+class WithSharedTensors(WithNumbers):
+    """Its tensors begin as one, and as views of the weights."""
+
+    def __init__(self, model):
+        super().__init__(model)
+        self.moments = Average(model)
+        self.moments.first = self.moments.second = torch.zeros(())
+
+    def factor(self):
+        it = self.moments
+        it.first, it.second = it.first + 0.01, it.second + it.views[0].abs().mean() / 20
+        it.views = [each.detach().clone() for each in self.param_groups[0]["params"]]
+        return it.first / it.second
+
+
+class WithSnapshots(WithLayer):
+    """It replaces its layer, as SVRG does."""
+
+    def __init__(self, model):
+        Pulled.__init__(self, model)
+        self.slow, self.count = copy.deepcopy(model), 0
+
+    def step(self):
+        self.count += 1
+        if self.count % 2 == 0:
+            self.slow = copy.deepcopy(self.model)
+        super().step()
+
+
+class WithOwnLayer(WithNumbers):
+    def __init__(self, model):
+        super().__init__(model)
+        self.norm = nn.BatchNorm1d(1)
+
+    def factor(self):
+        self.norm(torch.tensor([[1.0], [2.0]]))
+        return self.norm.running_mean.item()
+
+
+class WithLateCounter(WithNumbers):
+    def factor(self):
+        late = vars(self).setdefault("late", Counter())
+        late.count += 1
+        return late.count / 6
+
+
 def job(make, steps, seed=0, change=lambda _: None, **settings):
     blockmap.configure(**settings)
     torch.manual_seed(seed)
@@ -139,7 +212,18 @@ def unbroken(make):
 WITH_COPIES = [WithLayer, WithPartOfLayer, WithHalfCopies, WithSavableObject]
 
 
-@pytest.mark.parametrize("make", [*WITH_COPIES, WithNumbers, WithHistory])
+@pytest.mark.parametrize(
+    "make",
+    [
+        *WITH_COPIES,
+        WithNumbers,
+        WithHistory,
+        WithSwaps,
+        WithSharedTensors,
+        WithSnapshots,
+        WithOwnLayer,
+    ],
+)
 def test_it_survives_two_resumes(tmp_path, make):
     for seed, steps in enumerate((range(3), range(3, 4), range(4, 6))):
         got = job(make, steps, seed, checkpoints=tmp_path, exact_resume=False)
@@ -155,23 +239,87 @@ def test_copies_follow_the_checkpoint_when_the_optimizer_is_another(tmp_path, ma
     assert_close(got, train(model, make(model), range(3, 6)))
 
 
+@pytest.mark.parametrize("make", [WithLayer, WithOwnLayer, WithHistory])
+def test_it_goes_on_with_new_data(tmp_path, make):
+    job(make, range(3), checkpoints=tmp_path / "a")
+    got = job(make, range(3, 6), 1, continue_from=tmp_path / "a", checkpoints=tmp_path / "b")
+    assert_same_bits(got, unbroken(make))
+
+
+class HoldingTheScripts(optim.SGD):
+    def __init__(self, model, day):
+        super().__init__(model.parameters(), 0.1)
+        self.options = argparse.Namespace(log={"day": day, "steps": 0, "closures": 0})
+        self.second, self.teacher = nn.BatchNorm1d(2), nn.Linear(1, 1)
+        self.second.running_mean.fill_(day)
+        nn.init.constant_(self.teacher.weight, day)
+
+    def step(self, closure):
+        self.options.log["steps"] += 1
+        return super().step(closure)
+
+
+def seen_by_the_script(day, **settings):
+    blockmap.configure(**settings)
+    model = Net()
+    optimizer = wrapped(inner := HoldingTheScripts(model, day), model)
+    log, mean = inner.options.log, inner.second.running_mean
+    seen = log | {"second": mean[0].item(), "teacher": inner.teacher.weight.item()}
+
+    def closure():
+        log["closures"] += 1
+        (loss := loss_of(model, *own_batch(0))).backward()
+        return loss
+
+    log["day"] += 10
+    mean.add_(10)
+    optimizer.step(closure)
+    optimizer.close()
+    return seen
+
+
 def test_what_the_script_sets_stays_the_scripts(tmp_path):
-    for scale, steps in ((0.5, range(3)), (1.0, range(3, 4))):
-        blockmap.configure(checkpoints=tmp_path, exact_resume=False)
-        model = Net()
-        optimizer = wrapped(inner := WithNumbers(model), model)
-        assert (inner.options.scale, inner.warmup.count) == (1.0, steps.start)
-        inner.options.scale = scale
-        train(model, optimizer, steps)
-        optimizer.close()
+    seen_by_the_script(1, checkpoints=tmp_path / "a")
+    want = {"day": 2, "steps": 1, "closures": 0, "second": 2, "teacher": 2}
+    assert seen_by_the_script(2, continue_from=tmp_path / "a", checkpoints=tmp_path / "b") == want
+    resumed = seen_by_the_script(2, checkpoints=tmp_path / "a", exact_resume=False)
+    assert resumed == want | {"second": 11}
 
 
-def test_a_layer_that_only_a_step_makes_is_refused_at_a_resume(tmp_path):
+@pytest.mark.parametrize("steps", [1, 3])
+@pytest.mark.parametrize("make", [WithLateLayer, WithLateCounter])
+def test_state_in_what_only_a_step_makes_is_refused_at_a_resume(tmp_path, make, steps):
     resuming = {"checkpoints": tmp_path, "exact_resume": False}
-    job(WithLateLayer, range(3), **resuming)
-    with pytest.raises(BadInput, match=r"self\.slow.* of WithLateLayer, which is missing"):
-        job(WithLateLayer, range(3, 6), **resuming)
-    job(WithLateLayer, range(3, 6), **resuming, fresh_optimizers="WithLateLayer")
+    job(make, range(steps), **resuming)
+    with pytest.raises(BadInput, match=r"keeps in self\.(slow|late).* a step has made that"):
+        job(make, range(steps, 6), **resuming)
+    job(make, range(steps, 6), **resuming, fresh_optimizers=make.__name__)
+
+
+def test_a_layer_of_another_shape_is_refused(tmp_path):
+    def make_with(width):
+        def make(model):
+            optimizer = WithNumbers(model)
+            optimizer.layer = nn.Linear(1, width)
+            optimizer.factor = lambda: optimizer.layer.weight.data.add_(1).mean()
+            return optimizer
+
+        return make
+
+    job(make_with(1), range(1), checkpoints=tmp_path / "a")
+    with pytest.raises(BadInput, match=r"self\.layer.* has another form now"):
+        job(make_with(2), range(1), continue_from=tmp_path / "a", checkpoints=tmp_path / "b")
+
+
+def test_a_norm_of_its_own_is_not_taken_for_a_copy_of_the_models(tmp_path):
+    def make(model):
+        optimizer = WithNumbers(model)
+        optimizer.norm = nn.LayerNorm(4)
+        return optimizer
+
+    job(lambda model: optim.Adam(model.parameters(), 0.1), range(3), checkpoints=tmp_path / "a")
+    with pytest.raises(BadInput, match="its 'norm' may be a copy"):
+        job(make, range(1), continue_from=tmp_path / "a", checkpoints=tmp_path / "b")
 
 
 def gain_a_parameter(model):
@@ -196,20 +344,26 @@ def test_a_changed_model_keeps_single_numbers_and_is_refused_for_the_rest(tmp_pa
         continued(make, fresh_optimizers=make.__name__)
 
 
-def train_with_a_kill(killed_at):
+def train_with_a_kill():
     torch.manual_seed(blockmap.rank())
     model = Net()
     optimizer = wrapped(WithLayer(model), model)
     state = optimizer.resume(step=0)
     while state["step"] < 6:
-        if (state["step"], blockmap.rank()) == (killed_at, 1) and once("kill"):
+        optimizer.zero_grad()
+        loss = loss_of(model, *own_batch(state["step"]))
+        if (state["step"], blockmap.rank()) == (3, 1) and once("kill"):
             die()
-        train(model, optimizer, [state["step"]], own_batch)
+        loss.backward()
+        optimizer.step()
         state["step"] += 1
     return values_of(model)
 
 
-def test_trainers_with_other_seeds_agree_also_after_a_kill(launcher):
-    flags = ["--max-restarts=1", "--checkpoints=saved", "--checkpoint-every=2"]
-    for got in launcher.results(train_with_a_kill, 3, flags=flags):
+def test_trainers_with_other_seeds_agree_also_when_one_is_replaced(launcher):
+    done = launcher.run(train_with_a_kill, flags=["--max-restarts=1"])
+    assert done.returncode == 0, done.stderr
+    assert "trainer 1 was killed by SIGKILL; starting it again" in done.stderr
+    assert "cannot be started again alone" not in done.stderr
+    for got in done.results:
         assert_close(got, unbroken(WithLayer))

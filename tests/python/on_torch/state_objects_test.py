@@ -31,6 +31,11 @@ class Scaler:
         return self.side.value * sum(self.recent) / self.total.view(self.shape)
 
 
+class Special:
+    def __del__(self):
+        pass
+
+
 class Scaling(optim.Optimizer):
     def __init__(self, parameters, make=Scaler):
         super().__init__(parameters, {})
@@ -65,20 +70,31 @@ def test_they_survive_two_resumes(tmp_path, make):
     assert_same_bits(got, train(model, make(model.parameters())))
 
 
-@pytest.mark.parametrize("part", ["parameter", "generator", "shared"])
+@pytest.mark.parametrize("part", ["parameter", "view", "counts", "generator", "shared", "special"])
 def test_what_a_copy_would_spoil_is_refused_by_name(tmp_path, part):
     shared = Scaler(torch.ones(1))
 
     def make(tensor):
         scaler = Scaler(tensor)
-        scaler.part = {"parameter": tensor, "generator": random.Random(0), "shared": shared}[part]
+        scaler.part = {
+            "parameter": tensor,
+            "view": tensor.detach().view(-1),
+            "counts": collections.defaultdict(int),
+            "generator": random.Random(0),
+            "shared": shared,
+            "special": Special(),
+        }[part]
         return scaler
 
-    with pytest.raises(BadInput, match=r"'scaler'.* is a (Scaler|Random), which a checkpoint"):
+    with pytest.raises(
+        BadInput, match=r"'scaler'.* is a (Scaler|Random|Special), which a checkpoint"
+    ):
         job(lambda parameters: Scaling(parameters, make), range(2), checkpoints=tmp_path)
 
 
-@pytest.mark.parametrize("name", ["subprocess:Popen", f"{__name__}:random.Random", "gone:Scaler"])
+@pytest.mark.parametrize(
+    "name", ["subprocess:Popen", f"{__name__}:random.Random", "gone:Scaler", f"{__name__}:Special"]
+)
 def test_a_checkpoint_cannot_name_another_packages_class(name):
     objects = StateObjects(Scaling(Net().parameters()))
     with pytest.raises(BadInput, match="which its package lacks"):
