@@ -51,7 +51,8 @@ absl::StatusOr<const ResumePoints::Point*> Reunion::FindPoint(int rank) const {
   if (point == nullptr) {
     return RestartIsNeeded(
         absl::StrCat(start, "there is no resume point of it after ", Counted(steps, "step"),
-                     "; it had left none, or the pserver that kept it was lost too"));
+                     "; it had left none, as some scripts cannot between an update and the next "
+                     "forward pass, or the pserver that kept it was lost too"));
   }
   if (point->where.reductions() >= MostReduced().reductions()) return point;
   return RestartIsNeeded(start + "it has combined values with the others after its last state");

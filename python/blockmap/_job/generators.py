@@ -79,13 +79,13 @@ def _of_bits(bits: np.random.BitGenerator) -> Generator:
 
 def as_generator(value: Any) -> Generator | None:
     """Knows those of Python, NumPy and PyTorch."""
-    if isinstance(value, random.Random):
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return Generator(value.getstate, value.setstate, value.seed)
     if _has_numpy_random() and isinstance(value, np.random.Generator):
         return _of_bits(value.bit_generator)
     if _has_numpy_random() and isinstance(value, np.random.RandomState):
         return Generator(value.get_state, value.set_state, lambda n: value.seed(n % 2**32))
-    if all(hasattr(value, name) for name in ("get_state", "set_state", "manual_seed")):
+    if all(hasattr(type(value), name) for name in ("get_state", "set_state", "manual_seed")):
         return Generator(value.get_state, value.set_state, value.manual_seed)
     return None
 

@@ -32,6 +32,8 @@ class Held(Served):
     def __init__(self, value: Value, travel: Travel) -> None:
         super().__init__(value, travel)
         self.is_optimized = True
+        self.is_in_mid_step = False
+        """Whether an optimizer may have moved it on the way to the values that its step sends."""
         self.is_trained_elsewhere = False
         """As by DistributedDataParallel. Its values then go to the job only to be saved."""
         self.is_left_out = False

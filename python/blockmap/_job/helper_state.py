@@ -10,6 +10,7 @@ from typing import Any
 
 from .._errors import BadInput
 from .helper_codec import WEIGHT, HelperCodec, MisfitError, is_array, leaves_in
+from .helper_generators import HelperGenerators
 from .helper_objects import Box, Helpers, Role, is_within, items_of
 from .helper_watch import WHOLE, HelperWatch, Place
 from .place import settings
@@ -66,6 +67,7 @@ class HelperState:
         self._changed: set[Place] = set()
         self._written: set[Place] = set()  # Those of them that are the optimizer's.
         self._has_stepped = False
+        self._generators = HelperGenerators(self._watch.boxes, helpers)
         self._ever_made: set[str] = set()
         self._newest: set[str] = set()  # Only the next step shows whether they have state.
 
@@ -111,6 +113,7 @@ class HelperState:
         """Around a step."""
         if not self._has_stepped:
             self._note_changes()
+        states = {} if self._has_stepped else self._generators.states()
         self._watch.start()
         yield
         self._watch.stop()
@@ -119,6 +122,7 @@ class HelperState:
         self._ever_made |= made
         if not self._has_stepped:
             self._written |= self._note_changes()
+            self._generators.note_draws_since(states)
             self._has_stepped = True
 
     def unwatched(self, closure: Callable[[], Any]) -> Any:
@@ -134,7 +138,8 @@ class HelperState:
         self._note_changes()
         watch, helpers = self._watch, self._helpers
         places = self._changed | self._copies | watch.assigned
-        if not (places or self._newest):
+        drawn = self._generators.to_save()
+        if not (places or self._newest or drawn):
             return {}
         codec, entries = HelperCodec(helpers), []
         lost = [path for path in self._newest if not self._is_in_assigned(path, codec)]
@@ -152,7 +157,8 @@ class HelperState:
             except MisfitError:  # Such as a closure, which the next step sets again.
                 lost += [path] if tensors else []
         entries.sort(key=lambda each: (each["path"], repr(each.get("key"))))
-        return {"entries": entries, "lost": sorted(set(lost)) if own_state is None else []}
+        lost = sorted(set(lost)) if own_state is None else []
+        return {"entries": entries, "lost": lost, "generators": drawn}
 
     def _is_in_assigned(self, path: str, codec: HelperCodec) -> bool:
         """Whether the box is a part of a value that is saved whole."""
@@ -186,6 +192,7 @@ class HelperState:
                     self._restore_entry(entry, codec)
                 except MisfitError:
                     lost.append(entry["path"])
+        self._generators.restore({} if is_continued else saved["generators"])
         if lost and self._kind not in settings().fresh_optimizers:
             raise BadInput(
                 f"the state that {self._kind} keeps in {lost[0]} cannot be restored, since a step "

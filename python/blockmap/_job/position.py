@@ -70,9 +70,14 @@ class State(dict[str, Any]):
         return super().items()
 
 
+def _has_state_dict(value: Any) -> bool:
+    """Some averages of a model have a plain dict of that name."""
+    return callable(getattr(value, "state_dict", None))
+
+
 def _can_be_position(value: Any) -> bool:
     """Schedulers, scalers, meters and models change at every step, wherever the loop is."""
-    return not hasattr(value, "state_dict") or not any(
+    return not _has_state_dict(value) or not any(
         hasattr(value, name) for name in ("step", "update", "parameters")
     )
 
@@ -83,7 +88,7 @@ def _mark(value: Any, depth: int = 0) -> Any:
         return value if isinstance(value, str) else int(value)
     if depth == _MAX_DEPTH or not _can_be_position(value):
         return None
-    if hasattr(value, "state_dict"):
+    if _has_state_dict(value):
         return _mark(value.state_dict(), depth + 1)
     if hasattr(value, "tolist"):
         is_small = math.prod(value.shape) <= _MAX_ITEMS
@@ -99,14 +104,14 @@ def _mark(value: Any, depth: int = 0) -> Any:
 
 
 def saved_form(value: Any) -> Any:
-    return value.state_dict() if hasattr(value, "state_dict") else value
+    return value.state_dict() if _has_state_dict(value) else value
 
 
 def load_into(value: Any, saved: Any) -> bool:
     """Returns whether it is an object that is loaded in place."""
-    if hasattr(value, "state_dict"):
+    if _has_state_dict(value):
         (getattr(value, "load_state_dict", None) or value.set_state_dict)(copy.deepcopy(saved))
-    return hasattr(value, "state_dict")
+    return _has_state_dict(value)
 
 
 def fill(value: Any, saved: Any) -> bool:
@@ -184,7 +189,7 @@ class Position:
         return (self._reads.keys() & {_STEPS}) | {
             name
             for name, value in self._values().items()
-            if (name in self._reads or hasattr(value, "state_dict"))
+            if (name in self._reads or _has_state_dict(value))
             and _can_be_position(value)
             and not isinstance(value, float)
         }

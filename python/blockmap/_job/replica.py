@@ -313,7 +313,7 @@ class Replica(Session):
             for held in moved:
                 held.adopt_new_memory()
         watched = [h for h in self._held if not (is_for_step and h.is_trained_elsewhere)]
-        if edited := [held for held in watched if held.is_edited()]:
+        if edited := [held for held in watched if not held.is_in_mid_step and held.is_edited()]:
             for held in edited:
                 held.check_may_be_edited()
             writes = {held.value: np.array(held.values(), order="C") for held in edited}

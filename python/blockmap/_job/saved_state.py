@@ -78,6 +78,8 @@ def pack(state: Mapping[str, Any], framework: Tensors) -> dict[str, Raw]:
             return {"float": repr(value)}
         if value is None or isinstance(value, bool | int | float | str):
             return value
+        if isinstance(value, bytes):
+            return {"binary": store(raw_of(np.frombuffer(value, "u1")))}
         if isinstance(value, Mapping):
             pairs = [
                 [encode(key, path, depth + 1), encode(item, f"{path}[{key!r}]", depth + 1)]
@@ -149,6 +151,8 @@ def unpack(tensors: Mapping[str, Raw], framework: Tensors, steps: int) -> dict[s
             return float(content)
         if tag == "bytes":
             return array_of((content[0], content[1], tensors[content[2]][2]))
+        if tag == "binary":
+            return tensors[content][2].tobytes()
         if tag == "permuted":
             return in_memory_order(framework.from_raw(tensors[content[0]]), content[1])
         return (array_of if tag == "array" else framework.from_raw)(tensors[content])

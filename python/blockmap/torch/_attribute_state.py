@@ -66,6 +66,13 @@ def _tensors_in(value: Any, depth: int = _MAX_DEPTH) -> Iterator[torch.Tensor]:
             yield from _tensors_in(each, depth - 1 if isinstance(value, Collection) else depth // 2)
 
 
+def _without_keys(state: Any, ids: Collection[int]) -> Any:
+    """What a `state_dict()` keeps under the id of a parameter, another process cannot load."""
+    if not isinstance(state, dict):
+        return state
+    return {key: _without_keys(each, ids) for key, each in state.items() if key not in ids}
+
+
 def _fingerprint(value: Any) -> Any:
     """Of the values, since a write through `.data` leaves a tensor's version as it was."""
     if isinstance(value, torch.Tensor):
@@ -226,7 +233,8 @@ class AttributeState:
 
     def to_save(self, state_dict: Any) -> dict[str, Any]:
         """Without what the optimizer's own `state_dict` has."""
-        known = {(x.data_ptr(), x.shape) for x in _tensors_in(state_dict)}
+        ids = set(map(id, parameters_of(self._optimizer)))
+        known = {(x.data_ptr(), x.shape) for x in _tensors_in(_without_keys(state_dict, ids))}
         saved, unsaved = {}, []
         for path, value, is_savable in self._encoded():
             tensors = [(x.data_ptr(), x.shape) for x in _tensors_in(value)]

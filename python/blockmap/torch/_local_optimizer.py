@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from .._errors import BadInput
 from .._job.continuation import Continuation, carried_or_refused
+from .._job.held import Held
 from .._job.helper_state import HelperState
 from .._job.place import settings
 from .._job.reordering import Layout
@@ -48,6 +49,9 @@ class LocalOptimizer:
         self.optimizer, self.is_whole = optimizer, is_whole
         self.served: dict[torch.Tensor, TorchServed] = {}
         self._saved: dict[str, Any] = {}  # By name: of parameters that are yet to be added.
+        self.is_stepping = False
+        self._state_before_step: dict[str, Any] | None = None
+        self._last_part: Callable[[], Any] | None = None
         self._group_state = GroupState(optimizer)
         self._copies: TorchWeightCopies | None = None
         self._attributes: AttributeState | None = None
@@ -57,7 +61,7 @@ class LocalOptimizer:
 
     def note_first_state(self, model: torch.nn.Module, served: Mapping[int, TorchServed]) -> None:
         """Call it while the model has the script's weights."""
-        if self.is_whole and not type(self.optimizer).__module__.startswith("torch.optim."):
+        if self.is_custom:
             self._copies = TorchWeightCopies(self.optimizer, model, served)
             self._attributes = AttributeState(
                 self.optimizer, self._copies.tensors(), has_own_form=self._has_own_state_dict
@@ -133,18 +137,56 @@ class LocalOptimizer:
             if table.copy is not None:
                 table.copy.is_in_use = False
 
+    @contextlib.contextmanager
+    def stepping_by(self, last_part: Callable[[], Any]) -> Iterator[None]:
+        """Meanwhile, a step calls that in place of the optimizer's `step`."""
+        self._last_part = last_part
+        try:
+            with self._in_mid_step():
+                yield
+        finally:
+            self._last_part = None
+
+    @contextlib.contextmanager
+    def _in_mid_step(self) -> Iterator[None]:
+        """A checkpoint that is due must get the weights from before the step."""
+        held = [each for each in self.served.values() if isinstance(each, Held)]
+        for each in held:
+            each.is_in_mid_step = True
+        try:
+            yield
+        finally:
+            for each in held:
+                each.is_in_mid_step = False
+
+    def keep_state_before_step(self) -> None:
+        """A resume point is taken at the closure's pass, and must not have half of a step."""
+        self._state_before_step = copy.deepcopy(self.to_save())
+
     def step(self, closure: Callable[[], Any] | None) -> Any:
         if closure is not None and any(self._tables()) and self.changes_values_between_closures:
             raise BadInput("LBFGS cannot train a table on pservers; leave it a torch.nn.Embedding")
         helpers = contextlib.nullcontext() if self._helpers is None else self._helpers.watching()
         if closure is not None and self._helpers is not None:
             closure = functools.partial(self._helpers.unwatched, closure)
+        step: Callable[..., Any] = self._last_part or functools.partial(
+            type(self.optimizer).step, self.optimizer
+        )
+        self.is_stepping = True
         try:
             with self._group_state.watching(), helpers, self._narrowed():
-                step = type(self.optimizer).step
-                return step(self.optimizer) if closure is None else step(self.optimizer, closure)
+                if closure is None:
+                    return step()
+                with self._in_mid_step():
+                    return step(closure)
         finally:
+            self.is_stepping, self._state_before_step = False, None
             self.take_tables_back()
+
+    @property
+    def is_custom(self) -> bool:
+        """Whether it runs wholly on the trainers, and is not one of PyTorch's own."""
+        return self.is_whole and not type(self.optimizer).__module__.startswith("torch.optim.")
 
     @property
     def changes_values_between_closures(self) -> bool:
@@ -187,6 +229,8 @@ class LocalOptimizer:
         }
 
     def to_save(self) -> dict[str, Any]:
+        if self.is_stepping and self._state_before_step is not None:
+            return self._state_before_step
         if not (self.served or self._has_own_state_dict):
             return {}
         state: dict[str, Any] = {

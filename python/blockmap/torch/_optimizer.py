@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -18,6 +19,9 @@ from ._optimizer_state import JoinedState, OptimizerState
 from ._replica import TorchReplica
 from ._served import check_are_in_model
 from ._torchrec_optimizers import without_wrappers, wrappers_in
+
+# The last part of a step that a loop takes in parts, by the names that SAM's kinds give it.
+_LAST_PARTS = ("third_step", "second_step", "descent_step")
 
 
 def _retire(state: OptimizerState) -> dict[Any, Any]:
@@ -54,12 +58,13 @@ class DistributedOptimizer(Member, Optimizer):
     ) -> None:
         given = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
         self._inner = [inner for each in given for inner in without_wrappers(each)]
-        if not (
-            self._inner
-            and all(isinstance(each, Optimizer) for each in self._inner)
-            and isinstance(model, torch.nn.Module)
-        ):
+        if not (self._inner and isinstance(model, torch.nn.Module)):
             raise BadInput("give an optimizer or a list of them, and then the model")
+        if others := [each for each in self._inner if not isinstance(each, Optimizer)]:
+            raise BadInput(
+                f"{type(others[0]).__name__} is not a torch.optim.Optimizer; if it wraps one, give "
+                "it the DistributedOptimizer of that one"
+            )
         if any(isinstance(each, Member) for each in self._inner):
             raise BadInput("the optimizer is wrapped already")
         if max_grad_norm is not None and not max_grad_norm > 0:
@@ -88,6 +93,8 @@ class DistributedOptimizer(Member, Optimizer):
         """A script or a scheduler may still hold it, and must not update this trainer alone."""
 
         def step(_: Optimizer, closure: Any = None, *, samples: int | None = None) -> Any:
+            if self._replica.routings[id(inner)].local.is_stepping:  # The last part has called it.
+                return type(inner).step(inner, *([] if closure is None else [closure]))
             return self._step([inner], closure, samples)
 
         step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
@@ -98,6 +105,19 @@ class DistributedOptimizer(Member, Optimizer):
             add_param_group=lambda param_group: self._add_param_group(inner, param_group),
         )
         self._take_over_state_dict(inner, [inner])
+        for name in [each for each in _LAST_PARTS if callable(getattr(type(inner), each, None))][
+            :1
+        ]:
+            vars(inner)[name] = functools.partial(self._end_step_with, inner, name)
+
+    def _end_step_with(self, inner: Optimizer, name: str, *arguments: Any, **options: Any) -> Any:
+        """The earlier parts only write to the weights, as a script may."""
+        last_part = functools.partial(getattr(type(inner), name), inner, *arguments, **options)
+        local = self._replica.routings[id(inner)].local
+        if local.is_stepping or not local.is_whole:
+            return last_part()
+        with local.stepping_by(last_part):
+            return self._step([inner], None, None)
 
     def _take_over_state_dict(self, holder: Optimizer, inner: list[Optimizer]) -> None:
         replica = self._replica

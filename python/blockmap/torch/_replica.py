@@ -293,7 +293,11 @@ class TorchReplica(Replica):
     @torch.compiler.disable
     def _on_forward(self, module: torch.nn.Module, _: Any) -> None:
         is_training = torch.is_grad_enabled() and module.training and id(module) in self._modules
-        if is_training and self.is_on_training_thread:
+        if is_training:
+            self.note_start_of_pass()
+
+    def note_start_of_pass(self) -> None:
+        if self._hook is not None and self.is_on_training_thread:
             self._stop_watching_forward()
             if self.saving.awaits_forward:
                 self.before_pass()

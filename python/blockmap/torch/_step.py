@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from .._errors import BadInput
 from .._job.deadlock import call_for_script
 from .._job.served import Pushed, Served
 from .._job.trainer_updates import BaseStep
+from ._local_optimizer import LocalOptimizer
 from ._routing import Routing
 from ._served import TorchServed
 from ._table import TorchTable
@@ -34,6 +36,22 @@ def _gradient_values(served: TorchServed) -> torch.Tensor | None:
     return gradient._values()
 
 
+def _refuse_second_derivatives(local: LocalOptimizer) -> None:
+    """The graph of a gradient is that of this trainer's batch, whatever its values are."""
+
+    def refuse(_: Any) -> None:
+        if local.is_stepping:
+            raise BadInput(
+                f"{type(local.optimizer).__name__} differentiates the gradients, and would get the "
+                "curvature of one trainer's batch; use one trainer, or a first-order optimizer"
+            )
+
+    for tensor, served in local.served.items():
+        gradient = None if isinstance(served, TorchTable) else tensor.grad
+        if gradient is not None and gradient.grad_fn is not None:
+            gradient.grad_fn.register_prehook(refuse)
+
+
 class Step(BaseStep):
     _replica: TorchReplica
 
@@ -43,6 +61,7 @@ class Step(BaseStep):
         super().__init__(replica, samples)
         self._routings = routings
         self._is_clipped = False
+        self._used: dict[str, Pushed] = {}
 
     def take(self, closure: Callable[[], Any] | None) -> Any:
         replica, routings = self._replica, self._routings
@@ -52,10 +71,14 @@ class Step(BaseStep):
         if closure is not None and not keeps_closure:
             with torch.enable_grad():
                 loss, closure = call_for_script(closure), None
+        if closure is not None and routings[0].local.is_custom:
+            # It may move the weights before it calls the closure, and no save must see those.
+            replica.note_start_of_pass()
+            if replica.points.awaits_pass:
+                routings[0].local.keep_state_before_step()
         replica.follow_script(routings)
         replica.settle_edits(is_for_step=True)
         new_values: dict[Served, Pushed] = {}
-        used: dict[str, Pushed] = {}
         local = [each.local for each in routings if each.local.served]
         if local and not self._is_empty:
             if closure is None:
@@ -63,9 +86,6 @@ class Step(BaseStep):
             for each in local:
                 result = each.step(closure and self._combining_after(closure))
                 loss = result if keeps_closure else loss
-                if replica.saving.needs_gradients:
-                    found = {s.value.name: _gradient_values(s) for s in each.served.values()}
-                    used |= {k: to_array(v) for k, v in found.items() if v is not None}
                 new_values |= each.new_values(replica.client.steps() + 1)
         members: set[TorchServed] = set().union(*(each.members for each in routings))
         members.update(replica.loose_tables)  # type: ignore[arg-type]
@@ -74,7 +94,9 @@ class Step(BaseStep):
             is_part = len(routings) < len(replica.routings)
             replica.previews.before_step(members, self._samples, is_part=is_part)
         new_values = new_values if self._is_first else {}
-        replica.push_step(chosen, self._samples, new_values, used, is_clipped=self._is_clipped)
+        replica.push_step(
+            chosen, self._samples, new_values, self._used, is_clipped=self._is_clipped
+        )
         self._end(members)
         return loss
 
@@ -85,6 +107,15 @@ class Step(BaseStep):
             self._clip(replica.max_grad_norm)
         for routing in self._routings:
             routing.local.lend_tables(replica.client.steps())
+            self._note_used_gradients(routing.local)
+            if replica.previews is not None and routing.local.is_whole:
+                _refuse_second_derivatives(routing.local)
+
+    def _note_used_gradients(self, local: LocalOptimizer) -> None:
+        """As a copy, since the optimizer may clear them."""
+        if self._replica.saving.needs_gradients:
+            found = {s.value.name: _gradient_values(s) for s in local.served.values()}
+            self._used |= {k: to_array(v).copy() for k, v in found.items() if v is not None}
 
     @torch.no_grad()
     def _clip(self, max_norm: float) -> None:
@@ -107,7 +138,9 @@ class Step(BaseStep):
             self._combine()
             if replica.previews is None or not local.changes_values_between_closures:
                 return loss
-            return loss.new_tensor(self._combined_loss(float(loss.detach())))
+            combined = self._combined_loss(float(loss.detach()))
+            self._note_used_gradients(local)  # That collective may have asked for a checkpoint.
+            return loss.new_tensor(combined)
 
         return evaluate
 
