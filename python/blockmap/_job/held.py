@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from abc import abstractmethod
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -125,3 +127,16 @@ class Held(Served):
         """The tensor keeps its values, and does without the client from now on."""
         self._client.detach(self.index)
         self._is_view, self._job_values, self._buffer = False, np.empty(0), None
+
+
+@contextlib.contextmanager
+def in_mid_step(served: Iterable[Served]) -> Iterator[None]:
+    """While an optimizer moves these between passes. A save must get them from before the step."""
+    held = [each for each in served if isinstance(each, Held)]
+    for each in held:
+        each.is_in_mid_step = True
+    try:
+        yield
+    finally:
+        for each in held:
+            each.is_in_mid_step = False

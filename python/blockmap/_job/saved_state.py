@@ -159,3 +159,11 @@ def unpack(tensors: Mapping[str, Raw], framework: Tensors, steps: int) -> dict[s
 
     state = dict(decode(document["state"]))
     return _from_version_1(state, steps) if document["format_version"] == 1 else state
+
+
+def copied(state: Mapping[str, Any], framework: Tensors) -> dict[str, Any] | None:
+    """As a checkpoint would give it back. None if that cannot hold it."""
+    try:
+        return unpack(pack(state, framework), framework, 0)
+    except BadInput:
+        return None

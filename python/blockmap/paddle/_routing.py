@@ -6,7 +6,8 @@ trainers with its state. That is a group that it adds, or an option such as `bet
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from .._errors import BadInput
 from .._job.continuation import Continuation
 from .._job.description import Description
+from .._job.held import in_mid_step
 from .._job.trainer_updates import check_trainers_may_update
 from ._carried_state import carried_over
 from ._local_optimizer import LocalOptimizer
@@ -47,6 +49,7 @@ class Routing:
         """Whether all of it runs on the trainers."""
         self.local = LocalOptimizer(optimizer)
         self._local_state = LocalState(optimizer, parameters)
+        self._state_before_step: dict[str, Any] | None = None
         self.groups = [
             Group(optimizer, position, first_number + position)
             for position in range(len(groups_of(optimizer)))
@@ -147,7 +150,19 @@ class Routing:
     def _names_of(self, tensors: list[Any]) -> list[str]:
         return [self._served[id(each)].value.name for each in tensors if id(each) in self._served]
 
+    @contextlib.contextmanager
+    def calling_closure(self, state_before: dict[str, Any] | None) -> Iterator[None]:
+        """A resume point is taken at the closure's pass, and must not have half of a step."""
+        self._state_before_step = state_before
+        try:
+            with in_mid_step(self.local.served.values()):
+                yield
+        finally:
+            self._state_before_step = None
+
     def state_to_save(self) -> dict[str, Any]:
+        if self._state_before_step is not None:
+            return self._state_before_step
         if not self.reasons:
             return {}
         with self.local.as_unwrapped():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +11,7 @@ import numpy as np
 import paddle
 
 from .._errors import BadInput
+from .._job import saved_state
 from .._job.deadlock import call_for_script
 from .._job.served import Pushed, Served
 from .._job.trainer_updates import BaseStep
@@ -121,12 +124,24 @@ class Step(BaseStep):
         local = [] if self._is_empty else local
         if local and not is_combined_by_call:
             self._combine()
-        results = [self._run(each, call, stepped) for each in local]
+        with self._calling_closure() if local and is_combined_by_call else contextlib.nullcontext():
+            results = [self._run(each, call, stepped) for each in local]
         if has_overflowed:
             # An optimizer on the trainers has seen the verdict, and may yet count the step.
             chosen = set()
         self._push(chosen, members, local, 0 if has_overflowed and not local else self._samples)
         return results[0] if len(results) == 1 else None
+
+    def _calling_closure(self) -> contextlib.AbstractContextManager[None]:
+        """A script's own optimizer may begin before the pass, and no save must see that."""
+        replica, routing = self._replica, self._routings[0]
+        if routing.local.helpers is None:
+            return contextlib.nullcontext()
+        if replica.saving.awaits_forward:
+            replica.before_pass()
+        if not replica.points.awaits_pass:
+            return routing.calling_closure(None)
+        return routing.calling_closure(saved_state.copied(routing.state_to_save(), replica))
 
     def _run(self, routing: Routing, call: Callable[[Routing, Any], Any], stepped: set[int]) -> Any:
         hidden = {
@@ -140,11 +155,12 @@ class Step(BaseStep):
 
     def _combining_after(self, closure: Callable[[], Any]) -> Callable[[], Any]:
         local, replica = self._routings[0].local, self._replica
+        helpers, call = local.helpers, functools.partial(call_for_script, closure)
 
         def evaluate() -> Any:
             local.take_tables_back()
             with paddle.enable_grad():
-                loss = call_for_script(closure)
+                loss = call() if helpers is None else helpers.unwatched(call)
             self._combine()
             local.lend_tables(replica.client.steps())
             if replica.previews is None or not isinstance(loss, paddle.Tensor):

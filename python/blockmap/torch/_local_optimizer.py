@@ -12,8 +12,9 @@ import torch
 from torch.optim import Optimizer
 
 from .._errors import BadInput
+from .._job import saved_state
 from .._job.continuation import Continuation, carried_or_refused
-from .._job.held import Held
+from .._job.held import in_mid_step
 from .._job.helper_state import HelperState
 from .._job.place import settings
 from .._job.reordering import Layout
@@ -142,26 +143,14 @@ class LocalOptimizer:
         """Meanwhile, a step calls that in place of the optimizer's `step`."""
         self._last_part = last_part
         try:
-            with self._in_mid_step():
+            with in_mid_step(self.served.values()):
                 yield
         finally:
             self._last_part = None
 
-    @contextlib.contextmanager
-    def _in_mid_step(self) -> Iterator[None]:
-        """A checkpoint that is due must get the weights from before the step."""
-        held = [each for each in self.served.values() if isinstance(each, Held)]
-        for each in held:
-            each.is_in_mid_step = True
-        try:
-            yield
-        finally:
-            for each in held:
-                each.is_in_mid_step = False
-
-    def keep_state_before_step(self) -> None:
+    def keep_state_before_step(self, framework: saved_state.Tensors) -> None:
         """A resume point is taken at the closure's pass, and must not have half of a step."""
-        self._state_before_step = copy.deepcopy(self.to_save())
+        self._state_before_step = saved_state.copied(self.to_save(), framework)
 
     def step(self, closure: Callable[[], Any] | None) -> Any:
         if closure is not None and any(self._tables()) and self.changes_values_between_closures:
@@ -177,7 +166,7 @@ class LocalOptimizer:
             with self._group_state.watching(), helpers, self._narrowed():
                 if closure is None:
                     return step()
-                with self._in_mid_step():
+                with in_mid_step(self.served.values()):
                     return step(closure)
         finally:
             self.is_stepping, self._state_before_step = False, None

@@ -75,7 +75,7 @@ class Step(BaseStep):
             # It may move the weights before it calls the closure, and no save must see those.
             replica.note_start_of_pass()
             if replica.points.awaits_pass:
-                routings[0].local.keep_state_before_step()
+                routings[0].local.keep_state_before_step(replica)
         replica.follow_script(routings)
         replica.settle_edits(is_for_step=True)
         new_values: dict[Served, Pushed] = {}

@@ -6,7 +6,7 @@ import types
 import numpy as np
 import paddle
 import pytest
-from jobs import assert_close, assert_same_bits
+from jobs import assert_close, assert_same_bits, die, once
 from paddle import nn
 from paddle.optimizer import Adam, Optimizer
 from paddle_cases import arrays
@@ -97,3 +97,56 @@ def test_a_held_layer_is_refused_for_a_changed_model_until_it_is_to_start_afresh
         job(WithLayer, range(3, 6), make_model(extra=[nn.Linear(1, 1)]), **folders)
     model = make_model(extra=[nn.Linear(1, 1)])
     job(WithLayer, range(3, 6), model, **folders, fresh_optimizers="WithLayer")
+
+
+class Extrapolating(Optimizer):
+    """It counts and moves the weights before the pass of its step."""
+
+    def __init__(self, model):
+        super().__init__(0.1, model.parameters())
+        self.count = 0
+
+    @paddle.no_grad()
+    def step(self, closure):
+        self.count += 1
+        self.clear_grad()
+        for each in self._parameter_list:
+            each.set_value(each * (1 - 0.1 / self.count))
+        with paddle.enable_grad():
+            closure()
+        for each in self._parameter_list:
+            each.set_value(each - 0.1 * each.grad / self.count)
+
+
+def train_with_a_closure(is_wrapped):
+    model = make_model()
+    optimizer, state = Extrapolating(model), {"step": 0}
+    if is_wrapped:
+        optimizer = DistributedOptimizer(optimizer, model)
+        state = optimizer.resume(step=0)
+    first = state["step"]
+
+    def closure():
+        loss = (model(paddle.ones([1, 5]) + state["step"]) - 1).square().mean()
+        if is_wrapped and (state["step"], blockmap.rank()) == (3, 1) and once("kill"):
+            die()
+        loss.backward()
+
+    while state["step"] < 6:
+        optimizer.step(closure)
+        state["step"] += 1
+    return arrays(model), first
+
+
+def test_a_new_trainer_and_a_checkpoint_have_no_half_of_a_step(launcher, tmp_path):
+    want, _ = train_with_a_closure(False)
+    results = launcher.results(train_with_a_closure, True, flags=["--max-restarts=1"])
+    assert [first for _, first in results] == [0, 3]
+    flags = [f"--checkpoints={tmp_path}/saved", "--checkpoint-every=2"]
+    assert launcher.run(train_with_a_closure, True, flags=flags).returncode != 0
+    (resumed,) = launcher.results(
+        train_with_a_closure, True, trainers=1, flags=[*flags, "--resume"]
+    )
+    assert resumed[1] == 2
+    for got, _ in (*results, resumed):
+        assert_close(got, want)
