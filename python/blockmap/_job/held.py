@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -129,14 +128,8 @@ class Held(Served):
         self._is_view, self._job_values, self._buffer = False, np.empty(0), None
 
 
-@contextlib.contextmanager
-def in_mid_step(served: Iterable[Served]) -> Iterator[None]:
-    """While an optimizer moves these between passes. A save must get them from before the step."""
-    held = [each for each in served if isinstance(each, Held)]
-    for each in held:
-        each.is_in_mid_step = True
-    try:
-        yield
-    finally:
-        for each in held:
-            each.is_in_mid_step = False
+def set_in_mid_step(served: Iterable[Served], *, is_so: bool) -> None:
+    """While an optimizer moves these between passes, a save must get them from before the step."""
+    for each in served:
+        if isinstance(each, Held):
+            each.is_in_mid_step = is_so

@@ -93,6 +93,10 @@ class Helpers(ABC):
     def to_raw(self, tensor: Any) -> Raw: ...
 
     @abstractmethod
+    def mark_of(self, large: Any, samples: int) -> bytes:
+        """Of its version and of so many evenly spread elements."""
+
+    @abstractmethod
     def is_parameter(self, value: Any) -> bool: ...
 
     @abstractmethod

@@ -17,6 +17,7 @@ from .place import settings
 from .reordering import CannotCarryError, Reordering
 
 _ABSENT = object()
+_MOST_COMPARED, _SAMPLED = 65536, 4096  # Elements, as for a model's buffers.
 
 
 def _is_single(entry: Mapping[str, Any]) -> bool:
@@ -89,10 +90,15 @@ class HelperState:
         return found
 
     def _fingerprint(self, tensors: list[Any]) -> bytes:
-        """Of the values, since not every write changes a tensor's version."""
-        digest = hashlib.sha1(usedforsecurity=False)
+        """Of the values, since not every write changes a version. Each resume point asks."""
+        digest, helpers = hashlib.sha1(usedforsecurity=False), self._helpers
         for each in tensors:
-            digest.update(each.tobytes() if is_array(each) else self._helpers.to_raw(each)[2].data)
+            if is_array(each):
+                digest.update(each.tobytes())
+            elif math.prod(each.shape) <= _MOST_COMPARED:
+                digest.update(helpers.to_raw(each)[2].data)
+            else:
+                digest.update(helpers.mark_of(each, _SAMPLED))
         return digest.digest()
 
     def _note_changes(self) -> set[Place]:

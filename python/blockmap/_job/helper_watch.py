@@ -6,14 +6,12 @@ import enum
 import operator
 from typing import Any
 
-import numpy as np
-
+from .helper_codec import leaves_in
 from .helper_objects import MOST_ITEMS, Box, Helpers, Role, is_within, may_be_helper
 
 Place = tuple[str, Any]
 """A box's path, and a key in it. For a box that is no dict, that is `WHOLE`."""
 WHOLE = ...
-_PLAIN = (int, float, str, type(None), np.generic, np.ndarray)
 
 
 def _contents(box: Box) -> tuple[list[Any], list[Any]]:
@@ -80,8 +78,8 @@ class HelperWatch:
                 continue
             inner = self._helpers.path_of(path, key)
             self._forget(inner)
-            if isinstance(value, _PLAIN) or self._helpers.is_tensor(value):
-                continue
+            if not any(map(self._is_object, leaves_in(value))):
+                continue  # What has none is saved whole, and needs no watching.
             replaces_object = self._first_roles.get(inner) in (Role.OBJECT, Role.SAVABLE)
             if isinstance(value, enum.Enum) or (replaces_object and may_be_helper(value)):
                 self.assigned.add(place)
@@ -91,6 +89,10 @@ class HelperWatch:
             self.made.update(
                 each for each in found if self._first_roles.get(each) is not Role.LAYER
             )
+
+    def _is_object(self, value: Any) -> bool:
+        is_foreign = may_be_helper(value) and not self._helpers.is_tensor(value)
+        return is_foreign or isinstance(value, enum.Enum)
 
     def _forget(self, path: str) -> None:
         """What was in that place before."""

@@ -323,7 +323,8 @@ class Replica(Session):
                 if not held.job_has(writes[held.value]):
                     held.note_new_values()
         for held in self._held:
-            held.become_view_if_possible()
+            if not held.is_in_mid_step:  # That would give it the job's values.
+                held.become_view_if_possible()
 
     def _check_are_apart(self) -> None:
         """In one process, both updates would go to the one tensor."""

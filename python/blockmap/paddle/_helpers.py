@@ -46,6 +46,10 @@ class PaddleHelpers(Helpers):
     def to_raw(self, tensor: Any) -> Raw:
         return to_raw(tensor)
 
+    def mark_of(self, large: Any, samples: int) -> bytes:
+        sample = large.detach().reshape([-1])[:: int(large.size) // samples | 1].contiguous()
+        return str(large.inplace_version).encode() + to_raw(sample)[2].tobytes()
+
     def is_parameter(self, value: Any) -> bool:
         return isinstance(value, EagerParamBase)
 

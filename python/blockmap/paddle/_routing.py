@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from .._errors import BadInput
 from .._job.continuation import Continuation
 from .._job.description import Description
-from .._job.held import in_mid_step
+from .._job.held import set_in_mid_step
 from .._job.trainer_updates import check_trainers_may_update
 from ._carried_state import carried_over
 from ._local_optimizer import LocalOptimizer
@@ -154,10 +154,11 @@ class Routing:
     def calling_closure(self, state_before: dict[str, Any] | None) -> Iterator[None]:
         """A resume point is taken at the closure's pass, and must not have half of a step."""
         self._state_before_step = state_before
+        set_in_mid_step(self.local.served.values(), is_so=True)
         try:
-            with in_mid_step(self.local.served.values()):
-                yield
+            yield
         finally:
+            set_in_mid_step(self.local.served.values(), is_so=False)
             self._state_before_step = None
 
     def state_to_save(self) -> dict[str, Any]:

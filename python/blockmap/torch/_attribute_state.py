@@ -148,7 +148,12 @@ class _Restorer:
         if isinstance(saved, dict):
             held = held if isinstance(held, dict) else {}
             pairs = ((self.restored(key, None), each) for key, each in saved.items())
-            entries = {key: self.restored(each, held.get(key)) for key, each in pairs}
+            # A tensor has the hash of its id, and cannot be compared with a key that is that id.
+            earlier = {(isinstance(k, torch.Tensor), k): each for k, each in held.items()}
+            entries = {
+                key: self.restored(each, earlier.get((isinstance(key, torch.Tensor), key)))
+                for key, each in pairs
+            }
             if isinstance(saved.get("step"), torch.Tensor) and not self._is_fused:
                 entries["step"] = saved["step"]  # PyTorch counts on the CPU.
             held.clear()  # It may be a defaultdict.

@@ -48,6 +48,10 @@ class TorchHelpers(Helpers):
     def to_raw(self, tensor: Any) -> Raw:
         return to_raw(tensor)
 
+    def mark_of(self, large: Any, samples: int) -> bytes:
+        sample = to_raw(large.detach().reshape(-1)[:: large.numel() // samples | 1])[2]
+        return str(large.is_inference() or large._version).encode() + sample.tobytes()
+
     def is_parameter(self, value: Any) -> bool:
         return isinstance(value, torch.nn.Parameter)
 

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from .._errors import BadInput
 from .._job import saved_state
 from .._job.continuation import Continuation, carried_or_refused
-from .._job.held import in_mid_step
+from .._job.held import set_in_mid_step
 from .._job.helper_state import HelperState
 from .._job.place import settings
 from .._job.reordering import Layout
@@ -51,6 +51,8 @@ class LocalOptimizer:
         self.served: dict[torch.Tensor, TorchServed] = {}
         self._saved: dict[str, Any] = {}  # By name: of parameters that are yet to be added.
         self.is_stepping = False
+        self.is_between_parts = False
+        """Whether a loop has taken the first part of a step, so that a pass begins none."""
         self._state_before_step: dict[str, Any] | None = None
         self._last_part: Callable[[], Any] | None = None
         self._group_state = GroupState(optimizer)
@@ -143,10 +145,18 @@ class LocalOptimizer:
         """Meanwhile, a step calls that in place of the optimizer's `step`."""
         self._last_part = last_part
         try:
-            with in_mid_step(self.served.values()):
-                yield
+            yield
         finally:
             self._last_part = None
+
+    def begin_step(self) -> None:
+        """From now until its step has ended, the optimizer may move the weights between passes."""
+        self.is_between_parts = not self.is_stepping
+        set_in_mid_step(self.served.values(), is_so=True)
+
+    def end_step(self) -> None:
+        self.is_between_parts = False
+        set_in_mid_step(self.served.values(), is_so=False)
 
     def keep_state_before_step(self, framework: saved_state.Tensors) -> None:
         """A resume point is taken at the closure's pass, and must not have half of a step."""
@@ -166,9 +176,10 @@ class LocalOptimizer:
             with self._group_state.watching(), helpers, self._narrowed():
                 if closure is None:
                     return step()
-                with in_mid_step(self.served.values()):
-                    return step(closure)
+                self.begin_step()
+                return step(closure)
         finally:
+            self.end_step()
             self.is_stepping, self._state_before_step = False, None
             self.take_tables_back()
 

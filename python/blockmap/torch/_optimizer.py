@@ -18,10 +18,8 @@ from ._earlier_job import check_goes_on_from_model, end_earlier_job
 from ._optimizer_state import JoinedState, OptimizerState
 from ._replica import TorchReplica
 from ._served import check_are_in_model
+from ._step_parts import first_part_of, last_part_of
 from ._torchrec_optimizers import without_wrappers, wrappers_in
-
-# The last part of a step that a loop takes in parts, by the names that SAM's kinds give it.
-_LAST_PARTS = ("third_step", "second_step", "descent_step")
 
 
 def _retire(state: OptimizerState) -> dict[Any, Any]:
@@ -105,16 +103,20 @@ class DistributedOptimizer(Member, Optimizer):
             add_param_group=lambda param_group: self._add_param_group(inner, param_group),
         )
         self._take_over_state_dict(inner, [inner])
-        for name in [each for each in _LAST_PARTS if callable(getattr(type(inner), each, None))][
-            :1
-        ]:
-            vars(inner)[name] = functools.partial(self._end_step_with, inner, name)
+        if self._replica.routings[id(inner)].local.is_whole:
+            if name := first_part_of(inner):
+                vars(inner)[name] = functools.partial(self._begin_step_with, inner, name)
+            if name := last_part_of(inner):
+                vars(inner)[name] = functools.partial(self._end_step_with, inner, name)
+
+    def _begin_step_with(self, inner: Optimizer, name: str, *arguments: Any, **options: Any) -> Any:
+        self._replica.routings[id(inner)].local.begin_step()
+        return getattr(type(inner), name)(inner, *arguments, **options)
 
     def _end_step_with(self, inner: Optimizer, name: str, *arguments: Any, **options: Any) -> Any:
-        """The earlier parts only write to the weights, as a script may."""
         last_part = functools.partial(getattr(type(inner), name), inner, *arguments, **options)
         local = self._replica.routings[id(inner)].local
-        if local.is_stepping or not local.is_whole:
+        if local.is_stepping:
             return last_part()
         with local.stepping_by(last_part):
             return self._step([inner], None, None)

@@ -296,8 +296,16 @@ class TorchReplica(Replica):
         if is_training:
             self.note_start_of_pass()
 
+    @property
+    def _is_between_parts(self) -> bool:
+        return any(each.local.is_between_parts for each in self.routings.values())
+
+    def give_resume_point(self, inputs: Any) -> None:
+        if not self._is_between_parts:
+            super().give_resume_point(inputs)
+
     def note_start_of_pass(self) -> None:
-        if self._hook is not None and self.is_on_training_thread:
+        if self._hook is not None and self.is_on_training_thread and not self._is_between_parts:
             self._stop_watching_forward()
             if self.saving.awaits_forward:
                 self.before_pass()

@@ -87,6 +87,8 @@ class Step(BaseStep):
                 result = each.step(closure and self._combining_after(closure))
                 loss = result if keeps_closure else loss
                 new_values |= each.new_values(replica.client.steps() + 1)
+        for each in local if self._is_empty else ():
+            each.end_step()
         members: set[TorchServed] = set().union(*(each.members for each in routings))
         members.update(replica.loose_tables)  # type: ignore[arg-type]
         chosen: set[Served] = set(members - {s for each in local for s in each.served.values()})

@@ -1,5 +1,7 @@
 """Optimizers whose step has several parts, moves the weights early, or differentiates again."""
 
+import os
+import signal
 import types
 
 import pytest
@@ -22,14 +24,14 @@ class TwoParts(optim.Optimizer):
     @torch.no_grad()
     def first_step(self):
         for each in self.param_groups[0]["params"]:
-            self.state[each]["start"] = each.clone()
-            each.add_(each.grad, alpha=0.2)
+            self.state[each]["shift"] = shift = 0.2 * each.grad
+            each.data = each + shift
         self.zero_grad()
 
     @torch.no_grad()
     def second_step(self, zero_grad=False):
         for each in self.param_groups[0]["params"]:
-            each.copy_(self.state[each].pop("start"))
+            each.sub_(self.state[each].pop("shift"))
         self.base.step()
         if zero_grad:
             self.zero_grad()
@@ -38,6 +40,19 @@ class TwoParts(optim.Optimizer):
         self.first_step()
         closure()
         self.second_step(zero_grad=True)
+
+
+class UpdatingInStep(TwoParts):
+    """Its second part only moves back, as where a GradScaler is to decide on the update."""
+
+    @torch.no_grad()
+    def second_step(self):
+        for each in self.param_groups[0]["params"]:
+            each.sub_(self.state[each].pop("shift"))
+
+    def step(self):
+        self.base.step()
+        self.zero_grad()
 
 
 class Extrapolating(optim.SGD):
@@ -52,7 +67,7 @@ class Extrapolating(optim.SGD):
         self.count += 1
         self.param_groups[0]["lr"] = 0.1 / self.count
         for each in self.param_groups[0]["params"]:
-            each.data.mul_(1 - 0.1 / self.count)
+            each.data = each.data * (1 - 0.1 / self.count)
         super().step(closure)
 
 
@@ -96,6 +111,14 @@ def in_two_parts(optimizer, backward):
     optimizer.second_step(zero_grad=True)
 
 
+def in_two_parts_and_a_step(optimizer, backward):
+    backward()
+    optimizer.first_step()
+    backward()
+    optimizer.second_step()
+    optimizer.step()
+
+
 def with_a_pass_and_a_closure(optimizer, backward):
     backward()
     optimizer.step(backward)
@@ -113,6 +136,7 @@ def as_usual(optimizer, backward):
 
 LOOPS = {
     "two parts": (TwoParts, in_two_parts),
+    "two parts and a step": (UpdatingInStep, in_two_parts_and_a_step),
     "two parts in one": (TwoParts, with_a_pass_and_a_closure),
     "extrapolating": (Extrapolating, with_a_closure),
     "noisy": (Noisy, as_usual),
@@ -146,6 +170,31 @@ def test_a_killed_job_goes_on_from_a_checkpoint_to_the_plain_result(launcher, na
     for got, first, steps in launcher.results(train_with_a_kill, name, flags=flags):
         assert (first > 0, steps) == (True, STEPS)
         assert_close(got, train(name, plain, batch)[0])
+
+
+def reduce_between_the_parts(stop_at):
+    model = seeded(Net)
+    optimizer = wrapped(TwoParts(model.parameters()), model)
+    state = optimizer.resume(step=0)
+    first = state["step"]
+    while state["step"] < STEPS:
+        loss_of(model, *own_batch(state["step"])).backward()
+        optimizer.first_step()
+        if state["step"] == stop_at and blockmap.rank() == 0:
+            os.kill(os.getpid(), signal.SIGTERM)
+        blockmap.all_reduce(1.0)
+        loss_of(model, *own_batch(state["step"])).backward()
+        optimizer.second_step(zero_grad=True)
+        state["step"] += 1
+    return values_of(model), first
+
+
+def test_a_stop_between_the_parts_saves_no_moved_weights(launcher, tmp_path):
+    flags = [f"--checkpoints={tmp_path}/saved"]
+    assert launcher.run(reduce_between_the_parts, 2, flags=flags).results == []
+    for got, first in launcher.results(reduce_between_the_parts, None, flags=[*flags, "--resume"]):
+        assert first >= 2
+        assert_close(got, train("two parts", plain, batch)[0])
 
 
 def replace_a_trainer_within_a_closure():
