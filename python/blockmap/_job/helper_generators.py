@@ -18,7 +18,8 @@ class HelperGenerators:
             for key, each in items_of(box.items) or ():
                 if (generator := as_generator(each)) is not None:
                     self._all[name := helpers.path_of(path, key)] = generator
-                    self._own.update([name] if box.role is Role.OPTIMIZER else [])
+                    if box.role is Role.OPTIMIZER:
+                        self._own.add(name)
 
     def states(self) -> States:
         return {path: each.get_state() for path, each in self._all.items()}

@@ -133,10 +133,8 @@ class Helpers(ABC):
             if isinstance(value, dict | list | tuple | deque | set):
                 if len(value) > MOST_ITEMS:
                     return
-                depth, parts = (
-                    depth - 1,
-                    items_of(value) if len(value) <= self.most_objects else None,
-                )
+                depth -= 1
+                parts = items_of(value) if len(value) <= self.most_objects else None
             elif may_be_helper(value) and not self.is_saved_elsewhere(value):
                 role, value = self._role_of(value), vars(value)
                 depth = _MAX_DEPTH - 1 if role is Role.LAYER else depth - 1

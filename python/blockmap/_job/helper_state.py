@@ -226,4 +226,5 @@ class HelperState:
             self._watch.note_restored(entry["path"], key)
         else:
             self._changed.add((entry["path"], key))
-            self._written.update([(entry["path"], key)] if entry["is_optimizers"] else [])
+            if entry["is_optimizers"]:
+                self._written.add((entry["path"], key))

@@ -238,15 +238,15 @@ class LocalOptimizer:
             "layouts": self._layouts(),
             "groups": self._group_state.to_save(),
         }
-        saved = type(self.optimizer).state_dict(self.optimizer) if self._has_own_state_dict else {}
-        objects = StateObjects(self.optimizer)
-        saved = objects.flattened(saved)
+        objects, saved = StateObjects(self.optimizer), None
+        if self._has_own_state_dict:
+            saved = objects.flattened(type(self.optimizer).state_dict(self.optimizer))
         if self._attributes is not None:
             state |= self._attributes.to_save(saved)
             state["attributes"] |= self._waiting_attributes
         if self._helpers is not None:
-            state["helpers"] = self._helpers.to_save(saved if self._has_own_state_dict else None)
-        if self._has_own_state_dict:
+            state["helpers"] = self._helpers.to_save(saved)
+        if saved is not None:
             return state | {"state_dict": {k: v for k, v in saved.items() if k != "param_groups"}}
         entries = objects.flattened(self._entries())
         if isinstance(self.optimizer, torch.optim.LBFGS):

@@ -7,6 +7,7 @@ while it is read.
 from __future__ import annotations
 
 import enum
+import functools
 import sys
 from collections import Counter, deque
 from collections.abc import Collection, Iterator, Mapping
@@ -56,8 +57,13 @@ class _MustStayError(Exception):
 class StateObjects:
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        kinds = (kind for each in with_nested(optimizer).values() for kind in type(each).__mro__)
-        self._packages = set(map(_package_of, kinds)) - {"torch", *sys.stdlib_module_names}
+
+    @functools.cached_property
+    def _packages(self) -> set[str]:
+        """Most state has no object, and a restore asks for each parameter."""
+        optimizers = with_nested(self._optimizer).values()
+        kinds = (kind for each in optimizers for kind in type(each).__mro__)
+        return set(map(_package_of, kinds)) - {"torch", *sys.stdlib_module_names}
 
     def _class_named(self, name: str) -> type | None:
         kind = class_named(name)
